@@ -1,0 +1,145 @@
+"""Tasks and the order among them, whatever runs them."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tensorgen_workers.arena import Arena, Buffer
+from tensorgen_workers.job import Death, Job, Reports
+
+
+class EngineError(Exception):
+    """The workers cannot go on."""
+
+    def __init__(self, message: str, *, stalled: bool = False) -> None:
+        super().__init__(message)
+        self.stalled = stalled
+
+
+class Task:
+    """One piece of a job. `done` is set once, and then `result` holds, unless it was cancelled."""
+
+    __slots__ = (
+        "blockers",
+        "buffers",
+        "cancelled",
+        "deaths",
+        "dependents",
+        "done",
+        "fatal",
+        "key",
+        "on_done",
+        "payload",
+        "result",
+    )
+
+    def __init__(
+        self, key: int, payload: Any, buffers: Sequence[Buffer], on_done: Callable[[Task], None] | None
+    ) -> None:
+        self.key = key
+        self.payload = payload
+        self.buffers = buffers
+        self.on_done = on_done
+        self.done = False
+        self.cancelled = False
+        self.result: Any = None
+        self.blockers = 0
+        self.dependents: list[Task] = []
+        self.deaths: Counter[int] | None = None
+        self.fatal: dict[int, Death] = {}
+
+
+class Engine(ABC):
+    """Runs tasks in about the order of their submission, each after those that it needs.
+
+    An engine has no thread: it moves only inside `step` and `poll`, and one thread uses it at a time.
+    """
+
+    #: How many worker processes there are.
+    size = 0
+
+    def __init__(self, arena: Arena) -> None:
+        self.arena = arena
+        #: How many workers have been replaced.
+        self.restarts = 0
+        #: True only while blocked in `step`, the one place where an interrupt leaves all in order.
+        self.at_rest = False
+        self._keys = itertools.count()
+        self._ready: deque[Task] = deque()
+
+    def submit(
+        self,
+        payload: Any,
+        buffers: Sequence[Buffer] = (),
+        after: Iterable[Task] = (),
+        on_done: Callable[[Task], None] | None = None,
+    ) -> Task:
+        """Queue a task. `buffers` stay allocated until no worker can touch them on its behalf."""
+        task = Task(next(self._keys), payload, buffers, on_done)
+        for earlier in after:
+            if not earlier.done:
+                earlier.dependents.append(task)
+                task.blockers += 1
+        if not task.blockers:
+            self._ready.append(task)
+        return task
+
+    def cancel(self, tasks: Iterable[Task]) -> None:
+        """Drop tasks that have not begun. Their dependents must be among them."""
+        for task in tasks:
+            task.cancelled = not task.done
+
+    def wait(self, task: Task) -> Any:
+        while not task.done:
+            self.step()
+        return task.result
+
+    @property
+    def pids(self) -> list[int]:
+        """The live worker processes."""
+        return []
+
+    @abstractmethod
+    def load(self, job: Job) -> None:
+        """Make `job` the one that runs later tasks. Earlier tasks must be done or cancelled."""
+
+    @abstractmethod
+    def step(self) -> None:
+        """Move the work on, blocking until something happens or a short while has passed."""
+
+    @abstractmethod
+    def poll(self) -> None:
+        """Move the work on without blocking."""
+
+    @abstractmethod
+    def drain_reports(self) -> Reports:
+        """Take the statistics that have arrived."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop at once, and release everything."""
+
+    def _finish(self, task: Task, result: Any) -> None:
+        task.done = True
+        task.result = result
+        task.payload, task.buffers = None, ()
+        on_done, task.on_done = task.on_done, None
+        if on_done is not None:
+            on_done(task)
+        for dependent in task.dependents:
+            dependent.blockers -= 1
+            if not dependent.blockers:
+                self._ready.append(dependent)
+        task.dependents.clear()
+
+    def _next_ready(self) -> Task | None:
+        while self._ready:
+            task = self._ready.popleft()
+            if not task.cancelled:
+                return task
+            self._finish(task, None)
+        return None

@@ -1,0 +1,78 @@
+"""The contract between an engine and the job that it runs."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+NO_ITEM = -1
+
+# The 64-bit words of a worker's progress cell.
+BEAT, TASK, ITEM, READY = range(4)
+CELL_BYTES = 32
+
+Reports = dict[Hashable, float]
+
+
+class Slot(NamedTuple):
+    """Where a buffer lies: the arena's segment that holds it, and its place in that segment."""
+
+    segment: int
+    segment_size: int
+    offset: int
+    size: int
+
+
+class Death(NamedTuple):
+    """Why a worker was lost."""
+
+    cause: str
+    stalled: bool
+
+
+class Context:
+    """What a running task has of its engine."""
+
+    def __init__(self, segment: Callable[[Slot], mmap.mmap], cell: memoryview, *, isolated: bool) -> None:
+        #: Whether this is a process of its own, whose crash would not take the program with it.
+        self.isolated = isolated
+        #: The items of the running task that have killed a worker every time. The job must avoid them.
+        self.fatal: Mapping[int, Death] = {}
+        self.reports: Reports = {}
+        self._segment = segment
+        self._cell = cell
+
+    def view(self, slot: Slot) -> memoryview:
+        """The bytes of a buffer that the task was given."""
+        return memoryview(self._segment(slot))[slot.offset : slot.offset + slot.size]
+
+    def working_on(self, item: int = NO_ITEM) -> None:
+        """Publish progress, and the item to blame should the process now die or stall."""
+        cell = self._cell
+        cell[ITEM] = item
+        cell[BEAT] += 1
+
+    def beat(self) -> None:
+        """Publish progress on the same item."""
+        self._cell[BEAT] += 1
+
+    def report(self, key: Hashable, amount: float) -> None:
+        """Add to a figure on the statistics queue. This never blocks, and has no order with results."""
+        self.reports[key] = self.reports.get(key, 0.0) + amount
+
+
+class Job(Protocol):
+    """Work that gives the same result wherever, and however often, each of its tasks is run."""
+
+    def run(self, payload: Any, context: Context) -> Any:
+        """Do one task. Large output goes to the buffers named in `payload`, and a small result is returned."""
+
+    def confirm(self) -> bool:
+        """Whether the results since the last call stand. If not, those tasks are run again.
+
+        It is asked before results leave, so one check of the inputs can cover several quick tasks.
+        """
+
+    def close(self) -> None:
+        """Release what the tasks left open."""

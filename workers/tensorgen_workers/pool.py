@@ -1,0 +1,238 @@
+"""The engine that spreads tasks over worker processes, and replaces those that die or stall."""
+
+from __future__ import annotations
+
+import logging
+import os
+import pickle
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+import cloudpickle
+import numpy as np
+import zmq
+
+from tensorgen_workers.arena import Arena, Buffer
+from tensorgen_workers.engine import Engine, EngineError, Task
+from tensorgen_workers.job import NO_ITEM, Death, Job, Reports
+from tensorgen_workers.process import WorkerProcess, search_path
+from tensorgen_workers.protocol import Cancel, Done, Hello, Load, Raised, Run, has_message
+
+logger = logging.getLogger("tensorgen.workers")
+
+#: An item is fatal once this many workers have been lost on it, within one task.
+STRIKES = 3
+#: How many workers may be lost in a row with no task finished, beyond `STRIKES` for each worker.
+SPARE_RESTARTS = 24
+
+_STEP_MILLISECONDS = 50
+_POLL_SECONDS = 0.0005
+_WATCH_SECONDS = 0.04
+# Of a longer gap between two looks at the workers only this much counts as time without progress.
+# The program may have been suspended, and the workers with it.
+_LONGEST_GAP = 0.25
+_REAP_SECONDS = 2.0
+
+
+class UnpicklableJob(Exception):
+    """The job cannot be sent to another process."""
+
+
+class ProcessPool(Engine):
+    """Exactly `size` worker processes, each with a queue of tasks of its own."""
+
+    def __init__(self, size: int, timeout: float) -> None:
+        super().__init__(Arena(shared=True))
+        self.size = size
+        self._timeout = timeout
+        self._owner = os.getpid()
+        self._sockets: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._poller = zmq.Poller()
+        self._workers: list[WorkerProcess] = []
+        self._listeners: dict[zmq.Socket[bytes], WorkerProcess] = {}
+        self._load: Load | None = None
+        # What a worker may yet touch unasked: earlier jobs, and all that an unkillable worker was given.
+        self._pinned: list[object] = []
+        self._reports: Reports = {}
+        self._polled = self._watched = time.monotonic()
+        self._losses_in_a_row = 0
+        try:
+            for _ in range(size):
+                self._start_worker()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def pids(self) -> list[int]:
+        return [worker.pid for worker in list(self._workers) if worker.alive]
+
+    def load(self, job: Job) -> None:
+        buffer, spans = self._share(job)
+        self._pinned.append(buffer)
+        self._load = Load(search_path(), buffer.slot, spans)
+        for worker in self._workers:
+            worker.send(self._load)
+
+    def cancel(self, tasks: Iterable[Task]) -> None:
+        tasks = list(tasks)
+        super().cancel(tasks)
+        for worker in self._workers:
+            if keys := [task.key for task in tasks if task.key in worker.tasks]:
+                worker.send(Cancel(keys))
+
+    def step(self) -> None:
+        self._dispatch()
+        self.at_rest = True
+        events = self._poller.poll(_STEP_MILLISECONDS)
+        self.at_rest = False
+        self._handle(events)
+
+    def poll(self) -> None:
+        if time.monotonic() - self._polled > _POLL_SECONDS:
+            self._handle(self._poller.poll(0))
+        else:
+            self._dispatch()
+
+    def drain_reports(self) -> Reports:
+        reports, self._reports = self._reports, {}
+        return reports
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:
+            return
+        # Workers own nothing, so there is nothing for them to finish.
+        workers, self._workers = self._workers, []
+        for worker in workers:
+            worker.kill()
+        deadline = time.monotonic() + _REAP_SECONDS
+        for worker in workers:
+            worker.reap(max(deadline - time.monotonic(), 0))
+        self._sockets.destroy(linger=0)
+        self._listeners.clear()
+        self._ready.clear()
+        self._pinned.clear()
+        self.arena.close()
+
+    def _share(self, job: Job) -> tuple[Buffer, list[tuple[int, int]]]:
+        """Pickle the job into the arena. Its read-only arrays are then held once, for all workers."""
+        arrays: list[memoryview] = []
+
+        def stays_in_pickle(array: pickle.PickleBuffer) -> bool:
+            if array.raw().readonly:
+                arrays.append(array.raw())
+            return not array.raw().readonly
+
+        try:
+            parts = [memoryview(cloudpickle.dumps(job, 5, buffer_callback=stays_in_pickle)), *arrays]
+        except Exception as error:
+            raise UnpicklableJob(f"{type(error).__name__}: {error}") from error
+        spans, size = [], 0
+        for part in parts:
+            spans.append((size, size + len(part)))
+            size += -(-len(part) // 64) * 64
+        buffer = self.arena.allocate(size)
+        for part, (start, stop) in zip(parts, spans, strict=True):
+            np.asarray(buffer).data[start:stop] = part
+        return buffer, spans
+
+    def _start_worker(self) -> None:
+        try:
+            worker = WorkerProcess(self._sockets, self.arena)
+        except (OSError, zmq.ZMQError) as error:
+            raise EngineError(f"Could not start worker {len(self._workers) + 1} of {self.size}: {error}") from error
+        self._workers.append(worker)
+        for socket in worker.channel, worker.statistics:
+            self._poller.register(socket, zmq.POLLIN)
+            self._listeners[socket] = worker
+
+    def _dispatch(self) -> None:
+        if not self._ready:
+            return
+        given: defaultdict[WorkerProcess, list[Task]] = defaultdict(list)
+        while task := self._next_ready():
+            worker = min(self._workers, key=_backlog)
+            worker.tasks[task.key] = task
+            given[worker].append(task)
+        for worker, tasks in given.items():
+            worker.send(_run(tasks))
+
+    def _handle(self, events: list[tuple[zmq.Socket[bytes], int]]) -> None:
+        for socket, _ in events:
+            worker = self._listeners[socket]
+            while True:
+                message = pickle.loads(socket.recv())
+                if socket is worker.channel:
+                    self._hear(worker, message)
+                else:
+                    for key, amount in message.items():
+                        self._reports[key] = self._reports.get(key, 0.0) + amount
+                if not has_message(socket):
+                    break
+        self._polled = now = time.monotonic()
+        if now - self._watched > _WATCH_SECONDS:
+            elapsed, self._watched = min(now - self._watched, _LONGEST_GAP), now
+            for worker in list(self._workers):
+                if death := worker.examine(elapsed, self._timeout):
+                    self._replace(worker, death)
+        self._dispatch()
+
+    def _hear(self, worker: WorkerProcess, message: Hello | Done | Raised) -> None:
+        if isinstance(message, Done):
+            for key, result in message.results:
+                self._finish(worker.tasks.pop(key), result)
+                self._losses_in_a_row = 0
+        elif isinstance(message, Hello):
+            worker.connected = True
+            for task in [task for task in worker.tasks.values() if task.cancelled]:
+                self._finish(worker.tasks.pop(task.key), None)
+            if self._load is not None:
+                worker.send(self._load)
+            worker.send(_run(worker.tasks.values()))
+        else:
+            raise EngineError(f"Worker {worker.pid} failed while {message.doing}:\n{message.traceback}")
+
+    def _replace(self, worker: WorkerProcess, death: Death) -> None:
+        self._workers.remove(worker)
+        for socket in worker.channel, worker.statistics:
+            self._poller.unregister(socket)
+            del self._listeners[socket]
+        worker.kill()
+        if not worker.reap(_REAP_SECONDS):
+            # The kernel could yet complete its read into a buffer, so those are never used for another task.
+            self._pinned += [worker, *(task.buffers for task in worker.tasks.values())]
+        self._blame(*worker.suspect, death)
+        self._losses_in_a_row += 1
+        if self._losses_in_a_row > SPARE_RESTARTS + STRIKES * self.size:
+            raise EngineError(
+                f"{self._losses_in_a_row} workers in a row were lost with no work finished. The last one {death.cause}",
+                stalled=death.stalled,
+            )
+        logger.warning("Replacing worker %d, which %s", worker.pid, death.cause)
+        self.restarts += 1
+        self._start_worker()
+        self._ready.extendleft(reversed(worker.tasks.values()))
+
+    @staticmethod
+    def _blame(task: Task | None, item: int, death: Death) -> None:
+        if task is None or task.cancelled:
+            return
+        task.deaths = task.deaths or Counter()
+        task.deaths[item] += 1
+        if task.deaths[item] < STRIKES:
+            return
+        if item == NO_ITEM or item in task.fatal:
+            raise EngineError(
+                f"{STRIKES} workers were lost on {task.payload}. The last one {death.cause}",
+                stalled=death.stalled,
+            )
+        task.fatal[item] = death
+
+
+def _backlog(worker: WorkerProcess) -> int:
+    return len(worker.tasks)
+
+
+def _run(tasks: Iterable[Task]) -> Run:
+    return Run([(task.key, task.payload, task.fatal) for task in tasks])

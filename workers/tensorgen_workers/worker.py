@@ -1,0 +1,166 @@
+"""The life of a worker process: connect, run tasks, and answer."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import json
+import mmap
+import os
+import pickle
+import resource
+import shutil
+import signal
+import sys
+import time
+import traceback
+from collections import deque
+from typing import Any, NoReturn
+
+import zmq
+
+from tensorgen_workers import lifeline
+from tensorgen_workers.job import NO_ITEM, READY, TASK, Context, Death, Job, Slot
+from tensorgen_workers.protocol import (
+    STATISTICS_SOCKET,
+    TASK_SOCKET,
+    Cancel,
+    Done,
+    Hello,
+    Launch,
+    Load,
+    Raised,
+    Run,
+    has_message,
+)
+
+# A message costs as much as a small task, so the results of quick tasks leave together.
+_HOLD_SECONDS = 0.001
+_WANTED_DESCRIPTORS = 16384
+
+_Task = tuple[int, Any, dict[int, Death]]
+
+
+def main(argument: str) -> NoReturn:
+    *inherited, cell = json.loads(argument)
+    launch = Launch(*inherited, cell=Slot(*cell))  # type: ignore[misc]
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    faulthandler.enable(launch.stack_log, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, launch.stack_log, all_threads=False)
+    for descriptor in launch.arena, launch.lifeline, launch.stack_log:
+        os.set_inheritable(descriptor, False)
+    _raise_descriptor_limit()
+    _Worker(launch).serve()
+
+
+def _raise_descriptor_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+class _Worker:
+    _job: Job
+
+    def __init__(self, launch: Launch) -> None:
+        self._arena = launch.arena
+        self._segments: dict[int, mmap.mmap] = {}
+        cell = launch.cell
+        self._cell = memoryview(self._segment(cell))[cell.offset : cell.offset + cell.size].cast("q")
+        self._context = Context(self._segment, self._cell, isolated=True)
+        self._queue: deque[_Task] = deque()
+        self._sockets = zmq.Context()
+        self._channel = self._connect(launch, zmq.DEALER, TASK_SOCKET, backlog=0)
+        self._statistics = self._connect(launch, zmq.PUSH, STATISTICS_SOCKET, backlog=64)
+        # With the names gone nobody else can connect, and no kind of exit leaves a file.
+        shutil.rmtree(launch.folder, ignore_errors=True)
+        lifeline.die_with_parent(launch.lifeline)
+        self._send(Hello())
+
+    def serve(self) -> NoReturn:
+        while True:
+            while not self._queue or has_message(self._channel):
+                self._obey(pickle.loads(self._channel.recv()))
+            try:
+                self._run_some()
+            except Exception:
+                self._send(Raised("running a task", traceback.format_exc()))
+
+    def _connect(self, launch: Launch, kind: int, name: str, backlog: int) -> zmq.Socket[bytes]:
+        socket: zmq.Socket[bytes] = self._sockets.socket(kind)
+        socket.sndhwm = backlog
+        socket.rcvhwm = 0
+        socket.immediate = True  # Writable only once it is really connected.
+        socket.connect(f"ipc://{launch.folder}/{name}")
+        poller = zmq.Poller()
+        poller.register(socket, zmq.POLLOUT)
+        poller.register(launch.lifeline, zmq.POLLIN)
+        if launch.lifeline in dict(poller.poll()):
+            shutil.rmtree(launch.folder, ignore_errors=True)
+            os._exit(0)
+        return socket
+
+    def _segment(self, slot: Slot) -> mmap.mmap:
+        if slot.segment not in self._segments:
+            self._segments[slot.segment] = mmap.mmap(self._arena, slot.segment_size, offset=slot.segment)
+        return self._segments[slot.segment]
+
+    def _obey(self, message: Load | Run | Cancel) -> None:
+        if isinstance(message, Run):
+            self._queue.extend(message.tasks)
+        elif isinstance(message, Cancel):
+            keys = set(message.keys)
+            self._send(Done([(task[0], None) for task in self._queue if task[0] in keys]))
+            self._queue = deque(task for task in self._queue if task[0] not in keys)
+        else:
+            try:
+                self._load(message)
+            except BaseException:
+                self._send(Raised("loading its job", traceback.format_exc()))
+
+    def _load(self, message: Load) -> None:
+        self._cell[READY] = False
+        if hasattr(self, "_job"):
+            self._job.close()
+        sys.path[:] = message.path
+        view = self._context.view(message.slot).toreadonly()
+        pickled, *arrays = (view[start:stop] for start, stop in message.spans)
+        self._job = pickle.loads(pickled, buffers=arrays)
+        self._context.working_on()
+        self._cell[READY] = True
+
+    def _run_some(self) -> None:
+        queue = self._queue
+        deadline = time.monotonic() + _HOLD_SECONDS
+        tasks = [queue.popleft()]
+        results = [self._run(tasks[0])]
+        # A task of another kind may be a slow one, which finished results should not wait for.
+        while queue and type(queue[0][1]) is type(tasks[0][1]) and time.monotonic() < deadline:
+            tasks.append(queue.popleft())
+            results.append(self._run(tasks[-1]))
+        while not self._job.confirm():
+            results = [self._run(task) for task in tasks]
+        self._report()
+        self._send(Done(results))
+
+    def _run(self, task: _Task) -> tuple[int, Any]:
+        key, payload, self._context.fatal = task
+        self._context.working_on()
+        self._cell[TASK] = key
+        result = self._job.run(payload, self._context)
+        self._context.working_on(NO_ITEM)
+        return key, result
+
+    def _report(self) -> None:
+        reports = self._context.reports
+        if reports:
+            # When the queue is full the figures stay here, and go on adding up.
+            with contextlib.suppress(zmq.Again):
+                self._statistics.send(pickle.dumps(reports), zmq.NOBLOCK)
+                reports.clear()
+
+    def _send(self, message: Hello | Done | Raised) -> None:
+        self._channel.send(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))

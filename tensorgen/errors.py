@@ -1,0 +1,66 @@
+"""The errors that tensorgen raises, and its record of one that it went past."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+class TensorgenError(Exception):
+    """The base of every error that tensorgen raises."""
+
+
+class ConfigError(TensorgenError, ValueError):
+    """An argument is wrong, or does not fit the files."""
+
+
+class DataError(TensorgenError):
+    """A file or a sample cannot be read, or a function of the user's failed on it.
+
+    `path`, `dataset` and `sample` (an id) say where, and are None where they do not apply.
+    """
+
+    def __init__(
+        self, message: str, *, path: str | None = None, dataset: str | None = None, sample: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.path = path
+        self.dataset = dataset
+        self.sample = sample
+
+
+class WorkerError(TensorgenError):
+    """Workers cannot be started, or keep dying."""
+
+
+class WorkerTimeout(WorkerError, TimeoutError):
+    """Workers keep making no progress."""
+
+
+class DeadlySample(DataError, WorkerError):
+    """A sample kills every worker that takes it."""
+
+
+class StallingSample(DataError, WorkerTimeout):
+    """A sample stalls every worker that takes it."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What is wrong with a file or a sample. `file`, `dataset` and `sample` are None if they do not apply."""
+
+    file: str | None
+    dataset: str | None
+    sample: str | None
+    cause: str
+
+    def __str__(self) -> str:
+        places = [
+            f"sample {self.sample!r}" if self.sample is not None else "",
+            f"dataset {self.dataset!r}" if self.dataset is not None else "",
+            self.file,
+        ]
+        return f"{', '.join(filter(None, places))}: {self.cause}" if any(places) else self.cause
+
+
+def error_for(fault: Fault, kind: type[DataError] = DataError, preface: str = "") -> DataError:
+    return kind(f"{preface}{fault}", path=fault.file, dataset=fault.dataset, sample=fault.sample)

@@ -1,0 +1,1 @@
+"""Finding where the bytes of datasets lie, and reading them."""

@@ -1,0 +1,162 @@
+"""Asking h5py how a dataset is stored, and deciding whether it can be read directly."""
+
+from __future__ import annotations
+
+import math
+import os
+from array import array
+from dataclasses import replace
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5p, h5s, h5t
+
+from tensorgen.hdf5.files import Unreadable
+from tensorgen.hdf5.filters import DIRECT_FILTERS, GZIP, SHUFFLE, Filter
+from tensorgen.hdf5.index import OFFSET, SIZE, SKIPPED, UNWRITTEN, Integers, Shape, Storage
+from tensorgen.hdf5.links import Trace, home_of, pipeline
+from tensorgen.sizes import GiB, format_size
+
+# A file of a few bytes can declare any size. Past these, it is refused before anything is allocated.
+MOST_BYTES = 1 << 46
+MOST_CHUNK_BYTES = 4 * GiB
+MOST_UNWRITTEN_CHUNKS = 1 << 22
+
+_NO_TABLE = np.empty((0, 3), np.int64)
+
+
+class _NeedsH5py(Exception):
+    """The direct reader does not fully understand the dataset."""
+
+
+def describe(dataset: h5d.DatasetID, file: h5py.File, trace: Trace) -> tuple[Storage, Integers]:
+    """A dataset's storage, and its chunk table if it can be read directly."""
+    creation = dataset.get_create_plist()
+    storage = _outline(dataset, creation)
+    source_rows = trace.follow(dataset, creation)
+    if source_rows > 1 and storage.shape:
+        storage = replace(storage, chunks=(source_rows, *(max(size, 1) for size in storage.shape[1:])))
+    try:
+        _require_understood(dataset, creation, storage, file)
+        table = _chunk_table(dataset, storage, file) if storage.chunks else _extent(dataset, storage)
+        end = file.id.get_filesize() + file.userblock_size
+        if ((table[:, OFFSET] > end - table[:, SIZE]) | (table[:, SIZE] < 0)).any():
+            raise Unreadable("the file is damaged: some of the dataset lies past its end")
+        if (table[:, OFFSET] == UNWRITTEN).any():
+            storage = replace(storage, fill=_fill(dataset, creation, storage))
+    except _NeedsH5py as reason:
+        return replace(storage, needs_h5py=str(reason)), _NO_TABLE
+    return storage, table
+
+
+def _outline(dataset: h5d.DatasetID, creation: h5p.PropDCID) -> Storage:
+    shape, dtype = dataset.shape, dataset.dtype
+    if shape is None:
+        raise Unreadable("it is empty: it has no shape and no values")
+    element = h5py.check_vlen_dtype(dtype)
+    variable = isinstance(element, np.dtype)
+    dtype = element if variable else dtype
+    if dtype.hasobject:
+        raise Unreadable("it holds variable-length text or references, which do not make a tensor")
+    chunks = creation.get_chunk() + dtype.shape if creation.get_layout() == h5d.CHUNKED else None
+    storage = Storage(
+        shape + dtype.shape,  # h5py delivers an array type as further axes.
+        np.lib.format.drop_metadata(dtype.base),  # type: ignore[attr-defined,unused-ignore]
+        chunks,
+        tuple(
+            Filter(code, values[0] if code == SHUFFLE and values else 0) for code, _, values, _ in pipeline(creation)
+        ),
+        variable=variable,
+    )
+    for what, size, limit in ("", storage.shape, MOST_BYTES), ("chunks of ", chunks or (), MOST_CHUNK_BYTES):
+        if math.prod(max(length, 1) for length in size) * storage.dtype.itemsize > limit:
+            raise Unreadable(f"it declares {what}shape {size}, which is over the limit of {format_size(limit)}")
+    if chunks and (len(chunks) != len(storage.shape) or 0 in chunks):
+        raise Unreadable(f"the file is damaged: chunks of {chunks} do not fit the shape {storage.shape}")
+    if chunks and (count := math.prod(grid_of(storage.shape, chunks))) > MOST_UNWRITTEN_CHUNKS:
+        unwritten = count - dataset.get_num_chunks()
+        if unwritten > MOST_UNWRITTEN_CHUNKS:
+            raise Unreadable(
+                f"it declares shape {shape}, of which {unwritten:,} chunks were never written; "
+                f"the limit is {MOST_UNWRITTEN_CHUNKS:,}"
+            )
+    return storage
+
+
+def grid_of(shape: Shape, chunks: Shape) -> Shape:
+    return tuple(-(-size // step) for size, step in zip(shape, chunks, strict=True))
+
+
+def _require_understood(dataset: h5d.DatasetID, creation: h5p.PropDCID, storage: Storage, file: h5py.File) -> None:
+    layout = creation.get_layout()
+    codes = [code for code, _ in storage.filters]
+    if layout not in (h5d.CONTIGUOUS, h5d.CHUNKED):
+        raise _NeedsH5py("virtual" if layout == h5d.VIRTUAL else "compact")
+    if creation.get_external_count() or home_of(dataset) != file.filename:
+        raise _NeedsH5py("stored in another file")
+    if not DIRECT_FILTERS.issuperset(codes) or codes.count(GZIP) > 1 or (codes and not storage.chunks):
+        raise _NeedsH5py("filters")
+    if Filter(SHUFFLE, 0) in storage.filters:
+        raise _NeedsH5py("filters")
+    # Equal types have the same bits in the same places, so HDF5 too would only copy them.
+    if storage.variable or dataset.dtype.shape or dataset.get_type() != h5t.py_create(dataset.dtype, True):
+        raise _NeedsH5py("type")
+
+
+def _extent(dataset: h5d.DatasetID, storage: Storage) -> Integers:
+    # Behind a user block, even an unwritten dataset has an offset.
+    stored, offset = dataset.get_storage_size(), dataset.get_offset()
+    if not stored:
+        return np.array([[UNWRITTEN, 0, 0]], np.int64)
+    if offset is None or stored != math.prod(storage.shape) * storage.dtype.itemsize:
+        raise _NeedsH5py("unusual extent")
+    return np.array([[offset, stored, 0]], np.int64)
+
+
+def _chunk_table(dataset: h5d.DatasetID, storage: Storage, file: h5py.File) -> Integers:
+    assert storage.chunks
+    limits = dataset.get_space().get_simple_extent_dims(True)
+    if limits.count(h5s.UNLIMITED) == 1 and limits[0] != h5s.UNLIMITED:
+        # HDF5 1.14 reports the wrong coordinates for the chunks of such an extensible array.
+        raise _NeedsH5py("grows along a later axis")
+    numbers = array("q")
+    dataset.chunk_iter(lambda c: numbers.extend((c.byte_offset, c.size, c.filter_mask, *c.chunk_offset)))
+    found = np.frombuffer(numbers, np.int64).reshape(-1, 3 + len(storage.shape))
+    lines, corners = found[:, :3], found[:, 3:]
+    grid = grid_of(storage.shape, storage.chunks)
+    table = np.zeros((math.prod(grid), 3), np.int64)
+    table[:, OFFSET] = UNWRITTEN
+    if not len(found):
+        return table
+    if (corners >= storage.shape).any() or (found < 0).any():
+        raise _NeedsH5py("unusual chunk index")
+    places = np.ravel_multi_index(tuple((corners // storage.chunks).T), grid)
+    table[places] = lines
+    # A sound index lists each chunk once and in order. In any other, a search may not find what a walk does.
+    if (places[1:] <= places[:-1]).any():
+        raise _NeedsH5py("unusual chunk index")
+    as_is = lines[:, SIZE] == math.prod(storage.chunks) * storage.dtype.itemsize
+    if not storage.filters and not as_is.all():
+        raise Unreadable("the file is damaged: a chunk has the wrong size")
+    if storage.filters and as_is.any():
+        # A file may leave its edge chunks unfiltered, and h5py cannot ask whether it does.
+        at_edge = (corners + storage.chunks > storage.shape).any(axis=1)
+        if (as_is & at_edge & (lines[:, SKIPPED] == 0)).any():
+            raise _NeedsH5py("edge chunks may be unfiltered")
+    if file.userblock_size:
+        # Whether these offsets count the user block depends on HDF5's version.
+        stored = os.pread(file.id.get_vfd_handle(), int(lines[0, SIZE]), int(lines[0, OFFSET]))
+        if stored != dataset.read_direct_chunk(tuple(corners[0].tolist()))[1]:
+            raise _NeedsH5py("user block")
+    return table
+
+
+def _fill(dataset: h5d.DatasetID, creation: h5p.PropDCID, storage: Storage) -> bytes:
+    if creation.get_fill_time() == h5d.FILL_TIME_NEVER or storage.dtype.kind not in "biufc":
+        raise _NeedsH5py("fill value")
+    if creation.fill_value_defined() == h5d.FILL_VALUE_UNDEFINED:
+        raise _NeedsH5py("fill value")
+    value: Any = np.zeros(1, dataset.dtype)
+    creation.get_fill_value(value)
+    return bytes(value.tobytes())

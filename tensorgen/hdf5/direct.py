@@ -1,0 +1,119 @@
+"""Reading rows from the offsets that the scan found, without HDF5."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorgen.hdf5.files import Unreadable
+from tensorgen.hdf5.filters import decode
+from tensorgen.hdf5.handles import Handles
+from tensorgen.hdf5.index import OFFSET, UNWRITTEN, Integers
+from tensorgen.hdf5.maps import Maps
+from tensorgen.hdf5.source import Geometry, Source
+from tensorgen.hdf5.tally import Tally
+from tensorgen.sizes import GiB, KiB
+
+Array = NDArray[Any]
+
+#: Up to this size, a row costs less from a memory map than from a system call.
+LARGEST_MAPPED_ROW = 16 * KiB
+_LARGEST_READ = 1 * GiB
+
+
+def plain_offsets(source: Source, shards: Integers, rows: Integers, size: int | Integers) -> Integers:
+    """Where each of these plain rows of `size` bytes lies in its file, or `UNWRITTEN`."""
+    column = source.column
+    lines = column.first[shards]
+    if not source.contiguous:
+        chunks, rows = np.divmod(rows, source.chunk_rows[shards])
+        lines += chunks
+    starts = column.table[:, OFFSET][lines]
+    return np.where(starts == UNWRITTEN, UNWRITTEN, starts + rows * size)
+
+
+class DirectReader:
+    def __init__(self, handles: Handles, maps: Maps | None, tally: Tally) -> None:
+        self._handles = handles
+        self._maps = maps
+        self._tally = tally
+
+    def gather(self, source: Source, like: Geometry, shards: Integers, rows: Integers) -> Array | None:
+        """Small plain rows, all stored as `like` is, from memory maps. None if that cannot be done."""
+        size = like.row_bytes
+        if self._maps is None or source.whole_file or not 0 < size <= LARGEST_MAPPED_ROW:
+            return None
+        addresses = self._maps.addresses(shards)
+        offsets = plain_offsets(source, shards, rows, size)
+        if not addresses.all() or offsets.min() == UNWRITTEN:
+            return None
+        self._tally.bytes_read += size * len(rows)
+        gathered = self._maps.gather(addresses + offsets, size)
+        return gathered.view(like.storage.dtype).reshape(len(rows), *like.row_shape)
+
+    def read_plain(self, geometry: Geometry, shard: int, offset: int, out: Array) -> None:
+        """Consecutive plain rows, straight into `out` if it has the stored type."""
+        storage = geometry.storage
+        if offset == UNWRITTEN:
+            out[...] = np.frombuffer(storage.fill, storage.dtype)[0]
+            return
+        target: Any = out if out.dtype == storage.dtype else np.empty(out.shape, storage.dtype)
+        descriptor = self._handles.descriptor(shard)
+        if target.nbytes > _LARGEST_READ or os.preadv(descriptor, [target], offset) != target.nbytes:
+            _read_fully(descriptor, offset, target.reshape(-1).view(np.uint8).data)
+        self._tally.bytes_read += target.nbytes
+        if target is not out:
+            out[...] = target
+
+    def read_slab(
+        self, source: Source, shard: int, slab: int, rows: slice | Integers, out: Array, bands: range | None
+    ) -> None:
+        """Decode a slab's chunks, or those of some bands, and put its `rows` into `out`."""
+        geometry = source.geometry(shard)
+        storage, count = geometry.storage, geometry.slab_chunks
+        first = source.column.first.item(shard) + slab * count
+        low, high = 0, count
+        if bands is not None:
+            low, high = bands.start * count // geometry.bands, bands.stop * count // geometry.bands
+        descriptor = self._handles.descriptor(shard)
+        lines = source.column.table[first + low : first + high].tolist()
+        tally = self._tally
+        for (offset, size, skipped), (place, inside) in zip(lines, geometry.tiles[low:high], strict=True):
+            target = out if count == 1 else out[(slice(None), *place)]
+            if offset == UNWRITTEN:
+                target[...] = np.frombuffer(storage.fill, storage.dtype)[0]
+                continue
+            stored: bytes | memoryview = os.pread(descriptor, min(size, _LARGEST_READ), offset)
+            if len(stored) != size:
+                stored = _read_fully(descriptor, offset, memoryview(bytearray(size)))
+            data = decode(stored, storage.filters, skipped, geometry.chunk_bytes)
+            tally.bytes_read += size
+            tally.chunks_decoded += 1
+            chunk = np.ndarray(geometry.chunks, storage.dtype, data)
+            if geometry.whole_rows:
+                target[...] = chunk[rows]
+            else:
+                _copy_tile(target, chunk[(rows, *inside)])
+
+
+def _read_fully(descriptor: int, offset: int, into: memoryview) -> memoryview:
+    done = 0
+    while done < len(into):
+        count = os.preadv(descriptor, [into[done : done + _LARGEST_READ]], offset + done)
+        if not count:
+            raise Unreadable("the file is truncated")
+        done += count
+    return into
+
+
+def _copy_tile(target: Array, tile: Array) -> None:
+    """Copy a chunk into its place. NumPy is slow over many short runs, so they are made single elements."""
+    run = tile.shape[-1]
+    if target.dtype == tile.dtype and run > 1:
+        element = np.dtype((np.void, run * tile.itemsize))
+        target.view(element)[...] = tile.view(element)
+    else:
+        target[...] = tile

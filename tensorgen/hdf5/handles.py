@@ -1,0 +1,53 @@
+"""The files that a reader holds open, within a bound, and the watch on whether they have changed."""
+
+from __future__ import annotations
+
+import os
+import resource
+from collections import OrderedDict
+
+from tensorgen.hdf5.files import Unreadable
+from tensorgen.hdf5.index import Index
+
+
+def descriptor_limit() -> int:
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return soft if soft > 0 else 1 << 20
+
+
+class Handles:
+    """Descriptors of the shards, with the least recently used closed first."""
+
+    def __init__(self, index: Index, *, isolated: bool) -> None:
+        self.index = index
+        # In the user's own process, most descriptors are not ours to take.
+        self.capacity = max(min(descriptor_limit() // (4 if isolated else 16), 4096), 1)
+        self._open: OrderedDict[int, int] = OrderedDict()
+
+    def require_unchanged(self, shard: int) -> None:
+        path = self.index.changed(shard)
+        if path is not None:
+            what = "the file" if path == self.index.paths[shard] else f"{path}, which it draws on,"
+            if not os.path.exists(path):
+                raise Unreadable(f"{what} has been removed since it was scanned")
+            raise Unreadable(f"{what} has changed since it was scanned; make a new loader to read it as it is")
+
+    def descriptor(self, shard: int) -> int:
+        """A descriptor that stays open until `capacity` other shards have been asked for."""
+        descriptor = self._open.get(shard)
+        if descriptor is not None:
+            self._open.move_to_end(shard)
+            return descriptor
+        if len(self._open) >= self.capacity:
+            os.close(self._open.popitem(last=False)[1])
+        # What was opened is checked afterwards, with what was read from it.
+        descriptor = self._open[shard] = os.open(self.index.paths[shard], os.O_RDONLY | os.O_NONBLOCK)
+        return descriptor
+
+    def forget(self, shard: int) -> None:
+        if shard in self._open:
+            os.close(self._open.pop(shard))
+
+    def close(self) -> None:
+        while self._open:
+            os.close(self._open.popitem()[1])

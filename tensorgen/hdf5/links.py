@@ -1,0 +1,207 @@
+"""Opening a dataset, and finding the other files that its values come from.
+
+HDF5 reads fill values from a virtual source that is absent, and zeros past the end of an external file, with
+no error. So each of them is found and checked here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+from h5py import h5d, h5p, h5s
+
+from tensorgen.hdf5 import filters
+from tensorgen.hdf5.files import Stamp, Unreadable, admit, open_hdf5
+
+_DEEPEST_VIRTUAL = 8
+
+
+class NoSuchDataset(Unreadable):
+    """The file has nothing by that name, or has a group."""
+
+
+def open_dataset(file: h5py.File, name: str) -> h5d.DatasetID:
+    try:
+        dataset = h5d.open(file.id, name.encode())
+    except (KeyError, ValueError, RuntimeError, OSError) as error:
+        raise _why_no_dataset(file, name, error) from None
+    externals = _externals(dataset, dataset.get_create_plist())
+    folder = os.path.dirname(home_of(dataset))
+    if externals and all(os.path.exists(os.path.join(folder, path)) for path, _ in externals):
+        # Left alone, HDF5 would look only in the working directory.
+        dataset.close()
+        access = h5p.create(h5p.DATASET_ACCESS)
+        access.set_efile_prefix(os.fsencode(folder))
+        dataset = h5d.open(file.id, name.encode(), access)
+    return dataset
+
+
+def _why_no_dataset(file: h5py.File, name: str, error: Exception) -> Unreadable:
+    if "too many links" in str(error):
+        return Unreadable("its links go round in a cycle, or are more than 16 deep")
+    link = None
+    with contextlib.suppress(KeyError, RuntimeError, OSError):
+        link = file.get(name, getlink=True)
+    if link is None:
+        return NoSuchDataset("the file has no such dataset")
+    if isinstance(file.get(name), h5py.Group):
+        return NoSuchDataset("it is a group, not a dataset")
+    if isinstance(link, h5py.ExternalLink):
+        return Unreadable(f"it is a link to {link.path!r} in {link.filename}, which cannot be opened")
+    if isinstance(link, h5py.SoftLink):
+        return Unreadable(f"it is a link to {link.path!r}, which does not exist")
+    return Unreadable(f"it cannot be opened ({error})")
+
+
+def home_of(dataset: h5d.DatasetID) -> str:
+    """The path of the file that really holds a dataset."""
+    return os.path.abspath(os.fsdecode(h5py.h5f.get_name(dataset)))
+
+
+def pipeline(creation: h5p.PropDCID) -> list[tuple[int, int, tuple[int, ...], bytes]]:
+    return [creation.get_filter(number) for number in range(creation.get_nfilters())]
+
+
+def require_filters(dataset: h5d.DatasetID, creation: h5p.PropDCID) -> None:
+    """Raise if a chunk needs a filter that is not installed."""
+    for number, (code, _, _, name) in enumerate(pipeline(creation)):
+        if filters.is_available(code):
+            continue
+        # An optional filter may have been left out of every chunk. The walk stops at the first true answer.
+        if dataset.chunk_iter(lambda chunk, bit=1 << number: not chunk.filter_mask & bit or None):
+            raise filters.missing_filter(code, name.decode(errors="replace").split(";")[0].strip())
+
+
+class Trace:
+    """Collects the files that some datasets draw on, with their stamps."""
+
+    def __init__(self, path: str, *, isolated: bool) -> None:
+        self.companions: dict[str, Stamp] = {}
+        self._path = path
+        self._isolated = isolated
+        self._sources: dict[tuple[str, str], tuple[tuple[int, ...], int]] = {}
+
+    def follow(self, dataset: h5d.DatasetID, creation: h5p.PropDCID, depth: int = 0) -> int:
+        """Check all that a dataset draws on. The result is the most rows that a chunk of a source holds."""
+        home = home_of(dataset)
+        self._note(home)
+        require_filters(dataset, creation)
+        for name, needed in _externals(dataset, creation):
+            prefix = os.fsdecode(dataset.get_access_plist().get_efile_prefix())
+            path = os.path.abspath(os.path.join(_prefixes("HDF5_EXTFILE_PREFIX", home, prefix)[0], name))
+            if not os.path.exists(path):
+                raise Unreadable(f"its values are in {name}, which is not beside the file")
+            self._note(path)
+            if os.path.getsize(path) < needed:
+                raise Unreadable(f"its values are in {path}, which is truncated")
+        if creation.get_layout() != h5d.VIRTUAL:
+            return 1
+        if depth >= _DEEPEST_VIRTUAL:
+            raise Unreadable(f"its virtual sources go round in a cycle, or are over {_DEEPEST_VIRTUAL} deep")
+        numbers = range(creation.get_virtual_count())
+        return max((self._follow_source(creation, number, home, depth) for number in numbers), default=1)
+
+    def _follow_source(self, creation: h5p.PropDCID, number: int, home: str, depth: int) -> int:
+        wanted = creation.get_virtual_vspace(number)
+        rows = 1
+        for file_name, name in _source_names(creation, number, home):
+            path = _find_source(file_name, home)
+            if path is None:
+                raise Unreadable(f"it is virtual, and its source {file_name} is missing")
+            shape, rows = self._source(path, name, depth)
+            if not _is_unlimited(wanted) and not _covers(shape, creation.get_virtual_srcspace(number), wanted):
+                raise Unreadable(f"it is virtual, and its source {name!r} in {path} is too small: {shape}")
+        return rows
+
+    def _source(self, path: str, name: str, depth: int) -> tuple[tuple[int, ...], int]:
+        if (path, name) not in self._sources:
+            try:
+                self._note(path)
+                with open_hdf5(path, isolated=self._isolated) as file:
+                    source = open_dataset(file, name)
+                    creation = source.get_create_plist()
+                    rows = self.follow(source, creation, depth + 1)
+                    if creation.get_layout() == h5d.CHUNKED:
+                        rows = min(creation.get_chunk()[0], source.shape[0])
+                    self._sources[path, name] = source.shape, rows
+            except (Unreadable, OSError) as error:
+                raise Unreadable(
+                    f"it is virtual, and its source {name!r} in {path} cannot be read: {error}"
+                    if depth == 0
+                    else str(error)
+                ) from None
+        return self._sources[path, name]
+
+    def _note(self, path: str) -> None:
+        if path != self._path and path not in self.companions:
+            try:
+                self.companions[path] = admit(path)
+            except Unreadable as error:
+                raise Unreadable(f"it draws on {path}, and {error}") from None
+
+
+def _externals(dataset: h5d.DatasetID, creation: h5p.PropDCID) -> list[tuple[str, int]]:
+    """Each external file that holds some of the values, and how long it must be."""
+    count = creation.get_external_count()
+    left = dataset.get_space().get_simple_extent_npoints() * dataset.get_type().get_size() if count else 0
+    found = []
+    for name, offset, size in map(creation.get_external, range(count)):
+        if left > 0:
+            found.append((os.fsdecode(name), offset + min(size, left)))
+        left -= size
+    return found
+
+
+def _prefixes(variable: str, home: str, otherwise: str) -> list[str]:
+    setting = os.environ.get(variable) or otherwise
+    return setting.replace("${ORIGIN}", os.path.dirname(home) + os.sep).split(os.pathsep)
+
+
+def _source_names(creation: h5p.PropDCID, number: int, home: str) -> Iterator[tuple[str, str]]:
+    """The sources of one mapping. A pattern stands for as many files as exist in a row."""
+    names = creation.get_virtual_filename(number), creation.get_virtual_dsetname(number)
+
+    def numbered(name: str, block: int) -> str:
+        return "%".join(part.replace("%b", str(block)) for part in name.split("%%"))
+
+    if numbered(names[0], 0) != numbered(names[0], 1):
+        block = 0
+        while _find_source(numbered(names[0], block), home):
+            yield numbered(names[0], block), numbered(names[1], block)
+            block += 1
+    else:
+        yield numbered(names[0], 0), numbered(names[1], 0)
+
+
+def _find_source(name: str, home: str) -> str | None:
+    """The file that HDF5 will take for a virtual source, by its order of search."""
+    if name == ".":
+        return home
+    candidates = [name] if os.path.isabs(name) else []
+    name = os.path.basename(name) if os.path.isabs(name) else name
+    folders = [
+        *filter(None, _prefixes("HDF5_VDS_PREFIX", home, "")),
+        os.path.dirname(home),
+        os.curdir,
+        os.path.dirname(os.path.realpath(home)),
+    ]
+    candidates += [os.path.join(folder, name) for folder in folders]
+    return next((os.path.abspath(path) for path in candidates if os.path.exists(path)), None)
+
+
+def _is_unlimited(space: Any) -> bool:
+    if space.get_select_type() != h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
+        return False
+    _, _, count, block = space.get_regular_hyperslab()
+    return h5s.UNLIMITED in (*count, *block)
+
+
+def _covers(shape: tuple[int, ...], selection: Any, wanted: Any) -> bool:
+    if selection.get_select_type() != h5s.SEL_HYPERSLABS:
+        return bool(h5s.create_simple(shape).get_select_npoints() >= wanted.get_select_npoints())
+    last = selection.get_select_bounds()[1]
+    return len(last) == len(shape) and all(end < size for end, size in zip(last, shape, strict=True))

@@ -1,0 +1,37 @@
+"""The independent streams of randomness that follow from one seed."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Purpose(IntEnum):
+    """These numbers are part of the checkpoint format."""
+
+    SAMPLES = 0
+    BLOCKS = 1
+    TRANSFORM = 2
+    BATCH_TRANSFORM = 3
+    REPLACEMENT = 4
+
+
+def stream(seed: int, purpose: Purpose, *place: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(int(purpose), *place))
+
+
+def words(source: np.random.SeedSequence, count: int) -> NDArray[np.uint64]:
+    """Distinct random words, by SplitMix64.
+
+    NumPy keeps `SeedSequence` stable between versions, but not what a `Generator` draws. So whatever shapes
+    the order comes from here.
+    """
+    state = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    state += source.generate_state(1, np.uint64)
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        state ^= state >> np.uint64(shift)
+        state *= np.uint64(factor)
+    state ^= state >> np.uint64(31)
+    return state

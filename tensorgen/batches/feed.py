@@ -1,0 +1,187 @@
+"""Keeping the workers ahead of the trainer, and handing their batches over."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorgen.batches.job import BatchJob
+from tensorgen.batches.messages import Made, MakeBatch
+from tensorgen.batches.plan import Plan
+from tensorgen.batches.recipe import Recipe
+from tensorgen.batches.row_cache import RowCache
+from tensorgen.batches.stage import Stage
+from tensorgen.hdf5.index import Integers
+from tensorgen.order.order import Order, Planned, Position
+from tensorgen.progress import ProgressBar
+from tensorgen.samples.structure import build
+from tensorgen.sizes import GiB, MiB
+from tensorgen_workers.arena import Buffer
+from tensorgen_workers.engine import Engine, Task
+from tensorgen_workers.machine import usable_memory
+
+_BATCHES_A_WORKER = 16
+# Reading ahead stops at the first size, unless that would leave a worker without two batches.
+_USUAL_BYTES, _MOST_BYTES = 128 * MiB, 1 * GiB
+
+
+class Delivery(NamedTuple):
+    batch: Any
+    samples: Integers
+    made: Made
+    #: How many of the samples are there in place of others.
+    repeated: int
+
+
+class _Pending(NamedTuple):
+    position: Position
+    planned: Planned
+    task: Task
+    buffer: Buffer
+
+
+class Feed:
+    """One engine's work on one plan. `check` is called during every wait, and may raise to end it."""
+
+    def __init__(self, engine: Engine, plan: Plan, check: Callable[[], None]) -> None:
+        recipe = plan.recipe
+        engine.load(BatchJob(Recipe(recipe.samples.for_workers(), recipe.settings)))
+        self.stage = Stage(engine, recipe, plan.staging, plan.cached)
+        self._engine = engine
+        self._plan = plan
+        self._check = check
+        self._cache: RowCache | None = None
+        if plan.cached and plan.cached_sources:
+            self._cache = RowCache(engine.arena, recipe, plan.cached_sources, plan.cached)
+        self._queue: deque[_Pending] = deque()
+        self._order = plan.order
+        #: The next batch to ask the workers for, and the last one that was.
+        self._cursor = Position(0, 0)
+        self._newest: tuple[int, Planned] | None = None
+        self._most_bytes = min(_MOST_BYTES, usable_memory() // 8)
+        self._slot_bytes = recipe.packing(min(recipe.settings.batch_size, len(recipe.samples))).size
+        self._set_depth(known=recipe.as_stored)
+
+    def take(self, order: Order, position: Position) -> Delivery:
+        """That batch, with those after it made ahead."""
+        queue = self._queue
+        if order is not self._order or not queue or queue[0].position != position:
+            self._seek(order, position)
+        elif position.batch == 0 and self._is_stale():
+            self.cancel()
+            self._seek(order, position)
+        self._top_up()
+        self._engine.poll()
+        if not queue[0].task.done:
+            self._wait(queue[0].task)
+        return self._deliver(queue.popleft())
+
+    def peek(self, order: Order, position: Position) -> Delivery:
+        """That batch, leaving what is being made ahead as it is."""
+        planned = order.batch(*position)
+        if not self._queue:
+            self.stage.make_room(order, position.epoch, planned, idle=True)
+        windows = not self._queue or self.stage.holds(order, position.epoch, planned)
+        pending = self._submit(order, position, planned, windows=windows)
+        try:
+            self._wait(pending.task)
+        except BaseException:
+            if self._engine.at_rest:
+                self._engine.cancel([pending.task])
+            raise
+        return self._deliver(pending)
+
+    def cancel(self, count: int | None = None) -> None:
+        """Drop the first `count` batches that are being made ahead, or all."""
+        self._engine.cancel([self._queue.popleft().task for _ in range(count or len(self._queue))])
+        self._newest = None
+
+    def _seek(self, order: Order, position: Position) -> None:
+        positions = [pending.position for pending in self._queue] if order is self._order else []
+        if position in positions:
+            self.cancel(positions.index(position))
+        elif self._queue or order is not self._order or position != self._cursor:
+            self.cancel()
+            self._order, self._cursor = order, position
+            self.stage.forget_spent(keep=lambda epoch: epoch == position.epoch)
+
+    def _is_stale(self) -> bool:
+        """Whether a file has changed since the start of this epoch was read from it, in the last one."""
+        samples = self._plan.recipe.samples
+        shards = samples.locate(np.concatenate([pending.planned.samples for pending in self._queue]))[0]
+        return any(map(samples.index.changed, np.unique(shards).tolist()))
+
+    def _set_depth(self, *, known: bool) -> None:
+        workers, size = self._engine.size, max(self._slot_bytes, 1)
+        depth = max(_USUAL_BYTES // size, min(2 * workers, self._most_bytes // size), 2)
+        # Until a transform has shown how large its batches are, each worker makes only one.
+        self._depth = max(min(depth, _BATCHES_A_WORKER * workers if known else workers), 1)
+        # Tasks go out several to a message, where the queue is deep enough to spare them.
+        self._low_water = self._depth - max((self._depth - 2 * workers) // 2, 1)
+        self._size_is_known = known
+
+    def _top_up(self) -> None:
+        order, queue = self._order, self._queue
+        predicting = order is self._plan.prediction_order
+        if len(queue) <= self._low_water:
+            batches = len(order)
+            while len(queue) < self._depth and self._may_go_on(predicting):
+                position = self._cursor
+                planned = order.batch(*position)
+                if not self.stage.make_room(order, position.epoch, planned, idle=not queue) and queue:
+                    break
+                queue.append(self._submit(order, position, planned, windows=True))
+                self._cursor, self._newest = position.plus(1, batches), (position.epoch, planned)
+                self.stage.fill_next(order, *self._newest, last_epoch=predicting or not self._engine.size)
+        if self._newest is not None:
+            self.stage.fill_next(order, *self._newest, last_epoch=predicting or not self._engine.size)
+
+    def _may_go_on(self, predicting: bool) -> bool:
+        if self._cursor.batch or not self._queue:
+            return True
+        # The next epoch waits for rows that are on their way into the cache, so as not to read them again.
+        return not predicting and not (self._cache and self._cache.writers)
+
+    def _submit(self, order: Order, position: Position, planned: Planned, *, windows: bool) -> _Pending:
+        needs = self.stage.needs(order, position.epoch, planned, windows=windows)
+        buffer = self._engine.arena.allocate(self._slot_bytes)
+        cache, on_done = self._cache.use(planned.samples) if self._cache else (None, None)
+        predicting = order is self._plan.prediction_order
+        payload = MakeBatch(*position, planned.samples.tobytes(), buffer.slot, needs.draws, cache, predicting)
+        task = self._engine.submit(payload, [buffer, *needs.buffers], needs.tasks, on_done)
+        return _Pending(position, planned, task, buffer)
+
+    def _wait(self, task: Task) -> None:
+        with ProgressBar("Filling the shuffle buffer", self.stage.progress) as bar:
+            while not task.done:
+                self._check()
+                self._engine.step()
+                if self._queue:
+                    self._top_up()
+                if task.blockers:
+                    bar.tick()
+
+    def _deliver(self, pending: _Pending) -> Delivery:
+        made: Made = pending.task.result
+        samples, contents = pending.planned.samples, made.contents
+        repeated = int(pending.planned.padding)
+        if made.refused:
+            return Delivery(None, samples, made, 0)
+        if contents is None:
+            template, packing = (
+                self._plan.recipe.samples.request.template,
+                self._plan.recipe.packing(len(samples)),
+            )
+        else:
+            template, packing = contents.template, contents.packing
+            samples, repeated = np.frombuffer(contents.samples, np.int64), max(repeated, contents.repeated)
+            if packing.size > self._slot_bytes or not self._size_is_known:
+                self._slot_bytes = max(self._slot_bytes, packing.size)
+                self._set_depth(known=True)
+        memory: Any = contents.overflow if contents else None
+        if memory is None:
+            memory = self._engine.arena.lend(pending.buffer, packing.size)
+        return Delivery(build(template, packing.arrays(memory)), samples, made, repeated)

@@ -1,0 +1,174 @@
+"""The life of a loader's engine: one user at a time, a fresh start after a mishap, and the end."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tensorgen.batches.feed import Delivery, Feed
+from tensorgen.batches.plan import Plan
+from tensorgen.batches.stats import failure_error
+from tensorgen.errors import ConfigError, WorkerError, WorkerTimeout
+from tensorgen.order.order import Order, Position
+from tensorgen.settings import Settings
+from tensorgen_workers.engine import Engine, EngineError
+from tensorgen_workers.inline import InlineEngine
+from tensorgen_workers.pool import ProcessPool, UnpicklableJob
+
+T = TypeVar("T")
+
+_CLOSE_SECONDS = 2.0
+
+
+class Runtime:
+    """Any thread may ask for a batch or close it. It does not refer to its loader, which can be collected."""
+
+    plan: Plan
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._owner = os.getpid()
+        self._lock = threading.Lock()
+        self._holder: int | None = None
+        self._closed = False
+        self._engine: Engine | None = None
+        self._feed: Feed | None = None
+        self._restarts = 0
+        self._work: Counter[Any] = Counter()
+
+    @property
+    def pids(self) -> list[int]:
+        engine = self._engine
+        return engine.pids if engine is not None and os.getpid() == self._owner else []
+
+    def with_engine(self, work: Callable[[Engine], T]) -> T:
+        return self._guarded(lambda: work(self._started()))
+
+    def follow(self, plan: Plan) -> None:
+        """Make `plan` the one that batches come from."""
+
+        def switch() -> None:
+            if self._feed is not None:
+                self._feed.cancel()
+                self._feed.stage.abandon()
+            self.plan, self._feed = plan, None
+            self._fed()
+
+        self._guarded(switch)
+
+    def fetch(self, order: Order, position: Position, *, ahead: bool) -> Delivery:
+        """A batch that is not counted in any epoch."""
+        return self._accepted(self._guarded(lambda: (Feed.take if ahead else Feed.peek)(self._fed(), order, position)))
+
+    def take(self, position: Position) -> tuple[Delivery, tuple[int, int]]:
+        """An epoch's next batch, and the bytes and chunks of the blocks decoded for that epoch since the last."""
+
+        def take() -> tuple[Delivery, tuple[int, int]]:
+            feed = self._fed()
+            delivery = feed.take(self.plan.order, position)
+            if position.batch == 0:
+                feed.stage.forget_spent(keep=lambda epoch: epoch >= position.epoch)
+            self._drain()
+            return delivery, feed.stage.spent(position.epoch)
+
+        delivery, staged = self._guarded(take)
+        return self._accepted(delivery), staged
+
+    def drain(self) -> None:
+        """Empty the statistics queue, unless another thread is taking a batch and so will."""
+
+        def drain() -> None:
+            if self._engine is not None:
+                self._engine.poll()
+                self._drain()
+
+        if not self._closed and not self._lock.locked():
+            self._guarded(drain)
+
+    def take_figures(self) -> tuple[int, dict[str, float]]:
+        """The restarts and the workers' seconds since the last call."""
+        restarts, work = self._restarts, dict(self._work)
+        self._restarts, self._work = 0, Counter()
+        return restarts, work
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise ConfigError("This loader is closed. Make a new one to read the files again.")
+
+    def close(self) -> None:
+        self._closed = True
+        if self._is_in_fork():
+            return
+        # Whoever holds the lock sees the flag within one step, and then stops the engine itself.
+        if self._holder != threading.get_ident() and self._lock.acquire(timeout=_CLOSE_SECONDS):
+            try:
+                self._stop()
+            finally:
+                self._lock.release()
+
+    def _is_in_fork(self) -> bool:
+        return os.getpid() != self._owner and self._settings.num_workers > 0
+
+    def _guarded(self, work: Callable[[], T]) -> T:
+        if self._is_in_fork():
+            raise ConfigError(
+                "A loader's workers belong to the process that made it, and this is a fork of that process. "
+                "Make the loader here. It needs no other multiprocessing around it."
+            )
+        if self._holder == threading.get_ident():
+            raise ConfigError("The loader was asked for a batch while it was making one, in the same thread.")
+        with self._lock:
+            try:
+                self._holder = threading.get_ident()
+                self.require_open()
+                return work()
+            except BaseException as error:
+                # An interrupt may land halfway through the bookkeeping. Batches can always be made again, so
+                # the next request starts afresh.
+                if self._engine is not None and not self._engine.at_rest:
+                    self._stop()
+                if isinstance(error, EngineError):
+                    raise (WorkerTimeout if error.stalled else WorkerError)(str(error)) from None
+                if isinstance(error, UnpicklableJob):
+                    raise ConfigError(
+                        f"transform or batch_transform cannot be sent to the workers ({error}). Have it open "
+                        "files and make locks itself instead of capturing them, or pass num_workers=0."
+                    ) from None
+                raise
+            finally:
+                self._holder = None
+                if self._engine is not None:
+                    self._engine.at_rest = False
+                if self._closed:
+                    self._stop()
+
+    def _started(self) -> Engine:
+        if self._engine is None:
+            workers = self._settings.num_workers
+            self._engine = ProcessPool(workers, self._settings.timeout) if workers else InlineEngine()
+        return self._engine
+
+    def _fed(self) -> Feed:
+        if self._feed is None:
+            self._feed = Feed(self._started(), self.plan, self.require_open)
+        return self._feed
+
+    def _drain(self) -> None:
+        assert self._engine is not None
+        if reports := self._engine.drain_reports():
+            self._work.update(reports)
+        self._restarts += self._engine.restarts
+        self._engine.restarts = 0
+
+    def _accepted(self, delivery: Delivery) -> Delivery:
+        if delivery.made.refused:
+            raise failure_error(self.plan.recipe.samples, delivery.made.failures[0])
+        return delivery
+
+    def _stop(self) -> None:
+        engine, self._engine, self._feed = self._engine, None, None
+        if engine is not None:
+            engine.close()

@@ -1,0 +1,84 @@
+"""The parent's view of one shelf of decoded blocks: which are there, and the tasks that bring the rest."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorgen.batches.messages import Decode, Draw, Shelf
+from tensorgen.batches.recipe import Recipe
+from tensorgen.hdf5.index import Integers, starts_of
+from tensorgen.order.blocks import Blocks
+from tensorgen.sizes import MiB
+from tensorgen_workers.engine import Engine, Task
+
+# Blocks are joined or cut into tasks of about this size: enough to be worth a message, and no long wait.
+_TASK_BYTES = 1 * MiB
+_MOST_RUNS_A_TASK = 64
+
+
+class Store:
+    """Room for some runs of samples, end to end in file order. Each is decoded when it is first asked for."""
+
+    def __init__(self, engine: Engine, recipe: Recipe, blocks: Blocks, starts: Integers, sizes: Integers) -> None:
+        self._engine = engine
+        self._row_bytes = blocks.row_bytes
+        self._starts, self._sizes = starts, sizes
+        self._rows = starts_of(sizes)
+        self._shifts = self._rows[:-1] - starts
+        self._one_stretch = bool((self._shifts == self._shifts[0]).all())
+        shelving = recipe.shelving(blocks.fields, int(self._rows[-1]))
+        self.buffer = engine.arena.allocate(shelving.size)
+        shelving.arrays(np.asarray(self.buffer))[-1][:] = 0
+        self._shelf = Shelf(self.buffer.slot, blocks.fields, int(self._rows[-1]))
+        self._bands = max(g.bands for n in blocks.fields for g in recipe.samples.sources[n].geometries)
+        # A unit is the runs that are decoded together.
+        group = self._rows[:-1] * blocks.row_bytes // _TASK_BYTES + np.arange(len(sizes)) // _MOST_RUNS_A_TASK
+        self._unit_runs = np.append(np.unique(group, return_index=True)[1], len(sizes))
+        self._unit_rows = self._rows[self._unit_runs]
+        self._units = len(self._unit_runs) - 1
+        self._tasks: dict[int, list[Task]] = {}
+        self._unfinished: deque[Task] = deque()
+        self._advanced = 0
+
+    def draw(
+        self, samples: Integers, places: Integers | None, on_done: Callable[[Task], None]
+    ) -> tuple[Draw, list[Task]]:
+        """How a worker gets these samples, and the tasks that must finish first."""
+        runs = 0 if self._one_stretch else self._starts.searchsorted(samples, "right") - 1
+        rows = samples + self._shifts[runs]
+        draw = Draw(self._shelf, rows.tobytes(), None if places is None else places.tobytes())
+        while self._unfinished and self._unfinished[0].done:
+            self._unfinished.popleft()
+        if len(self._tasks) == self._units and not self._unfinished:
+            return draw, []
+        units = sorted(set((self._unit_rows.searchsorted(rows, "right") - 1).tolist()))
+        return draw, [task for unit in units for task in self._decode(unit, on_done)]
+
+    def advance(self, share: float, on_done: Callable[[Task], None]) -> None:
+        """See that this share of the store is decoded, or on its way."""
+        while self._advanced < min(share, 1) * self._units:
+            self._decode(self._advanced, on_done)
+            self._advanced += 1
+
+    def progress(self) -> tuple[int, int]:
+        """How many of the units that have been asked for are decoded, and how many there are."""
+        return sum(tasks[-1].done for tasks in self._tasks.values()), len(self._tasks)
+
+    def abandon(self) -> None:
+        self._engine.cancel(self._unfinished)
+
+    def _decode(self, unit: int, on_done: Callable[[Task], None]) -> list[Task]:
+        if unit not in self._tasks:
+            chosen = slice(self._unit_runs[unit], self._unit_runs[unit + 1])
+            runs = list(zip(*(a[chosen].tolist() for a in (self._starts, self._sizes, self._rows)), strict=True))
+            size = int(self._sizes[chosen].sum()) * self._row_bytes
+            parts = max(min(size // _TASK_BYTES, self._bands), 1)
+            self._tasks[unit] = [
+                self._engine.submit(Decode(self._shelf, runs, part, parts), [self.buffer], on_done=on_done)
+                for part in range(parts)
+            ]
+            self._unfinished += self._tasks[unit]
+        return self._tasks[unit]

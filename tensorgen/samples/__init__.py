@@ -1,0 +1,1 @@
+"""What a sample is: the files, the fields and the layout."""

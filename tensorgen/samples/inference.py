@@ -1,0 +1,96 @@
+"""Choosing the inputs and outputs where a file has only one reading, and otherwise saying what it holds."""
+
+from __future__ import annotations
+
+import difflib
+import posixpath
+import re
+from collections.abc import Sequence
+
+from tensorgen.errors import ConfigError
+from tensorgen.hdf5.catalog import Catalog, Entry
+
+_LISTED = 30
+_INPUT_WORDS = {"data", "image", "images"}
+_OUTPUT_WORDS = {"label", "labels", "target", "targets"}
+
+
+def is_pair(inputs: str, outputs: str) -> bool:
+    """Whether two datasets are named as an input and its label usually are."""
+    (folder, first), (other_folder, second) = (
+        posixpath.split(inputs.lower()),
+        posixpath.split(outputs.lower()),
+    )
+    if folder != other_folder:
+        return False
+    if first in _INPUT_WORDS:
+        return second in _OUTPUT_WORDS
+    return (first == "x" or first.endswith("_x")) and second == first[:-1] + "y"
+
+
+def _role(name: str) -> str | None:
+    word = posixpath.basename(name).lower()
+    if word in _INPUT_WORDS or re.fullmatch(r"(.*_)?x", word):
+        return "input"
+    return "output" if word in _OUTPUT_WORDS or re.fullmatch(r"(.*_)?y", word) else None
+
+
+def infer_fields(catalog: Catalog) -> tuple[str, str | None]:
+    names = [entry.name for entry in catalog.entries]
+    inputs, outputs = ([name for name in names if _role(name) == role] for role in ("input", "output"))
+    if catalog.complete and len(names) == 1:
+        return names[0], None
+    if catalog.complete and len(inputs) == len(outputs) == 1 and is_pair(inputs[0], outputs[0]):
+        return inputs[0], outputs[0]
+    if not names:
+        raise ConfigError(f"{catalog.path} holds no datasets.")
+    pair = next(((x, y) for x in inputs[:_LISTED] for y in outputs if is_pair(x, y)), None) or _guess(catalog)
+    example = ", ".join(f"{argument}={name!r}" for argument, name in zip(("inputs", "outputs"), pair, strict=False))
+    raise ConfigError(
+        f"Say which datasets are the inputs and the outputs. {listing(catalog)}\n"
+        f"For example: TensorGenerator(paths, {example})"
+    )
+
+
+def _guess(catalog: Catalog) -> list[str]:
+    """The widest dataset, and the narrowest of the same length."""
+
+    def width(entry: Entry) -> tuple[int, ...]:
+        return len(entry.shape or ()), *(entry.shape or ())[1:]
+
+    widest = max(catalog.entries, key=width)
+    others = [e for e in catalog.entries if e is not widest and (e.shape or ())[:1] == (widest.shape or ())[:1]]
+    others = others or [entry for entry in catalog.entries if entry is not widest]
+    return [widest.name, *(entry.name for entry in sorted(others, key=width)[:1])]
+
+
+def listing(catalog: Catalog) -> str:
+    shown = catalog.entries[:_LISTED]
+    width = max((len(entry.name) for entry in shown), default=0)
+    lines = [f"  {entry.name:{width}}  {entry.shape}  {entry.dtype}" for entry in shown]
+    if len(catalog.entries) > len(shown):
+        lines.append(f"  and {'' if catalog.complete else 'over '}{len(catalog.entries) - len(shown):,} more")
+    return "\n".join([f"{catalog.path} holds:", *lines])
+
+
+def no_such_dataset(name: str, catalog: Catalog) -> ConfigError:
+    names = [entry.name for entry in catalog.entries]
+    if members := [other for other in names if other.startswith(name + "/")]:
+        return ConfigError(f"{name!r} is a group, not a dataset. It holds {_quoted(members[:8])}.")
+    near = _near(name, names)
+    hint = f" Did you mean {_quoted(near, ' or ')}?" if near else ""
+    return ConfigError(f"No file has a dataset {name!r}.{hint} {listing(catalog)}")
+
+
+def _near(name: str, names: Sequence[str]) -> list[str]:
+    def likeness(other: str) -> float:
+        forms = (name, other), (posixpath.basename(name), posixpath.basename(other))
+        whole, last = (difflib.SequenceMatcher(None, a.lower(), b.lower()).ratio() for a, b in forms)
+        return max(whole, last * 0.95)
+
+    ranked = sorted(((likeness(other), other) for other in names), key=lambda pair: -pair[0])
+    return [other for score, other in ranked[:3] if score >= 0.55]
+
+
+def _quoted(names: Sequence[str], separator: str = ", ") -> str:
+    return separator.join(map(repr, names))

@@ -1,0 +1,132 @@
+"""A loader's arguments, checked before any file is opened."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from inspect import signature
+from typing import Any, Literal
+
+import numpy as np
+
+from tensorgen.errors import ConfigError
+from tensorgen.sizes import parse_size
+from tensorgen_workers.machine import usable_cores
+
+Transform = Callable[[Any, np.random.Generator], Any]
+OnError = Literal["raise", "skip", "replace"]
+
+_MOST_AUTOMATIC_WORKERS = 32
+
+
+@dataclass(frozen=True)
+class Settings:
+    batch_size: int
+    drop_last: bool
+    shuffle: bool
+    seed: int
+    shuffle_buffer: int
+    rank: int
+    world_size: int
+    transform: Transform | None
+    batch_transform: Transform | None
+    num_workers: int
+    cache_size: int
+    on_error: OnError
+    max_errors: int | float | None
+    timeout: float
+
+    @classmethod
+    def checked(cls, **given: Any) -> Settings:
+        world_size = whole_number("world_size", given["world_size"], 1)
+        rank = whole_number("rank", given["rank"], 0)
+        if rank >= world_size:
+            raise ConfigError(f"rank counts from 0, so it must be below world_size={world_size}, not {rank}.")
+        return cls(
+            batch_size=whole_number("batch_size", given["batch_size"], 1),
+            drop_last=_flag("drop_last", given["drop_last"]),
+            shuffle=_flag("shuffle", given["shuffle"]),
+            shuffle_buffer=_shuffle_buffer(given["shuffle_buffer"]),
+            rank=rank,
+            world_size=world_size,
+            transform=_function("transform", "sample", given["transform"]),
+            batch_transform=_function("batch_transform", "batch", given["batch_transform"]),
+            num_workers=_workers(given["num_workers"]),
+            cache_size=parse_size("cache_size", given["cache_size"]),
+            on_error=one_of("on_error", given["on_error"], ("raise", "skip", "replace")),
+            max_errors=_max_errors(given["max_errors"]),
+            timeout=_timeout(given["timeout"]),
+            seed=_seed(given["seed"], world_size),
+        )
+
+
+def whole_number(name: str, value: Any, least: int, otherwise: str = "") -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise ConfigError(f"{name} must be {otherwise}a whole number, {least} or more, not {value!r}.")
+    return int(value)
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> Any:
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices[:-1]))
+        raise ConfigError(f"{name} must be {listed} or {choices[-1]!r}, not {value!r}.")
+    return value
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ConfigError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def _shuffle_buffer(value: Any) -> int:
+    size = parse_size("shuffle_buffer", value)
+    if not size:
+        raise ConfigError("shuffle_buffer must be more than 0 bytes. For no shuffling, pass shuffle=False.")
+    return size
+
+
+def _function(name: str, argument: str, value: Any) -> Transform | None:
+    if value is None:
+        return None
+    if not callable(value):
+        raise ConfigError(f"{name} must be a function ({argument}, rng), not {value!r}.")
+    try:
+        parameters = signature(value)
+    except (TypeError, ValueError):  # Some native functions do not say.
+        return value  # type: ignore[no-any-return]
+    try:
+        parameters.bind(None, None)
+    except TypeError:
+        raise ConfigError(f"{name} must take two arguments, ({argument}, rng), but takes {parameters}.") from None
+    return value  # type: ignore[no-any-return]
+
+
+def _workers(value: Any) -> int:
+    if isinstance(value, str) and value == "auto":
+        return min(usable_cores(), _MOST_AUTOMATIC_WORKERS)
+    return whole_number("num_workers", value, 0, "'auto' or ")
+
+
+def _seed(value: Any, world_size: int) -> int:
+    if value is not None:
+        return whole_number("seed", value, 0, "None or ")
+    if world_size > 1:
+        raise ConfigError("With world_size > 1, give every rank the same seed, so that their shares agree.")
+    # Small enough to survive a JSON reader that has only doubles.
+    return int(np.random.randint(1 << 53, dtype=np.int64))
+
+
+def _max_errors(value: Any) -> int | float | None:
+    if value is None:
+        return None
+    if isinstance(value, float | np.floating) and 0 <= value <= 1:
+        return float(value)
+    return whole_number("max_errors", value, 0, "None, a fraction from 0.0 to 1.0, or ")
+
+
+def _timeout(value: Any) -> float:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 0 < float(value) < np.inf:
+        raise ConfigError(f"timeout must be a number of seconds above 0, not {value!r}.")
+    return float(value)

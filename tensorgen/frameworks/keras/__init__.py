@@ -1,0 +1,1 @@
+"""Feeding Keras, on any back end."""

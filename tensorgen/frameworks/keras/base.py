@@ -1,0 +1,42 @@
+"""Keras itself if it can be imported, and stand-ins for its base classes if not."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from tensorgen.errors import ConfigError
+
+logger = logging.getLogger("tensorgen")
+
+
+class _Absent:
+    pass
+
+
+keras: Any
+try:
+    import keras as _keras
+
+    keras = _keras
+    PyDataset: Any = keras.utils.PyDataset
+    Callback: Any = keras.callbacks.Callback
+except (ImportError, AttributeError) as error:
+    keras, PyDataset, Callback = None, _Absent, _Absent
+    if getattr(error, "name", None) != "keras":
+        logger.warning(
+            "Keras 3 cannot be imported (%s), so TensorGenerator iterates but cannot feed fit(). "
+            "To choose a back end, set KERAS_BACKEND before importing TensorGenerator.",
+            error,
+        )
+
+
+def refuse_automatic_sharding() -> None:
+    """Under `keras.distribution` each process asks for some indices, and would get the same batches for them."""
+    distribution = keras.distribution.distribution() if keras is not None else None
+    if getattr(distribution, "auto_shard_dataset", False) and getattr(distribution, "num_data_shards", 1) > 1:
+        raise ConfigError(
+            "keras.distribution cannot shard a TensorGenerator. Let the generator do it: set "
+            "distribution.auto_shard_dataset = False, and pass rank=distribution.data_shard_id, "
+            "world_size=distribution.num_data_shards and a seed."
+        )

@@ -1,0 +1,74 @@
+"""The callback that tells a generator how far `fit` has really come."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorgen.batches.stream import Place, Stream
+from tensorgen.frameworks.keras.base import Callback
+from tensorgen.frameworks.keras.passes import Passes
+from tensorgen.order.order import Position
+
+Logs = dict[str, Any] | None
+
+
+class Follower(Callback):  # type: ignore[misc]
+    """What `TensorGenerator.callback` returns."""
+
+    def __init__(self, stream: Stream, passes: Passes) -> None:
+        super().__init__()
+        self._stream = stream
+        self._passes = passes
+        self._starting = True
+        self._endless = False
+        self._stride = 1
+        self._waited = 0.0
+        self._pass_start = Position(0, 0)
+        # Batches of the pass that have been trained on: before this epoch of Keras's, and so far.
+        self._before = self._trained = 0
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._starting = True
+        self._endless = self._passes.endless
+        self._stride = self.model.steps_per_execution
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        stream = self._stream
+        # Only here is the first epoch known, since BackupAndRestore sets it in its own on_train_begin.
+        if self._starting and not stream.place.chosen:
+            stream.move_to(Position(0, 0).plus(self._batches_before(epoch), len(stream)))
+        if self._starting or (not self._endless and self._trained >= len(stream)):
+            self._pass_start, self._trained = stream.place.start, 0
+        self._starting, self._before, self._waited = False, self._trained, stream.wait_seconds
+        self._publish()
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        # Counted as the step begins, so that every callback sees it at the step's end, whatever their order.
+        self._trained = self._before + batch + self._stride
+        if not self._endless:
+            self._trained = min(self._trained, len(self._stream))
+        self._publish()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if logs is not None:
+            logs["data_wait_seconds"] = self._stream.wait_seconds - self._waited
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        position = self._passes.trained
+        self._passes.abandon()
+        if position is not None and not self._stream.place.chosen:
+            start = Position(position.epoch + 1, 0) if position.batch else position
+            self._stream.place = Place(position, 0, start)
+
+    def _publish(self) -> None:
+        self._passes.trained = self._pass_start.plus(self._trained, len(self._stream))
+
+    def _batches_before(self, epoch: int) -> int:
+        """How many batches a run that began at epoch 0 has used when it reaches this one."""
+        length = len(self._stream)
+        steps: int = -(-(self.params.get("steps") or length) // self._stride) * self._stride
+        if self._endless:
+            return epoch * steps
+        # Keras ends an epoch early where the pass runs out, and begins a new pass with the next.
+        passes, epochs = divmod(epoch, -(-length // steps))
+        return passes * length + epochs * steps

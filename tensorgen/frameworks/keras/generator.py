@@ -1,0 +1,169 @@
+"""The loader that Keras can train on."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tensorgen.batches.feed import Delivery
+from tensorgen.errors import ConfigError
+from tensorgen.frameworks.keras.base import PyDataset, refuse_automatic_sharding
+from tensorgen.frameworks.keras.callback import Follower
+from tensorgen.frameworks.keras.passes import Passes, keras_caller
+from tensorgen.frameworks.keras.signature import SAMPLED_BATCHES, contrasting_batch
+from tensorgen.loader import Batch, Loader
+from tensorgen.order.order import Position
+from tensorgen.settings import whole_number
+
+
+class _Dataset(PyDataset):  # type: ignore[misc]
+    """Keras's own parallelism would ask for batches out of turn, or from forks, so it cannot be switched on."""
+
+    @property
+    def workers(self) -> int:
+        return 1
+
+    @workers.setter
+    def workers(self, value: int) -> None:
+        if value > 1:
+            raise ConfigError("A TensorGenerator has workers of its own: pass it num_workers instead.")
+
+    @property
+    def use_multiprocessing(self) -> bool:
+        return False
+
+    @use_multiprocessing.setter
+    def use_multiprocessing(self, value: bool) -> None:
+        self.workers = 1 + value
+
+
+class TensorGenerator(Loader, _Dataset):
+    """A `Loader` that is also a `keras.utils.PyDataset`, for `fit`, `evaluate` and `predict`.
+
+    >>> history = model.fit(TensorGenerator("shards/*.h5", num_workers=2), epochs=2, verbose=0)
+
+    It takes the arguments of `Loader`. `model.predict` returns rows in the order of the batches, so on a
+    shuffled generator use `tensorgen.predict`.
+    """
+
+    if not TYPE_CHECKING:
+
+        @functools.wraps(Loader.__init__, assigned=())
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            Loader.__init__(self, *args, **kwargs)
+            _Dataset.__init__(self)
+            self._passes = Passes(self._stream)
+
+    _passes: Passes
+    _epoch_for_indexing = 0
+    _contrast: Batch | None = None
+
+    @property
+    def num_batches(self) -> int:
+        """For Keras, which reads it as each pass starts. Reading it ends a pass, so use `len()` instead."""
+        self._length_read(endless=False)
+        # TensorFlow takes its shapes from the first two batches, or from one if there is no second.
+        return max(len(self), 2) if self._is_asked_for_signature() else len(self)
+
+    def __getitem__(self, index: int) -> Batch:
+        """Within a pass of Keras, the next batch. Otherwise batch `index` of the epoch last set, or of epoch 0."""
+        if index == 1 and self._is_asked_for_signature():
+            return self._contrasting_batch()
+        batch: Batch | None = self._passes.give(self._batch_number(index), endless=False)
+        return self.batch(index, self._epoch_for_indexing) if batch is None else batch
+
+    def on_epoch_begin(self) -> None:
+        self._passes.epoch_begins()
+
+    def on_epoch_end(self) -> None:
+        self._passes.epoch_ends()
+        self._runtime.drain()
+
+    def repeat(self) -> Repeated:
+        """One epoch after another without end, for any `steps_per_epoch`.
+
+        >>> train = TensorGenerator("shards/*.h5", batch_size=4)
+        >>> history = model.fit(train.repeat(), steps_per_epoch=5, epochs=2, shuffle=False, verbose=0)
+        """
+        return Repeated(self)
+
+    def callback(self) -> Follower:
+        """A Keras callback that keeps this generator in step with `fit`.
+
+        It follows `initial_epoch` and `BackupAndRestore`, lets `state_dict` be called at any step, and adds
+        `data_wait_seconds` to each epoch's logs.
+
+        >>> train = TensorGenerator("shards/*.h5", batch_size=4)
+        >>> history = model.fit(train, initial_epoch=3, epochs=4, callbacks=[train.callback()], verbose=0)
+        >>> train.stats.epoch
+        3
+        """
+        return Follower(self._stream, self._passes)
+
+    def set_epoch(self, n: int) -> None:
+        super().set_epoch(n)
+        self._passes.trained, self._epoch_for_indexing = None, n
+
+    def state_dict(self) -> dict[str, Any]:
+        place, trained = self._stream.place, self._passes.trained
+        if trained is not None and not place.chosen:
+            return self._state_at(trained, place.failed if trained == place.position else 0)
+        if self._passes.under_way and not place.chosen:
+            raise ConfigError(
+                "Keras fetches batches ahead of its steps, so in the middle of a pass the generator does not "
+                "know how far training has come. Pass callbacks=[generator.callback()] to fit()."
+            )
+        return super().state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._passes.trained = None
+
+    def _epoch(self) -> Iterator[Delivery]:
+        self._passes.step_aside()
+        yield from super()._epoch()
+
+    def _length_read(self, *, endless: bool) -> None:
+        refuse_automatic_sharding()
+        self._passes.length_read(endless=endless)
+
+    def _is_asked_for_signature(self) -> bool:
+        return not self._runtime.plan.recipe.as_stored and keras_caller("get_tf_dataset") is not None
+
+    def _contrasting_batch(self) -> Batch:
+        if self._contrast is None:
+            first = Position(self._epoch_for_indexing, 0)
+            batches = (self._stream.peek(first.plus(i, len(self))).batch for i in range(SAMPLED_BATCHES))
+            self._contrast = contrasting_batch(batches, self._runtime.plan.recipe)
+        return self._contrast
+
+
+class Repeated(_Dataset):
+    """What `TensorGenerator.repeat` returns."""
+
+    def __init__(self, generator: TensorGenerator) -> None:
+        super().__init__()
+        self._generator = generator
+
+    @property
+    def num_batches(self) -> None:
+        self._generator._length_read(endless=True)
+
+    def __getitem__(self, index: int) -> Batch:
+        generator = self._generator
+        if index == 1 and generator._is_asked_for_signature():
+            return generator._contrasting_batch()
+        batch: Batch | None = generator._passes.give(whole_number("The index", index, 0), endless=True)
+        epochs, number = divmod(index, len(generator))
+        return generator.batch(number, generator._epoch_for_indexing + epochs) if batch is None else batch
+
+    def __iter__(self) -> Iterator[Batch]:
+        while True:
+            yield from self._generator
+
+    def on_epoch_begin(self) -> None:
+        self._generator.on_epoch_begin()
+
+    def on_epoch_end(self) -> None:
+        self._generator.on_epoch_end()

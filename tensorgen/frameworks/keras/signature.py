@@ -1,0 +1,39 @@
+"""Showing TensorFlow which axes vary between batches.
+
+Keras freezes every axis on which its two probes agree, and a later batch that differs there ends `fit`. What a
+user's function will return cannot be known, so some batches are sampled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tensorgen.batches.recipe import Recipe
+from tensorgen.samples.structure import build, flatten, leaves_of
+
+SAMPLED_BATCHES = 8
+
+
+def contrasting_batch(batches: Iterator[Any], recipe: Recipe) -> Any:
+    """Zeros, whose shapes differ from the first batch's on each axis that is known or seen to vary."""
+    first: list[Any] = []
+    template = flatten(next(batches), first)
+    shapes = [[leaf.shape] for leaf in first]
+    for batch in batches:
+        for seen, leaf in zip(shapes, leaves_of(template, batch), strict=True):
+            seen.append(leaf.shape)
+    if recipe.settings.transform is None and recipe.settings.batch_transform is None:
+        for seen, number in zip(shapes, recipe.samples.request.leaves, strict=True):
+            for geometry in recipe.samples.sources[number].geometries:
+                variable = geometry.storage.variable
+                seen.append((1, seen[0][1] + 1) if variable else (1, *geometry.row_shape))
+    return build(template, [_contrast(seen, leaf.dtype) for seen, leaf in zip(shapes, first, strict=True)])
+
+
+def _contrast(shapes: list[tuple[int, ...]], dtype: np.dtype[Any]) -> Any:
+    axes = list(zip(*shapes, strict=False))
+    shape = [next((size for size in sizes if size != sizes[0]), sizes[0]) for sizes in axes]
+    return np.broadcast_to(np.zeros((), dtype), shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from tensorgen.batches.stage import Stage
 from tensorgen.hdf5.index import Integers
 from tensorgen.order.order import Order, Planned, Position
 from tensorgen.progress import ProgressBar
-from tensorgen.samples.structure import build
+from tensorgen.samples.structure import Template, build, leaves_of
 from tensorgen.sizes import GiB, MiB
 from tensorgen_workers.arena import Buffer
 from tensorgen_workers.engine import Engine, Task
@@ -25,7 +25,10 @@ from tensorgen_workers.machine import usable_memory
 
 _BATCHES_A_WORKER = 16
 # Reading ahead stops at the first size, unless that would leave a worker without two batches.
-_USUAL_BYTES, _MOST_BYTES = 128 * MiB, 1 * GiB
+_USUAL_BYTES, _MOST_BYTES = 256 * MiB, 1 * GiB
+# Handling a task costs as much as copying a small batch, so those that are just their rows go several to a task.
+_BUNDLE_BATCHES, _BUNDLE_BYTES = 4, 2 * MiB
+_NO_WORK = Made(0, 0)
 
 
 class Delivery(NamedTuple):
@@ -38,6 +41,7 @@ class Delivery(NamedTuple):
 
 class _Pending(NamedTuple):
     position: Position
+    batches: int
     planned: Planned
     task: Task
     buffer: Buffer
@@ -57,17 +61,25 @@ class Feed:
         if plan.cached and plan.cached_sources:
             self._cache = RowCache(engine.arena, recipe, plan.cached_sources, plan.cached)
         self._queue: deque[_Pending] = deque()
+        #: The rest of a bundle whose first batch has been taken.
+        self._unbundled: deque[tuple[Position, Delivery]] = deque()
         self._order = plan.order
         #: The next batch to ask the workers for, and the last one that was.
         self._cursor = Position(0, 0)
         self._newest: tuple[int, Planned] | None = None
         self._most_bytes = min(_MOST_BYTES, usable_memory() // 8)
         self._slot_bytes = recipe.packing(min(recipe.settings.batch_size, len(recipe.samples))).size
+        fit = _BUNDLE_BYTES // max(self._slot_bytes, 1) if recipe.as_stored else 1
+        self._bundle = max(min(fit, _BUNDLE_BATCHES, plan.order.full_batches), 1)
         self._set_depth(known=recipe.as_stored)
 
     def take(self, order: Order, position: Position) -> Delivery:
         """That batch, with those after it made ahead."""
-        queue = self._queue
+        queue, unbundled = self._queue, self._unbundled
+        if unbundled and order is self._order and unbundled[0][0] == position:
+            self._engine.poll()
+            return unbundled.popleft()[1]
+        unbundled.clear()
         if order is not self._order or not queue or queue[0].position != position:
             self._seek(order, position)
         elif position.batch == 0 and self._is_stale():
@@ -77,7 +89,16 @@ class Feed:
         self._engine.poll()
         if not queue[0].task.done:
             self._wait(queue[0].task)
-        return self._deliver(queue.popleft())
+        pending = queue.popleft()
+        delivery = self._deliver(pending)
+        if pending.batches == 1:
+            return delivery
+        if delivery.made.refused:  # What becomes of a failed sample is decided batch by batch.
+            self._bundle = 1
+            self._set_depth(known=True)
+        else:
+            unbundled += _unbundle(pending, delivery, self._plan.recipe.samples.request.template)
+        return self.take(order, position)
 
     def peek(self, order: Order, position: Position) -> Delivery:
         """That batch, leaving what is being made ahead as it is."""
@@ -85,7 +106,7 @@ class Feed:
         if not self._queue:
             self.stage.make_room(order, position.epoch, planned, idle=True)
         windows = not self._queue or self.stage.holds(order, position.epoch, planned)
-        pending = self._submit(order, position, planned, windows=windows)
+        pending = self._submit(order, position, 1, planned, windows=windows)
         try:
             self._wait(pending.task)
         except BaseException:
@@ -115,10 +136,10 @@ class Feed:
         return any(map(samples.index.changed, np.unique(shards).tolist()))
 
     def _set_depth(self, *, known: bool) -> None:
-        workers, size = self._engine.size, max(self._slot_bytes, 1)
+        workers, size = self._engine.size, max(self._slot_bytes, 1) * self._bundle
         depth = max(_USUAL_BYTES // size, min(2 * workers, self._most_bytes // size), 2)
         # Until a transform has shown how large its batches are, each worker makes only one.
-        self._depth = max(min(depth, _BATCHES_A_WORKER * workers if known else workers), 1)
+        self._depth = max(min(depth, _BATCHES_A_WORKER // self._bundle * workers if known else workers), 1)
         # Tasks go out several to a message, where the queue is deep enough to spare them.
         self._low_water = self._depth - max((self._depth - 2 * workers) // 2, 1)
         self._size_is_known = known
@@ -127,14 +148,15 @@ class Feed:
         order, queue = self._order, self._queue
         predicting = order is self._plan.prediction_order
         if len(queue) <= self._low_water:
-            batches = len(order)
+            batches, full = len(order), order.full_batches
             while len(queue) < self._depth and self._may_go_on(predicting):
                 position = self._cursor
-                planned = order.batch(*position)
+                count = max(min(self._bundle, full - position.batch), 1)
+                planned = order.batch(*position, count)
                 if not self.stage.make_room(order, position.epoch, planned, idle=not queue) and queue:
                     break
-                queue.append(self._submit(order, position, planned, windows=True))
-                self._cursor, self._newest = position.plus(1, batches), (position.epoch, planned)
+                queue.append(self._submit(order, position, count, planned, windows=True))
+                self._cursor, self._newest = position.plus(count, batches), (position.epoch, planned)
                 self.stage.fill_next(order, *self._newest, last_epoch=predicting or not self._engine.size)
         if self._newest is not None:
             self.stage.fill_next(order, *self._newest, last_epoch=predicting or not self._engine.size)
@@ -145,14 +167,16 @@ class Feed:
         # The next epoch waits for rows that are on their way into the cache, so as not to read them again.
         return not predicting and not (self._cache and self._cache.writers)
 
-    def _submit(self, order: Order, position: Position, planned: Planned, *, windows: bool) -> _Pending:
+    def _submit(self, order: Order, position: Position, count: int, planned: Planned, *, windows: bool) -> _Pending:
         needs = self.stage.needs(order, position.epoch, planned, windows=windows)
-        buffer = self._engine.arena.allocate(self._slot_bytes)
+        buffer = self._engine.arena.allocate(self._slot_bytes * count)
         cache, on_done = self._cache.use(planned.samples) if self._cache else (None, None)
         predicting = order is self._plan.prediction_order
-        payload = MakeBatch(*position, planned.samples.tobytes(), buffer.slot, needs.draws, cache, predicting)
+        payload = MakeBatch(
+            *position, planned.samples.tobytes(), buffer.slot, needs.draws, cache, predicting, count > 1
+        )
         task = self._engine.submit(payload, [buffer, *needs.buffers], needs.tasks, on_done)
-        return _Pending(position, planned, task, buffer)
+        return _Pending(position, count, planned, task, buffer)
 
     def _wait(self, task: Task) -> None:
         with ProgressBar("Filling the shuffle buffer", self.stage.progress) as bar:
@@ -185,3 +209,15 @@ class Feed:
         if memory is None:
             memory = self._engine.arena.lend(pending.buffer, packing.size)
         return Delivery(build(template, packing.arrays(memory)), samples, made, repeated)
+
+
+def _unbundle(pending: _Pending, whole: Delivery, template: Template) -> Iterator[tuple[Position, Delivery]]:
+    leaves, size = leaves_of(template, whole.batch), len(whole.samples) // pending.batches
+    epoch, first = pending.position
+    for number in range(pending.batches):
+        rows = slice(number * size, (number + 1) * size)
+        batch = build(template, [leaf[rows] for leaf in leaves])
+        yield (
+            Position(epoch, first + number),
+            Delivery(batch, whole.samples[rows], _NO_WORK if number else whole.made, 0),
+        )

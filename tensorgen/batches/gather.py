@@ -23,7 +23,7 @@ def deadly(sample: int, death: Death) -> Failure:
 
 class Gatherer:
     def __init__(self, recipe: Recipe, context: Context) -> None:
-        self.reader = Reader(recipe.samples.index, context)
+        self.reader = Reader(recipe.samples.index, context, whole_files=recipe.samples.whole_file)
         self._recipe = recipe
         self._samples = recipe.samples
         self._context = context

@@ -46,6 +46,8 @@ class BatchJob:
             for leaf, original in self._copies:
                 leaves[leaf][...] = leaves[original]
             return Made(*gatherer.reader.tally.take())
+        if task.bundle:
+            return Made(*gatherer.reader.tally.take(), refused=True)
         made = self._assemble(task, samples, stored, failures, gatherer, context)
         context.report("transform", time.perf_counter() - read)
         return made

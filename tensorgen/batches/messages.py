@@ -64,6 +64,8 @@ class MakeBatch(NamedTuple):
     cache: tuple[Shelf, int, bytes] | None
     #: Whether this is for predictions, where no sample may stand in for another.
     predicting: bool
+    #: Whether it is several batches as one. If any sample fails, that is refused whatever `on_error` says.
+    bundle: bool
 
     def __str__(self) -> str:
         return f"batch {self.batch} of epoch {self.epoch}"

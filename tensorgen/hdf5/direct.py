@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,19 +20,17 @@ from tensorgen.sizes import GiB, KiB
 
 Array = NDArray[Any]
 
-#: Up to this size, a row costs less from a memory map than from a system call.
-LARGEST_MAPPED_ROW = 16 * KiB
+# Larger rows are copied one by one, which is never more than once.
+_LARGEST_GATHERED_ROW = 16 * KiB
 _LARGEST_READ = 1 * GiB
 
 
 def plain_offsets(source: Source, shards: Integers, rows: Integers, size: int | Integers) -> Integers:
     """Where each of these plain rows of `size` bytes lies in its file, or `UNWRITTEN`."""
-    column = source.column
-    lines = column.first[shards]
-    if not source.contiguous:
-        chunks, rows = np.divmod(rows, source.chunk_rows[shards])
-        lines += chunks
-    starts = column.table[:, OFFSET][lines]
+    if source.origins is not None:
+        return source.origins[shards] + rows * size
+    chunks, rows = np.divmod(rows, source.chunk_rows[shards])
+    starts = source.column.table[:, OFFSET][source.column.first[shards] + chunks]
     return np.where(starts == UNWRITTEN, UNWRITTEN, starts + rows * size)
 
 
@@ -41,24 +40,59 @@ class DirectReader:
         self._maps = maps
         self._tally = tally
 
-    def gather(self, source: Source, like: Geometry, shards: Integers, rows: Integers) -> Array | None:
-        """Small plain rows, all stored as `like` is, from memory maps. None if that cannot be done."""
-        size = like.row_bytes
-        if self._maps is None or source.whole_file or not 0 < size <= LARGEST_MAPPED_ROW:
-            return None
-        addresses = self._maps.addresses(shards)
-        offsets = plain_offsets(source, shards, rows, size)
-        if not addresses.all() or offsets.min() == UNWRITTEN:
-            return None
+    def gather(self, source: Source, like: Geometry, shards: Integers, rows: Integers, out: Array) -> bool:
+        """Small plain rows, all stored as `like` is, from memory maps. False if that cannot be done."""
+        size, stored = like.row_bytes, like.storage.dtype
+        if self._maps is None or not 0 < size <= _LARGEST_GATHERED_ROW:
+            return False
+        origins = source.origins if source.plain_alike and stored == out.dtype else None
+        if origins is None or not self._maps.take(origins, shards, rows, out):
+            offsets = plain_offsets(source, shards, rows, size)
+            if source.origins is None and UNWRITTEN in offsets:
+                return False
+            gathered = self._maps.gather(shards, offsets, size)
+            if gathered is None:
+                return False
+            out[...] = gathered.view(stored).reshape(out.shape)
         self._tally.bytes_read += size * len(rows)
-        gathered = self._maps.gather(addresses + offsets, size)
-        return gathered.view(like.storage.dtype).reshape(len(rows), *like.row_shape)
+        return True
+
+    def read_row_chunks(
+        self, source: Source, shards: Integers, rows: Integers, out: Array, note: Callable[[int], None]
+    ) -> list[int]:
+        """Rows that are a chunk each. `note` is told each place as it is begun.
+
+        This is `read_slab` with nothing in its loop but the work. Any place where something is unusual is
+        left for that, and returned.
+        """
+        column, size, descriptor = source.column, source.row_bytes, self._handles.descriptor
+        lines = column.table[column.first[shards] + rows].tolist()
+        pipelines = [column.storages[kind].filters for kind in column.kind[shards].tolist()]
+        target = out.reshape(-1).view(np.uint8).data
+        left = []
+        for place, shard in enumerate(shards.tolist()):
+            offset, stored, skipped = lines[place]
+            note(place)
+            try:
+                data = decode(os.pread(descriptor(shard), stored, offset), pipelines[place], skipped, size)
+            except (Unreadable, OSError):
+                left.append(place)
+                continue
+            target[place * size : (place + 1) * size] = data
+            self._tally.bytes_read += stored
+        self._tally.chunks_decoded += len(lines) - len(left)
+        return left
 
     def read_plain(self, geometry: Geometry, shard: int, offset: int, out: Array) -> None:
         """Consecutive plain rows, straight into `out` if it has the stored type."""
         storage = geometry.storage
         if offset == UNWRITTEN:
             out[...] = np.frombuffer(storage.fill, storage.dtype)[0]
+            return
+        mapped = self._maps.of(shard) if self._maps is not None else None
+        if mapped is not None and out.size:
+            out[...] = np.ndarray(out.shape, storage.dtype, mapped, offset)
+            self._tally.bytes_read += out.size * storage.dtype.itemsize
             return
         target: Any = out if out.dtype == storage.dtype else np.empty(out.shape, storage.dtype)
         descriptor = self._handles.descriptor(shard)

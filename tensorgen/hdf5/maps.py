@@ -1,4 +1,4 @@
-"""Memory maps of the shards, from which small rows are gathered with no system call.
+"""Memory maps of the shards, from which rows are copied with no system call.
 
 Touching a mapped file that has shrunk raises SIGBUS, so only a worker, which can be replaced, maps files.
 """
@@ -6,6 +6,7 @@ Touching a mapped file that has shrunk raises SIGBUS, so only a worker, which ca
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 from types import SimpleNamespace
 from typing import Any
@@ -17,64 +18,103 @@ from tensorgen.hdf5.files import Stamp
 from tensorgen.hdf5.handles import Handles, descriptor_limit
 from tensorgen.hdf5.index import Integers
 
+Array = NDArray[Any]
+
 _MOST_MAPS = 8192
+_SMALLEST_CELL = 256
+
+
+def most_maps() -> int:
+    return min(descriptor_limit() // 2, _MOST_MAPS)  # Each map holds a descriptor.
 
 
 class Maps:
-    """Maps shards as they are first needed, up to a number and a size. The rest are never mapped."""
+    """Maps each shard when it is first needed.
 
-    def __init__(self, handles: Handles, most_bytes: int) -> None:
+    Views that span all the maps make a batch one NumPy call, however many shards it touches. They also span
+    the gaps between maps, so every address must lie in one: the scan has checked each offset against its
+    file's size.
+    """
+
+    def __init__(self, handles: Handles) -> None:
+        #: Whether every shard is mapped.
+        self.complete = False
         self._handles = handles
-        self._spare_bytes = most_bytes
-        self._most = min(descriptor_limit() // 2, _MOST_MAPS)  # Each map holds a descriptor.
         self._maps: dict[int, NDArray[np.uint8]] = {}
         self._addresses = np.zeros(len(handles.index), np.int64)
         self._tried = np.zeros(len(handles.index), bool)
         self._low = self._high = 0
-        self._views: dict[int, NDArray[Any]] = {}
+        self._lattices: dict[int, _Lattice | None] = {}
 
-    def addresses(self, shards: Integers) -> Integers:
-        """Where each of these shards is mapped, or 0."""
-        if not self._tried[shards].all():
+    def of(self, shard: int) -> NDArray[np.uint8] | None:
+        if not self._tried[shard]:
+            self._map(shard)
+        return self._maps.get(shard)
+
+    def gather(self, shards: Integers, offsets: Integers, size: int) -> Array | None:
+        """`size` bytes from each place, or None if one of the shards cannot be mapped."""
+        if not self.complete:
             for shard in np.unique(shards[~self._tried[shards]]).tolist():
                 self._map(shard)
-        return self._addresses[shards]
+            if not self._addresses[shards].all():
+                return None
+        # An element starts at every byte.
+        anywhere = _view(self._low, self._high - self._low - size + 1, size, 1)
+        return anywhere[self._addresses[shards] - self._low + offsets]
 
-    def gather(self, addresses: Integers, size: int) -> NDArray[Any]:
-        """`size` bytes from each address, all of which must lie within maps.
+    def take(self, origins: Integers, shards: Integers, rows: Integers, out: Array) -> bool:
+        """Copy rows of a dataset that starts at `origins` straight into `out`, if they lie on a lattice.
 
-        One view spans all the maps, with an element starting at each byte, so a batch is one NumPy call
-        however many shards it touches. The scan has checked every offset against its file's size.
+        This saves the second copy that `gather` leads to. It usually works where shards were written alike.
         """
-        view = self._views.get(size)
-        if view is None:
-            interface = {
-                "data": (self._low, True),
-                "shape": (self._high - self._low - size + 1,),
-                "strides": (1,),
-                "typestr": f"|V{size}",
-                "version": 3,
-            }
-            view = self._views[size] = np.asarray(SimpleNamespace(__array_interface__=interface))
-        return view[addresses - self._low]
+        if not self.complete:
+            return False
+        if id(origins) not in self._lattices:
+            starts, size = self._addresses + origins, out.nbytes // len(out)
+            cell = math.gcd(size, *(starts - starts.min()).tolist())
+            usable = cell >= min(size, _SMALLEST_CELL)
+            self._lattices[id(origins)] = _Lattice(starts, self._high, size, cell) if usable else None
+        lattice = self._lattices[id(origins)]
+        if lattice is not None:
+            lattice.take(shards, rows, out)
+        return lattice is not None
 
     def forget(self, shard: int) -> None:
-        self._addresses[shard] = 0
+        self._addresses[shard], self.complete = 0, False
         self._maps.pop(shard, None)
 
     def close(self) -> None:
-        self._addresses[:] = 0
-        self._maps.clear()
+        for shard in list(self._maps):
+            self.forget(shard)
 
     def _map(self, shard: int) -> None:
         self._tried[shard] = True
         size = Stamp(*self._handles.index.stamps[shard].tolist()).size
-        if len(self._maps) >= self._most or size > self._spare_bytes:
-            return
         with contextlib.suppress(OSError, ValueError):  # It is then read with pread, which will say why not.
             mapped = mmap.mmap(self._handles.descriptor(shard), size, access=mmap.ACCESS_READ)
             self._maps[shard] = np.frombuffer(mapped, np.uint8)
             self._addresses[shard] = address = self._maps[shard].ctypes.data
-            self._spare_bytes -= size
             self._low, self._high = min(self._low or address, address), max(self._high, address + size)
-            self._views.clear()
+            self.complete = len(self._maps) == len(self._addresses)
+
+
+class _Lattice:
+    """Memory as cells of one size, such that every row of a dataset is a whole number of them."""
+
+    def __init__(self, starts: Integers, end: int, row_bytes: int, cell: int) -> None:
+        base = int(starts.min())
+        self._cells = _view(base, (end - base) // cell, cell, cell)
+        self._firsts = (starts - base) // cell
+        self._steps = np.arange(row_bytes // cell)
+
+    def take(self, shards: Integers, rows: Integers, out: Array) -> None:
+        if len(self._steps) == 1:
+            cells = self._firsts[shards] + rows
+        else:
+            cells = ((self._firsts[shards] + rows * len(self._steps))[:, np.newaxis] + self._steps).ravel()
+        self._cells.take(cells, out=np.ndarray(len(cells), self._cells.dtype, out), mode="clip")
+
+
+def _view(address: int, count: int, size: int, stride: int) -> Array:
+    interface = {"data": (address, True), "shape": (count,), "strides": (stride,), "typestr": f"|V{size}", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -13,7 +13,7 @@ from tensorgen.hdf5.files import READ_ERRORS, Stamp, Unreadable, explain
 from tensorgen.hdf5.handles import Handles
 from tensorgen.hdf5.index import Index, Integers
 from tensorgen.hdf5.library import LibraryReader
-from tensorgen.hdf5.maps import Maps
+from tensorgen.hdf5.maps import Maps, most_maps
 from tensorgen.hdf5.readahead import ReadAhead, row_extents, slab_extents
 from tensorgen.hdf5.source import Geometry, Source
 from tensorgen.hdf5.tally import Tally
@@ -37,16 +37,17 @@ class Reader:
     and nothing that was read may leave before `confirm` has found those shards unchanged.
     """
 
-    def __init__(self, index: Index, context: Context) -> None:
-        memory = usable_memory() // 2
+    def __init__(self, index: Index, context: Context, *, whole_files: bool) -> None:
+        fits = int(index.stamps[:, Stamp._fields.index("size")].sum()) <= usable_memory() // 2
+        # A map pays only where it is used many times, and its pages stay in memory.
+        mapping = context.isolated and fits and not whole_files and len(index) <= most_maps()
         self.tally = Tally()
         self._context = context
         self._handles = Handles(index, isolated=context.isolated)
-        self._maps = Maps(self._handles, memory) if context.isolated else None
+        self._maps = Maps(self._handles) if mapping else None
         self._direct = DirectReader(self._handles, self._maps, self.tally)
         self._library = LibraryReader(self._handles, self.tally, isolated=context.isolated)
-        total = int(index.stamps[:, Stamp._fields.index("size")].sum())
-        self._ahead = ReadAhead(self._handles, fits_in_memory=total <= memory)
+        self._ahead = ReadAhead(self._handles, fits_in_memory=fits)
         self._used: set[int] = set()
         self._changed: set[int] = set()
 
@@ -152,22 +153,24 @@ class Reader:
         if source.shape is not None and not source.row_bytes:
             return {}
         places: Sequence[int] = range(len(rows))
-        if source.shape is not None and len(source.plain_types) == 1 and source.all_plain:
-            gathered = self._direct.gather(source, source.geometries[0], shards, rows)
-            if gathered is not None:
-                out[...] = gathered
+        if source.shape is not None and source.plain_alike:
+            if self._direct.gather(source, source.geometries[0], shards, rows, out):
                 return {}
-        elif source.shape is not None and source.plain_types:
+        elif source.shape is not None and source.plain_types and self._maps is not None:
             places = self._gather_each_type(source, shards, rows, out)
-        return self._read_each(source, shards, rows, items, out, places)
+        elif source.chunk_a_row:
+            working_on, item_of = self._context.working_on, items.tolist()
+            places = self._direct.read_row_chunks(source, shards, rows, out, lambda at: working_on(item_of[at]))
+            working_on()
+        return self._read_each(source, shards, rows, items, out, places) if places else {}
 
     def _gather_each_type(self, source: Source, shards: Integers, rows: Integers, out: Array) -> list[int]:
         """Gather the plain rows of each stored type, and give the places of all other rows."""
         left = np.ones(len(rows), bool)
         for like, member in source.plain_types:
             chosen = np.flatnonzero(member[shards])
-            gathered = self._direct.gather(source, like, shards[chosen], rows[chosen]) if len(chosen) else None
-            if gathered is not None:
+            gathered = np.empty((len(chosen), *out.shape[1:]), out.dtype)
+            if len(chosen) and self._direct.gather(source, like, shards[chosen], rows[chosen], gathered):
                 out[chosen] = gathered
                 left[chosen] = False
         places: list[int] = np.flatnonzero(left).tolist()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorgen.hdf5.describe import grid_of
-from tensorgen.hdf5.index import Column, Integers, Shape, Storage
+from tensorgen.hdf5.index import OFFSET, UNWRITTEN, Column, Integers, Shape, Storage
 
 Box = tuple[slice, ...]
 
@@ -103,13 +103,23 @@ class Source:
         ]
 
     @cached_property
-    def all_plain(self) -> bool:
-        return all(geometry.plain for geometry in self.geometries)
+    def plain_alike(self) -> bool:
+        """Whether the rows are plain in every shard, and of one type."""
+        return len(self.plain_types) == 1 and all(geometry.plain for geometry in self.geometries)
 
     @cached_property
-    def contiguous(self) -> bool:
-        """Whether every shard has one line in the chunk table."""
-        return bool((np.diff(self.column.first) == 1).all())
+    def origins(self) -> Integers | None:
+        """Where the dataset starts in each shard, if in all of them it is one written stretch."""
+        offsets = self.column.table[:, OFFSET]
+        return offsets.copy() if (np.diff(self.column.first) == 1).all() and UNWRITTEN not in offsets else None
+
+    @cached_property
+    def chunk_a_row(self) -> bool:
+        """Whether, in every shard, each row is one filtered chunk of the delivered type and shape."""
+        return self.shape is not None and all(
+            g.chunks == (1, *self.shape) and g.storage.dtype == self.dtype and not (g.plain or g.storage.needs_h5py)
+            for g in self.geometries
+        )
 
     @cached_property
     def rows_decoded_together(self) -> Integers:

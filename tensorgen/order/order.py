@@ -67,11 +67,12 @@ class Order:
         """This rank's positions in the epoch's whole order."""
         return range(self.count * self.rank // self.world_size, self.count * (self.rank + 1) // self.world_size)
 
-    def batch(self, epoch: int, index: int) -> Planned:
+    def batch(self, epoch: int, index: int, count: int = 1) -> Planned:
+        """The samples of a batch, or of `count` in a row."""
         share, batches = self.share, len(self)
         if index >= len(share):
             return Planned(np.array([share.start % self.count]), [], padding=True)
-        start, stop = self._edge(index, len(share), batches), self._edge(index + 1, len(share), batches)
+        start, stop = self._edge(index, len(share), batches), self._edge(index + count, len(share), batches)
         if self.blocks is None:
             return Planned(self._draw(epoch, 0, self.count, share.start + start, share.start + stop), [])
         bounds = self.windows(epoch).bounds
@@ -86,6 +87,12 @@ class Order:
             spans.append((window, slice(at - start, end - start)))
             at = end
         return Planned(parts[0] if len(parts) == 1 else np.concatenate(parts), spans, (stop - base) / size)
+
+    @property
+    def full_batches(self) -> int:
+        """How many batches, from the first on, are sure to have `batch_size` samples."""
+        size, batches = len(self.share), len(self)
+        return batches if size >= batches * self.batch_size else max(min(batches - 2, size), 0)
 
     def windows(self, epoch: int) -> Windows:
         def make() -> Windows:

@@ -34,8 +34,9 @@ from tensorgen_workers.protocol import (
     has_message,
 )
 
-# A message costs as much as a small task, so the results of quick tasks leave together.
-_HOLD_SECONDS = 0.001
+# A message wakes four threads and costs as much as a small task, so a busy worker sends few.
+_HOLD_SECONDS = 0.01
+_REPORT_SECONDS = 0.1
 _WANTED_DESCRIPTORS = 16384
 
 _Task = tuple[int, Any, dict[int, Death]]
@@ -72,6 +73,7 @@ class _Worker:
         self._cell = memoryview(self._segment(cell))[cell.offset : cell.offset + cell.size].cast("q")
         self._context = Context(self._segment, self._cell, isolated=True)
         self._queue: deque[_Task] = deque()
+        self._report_due = 0.0
         self._sockets = zmq.Context()
         self._channel = self._connect(launch, zmq.DEALER, TASK_SOCKET, backlog=0)
         self._statistics = self._connect(launch, zmq.PUSH, STATISTICS_SOCKET, backlog=64)
@@ -137,8 +139,9 @@ class _Worker:
         deadline = time.monotonic() + _HOLD_SECONDS
         tasks = [queue.popleft()]
         results = [self._run(tasks[0])]
-        # A task of another kind may be a slow one, which finished results should not wait for.
-        while queue and type(queue[0][1]) is type(tasks[0][1]) and time.monotonic() < deadline:
+        # Half the queue is left, to be busy with until more comes. A task of another kind may be a slow one,
+        # which finished results should not wait for.
+        while len(queue) > len(tasks) and type(queue[0][1]) is type(tasks[0][1]) and time.monotonic() < deadline:
             tasks.append(queue.popleft())
             results.append(self._run(tasks[-1]))
         while not self._job.confirm():
@@ -156,7 +159,8 @@ class _Worker:
 
     def _report(self) -> None:
         reports = self._context.reports
-        if reports:
+        if reports and (not self._queue or time.monotonic() > self._report_due):
+            self._report_due = time.monotonic() + _REPORT_SECONDS
             # When the queue is full the figures stay here, and go on adding up.
             with contextlib.suppress(zmq.Again):
                 self._statistics.send(pickle.dumps(reports), zmq.NOBLOCK)

@@ -1,0 +1,109 @@
+#!/usr/bin/env python3
+"""Measure tensorgen beside its peers and the limit, in one run. docs/benchmark.md gives the method.
+
+It needs the extras `dev` and `torch`, and a machine that is doing nothing else.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import platform
+import resource
+import tempfile
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from bench import limit, ours, peers
+from bench.timing import Effort, Rate, isolated
+from bench.workloads import WORKLOADS, Workload, load_into_page_cache
+from tensorgen_workers.machine import usable_cores
+
+
+def show(name: str, rate: Rate) -> Rate:
+    print(f"  {name:28}{rate!s:>18}", flush=True)
+    return rate
+
+
+def best_peer(workload: Workload, measure: Callable[[str, bool], Rate]) -> tuple[str, Rate]:
+    """Grain and Keras read in whichever way was quicker for PyTorch."""
+    rates: dict[tuple[str, bool], Rate] = {}
+
+    def label(peer: str, sorted_reads: bool) -> str:
+        return f"{peer}, {'sorted reads' if sorted_reads else 'a read a sample'}"
+
+    def run(peer: str, sorted_reads: bool) -> tuple[str, bool]:
+        rates[peer, sorted_reads] = show(label(peer, sorted_reads), measure(peer, sorted_reads))
+        return max(rates, key=lambda key: rates[key].median)
+
+    best = run("PyTorch", False)
+    if workload.rows:
+        best = run("PyTorch", True)
+    for peer in "Grain", "Keras":
+        best = run(peer, best[1])
+    return label(*best), rates[best]
+
+
+def warm(workload: Workload, paths: list[str], effort: Effort) -> list[str]:
+    load_into_page_cache(paths)
+    mine = show("tensorgen", isolated(ours.warm_rate, workload, paths, effort))
+    most = show("the limit", isolated(limit.limit_rate, workload, paths, effort))
+    name, peer = best_peer(workload, lambda peer, way: isolated(peers.warm_rate, peer, workload, paths, way, effort))
+    ratios = [f"{mine.median / peer.median:.1f}x", str(most), f"{mine.median / most.median:.0%}"]
+    return [workload.name, str(mine), f"{peer} ({name})", *ratios]
+
+
+def cold(workload: Workload, paths: list[str], effort: Effort) -> list[str]:
+    rounds = range(min(effort.rounds, 3))
+    mine = show("tensorgen", Rate([isolated(ours.cold_rate, workload, paths) for _ in rounds]))
+    name, peer = best_peer(
+        workload, lambda peer, way: Rate([isolated(peers.cold_rate, peer, workload, paths, way) for _ in rounds])
+    )
+    return [workload.name, str(mine), f"{peer} ({name})", f"{mine.median / peer.median:.1f}x"]
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    print()
+    for row in header, ["---"] * len(header), *rows:
+        print(f"| {' | '.join(row)} |")
+
+
+def describe_machine() -> str:
+    processor = platform.processor()
+    with contextlib.suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        processor = next(line.split(": ")[1] for line in lines if line.startswith("model name"))
+    packages = ", ".join(f"{name} {version(name)}" for name in ("h5py", "numpy", "torch", "grain", "keras"))
+    return f"{usable_cores()} cores of {processor}, {platform.system()}, Python {platform.python_version()}, {packages}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"only these of: {', '.join(WORKLOADS)}")
+    parser.add_argument("--cold", action="store_true", help="time the first epoch, with the page cache dropped")
+    parser.add_argument("--data", type=Path, help="keep the generated files here (default: a temporary folder)")
+    parser.add_argument("--rounds", type=int, default=5, help="timed rounds of each contender (default: 5)")
+    parser.add_argument("--tiny", action="store_true", help="use tiny files, to see that it runs")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(WORKLOADS):
+        parser.error(f"unknown name: {', '.join(sorted(unknown))}")
+    effort = Effort(1, 0.0) if arguments.tiny else Effort(arguments.rounds, 1.5)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # The peers keep 1,024 files open.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096 if hard < 0 else min(hard, 4096)), hard))
+    print(describe_machine())
+    with tempfile.TemporaryDirectory(prefix="tensorgen-benchmark-") as scratch:
+        os.environ["TENSORGEN_CACHE"] = scratch
+        data = arguments.data or Path(scratch)
+        rows = []
+        for name in arguments.names or WORKLOADS:
+            workload = WORKLOADS[name].shrunk() if arguments.tiny else WORKLOADS[name]
+            print(f"{name}, samples a second", flush=True)
+            rows.append((cold if arguments.cold else warm)(workload, workload.paths(data), effort))
+        header = ["Workload", "tensorgen", "Best peer", "Times the best peer", "The limit", "Share of the limit"]
+        print_table(header[: len(rows[0])], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -182,11 +182,11 @@ class Feed:
         with ProgressBar("Filling the shuffle buffer", self.stage.progress) as bar:
             while not task.done:
                 self._check()
+                if task.blockers:
+                    bar.tick()
                 self._engine.step()
                 if self._queue:
                     self._top_up()
-                if task.blockers:
-                    bar.tick()
 
     def _deliver(self, pending: _Pending) -> Delivery:
         made: Made = pending.task.result

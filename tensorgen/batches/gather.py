@@ -36,16 +36,15 @@ class Gatherer:
         shards, starts = self._samples.locate(firsts)
         stale = self.reader.vouch(shards)
         self.reader.begin_runs(sources, shards, starts, starts + counts)
-        for number, (_, count, row) in enumerate(task.runs):
+        for number, (first, count, row) in enumerate(task.runs):
             rows = slice(row, row + count)
-            if number in self._context.fatal or number in stale:
-                marks[rows] = Mark.FAILED if number in stale else Mark.DEADLY
+            if number in stale:
+                marks[rows] = Mark.FAILED
                 continue
-            self._context.working_on(number)
             for source, out in zip(sources, outs, strict=True):
-                where = source, shards.item(number), starts.item(number)
-                for failed in self.reader.read_run(*where, out[rows], task.part, task.parts):
-                    marks[rows][failed] = np.maximum(marks[rows][failed], Mark.FAILED)
+                where = source, shards.item(number), starts.item(number), first
+                for failed, kills in self.reader.read_run(*where, out[rows], task.part, task.parts):
+                    marks[rows][failed] = np.maximum(marks[rows][failed], Mark.DEADLY if kills else Mark.FAILED)
         self.reader.end_runs()
 
     def private_arrays(self, count: int) -> list[Array]:

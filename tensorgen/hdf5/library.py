@@ -65,24 +65,20 @@ class LibraryReader:
         return rows
 
     def _read(self, source: Source, shard: int, selection: tuple[Any, ...]) -> Any:
-        values = self._dataset(source, shard)[selection]
         if source.geometry(shard).storage.needs_h5py != "virtual":
-            return values
+            return self._dataset(source, shard)[selection]
         # HDF5 keeps each source open, and silently reads fill values for one that it had no descriptor for.
-        # Descriptors are given lowest first, so the next one tells how many are taken.
         limit = descriptor_limit()
-        try:
-            os.close(taken := os.open(os.devnull, os.O_RDONLY))
-        except OSError:
-            taken = limit
-        if taken > limit * 7 // 8:
-            self.close()
-        if taken > limit - _SPARE_DESCRIPTORS:
-            self.close()
-            raise _OutOfDescriptors(
-                f"it is virtual, and one sample needs more open files than the limit of {limit} (ulimit -n)"
-            )
-        return values
+        for _ in range(2 if self._open else 1):
+            values = self._dataset(source, shard)[selection]
+            taken = _descriptors_taken(limit)
+            if taken > limit * 3 // 4 or taken > limit - _SPARE_DESCRIPTORS:
+                self.close()
+            if taken <= limit - _SPARE_DESCRIPTORS:
+                return values
+        raise _OutOfDescriptors(
+            f"it is virtual, and one sample needs more open files than the limit of {limit} (ulimit -n)"
+        )
 
     def _dataset(self, source: Source, shard: int) -> h5py.Dataset:
         if shard in self._open:
@@ -101,3 +97,13 @@ class LibraryReader:
 
 class _OutOfDescriptors(Unreadable):
     pass
+
+
+def _descriptors_taken(limit: int) -> int:
+    """At least this many are in use, since they are given lowest first."""
+    try:
+        lowest_free = os.open(os.devnull, os.O_RDONLY)
+    except OSError:
+        return limit
+    os.close(lowest_free)
+    return lowest_free

@@ -60,7 +60,8 @@ class Maps:
                 return None
         # An element starts at every byte.
         anywhere = _view(self._low, self._high - self._low - size + 1, size, 1)
-        return anywhere[self._addresses[shards] - self._low + offsets]
+        gathered: Array = anywhere[self._addresses[shards] - self._low + offsets]
+        return gathered
 
     def take(self, origins: Integers, shards: Integers, rows: Integers, out: Array) -> bool:
         """Copy rows of a dataset that starts at `origins` straight into `out`, if they lie on a lattice.

@@ -113,8 +113,13 @@ class Reader:
     def end_runs(self) -> None:
         self._ahead.end()
 
-    def read_run(self, source: Source, shard: int, start: int, out: Array, part: int, parts: int) -> list[slice]:
-        """Fill one part of `out` with the rows from `start` on, and give the stretches of it that failed."""
+    def read_run(
+        self, source: Source, shard: int, start: int, item: int, out: Array, part: int, parts: int
+    ) -> list[tuple[slice, bool]]:
+        """Fill one part of `out` with the rows from `start` on, the first of which is `item` to the engine.
+
+        The result is the stretches of `out` that failed, each with whether it kills whoever decodes it.
+        """
         geometry = source.geometry(shard)
         bands = geometry.band(part, parts)
         if not bands:
@@ -125,7 +130,10 @@ class Reader:
         for slab in range(start // step, (stop - 1) // step + 1):
             low, high = max(start, slab * step), min(stop, (slab + 1) * step)
             into = out[low - start : high - start]
-            self._context.beat()
+            if item + low - start in self._context.fatal:
+                failed.append((slice(low - start, high - start), True))
+                continue
+            self._context.working_on(item + low - start)
             try:
                 if geometry.storage.needs_h5py:
                     if some is not None:
@@ -138,7 +146,7 @@ class Reader:
                     rows = slice(low - slab * step, high - slab * step)
                     self._direct.read_slab(source, shard, slab, rows, into, some)
             except READ_ERRORS:
-                failed.append(slice(low - start, high - start))
+                failed.append((slice(low - start, high - start), False))
         return failed
 
     def close(self) -> None:

@@ -34,6 +34,7 @@ def keras_caller(*names: str) -> FrameType | None:
 class _Pass:
     def __init__(self, *, endless: bool) -> None:
         self.endless = endless
+        self.opener = threading.get_ident()
         self.reading: Reading | None = None
         self.before: Place | None = None
         self.start = Position(0, 0)
@@ -71,6 +72,10 @@ class Passes:
 
     def epoch_ends(self) -> None:
         self._between_hooks = self._building = False
+        # As an epoch ends, PyTorch and JAX read the length for a pass that they will open again when it starts.
+        current = self._pass
+        if current and not current.given and not current.endless and current.opener == threading.get_ident():
+            self.end()
         # TensorFlow may have fetched a whole pass while `steps_per_epoch` has let only some of it be used.
         frame = keras_caller("_enumerate_iterator")
         self._steps_left_over = bool(frame and getattr(frame.f_locals.get("self"), "_steps_seen", 0))

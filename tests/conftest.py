@@ -1,0 +1,65 @@
+import gc
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import CORPUS, write_shards
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("TENSORGEN_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    np.random.seed(0)  # A loader with no seed draws one from here.
+
+
+@pytest.fixture(autouse=True)
+def no_worker_is_left():
+    def workers():
+        found = []
+        for child in psutil.Process().children():
+            try:
+                found += [child.pid] * ("tensorgen_workers" in child.cmdline())
+            except psutil.Error:
+                continue
+        return set(found)
+
+    before = workers()
+    yield
+    if workers() - before:
+        gc.collect()
+    assert not workers() - before
+
+
+@pytest.fixture
+def shards(tmp_path):
+    """100 samples in three contiguous shards."""
+    return write_shards(tmp_path / "shards")
+
+
+@pytest.fixture
+def short_folder():
+    """A folder whose path is short enough to hold sockets."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def corpus():
+    if not CORPUS.is_dir():
+        pytest.skip(f"the public files are not at {CORPUS}")
+    return CORPUS

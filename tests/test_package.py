@@ -1,0 +1,139 @@
+"""The public surface, the wheel, and the code that the docs show."""
+
+import doctest
+import inspect
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import tensorgen
+from support import ROOT, run_script, write, write_shards, x_of
+
+
+def run(*command, **options):
+    result = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def public(thing):
+    return {name for name in dir(thing) if not name.startswith("_")}
+
+
+def test_the_public_names_and_signatures():
+    errors = {"TensorgenError", "ConfigError", "DataError", "WorkerError", "WorkerTimeout"}
+    assert public(tensorgen) == {"Loader", "TensorGenerator", "predict", *errors}
+    assert all(issubclass(getattr(tensorgen, name), tensorgen.TensorgenError) for name in errors)
+    assert issubclass(tensorgen.ConfigError, ValueError)
+    assert issubclass(tensorgen.WorkerTimeout, TimeoutError)
+    members = "batch close load_state_dict set_epoch state_dict stats with_ids worker_pids"
+    assert public(tensorgen.Loader) == set(members.split())
+    for kind in tensorgen.Loader, tensorgen.TensorGenerator:
+        bare = [p.replace(annotation=p.empty) for p in inspect.signature(kind).parameters.values()]
+        assert str(inspect.Signature(bare)) == (
+            "(paths, inputs=None, outputs=None, *, layout='auto', sample_weight=None, batch_size=32, "
+            "drop_last=False, shuffle=True, seed=None, shuffle_buffer='1GiB', rank=0, world_size=1, transform=None, "
+            "batch_transform=None, num_workers='auto', cache_size=0, on_error='raise', max_errors=0.1, timeout=300)"
+        )
+
+
+def test_a_loader_imports_no_framework_and_the_generator_iterates_without_keras(shards, tmp_path):
+    out, err = run_script(
+        tmp_path,
+        """
+        import sys, tensorgen
+        list(tensorgen.Loader("shards", num_workers=0))
+        print({"keras", "tensorflow", "torch", "jax"} & set(sys.modules))
+        sys.modules["keras"] = None
+        generator = tensorgen.TensorGenerator("shards", num_workers=1)
+        print(len(list(generator)), len(generator[0][0]))
+        """,
+    )
+    assert (out, err) == ("set()\n4 32\n", "")
+
+
+def test_the_workers_package_stands_alone():
+    source = (
+        "import sys, tensorgen_workers.pool, tensorgen_workers.worker; print({'tensorgen', 'h5py'} & set(sys.modules))"
+    )
+    assert run("-c", source) == "set()\n"
+
+
+def test_the_wheel_is_whole_and_runs_outside_the_checkout(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "__pycache__"))
+    run("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "installed")
+        packed = {name for name in archive.namelist() if ".dist-info" not in name}
+    files = [(source, "tensorgen"), (source / "workers", "tensorgen_workers")]
+    patterns = "*.py", "py.typed"
+    assert packed == {str(f.relative_to(top)) for top, name in files for p in patterns for f in (top / name).rglob(p)}
+    write_shards(tmp_path / "shards")
+    out, _ = run_script(
+        tmp_path,
+        """
+        import sys, tensorgen
+        def where(sample, rng):
+            return sys.modules["tensorgen"].__file__, sys.modules["tensorgen_workers"].__file__
+        print(*(part[0] for part in tensorgen.Loader("shards", transform=where, num_workers=1).batch(0)))
+        """,
+        {"PYTHONPATH": str(tmp_path / "installed")},
+    )
+    assert [path.startswith(str(tmp_path / "installed")) for path in out.split()] == [True, True]
+
+
+def test_the_examples_in_docstrings(tmp_path, monkeypatch):
+    keras = pytest.importorskip("keras")
+    for name in "ab":
+        write(tmp_path / "shards" / f"{name}.h5", x=x_of(range(3), (3,)), y=[0, 1, 0])
+    monkeypatch.chdir(tmp_path)
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mae")
+    for name in "Loader", "TensorGenerator", "predict":
+        result = doctest.testmod(
+            inspect.getmodule(getattr(tensorgen, name)),
+            extraglobs={"model": model, "TensorGenerator": tensorgen.TensorGenerator},
+        )
+        assert result.attempted > 0 == result.failed
+
+
+EXAMPLES = {
+    "one_file_a_sample.py": lambda last: last == "['1009', '1010'] (2, 256, 12) [59 60]",
+    "resume.py": lambda last: last == "100 samples, 100 of them different",
+    "train_keras.py": lambda last: float(last.removeprefix("accuracy ")) > 0.85,
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+def test_an_example(name, tmp_path):
+    assert EXAMPLES[name](run(ROOT / "examples" / name, cwd=tmp_path).splitlines()[-1])
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="the benchmark needs Linux")
+def test_the_benchmark_runs():
+    assert "\n| images | " in run(ROOT / "scripts" / "benchmark.py", "--tiny", "images")
+
+
+def test_the_benchmark_refuses_an_epoch_that_is_not_whole(monkeypatch):
+    import numpy as np
+
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from bench.timing import timed_epoch
+
+    def epoch(x, y):
+        return timed_epoch(lambda: [([np.array(x)], np.array(y))], np.arange(3))
+
+    assert epoch([2, 0, 1], [2, 0, 1]) > 0
+    for x, y in ([0, 1], [0, 1]), ([0, 1, 1], [0, 1, 1]), ([0, 1, 2], [0, 2, 1]):
+        with pytest.raises(AssertionError, match="not whole"):
+            epoch(x, y)
+
+
+def test_the_soak_runs():
+    assert "every stream was identical" in run(ROOT / "scripts" / "soak.py", "--signals", "16")

@@ -17,6 +17,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from bench import limit, ours, peers
+from bench.scenarios import SCENARIOS
 from bench.timing import Effort, Rate, isolated
 from bench.workloads import WORKLOADS, Workload, load_into_page_cache
 from tensorgen_workers.machine import usable_cores
@@ -80,14 +81,15 @@ def describe_machine() -> str:
 
 
 def main() -> None:
+    known = [*WORKLOADS, *SCENARIOS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"only these of: {', '.join(WORKLOADS)}")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)} (default: the first five)")
     parser.add_argument("--cold", action="store_true", help="time the first epoch, with the page cache dropped")
     parser.add_argument("--data", type=Path, help="keep the generated files here (default: a temporary folder)")
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds of each contender (default: 5)")
     parser.add_argument("--tiny", action="store_true", help="use tiny files, to see that it runs")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(WORKLOADS):
+    if unknown := set(arguments.names) - set(known):
         parser.error(f"unknown name: {', '.join(sorted(unknown))}")
     effort = Effort(1, 0.0) if arguments.tiny else Effort(arguments.rounds, 1.5)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # The peers keep 1,024 files open.
@@ -96,13 +98,20 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="tensorgen-benchmark-") as scratch:
         os.environ["TENSORGEN_CACHE"] = scratch
         data = arguments.data or Path(scratch)
+        data.mkdir(parents=True, exist_ok=True)
         rows = []
         for name in arguments.names or WORKLOADS:
+            if name in SCENARIOS:
+                print(name)
+                for line in SCENARIOS[name](data, effort):
+                    print(f"  {line}", flush=True)
+                continue
             workload = WORKLOADS[name].shrunk() if arguments.tiny else WORKLOADS[name]
             print(f"{name}, samples a second", flush=True)
             rows.append((cold if arguments.cold else warm)(workload, workload.paths(data), effort))
         header = ["Workload", "tensorgen", "Best peer", "Times the best peer", "The limit", "Share of the limit"]
-        print_table(header[: len(rows[0])], rows)
+        if rows:
+            print_table(header[: len(rows[0])], rows)
 
 
 if __name__ == "__main__":

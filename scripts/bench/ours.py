@@ -16,8 +16,8 @@ from tensorgen import Loader
 def loader_for(workload: Workload, paths: list[str], **changes: Any) -> Loader:
     # The design's small buffer draws a warning about mixing, which would only clutter the table.
     logging.getLogger("tensorgen").setLevel(logging.ERROR)
-    settings = {"batch_size": workload.batch, "num_workers": WORKERS, "shuffle_buffer": SHUFFLE_BUFFER} | changes
-    return Loader(paths, workload.inputs, "y", seed=0, **settings)
+    settings: dict[str, Any] = {"batch_size": workload.batch, "num_workers": WORKERS, "shuffle_buffer": SHUFFLE_BUFFER}
+    return Loader(paths, workload.inputs, "y", seed=0, **settings | changes)
 
 
 def warm_rate(workload: Workload, paths: list[str], effort: Effort, workers: int = WORKERS) -> Rate:

@@ -44,7 +44,8 @@ def isolated(function: Callable[..., T], *arguments: Any) -> T:
 
 def timed_epoch(epochs: Epochs, expected: NDArray[np.int64], *, from_first_batch: bool = False) -> float:
     """The seconds that one epoch takes. Raises unless it has each expected sample once, with its own `x`."""
-    labels, marks = [], []
+    labels: list[NDArray[Any]] = []
+    marks = []
     began = time.perf_counter()
     for inputs, y in epochs():
         if from_first_batch and not labels:

@@ -72,7 +72,7 @@ class Workload:
         if self.dtype == "uint8":  # Patches of one colour, with noise.
             height, width, channels = self.shape
             patches = rng.integers(0, 232, (count, height // 8, width // 8, channels), np.uint8)
-            return patches.repeat(8, 1).repeat(8, 2) + rng.integers(0, 24, (count, *self.shape), np.uint8)
+            return np.asarray(patches.repeat(8, 1).repeat(8, 2) + rng.integers(0, 24, (count, *self.shape), np.uint8))
         noise = rng.standard_normal((count, *self.shape), np.float32)
         # A trace is a random walk in whole microvolts, as recorders store them.
         return noise if self.rows else np.round(noise.cumsum(axis=1) * 8)

@@ -13,12 +13,13 @@ import platform
 import resource
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 from bench import limit, ours, peers
 from bench.scenarios import SCENARIOS
-from bench.timing import Effort, Rate, isolated
+from bench.timing import Effort, Rate, in_turns, isolated
 from bench.workloads import WORKLOADS, Workload, load_into_page_cache
 from tensorgen_workers.machine import usable_cores
 
@@ -49,8 +50,9 @@ def best_peer(workload: Workload, measure: Callable[[str, bool], Rate]) -> tuple
 
 def warm(workload: Workload, paths: list[str], effort: Effort) -> list[str]:
     load_into_page_cache(paths)
-    mine = show("tensorgen", isolated(ours.warm_rate, workload, paths, effort))
-    most = show("the limit", isolated(limit.limit_rate, workload, paths, effort))
+    mine, most = in_turns(effort, partial(ours.warm_rate, workload, paths), partial(limit.limit_rate, workload, paths))
+    show("tensorgen", mine)
+    show("the limit", most)
     name, peer = best_peer(workload, lambda peer, way: isolated(peers.warm_rate, peer, workload, paths, way, effort))
     ratios = [f"{mine.median / peer.median:.1f}x", str(most), f"{mine.median / most.median:.0%}"]
     return [workload.name, str(mine), f"{peer} ({name})", *ratios]

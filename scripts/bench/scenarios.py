@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ import numpy as np
 import psutil
 
 from bench.ours import loader_for, warm_rate
-from bench.timing import Effort, isolated, steady_rate, timed_epoch
+from bench.timing import Effort, in_turns, isolated, steady_rate, timed_epoch
 from bench.workloads import WORKERS, WORKLOADS, Workload, load_into_page_cache
 from tensorgen import Loader
 
@@ -172,7 +173,7 @@ def files(data: Path, effort: Effort) -> Iterator[str]:
 def workers(data: Path, effort: Effort) -> Iterator[str]:
     for workload in WORKLOADS.values():
         paths = _warm_paths(workload, data)
-        two, eight = (isolated(warm_rate, workload, paths, effort, count) for count in (2, 8))
+        two, eight = in_turns(effort, *(partial(warm_rate, workload, paths, workers=count) for count in (2, 8)))
         yield f"{workload.name}: 8 workers give {eight.median / two.median:.0%} of what 2 do ({eight} and {two})"
     with loader_for(workload, paths, num_workers=8) as loader:
         next(iter(loader))

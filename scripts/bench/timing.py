@@ -42,6 +42,12 @@ def isolated(function: Callable[..., T], *arguments: Any) -> T:
         return executor.submit(function, *arguments).result()
 
 
+def in_turns(effort: Effort, *contenders: Callable[[Effort], Rate]) -> list[Rate]:
+    """A round of each in turn, so that a machine whose speed drifts treats them alike."""
+    turns = [[isolated(run, effort._replace(rounds=1)).median for run in contenders] for _ in range(effort.rounds)]
+    return [Rate(list(rounds)) for rounds in zip(*turns, strict=True)]
+
+
 def timed_epoch(epochs: Epochs, expected: NDArray[np.int64], *, from_first_batch: bool = False) -> float:
     """The seconds that one epoch takes. Raises unless it has each expected sample once, with its own `x`."""
     labels: list[NDArray[Any]] = []

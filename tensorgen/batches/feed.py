@@ -26,8 +26,8 @@ from tensorgen_workers.machine import usable_memory
 _BATCHES_A_WORKER = 16
 # Reading ahead stops at the first size, unless that would leave a worker without two batches.
 _USUAL_BYTES, _MOST_BYTES = 256 * MiB, 1 * GiB
-# Handling a task costs as much as copying a small batch, so those that are just their rows go several to a task.
-_BUNDLE_BATCHES, _BUNDLE_BYTES = 4, 2 * MiB
+# Handling a task costs as much as copying a megabyte, so batches that are just their rows go several to a task.
+_BUNDLE_BATCHES, _BUNDLE_BYTES = 8, 16 * MiB
 _NO_WORK = Made(0, 0)
 
 

@@ -77,7 +77,8 @@ def test_the_next_window_fills_while_this_one_drains(tmp_path, monkeypatch):
     paths = write_shards(tmp_path, (768,), (128, 128), chunks=(16, 128, 128), compression="lzf")
     decoded, decode = [], Gatherer.decode
     monkeypatch.setattr(Gatherer, "decode", lambda self, task: decoded.append(task) or decode(self, task))
-    counts = [len(decoded) for _ in Loader(paths, batch_size=8, shuffle_buffer="32MiB", num_workers=0)]
+    arguments = {"batch_size": 8, "shuffle_buffer": "32MiB", "transform": lambda s, rng: s, "num_workers": 0}
+    counts = [len(decoded) for _ in Loader(paths, **arguments)]
     assert counts[-1] == 48
     assert max(np.diff(counts[32:])) <= 3  # A window has 16 blocks and 32 batches.
 

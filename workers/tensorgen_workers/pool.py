@@ -27,7 +27,8 @@ STRIKES = 3
 SPARE_RESTARTS = 24
 
 _STEP_MILLISECONDS = 50
-_POLL_SECONDS = 0.0005
+# Requests that come closer together than this share one look at the sockets.
+_POLL_SECONDS = 0.003
 _WATCH_SECONDS = 0.04
 # Of a longer gap between two looks at the workers only this much counts as time without progress.
 # The program may have been suspended, and the workers with it.

@@ -63,6 +63,13 @@ def _raise_descriptor_limit() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
+def _yield_to_trainer() -> None:
+    """Keep this thread's share of the CPU, but never take a core from the trainer just by waking up."""
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 class _Worker:
     _job: Job
 
@@ -80,11 +87,14 @@ class _Worker:
         # With the names gone nobody else can connect, and no kind of exit leaves a file.
         shutil.rmtree(launch.folder, ignore_errors=True)
         lifeline.die_with_parent(launch.lifeline)
+        _yield_to_trainer()
         self._send(Hello())
 
     def serve(self) -> NoReturn:
         while True:
             while not self._queue or has_message(self._channel):
+                if not self._queue and self._context.reports and not self._channel.poll(int(_REPORT_SECONDS * 1000)):
+                    self._report()
                 self._obey(pickle.loads(self._channel.recv()))
             try:
                 self._run_some()
@@ -146,7 +156,8 @@ class _Worker:
             results.append(self._run(tasks[-1]))
         while not self._job.confirm():
             results = [self._run(task) for task in tasks]
-        self._report()
+        if time.monotonic() > self._report_due:
+            self._report()
         self._send(Done(results))
 
     def _run(self, task: _Task) -> tuple[int, Any]:
@@ -159,7 +170,7 @@ class _Worker:
 
     def _report(self) -> None:
         reports = self._context.reports
-        if reports and (not self._queue or time.monotonic() > self._report_due):
+        if reports:
             self._report_due = time.monotonic() + _REPORT_SECONDS
             # When the queue is full the figures stay here, and go on adding up.
             with contextlib.suppress(zmq.Again):

@@ -70,6 +70,8 @@ class Feed:
         self._most_bytes = min(_MOST_BYTES, usable_memory() // 8)
         self._slot_bytes = recipe.packing(min(recipe.settings.batch_size, len(recipe.samples))).size
         fit = _BUNDLE_BYTES // max(self._slot_bytes, 1) if recipe.as_stored else 1
+        if plan.order.blocks is not None:  # A bundle must not hold more windows open than its batches would.
+            fit = min(fit, plan.order.window // (4 * plan.order.batch_size))
         self._bundle = max(min(fit, _BUNDLE_BATCHES, plan.order.full_batches), 1)
         self._set_depth(known=recipe.as_stored)
 

@@ -75,7 +75,13 @@ class Assembly:
         try:
             return self._batch_transformed(batch) if self.samples else batch
         except FunctionFailed as error:
-            raise Refused(Failure(planned[0], None, f"{error}\nIt failed on other samples too.")) from None
+            raise Refused(
+                Failure(
+                    planned[0],
+                    None,
+                    f"{cause}\nIt failed on other samples too, {len(self.samples)} in their place: {error}",
+                )
+            ) from None
 
     def _structured(self, stored: Sequence[Any]) -> Any:
         """Give each source's value its places. A source that has several gets copies."""

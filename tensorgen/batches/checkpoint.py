@@ -10,6 +10,7 @@ from typing import Any
 from tensorgen.batches.plan import Plan
 from tensorgen.errors import ConfigError
 from tensorgen.order.order import Position
+from tensorgen.samples.paths import common_folder, relative_paths
 
 VERSION = 1
 
@@ -36,7 +37,9 @@ class State:
 def describe(plan: Plan) -> dict[str, Any]:
     """The part of a state that is the same at every step."""
     samples, settings, blocks = plan.recipe.samples, plan.recipe.settings, plan.order.blocks
-    shards = "\0".join(samples.relative).encode(errors="surrogateescape") + samples.starts.astype("<i8").tobytes()
+    # Below the folder of the files in use, so that one that was left out has no say.
+    names = relative_paths(samples.index.paths, common_folder(samples.index.paths))
+    shards = "\0".join(names).encode(errors="surrogateescape") + samples.starts.astype("<i8").tobytes()
     return {
         "settings": {name: getattr(settings, name) for name in _SETTINGS},
         "data": {

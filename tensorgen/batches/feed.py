@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from tensorgen.batches.recipe import Recipe
 from tensorgen.batches.row_cache import RowCache
 from tensorgen.batches.stage import Stage
 from tensorgen.hdf5.index import Integers
+from tensorgen.hdf5.tally import Tally
 from tensorgen.order.order import Order, Planned, Position
 from tensorgen.progress import ProgressBar
 from tensorgen.samples.structure import Template, build, leaves_of
@@ -37,6 +38,8 @@ class Delivery(NamedTuple):
     made: Made
     #: How many of the samples are there in place of others.
     repeated: int
+    #: The work done for the stores that it drew on.
+    tallies: Sequence[Tally] = ()
 
 
 class _Pending(NamedTuple):
@@ -45,6 +48,7 @@ class _Pending(NamedTuple):
     planned: Planned
     task: Task
     buffer: Buffer
+    tallies: list[Tally]
 
 
 class Feed:
@@ -105,9 +109,10 @@ class Feed:
     def peek(self, order: Order, position: Position) -> Delivery:
         """That batch, leaving what is being made ahead as it is."""
         planned = order.batch(*position)
-        if not self._queue:
+        idle = not self._queue and not self._cursor.batch  # Otherwise the windows belong to an epoch under way.
+        if idle:
             self.stage.make_room(order, position.epoch, planned, idle=True)
-        windows = not self._queue or self.stage.holds(order, position.epoch, planned)
+        windows = idle or self.stage.holds(order, position.epoch, planned)
         pending = self._submit(order, position, 1, planned, windows=windows)
         try:
             self._wait(pending.task)
@@ -129,7 +134,6 @@ class Feed:
         elif self._queue or order is not self._order or position != self._cursor:
             self.cancel()
             self._order, self._cursor = order, position
-            self.stage.forget_spent(keep=lambda epoch: epoch == position.epoch)
 
     def _is_stale(self) -> bool:
         """Whether a file has changed since the start of this epoch was read from it, in the last one."""
@@ -178,7 +182,7 @@ class Feed:
             *position, planned.samples.tobytes(), buffer.slot, needs.draws, cache, predicting, count > 1
         )
         task = self._engine.submit(payload, [buffer, *needs.buffers], needs.tasks, on_done)
-        return _Pending(position, count, planned, task, buffer)
+        return _Pending(position, count, planned, task, buffer, needs.tallies)
 
     def _wait(self, task: Task) -> None:
         with ProgressBar("Filling the shuffle buffer", self.stage.progress) as bar:
@@ -210,7 +214,7 @@ class Feed:
         memory: Any = contents.overflow if contents else None
         if memory is None:
             memory = self._engine.arena.lend(pending.buffer, packing.size)
-        return Delivery(build(template, packing.arrays(memory)), samples, made, repeated)
+        return Delivery(build(template, packing.arrays(memory)), samples, made, repeated, pending.tallies)
 
 
 def _unbundle(pending: _Pending, whole: Delivery, template: Template) -> Iterator[tuple[Position, Delivery]]:
@@ -219,7 +223,5 @@ def _unbundle(pending: _Pending, whole: Delivery, template: Template) -> Iterato
     for number in range(pending.batches):
         rows = slice(number * size, (number + 1) * size)
         batch = build(template, [leaf[rows] for leaf in leaves])
-        yield (
-            Position(epoch, first + number),
-            Delivery(batch, whole.samples[rows], _NO_WORK if number else whole.made, 0),
-        )
+        made = _NO_WORK if number else whole.made
+        yield Position(epoch, first + number), Delivery(batch, whole.samples[rows], made, 0, whole.tallies)

@@ -93,6 +93,13 @@ def _require_memory(plan: Plan, cache_bytes: int) -> None:
 
 
 def warn_of_chunking(plan: Plan) -> None:
+    for source in plan.recipe.samples.sources:
+        if source.shape is None and (rows := int(source.rows_decoded_together.max())) > 1:
+            logger.warning(
+                "Reading %r will be slow: its samples differ in shape, so each batch decodes its chunks of up to %d "
+                "rows again. Store it with one shape, or with one row a chunk.",
+                *(source.name, rows),
+            )
     blocks, order = plan.staging.windowed, plan.order
     if blocks is None:
         return

@@ -60,22 +60,18 @@ class Runtime:
         self._guarded(switch)
 
     def fetch(self, order: Order, position: Position, *, ahead: bool) -> Delivery:
-        """A batch that is not counted in any epoch."""
-        return self._accepted(self._guarded(lambda: (Feed.take if ahead else Feed.peek)(self._fed(), order, position)))
+        """A batch. With `ahead`, those after it are made meanwhile."""
 
-    def take(self, position: Position) -> tuple[Delivery, tuple[int, int]]:
-        """An epoch's next batch, and the bytes and chunks of the blocks decoded for that epoch since the last."""
-
-        def take() -> tuple[Delivery, tuple[int, int]]:
+        def fetch() -> Delivery:
             feed = self._fed()
-            delivery = feed.take(self.plan.order, position)
-            if position.batch == 0:
-                feed.stage.forget_spent(keep=lambda epoch: epoch >= position.epoch)
+            delivery = feed.take(order, position) if ahead else feed.peek(order, position)
             self._drain()
-            return delivery, feed.stage.spent(position.epoch)
+            return delivery
 
-        delivery, staged = self._guarded(take)
-        return self._accepted(delivery), staged
+        delivery = self._guarded(fetch)
+        if delivery.made.refused:
+            raise failure_error(self.plan.recipe.samples, delivery.made.failures[0])
+        return delivery
 
     def drain(self) -> None:
         """Empty the statistics queue, unless another thread is taking a batch and so will."""
@@ -162,11 +158,6 @@ class Runtime:
             self._work.update(reports)
         self._restarts += self._engine.restarts
         self._engine.restarts = 0
-
-    def _accepted(self, delivery: Delivery) -> Delivery:
-        if delivery.made.refused:
-            raise failure_error(self.plan.recipe.samples, delivery.made.failures[0])
-        return delivery
 
     def _stop(self) -> None:
         engine, self._engine, self._feed = self._engine, None, None

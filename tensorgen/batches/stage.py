@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
@@ -33,6 +31,7 @@ class Needs:
     draws: list[Draw] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
     tasks: list[Task] = field(default_factory=list)
+    tallies: list[Tally] = field(default_factory=list)
 
 
 class Stage:
@@ -52,7 +51,6 @@ class Stage:
         self._windows: dict[_Window, Store | None] = {}
         # A window's memory is free only once the last task that uses it has finished.
         self._occupied: weakref.WeakSet[Buffer] = weakref.WeakSet()
-        self._spent: dict[int, Tally] = {}
 
     def make_room(self, order: Order, epoch: int, planned: Planned, *, idle: bool) -> bool:
         """Let go of the windows before this batch, and say whether there is room for those that it needs.
@@ -78,16 +76,16 @@ class Stage:
         needs = Needs()
         if not self._resident and self._blocks is None:
             return needs
-        on_done = self._charge(epoch)
         samples = planned.samples
 
         def draw(store: Store | None, places: Integers | None) -> None:
             if store is not None and (places is None or len(places)):
                 places = None if places is None or len(places) == len(samples) else places
-                drawn, tasks = store.draw(samples if places is None else samples[places], places, on_done)
+                drawn, tasks = store.draw(samples if places is None else samples[places], places)
                 needs.draws.append(drawn)
                 needs.buffers.append(store.buffer)
                 needs.tasks += tasks
+                needs.tallies.append(store.tally)
 
         for store in self._resident:
             draw(store, None)
@@ -106,14 +104,7 @@ class Stage:
         if (key in self._windows or len(self._occupied) < _WINDOWS) and not (last_epoch and key[1] > epoch):
             store = self._window(key)
             if store is not None:
-                store.advance(planned.drawn / _FILLED_BY, self._charge(key[1]))
-
-    def spent(self, epoch: int) -> tuple[int, int]:
-        """The bytes read and the chunks decoded for this epoch, since the last call."""
-        return self._spent[epoch].take() if epoch in self._spent else (0, 0)
-
-    def forget_spent(self, keep: Callable[[int], bool]) -> None:
-        self._spent = {epoch: tally for epoch, tally in self._spent.items() if keep(epoch)}
+                store.advance(planned.drawn / _FILLED_BY)
 
     def progress(self) -> tuple[int, int]:
         counts = [store.progress() for store in self._stores()]
@@ -125,9 +116,6 @@ class Stage:
 
     def _stores(self) -> list[Store]:
         return [store for store in (*self._resident, self._cache, *self._windows.values()) if store is not None]
-
-    def _charge(self, epoch: int) -> Callable[[Task], None]:
-        return partial(_add_result, self._spent.setdefault(epoch, Tally()))
 
     def _store_of(self, blocks: Blocks, samples: range) -> Store:
         edges = np.unique(np.clip(blocks.starts, samples.start, samples.stop))
@@ -151,9 +139,3 @@ class Stage:
 def _following(key: _Window) -> _Window:
     order, epoch, window = key
     return (order, epoch, window + 1) if window + 1 < len(order.windows(epoch)) else (order, epoch + 1, 0)
-
-
-def _add_result(tally: Tally, task: Task) -> None:
-    if task.result is not None:
-        tally.bytes_read += task.result[0]
-        tally.chunks_decoded += task.result[1]

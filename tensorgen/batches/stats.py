@@ -91,8 +91,8 @@ class Ledger:
         self._errors: list[Fault] = []
         self._count = self._batches = self._repeated = self._bytes = self._chunks = 0
 
-    def enter(self, delivery: Delivery, staged: tuple[int, int]) -> None:
-        """Count a batch, and the blocks that were decoded for its epoch. Raises past `max_errors`."""
+    def enter(self, delivery: Delivery) -> None:
+        """Count a batch, and the blocks that were decoded for it. Raises past `max_errors`."""
         made = delivery.made
         for failure in made.failures:
             self.failed += 1
@@ -108,8 +108,12 @@ class Ledger:
         self._count += len(delivery.samples)
         self._batches += 1
         self._repeated += delivery.repeated
-        self._bytes += made.bytes_read + staged[0]
-        self._chunks += made.chunks_decoded + staged[1]
+        self._bytes += made.bytes_read
+        self._chunks += made.chunks_decoded
+        for tally in delivery.tallies:
+            size, chunks = tally.take()
+            self._bytes += size
+            self._chunks += chunks
 
     def close(self, restarts: int, work_seconds: Mapping[str, float]) -> Stats:
         return Stats(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from tensorgen.batches.messages import Decode, Draw, Shelf
 from tensorgen.batches.recipe import Recipe
 from tensorgen.hdf5.index import Integers, starts_of
+from tensorgen.hdf5.tally import Tally
 from tensorgen.order.blocks import Blocks
 from tensorgen.sizes import MiB
 from tensorgen_workers.engine import Engine, Task
@@ -42,10 +43,11 @@ class Store:
         self._tasks: dict[int, list[Task]] = {}
         self._unfinished: deque[Task] = deque()
         self._advanced = 0
+        #: The work done for it that no epoch has counted yet.
+        self.tally = Tally()
+        self._count = partial(_add_result, self.tally)
 
-    def draw(
-        self, samples: Integers, places: Integers | None, on_done: Callable[[Task], None]
-    ) -> tuple[Draw, list[Task]]:
+    def draw(self, samples: Integers, places: Integers | None) -> tuple[Draw, list[Task]]:
         """How a worker gets these samples, and the tasks that must finish first."""
         runs = 0 if self._one_stretch else self._starts.searchsorted(samples, "right") - 1
         rows = samples + self._shifts[runs]
@@ -55,12 +57,12 @@ class Store:
         if len(self._tasks) == self._units and not self._unfinished:
             return draw, []
         units = sorted(set((self._unit_rows.searchsorted(rows, "right") - 1).tolist()))
-        return draw, [task for unit in units for task in self._decode(unit, on_done)]
+        return draw, [task for unit in units for task in self._decode(unit)]
 
-    def advance(self, share: float, on_done: Callable[[Task], None]) -> None:
+    def advance(self, share: float) -> None:
         """See that this share of the store is decoded, or on its way."""
         while self._advanced < min(share, 1) * self._units:
-            self._decode(self._advanced, on_done)
+            self._decode(self._advanced)
             self._advanced += 1
 
     def progress(self) -> tuple[int, int]:
@@ -70,15 +72,21 @@ class Store:
     def abandon(self) -> None:
         self._engine.cancel(self._unfinished)
 
-    def _decode(self, unit: int, on_done: Callable[[Task], None]) -> list[Task]:
+    def _decode(self, unit: int) -> list[Task]:
         if unit not in self._tasks:
             chosen = slice(self._unit_runs[unit], self._unit_runs[unit + 1])
             runs = list(zip(*(a[chosen].tolist() for a in (self._starts, self._sizes, self._rows)), strict=True))
             size = int(self._sizes[chosen].sum()) * self._row_bytes
             parts = max(min(size // _TASK_BYTES, self._bands), 1)
             self._tasks[unit] = [
-                self._engine.submit(Decode(self._shelf, runs, part, parts), [self.buffer], on_done=on_done)
+                self._engine.submit(Decode(self._shelf, runs, part, parts), [self.buffer], on_done=self._count)
                 for part in range(parts)
             ]
             self._unfinished += self._tasks[unit]
         return self._tasks[unit]
+
+
+def _add_result(tally: Tally, task: Task) -> None:
+    if task.result is not None:
+        tally.bytes_read += task.result[0]
+        tally.chunks_decoded += task.result[1]

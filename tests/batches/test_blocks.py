@@ -144,3 +144,19 @@ def test_an_abandoned_epoch_leaves_no_hole_in_the_cache(tmp_path):
             next(iter(loader))
         assert [len(labels(loader)) for _ in range(3)] == [2000] * 3
         assert loader.stats.bytes_read == 0
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_looking_at_batches_leaves_an_epochs_windows_and_counts_alone(tmp_path, workers):
+    paths = write_shards(tmp_path, (800,), chunks=(8, 4, 6), **GZIP)
+    with Loader(paths, batch_size=8, shuffle_buffer=20_000, num_workers=workers) as loader:
+        assert len(labels(loader.batch(i) for i in range(len(loader)))) == 800
+        for _ in loader:
+            loader.batch(0)
+        assert loader.stats.chunks_decoded == 100
+
+
+def test_samples_of_different_shapes_in_shared_chunks_are_warned_of(tmp_path, caplog):
+    paths = [write(tmp_path / f"{width}.h5", x=(np.zeros((9, width)), GZIP)) for width in (2, 3)]
+    assert len(Loader(paths, batch_size=1, num_workers=0)) == 18
+    assert "Reading 'x' will be slow" in caplog.text

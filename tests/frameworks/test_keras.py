@@ -266,3 +266,61 @@ def test_a_script_that_stops_in_the_middle_of_a_pass_exits_cleanly(shards, tmp_p
     assert out == "trained\n"
     assert "Traceback" not in err
     assert "tensorgen" not in err
+
+
+def test_other_readers_in_the_middle_of_a_pass_disturb_nothing(shards):
+    model, train, looks = make_model(), generator(shards), []
+
+    def read(epoch, logs):
+        looks.append(labels(train[i] for i in range(len(train))))
+        model.predict(train, verbose=0)
+
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=read)]
+    model.fit(train, steps_per_epoch=3, epochs=3, validation_data=train, callbacks=callbacks, verbose=0)
+    assert received(model) == planned(shards, 1)[:90]
+    assert [*looks, labels(train[i] for i in range(10))] == [planned(shards, 1)] * 4
+
+
+def test_passes_of_one_step_are_no_probes(shards):
+    model, train, valid = make_model(), generator(shards), generator(shards)
+    for _ in range(3):
+        model.fit(train, steps_per_epoch=1, validation_data=valid, validation_steps=1, verbose=0)
+    firsts = np.reshape(planned(shards, 3), (3, 100))[:, :10].ravel().tolist()
+    assert received(model) == received(model, training=False) == firsts
+
+
+def test_one_fit_after_another_with_the_callback_goes_on(shards):
+    model, train = make_model(), generator(shards)
+    for _ in range(3):
+        model.fit(train, callbacks=[train.callback()], verbose=0)
+    assert received(model) == planned(shards, 3)
+
+
+def test_a_state_after_a_failed_step_counts_only_the_finished_ones_and_their_failures(shards):
+    arguments = {"shuffle": False, "on_error": "replace", "max_errors": 2}
+    train = generator(shards, transform=lambda s, rng: None if s[1] in (1, 2, 95) else s, **arguments)
+    with pytest.raises(Exception, match="3 samples have failed"):
+        make_model().fit(train, callbacks=[train.callback()], verbose=0)
+    assert train.state_dict().items() >= {"epoch": 0, "batch": 9, "failed": 2}.items()
+    assert labels([train[3]]) == list(range(30, 40))
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="only TensorFlow fixes the types")
+def test_a_type_that_changes_between_batches_is_never_cast_in_silence(shards):
+    train = generator(shards, shuffle=False, transform=lambda s, rng: (s[0], 0 if s[1] < 90 else 0.5))
+    with pytest.raises(Exception, match="int64 in the first batch and float64 in this one"):
+        make_model().fit(train, verbose=0)
+
+
+def test_the_plain_rule_serves_a_caller_that_is_not_recognised(shards):
+    train = generator(shards)
+
+    def one_pass(indices):
+        train.on_epoch_begin()
+        assert train.num_batches == 10
+        seen = labels(train[index] for index in indices)
+        train.on_epoch_end()
+        return seen
+
+    assert one_pass([0]) == planned(shards, 1)[:10]
+    assert one_pass(range(9, -1, -1)) + one_pass([3, 1, 4, 0, 5, 9, 2, 6, 8, 7]) == planned(shards, 2)

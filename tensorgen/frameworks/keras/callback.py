@@ -24,8 +24,8 @@ class Follower(Callback):  # type: ignore[misc]
         self._stride = 1
         self._waited = 0.0
         self._pass_start = Position(0, 0)
-        # Batches of the pass that have been trained on: before this epoch of Keras's, and so far.
-        self._before = self._trained = 0
+        # Batches of the pass that have been trained on: before this epoch of Keras's, so far, and after this step.
+        self._before = self._trained = self._stepping = 0
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._starting = True
@@ -35,33 +35,44 @@ class Follower(Callback):  # type: ignore[misc]
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         stream = self._stream
         # Only here is the first epoch known, since BackupAndRestore sets it in its own on_train_begin.
-        if self._starting and not stream.place.chosen:
+        if self._starting and epoch and not stream.place.chosen:
             stream.move_to(Position(0, 0).plus(self._batches_before(epoch), len(stream)))
         if self._starting or (not self._endless and self._trained >= len(stream)):
             self._pass_start, self._trained = stream.place.start, 0
         self._starting, self._before, self._waited = False, self._trained, stream.wait_seconds
+        self._stepping = self._trained
         self._publish()
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        # Counted as the step begins, so that every callback sees it at the step's end, whatever their order.
-        self._trained = self._before + batch + self._stride
+        self._stepping = self._before + batch + self._stride
         if not self._endless:
-            self._trained = min(self._trained, len(self._stream))
+            self._stepping = min(self._stepping, len(self._stream))
         self._publish()
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        self._trained = self._stepping
+        self._publish()
+
+    def on_test_end(self, logs: Logs = None) -> None:
+        if not self._starting:  # Validation may have been a pass over the same generator.
+            self._publish()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if logs is not None:
             logs["data_wait_seconds"] = self._stream.wait_seconds - self._waited
 
     def on_train_end(self, logs: Logs = None) -> None:
-        position = self._passes.trained
-        self._passes.abandon()
-        if position is not None and not self._stream.place.chosen:
+        stream = self._stream
+        if not self._starting and not stream.place.chosen:
+            position = self._pass_start.plus(self._trained, len(stream))
             start = Position(position.epoch + 1, 0) if position.batch else position
-            self._stream.place = Place(position, 0, start)
+            stream.put(Place(position, stream.failed_before(position), start))
+        self._passes.step_aside()
+        self._starting = True
 
     def _publish(self) -> None:
-        self._passes.trained = self._pass_start.plus(self._trained, len(self._stream))
+        start, length = self._pass_start, len(self._stream)
+        self._passes.trained = start.plus(self._trained, length), start.plus(self._stepping, length)
 
     def _batches_before(self, epoch: int) -> int:
         """How many batches a run that began at epoch 0 has used when it reaches this one."""

@@ -10,8 +10,8 @@ from tensorgen.batches.feed import Delivery
 from tensorgen.errors import ConfigError
 from tensorgen.frameworks.keras.base import PyDataset, refuse_automatic_sharding
 from tensorgen.frameworks.keras.callback import Follower
-from tensorgen.frameworks.keras.passes import Passes, keras_caller
-from tensorgen.frameworks.keras.signature import SAMPLED_BATCHES, contrasting_batch
+from tensorgen.frameworks.keras.passes import Passes, is_end_of_step, is_signature_probe
+from tensorgen.frameworks.keras.signature import SAMPLED_BATCHES, contrasting_batch, require_types
 from tensorgen.loader import Batch, Loader
 from tensorgen.order.order import Position
 from tensorgen.settings import whole_number
@@ -61,7 +61,7 @@ class TensorGenerator(Loader, _Dataset):
 
     @property
     def num_batches(self) -> int:
-        """For Keras, which reads it as each pass starts. Reading it ends a pass, so use `len()` instead."""
+        """For Keras, which reads it as each pass starts. Use `len()` instead."""
         self._length_read(endless=False)
         # TensorFlow takes its shapes from the first two batches, or from one if there is no second.
         return max(len(self), 2) if self._is_asked_for_signature() else len(self)
@@ -70,7 +70,7 @@ class TensorGenerator(Loader, _Dataset):
         """Within a pass of Keras, the next batch. Otherwise batch `index` of the epoch last set, or of epoch 0."""
         if index == 1 and self._is_asked_for_signature():
             return self._contrasting_batch()
-        batch: Batch | None = self._passes.give(self._batch_number(index), endless=False)
+        batch = self._give(self._batch_number(index), endless=False)
         return self.batch(index, self._epoch_for_indexing) if batch is None else batch
 
     def on_epoch_begin(self) -> None:
@@ -103,12 +103,14 @@ class TensorGenerator(Loader, _Dataset):
 
     def set_epoch(self, n: int) -> None:
         super().set_epoch(n)
-        self._passes.trained, self._epoch_for_indexing = None, n
+        self._passes.step_aside()
+        self._epoch_for_indexing = n
 
     def state_dict(self) -> dict[str, Any]:
         place, trained = self._stream.place, self._passes.trained
         if trained is not None and not place.chosen:
-            return self._state_at(trained, place.failed if trained == place.position else 0)
+            position = trained[is_end_of_step()]  # Whichever callback comes first, that step is finished.
+            return self._state_at(position, self._stream.failed_before(position))
         if self._passes.under_way and not place.chosen:
             raise ConfigError(
                 "Keras fetches batches ahead of its steps, so in the middle of a pass the generator does not "
@@ -118,18 +120,24 @@ class TensorGenerator(Loader, _Dataset):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._passes.trained = None
+        self._passes.step_aside()
 
     def _epoch(self) -> Iterator[Delivery]:
         self._passes.step_aside()
         yield from super()._epoch()
+
+    def _give(self, index: int, *, endless: bool) -> Batch | None:
+        batch: Batch | None = self._passes.give(index, endless=endless)
+        if batch is not None and self._contrast is not None:
+            require_types(batch, self._contrast)
+        return batch
 
     def _length_read(self, *, endless: bool) -> None:
         refuse_automatic_sharding()
         self._passes.length_read(endless=endless)
 
     def _is_asked_for_signature(self) -> bool:
-        return not self._runtime.plan.recipe.as_stored and keras_caller("get_tf_dataset") is not None
+        return not self._runtime.plan.recipe.as_stored and is_signature_probe()
 
     def _contrasting_batch(self) -> Batch:
         if self._contrast is None:
@@ -154,7 +162,7 @@ class Repeated(_Dataset):
         generator = self._generator
         if index == 1 and generator._is_asked_for_signature():
             return generator._contrasting_batch()
-        batch: Batch | None = generator._passes.give(whole_number("The index", index, 0), endless=True)
+        batch = generator._give(whole_number("The index", index, 0), endless=True)
         epochs, number = divmod(index, len(generator))
         return generator.batch(number, generator._epoch_for_indexing + epochs) if batch is None else batch
 

@@ -4,127 +4,158 @@ Keras asks for indices in an order of its own, probes before it starts, calls th
 with `steps_per_epoch` spreads one pass over several epochs. But it reads `num_batches` as each pass starts.
 So that read ends any open pass and, between the hooks, opens a new one. Within a pass, the k-th distinct index
 asked for gets the k-th planned batch.
+
+Each `fit`, `evaluate` and `predict` calls through a data adapter of its own, so the rule is applied to each
+adapter apart, and the user's own requests disturb no pass. Where no adapter is found on the stack, all calls
+count as one caller's.
 """
 
 from __future__ import annotations
 
 import inspect
 import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 from tensorgen.batches.stream import Place, Reading, Stream
 from tensorgen.order.order import Position
 
-# A pass that ends unfinished after no more batches than this was a probe.
+# A pass that is broken off after no more batches than this was a probe.
 _PROBE_BATCHES = 2
-_DEEPEST_CALLER = 12
 
 
-def keras_caller(*names: str) -> FrameType | None:
-    """The frame of a Keras function with one of these names, if this thread is just inside one."""
-    frame = inspect.currentframe()
-    for _ in range(_DEEPEST_CALLER):
-        frame = frame and frame.f_back
-        if frame and frame.f_code.co_name in names and frame.f_globals["__name__"].startswith("keras"):
-            return frame
-    return None
+def _keras_frames() -> Iterator[FrameType]:
+    """The innermost run of this thread's frames that are Keras's, innermost first."""
+    frame, found = inspect.currentframe(), False
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__", "").startswith("keras."):
+            found = True
+            yield frame
+        elif found:
+            return
 
 
+def _keras_frame(*names: str) -> FrameType | None:
+    return next((frame for frame in _keras_frames() if frame.f_code.co_name in names), None)
+
+
+def is_signature_probe() -> bool:
+    """Whether TensorFlow's back end is asking, to learn the shapes and types of all batches."""
+    return _keras_frame("get_tf_dataset") is not None
+
+
+def is_end_of_step() -> bool:
+    return _keras_frame("on_train_batch_end", "_on_train_batch_end") is not None
+
+
+@dataclass
 class _Pass:
-    def __init__(self, *, endless: bool) -> None:
-        self.endless = endless
-        self.opener = threading.get_ident()
-        self.reading: Reading | None = None
-        self.before: Place | None = None
-        self.start = Position(0, 0)
-        self.given = 0
-        #: Which of the pass's batches each index got.
-        self.turns: dict[int, int] = {}
+    endless: bool
+    start: Position
+    before: Place
+    reading: Reading
+    given: int = 0
+    #: Which of the pass's batches each index got.
+    turns: dict[int, int] = field(default_factory=dict)
+    #: Whether Keras has come to the end of one of its epochs in it, which a probe never does.
+    used: bool = False
+
+
+@dataclass
+class _Caller:
+    between_hooks: bool = False
+    building: bool = False
+    steps_left_over: bool = False
+    #: None, or whether the pass that the next request will begin is endless.
+    opened: bool | None = None
+    current: _Pass | None = None
 
 
 class Passes:
     def __init__(self, stream: Stream) -> None:
         #: Whether Keras last asked the endless view, and not the generator itself, for its length.
         self.endless = False
-        #: The batch after the last one trained on, while a callback follows `fit`.
-        self.trained: Position | None = None
+        #: While a callback follows `fit`: the batch after the last finished step, and after the one under way.
+        self.trained: tuple[Position, Position] | None = None
         self._stream = stream
         self._lock = threading.RLock()  # On TensorFlow, requests come from another thread.
-        self._pass: _Pass | None = None
-        self._between_hooks = False
-        self._building = False
-        self._steps_left_over = False
-        self._keras_was_last = False
+        self._adapters: weakref.WeakKeyDictionary[object, _Caller] = weakref.WeakKeyDictionary()
+        self._unknown = _Caller()
+        #: Who moved the stream last, unless the user did.
+        self._last: _Caller | None = None
 
     @property
     def under_way(self) -> bool:
         """Whether Keras may hold batches that it has not trained on."""
-        current = self._pass
-        if current is None or not current.given or not self._keras_was_last:
+        last = self._last
+        if last is None or last.current is None:
             return False
-        return self._between_hooks or self._steps_left_over or not self._is_finished(current)
+        return last.between_hooks or last.steps_left_over or not self._is_finished(last.current)
 
     def epoch_begins(self) -> None:
-        self._between_hooks, self.trained = True, None
+        caller = self._caller()
+        caller.between_hooks, self.trained = True, None
         # With one or two batches, the probe that builds a model would look like a whole pass.
-        self._building = keras_caller("_symbolic_build", "_maybe_symbolic_build") is not None
+        caller.building = _keras_frame("_symbolic_build", "_maybe_symbolic_build") is not None
 
     def epoch_ends(self) -> None:
-        self._between_hooks = self._building = False
-        # As an epoch ends, PyTorch and JAX read the length for a pass that they will open again when it starts.
-        current = self._pass
-        if current and not current.given and not current.endless and current.opener == threading.get_ident():
-            self.end()
+        caller, frame = self._caller(), _keras_frame("_enumerate_iterator")
+        caller.between_hooks = caller.building = False
+        if frame and caller.current:
+            caller.current.used = True
         # TensorFlow may have fetched a whole pass while `steps_per_epoch` has let only some of it be used.
-        frame = keras_caller("_enumerate_iterator")
-        self._steps_left_over = bool(frame and getattr(frame.f_locals.get("self"), "_steps_seen", 0))
+        caller.steps_left_over = bool(frame and getattr(frame.f_locals.get("self"), "_steps_seen", 0))
 
     def length_read(self, *, endless: bool) -> None:
         with self._lock:
-            self.end()
-            self.endless = endless
-            if self._between_hooks and not self._building:
-                self._pass = _Pass(endless=endless)
-
-    def end(self) -> None:
-        with self._lock:
-            current, self._pass = self._pass, None
-            if current is None or current.before is None or self._stream.place.chosen:
+            caller, self.endless = self._caller(), endless
+            ended, caller.current = caller.current, None
+            caller.opened = endless if caller.between_hooks and not caller.building else None
+            if ended is None or ended.used or self._is_finished(ended) or ended.given > _PROBE_BATCHES:
                 return
-            if current.given <= _PROBE_BATCHES and not self._is_finished(current) and self._keras_was_last:
-                self._stream.place = current.before
-
-    def abandon(self) -> None:
-        """`fit` is over, though it may have ended without its last hook."""
-        with self._lock:
-            self._pass, self._between_hooks, self.trained = None, False, None
-
-    def step_aside(self) -> None:
-        """The user iterates, so the stream's own position is the true one until Keras asks again."""
-        self.trained, self._keras_was_last = None, False
+            if self._last is caller and ended.reading.leads:
+                self._stream.place = ended.before
 
     def give(self, index: int, *, endless: bool) -> Any | None:
-        """The batch for an index, or None if no pass is under way."""
+        """The batch for an index, or None if the caller is in no pass."""
+        caller, stream = self._caller(), self._stream
+        if caller.current is None and caller.opened is None:
+            return None
         with self._lock:
-            current, stream = self._pass, self._stream
+            if caller.opened == endless:
+                before = stream.place
+                caller.opened, caller.current = None, _Pass(endless, before.start, before, stream.begin())
+            current = caller.current
             if current is None or current.endless != endless or self._is_finished(current):
                 return None
-            if current.reading is None:
-                current.before, current.start = stream.place, stream.place.start
-                current.reading, self._keras_was_last = stream.begin(), True
             turn = index if endless else current.turns.get(index, current.given)
             if turn != current.given:
                 return stream.peek(current.start.plus(turn, len(stream))).batch
             batch = current.reading.next().batch
             current.given += 1
-            self._keras_was_last = True
             if not endless:
                 current.turns[index] = turn
-            if self._is_finished(current) and not stream.place.chosen:
-                # A pass that began in the middle of an epoch ends in the middle of the next.
-                stream.place = stream.place._replace(start=current.reading.position)
+            if current.reading.leads:
+                self._last = caller
+                if self._is_finished(current):  # If it began in the middle of an epoch, so does the next.
+                    stream.place = stream.place._replace(start=current.reading.position)
             return batch
+
+    def step_aside(self) -> None:
+        """The stream's own position is the true one, until Keras asks again."""
+        self.trained = self._last = None
+
+    def _caller(self) -> _Caller:
+        frame = next(_keras_frames(), None)
+        if frame is None or ".data_adapters." not in frame.f_globals["__name__"]:
+            return self._unknown
+        adapter = frame.f_locals.get("self")
+        if adapter is None:  # In a comprehension, which only the probe for shapes is.
+            return _Caller()
+        return self._adapters.get(adapter) or self._adapters.setdefault(adapter, _Caller())
 
     def _is_finished(self, current: _Pass) -> bool:
         return not current.endless and current.given == len(self._stream)

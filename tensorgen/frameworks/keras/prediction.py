@@ -42,7 +42,7 @@ def predict(model: Any, generator: Loader) -> tuple[list[str], Any]:
     with ProgressBar("Predicting", lambda: (len(ids), len(samples))) as bar:
         for index in range(len(order)):
             delivery = runtime.fetch(order, Position(0, index), ahead=True)
-            ledger.enter(delivery, (0, 0))
+            ledger.enter(delivery)
             random |= delivery.made.contents is not None and delivery.made.contents.random
             if len(delivery.samples):
                 results.append(model.predict_on_batch(delivery.batch[0]))

@@ -1,4 +1,4 @@
-"""Showing TensorFlow which axes vary between batches.
+"""Living with the shapes and types that TensorFlow fixes from its probes.
 
 Keras freezes every axis on which its two probes agree, and a later batch that differs there ends `fit`. What a
 user's function will return cannot be known, so some batches are sampled.
@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from tensorgen.batches.recipe import Recipe
+from tensorgen.errors import DataError
+from tensorgen.samples.agreement import promote
 from tensorgen.samples.structure import build, flatten, leaves_of
 
 SAMPLED_BATCHES = 8
@@ -31,6 +33,20 @@ def contrasting_batch(batches: Iterator[Any], recipe: Recipe) -> Any:
                 variable = geometry.storage.variable
                 seen.append((1, seen[0][1] + 1) if variable else (1, *geometry.row_shape))
     return build(template, [_contrast(seen, leaf.dtype) for seen, leaf in zip(shapes, first, strict=True)])
+
+
+def require_types(batch: Any, probe: Any) -> None:
+    """Raise where TensorFlow would silently cast a batch to the probe's types, and so change its values."""
+    expected: list[Any] = []
+    for leaf, wanted in zip(leaves_of(flatten(probe, expected), batch), expected, strict=True):
+        if leaf.dtype == wanted.dtype or leaf.dtype.kind in "SU":
+            continue
+        wider = promote([leaf.dtype, wanted.dtype])
+        if wider is None or wider != wanted.dtype:
+            raise DataError(
+                f"transform or batch_transform gave {wanted.dtype} in the first batch and {leaf.dtype} in this one. "
+                "TensorFlow would cast it and lose values, so return the same type every time."
+            )
 
 
 def _contrast(shapes: list[tuple[int, ...]], dtype: np.dtype[Any]) -> Any:

@@ -192,3 +192,34 @@ def test_progress_is_drawn_only_on_a_terminal(tmp_path, terminal):
     os.close(ours)
     os.close(theirs)
     assert (b"Scanning 5 files" in drawn and b"Filling the shuffle buffer" in drawn) if terminal else drawn == b"end"
+
+
+def test_closed_standard_streams_are_not_taken_for_shared_memory(folder):
+    _, err = run_script(
+        folder,
+        """
+        import os, sys, tensorgen, support
+        os.close(0), os.close(1)
+        loader = tensorgen.Loader("shards", transform=lambda s, rng: print("." * 9999) or s, num_workers=1)
+        print(len(support.labels(loader)), file=sys.stderr)
+        """,
+    )
+    assert err == "100\n"
+
+
+def test_too_few_descriptors_are_an_error(folder):
+    out, _ = run_script(
+        folder,
+        """
+        import resource
+        from tensorgen import Loader, WorkerError
+        Loader("shards", num_workers=0).close()
+        for limit in range(5, 30):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, 1000))
+            try:
+                Loader("shards", num_workers=4)
+            except WorkerError as error:
+                print("Too many open files" in str(error))
+        """,
+    )
+    assert out.split() == ["True"] * 25

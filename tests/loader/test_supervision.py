@@ -149,9 +149,12 @@ def test_a_batch_that_always_kills_is_an_error_and_the_loader_lives_on(shards):
 
 
 def test_restarts_have_a_budget(shards, monkeypatch):
-    monkeypatch.setattr(pool, "SPARE_RESTARTS", 2)
+    monkeypatch.setattr(pool, "MOST_FATAL", 1)
     arguments = {"transform": lambda s, rng: os._exit(1), "on_error": "skip", "max_errors": None}
-    with Loader(shards, num_workers=1, **arguments) as loader, pytest.raises(WorkerError, match="6 workers in a row"):
+    with (
+        Loader(shards, num_workers=1, **arguments) as loader,
+        pytest.raises(WorkerError, match="Over 1 parts of batch 0"),
+    ):
         list(loader)
 
 
@@ -213,3 +216,10 @@ def test_a_fork_does_not_disturb_the_workers(shards, tmp_path):
         """,
     )
     assert (out, err) == ("True\n100 0\n", "")
+
+
+def test_workers_lost_to_named_samples_do_not_use_up_the_budget(shards, monkeypatch):
+    monkeypatch.setattr(pool, "SPARE_RESTARTS", 0)
+    arguments = {"transform": lambda s, rng: os._exit(1) if s[1] < 2 else s, "on_error": "skip", "shuffle": False}
+    with Loader(shards, num_workers=1, **arguments) as loader:
+        assert labels(loader) == list(range(2, 100))

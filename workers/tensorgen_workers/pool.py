@@ -16,15 +16,17 @@ import zmq
 from tensorgen_workers.arena import Arena, Buffer
 from tensorgen_workers.engine import Engine, EngineError, Task
 from tensorgen_workers.job import NO_ITEM, Death, Job, Reports
-from tensorgen_workers.process import WorkerProcess, search_path
+from tensorgen_workers.process import WorkerProcess, prepare_descriptors, search_path
 from tensorgen_workers.protocol import Cancel, Done, Hello, Load, Raised, Run, has_message
 
 logger = logging.getLogger("tensorgen.workers")
 
 #: An item is fatal once this many workers have been lost on it, within one task.
 STRIKES = 3
-#: How many workers may be lost in a row with no task finished, beyond `STRIKES` for each worker.
+#: How many workers may be lost in a row to no avail, beyond `STRIKES` for each worker.
 SPARE_RESTARTS = 24
+#: How many items of one task may be fatal.
+MOST_FATAL = 16
 
 _STEP_MILLISECONDS = 50
 # Requests that come closer together than this share one look at the sockets.
@@ -44,6 +46,10 @@ class ProcessPool(Engine):
     """Exactly `size` worker processes, each with a queue of tasks of its own."""
 
     def __init__(self, size: int, timeout: float) -> None:
+        try:
+            prepare_descriptors()
+        except OSError as error:
+            raise EngineError(f"Could not start workers: {error}") from error
         super().__init__(Arena(shared=True))
         self.size = size
         self._timeout = timeout
@@ -140,6 +146,7 @@ class ProcessPool(Engine):
 
     def _start_worker(self) -> None:
         try:
+            prepare_descriptors()
             worker = WorkerProcess(self._sockets, self.arena)
         except (OSError, zmq.ZMQError) as error:
             raise EngineError(f"Could not start worker {len(self._workers) + 1} of {self.size}: {error}") from error
@@ -203,8 +210,8 @@ class ProcessPool(Engine):
         if not worker.reap(_REAP_SECONDS):
             # The kernel could yet complete its read into a buffer, so those are never used for another task.
             self._pinned += [worker, *(task.buffers for task in worker.tasks.values())]
-        self._blame(*worker.suspect, death)
         self._losses_in_a_row += 1
+        self._blame(*worker.suspect, death)
         if self._losses_in_a_row > SPARE_RESTARTS + STRIKES * self.size:
             raise EngineError(
                 f"{self._losses_in_a_row} workers in a row were lost with no work finished. The last one {death.cause}",
@@ -215,8 +222,7 @@ class ProcessPool(Engine):
         self._start_worker()
         self._ready.extendleft(reversed(worker.tasks.values()))
 
-    @staticmethod
-    def _blame(task: Task | None, item: int, death: Death) -> None:
+    def _blame(self, task: Task | None, item: int, death: Death) -> None:
         if task is None or task.cancelled:
             return
         task.deaths = task.deaths or Counter()
@@ -228,7 +234,13 @@ class ProcessPool(Engine):
                 f"{STRIKES} workers were lost on {task.payload}. The last one {death.cause}",
                 stalled=death.stalled,
             )
+        if len(task.fatal) >= MOST_FATAL:
+            raise EngineError(
+                f"Over {MOST_FATAL} parts of {task.payload} each cost {STRIKES} workers. The last one {death.cause}",
+                stalled=death.stalled,
+            )
         task.fatal[item] = death
+        self._losses_in_a_row = 0
 
 
 def _backlog(worker: WorkerProcess) -> int:

@@ -40,10 +40,26 @@ _LONGEST_TEMPORARY_FOLDER = 75
 # While a worker imports, using the CPU counts as progress, for this long.
 _IMPORT_SECONDS = 300.0
 _STACK_SECONDS = 0.3
+_DESCRIPTORS_TO_START = 20
 
 
 def search_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def prepare_descriptors() -> None:
+    """Raise unless there are enough descriptors for a worker, since libzmq aborts when it runs out.
+
+    A standard stream that is closed becomes the null device. Otherwise the arena could take its number, and a
+    `print` would write into shared memory.
+    """
+    with contextlib.ExitStack() as spare:
+        for _ in range(_DESCRIPTORS_TO_START):
+            descriptor = os.open(os.devnull, os.O_RDWR)
+            if descriptor > 2:
+                spare.callback(os.close, descriptor)
+            else:
+                os.set_inheritable(descriptor, True)
 
 
 def _environment() -> dict[str, str]:

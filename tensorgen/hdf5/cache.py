@@ -38,7 +38,7 @@ _FINE_TICK, _COARSE_TICK = _SECOND // 100, 2 * _SECOND
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("TENSORGEN_CACHE"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))
     usual = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.path.expanduser(usual), "tensorgen")
 

@@ -17,7 +17,11 @@ from h5py import h5d, h5p, h5s
 from tensorgen.hdf5 import filters
 from tensorgen.hdf5.files import Stamp, Unreadable, admit, open_hdf5
 
+NOT_THERE, A_GROUP = "the file has no such dataset", "it is a group, not a dataset"
+
 _DEEPEST_VIRTUAL = 8
+# Where a virtual dataset's rows are out of step with its sources' chunks, this many chunks are read together.
+_CHUNKS_OUT_OF_STEP = 8
 
 
 class NoSuchDataset(Unreadable):
@@ -47,9 +51,9 @@ def _why_no_dataset(file: h5py.File, name: str, error: Exception) -> Unreadable:
     with contextlib.suppress(KeyError, RuntimeError, OSError):
         link = file.get(name, getlink=True)
     if link is None:
-        return NoSuchDataset("the file has no such dataset")
+        return NoSuchDataset(NOT_THERE)
     if isinstance(file.get(name), h5py.Group):
-        return NoSuchDataset("it is a group, not a dataset")
+        return NoSuchDataset(A_GROUP)
     if isinstance(link, h5py.ExternalLink):
         return Unreadable(f"it is a link to {link.path!r} in {link.filename}, which cannot be opened")
     if isinstance(link, h5py.SoftLink):
@@ -86,7 +90,7 @@ class Trace:
         self._sources: dict[tuple[str, str], tuple[tuple[int, ...], int]] = {}
 
     def follow(self, dataset: h5d.DatasetID, creation: h5p.PropDCID, depth: int = 0) -> int:
-        """Check all that a dataset draws on. The result is the most rows that a chunk of a source holds."""
+        """Check all that a dataset draws on. The result is how many rows are best read together."""
         home = home_of(dataset)
         self._note(home)
         require_filters(dataset, creation)
@@ -115,7 +119,9 @@ class Trace:
             shape, rows = self._source(path, name, depth)
             if not _is_unlimited(wanted) and not _covers(shape, creation.get_virtual_srcspace(number), wanted):
                 raise Unreadable(f"it is virtual, and its source {name!r} in {path} is too small: {shape}")
-        return rows
+        spaces = wanted, creation.get_virtual_srcspace(number)
+        in_step = rows == 1 or (_first_row(spaces[0]) - _first_row(spaces[1])) % rows == 0
+        return rows if in_step else rows * _CHUNKS_OUT_OF_STEP
 
     def _source(self, path: str, name: str, depth: int) -> tuple[tuple[int, ...], int]:
         if (path, name) not in self._sources:
@@ -141,7 +147,9 @@ class Trace:
             try:
                 self.companions[path] = admit(path)
             except Unreadable as error:
-                raise Unreadable(f"it draws on {path}, and {error}") from None
+                raise Unreadable(
+                    f"it draws on {path}, and {str(error).replace('another program', 'a program')}"
+                ) from None
 
 
 def _externals(dataset: h5d.DatasetID, creation: h5p.PropDCID) -> list[tuple[str, int]]:
@@ -198,6 +206,12 @@ def _is_unlimited(space: Any) -> bool:
         return False
     _, _, count, block = space.get_regular_hyperslab()
     return h5s.UNLIMITED in (*count, *block)
+
+
+def _first_row(space: Any) -> int:
+    if space.get_select_type() != h5s.SEL_HYPERSLABS:
+        return 0
+    return int((space.get_regular_hyperslab() if space.is_regular_hyperslab() else space.get_select_bounds())[0][0])
 
 
 def _covers(shape: tuple[int, ...], selection: Any, wanted: Any) -> bool:

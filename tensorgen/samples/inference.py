@@ -58,9 +58,10 @@ def _guess(catalog: Catalog) -> list[str]:
     def width(entry: Entry) -> tuple[int, ...]:
         return len(entry.shape or ()), *(entry.shape or ())[1:]
 
-    widest = max(catalog.entries, key=width)
-    others = [e for e in catalog.entries if e is not widest and (e.shape or ())[:1] == (widest.shape or ())[:1]]
-    others = others or [entry for entry in catalog.entries if entry is not widest]
+    entries = [e for e in catalog.entries if e.dtype != "object" and e.shape is not None] or catalog.entries
+    widest = max(entries, key=width)
+    others = [e for e in entries if e is not widest and (e.shape or ())[:1] == (widest.shape or ())[:1]]
+    others = others or [entry for entry in entries if entry is not widest]
     return [widest.name, *(entry.name for entry in sorted(others, key=width)[:1])]
 
 

@@ -44,7 +44,7 @@ def infer_layout(index: Index, several: bool, catalog: Callable[[str], Catalog])
     if len(index.columns) == 1:
         return _judge_by_neighbours(index, catalog(index.paths[0])) if several else "rows"
     if several and not shared(lengths).any():
-        if lengths[:, 0].min() > 0.9 * lengths[:, 0].max():
+        if lengths[:, 0].min() > 0.5 * lengths[:, 0].max():
             logger.warning(
                 "Each file is taken as one sample, because its datasets differ in length (%s). "
                 'Pass layout="files" if that is meant.',

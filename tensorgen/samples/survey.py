@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,13 +11,14 @@ import numpy as np
 from tensorgen.errors import ConfigError, DataError, Fault, error_for
 from tensorgen.hdf5.catalog import Catalog
 from tensorgen.hdf5.index import Index
+from tensorgen.hdf5.links import A_GROUP, NOT_THERE
 from tensorgen.samples.agreement import misfits, unequal_lengths
 from tensorgen.samples.inference import infer_fields, no_such_dataset
 from tensorgen.samples.layout import axis_lengths, infer_layout
 from tensorgen.samples.paths import common_folder, relative_paths, unique_names
 from tensorgen.samples.request import Fields, Layout, Request, make_request
 from tensorgen.samples.sample_set import SampleSet
-from tensorgen.samples.scanner import Scanner
+from tensorgen.samples.scanner import Scanner, refuse_if_being_written
 from tensorgen_workers.engine import Engine
 
 logger = logging.getLogger("tensorgen")
@@ -60,6 +62,8 @@ class Survey:
                 raise ConfigError(f"There are no samples: {request.names[0]!r} has no rows in any file.")
         index = self._leave_out(index, misfits(index, whole_file, ragged))
         self._report()
+        refuse_if_being_written([path for others in index.companions.values() for path, _ in others])
+        _warn_of_twins(index)
         # Names come from all the files, so that an id does not depend on which of them can be read.
         relative = dict(zip(self._files, relative_paths(self._files, folder), strict=True))
         names = dict(zip(self._files, unique_names(list(relative.values())), strict=True))
@@ -103,7 +107,7 @@ class Survey:
             if name not in seen and opened is not None:
                 raise no_such_dataset(name, self._catalog(opened))
         for fault in faults:
-            if self._tolerant and not self._alone and fault.dataset is None:
+            if self._tolerant and not self._alone and fault.cause not in (NOT_THERE, A_GROUP):
                 preface = "With world_size > 1 no unreadable file is left out, since ranks could disagree: "
                 raise error_for(fault, preface=preface)
         return self._leave_out(index, faults)
@@ -136,3 +140,12 @@ class Survey:
                 f"{len(self._files):,}",
                 "".join(f"\n  {fault}" for fault in self._faults[:_LOGGED_FAULTS]),
             )
+
+
+def _warn_of_twins(index: Index) -> None:
+    first: dict[tuple[int, ...], str] = {}
+    for path, stamp in zip(index.paths, map(tuple, index.stamps.tolist()), strict=True):
+        twin = first.setdefault(stamp, path)
+        if twin != path and os.path.samefile(twin, path):
+            logger.warning("%s and %s are links to one file, so its samples come twice in an epoch.", twin, path)
+            return

@@ -1,6 +1,7 @@
 import logging
 import os
 
+import h5py
 import numpy as np
 import pytest
 
@@ -59,6 +60,10 @@ def test_ranks_leave_out_only_what_they_all_see_alike(shards):
     arguments = {"on_error": "skip", "world_size": 2, "seed": 0, "num_workers": 0}
     write(shards[1], x=x_of(Y))
     assert len(labels(Loader(shards, **arguments))) == 33
+    with h5py.File(shards[1], "r+") as file:
+        file["y"] = h5py.ExternalLink("not mounted here.h5", "y")
+    with pytest.raises(DataError, match="ranks could disagree"):
+        Loader(shards, **arguments)
     shards[1].unlink()
     with pytest.raises(DataError, match="ranks could disagree"):
         Loader(shards, **arguments)
@@ -146,5 +151,5 @@ def test_a_failing_batch_transform_loses_its_batch(shards):
     loader = Loader(shards, batch_transform=fragile, on_error="skip", batch_size=10, shuffle=False, num_workers=0)
     assert [len(y) for _, y in loader] == [10, 1, *[10] * 8]
     assert (loader.stats.skipped, loader.stats.repeated) == (10, 1)
-    with pytest.raises(DataError, match="failed on other samples too"):
+    with pytest.raises(DataError, match=r"(?s)in batch 0, batch_transform raised Zero.*failed on other samples too"):
         epochs(shards, batch_transform=lambda batch, rng: 1 / 0, on_error="skip")

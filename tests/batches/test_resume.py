@@ -194,3 +194,12 @@ def test_two_torch_distributed_processes_stay_in_step(tmp_path):
         processes.append(start_script(tmp_path / rank, source, {"RANK": rank, "GLOO_SOCKET_IFNAME": loopback}))
     results = [process.communicate(timeout=100) for process in processes]
     assert [out for out, _ in results] == ["True\nTrue\n"] * 2, results
+
+
+def test_a_file_that_was_left_out_may_be_deleted(shards, tmp_path):
+    (tmp_path / "junk.h5").touch()
+    state = Loader(tmp_path, on_error="skip", num_workers=0).state_dict()
+    (tmp_path / "junk.h5").unlink()
+    loader = Loader(tmp_path, on_error="skip", num_workers=0)
+    loader.load_state_dict(state)
+    assert len(labels(loader)) == 100

@@ -148,3 +148,18 @@ def test_a_missing_filter_names_the_dataset_the_filter_and_the_extra(tmp_path):
     )
     for part in "'x'", "zstd", "32015", 'pip install "tensorgen[filters]"':
         assert part in out
+
+
+@pytest.mark.parametrize(("rows", "together"), [(64, 16), (70, 128)])
+def test_virtual_rows_are_read_in_runs_that_seldom_cut_a_sources_chunk(tmp_path, rows, together):
+    path, values = write_virtual(tmp_path, rows=rows, chunks=(16, 2), compression="gzip")
+    (source,) = Loader(path, num_workers=0)._runtime.plan.recipe.samples.sources
+    assert source.rows_decoded_together.tolist() == [together]
+    assert np.array_equal(read(path, shuffle_buffer=500), values)
+
+
+def test_a_source_that_this_program_is_writing_is_refused(tmp_path):
+    path, _ = write_virtual(tmp_path)
+    for locking in True, False:
+        with h5py.File(tmp_path / "part1.h5", "r+", locking=locking), pytest.raises(DataError, match="for writing"):
+            read(path)

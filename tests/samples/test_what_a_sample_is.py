@@ -169,3 +169,14 @@ def test_a_scalar_of_varying_length_in_each_file(tmp_path):
         with h5py.File(tmp_path / f"{length}.h5", "w") as file:
             file.create_dataset("x", (), h5py.vlen_dtype("i4"))[()] = np.arange(length)
     assert [x.tolist() for (x,) in load(tmp_path, batch_size=1)] == [[[0, 1]], [[0, 1, 2]]]
+
+
+def test_two_links_to_one_file_are_warned_of(shards, caplog):
+    shards[0].with_name("latest.h5").symlink_to(shards[0])
+    assert len(ids(shards[0].parent)) == 140
+    assert "are links to one file" in caplog.text
+
+
+def test_the_call_to_paste_names_no_text(tmp_path):
+    with pytest.raises(ConfigError, match="inputs='b', outputs='c'"):
+        load(write(tmp_path / "a.h5", a=["p", "q"], b=np.zeros((2, 3)), c=np.zeros(2)))

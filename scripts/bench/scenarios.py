@@ -171,6 +171,7 @@ def files(data: Path, effort: Effort) -> Iterator[str]:
 
 
 def workers(data: Path, effort: Effort) -> Iterator[str]:
+    effort = effort._replace(seconds=2 * effort.seconds)  # Eight workers on few cores take longer to settle.
     for workload in WORKLOADS.values():
         paths = _warm_paths(workload, data)
         two, eight = in_turns(effort, *(partial(warm_rate, workload, paths, workers=count) for count in (2, 8)))

@@ -35,7 +35,7 @@ class BatchJob:
             return gatherer.reader.tally.take()
         samples = np.frombuffer(task.samples, np.int64)
         if self._recipe.as_stored:
-            leaves = self._recipe.packing(len(samples)).arrays(context.view(task.slot))
+            leaves = self._recipe.packing(len(samples)).arrays(context.output(task.slot))
             stored = [leaves[leaf] for leaf in self._first_leaves]
         else:
             stored = gatherer.private_arrays(len(samples))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
+import sys
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +13,9 @@ NO_ITEM = -1
 # The 64-bit words of a worker's progress cell.
 BEAT, TASK, ITEM, READY = range(4)
 CELL_BYTES = 32
+
+# Reading maps many pages at a time, and those of shared memory come writable.
+_MADV_POPULATE_READ = 22
 
 Reports = dict[Hashable, float]
 
@@ -42,10 +47,19 @@ class Context:
         self.reports: Reports = {}
         self._segment = segment
         self._cell = cell
+        self._mapped: set[Slot] = set()
 
     def view(self, slot: Slot) -> memoryview:
         """The bytes of a buffer that the task was given."""
         return memoryview(self._segment(slot))[slot.offset : slot.offset + slot.size]
+
+    def output(self, slot: Slot) -> memoryview:
+        """The same, for a buffer that is about to be filled. Mapping it whole saves a fault for each page."""
+        if self.isolated and sys.platform == "linux" and slot not in self._mapped:
+            self._mapped.add(slot)
+            with contextlib.suppress(OSError):  # Before Linux 5.14.
+                self._segment(slot).madvise(_MADV_POPULATE_READ, slot.offset, slot.size)
+        return self.view(slot)
 
     def working_on(self, item: int = NO_ITEM) -> None:
         """Publish progress, and the item to blame should the process now die or stall."""

@@ -15,28 +15,46 @@ from typing import TYPE_CHECKING, Any
 from tensorgen.errors import ConfigError, DataError, TensorgenError, WorkerError, WorkerTimeout
 
 if TYPE_CHECKING:
+    from tensorgen.batch_transforms import mixup, siamese_pairs
+    from tensorgen.datasets.samples import Samples
+    from tensorgen.fields.field import Field
     from tensorgen.frameworks.keras.generator import TensorGenerator
     from tensorgen.frameworks.keras.prediction import predict
     from tensorgen.loader import Loader
+    from tensorgen.samples.layouts import Groups, Patches, Windows
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ConfigError",
     "DataError",
+    "Field",
+    "Groups",
     "Loader",
+    "Patches",
+    "Samples",
     "TensorGenerator",
     "TensorgenError",
+    "Windows",
     "WorkerError",
     "WorkerTimeout",
+    "mixup",
     "predict",
+    "siamese_pairs",
 ]
 
 # Every worker imports this package too, and should not pay for what only the parent uses.
 _HOMES = {
+    "Field": "tensorgen.fields.field",
+    "Groups": "tensorgen.samples.layouts",
     "Loader": "tensorgen.loader",
+    "Patches": "tensorgen.samples.layouts",
+    "Samples": "tensorgen.datasets.samples",
     "TensorGenerator": "tensorgen.frameworks.keras.generator",
+    "Windows": "tensorgen.samples.layouts",
+    "mixup": "tensorgen.batch_transforms",
     "predict": "tensorgen.frameworks.keras.prediction",
+    "siamese_pairs": "tensorgen.batch_transforms",
 }
 
 if not TYPE_CHECKING:

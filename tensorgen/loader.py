@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import operator
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NoReturn, TypeVar
 
 from tensorgen.batches import checkpoint
+from tensorgen.batches.advice import warn_of_chunking
 from tensorgen.batches.feed import Delivery
-from tensorgen.batches.plan import make_plan, warn_of_chunking
+from tensorgen.batches.messages import Mode
+from tensorgen.batches.plan import make_plan
 from tensorgen.batches.runtime import Runtime
 from tensorgen.batches.stats import Stats
 from tensorgen.batches.stream import Stream
+from tensorgen.batches.tour import Tour, concatenate, copied
+from tensorgen.datasets.admission import admit, describe
+from tensorgen.datasets.samples import Samples
+from tensorgen.datasets.trio import three_parts, trio_arguments
 from tensorgen.errors import ConfigError
+from tensorgen.fields.field import Field
 from tensorgen.order.order import Position
-from tensorgen.samples.paths import Path, find_files
-from tensorgen.samples.request import Fields, Layout, check_fields
-from tensorgen.samples.scanner import refuse_if_being_written
-from tensorgen.samples.survey import Survey
-from tensorgen.settings import OnError, Settings, Transform, one_of, whole_number
+from tensorgen.samples.layouts import Layout
+from tensorgen.samples.paths import Path
+from tensorgen.samples.request import Fields
+from tensorgen.settings import OnError, Settings, Transform, whole_number
 
 logger = logging.getLogger("tensorgen")
 
@@ -43,10 +50,12 @@ class Loader:
     (2, 3) (2,)
 
     Args:
-        paths: A file, a folder, a glob, or a list of those.
-        inputs: A dataset's path, or a list, tuple or dict of them. Inferred where there is only one reading.
+        paths: A file, a folder, a glob, a list of those, or a `Samples`.
+        inputs: A dataset's path or a `Field`, or a list, tuple or dict of them, or a list of ml4h's TensorMaps.
+            Inferred where there is only one reading.
         outputs: The same, for the targets.
-        layout: "rows" if each row of the datasets is a sample, "files" if each file is one, or "auto".
+        layout: "rows" if each row of the datasets is a sample, "files" if each file is one, "auto", or a
+            `Groups`, `Windows` or `Patches`.
         sample_weight: The same as `inputs`, for a third part of each batch.
         batch_size: Samples in a batch.
         drop_last: Whether to leave out a last batch that is not full.
@@ -57,6 +66,7 @@ class Loader:
         world_size: How many processes share each epoch.
         transform: A function `(sample, rng)` that returns a sample. It runs in the workers.
         batch_transform: The same for a whole batch.
+        augment: Whether the fields' own augmentations run. It must be given if a field has any.
         num_workers: Exactly that many processes; 0 for none; or "auto" for one a core.
         cache_size: Bytes of decoded samples to keep between epochs, shared by the workers.
         on_error: What becomes of a sample that cannot be read: "raise", "skip" or "replace".
@@ -66,7 +76,7 @@ class Loader:
 
     def __init__(
         self,
-        paths: Path | Iterable[Path],
+        paths: Path | Iterable[Path] | Samples,
         inputs: Fields | None = None,
         outputs: Fields | None = None,
         *,
@@ -81,14 +91,13 @@ class Loader:
         world_size: int = 1,
         transform: Transform | None = None,
         batch_transform: Transform | None = None,
+        augment: bool | None = None,
         num_workers: int | Literal["auto"] = "auto",
         cache_size: int | str = 0,
         on_error: OnError = "raise",
         max_errors: int | float | None = 0.1,
         timeout: float = 300,
     ) -> None:
-        check_fields(inputs, outputs, sample_weight)
-        one_of("layout", layout, ("auto", "rows", "files"))
         settings = Settings.checked(
             batch_size=batch_size,
             drop_last=drop_last,
@@ -99,27 +108,21 @@ class Loader:
             world_size=world_size,
             transform=transform,
             batch_transform=batch_transform,
+            augment=augment,
             num_workers=num_workers,
             cache_size=cache_size,
             on_error=on_error,
             max_errors=max_errors,
             timeout=timeout,
         )
-        files = find_files(paths)
-        refuse_if_being_written(files)
+        source = describe(paths, inputs, outputs, layout, sample_weight, settings)
         self._seed_was_drawn = seed is None
         self._description: dict[str, Any] | None = None
         self._runtime = runtime = Runtime(settings)
         self._stream = Stream(runtime)
         self._finalizer = weakref.finalize(self, runtime.close)
-        tolerant, alone = on_error != "raise", world_size == 1
-        ragged = transform is not None or batch_size == 1
         try:
-            samples = runtime.with_engine(
-                lambda engine: Survey(engine, files, tolerant=tolerant, alone=alone).run(
-                    inputs, outputs, sample_weight, layout, ragged
-                )
-            )
+            samples = admit(source, settings, runtime)
             runtime.follow(make_plan(samples, settings))
         except BaseException:
             self.close()
@@ -127,6 +130,45 @@ class Loader:
         count = settings.num_workers
         logger.info("%s. Reading with %d worker%s.", samples, count, "s" * (count != 1))
         warn_of_chunking(runtime.plan)
+
+    @classmethod
+    def train_valid_test(
+        cls: type[Self],
+        paths: Path | Iterable[Path] | Samples | Sequence[Samples],
+        inputs: Fields | None = None,
+        outputs: Fields | None = None,
+        *,
+        split: Sequence[Any] = (0.7, 0.2, 0.1),
+        by: str | Field | Literal[False] | None = None,
+        stratify: str | Field | None = None,
+        balance: str | Field | None = None,
+        steps: Sequence[int] | None = None,
+        training: Mapping[str, Any] | None = None,
+        **arguments: Any,
+    ) -> tuple[Self, Self, Self]:
+        """Three loaders that share one budget of workers. Validation and test are unshuffled and unaugmented.
+
+        >>> loaders = Loader.train_valid_test("shards/*.h5", split=[0.6, 0.2, 0.2], batch_size=1, num_workers=4)
+        >>> [(len(loader), len(loader.worker_pids)) for loader in loaders]
+        [(4, 2), (1, 1), (1, 1)]
+
+        Args:
+            paths: As for `Loader`, or the three `Samples` of a split that you have made.
+            split: With `by` and `stratify`, as for `Samples.split`. The split does not depend on `seed`.
+            balance: A field whose classes come equally often in training.
+            steps: What the workers are shared by, if not each loader's batches in an epoch.
+            training: Arguments for the training loader alone, such as a random `transform`.
+            arguments: Any others of `Loader`. `num_workers` and `cache_size` are for all three together.
+        """
+        parts = three_parts(paths, inputs, outputs, arguments, split, by=by, stratify=stratify)
+        parts[0] = parts[0] if balance is None else parts[0].balanced(balance)
+        with contextlib.ExitStack() as stack:
+            loaders = []
+            for part, each in zip(parts, trio_arguments(parts, steps, training or {}, arguments), strict=True):
+                loaders.append(cls(part, **each))
+                stack.callback(loaders[-1].close)
+            stack.pop_all()
+        return loaders[0], loaders[1], loaders[2]
 
     def __len__(self) -> int:
         """Batches in an epoch, the same on every rank."""
@@ -152,6 +194,17 @@ class Loader:
         position = Position(whole_number("epoch", epoch, 0), self._batch_number(i))
         batch: Batch = self._stream.peek(position).batch
         return batch
+
+    def arrays(self) -> tuple[list[str], Batch]:
+        """The ids of all samples in file order, and those samples as one batch, with no augmentation.
+
+        >>> ids, (x, y) = Loader("shards/*.h5", batch_size=4).arrays()
+        >>> len(ids), x.shape
+        (6, (6, 3))
+        """
+        tour = Tour(self._runtime, Mode.WHOLE, "Reading")
+        batches = [copied(delivery.batch) for delivery in tour]
+        return tour.ids, concatenate(batches, self._runtime.plan.recipe.samples.padding)
 
     def set_epoch(self, n: int) -> None:
         """Make the next iteration epoch `n`."""

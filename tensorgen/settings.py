@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tensorgen.errors import ConfigError
-from tensorgen.sizes import parse_size
+from tensorgen.sizes import MiB, parse_size
 from tensorgen_workers.machine import usable_cores
 
 Transform = Callable[[Any, np.random.Generator], Any]
@@ -22,20 +22,23 @@ _MOST_AUTOMATIC_WORKERS = 32
 
 @dataclass(frozen=True)
 class Settings:
+    """The defaults are for reading everything once, in order."""
+
     batch_size: int
-    drop_last: bool
-    shuffle: bool
-    seed: int
-    shuffle_buffer: int
-    rank: int
-    world_size: int
-    transform: Transform | None
-    batch_transform: Transform | None
-    num_workers: int
-    cache_size: int
-    on_error: OnError
-    max_errors: int | float | None
-    timeout: float
+    drop_last: bool = False
+    shuffle: bool = False
+    seed: int = 0
+    shuffle_buffer: int = 128 * MiB
+    rank: int = 0
+    world_size: int = 1
+    transform: Transform | None = None
+    batch_transform: Transform | None = None
+    augment: bool | None = None
+    num_workers: int = 0
+    cache_size: int = 0
+    on_error: OnError = "raise"
+    max_errors: int | float | None = None
+    timeout: float = 300
 
     @classmethod
     def checked(cls, **given: Any) -> Settings:
@@ -45,16 +48,17 @@ class Settings:
             raise ConfigError(f"rank counts from 0, so it must be below world_size={world_size}, not {rank}.")
         return cls(
             batch_size=whole_number("batch_size", given["batch_size"], 1),
-            drop_last=_flag("drop_last", given["drop_last"]),
-            shuffle=_flag("shuffle", given["shuffle"]),
+            drop_last=flag("drop_last", given["drop_last"]),
+            shuffle=flag("shuffle", given["shuffle"]),
             shuffle_buffer=_shuffle_buffer(given["shuffle_buffer"]),
             rank=rank,
             world_size=world_size,
             transform=_function("transform", "sample", given["transform"]),
             batch_transform=_function("batch_transform", "batch", given["batch_transform"]),
-            num_workers=_workers(given["num_workers"]),
+            augment=None if given["augment"] is None else flag("augment", given["augment"]),
+            num_workers=worker_count(given["num_workers"]),
             cache_size=parse_size("cache_size", given["cache_size"]),
-            on_error=one_of("on_error", given["on_error"], ("raise", "skip", "replace")),
+            on_error=error_policy(given["on_error"]),
             max_errors=_max_errors(given["max_errors"]),
             timeout=_timeout(given["timeout"]),
             seed=_seed(given["seed"], world_size),
@@ -74,7 +78,12 @@ def one_of(name: str, value: Any, choices: Sequence[str]) -> Any:
     return value
 
 
-def _flag(name: str, value: Any) -> bool:
+def error_policy(value: Any) -> OnError:
+    policy: OnError = one_of("on_error", value, ("raise", "skip", "replace"))
+    return policy
+
+
+def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ConfigError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
@@ -92,18 +101,27 @@ def _function(name: str, argument: str, value: Any) -> Transform | None:
         return None
     if not callable(value):
         raise ConfigError(f"{name} must be a function ({argument}, rng), not {value!r}.")
-    try:
-        parameters = signature(value)
-    except (TypeError, ValueError):  # Some native functions do not say.
-        return value  # type: ignore[no-any-return]
-    try:
-        parameters.bind(None, None)
-    except TypeError:
-        raise ConfigError(f"{name} must take two arguments, ({argument}, rng), but takes {parameters}.") from None
+    if not takes(value, 2):
+        raise ConfigError(f"{name} must take two arguments, ({argument}, rng), but takes {signature(value)}.")
     return value  # type: ignore[no-any-return]
 
 
-def _workers(value: Any) -> int:
+def takes(function: Any, count: int) -> bool:
+    """Whether this can be called with so many arguments."""
+    if not callable(function):
+        return False
+    try:
+        parameters = signature(function)
+    except (TypeError, ValueError):  # Some native functions do not say.
+        return True
+    try:
+        parameters.bind(*[None] * count)
+    except TypeError:
+        return False
+    return True
+
+
+def worker_count(value: Any) -> int:
     if isinstance(value, str) and value == "auto":
         return min(usable_cores(), _MOST_AUTOMATIC_WORKERS)
     return whole_number("num_workers", value, 0, "'auto' or ")

@@ -11,7 +11,8 @@ import h5py
 import numpy as np
 import psutil
 
-from tensorgen import Loader
+from tensorgen import Loader, Samples
+from tensorgen.samples.structure import keyed_leaves
 
 ROOT = Path(__file__).parent.parent
 CORPUS = ROOT.parent / "shared" / "corpus"
@@ -74,6 +75,11 @@ def epochs(paths, count=2, **arguments):
         return [as_bytes(loader) for _ in range(count)]
 
 
+def sources_of(loader):
+    """The datasets that a loader reads, as its readers see them."""
+    return [origin.source for origin in loader._runtime.plan.recipe.samples.bases[0].origins]
+
+
 def noisy(sample, rng):
     x, y = sample
     return x + rng.random() + np.random.random(), y
@@ -133,3 +139,42 @@ def run_script(folder, source, env=None):
             process.kill()
     assert process.returncode == 0, err
     return out, err
+
+
+def loader_of(source, *fields, **arguments):
+    """In this process and in order, unless told otherwise."""
+    return Loader(source, *fields, **{"num_workers": 0, "shuffle": False, "seed": 0} | arguments)
+
+
+def samples_of(*described, **arguments):
+    return Samples(*described, **{"num_workers": 0} | arguments)
+
+
+def by_id(loader):
+    """One epoch, as each id's tuple of leaves."""
+    found = {}
+    with loader:
+        for ids, batch in loader.with_ids():
+            leaves = [leaf for _, leaf in keyed_leaves(batch)]
+            assert not found.keys() & set(ids)
+            found |= {id: tuple(leaf[place] for leaf in leaves) for place, id in enumerate(ids)}
+    return found
+
+
+def assert_same(found, expected):
+    """Two structures of arrays, with equal keys, shapes and values."""
+    found, expected = dict(keyed_leaves(found)), dict(keyed_leaves(expected))
+    assert found.keys() == expected.keys()
+    for key, value in expected.items():
+        assert np.shape(found[key]) == np.shape(value), key
+        np.testing.assert_array_equal(found[key], value, err_msg=str(key))
+
+
+def write_episodes(path, lengths=(9, 4, 14), **options):
+    """Under /data, episodes whose `x` and `step` count on from one to the next."""
+    with h5py.File(path, "w") as file:
+        for number, (start, length) in enumerate(zip(np.cumsum([0, *lengths]), lengths, strict=False)):
+            group, steps = file.create_group(f"data/demo_{number}"), np.arange(start, start + length)
+            group.create_dataset("x", data=x_of(steps), maxshape=(None, 4, 6) if options else None, **options)
+            group["step"], group["success"], group.attrs["task"] = steps, number % 2, f"task {number % 2}"
+    return path

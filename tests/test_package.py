@@ -2,12 +2,14 @@
 
 import doctest
 import inspect
+import operator
 import os
 import shutil
 import subprocess
 import sys
 import zipfile
 
+import numpy as np
 import pytest
 
 import tensorgen
@@ -24,21 +26,35 @@ def public(thing):
     return {name for name in dir(thing) if not name.startswith("_")}
 
 
+CLASSES = "Loader", "TensorGenerator", "Samples", "Field", "Groups", "Windows", "Patches"
+FUNCTIONS = "predict", "mixup", "siamese_pairs"
+
+
+def bare(function):
+    return str(
+        inspect.Signature([p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()])
+    )
+
+
 def test_the_public_names_and_signatures():
     errors = {"TensorgenError", "ConfigError", "DataError", "WorkerError", "WorkerTimeout"}
-    assert public(tensorgen) == {"Loader", "TensorGenerator", "predict", *errors}
+    assert public(tensorgen) == {*CLASSES, *FUNCTIONS, *errors}
     assert all(issubclass(getattr(tensorgen, name), tensorgen.TensorgenError) for name in errors)
     assert issubclass(tensorgen.ConfigError, ValueError)
     assert issubclass(tensorgen.WorkerTimeout, TimeoutError)
-    members = "batch close load_state_dict set_epoch state_dict stats with_ids worker_pids"
+    members = "arrays batch close load_state_dict set_epoch state_dict stats train_valid_test with_ids worker_pids"
     assert public(tensorgen.Loader) == set(members.split())
     for kind in tensorgen.Loader, tensorgen.TensorGenerator:
-        bare = [p.replace(annotation=p.empty) for p in inspect.signature(kind).parameters.values()]
-        assert str(inspect.Signature(bare)) == (
+        assert bare(kind) == (
             "(paths, inputs=None, outputs=None, *, layout='auto', sample_weight=None, batch_size=32, "
             "drop_last=False, shuffle=True, seed=None, shuffle_buffer='1GiB', rank=0, world_size=1, transform=None, "
-            "batch_transform=None, num_workers='auto', cache_size=0, on_error='raise', max_errors=0.1, timeout=300)"
+            "batch_transform=None, augment=None, num_workers='auto', cache_size=0, on_error='raise', max_errors=0.1, "
+            "timeout=300)"
         )
+    assert public(tensorgen.Samples) == {"balanced", "figures", "from_table", "ids", "mix", "select", "split", "values"}
+    assert public(tensorgen.Field) == {"lengths", "mask"}
+    pinned = dict(line.partition(" ")[::2] for line in (ROOT / "tests" / "signatures.txt").read_text().splitlines())
+    assert {name: bare(operator.attrgetter(name)(tensorgen)) for name in pinned} == pinned
 
 
 def test_a_loader_imports_no_framework_and_the_generator_iterates_without_keras(shards, tmp_path):
@@ -92,14 +108,17 @@ def test_the_examples_in_docstrings(tmp_path, monkeypatch):
     keras = pytest.importorskip("keras")
     for name in "ab":
         write(tmp_path / "shards" / f"{name}.h5", x=x_of(range(3), (3,)), y=[0, 1, 0])
+    demos = {
+        f"data__demo_{n}__{k}": v for n in (1, 2, 10) for k, v in (("states", np.ones((5, 2))), ("actions", range(5)))
+    }
+    write(tmp_path / "episodes.h5", **demos)
+    write(tmp_path / "scan.h5", raw=np.ones((8, 6)))
     monkeypatch.chdir(tmp_path)
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
     model.compile("sgd", "mae")
-    for name in "Loader", "TensorGenerator", "predict":
-        result = doctest.testmod(
-            inspect.getmodule(getattr(tensorgen, name)),
-            extraglobs={"model": model, "TensorGenerator": tensorgen.TensorGenerator},
-        )
+    names = {name: getattr(tensorgen, name) for name in (*CLASSES, *FUNCTIONS)}
+    for module in set(map(inspect.getmodule, names.values())):
+        result = doctest.testmod(module, extraglobs={"model": model, **names})
         assert result.attempted > 0 == result.failed
 
 
@@ -121,8 +140,6 @@ def test_the_benchmark_runs():
 
 
 def test_the_benchmark_refuses_an_epoch_that_is_not_whole(monkeypatch):
-    import numpy as np
-
     monkeypatch.syspath_prepend(ROOT / "scripts")
     from bench.timing import timed_epoch
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tensorgen.batches.plan import Plan
+from tensorgen.batches.plan import PartPlan, Plan
 from tensorgen.errors import ConfigError
+from tensorgen.hdf5.index import Integers, starts_of
 from tensorgen.order.order import Position
 from tensorgen.samples.paths import common_folder, relative_paths
+from tensorgen.samples.runs import Runs
 
 VERSION = 1
 
@@ -22,6 +25,8 @@ _LABELS = {
     "fields": "the fields",
     "shards": "the digest of the files' names, order and lengths",
     "blocks": "the digest of the files' chunking",
+    "selection": "the digest of which samples are selected",
+    "sources": "the digest of the mix's sources and weights",
 }
 
 
@@ -36,22 +41,48 @@ class State:
 
 def describe(plan: Plan) -> dict[str, Any]:
     """The part of a state that is the same at every step."""
-    samples, settings, blocks = plan.recipe.samples, plan.recipe.settings, plan.order.blocks
-    # Below the folder of the files in use, so that one that was left out has no say.
-    names = relative_paths(samples.index.paths, common_folder(samples.index.paths))
-    shards = "\0".join(names).encode(errors="surrogateescape") + samples.starts.astype("<i8").tobytes()
+    samples, settings = plan.recipe.samples, plan.recipe.settings
+    parts = list(map(_describe_part, plan.parts))
+    data = parts[0]
+    if samples.counts is not None:
+        sources = _digest(json.dumps([parts, samples.counts]).encode())
+        data = {"layout": "mix", "samples": len(samples), "fields": parts[0]["fields"], "sources": sources}
+    chosen = {} if settings.augment is None else {"augment": settings.augment}
     return {
-        "settings": {name: getattr(settings, name) for name in _SETTINGS},
-        "data": {
-            "layout": samples.layout,
-            "samples": len(samples),
-            "files": len(samples.index),
-            "fields": "; ".join(samples.fields),
-            "shards": _digest(shards),
-            "blocks": None if blocks is None else _digest(blocks.astype("<i8").tobytes()),
-        },
+        "settings": {name: getattr(settings, name) for name in _SETTINGS} | chosen,
+        "data": data,
         "left_out": sorted(samples.left_out),
     }
+
+
+def _describe_part(part: PartPlan) -> dict[str, Any]:
+    selection, order = part.selection, part.order
+    frame, used = selection.base.frame, selection.shards
+    paths = [frame.shards.paths[shard] for shard in used.tolist()]
+    # Below the folder of the files in use, so that one that was left out has no say.
+    names = relative_paths(paths, common_folder(paths))
+    groups = [frame.shards.groups[shard] for shard in used.tolist()]
+    names = [f"{name}:{group}" if group else name for name, group in zip(names, groups, strict=True)]
+    starts = starts_of(frame.numbering.counts[used])
+    tensors = dict.fromkeys(f"{tensor.name} {tensor.form}" for tensor in selection.base.tensors)
+    data = {
+        "layout": str(frame.numbering.layout),
+        "samples": len(selection),
+        "files": len(set(paths)),
+        "fields": "; ".join(tensors),
+        "shards": _digest("\0".join(names).encode(errors="surrogateescape") + _bytes(starts)),
+        "blocks": None if order.blocks is None else _digest(_bytes(order.blocks)),
+    }
+    if len(selection) < starts[-1] or order.arrangement is not None:
+        whole = frame.samples_of(used)
+        runs = Runs.between(whole.rank(selection.runs.firsts), whole.rank(selection.runs.ends))
+        arrangement = b"" if order.arrangement is None else _bytes(order.arrangement)
+        data["selection"] = _digest(_bytes(runs.firsts) + _bytes(runs.before) + arrangement)
+    return data
+
+
+def _bytes(numbers: Integers) -> bytes:
+    return numbers.astype("<i8").tobytes()
 
 
 def _digest(content: bytes) -> str:
@@ -89,10 +120,10 @@ def parse(state: object) -> State:
 
 def require_fit(state: State, plan: Plan, description: Mapping[str, Any]) -> None:
     differences = [
-        f"{_LABELS.get(key, key)}: {saved.get(key)!r} in the state, {value!r} here"
+        f"{_LABELS.get(key, key)}: {saved.get(key)!r} in the state, {present.get(key)!r} here"
         for saved, present in ((state.settings, description["settings"]), (state.data, description["data"]))
-        for key, value in present.items()
-        if saved.get(key) != value
+        for key in {**present, **saved}
+        if saved.get(key) != present.get(key)
     ]
     if differences:
         lost = [fault for name, fault in plan.recipe.samples.left_out.items() if name not in state.left_out]

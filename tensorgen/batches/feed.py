@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorgen.batches.job import BatchJob
-from tensorgen.batches.messages import Made, MakeBatch
+from tensorgen.batches.messages import Made, MakeBatch, Mode, Piece
+from tensorgen.batches.packing import Array
 from tensorgen.batches.plan import Plan
 from tensorgen.batches.recipe import Recipe
 from tensorgen.batches.row_cache import RowCache
@@ -27,9 +29,10 @@ from tensorgen_workers.machine import usable_memory
 _BATCHES_A_WORKER = 16
 # Reading ahead stops at the first size, unless that would leave a worker without two batches.
 _USUAL_BYTES, _MOST_BYTES = 256 * MiB, 1 * GiB
-# Handling a task costs as much as copying a megabyte, so batches that are just their rows go several to a task.
+# Handling a task costs as much as copying a megabyte, so batches of a fixed form go several to a task.
 _BUNDLE_BATCHES, _BUNDLE_BYTES = 8, 16 * MiB
 _NO_WORK = Made(0, 0)
+_NOTHING_SEEN = np.empty((0, 0))
 
 
 class Delivery(NamedTuple):
@@ -40,6 +43,8 @@ class Delivery(NamedTuple):
     repeated: int
     #: The work done for the stores that it drew on.
     tallies: Sequence[Tally] = ()
+    #: A row for each sample, for the statistics.
+    seen: Array = _NOTHING_SEEN
 
 
 class _Pending(NamedTuple):
@@ -57,27 +62,30 @@ class Feed:
     def __init__(self, engine: Engine, plan: Plan, check: Callable[[], None]) -> None:
         recipe = plan.recipe
         engine.load(BatchJob(Recipe(recipe.samples.for_workers(), recipe.settings)))
-        self.stage = Stage(engine, recipe, plan.staging, plan.cached)
+        self._stages = [Stage(engine, recipe, n, part.staging, part.cached) for n, part in enumerate(plan.parts)]
         self._engine = engine
         self._plan = plan
         self._check = check
-        self._cache: RowCache | None = None
-        if plan.cached and plan.cached_sources:
-            self._cache = RowCache(engine.arena, recipe, plan.cached_sources, plan.cached)
+        self._caches = {
+            number: RowCache(engine.arena, recipe, number, part.cached_origins, part.cached)
+            for number, part in enumerate(plan.parts)
+            if part.cached and part.cached_origins
+        }
         self._queue: deque[_Pending] = deque()
         #: The rest of a bundle whose first batch has been taken.
         self._unbundled: deque[tuple[Position, Delivery]] = deque()
         self._order = plan.order
         #: The next batch to ask the workers for, and the last one that was.
         self._cursor = Position(0, 0)
-        self._newest: tuple[int, Planned] | None = None
+        self._newest: Planned | None = None
         self._most_bytes = min(_MOST_BYTES, usable_memory() // 8)
         self._slot_bytes = recipe.packing(min(recipe.settings.batch_size, len(recipe.samples))).size
-        fit = _BUNDLE_BYTES // max(self._slot_bytes, 1) if recipe.as_stored else 1
+        fit = _BUNDLE_BYTES // max(self._slot_bytes, 1) if recipe.fixed else 1
+        fit = 1 if any(base.calls_functions for base in recipe.samples.bases) else fit  # Those take any time.
         if plan.order.blocks is not None:  # A bundle must not hold more windows open than its batches would.
             fit = min(fit, plan.order.window // (4 * plan.order.batch_size))
         self._bundle = max(min(fit, _BUNDLE_BATCHES, plan.order.full_batches), 1)
-        self._set_depth(known=recipe.as_stored)
+        self._set_depth(known=recipe.fixed)
 
     def take(self, order: Order, position: Position) -> Delivery:
         """That batch, with those after it made ahead."""
@@ -103,7 +111,7 @@ class Feed:
             self._bundle = 1
             self._set_depth(known=True)
         else:
-            unbundled += _unbundle(pending, delivery, self._plan.recipe.samples.request.template)
+            unbundled += _unbundle(pending, delivery, self._plan.recipe.samples.template)
         return self.take(order, position)
 
     def peek(self, order: Order, position: Position) -> Delivery:
@@ -111,8 +119,8 @@ class Feed:
         planned = order.batch(*position)
         idle = not self._queue and not self._cursor.batch  # Otherwise the windows belong to an epoch under way.
         if idle:
-            self.stage.make_room(order, position.epoch, planned, idle=True)
-        windows = idle or self.stage.holds(order, position.epoch, planned)
+            self._make_room(order, planned, idle=True)
+        windows = idle or all(self._stages[p.part].holds(p.order, p.planned) for p in order.portions(planned))
         pending = self._submit(order, position, 1, planned, windows=windows)
         try:
             self._wait(pending.task)
@@ -127,6 +135,12 @@ class Feed:
         self._engine.cancel([self._queue.popleft().task for _ in range(count or len(self._queue))])
         self._newest = None
 
+    def abandon(self) -> None:
+        """Drop all work, so that the engine can take another job."""
+        self.cancel()
+        for stage in self._stages:
+            stage.abandon()
+
     def _seek(self, order: Order, position: Position) -> None:
         positions = [pending.position for pending in self._queue] if order is self._order else []
         if position in positions:
@@ -137,9 +151,7 @@ class Feed:
 
     def _is_stale(self) -> bool:
         """Whether a file has changed since the start of this epoch was read from it, in the last one."""
-        samples = self._plan.recipe.samples
-        shards = samples.locate(np.concatenate([pending.planned.samples for pending in self._queue]))[0]
-        return any(map(samples.index.changed, np.unique(shards).tolist()))
+        return self._plan.recipe.samples.has_changed(np.concatenate([each.planned.samples for each in self._queue]))
 
     def _set_depth(self, *, known: bool) -> None:
         workers, size = self._engine.size, max(self._slot_bytes, 1) * self._bundle
@@ -152,40 +164,60 @@ class Feed:
 
     def _top_up(self) -> None:
         order, queue = self._order, self._queue
-        predicting = order is self._plan.prediction_order
+        once = order is not self._plan.order
         if len(queue) <= self._low_water:
             batches, full = len(order), order.full_batches
-            while len(queue) < self._depth and self._may_go_on(predicting):
+            while len(queue) < self._depth and self._may_go_on(once):
                 position = self._cursor
                 count = max(min(self._bundle, full - position.batch), 1)
                 planned = order.batch(*position, count)
-                if not self.stage.make_room(order, position.epoch, planned, idle=not queue) and queue:
+                if not self._make_room(order, planned, idle=not queue) and queue:
                     break
                 queue.append(self._submit(order, position, count, planned, windows=True))
-                self._cursor, self._newest = position.plus(count, batches), (position.epoch, planned)
-                self.stage.fill_next(order, *self._newest, last_epoch=predicting or not self._engine.size)
-        if self._newest is not None:
-            self.stage.fill_next(order, *self._newest, last_epoch=predicting or not self._engine.size)
+                self._cursor, self._newest = position.plus(count, batches), planned
+                self._fill_next(once)
+        self._fill_next(once)
 
-    def _may_go_on(self, predicting: bool) -> bool:
+    def _make_room(self, order: Order, planned: Planned, *, idle: bool) -> bool:
+        room = [self._stages[p.part].make_room(p.order, p.planned, idle=idle) for p in order.portions(planned)]
+        return all(room)
+
+    def _fill_next(self, once: bool) -> None:
+        for portion in self._order.portions(self._newest) if self._newest is not None else ():
+            self._stages[portion.part].fill_next(
+                portion.order, portion.planned, last_epoch=once or not self._engine.size
+            )
+
+    def _may_go_on(self, once: bool) -> bool:
         if self._cursor.batch or not self._queue:
             return True
         # The next epoch waits for rows that are on their way into the cache, so as not to read them again.
-        return not predicting and not (self._cache and self._cache.writers)
+        return not once and not any(cache.writers for cache in self._caches.values())
 
     def _submit(self, order: Order, position: Position, count: int, planned: Planned, *, windows: bool) -> _Pending:
-        needs = self.stage.needs(order, position.epoch, planned, windows=windows)
-        buffer = self._engine.arena.allocate(self._slot_bytes * count)
-        cache, on_done = self._cache.use(planned.samples) if self._cache else (None, None)
-        predicting = order is self._plan.prediction_order
-        payload = MakeBatch(
-            *position, planned.samples.tobytes(), buffer.slot, needs.draws, cache, predicting, count > 1
-        )
-        task = self._engine.submit(payload, [buffer, *needs.buffers], needs.tasks, on_done)
-        return _Pending(position, count, planned, task, buffer, needs.tallies)
+        mode, buffer = self._plan.mode_of(order), self._engine.arena.allocate(self._slot_bytes * count)
+        pieces, buffers, after, tallies, endings = [], [buffer], [], [], []
+        for part, places, source, drawn in order.portions(planned):
+            needs = self._stages[part].needs(source, drawn, windows=windows)
+            cache, ending = None, None
+            if part in self._caches and mode != Mode.PREDICT:  # There, a sample is delivered without all its fields.
+                cache, ending = self._caches[part].use(drawn.samples)
+            pieces.append(Piece(part, None if places is None else places.tobytes(), needs.draws, cache))
+            buffers += needs.buffers
+            after += needs.tasks
+            tallies += needs.tallies
+            endings += [ending] if ending else []
+        turns = None if planned.turns is None else planned.turns.tobytes()
+        payload = MakeBatch(*position, planned.samples.tobytes(), turns, buffer.slot, pieces, mode, count > 1)
+        task = self._engine.submit(payload, buffers, after, partial(_call_each, endings) if endings else None)
+        return _Pending(position, count, planned, task, buffer, tallies)
+
+    def _progress(self) -> tuple[int, int]:
+        done, totals = zip(*(stage.progress() for stage in self._stages), strict=True)
+        return sum(done), sum(totals)
 
     def _wait(self, task: Task) -> None:
-        with ProgressBar("Filling the shuffle buffer", self.stage.progress) as bar:
+        with ProgressBar("Filling the shuffle buffer", self._progress) as bar:
             while not task.done:
                 self._check()
                 if task.blockers:
@@ -201,10 +233,7 @@ class Feed:
         if made.refused:
             return Delivery(None, samples, made, 0)
         if contents is None:
-            template, packing = (
-                self._plan.recipe.samples.request.template,
-                self._plan.recipe.packing(len(samples)),
-            )
+            template, packing = self._plan.recipe.samples.template, self._plan.recipe.packing(len(samples))
         else:
             template, packing = contents.template, contents.packing
             samples, repeated = np.frombuffer(contents.samples, np.int64), max(repeated, contents.repeated)
@@ -214,7 +243,13 @@ class Feed:
         memory: Any = contents.overflow if contents else None
         if memory is None:
             memory = self._engine.arena.lend(pending.buffer, packing.size)
-        return Delivery(build(template, packing.arrays(memory)), samples, made, repeated, pending.tallies)
+        seen = np.frombuffer(made.seen).reshape(len(samples), -1) if made.seen else _NOTHING_SEEN
+        return Delivery(build(template, packing.arrays(memory)), samples, made, repeated, pending.tallies, seen)
+
+
+def _call_each(functions: list[Callable[[Task], None]], task: Task) -> None:
+    for function in functions:
+        function(task)
 
 
 def _unbundle(pending: _Pending, whole: Delivery, template: Template) -> Iterator[tuple[Position, Delivery]]:
@@ -224,4 +259,7 @@ def _unbundle(pending: _Pending, whole: Delivery, template: Template) -> Iterato
         rows = slice(number * size, (number + 1) * size)
         batch = build(template, [leaf[rows] for leaf in leaves])
         made = _NO_WORK if number else whole.made
-        yield Position(epoch, first + number), Delivery(batch, whole.samples[rows], made, 0, whole.tallies)
+        yield (
+            Position(epoch, first + number),
+            Delivery(batch, whole.samples[rows], made, 0, whole.tallies, whole.seen[rows]),
+        )

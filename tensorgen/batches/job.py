@@ -8,12 +8,11 @@ import time
 import numpy as np
 
 from tensorgen.batches.assembly import Assembly, Refused
-from tensorgen.batches.gather import Gatherer
-from tensorgen.batches.messages import Contents, Decode, Failure, Made, MakeBatch
+from tensorgen.batches.calling import Keys, global_generators_restored
+from tensorgen.batches.maker import Maker, Tensors
+from tensorgen.batches.messages import Contents, Decode, Made, MakeBatch
 from tensorgen.batches.packing import Array, pack
 from tensorgen.batches.recipe import Recipe
-from tensorgen.batches.transforms import global_generators_restored
-from tensorgen.hdf5.index import Integers
 from tensorgen.samples.structure import flatten
 from tensorgen_workers.job import Context
 
@@ -21,60 +20,52 @@ from tensorgen_workers.job import Context
 class BatchJob:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._gatherer: Gatherer | None = None
-        leaves = recipe.samples.request.leaves
-        self._first_leaves = [leaves.index(source) for source in range(len(recipe.samples.sources))]
-        self._copies = [(leaf, leaves.index(s)) for leaf, s in enumerate(leaves) if leaves.index(s) != leaf]
+        self._maker: Maker | None = None
+        self._calls_functions = not recipe.fixed or any(base.calls_functions for base in recipe.samples.bases)
 
     def run(self, task: Decode | MakeBatch, context: Context) -> Made | tuple[int, int]:
-        gatherer = self._gatherer = self._gatherer or Gatherer(self._recipe, context)
-        began = time.perf_counter()
+        maker = self._maker = self._maker or Maker(self._recipe, context)
         if isinstance(task, Decode):
-            gatherer.decode(task)
+            began = time.perf_counter()
+            maker.gatherer(task.shelf.part).decode(task)
             context.report("read", time.perf_counter() - began)
-            return gatherer.reader.tally.take()
+            return maker.tally.take()
+        with (
+            global_generators_restored() if self._calls_functions and not context.isolated else contextlib.nullcontext()
+        ):
+            return self._make(task, maker, context)
+
+    def confirm(self) -> bool:
+        verdicts = [reader.confirm() for reader in self._maker.readers] if self._maker is not None else []
+        return all(verdicts)
+
+    def close(self) -> None:
+        maker, self._maker = self._maker, None
+        for reader in maker.readers if maker is not None else ():
+            reader.close()
+
+    def _make(self, task: MakeBatch, maker: Maker, context: Context) -> Made:
+        began, recipe = time.perf_counter(), self._recipe
         samples = np.frombuffer(task.samples, np.int64)
-        if self._recipe.as_stored:
-            leaves = self._recipe.packing(len(samples)).arrays(context.output(task.slot))
-            stored = [leaves[leaf] for leaf in self._first_leaves]
-        else:
-            stored = gatherer.private_arrays(len(samples))
-        failures = gatherer.gather(samples, stored, task.draws, task.cache)
+        keys = Keys(recipe.settings.seed, task.epoch, samples, task.turns and np.frombuffer(task.turns, np.int64))  # type: ignore[arg-type]
+        outs = recipe.packing(len(samples)).arrays(context.output(task.slot)) if recipe.fixed else None
+        tensors = maker.make(keys, task.pieces, task.mode, outs)
         read = time.perf_counter()
         context.report("read", read - began)
-        if self._recipe.as_stored and not failures:
-            for leaf, original in self._copies:
-                leaves[leaf][...] = leaves[original]
-            return Made(*gatherer.reader.tally.take())
+        if recipe.fixed and not tensors.failures and not tensors.unlabelled:
+            return Made(*maker.tally.take(), tensors.seen.tobytes())
         if task.bundle:
-            return Made(*gatherer.reader.tally.take(), refused=True)
-        made = self._assemble(task, samples, stored, failures, gatherer, context)
+            return Made(*maker.tally.take(), refused=True)
+        made = self._assemble(task, keys, tensors, maker, context)
         context.report("transform", time.perf_counter() - read)
         return made
 
-    def confirm(self) -> bool:
-        return self._gatherer is None or self._gatherer.reader.confirm()
-
-    def close(self) -> None:
-        gatherer, self._gatherer = self._gatherer, None
-        if gatherer is not None:
-            gatherer.reader.close()
-
-    def _assemble(
-        self,
-        task: MakeBatch,
-        samples: Integers,
-        stored: list[Array],
-        failures: dict[int, Failure],
-        gatherer: Gatherer,
-        context: Context,
-    ) -> Made:
-        assembly = Assembly(self._recipe, gatherer, context, task)
+    def _assemble(self, task: MakeBatch, keys: Keys, tensors: Tensors, maker: Maker, context: Context) -> Made:
+        assembly = Assembly(self._recipe, maker, context, task)
         try:
-            with contextlib.nullcontext() if context.isolated else global_generators_restored():
-                batch = assembly.run(samples, stored, failures)
+            batch = assembly.run(keys, tensors)
         except Refused as refusal:
-            return Made(*gatherer.reader.tally.take(), failures=(refusal.failure,), refused=True)
+            return Made(*maker.tally.take(), failures=(refusal.failure,), refused=True)
         leaves: list[Array] = []
         template = flatten(batch, leaves)
         packing = pack((leaf.shape, leaf.dtype) for leaf in leaves)
@@ -82,5 +73,8 @@ class BatchJob:
         for out, leaf in zip(packing.arrays(overflow or context.view(task.slot)), leaves, strict=True):
             out[...] = leaf
         delivered = np.array(assembly.samples, np.int64).tobytes()
-        contents = Contents(template, packing, delivered, overflow, assembly.repeated, assembly.caller.drew)
-        return Made(*gatherer.reader.tally.take(), contents, tuple(assembly.failures))
+        unlabelled = tuple((leaf, failure) for (_, leaf), failure in tensors.unlabelled.items())
+        contents = Contents(
+            template, packing, delivered, overflow, assembly.repeated, assembly.transformer.drew, unlabelled
+        )
+        return Made(*maker.tally.take(), assembly.seen.tobytes(), contents, tuple(assembly.failures))

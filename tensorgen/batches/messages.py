@@ -6,16 +6,29 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from tensorgen.batches.packing import Packing
+from tensorgen.errors import Fault
+from tensorgen.samples.blend import Blend
 from tensorgen.samples.structure import Template
 from tensorgen_workers.job import Death, Slot
 
 
 class Shelf(NamedTuple):
-    """A buffer of decoded samples: `capacity` rows of each of some sources, and a `Mark` for each row."""
+    """A buffer of `capacity` decoded rows, or samples, of each of some origins, and a `Mark` for each."""
 
     slot: Slot
-    sources: tuple[int, ...]
+    #: The number of the selection that they belong to.
+    part: int
+    origins: tuple[int, ...]
     capacity: int
+    by_row: bool
+
+
+class Mode(IntEnum):
+    TRAIN = 0
+    #: With no augmentation, and no sample standing in for another.
+    WHOLE = 1
+    #: The same, and a sample whose outputs fail is still delivered.
+    PREDICT = 2
 
 
 class Mark(IntEnum):
@@ -35,7 +48,7 @@ class Decode(NamedTuple):
     """Fill one part of some rows of a shelf. The result is the bytes read and the chunks decoded."""
 
     shelf: Shelf
-    #: Each is a first sample, a number of samples, and a first row of the shelf.
+    #: Each is a first member, a number of members, and a first row of the shelf.
     runs: list[tuple[int, int, int]]
     part: int
     parts: int
@@ -45,25 +58,40 @@ class Decode(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """Rows of a shelf, for some places in a batch. With no places, for all of them."""
+    """Rows of a shelf, or the rows at which windows start, for some places of a piece. With no places, for all."""
 
     shelf: Shelf
     rows: bytes
     places: bytes | None
 
 
+class Cache(NamedTuple):
+    shelf: Shelf
+    #: The member in the shelf's first row, and a `CacheUse` for each place of a piece.
+    first: int
+    uses: bytes
+
+
+class Piece(NamedTuple):
+    """What one selection gives to a batch. Origins that no draw covers are read from the files, or the cache."""
+
+    part: int
+    #: Its places in the batch, unless it has them all.
+    places: bytes | None
+    draws: list[Draw]
+    cache: Cache | None
+
+
 class MakeBatch(NamedTuple):
-    """The result is `Made`. Sources that no draw covers are read from the files, or from the cache."""
+    """The result is `Made`."""
 
     epoch: int
     batch: int
     samples: bytes
+    turns: bytes | None
     slot: Slot
-    draws: list[Draw]
-    #: The cache's shelf, its first sample, and a `CacheUse` for each place.
-    cache: tuple[Shelf, int, bytes] | None
-    #: Whether this is for predictions, where no sample may stand in for another.
-    predicting: bool
+    pieces: list[Piece]
+    mode: Mode
     #: Whether it is several batches as one. If any sample fails, that is refused whatever `on_error` says.
     bundle: bool
 
@@ -73,9 +101,14 @@ class MakeBatch(NamedTuple):
 
 class Failure(NamedTuple):
     sample: int
+    #: None for the sample's own.
+    file: str | None
     dataset: str | None
     cause: str
     death: Death | None = None
+
+    def fault(self, samples: Blend) -> Fault:
+        return samples.fault(self.sample, self.dataset, self.cause, self.file)
 
 
 class Contents(NamedTuple):
@@ -87,13 +120,17 @@ class Contents(NamedTuple):
     #: The packed arrays, if they did not fit their slot.
     overflow: bytearray | None
     repeated: int
-    #: Whether a user's function drew from its generator. It is looked at only when predicting.
+    #: Whether a user's function drew from its generator. It is not looked at in training.
     random: bool
+    #: When predicting: the outputs that could not be made, by their leaves before any transform.
+    unlabelled: tuple[tuple[int, Failure], ...]
 
 
 class Made(NamedTuple):
     bytes_read: int
     chunks_decoded: int
+    #: The samples' rows for the statistics.
+    seen: bytes = b""
     contents: Contents | None = None
     failures: tuple[Failure, ...] = ()
     #: Whether there is no batch, because of the first failure.

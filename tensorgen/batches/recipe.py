@@ -2,39 +2,57 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from tensorgen.batches.packing import Packing, pack
-from tensorgen.samples.sample_set import SampleSet
+from tensorgen.samples.blend import Blend
+from tensorgen.samples.origins import Dataset
 from tensorgen.settings import Settings
+
+_BYTE = np.dtype("u1")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    samples: SampleSet
+    samples: Blend
     settings: Settings
     _packings: dict[int, Packing] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @cached_property
-    def as_stored(self) -> bool:
-        """Whether a batch is just its rows, so that its shapes are known beforehand."""
+    def fixed(self) -> bool:
+        """Whether a batch's shapes and types are known beforehand, so that it is made in its slot."""
         settings = self.settings
-        return settings.transform is None and settings.batch_transform is None and not self.samples.ragged
+        untransformed = settings.transform is None and settings.batch_transform is None
+        return untransformed and all(form.fixed for form in self.samples.forms)
 
     def packing(self, count: int) -> Packing:
-        """The arrays of a batch of so many stored rows. Where shapes differ, there is room for the largest."""
+        """The arrays of a batch of so many samples, before any transform. Where shapes differ, room for the largest."""
         if count not in self._packings:
-            sources = [self.samples.sources[number] for number in self.samples.request.leaves]
             self._packings[count] = pack(
-                ((count, *s.shape), s.dtype) if s.shape is not None else ((count, s.row_bytes), np.dtype("u1"))
-                for s in sources
+                ((count, *(form.whole_shape or ())), form.dtype)
+                if form.fixed and form.dtype is not None
+                else ((count, self._room(leaf)), _BYTE)
+                for leaf, form in enumerate(self.samples.forms)
             )
         return self._packings[count]
 
-    def shelving(self, sources: tuple[int, ...], capacity: int) -> Packing:
-        """The arrays of a shelf: one for each source, and then the marks."""
-        chosen = [self.samples.sources[number] for number in sources]
-        return pack([*(((capacity, *(s.shape or ())), s.dtype) for s in chosen), ((capacity,), np.dtype("u1"))])
+    def shelving(self, part: int, origins: tuple[int, ...], capacity: int, *, by_row: bool) -> Packing:
+        """The arrays of a shelf of rows or of samples: one for each origin, and then the marks."""
+        arrays = []
+        for origin in (self.samples.parts[part].base.origins[number] for number in origins):
+            shape = origin.source.shape if by_row and isinstance(origin, Dataset) else origin.form.whole_shape
+            arrays.append(((capacity, *(shape or ())), np.dtype(origin.form.dtype)))
+        return pack([*arrays, ((capacity,), _BYTE)])
+
+    def _room(self, leaf: int) -> int:
+        sizes = []
+        for base in self.samples.bases:
+            tensor = base.tensors[leaf]
+            stored = sum(base.origins[number].sample_bytes for number, _ in tensor.pieces)
+            whole = tensor.form.whole_shape
+            sizes.append(stored if whole is None else math.prod(whole) * 4)
+        return max(sizes)

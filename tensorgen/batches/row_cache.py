@@ -1,4 +1,4 @@
-"""The shared cache of fields that are read a row at a time.
+"""The shared cache of fields that are read a sample at a time.
 
 Every sample is used once an epoch, so no choice of samples to keep is better than another, and evicting could
 only lose hits. The cache therefore holds a fixed range of samples. The parent alone knows which rows are
@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from tensorgen.batches.messages import CacheUse, Made, Shelf
+from tensorgen.batches.messages import Cache, CacheUse, Made, Shelf
 from tensorgen.batches.recipe import Recipe
 from tensorgen.hdf5.index import Integers
 from tensorgen_workers.arena import Arena
@@ -20,17 +20,20 @@ from tensorgen_workers.engine import Task
 
 
 class RowCache:
-    def __init__(self, arena: Arena, recipe: Recipe, sources: tuple[int, ...], samples: range) -> None:
-        self.buffer = arena.allocate(recipe.shelving(sources, len(samples)).size)
+    """It holds a range of one selection's members."""
+
+    def __init__(self, arena: Arena, recipe: Recipe, part: int, origins: tuple[int, ...], samples: range) -> None:
+        self.buffer = arena.allocate(recipe.shelving(part, origins, len(samples), by_row=False).size)
         #: How many tasks are writing to it.
         self.writers = 0
-        self._shelf = Shelf(self.buffer.slot, sources, len(samples))
+        self._shelf = Shelf(self.buffer.slot, part, origins, len(samples), by_row=False)
+        self._offset = recipe.samples.starts.item(part)
         self._first = samples.start
         # What the next batch with that sample does. The last entry stands for all samples outside the range.
         self._uses = np.full(len(samples) + 1, CacheUse.WRITE, np.uint8)
         self._uses[-1] = CacheUse.NONE
 
-    def use(self, samples: Integers) -> tuple[tuple[Shelf, int, bytes], Callable[[Task], None] | None]:
+    def use(self, samples: Integers) -> tuple[Cache, Callable[[Task], None] | None]:
         """What a batch's task is told of the cache, and what must be called when that task ends."""
         rows = samples - self._first
         rows[(rows < 0) | (rows > self._shelf.capacity)] = self._shelf.capacity
@@ -38,12 +41,12 @@ class RowCache:
         claimed = rows[uses == CacheUse.WRITE]
         self._uses[claimed] = CacheUse.NONE
         self.writers += bool(len(claimed))
-        return (self._shelf, self._first, uses.tobytes()), partial(self._settle, claimed) if len(claimed) else None
+        return Cache(self._shelf, self._first, uses.tobytes()), partial(self._settle, claimed) if len(claimed) else None
 
     def _settle(self, claimed: Integers, task: Task) -> None:
         made: Made | None = task.result
         self.writers -= 1
         self._uses[claimed] = CacheUse.WRITE
         if made is not None and not made.refused:
-            failed = [failure.sample - self._first for failure in made.failures]
+            failed = [failure.sample - self._offset - self._first for failure in made.failures]
             self._uses[np.setdiff1d(claimed, failed) if failed else claimed] = CacheUse.READ

@@ -45,16 +45,20 @@ class Runtime:
         return engine.pids if engine is not None and os.getpid() == self._owner else []
 
     def with_engine(self, work: Callable[[Engine], T]) -> T:
-        return self._guarded(lambda: work(self._started()))
+        """Lend the engine for another job."""
+
+        def lend() -> T:
+            self._drop_feed()
+            return work(self._started())
+
+        return self._guarded(lend)
 
     def follow(self, plan: Plan) -> None:
         """Make `plan` the one that batches come from."""
 
         def switch() -> None:
-            if self._feed is not None:
-                self._feed.cancel()
-                self._feed.stage.abandon()
-            self.plan, self._feed = plan, None
+            self._drop_feed()
+            self.plan = plan
             self._fed()
 
         self._guarded(switch)
@@ -130,8 +134,8 @@ class Runtime:
                     raise (WorkerTimeout if error.stalled else WorkerError)(str(error)) from None
                 if isinstance(error, UnpicklableJob):
                     raise ConfigError(
-                        f"transform or batch_transform cannot be sent to the workers ({error}). Have it open "
-                        "files and make locks itself instead of capturing them, or pass num_workers=0."
+                        f"A transform, or a function of a field, cannot be sent to the workers ({error}). Have it "
+                        "open files and make locks itself instead of capturing them, or pass num_workers=0."
                     ) from None
                 raise
             finally:
@@ -151,6 +155,11 @@ class Runtime:
         if self._feed is None:
             self._feed = Feed(self._started(), self.plan, self.require_open)
         return self._feed
+
+    def _drop_feed(self) -> None:
+        feed, self._feed = self._feed, None
+        if feed is not None:
+            feed.abandon()
 
     def _drain(self) -> None:
         assert self._engine is not None

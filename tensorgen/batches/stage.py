@@ -35,12 +35,13 @@ class Needs:
 
 
 class Stage:
-    def __init__(self, engine: Engine, recipe: Recipe, staging: Staging, cached: range) -> None:
-        """`cached` is the samples whose windowed fields may be kept between epochs."""
+    def __init__(self, engine: Engine, recipe: Recipe, part: int, staging: Staging, cached: range) -> None:
+        """It serves one selection. `cached` is the members whose windowed fields may be kept between epochs."""
         self._engine = engine
         self._recipe = recipe
+        self._part = part
         self._blocks = staging.windowed
-        everything = range(len(recipe.samples))
+        everything = range(len(recipe.samples.parts[part]))
         self._resident = [self._store_of(blocks, everything) for blocks in staging.resident]
         self._cached = range(0)
         self._cache: Store | None = None
@@ -52,14 +53,14 @@ class Stage:
         # A window's memory is free only once the last task that uses it has finished.
         self._occupied: weakref.WeakSet[Buffer] = weakref.WeakSet()
 
-    def make_room(self, order: Order, epoch: int, planned: Planned, *, idle: bool) -> bool:
+    def make_room(self, order: Order, planned: Planned, *, idle: bool) -> bool:
         """Let go of the windows before this batch, and say whether there is room for those that it needs.
 
         `idle` says that no batch is waiting for any window, so that their decoding can be stopped.
         """
         if not planned.spans:
             return True
-        needed = [(order, epoch, window) for window, _ in planned.spans]
+        needed = [(order, epoch, window) for epoch, window, _ in planned.spans]
         for key in self._windows.keys() - {*needed, _following(needed[-1])}:
             store = self._windows.pop(key)
             if store is not None and idle:
@@ -68,10 +69,10 @@ class Stage:
         missing = sum(key not in self._windows for key in needed)
         return not missing or len(self._occupied) + missing <= _WINDOWS
 
-    def holds(self, order: Order, epoch: int, planned: Planned) -> bool:
-        return all((order, epoch, window) in self._windows for window, _ in planned.spans)
+    def holds(self, order: Order, planned: Planned) -> bool:
+        return all((order, epoch, window) in self._windows for epoch, window, _ in planned.spans)
 
-    def needs(self, order: Order, epoch: int, planned: Planned, *, windows: bool) -> Needs:
+    def needs(self, order: Order, planned: Planned, *, windows: bool) -> Needs:
         """Have this batch's blocks decoded. Without `windows`, it is left to read those fields itself."""
         needs = Needs()
         if not self._resident and self._blocks is None:
@@ -92,15 +93,16 @@ class Stage:
         if windows and planned.spans:
             outside = (samples < self._cached.start) | (samples >= self._cached.stop)
             draw(self._cache, np.flatnonzero(~outside))
-            for window, span in planned.spans:
+            for epoch, window, span in planned.spans:
                 draw(self._window((order, epoch, window)), span.start + np.flatnonzero(outside[span]))
         return needs
 
-    def fill_next(self, order: Order, epoch: int, planned: Planned, *, last_epoch: bool) -> None:
+    def fill_next(self, order: Order, planned: Planned, *, last_epoch: bool) -> None:
         """Decode the next window in step with the drawing of this one, so that neither waits for the other."""
         if not planned.spans:
             return
-        key = _following((order, epoch, planned.spans[-1][0]))
+        epoch, window, _ = planned.spans[-1]
+        key = _following((order, epoch, window))
         if (key in self._windows or len(self._occupied) < _WINDOWS) and not (last_epoch and key[1] > epoch):
             store = self._window(key)
             if store is not None:
@@ -119,7 +121,7 @@ class Stage:
 
     def _store_of(self, blocks: Blocks, samples: range) -> Store:
         edges = np.unique(np.clip(blocks.starts, samples.start, samples.stop))
-        return Store(self._engine, self._recipe, blocks, edges[:-1], np.diff(edges))
+        return Store(self._engine, self._recipe, self._part, blocks, edges[:-1], np.diff(edges))
 
     def _window(self, key: _Window) -> Store | None:
         """A window's store, or None if all its blocks are in the cache."""
@@ -130,7 +132,7 @@ class Stage:
             outside = (starts < self._cached.start) | (starts + sizes > self._cached.stop)
             self._windows[key] = None
             if outside.any():
-                store = Store(self._engine, self._recipe, self._blocks, starts[outside], sizes[outside])
+                store = Store(self._engine, self._recipe, self._part, self._blocks, starts[outside], sizes[outside])
                 self._windows[key] = store
                 self._occupied.add(store.buffer)
         return self._windows[key]

@@ -7,17 +7,23 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from tensorgen.batches.feed import Delivery
 from tensorgen.batches.messages import Failure
+from tensorgen.batches.packing import Array
 from tensorgen.batches.recipe import Recipe
 from tensorgen.errors import DataError, DeadlySample, Fault, StallingSample, error_for
-from tensorgen.samples.sample_set import SampleSet
+from tensorgen.fields.summary import Summary, Summing
+from tensorgen.samples.blend import Blend
 from tensorgen.sizes import format_size
 
 logger = logging.getLogger("tensorgen")
 
 MOST_LISTED = 1000
 _MOST_LOGGED = 10
+# Adding up costs little more for many values than for few, so batches wait until they have this many.
+_SUMMED_TOGETHER = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,7 @@ class Stats:
     skipped: int = 0
     #: Samples delivered in place of others.
     repeated: int = 0
-    #: The files that were left out, and then the first 1,000 samples that failed.
+    #: What was left out beforehand, and then the first 1,000 samples that failed.
     errors: list[Fault] = field(default_factory=list)
     restarts: int = 0
     seconds: float = 0.0
@@ -43,6 +49,8 @@ class Stats:
     work_seconds: Mapping[str, float] = field(default_factory=dict)
     bytes_read: int = 0
     chunks_decoded: int = 0
+    #: A summary of each small field, by its key in the batch or else its path.
+    fields: Mapping[str, Summary] = field(default_factory=dict)
 
     def __str__(self) -> str:
         if self.epoch is None:
@@ -55,10 +63,10 @@ class Stats:
         )
 
 
-def failure_error(samples: SampleSet, failure: Failure, preface: str = "") -> DataError:
+def failure_error(samples: Blend, failure: Failure, preface: str = "") -> DataError:
     death = failure.death
     kind = DataError if death is None else StallingSample if death.stalled else DeadlySample
-    return error_for(samples.fault(failure.sample, failure.dataset, failure.cause), kind, preface)
+    return error_for(failure.fault(samples), kind, preface)
 
 
 class FaultLog:
@@ -90,6 +98,9 @@ class Ledger:
         self._began = time.perf_counter()
         self._errors: list[Fault] = []
         self._count = self._batches = self._repeated = self._bytes = self._chunks = 0
+        self._sums = {leaf: Summing(recipe.samples.tensors[leaf]) for leaf in recipe.samples.watched}
+        self._seen: list[Array] = []
+        self._unsummed = 0
 
     def enter(self, delivery: Delivery) -> None:
         """Count a batch, and the blocks that were decoded for it. Raises past `max_errors`."""
@@ -103,30 +114,45 @@ class Ledger:
                 )
                 raise failure_error(self._samples, failure, preface)
             if len(self._errors) < MOST_LISTED:
-                self._errors.append(self._samples.fault(failure.sample, failure.dataset, failure.cause))
+                self._errors.append(failure.fault(self._samples))
                 self._log.note(self._errors[-1])
         self._count += len(delivery.samples)
         self._batches += 1
         self._repeated += delivery.repeated
         self._bytes += made.bytes_read
         self._chunks += made.chunks_decoded
+        if delivery.seen.size:
+            self._seen.append(delivery.seen)
+            self._unsummed += delivery.seen.size
+            if self._unsummed >= _SUMMED_TOGETHER:
+                self._sum_up()
         for tally in delivery.tallies:
             size, chunks = tally.take()
             self._bytes += size
             self._chunks += chunks
 
     def close(self, restarts: int, work_seconds: Mapping[str, float]) -> Stats:
+        self._sum_up()
+        names = self._samples.bases[0].names
         return Stats(
             epoch=self.epoch,
             samples=self._count,
             batches=self._batches,
             skipped=self.failed - self._failed_before,
             repeated=self._repeated,
-            errors=[*self._samples.left_out.values(), *self._errors],
+            errors=[*self._samples.faults, *self._errors],
             restarts=restarts,
             seconds=time.perf_counter() - self._began,
             wait_seconds=self.wait_seconds,
             work_seconds=work_seconds,
             bytes_read=self._bytes,
             chunks_decoded=self._chunks,
+            fields={names[leaf]: summing.result() for leaf, summing in self._sums.items()},
         )
+
+    def _sum_up(self) -> None:
+        if self._seen:
+            seen = np.concatenate(self._seen)
+            self._seen, self._unsummed = [], 0
+            for leaf, stretch in self._samples.watched.items():
+                self._sums[leaf].add(seen[:, stretch])

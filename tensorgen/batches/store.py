@@ -12,6 +12,7 @@ from tensorgen.batches.recipe import Recipe
 from tensorgen.hdf5.index import Integers, starts_of
 from tensorgen.hdf5.tally import Tally
 from tensorgen.order.blocks import Blocks
+from tensorgen.samples.origins import Dataset
 from tensorgen.sizes import MiB
 from tensorgen_workers.engine import Engine, Task
 
@@ -21,20 +22,27 @@ _MOST_RUNS_A_TASK = 64
 
 
 class Store:
-    """Room for some runs of samples, end to end in file order. Each is decoded when it is first asked for."""
+    """Room for some runs of a selection's members, in file order. Each is decoded when it is first asked for."""
 
-    def __init__(self, engine: Engine, recipe: Recipe, blocks: Blocks, starts: Integers, sizes: Integers) -> None:
+    def __init__(
+        self, engine: Engine, recipe: Recipe, part: int, blocks: Blocks, starts: Integers, sizes: Integers
+    ) -> None:
         self._engine = engine
         self._row_bytes = blocks.row_bytes
         self._starts, self._sizes = starts, sizes
-        self._rows = starts_of(sizes)
-        self._shifts = self._rows[:-1] - starts
+        self._selection = selection = recipe.samples.parts[part]
+        self._windows = selection.base.frame.numbering.windows is not None
+        # The shelf has a row for each member or, for windows, every row that a run of them takes.
+        lows, counts = selection.hulls(starts, sizes)[1:] if self._windows else (starts, sizes)
+        self._rows = starts_of(counts)
+        self._shifts = self._rows[:-1] - lows
         self._one_stretch = bool((self._shifts == self._shifts[0]).all())
-        shelving = recipe.shelving(blocks.fields, int(self._rows[-1]))
+        shelving = recipe.shelving(part, blocks.fields, int(self._rows[-1]), by_row=True)
         self.buffer = engine.arena.allocate(shelving.size)
         shelving.arrays(np.asarray(self.buffer))[-1][:] = 0
-        self._shelf = Shelf(self.buffer.slot, blocks.fields, int(self._rows[-1]))
-        self._bands = max(g.bands for n in blocks.fields for g in recipe.samples.sources[n].geometries)
+        self._shelf = Shelf(self.buffer.slot, part, blocks.fields, int(self._rows[-1]), by_row=True)
+        origins = [origin for n in blocks.fields if isinstance(origin := selection.base.origins[n], Dataset)]
+        self._bands = max(geometry.bands for origin in origins for geometry in origin.source.geometries)
         # A unit is the runs that are decoded together.
         group = self._rows[:-1] * blocks.row_bytes // _TASK_BYTES + np.arange(len(sizes)) // _MOST_RUNS_A_TASK
         self._unit_runs = np.append(np.unique(group, return_index=True)[1], len(sizes))
@@ -50,7 +58,7 @@ class Store:
     def draw(self, samples: Integers, places: Integers | None) -> tuple[Draw, list[Task]]:
         """How a worker gets these samples, and the tasks that must finish first."""
         runs = 0 if self._one_stretch else self._starts.searchsorted(samples, "right") - 1
-        rows = samples + self._shifts[runs]
+        rows = (self._selection.locate(samples)[1] if self._windows else samples) + self._shifts[runs]
         draw = Draw(self._shelf, rows.tobytes(), None if places is None else places.tobytes())
         while self._unfinished and self._unfinished[0].done:
             self._unfinished.popleft()
@@ -76,7 +84,7 @@ class Store:
         if unit not in self._tasks:
             chosen = slice(self._unit_runs[unit], self._unit_runs[unit + 1])
             runs = list(zip(*(a[chosen].tolist() for a in (self._starts, self._sizes, self._rows)), strict=True))
-            size = int(self._sizes[chosen].sum()) * self._row_bytes
+            size = int(self._unit_rows[unit + 1] - self._unit_rows[unit]) * self._row_bytes
             parts = max(min(size // _TASK_BYTES, self._bands), 1)
             self._tasks[unit] = [
                 self._engine.submit(Decode(self._shelf, runs, part, parts), [self.buffer], on_done=self._count)

@@ -12,7 +12,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +21,17 @@ import h5py
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr, read_array, write_array
 
-from tensorgen.hdf5.files import Stamp, Unreadable, admit, is_unchanged
+from tensorgen.hdf5.describe import MIXED_RECORDS
+from tensorgen.hdf5.files import Stamp, Unreadable, admit
 from tensorgen.hdf5.filters import Filter, is_available
-from tensorgen.hdf5.index import Column, Index, Storage
+from tensorgen.hdf5.index import Column, Index, Storage, Want
+from tensorgen.hdf5.lookup import ABSENCES
 from tensorgen.sizes import GiB
 
 logger = logging.getLogger("tensorgen")
 
 # Raise this whenever a scan would record something else for the same file.
-_FORMAT = 1
+_FORMAT = 2
 _MOST_BYTES = 2 * GiB
 _SECOND = 10**9
 # A file's times move in ticks, so one that changed within the last tick could change again unseen.
@@ -44,10 +46,10 @@ def cache_folder() -> Path:
 
 
 class IndexCache:
-    """One cache file, for some datasets in the files below one folder."""
+    """One cache file, for some datasets in the files below one folder. `scope` says what their shards are."""
 
-    def __init__(self, folder: str, names: Sequence[str]) -> None:
-        key = json.dumps([_FORMAT, h5py.version.hdf5_version, folder, sorted(names)])
+    def __init__(self, folder: str, wants: Sequence[Want], scope: object) -> None:
+        key = json.dumps([_FORMAT, h5py.version.hdf5_version, folder, sorted(map(repr, wants)), scope])
         self._key = hashlib.sha256(key.encode()).hexdigest()[:32]
         self._path = cache_folder() / f"{self._key}.index"
         self._began = time.time_ns()
@@ -62,28 +64,26 @@ class IndexCache:
             return None
         with contextlib.suppress(OSError):
             os.utime(self._path)
-        usable = np.ones(len(known), bool)
-        for column in known.columns.values():
-            readable = [all(is_available(code) for code, _ in storage.filters) for storage in column.storages]
-            usable &= column.per_file(readable) > 0
-        numbers = {path: number for number, path in enumerate(known.paths) if usable[number]}
+        usable = _files_where(known, lambda storage: all(is_available(code) for code, _ in storage.filters))
+        numbers = {known.paths[file]: file for file in usable}
         fresh = []
         for path in paths:
             with contextlib.suppress(OSError, Unreadable):
                 if path in numbers and list(admit(path)) == known.stamps[numbers[path]].tolist():
                     fresh.append(numbers[path])
-        return known.take(fresh)
+        return _shards_of(known, fresh)
 
     def remember(self, scanned: Index) -> None:
         """Add newly scanned files, and drop those that are gone or changed."""
-        index = scanned.take([file for file in range(len(scanned)) if self._is_settled(scanned, file)])
+        # Other faults can mend while the file stays as it is, as when a filter is installed.
+        sound = _files_where(scanned, lambda storage: storage.fault in {"", MIXED_RECORDS, *ABSENCES})
+        index = _shards_of(scanned, [file for file in sound if self._is_settled(scanned, file)])
         if not len(index):
             return
         if self._known is not None:
             known, again = self._known, set(scanned.paths)
-            stamps = zip(known.paths, map(tuple, known.stamps.tolist()), strict=True)
-            keep = [i for i, (path, stamp) in enumerate(stamps) if path not in again and is_unchanged(path, stamp)]
-            index = Index.join([known.take(keep), index])
+            keep = [file for file in known.files.tolist() if known.paths[file] not in again and not known.changed(file)]
+            index = Index.join([_shards_of(known, keep), index])
         try:
             self._write(_serialise(index, self._key))
             self._prune()
@@ -118,14 +118,29 @@ class IndexCache:
                 path.unlink(missing_ok=True)
 
 
+def _files_where(index: Index, holds: Callable[[Storage], bool]) -> list[int]:
+    """The files in which something holds for every dataset of every shard."""
+    fine = np.ones(len(index), bool)
+    for column in index.columns.values():
+        fine &= column.per_shard(list(map(holds, column.storages))) > 0
+    files: list[int] = np.setdiff1d(index.files, index.homes[~fine]).tolist()
+    return files
+
+
+def _shards_of(index: Index, files: list[int]) -> Index:
+    return index.take(np.flatnonzero(np.isin(index.homes, files)))
+
+
 def _serialise(index: Index, key: str) -> bytes:
     """A line with the key and a checksum, a line of JSON, and then arrays in NumPy's own format."""
-    storages = {name: list(map(_storage_to_json, column.storages)) for name, column in index.columns.items()}
+    storages = [(want, list(map(_storage_to_json, column.storages))) for want, column in index.columns.items()]
+    paths = [index.paths[file] for file in index.files.tolist()]
     body = io.BytesIO()
-    body.write(json.dumps({"paths": index.paths, "storages": storages}).encode() + b"\n")
+    body.write(json.dumps({"paths": paths, "groups": index.groups, "storages": storages}).encode() + b"\n")
+    write_array(body, index.files.searchsorted(index.homes), allow_pickle=False)
     write_array(body, index.stamps, allow_pickle=False)
     for column in index.columns.values():
-        for array in column.kind, column.first, column.table:
+        for array in column.arrays:
             write_array(body, array, allow_pickle=False)
     return _seal(body.getbuffer(), key) + body.getbuffer()
 
@@ -139,15 +154,15 @@ def _parse(content: bytes, key: str) -> Index:
     if body.readline() != _seal(memoryview(content)[body.tell() :], key):
         raise ValueError("it is damaged")
     header = json.loads(body.readline())
-    stamps = read_array(body, allow_pickle=False)
+    files, stamps = (read_array(body, allow_pickle=False) for _ in range(2))
     columns = {
-        name: Column(
+        Want(*want): Column(
             tuple(map(_storage_from_json, storages)),
-            *(read_array(body, allow_pickle=False) for _ in range(3)),
+            *(read_array(body, allow_pickle=False) for _ in range(5)),
         )
-        for name, storages in header["storages"].items()
+        for want, storages in header["storages"]
     }
-    return Index(header["paths"], stamps, columns, {})
+    return Index([header["paths"][file] for file in files.tolist()], header["groups"], stamps, columns, {})
 
 
 def _storage_to_json(storage: Storage) -> dict[str, Any]:
@@ -163,4 +178,6 @@ def _storage_from_json(fields: dict[str, Any]) -> Storage:
         bytes.fromhex(fields["fill"]),
         fields["needs_h5py"],
         fields["variable"],
+        fields["held"],
+        fields["fault"],
     )

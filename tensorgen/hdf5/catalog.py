@@ -21,16 +21,21 @@ class Entry(NamedTuple):
 
 
 class Catalog(NamedTuple):
+    #: The file, or a group in it, in words.
     path: str
     entries: list[Entry]
     #: False if the file has more than `MOST_LINKS` links, of which the shallowest are listed.
     complete: bool
+    attributes: tuple[str, ...]
 
 
-def list_datasets(file: h5py.File) -> Catalog:
-    """Walk the file breadth first. Each group is entered once, so links in a cycle do no harm."""
+def list_datasets(file: h5py.File, top: str = "") -> Catalog:
+    """Walk the file below `top`, breadth first. Each group is entered once, so links in a cycle do no harm."""
     entries = []
-    groups, seen = deque([("", file["/"])]), {file["/"].id}
+    root, where = file[top or "/"], f"{top!r} in {file.filename}" if top else file.filename
+    if isinstance(root, h5py.Dataset):
+        return Catalog(where, [_entry(".", root)], True, tuple(root.attrs))
+    groups, seen = deque([("", root)]), {root.id}
     budget = MOST_LINKS
     while groups and budget > 0:
         prefix, group = groups.popleft()
@@ -39,11 +44,14 @@ def list_datasets(file: h5py.File) -> Catalog:
             try:
                 member = group[name]
                 if isinstance(member, h5py.Dataset):
-                    shape = None if member.shape is None else member.shape + member.dtype.shape
-                    entries.append(Entry(prefix + name, shape, member.dtype.base.name))
+                    entries.append(_entry(prefix + name, member))
                 elif isinstance(member, h5py.Group) and member.id not in seen:
                     seen.add(member.id)
                     groups.append((f"{prefix}{name}/", member))
             except READ_ERRORS:
                 continue  # A link that leads nowhere, or a type that NumPy does not have.
-    return Catalog(file.filename, entries, complete=budget > 0)
+    return Catalog(where, entries, budget > 0, tuple(root.attrs))
+
+
+def _entry(name: str, dataset: h5py.Dataset) -> Entry:
+    return Entry(name, None if dataset.shape is None else dataset.shape + dataset.dtype.shape, dataset.dtype.base.name)

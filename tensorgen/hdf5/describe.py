@@ -14,7 +14,7 @@ from h5py import h5d, h5p, h5s, h5t
 
 from tensorgen.hdf5.files import Unreadable
 from tensorgen.hdf5.filters import DIRECT_FILTERS, GZIP, SHUFFLE, Filter
-from tensorgen.hdf5.index import OFFSET, SIZE, SKIPPED, UNWRITTEN, Integers, Shape, Storage
+from tensorgen.hdf5.index import NO_TABLE, OFFSET, SIZE, SKIPPED, UNWRITTEN, Integers, Shape, Storage
 from tensorgen.hdf5.links import Trace, home_of, pipeline
 from tensorgen.sizes import GiB, format_size
 
@@ -23,21 +23,23 @@ MOST_BYTES = 1 << 46
 MOST_CHUNK_BYTES = 4 * GiB
 MOST_UNWRITTEN_CHUNKS = 1 << 22
 
-_NO_TABLE = np.empty((0, 3), np.int64)
+MIXED_RECORDS = "its records hold text or sequences of varying length, so they must be read by member: pass member="
 
 
 class _NeedsH5py(Exception):
     """The direct reader does not fully understand the dataset."""
 
 
-def describe(dataset: h5d.DatasetID, file: h5py.File, trace: Trace) -> tuple[Storage, Integers]:
+def describe(dataset: h5d.DatasetID, file: h5py.File, trace: Trace, member: str | None) -> tuple[Storage, Integers]:
     """A dataset's storage, and its chunk table if it can be read directly."""
     creation = dataset.get_create_plist()
-    storage = _outline(dataset, creation)
+    storage = _outline(dataset, creation, member)
     source_rows = trace.follow(dataset, creation)
     if source_rows > 1 and storage.shape:
         storage = replace(storage, chunks=(source_rows, *(max(size, 1) for size in storage.shape[1:])))
     try:
+        if member is not None:
+            raise _NeedsH5py("type")
         _require_understood(dataset, creation, storage, file)
         table = _chunk_table(dataset, storage, file) if storage.chunks else _extent(dataset, storage)
         end = file.id.get_filesize() + file.userblock_size
@@ -46,19 +48,24 @@ def describe(dataset: h5d.DatasetID, file: h5py.File, trace: Trace) -> tuple[Sto
         if (table[:, OFFSET] == UNWRITTEN).any():
             storage = replace(storage, fill=_fill(dataset, creation, storage))
     except _NeedsH5py as reason:
-        return replace(storage, needs_h5py=str(reason)), _NO_TABLE
+        return replace(storage, needs_h5py=str(reason)), NO_TABLE
     return storage, table
 
 
-def _outline(dataset: h5d.DatasetID, creation: h5p.PropDCID) -> Storage:
+def _outline(dataset: h5d.DatasetID, creation: h5p.PropDCID, member: str | None) -> Storage:
     shape, dtype = dataset.shape, dataset.dtype
     if shape is None:
         raise Unreadable("it is empty: it has no shape and no values")
-    element = h5py.check_vlen_dtype(dtype)
+    if member is not None:
+        if member not in (dtype.names or ()):
+            raise Unreadable(f"it has no member {member!r}, only {', '.join(map(repr, dtype.names or ['one value']))}")
+        dtype = dtype[member]
+    element = h5py.check_vlen_dtype(dtype.base)
     variable = isinstance(element, np.dtype)
-    dtype = element if variable else dtype
+    if element is not None:
+        dtype = np.dtype((element if variable else "U1", dtype.shape))
     if dtype.hasobject:
-        raise Unreadable("it holds variable-length text or references, which do not make a tensor")
+        raise Unreadable(MIXED_RECORDS if dtype.names else "it holds references, which do not make a tensor")
     chunks = creation.get_chunk() + dtype.shape if creation.get_layout() == h5d.CHUNKED else None
     storage = Storage(
         shape + dtype.shape,  # h5py delivers an array type as further axes.
@@ -100,7 +107,7 @@ def _require_understood(dataset: h5d.DatasetID, creation: h5p.PropDCID, storage:
     if Filter(SHUFFLE, 0) in storage.filters:
         raise _NeedsH5py("filters")
     # Equal types have the same bits in the same places, so HDF5 too would only copy them.
-    if storage.variable or dataset.dtype.shape or dataset.get_type() != h5t.py_create(dataset.dtype, True):
+    if dataset.dtype.hasobject or dataset.dtype.shape or dataset.get_type() != h5t.py_create(dataset.dtype, True):
         raise _NeedsH5py("type")
 
 

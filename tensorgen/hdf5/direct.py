@@ -97,7 +97,7 @@ class DirectReader:
         target: Any = out if out.dtype == storage.dtype else np.empty(out.shape, storage.dtype)
         descriptor = self._handles.descriptor(shard)
         if target.nbytes > _LARGEST_READ or os.preadv(descriptor, [target], offset) != target.nbytes:
-            _read_fully(descriptor, offset, target.reshape(-1).view(np.uint8).data)
+            read_fully(descriptor, offset, target.reshape(-1).view(np.uint8).data)
         self._tally.bytes_read += target.nbytes
         if target is not out:
             out[...] = target
@@ -122,7 +122,7 @@ class DirectReader:
                 continue
             stored: bytes | memoryview = os.pread(descriptor, min(size, _LARGEST_READ), offset)
             if len(stored) != size:
-                stored = _read_fully(descriptor, offset, memoryview(bytearray(size)))
+                stored = read_fully(descriptor, offset, memoryview(bytearray(size)))
             data = decode(stored, storage.filters, skipped, geometry.chunk_bytes)
             tally.bytes_read += size
             tally.chunks_decoded += 1
@@ -133,7 +133,7 @@ class DirectReader:
                 _copy_tile(target, chunk[(rows, *inside)])
 
 
-def _read_fully(descriptor: int, offset: int, into: memoryview) -> memoryview:
+def read_fully(descriptor: int, offset: int, into: memoryview) -> memoryview:
     done = 0
     while done < len(into):
         count = os.preadv(descriptor, [into[done : done + _LARGEST_READ]], offset + done)

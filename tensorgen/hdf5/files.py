@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import h5py
 
+NO_FILE = "the file does not exist"
+
 _CHUNK_CACHE_BYTES = 1 << 20
 
 
@@ -25,7 +27,7 @@ def explain(error: BaseException) -> str:
     if isinstance(error, Unreadable):
         return str(error)
     if isinstance(error, FileNotFoundError):
-        return "the file does not exist"
+        return NO_FILE
     if isinstance(error, PermissionError):
         return "there is no permission to read the file"
     return f"reading failed ({type(error).__name__}: {error})"

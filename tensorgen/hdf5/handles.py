@@ -16,12 +16,16 @@ def descriptor_limit() -> int:
 
 
 class Handles:
-    """Descriptors of the shards, with the least recently used closed first."""
+    """Descriptors of the shards' files, with the least recently used closed first.
 
-    def __init__(self, index: Index, *, isolated: bool) -> None:
+    `sharers` is how many of these divide the process's descriptors among them.
+    """
+
+    def __init__(self, index: Index, sharers: int, *, isolated: bool) -> None:
         self.index = index
+        self._home = index.homes.item
         # In the user's own process, most descriptors are not ours to take.
-        self.capacity = max(min(descriptor_limit() // (4 if isolated else 16), 4096), 1)
+        self.capacity = max(min(descriptor_limit() // (4 if isolated else 16), 4096) // sharers, 1)
         self._open: OrderedDict[int, int] = OrderedDict()
 
     def require_unchanged(self, shard: int) -> None:
@@ -33,7 +37,8 @@ class Handles:
             raise Unreadable(f"{what} has changed since it was scanned; make a new loader to read it as it is")
 
     def descriptor(self, shard: int) -> int:
-        """A descriptor that stays open until `capacity` other shards have been asked for."""
+        """A descriptor that stays open until `capacity` other files have been asked for."""
+        shard = self._home(shard)
         descriptor = self._open.get(shard)
         if descriptor is not None:
             self._open.move_to_end(shard)
@@ -44,9 +49,9 @@ class Handles:
         descriptor = self._open[shard] = os.open(self.index.paths[shard], os.O_RDONLY | os.O_NONBLOCK)
         return descriptor
 
-    def forget(self, shard: int) -> None:
-        if shard in self._open:
-            os.close(self._open.pop(shard))
+    def forget(self, file: int) -> None:
+        if file in self._open:
+            os.close(self._open.pop(file))
 
     def close(self) -> None:
         while self._open:

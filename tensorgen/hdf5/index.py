@@ -1,13 +1,16 @@
-"""What a scan learns: how each dataset is stored in each file, and where its chunks lie.
+"""What a scan learns: how each dataset is stored in each shard, and where its chunks lie.
 
-It is held in columns, so that 100,000 files cost a few arrays, which all workers share.
+A shard is a file, or one group of a file. The index is held in columns, so that 100,000 shards cost a few
+arrays, which all workers share.
 """
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +19,7 @@ from tensorgen.hdf5.files import Stamp, is_unchanged
 from tensorgen.hdf5.filters import Filter
 
 Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 Shape = tuple[int, ...]
 #: Other files that a file's datasets draw on, through links, virtual sources or external storage.
 Companions = tuple[tuple[str, Stamp], ...]
@@ -23,11 +27,32 @@ Companions = tuple[tuple[str, Stamp], ...]
 #: The columns of a chunk table, which has a line for each chunk of the grid, in C order.
 OFFSET, SIZE, SKIPPED = range(3)
 UNWRITTEN = -1
+NO_TABLE = np.empty((0, 3), np.int64)
+
+
+class Want(NamedTuple):
+    """What to look for in each shard."""
+
+    #: Below the shard's group. "." is the group itself.
+    path: str
+    #: Whether a group there stands for the first dataset below it.
+    first: bool = False
+    attribute: str | None = None
+    #: One member of records that cannot be read whole.
+    member: str | None = None
+
+    def within(self, group: str) -> str:
+        """The path in the file, for a shard at `group`."""
+        return posixpath.normpath(f"{group}/{self.path}" if group else self.path)
+
+    def name(self, group: str = "") -> str:
+        path = self.within(group)
+        return path if self.attribute is None else f"{'' if path == '.' else path}@{self.attribute}"
 
 
 @dataclass(frozen=True)
 class Storage:
-    """How one dataset is stored in one file. Files that store it alike share one of these."""
+    """How one dataset is stored in one shard. Shards that store it alike share one of these."""
 
     shape: Shape
     dtype: np.dtype[Any]
@@ -40,27 +65,64 @@ class Storage:
     needs_h5py: str = ""
     #: Whether each element is itself a sequence of `dtype`, of any length.
     variable: bool = False
+    #: Whether the scan took the values themselves, as it does with attributes and short text.
+    held: bool = False
+    #: Why there is nothing to read, or "".
+    fault: str = ""
+
+    @classmethod
+    def lacking(cls, cause: str) -> Storage:
+        return cls((), np.dtype("u1"), None, fault=cause)
+
+    @property
+    def text(self) -> bool:
+        """Whether the elements are strings whose lengths are known only once they are read."""
+        return self.dtype.kind == "U" and not self.held
+
+
+class Found(NamedTuple):
+    """One dataset in one shard."""
+
+    storage: Storage
+    table: Integers = NO_TABLE
+    held: bytes = b""
 
 
 @dataclass(frozen=True)
 class Column:
-    """One dataset in every file: file i stores it as `storages[kind[i]]`, with table lines from `first[i]`."""
+    """One dataset in every shard. Shard i stores it as `storages[kind[i]]`, with table lines from `first[i]`.
+
+    Any values that the scan took are the bytes of `held` from `held_first[i]`.
+    """
 
     storages: tuple[Storage, ...]
     kind: Integers
     first: Integers
     table: Integers
+    held_first: Integers
+    held: NDArray[np.uint8]
 
     def __post_init__(self) -> None:
-        for array in self.kind, self.first, self.table:
+        for array in self.arrays:
             array.flags.writeable = False
 
+    @property
+    def arrays(self) -> tuple[NDArray[Any], ...]:
+        return self.kind, self.first, self.table, self.held_first, self.held
+
     @classmethod
-    def of(cls, files: Sequence[tuple[Storage, Integers]]) -> Column:
+    def of(cls, shards: Sequence[Found]) -> Column:
         numbers: dict[Storage, int] = {}
-        kind = np.array([numbers.setdefault(storage, len(numbers)) for storage, _ in files], np.int64)
-        tables = [table for _, table in files]
-        return cls(tuple(numbers), kind, starts_of([len(table) for table in tables]), _joined(tables))
+        kind = np.array([numbers.setdefault(found.storage, len(numbers)) for found in shards], np.int64)
+        tables, held = [found.table for found in shards], [found.held for found in shards]
+        return cls(
+            tuple(numbers),
+            kind,
+            starts_of(list(map(len, tables))),
+            np.concatenate([NO_TABLE, *tables]),
+            starts_of(list(map(len, held))),
+            np.frombuffer(b"".join(held), np.uint8),
+        )
 
     @classmethod
     def join(cls, columns: Sequence[Column]) -> Column:
@@ -69,25 +131,60 @@ class Column:
             np.array([numbers.setdefault(storage, len(numbers)) for storage in c.storages], np.int64)[c.kind]
             for c in columns
         ]
-        first = starts_of(np.concatenate([np.diff(column.first) for column in columns]))
-        return cls(tuple(numbers), np.concatenate(kinds), first, _joined([c.table for c in columns]))
+        return cls(
+            tuple(numbers),
+            np.concatenate(kinds),
+            starts_of(np.concatenate([np.diff(column.first) for column in columns])),
+            np.concatenate([column.table for column in columns]),
+            starts_of(np.concatenate([np.diff(column.held_first) for column in columns])),
+            np.concatenate([column.held for column in columns]),
+        )
 
-    def take(self, files: Integers) -> Column:
-        used, kind = np.unique(self.kind[files], return_inverse=True)
-        counts = np.diff(self.first)[files]
-        table = self.table[ranges(self.first[files], counts)]
-        return Column(tuple(self.storages[number] for number in used), kind, starts_of(counts), table)
+    def take(self, shards: Integers) -> Column:
+        used, kind = np.unique(self.kind[shards], return_inverse=True)
+        lines, sizes = np.diff(self.first)[shards], np.diff(self.held_first)[shards]
+        return Column(
+            tuple(self.storages[number] for number in used),
+            kind,
+            starts_of(lines),
+            self.table[ranges(self.first[shards], lines)],
+            starts_of(sizes),
+            self.held[ranges(self.held_first[shards], sizes)],
+        )
 
-    def per_file(self, values: Sequence[int]) -> Integers:
-        """Spread a value for each storage over the files."""
+    def without(self, shards: Flags, cause: str) -> Column:
+        """The same, with nothing to read in these shards."""
+        if not shards.any():
+            return self
+        lacking = Column.of([Found(Storage.lacking(cause))])
+        return Column.join([self, lacking]).take(np.where(shards, len(shards), np.arange(len(shards))))
+
+    def per_shard(self, values: Sequence[int]) -> Integers:
+        """Spread a value for each storage over the shards."""
         return np.array(values, np.int64)[self.kind]
+
+    @property
+    def lacking(self) -> Flags:
+        return self.per_shard([bool(storage.fault) for storage in self.storages]) > 0
+
+    def storage(self, shard: int) -> Storage:
+        return self.storages[self.kind.item(shard)]
+
+    def values(self, shard: int) -> NDArray[Any]:
+        """What the scan took from a shard."""
+        storage = self.storage(shard)
+        return np.ndarray(storage.shape, storage.dtype, self.held, self.held_first.item(shard))
 
 
 @dataclass(frozen=True)
 class Index:
+    """Every list and array has an entry for each shard. Those of one file are neighbours."""
+
     paths: list[str]
+    #: The shard's path in its file, or "" if it is the whole file.
+    groups: list[str]
     stamps: Integers
-    columns: dict[str, Column]
+    columns: dict[Want, Column]
     companions: dict[str, Companions]
 
     def __post_init__(self) -> None:
@@ -96,35 +193,61 @@ class Index:
     def __len__(self) -> int:
         return len(self.paths)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Index, (self.paths, self.groups, self.stamps, self.columns, self.companions)
+
+    @cached_property
+    def homes(self) -> Integers:
+        """For each shard, the first shard in the same file, whose number stands for that file."""
+        first: dict[str, int] = {}
+        return np.array([first.setdefault(path, shard) for shard, path in enumerate(self.paths)], np.int64)
+
+    @cached_property
+    def files(self) -> Integers:
+        """One shard of each file."""
+        return np.flatnonzero(self.homes == np.arange(len(self)))
+
     @classmethod
     def join(cls, indexes: Sequence[Index]) -> Index:
         if len(indexes) == 1:
             return indexes[0]
+        companions: dict[str, Companions] = {}
+        for index in indexes:
+            for path, others in index.companions.items():
+                companions[path] = tuple(dict.fromkeys(companions.get(path, ()) + others))
         return cls(
             [path for index in indexes for path in index.paths],
+            [group for index in indexes for group in index.groups],
             np.concatenate([index.stamps for index in indexes]),
-            {name: Column.join([index.columns[name] for index in indexes]) for name in indexes[0].columns},
-            {path: others for index in indexes for path, others in index.companions.items()},
+            {want: Column.join([index.columns[want] for index in indexes]) for want in indexes[0].columns},
+            companions,
         )
 
-    def take(self, files: Sequence[int], names: Sequence[str] | None = None) -> Index:
-        """These files, with the datasets in the order of `names`."""
-        chosen = np.asarray(files, np.int64)
-        columns = {name: self.columns[name] for name in names or self.columns}
+    def take(self, shards: Sequence[int] | Integers) -> Index:
+        chosen = np.asarray(shards, np.int64)
         if np.array_equal(chosen, np.arange(len(self))):
-            return replace(self, columns=columns)
-        paths = [self.paths[file] for file in chosen.tolist()]
+            return self
+        numbers = chosen.tolist()
+        paths = [self.paths[shard] for shard in numbers]
         return Index(
             paths,
+            [self.groups[shard] for shard in numbers],
             self.stamps[chosen],
-            {name: column.take(chosen) for name, column in columns.items()},
+            {want: column.take(chosen) for want, column in self.columns.items()},
             {path: self.companions[path] for path in paths if path in self.companions},
         )
 
-    def changed(self, file: int) -> str | None:
-        """The path of whatever is no longer as it was scanned: the file, or one that it draws on."""
-        path = self.paths[file]
-        if not is_unchanged(path, tuple(self.stamps[file].tolist())):
+    def where(self, shard: int) -> str:
+        return f"{self.groups[shard]!r} in {self.paths[shard]}" if self.groups[shard] else self.paths[shard]
+
+    def bare(self) -> Index:
+        """The shards alone."""
+        return replace(self, columns={})
+
+    def changed(self, shard: int) -> str | None:
+        """The path of whatever is no longer as it was scanned: the shard's file, or one that it draws on."""
+        path, stamp = self.paths[shard], tuple(self.stamps[shard].tolist())
+        if any(stamp) and not is_unchanged(path, stamp):  # A paired file that is absent has no stamp.
             return path
         for other, stamp in self.companions.get(path, ()):
             if not is_unchanged(other, stamp):
@@ -143,7 +266,3 @@ def ranges(starts: Integers, counts: Integers) -> Integers:
     """Each `range(start, start + count)`, end to end."""
     ends = starts_of(counts)
     return np.repeat(starts - ends[:-1], counts) + np.arange(ends[-1])
-
-
-def _joined(tables: Sequence[Integers]) -> Integers:
-    return np.concatenate([np.empty((0, 3), np.int64), *tables])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections import OrderedDict
 from typing import Any
@@ -13,12 +14,19 @@ from numpy.typing import NDArray
 from tensorgen.hdf5.files import Unreadable, open_hdf5
 from tensorgen.hdf5.filters import load_plugins
 from tensorgen.hdf5.handles import Handles, descriptor_limit
+from tensorgen.hdf5.index import Want
 from tensorgen.hdf5.links import open_dataset
+from tensorgen.hdf5.lookup import dataset_path
 from tensorgen.hdf5.source import Source
 from tensorgen.hdf5.tally import Tally
+from tensorgen.hdf5.text import as_text
+from tensorgen.hdf5.view import Positions, as_slice, bounds, pick
 
 _MOST_FILES = 32
+_MOST_DATASETS_A_FILE = 512
 _SPARE_DESCRIPTORS = 16
+
+_Datasets = dict[tuple[int, Want], h5py.Dataset]
 
 
 class LibraryReader:
@@ -26,7 +34,7 @@ class LibraryReader:
         self._handles = handles
         self._tally = tally
         self._isolated = isolated
-        self._open: OrderedDict[int, tuple[h5py.File, dict[str, h5py.Dataset]]] = OrderedDict()
+        self._open: OrderedDict[int, tuple[h5py.File, _Datasets]] = OrderedDict()
 
     def read(self, source: Source, shard: int, start: int, stop: int, bands: range | None = None) -> Any:
         """Rows `start` to `stop`, or some bands of them."""
@@ -34,43 +42,78 @@ class LibraryReader:
         rest: tuple[slice, ...] = ()
         if bands is not None:
             rest = (slice(bands.start * geometry.chunks[1], bands.stop * geometry.chunks[1]),)
-        if source.whole_file:
+        if geometry.axis is None:
             rows = self._read(source, shard, (...,))[np.newaxis]
         else:
-            rows = self._read_rows(source, shard, start, stop, rest)
-        self._tally.bytes_read += sum(row.nbytes for row in rows) if geometry.storage.variable else rows.nbytes
+            rows = self._read_box(source, shard, [slice(start, stop), *rest])
         if geometry.storage.chunks:
             slabs = (stop - 1) // geometry.chunks[0] - start // geometry.chunks[0] + 1
             share = geometry.bands if bands is None else len(bands)
             self._tally.chunks_decoded += slabs * geometry.slab_chunks * share // geometry.bands
-        return rows
+        return self._counted(source, shard, rows)
 
-    def forget(self, shard: int) -> None:
-        if shard in self._open:
-            self._open.pop(shard)[0].close()
+    def read_box(self, source: Source, shard: int, box: list[Positions]) -> Any:
+        """h5py takes one ascending list in a selection. Along any other axis with a list, all between is read."""
+        chunks = source.column.storage(shard).chunks
+        selection: list[Any] = []
+        within: list[Positions] = []
+        listed = False
+        for axis in box:
+            if isinstance(axis, range):
+                selection.append(as_slice(axis))
+                within.append(range(len(axis)))
+            elif not listed:
+                listed = True
+                distinct, places = np.unique(axis, return_inverse=True)
+                selection.append(distinct)
+                within.append(places)
+            else:
+                low, high = bounds(axis)
+                selection.append(slice(low, high + 1))
+                within.append(axis - low)
+        if chunks:
+            met = [len(np.unique(np.asarray(axis) // size)) for axis, size in zip(box, chunks, strict=True)]
+            self._tally.chunks_decoded += math.prod(met)
+        return pick(self._counted(source, shard, self._read_box(source, shard, selection)), within)
+
+    def group(self, shard: int) -> Any:
+        """The shard as h5py has it: its file, or a group or a dataset in that."""
+        file, group = self._file(shard)[0], self._handles.index.groups[shard]
+        return file[group] if group else file
+
+    def forget(self, file: int) -> None:
+        if file in self._open:
+            self._open.pop(file)[0].close()
 
     def close(self) -> None:
-        for shard in list(self._open):
-            self.forget(shard)
+        for file in list(self._open):
+            self.forget(file)
 
-    def _read_rows(self, source: Source, shard: int, start: int, stop: int, rest: tuple[slice, ...]) -> NDArray[Any]:
+    def _counted(self, source: Source, shard: int, values: NDArray[Any]) -> NDArray[Any]:
+        storage = source.column.storage(shard)
+        values = as_text(values) if storage.text else values
+        self._tally.bytes_read += sum(each.nbytes for each in values.flat) if storage.variable else values.nbytes
+        return values
+
+    def _read_box(self, source: Source, shard: int, selection: list[Any]) -> NDArray[Any]:
         try:
-            rows: NDArray[Any] = self._read(source, shard, (slice(start, stop), *rest))
+            values: NDArray[Any] = self._read(source, shard, tuple(selection))
         except _OutOfDescriptors:
-            if stop - start == 1:
+            first, *rest = selection
+            rows = range(first.start, first.stop, first.step or 1) if isinstance(first, slice) else range(0)
+            if len(rows) < 2:
                 raise
-            middle = (start + stop) // 2
-            halves = (start, middle), (middle, stop)
-            return np.concatenate([self._read_rows(source, shard, *half, rest) for half in halves])
-        return rows
+            halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+            return np.concatenate([self._read_box(source, shard, [as_slice(half), *rest]) for half in halves])
+        return values
 
     def _read(self, source: Source, shard: int, selection: tuple[Any, ...]) -> Any:
         if source.geometry(shard).storage.needs_h5py != "virtual":
-            return self._dataset(source, shard)[selection]
+            return _select(self._dataset(source, shard), source.want.member, selection)
         # HDF5 keeps each source open, and silently reads fill values for one that it had no descriptor for.
         limit = descriptor_limit()
         for _ in range(2 if self._open else 1):
-            values = self._dataset(source, shard)[selection]
+            values = _select(self._dataset(source, shard), source.want.member, selection)
             taken = _descriptors_taken(limit)
             if taken > limit * 3 // 4 or taken > limit - _SPARE_DESCRIPTORS:
                 self.close()
@@ -80,19 +123,36 @@ class LibraryReader:
             f"it is virtual, and one sample needs more open files than the limit of {limit} (ulimit -n)"
         )
 
-    def _dataset(self, source: Source, shard: int) -> h5py.Dataset:
-        if shard in self._open:
-            self._open.move_to_end(shard)
+    def _file(self, shard: int) -> tuple[h5py.File, _Datasets]:
+        home = self._handles.index.homes.item(shard)
+        if home in self._open and self._open[home][0]:  # A user's function may have closed it.
+            self._open.move_to_end(home)
         else:
             if len(self._open) >= min(_MOST_FILES, self._handles.capacity):
                 self.forget(next(iter(self._open)))
-            self._handles.require_unchanged(shard)
-            self._open[shard] = open_hdf5(self._handles.index.paths[shard], isolated=self._isolated), {}
-        file, datasets = self._open[shard]
-        if source.name not in datasets:
+            self._handles.require_unchanged(home)
             load_plugins()
-            datasets[source.name] = h5py.Dataset(open_dataset(file, source.name), readonly=True)
-        return datasets[source.name]
+            self._open[home] = open_hdf5(self._handles.index.paths[home], isolated=self._isolated), {}
+        return self._open[home]
+
+    def _dataset(self, source: Source, shard: int) -> h5py.Dataset:
+        file, datasets = self._file(shard)
+        key = shard, source.want
+        if key not in datasets:
+            if len(datasets) >= _MOST_DATASETS_A_FILE:
+                del datasets[next(iter(datasets))]
+            path = dataset_path(file, self._handles.index.groups[shard], source.want)
+            datasets[key] = h5py.Dataset(open_dataset(file, path), readonly=True)
+        return datasets[key]
+
+
+def _select(dataset: h5py.Dataset, member: str | None, selection: tuple[Any, ...]) -> Any:
+    """The axes of an array type count as the dataset's last, but h5py cannot select along them."""
+    outer, inner = selection[: dataset.ndim], selection[dataset.ndim :]
+    if selection and selection[0] is ...:
+        outer, inner = selection, ()
+    values = dataset[outer or ...] if member is None else dataset[outer or ...][member]
+    return values[(*[slice(None)] * dataset.ndim, *inner)] if inner else values
 
 
 class _OutOfDescriptors(Unreadable):

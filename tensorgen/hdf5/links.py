@@ -30,7 +30,7 @@ class NoSuchDataset(Unreadable):
 
 def open_dataset(file: h5py.File, name: str) -> h5d.DatasetID:
     try:
-        dataset = h5d.open(file.id, name.encode())
+        dataset = h5d.open(file.id, name.encode(errors="surrogateescape"))
     except (KeyError, ValueError, RuntimeError, OSError) as error:
         raise _why_no_dataset(file, name, error) from None
     externals = _externals(dataset, dataset.get_create_plist())
@@ -88,6 +88,10 @@ class Trace:
         self._path = path
         self._isolated = isolated
         self._sources: dict[tuple[str, str], tuple[tuple[int, ...], int]] = {}
+
+    def note_home(self, thing: Any) -> None:
+        """Note the file that really holds a group or a dataset."""
+        self._note(home_of(thing))
 
     def follow(self, dataset: h5d.DatasetID, creation: h5p.PropDCID, depth: int = 0) -> int:
         """Check all that a dataset draws on. The result is how many rows are best read together."""

@@ -29,7 +29,7 @@ def most_maps() -> int:
 
 
 class Maps:
-    """Maps each shard when it is first needed.
+    """Maps each file when it is first needed.
 
     Views that span all the maps make a batch one NumPy call, however many shards it touches. They also span
     the gaps between maps, so every address must lie in one: the scan has checked each offset against its
@@ -37,9 +37,10 @@ class Maps:
     """
 
     def __init__(self, handles: Handles) -> None:
-        #: Whether every shard is mapped.
+        #: Whether every file is mapped.
         self.complete = False
         self._handles = handles
+        self._homes = handles.index.homes
         self._maps: dict[int, NDArray[np.uint8]] = {}
         self._addresses = np.zeros(len(handles.index), np.int64)
         self._tried = np.zeros(len(handles.index), bool)
@@ -47,20 +48,22 @@ class Maps:
         self._lattices: dict[int, _Lattice | None] = {}
 
     def of(self, shard: int) -> NDArray[np.uint8] | None:
-        if not self._tried[shard]:
-            self._map(shard)
-        return self._maps.get(shard)
+        file = self._homes.item(shard)
+        if not self._tried[file]:
+            self._map(file)
+        return self._maps.get(file)
 
     def gather(self, shards: Integers, offsets: Integers, size: int) -> Array | None:
         """`size` bytes from each place, or None if one of the shards cannot be mapped."""
+        files = self._homes[shards]
         if not self.complete:
-            for shard in np.unique(shards[~self._tried[shards]]).tolist():
-                self._map(shard)
-            if not self._addresses[shards].all():
+            for file in np.unique(files[~self._tried[files]]).tolist():
+                self._map(file)
+            if not self._addresses[files].all():
                 return None
         # An element starts at every byte.
         anywhere = _view(self._low, self._high - self._low - size + 1, size, 1)
-        gathered: Array = anywhere[self._addresses[shards] - self._low + offsets]
+        gathered: Array = anywhere[self._addresses[files] - self._low + offsets]
         return gathered
 
     def take(self, origins: Integers, shards: Integers, rows: Integers, out: Array) -> bool:
@@ -71,7 +74,7 @@ class Maps:
         if not self.complete:
             return False
         if id(origins) not in self._lattices:
-            starts, size = self._addresses + origins, out.nbytes // len(out)
+            starts, size = self._addresses[self._homes] + origins, out.nbytes // len(out)
             cell = math.gcd(size, *(starts - starts.min()).tolist())
             usable = cell >= min(size, _SMALLEST_CELL)
             self._lattices[id(origins)] = _Lattice(starts, self._high, size, cell) if usable else None
@@ -80,23 +83,23 @@ class Maps:
             lattice.take(shards, rows, out)
         return lattice is not None
 
-    def forget(self, shard: int) -> None:
-        self._addresses[shard], self.complete = 0, False
-        self._maps.pop(shard, None)
+    def forget(self, file: int) -> None:
+        self._addresses[file], self.complete = 0, False
+        self._maps.pop(file, None)
 
     def close(self) -> None:
-        for shard in list(self._maps):
-            self.forget(shard)
+        for file in list(self._maps):
+            self.forget(file)
 
-    def _map(self, shard: int) -> None:
-        self._tried[shard] = True
-        size = Stamp(*self._handles.index.stamps[shard].tolist()).size
+    def _map(self, file: int) -> None:
+        self._tried[file] = True
+        size = Stamp(*self._handles.index.stamps[file].tolist()).size
         with contextlib.suppress(OSError, ValueError):  # It is then read with pread, which will say why not.
-            mapped = mmap.mmap(self._handles.descriptor(shard), size, access=mmap.ACCESS_READ)
-            self._maps[shard] = np.frombuffer(mapped, np.uint8)
-            self._addresses[shard] = address = self._maps[shard].ctypes.data
+            mapped = mmap.mmap(self._handles.descriptor(file), size, access=mmap.ACCESS_READ)
+            self._maps[file] = np.frombuffer(mapped, np.uint8)
+            self._addresses[file] = address = self._maps[file].ctypes.data
             self._low, self._high = min(self._low or address, address), max(self._high, address + size)
-            self.complete = len(self._maps) == len(self._addresses)
+            self.complete = len(self._maps) == len(self._handles.index.files)
 
 
 class _Lattice:

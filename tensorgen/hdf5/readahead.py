@@ -24,10 +24,16 @@ _LARGEST_REQUEST = 256 * KiB
 # Where all the data fits in memory, its neighbours will be wanted this epoch and will still be there.
 _GRAIN = 256 * KiB
 _WARM_READS = 4
+# Windows this long are long reads, for which the kernel reads ahead by itself.
+_MOST_ROWS = 1 << 16
 
 
 def row_extents(source: Source, shards: Integers, rows: Integers) -> Extents:
-    """The shard, offset and size of each stretch that these rows need."""
+    """The shard, offset and size of each stretch that these rows need. Boxes are not foreseen."""
+    if rows.ndim > 1:
+        shards, rows = shards.repeat(rows.shape[1]), rows.ravel()
+        if len(rows) > _MOST_ROWS:
+            shards, rows = shards[:0], rows[:0]
     sizes = source.plain[shards]
     plain = sizes > 0
     offsets = plain_offsets(source, shards[plain], rows[plain], sizes[plain])

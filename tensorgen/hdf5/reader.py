@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgen.hdf5.boxes import BoxReader
 from tensorgen.hdf5.direct import DirectReader, plain_offsets
 from tensorgen.hdf5.files import READ_ERRORS, Stamp, Unreadable, explain
 from tensorgen.hdf5.handles import Handles
@@ -17,91 +19,106 @@ from tensorgen.hdf5.maps import Maps, most_maps
 from tensorgen.hdf5.readahead import ReadAhead, row_extents, slab_extents
 from tensorgen.hdf5.source import Geometry, Source
 from tensorgen.hdf5.tally import Tally
+from tensorgen.hdf5.text import as_text
+from tensorgen.hdf5.view import Positions, pick, positions
 from tensorgen_workers.job import Context
 from tensorgen_workers.machine import usable_memory
 
 Array = NDArray[Any]
 
+# Windows of up to so many plain rows are gathered row by row, all in one call. Longer ones are copied as runs.
+_MOST_GATHERED_ROWS = 128
+
 
 class Problem(NamedTuple):
     """Why a row could not be read."""
 
+    file: str
     dataset: str | None
     cause: str
 
 
-class Reader:
-    """One process's access to the shards.
+class Take(NamedTuple):
+    """Some samples of one source, and where they go. Where they differ in shape, `out` is an array of objects."""
 
-    Offsets from the scan give garbage in a file that has changed since. So each shard that is used is noted,
-    and nothing that was read may leave before `confirm` has found those shards unchanged.
+    source: Source
+    #: For each sample its row, its rows (a window), or its corner (a patch).
+    rows: Integers
+    out: Array
+
+
+class Reader:
+    """One process's access to the shards of an index. `sharers` readers divide the open files among them.
+
+    Offsets from the scan give garbage in a file that has changed since. So each file that is used is noted,
+    and nothing that was read may leave before `confirm` has found those files unchanged.
     """
 
-    def __init__(self, index: Index, context: Context, *, whole_files: bool) -> None:
-        fits = int(index.stamps[:, Stamp._fields.index("size")].sum()) <= usable_memory() // 2
+    def __init__(self, index: Index, context: Context, tally: Tally, sharers: int, *, whole_files: bool) -> None:
+        fits = int(index.stamps[index.files, Stamp._fields.index("size")].sum()) <= usable_memory() // 2
         # A map pays only where it is used many times, and its pages stay in memory.
-        mapping = context.isolated and fits and not whole_files and len(index) <= most_maps()
-        self.tally = Tally()
+        mapping = context.isolated and fits and not whole_files and len(index.files) <= most_maps() // sharers
+        self._index = index
         self._context = context
-        self._handles = Handles(index, isolated=context.isolated)
+        self._handles = Handles(index, sharers, isolated=context.isolated)
         self._maps = Maps(self._handles) if mapping else None
-        self._direct = DirectReader(self._handles, self._maps, self.tally)
-        self._library = LibraryReader(self._handles, self.tally, isolated=context.isolated)
+        self._direct = DirectReader(self._handles, self._maps, tally)
+        self._boxes = BoxReader(self._handles, self._maps, tally, context.beat)
+        self._library = LibraryReader(self._handles, tally, isolated=context.isolated)
         self._ahead = ReadAhead(self._handles, fits_in_memory=fits)
         self._used: set[int] = set()
         self._changed: set[int] = set()
 
     def vouch(self, shards: Integers) -> dict[int, Problem]:
         """Note that these shards' samples are in use. The result has the places of those known to be stale."""
-        self._used.update(shards.tolist())
+        files = shards if len(self._index.files) == len(self._index) else self._index.homes[shards]
+        self._used.update(files.tolist())
         problems: dict[int, Problem] = {}
-        for shard in self._changed.intersection(self._used):
+        for file in self._changed.intersection(self._used):
             try:
-                self._handles.require_unchanged(shard)
-                self._changed.discard(shard)  # The file system was away for a moment.
+                self._handles.require_unchanged(file)
+                self._changed.discard(file)  # The file system was away for a moment.
             except Unreadable as error:
-                places = np.flatnonzero(shards == shard).tolist()
-                problems.update(dict.fromkeys(places, Problem(None, str(error))))
+                places = np.flatnonzero(files == file).tolist()
+                problems.update(dict.fromkeys(places, Problem(self._index.paths[file], None, str(error))))
         return problems
 
     def confirm(self) -> bool:
-        """Whether every shard used since the last call is as it was scanned, or was known not to be."""
-        index = self._handles.index
-        changed = [shard for shard in self._used - self._changed if index.changed(shard)]
+        """Whether every file used since the last call is as it was scanned, or was known not to be."""
+        changed = [file for file in self._used - self._changed if self._index.changed(file)]
         self._used.clear()
-        for shard in changed:
-            self._changed.add(shard)
-            self._handles.forget(shard)
-            self._library.forget(shard)
+        for file in changed:
+            self._changed.add(file)
+            self._handles.forget(file)
+            self._library.forget(file)
             if self._maps is not None:
-                self._maps.forget(shard)
+                self._maps.forget(file)
         if not self._context.isolated:
             self._library.close()  # An open h5py file would get in the way of the program's own.
         return not changed
 
-    def read_rows(
-        self,
-        sources: Sequence[Source],
-        shards: Integers,
-        rows: Integers,
-        items: Integers,
-        outs: Sequence[Array],
-    ) -> dict[int, Problem]:
-        """Fill each source's `out` with these rows, and give the places of those that failed.
+    def group(self, shard: int) -> Any:
+        """The shard, open in h5py."""
+        return self._library.group(shard)
 
-        Where samples differ in shape, `out` is an array of objects. `items` name the rows to the engine.
+    def read_rows(self, takes: Sequence[Take], shards: Integers, items: Integers) -> dict[int, Problem]:
+        """Fill each `out`, and give the places of the samples that failed. `items` name them to the engine.
+
+        Where a shard lacks the dataset, `out` gets zeros, or None.
         """
         problems: dict[int, Problem] = {}
         # In steps, so that a file stays open from its first dataset to its last.
-        step = self._handles.capacity if len(self._handles.index) > self._handles.capacity else len(rows)
-        for low in range(0, len(rows), step or 1):
+        step = self._handles.capacity if len(self._index.files) > self._handles.capacity else len(shards)
+        for low in range(0, len(shards), step or 1):
             run = slice(low, low + step)
             if self._ahead.begin():
-                self._ahead.advise([row_extents(source, shards[run], rows[run]) for source in sources])
-            for source, out in zip(sources, outs, strict=True):
-                failed = self._read_source(source, shards[run], rows[run], items[run], out[run])
-                for place, cause in failed.items():
-                    problems.setdefault(low + place, Problem(source.name, cause))
+                self._ahead.advise([row_extents(take.source, shards[run], take.rows[run]) for take in takes])
+            for source, rows, out in takes:
+                read = self._read_source if rows.ndim == 1 else self._read_boxes
+                for place, cause in read(source, shards[run], rows[run], items[run], out[run]).items():
+                    shard = shards.item(low + place)
+                    name = source.want.name(self._index.groups[shard])
+                    problems.setdefault(low + place, Problem(self._index.paths[shard], name, cause))
             self._ahead.end()
         return problems
 
@@ -114,39 +131,33 @@ class Reader:
         self._ahead.end()
 
     def read_run(
-        self, source: Source, shard: int, start: int, item: int, out: Array, part: int, parts: int
+        self, source: Source, shard: int, rows: Positions, item: int, out: Array, part: int, parts: int
     ) -> list[tuple[slice, bool]]:
-        """Fill one part of `out` with the rows from `start` on, the first of which is `item` to the engine.
+        """Fill one part of `out` with these ascending rows, the first of which is `item` to the engine.
 
         The result is the stretches of `out` that failed, each with whether it kills whoever decodes it.
         """
         geometry = source.geometry(shard)
+        if geometry.storage.fault:
+            out[...] = np.zeros((), out.dtype)
+            return []
         bands = geometry.band(part, parts)
         if not bands:
             return []
         some = None if len(bands) == geometry.bands else bands
-        step, stop = geometry.chunks[0], start + len(out)
-        failed = []
-        for slab in range(start // step, (stop - 1) // step + 1):
-            low, high = max(start, slab * step), min(stop, (slab + 1) * step)
-            into = out[low - start : high - start]
-            if item + low - start in self._context.fatal:
-                failed.append((slice(low - start, high - start), True))
-                continue
-            self._context.working_on(item + low - start)
-            try:
-                if geometry.storage.needs_h5py:
-                    if some is not None:
-                        into = into[:, some.start * geometry.chunks[1] : some.stop * geometry.chunks[1]]
-                    into[...] = self._library.read(source, shard, low, high, some)
-                elif geometry.plain:
-                    offset = plain_offsets(source, np.array([shard]), np.array([low]), geometry.row_bytes)
-                    self._direct.read_plain(geometry, shard, offset.item(), into)
-                else:
-                    rows = slice(low - slab * step, high - slab * step)
-                    self._direct.read_slab(source, shard, slab, rows, into, some)
-            except READ_ERRORS:
-                failed.append((slice(low - start, high - start), False))
+        step, low, failed = geometry.chunks[0], 0, []
+        while low < len(rows):
+            slab = int(rows[low]) // step
+            high = bisect.bisect_left(rows, (slab + 1) * step, low)  # type: ignore[arg-type,unused-ignore]
+            if item + low in self._context.fatal:
+                failed.append((slice(low, high), True))
+            else:
+                self._context.working_on(item + low)
+                try:
+                    self._read_slab(source, geometry, shard, rows[low:high], out[low:high], some)
+                except READ_ERRORS:
+                    failed.append((slice(low, high), False))
+            low = high
         return failed
 
     def close(self) -> None:
@@ -159,6 +170,9 @@ class Reader:
         self, source: Source, shards: Integers, rows: Integers, items: Integers, out: Array
     ) -> dict[int, str]:
         if source.shape is not None and not source.row_bytes:
+            return {}
+        if source.held is not None:
+            out[...] = source.held[shards]
             return {}
         places: Sequence[int] = range(len(rows))
         if source.shape is not None and source.plain_alike:
@@ -210,33 +224,105 @@ class Reader:
             geometry = source.geometries[kinds[place]]
             self._context.working_on(items.item(place))
             try:
-                if len(members) == 1 and source.shape is not None:
-                    into = out[place : place + 1]
-                    self._read_together(source, geometry, shard, [row_of[place]], offsets.item(place), into)
-                    continue
-                variable = geometry.storage.variable
-                into = np.empty((len(members), *geometry.row_shape), object if variable else source.dtype)
-                self._read_together(source, geometry, shard, rows[members].tolist(), offsets.item(place), into)
-                for member, row in zip(members, into, strict=True):
-                    out[member] = row.astype(source.dtype) if variable else row
+                if geometry.storage.fault:
+                    out[members] = None if source.shape is None else np.zeros((), out.dtype)
+                elif len(members) > 1 or source.shape is None:
+                    distinct, which = np.unique(rows[members], return_inverse=True)
+                    into = _room(source, geometry, len(distinct))
+                    self._read_slab(source, geometry, shard, positions(distinct), into, None)
+                    for member, row in zip(members, which.tolist(), strict=True):
+                        out[member] = into[row] if source.shape is not None else _sample(source, into[row, ...])
+                elif geometry.plain:
+                    self._direct.read_plain(geometry, shard, offsets.item(place), out[place : place + 1])
+                else:
+                    row = range(row_of[place], row_of[place] + 1)
+                    self._read_slab(source, geometry, shard, row, out[place : place + 1], None)
             except READ_ERRORS as error:
                 failed.update(dict.fromkeys(members, explain(error)))
         self._context.working_on()
         return failed
 
-    def _read_together(
-        self, source: Source, geometry: Geometry, shard: int, rows: list[int], offset: int, out: Array
+    def _read_slab(
+        self, source: Source, geometry: Geometry, shard: int, rows: Positions, out: Array, bands: range | None
     ) -> None:
-        """Read rows of one slab. If they are plain they are all the same row, which lies at `offset`."""
-        if geometry.storage.needs_h5py:
-            low = min(rows)
-            values = self._library.read(source, shard, low, max(rows) + 1)
-            out[...] = values if len(rows) == 1 else values[np.subtract(rows, low)]
+        """Read ascending rows of one slab, or some bands of them."""
+        low, high = int(rows[0]), int(rows[-1]) + 1
+        dense = high - low == len(rows)
+        if geometry.boxed or geometry.storage.held:
+            self._read_box(source, geometry, shard, rows, geometry.box, out)
+        elif geometry.storage.needs_h5py:
+            if bands is not None:
+                out = out[:, bands.start * geometry.chunks[1] : bands.stop * geometry.chunks[1]]
+            values = self._library.read(source, shard, low, high, bands)
+            out[...] = values if dense else values[np.subtract(rows, low)]
+        elif geometry.plain and dense:
+            offset = plain_offsets(source, np.array([shard]), np.array([low]), geometry.row_bytes)
+            self._direct.read_plain(geometry, shard, offset.item(), out)
         elif geometry.plain:
-            self._direct.read_plain(geometry, shard, offset, out[:1])
-            if len(rows) > 1:
-                out[1:] = out[0]
+            self._read_box(source, geometry, shard, rows, geometry.box, out)
         elif geometry.row_bytes:
-            slab, within = divmod(rows[0], geometry.chunks[0])
-            wanted = slice(within, within + 1) if len(rows) == 1 else np.mod(rows, geometry.chunks[0])
-            self._direct.read_slab(source, shard, slab, wanted, out, None)
+            slab, within = divmod(low, geometry.chunks[0])
+            wanted = slice(within, within + len(rows)) if dense else np.mod(rows, geometry.chunks[0])
+            self._direct.read_slab(source, shard, slab, wanted, out, bands)
+
+    def _read_boxes(
+        self, source: Source, shards: Integers, rows: Integers, items: Integers, out: Array
+    ) -> dict[int, str]:
+        """Windows or patches."""
+        count, length = rows.shape
+        if source.shape is not None and source.plain_alike and length <= _MOST_GATHERED_ROWS:
+            flat = out.reshape(count * length, *source.shape)
+            if self._direct.gather(source, source.geometries[0], shards.repeat(length), rows.ravel(), flat):
+                return {}
+        failed: dict[int, str] = {}
+        for place, shard in enumerate(shards.tolist()):
+            geometry = source.geometry(shard)
+            if geometry.storage.fault:
+                out[place] = None if source.shape is None else np.zeros((), out.dtype)
+                continue
+            self._context.working_on(items.item(place))
+            patch = bool(source.view.patch)
+            wanted = range(1) if patch else positions(rows[place])
+            box = source.view.box(geometry.stored_shape, rows[place].tolist())[0] if patch else geometry.box
+            if source.shape is None:
+                into = _room(source, geometry, len(wanted))
+            else:
+                into = out[place : place + 1] if patch else out[place]
+            try:
+                self._read_box(source, geometry, shard, wanted, box, into)
+                if source.shape is None:
+                    out[place] = _sample(source, into[0] if patch else into)
+            except READ_ERRORS as error:
+                failed[place] = explain(error)
+        self._context.working_on()
+        return failed
+
+    def _read_box(
+        self, source: Source, geometry: Geometry, shard: int, rows: Positions, box: list[Positions], out: Array
+    ) -> None:
+        if not out.size:
+            return
+        out = out.reshape(len(rows), *map(len, box))  # It gains only axes of length one, so this is a view.
+        if geometry.axis is None:
+            out = out[0, ...]
+        else:
+            box = [*box[: geometry.axis], rows, *box[geometry.axis :]]
+            out = np.moveaxis(out, 0, geometry.axis) if geometry.axis else out
+        if geometry.storage.held:
+            out[...] = pick(source.column.values(shard), box)
+        elif geometry.storage.needs_h5py:
+            out[...] = self._library.read_box(source, shard, box)
+        else:
+            self._boxes.read(source.column, shard, box, out)
+
+
+def _room(source: Source, geometry: Geometry, rows: int) -> Array:
+    unsized = geometry.storage.variable or not source.dtype.itemsize
+    return np.empty((rows, *geometry.row_shape), object if unsized else source.dtype)
+
+
+def _sample(source: Source, row: Array) -> Array:
+    """An array of its own, from a row of `_room`."""
+    if not source.dtype.itemsize:
+        return as_text(row)
+    return np.array(row.item() if row.dtype.hasobject else row, source.dtype)

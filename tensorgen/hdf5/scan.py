@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -10,64 +11,70 @@ import numpy as np
 
 from tensorgen.errors import Fault
 from tensorgen.hdf5.catalog import Catalog, list_datasets
-from tensorgen.hdf5.describe import describe
 from tensorgen.hdf5.files import READ_ERRORS, Stamp, Unreadable, admit, explain, is_unchanged, open_hdf5
-from tensorgen.hdf5.index import Column, Companions, Index, Integers, Storage
-from tensorgen.hdf5.links import NoSuchDataset, Trace, open_dataset
+from tensorgen.hdf5.index import Column, Companions, Found, Index, Want
+from tensorgen.hdf5.lookup import NO_GROUP, Lookup, children, is_dataset
 from tensorgen_workers.job import Context
 
 T = TypeVar("T")
 
 
 class ListFile(NamedTuple):
-    """A task whose result is a `Catalog`, or a `Fault`."""
+    """A task whose result is a `Catalog` of what lies below a group, or a `Fault`."""
 
     path: str
+    group: str = ""
 
 
 class ScanFiles(NamedTuple):
     """A task whose result is `Scanned`."""
 
     paths: list[str]
-    names: tuple[str, ...]
+    wants: tuple[Want, ...]
+    #: The shards of each file are the children of this group, or else those listed for it, or else the file.
+    parent: str | None = None
+    listed: list[list[str]] | None = None
+    #: Which of several tasks this is, where they share the shards of the same files.
+    stripe: int = 0
+    stripes: int = 1
 
     def __str__(self) -> str:
         return f"the scan of {self.paths[0]}"
 
 
 class Scanned(NamedTuple):
-    #: The files that are sound.
-    sound: Index
-    #: One for each of the others.
+    #: The shards of the files that open.
+    shards: Index
+    #: One for each of the other files.
     faults: list[Fault]
-    #: The datasets that some file has, whether or not they can be read.
-    seen: set[str]
 
 
 class _File(NamedTuple):
     stamp: Stamp
-    datasets: list[tuple[Storage, Integers]]
+    shards: dict[str, list[Found]]
     companions: Companions
 
 
 class ScanJob:
     def run(self, task: ListFile | ScanFiles, context: Context) -> Catalog | Fault | Scanned:
         if isinstance(task, ListFile):
-            return _visit(task.path, 0, context, lambda file, _: list_datasets(file))
-        seen: set[str] = set()
+            return _visit(task.path, 0, context, lambda file, _: list_datasets(file, task.group))
 
-        def scan(file: h5py.File, stamp: Stamp) -> _File | Fault:
-            return _scan_file(file, stamp, task.names, seen, context)
+        def scan(number: int, path: str) -> _File | Fault:
+            return _visit(path, number, context, lambda file, stamp: _scan_file(file, stamp, task, number, context))
 
-        outcomes = {path: _visit(path, number, context, scan) for number, path in enumerate(task.paths)}
+        outcomes = {path: scan(number, path) for number, path in enumerate(task.paths)}
         files = {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, _File)}
+        shards = [found for file in files.values() for found in file.shards.values()]
+        stamps = [file.stamp for file in files.values() for _ in file.shards]
         index = Index(
-            list(files),
-            np.array([file.stamp for file in files.values()], np.int64).reshape(-1, len(Stamp._fields)),
-            {name: Column.of([f.datasets[i] for f in files.values()]) for i, name in enumerate(task.names)},
+            [path for path, file in files.items() for _ in file.shards],
+            [group for file in files.values() for group in file.shards],
+            np.array(stamps, np.int64).reshape(-1, len(Stamp._fields)),
+            {want: Column.of([found[i] for found in shards]) for i, want in enumerate(task.wants)},
             {path: file.companions for path, file in files.items() if file.companions},
         )
-        return Scanned(index, [outcome for outcome in outcomes.values() if isinstance(outcome, Fault)], seen)
+        return Scanned(index, [outcome for outcome in outcomes.values() if isinstance(outcome, Fault)])
 
     def confirm(self) -> bool:
         return True
@@ -91,18 +98,23 @@ def _visit(path: str, item: int, context: Context, look: Callable[[h5py.File, St
     return result
 
 
-def _scan_file(
-    file: h5py.File, stamp: Stamp, names: tuple[str, ...], seen: set[str], context: Context
-) -> _File | Fault:
-    trace = Trace(file.filename, isolated=context.isolated)
-    datasets, faults = [], []
-    for name in names:
-        context.beat()
-        try:
-            datasets.append(describe(open_dataset(file, name), file, trace))
-            seen.add(name)
-        except READ_ERRORS as error:
-            faults.append(Fault(file.filename, name, None, explain(error)))
-            if not isinstance(error, NoSuchDataset):
-                seen.add(name)
-    return faults[0] if faults else _File(stamp, datasets, tuple(trace.companions.items()))
+def _scan_file(file: h5py.File, stamp: Stamp, task: ScanFiles, number: int, context: Context) -> _File | Fault:
+    groups = [""] if task.listed is None else task.listed[number]
+    if task.parent is not None:
+        names = children(file, task.parent)
+        if names is None:
+            return Fault(file.filename, task.parent, None, NO_GROUP)
+        groups = [posixpath.join(task.parent, name) for name in names]
+    low, high = (len(groups) * edge // task.stripes for edge in (task.stripe, task.stripe + 1))
+    lookup = Lookup(file, isolated=context.isolated)
+    # Where the fields lie below the children, a dataset among those is no sample.
+    below = task.parent is not None and all(want.path != "." for want in task.wants)
+    shards = {}
+    for group in groups[low:high]:
+        found = []
+        for want in task.wants:
+            context.beat()
+            found.append(lookup.find(group, want))
+        if not (below and task.wants and all(each.storage.fault for each in found) and is_dataset(file, group)):
+            shards[group] = found
+    return _File(stamp, shards, tuple(lookup.trace.companions.items()))

@@ -21,6 +21,7 @@ Integers = NDArray[np.int64]
 MOST_BLOCKS = 1 << 25
 # More blocks in a window than this mix no better, so tiny chunks are joined into larger blocks.
 _ENOUGH_BLOCKS = 1024
+_FEWEST_BLOCKS = 64
 # A field is small if it takes this share of the buffer, or less, with all that are smaller.
 _SMALL_SHARE = 8
 # Where fields are chunked differently, at most one chunk in this many may lie in two blocks.
@@ -55,9 +56,15 @@ class Staging:
     window: int
 
 
-def plan_staging(fields: Sequence[Chunking], shard_starts: Integers, buffer: int, *, shared: bool) -> Staging:
-    """`shared` says that several ranks divide each epoch, so that none should decode all of a large field."""
-    count = int(shard_starts[-1])
+def plan_staging(
+    fields: Sequence[Chunking], shard_starts: Integers, buffer: int, *, shared: bool, kept: int = 0, overlap: int = 0
+) -> Staging:
+    """Blocks and windows of rows.
+
+    `shared` says that several ranks divide each epoch, so that none should decode all of a large field. `kept` is
+    how many of the rows are in use, if not all. `overlap` is how many rows a block needs beyond its own.
+    """
+    count = kept or int(shard_starts[-1])
     staged = [number for number, field in enumerate(fields) if field.together.max() > 1]
     staged.sort(key=lambda number: fields[number].row_bytes)
     sample_bytes = sum(field.row_bytes for field in fields)
@@ -71,17 +78,22 @@ def plan_staging(fields: Sequence[Chunking], shard_starts: Integers, buffer: int
     alike: dict[bytes, list[int]] = {}
     for number in sorted(staged[:small]):
         alike.setdefault(fields[number].together.tobytes(), []).append(number)
-    resident = tuple(_cut(fields, group, shard_starts, buffer // 2) for group in alike.values())
+    resident = tuple(_cut(fields, group, shard_starts, buffer // 2, overlap) for group in alike.values())
     if small == len(staged):
         return Staging(resident, None, count)
-    windowed = _cut(fields, sorted(staged[small:]), shard_starts, min(buffer // 2, totals[-1] * count))
+    windowed = _cut(fields, sorted(staged[small:]), shard_starts, min(buffer // 2, totals[-1] * count), overlap)
     return Staging(resident, windowed, max(buffer // 2 // windowed.row_bytes, 1))
 
 
-def _cut(fields: Sequence[Chunking], chosen: list[int], shard_starts: Integers, window_bytes: int) -> Blocks:
+def _cut(
+    fields: Sequence[Chunking], chosen: list[int], shard_starts: Integers, window_bytes: int, overlap: int
+) -> Blocks:
     row_bytes = sum(fields[number].row_bytes for number in chosen)
     least = max(window_bytes // _ENOUGH_BLOCKS // row_bytes, 1)
     together = np.stack([fields[number].together for number in chosen], axis=1)
+    if overlap:  # The chunks beyond each end of a block are decoded twice, so blocks grow while enough still fit.
+        extra = overlap + 2 * int(together.max())
+        least = max(least, min(_CUT_SHARE * extra, window_bytes // _FEWEST_BLOCKS // row_bytes))
     kinds, kind = np.unique(together, axis=0, return_inverse=True)
     rows = np.array([block_rows(steps, least) for steps in kinds.tolist()], np.int64)[kind.reshape(-1)]
     counts = -(-np.diff(shard_starts) // rows)

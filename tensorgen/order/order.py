@@ -31,12 +31,24 @@ class Position(NamedTuple):
 
 class Planned(NamedTuple):
     samples: Integers
-    #: Which window each stretch of `samples` comes from. Empty if there are no windows.
-    spans: list[tuple[int, slice]]
+    #: Which epoch and window each stretch of `samples` comes from. Empty if there are no windows.
+    spans: list[tuple[int, int, slice]]
     #: The share of the last of those windows that has been drawn, with this batch.
     drawn: float = 0.0
     #: Whether its one sample also belongs to another batch, because this rank had too few.
     padding: bool = False
+    #: In a mix: what each source gives, and for each sample how often its source had been used up before.
+    portions: tuple[Any, ...] = ()
+    turns: Integers | None = None
+
+
+class Portion(NamedTuple):
+    """What one source gives to a batch, and at which places. With no places, at all of them."""
+
+    part: int
+    places: Integers | None
+    order: Order
+    planned: Planned
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +66,8 @@ class Order:
     blocks: Integers | None = None
     #: The most samples in a window of blocks.
     window: int = 1
+    #: With no shuffle and no blocks, the samples in another order than their own.
+    arrangement: Integers | None = None
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
@@ -71,10 +85,24 @@ class Order:
         """The samples of a batch, or of `count` in a row."""
         share, batches = self.share, len(self)
         if index >= len(share):
-            return Planned(np.array([share.start % self.count]), [], padding=True)
-        start, stop = self._edge(index, len(share), batches), self._edge(index + count, len(share), batches)
+            return self.spare()
+        return self.stretch(
+            epoch, self._edge(index, len(share), batches), self._edge(index + count, len(share), batches)
+        )
+
+    def spare(self) -> Planned:
+        """A batch for a rank that has run out of samples."""
+        return Planned(np.array([self.share.start % self.count]), [], padding=True)
+
+    def portions(self, planned: Planned) -> tuple[Portion, ...]:
+        return planned.portions or (Portion(0, None, self, planned),)
+
+    def stretch(self, epoch: int, start: int, stop: int) -> Planned:
+        """The samples at these positions of the rank's share."""
         if self.blocks is None:
-            return Planned(self._draw(epoch, 0, self.count, share.start + start, share.start + stop), [])
+            low = self.share.start
+            samples = self._draw(epoch, 0, self.count, low + start, low + stop)
+            return Planned(samples if self.arrangement is None else self.arrangement[samples], [])
         bounds = self.windows(epoch).bounds
         parts, spans, at = [], [], start
         while at < stop:
@@ -84,7 +112,7 @@ class Order:
             rows = self._draw(epoch, window, size, at - base, end - base)
             ends, shifts = self._layout(epoch, window)
             parts.append(rows + shifts[np.searchsorted(ends, rows, side="right")])
-            spans.append((window, slice(at - start, end - start)))
+            spans.append((epoch, window, slice(at - start, end - start)))
             at = end
         return Planned(parts[0] if len(parts) == 1 else np.concatenate(parts), spans, (stop - base) / size)
 

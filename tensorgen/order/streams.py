@@ -16,6 +16,12 @@ class Purpose(IntEnum):
     TRANSFORM = 2
     BATCH_TRANSFORM = 3
     REPLACEMENT = 4
+    READ = 5
+    AUGMENT = 6
+    VALIDATE = 7
+    MIX = 8
+    SPLIT = 9
+    SOURCE = 10
 
 
 def stream(seed: int, purpose: Purpose, *place: int) -> np.random.SeedSequence:

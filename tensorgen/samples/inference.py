@@ -5,10 +5,12 @@ from __future__ import annotations
 import difflib
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from tensorgen.errors import ConfigError
 from tensorgen.hdf5.catalog import Catalog, Entry
+from tensorgen.hdf5.index import Want
 
 _LISTED = 30
 _INPUT_WORDS = {"data", "image", "images"}
@@ -44,11 +46,13 @@ def infer_fields(catalog: Catalog) -> tuple[str, str | None]:
         return inputs[0], outputs[0]
     if not names:
         raise ConfigError(f"{catalog.path} holds no datasets.")
+    tops = Counter(posixpath.basename(name) for name in names if "/" in name)
+    hint = "\nIf each of its groups is a sample, pass layout=Groups(...)." * (max(tops.values(), default=0) > 2)
     pair = next(((x, y) for x in inputs[:_LISTED] for y in outputs if is_pair(x, y)), None) or _guess(catalog)
     example = ", ".join(f"{argument}={name!r}" for argument, name in zip(("inputs", "outputs"), pair, strict=False))
     raise ConfigError(
         f"Say which datasets are the inputs and the outputs. {listing(catalog)}\n"
-        f"For example: TensorGenerator(paths, {example})"
+        f"For example: TensorGenerator(paths, {example}){hint}"
     )
 
 
@@ -74,10 +78,18 @@ def listing(catalog: Catalog) -> str:
     return "\n".join([f"{catalog.path} holds:", *lines])
 
 
-def no_such_dataset(name: str, catalog: Catalog) -> ConfigError:
-    names = [entry.name for entry in catalog.entries]
+def no_such_dataset(want: Want, catalog: Catalog) -> ConfigError:
+    name, names = want.path, [entry.name for entry in catalog.entries]
+    if want.attribute is not None:
+        has = f" {catalog.path} has {_quoted(catalog.attributes[:_LISTED]) or 'none'}." if name == "." else ""
+        return ConfigError(f"No file has an attribute {want.attribute!r}{f' on {name!r}' * (name != '.')}.{has}")
+    if name == ".":
+        return ConfigError(f"Each sample is a group, so name the datasets in it. {listing(catalog)}")
     if members := [other for other in names if other.startswith(name + "/")]:
-        return ConfigError(f"{name!r} is a group, not a dataset. It holds {_quoted(members[:8])}.")
+        return ConfigError(
+            f"{name!r} is a group, not a dataset. It holds {_quoted(members[:8])}. "
+            f"For the first of them in each file, pass Field({name!r}, first=True)."
+        )
     near = _near(name, names)
     hint = f" Did you mean {_quoted(near, ' or ')}?" if near else ""
     return ConfigError(f"No file has a dataset {name!r}.{hint} {listing(catalog)}")

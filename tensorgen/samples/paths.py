@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from tensorgen.errors import ConfigError
+from tensorgen.hdf5.lookup import natural_key
 
 Path = str | os.PathLike[str]
 
@@ -74,12 +75,6 @@ def _walk(top: str) -> Iterator[str]:
         for name in files:
             if name.lower().endswith(SUFFIXES) and not name.startswith("."):
                 yield os.path.join(folder, name)
-
-
-def natural_key(text: str) -> tuple[list[str | int], str]:
-    """Sorts `2` before `10`."""
-    parts = re.split(r"([0-9]+)", text)
-    return [int(part) if number % 2 else part for number, part in enumerate(parts)], text
 
 
 def common_folder(files: Sequence[str]) -> str:

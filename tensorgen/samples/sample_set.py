@@ -1,107 +1,174 @@
-"""The numbered samples of some files."""
+"""The numbered samples of some files, with the tensors that are made of each."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from tensorgen.errors import ConfigError, Fault
-from tensorgen.hdf5.index import Index, Integers, starts_of
-from tensorgen.hdf5.source import Source
-from tensorgen.samples.agreement import make_source
-from tensorgen.samples.layout import axis_lengths
-from tensorgen.samples.request import Request
+from tensorgen.fields.field import Field
+from tensorgen.fields.steps import Figures
+from tensorgen.fields.tensor import Form, Tensor
+from tensorgen.fields.tensor_maps import MapReader
+from tensorgen.hdf5.index import Index, Integers
+from tensorgen.samples.agreement import Agreement
+from tensorgen.samples.frame import Frame
+from tensorgen.samples.origins import Called, Dataset, Listed, Origin
+from tensorgen.samples.request import Request, Use
+from tensorgen.samples.structure import Template
+from tensorgen.samples.survey import Findings
+from tensorgen.settings import takes
 from tensorgen.sizes import GiB, format_size
 
-MOST_SAMPLES = 1 << 40
 MOST_SAMPLE_BYTES = 64 * GiB
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SampleSet:
-    """Samples are numbered in file order: shard i has those from `starts[i]` up to `starts[i + 1]`."""
+    frame: Frame
+    indexes: tuple[Index, ...]
+    origins: tuple[Origin, ...]
+    #: The structure of a batch. The rest has an entry for each of its leaves, of which the inputs come first.
+    template: Template
+    tensors: tuple[Tensor, ...]
+    names: tuple[str, ...]
+    inputs: int
 
-    index: Index
-    request: Request
-    whole_file: bool
-    sources: tuple[Source, ...]
-    starts: Integers
-    #: For each shard, its part of a sample's id, and its path below the folder of all the files.
-    names: list[str]
-    relative: list[str]
-    #: The files that were left out, by their paths below that folder.
-    left_out: dict[str, Fault]
+    @cached_property
+    def needed(self) -> list[int]:
+        """The origins that are read, in the order of the fields."""
+        return list(dict.fromkeys(number for tensor in self.tensors for number, _ in tensor.pieces))
 
-    @classmethod
-    def of(
-        cls,
-        index: Index,
-        request: Request,
-        whole_file: bool,
-        names: list[str],
-        relative: list[str],
-        left_out: dict[str, Fault],
-    ) -> SampleSet:
-        rows = np.ones(len(index), np.int64) if whole_file else axis_lengths(index, 0)[0]
-        if (count := sum(rows.tolist())) > MOST_SAMPLES:
-            raise ConfigError(f"The files declare {count:,} samples, and the limit is {MOST_SAMPLES:,}.")
-        sources = tuple(make_source(index, name, whole_file) for name in request.names)
-        for source in sources:
-            if source.row_bytes > MOST_SAMPLE_BYTES:
-                raise ConfigError(
-                    f"One sample of {source.name!r} takes {format_size(source.row_bytes)}, "
-                    f"and the limit is {format_size(MOST_SAMPLE_BYTES)}."
-                )
-        return cls(index, request, whole_file, sources, starts_of(rows), names, relative, left_out)
+    @cached_property
+    def augments(self) -> list[str]:
+        """The fields that have augmentations of their own."""
+        functions = [getattr(self.origins[tensor.pieces[0][0]], "function", None) for tensor in self.tensors]
+        return [
+            name
+            for name, tensor, function in zip(self.names, self.tensors, functions, strict=True)
+            if tensor.steps.gives == "values"
+            and (tensor.steps.augment or (isinstance(function, MapReader) and function.augments))
+        ]
 
-    def __len__(self) -> int:
-        return int(self.starts[-1])
+    @cached_property
+    def calls_functions(self) -> bool:
+        called = any(isinstance(self.origins[number], Called) for number in self.needed)
+        return called or any(tensor.steps.validate or tensor.steps.augment for tensor in self.tensors)
 
-    def __str__(self) -> str:
-        fields = ", ".join(self.fields[:6]) + (f" and {len(self.fields) - 6} more" if self.fields[6:] else "")
-        files = f"{len(self.index):,} file{'s' * (len(self.index) > 1)}"
-        return f"{len(self):,} samples in {files} (layout {self.layout!r}): {fields}"
+    def with_figures(self, figures: Mapping[str, Figures]) -> SampleSet:
+        tensors = tuple(
+            tensor.with_steps(figures=figures[name]) if tensor.steps.needs_figures else tensor
+            for name, tensor in zip(self.names, self.tensors, strict=True)
+        )
+        return replace(self, tensors=tensors)
 
-    @property
-    def layout(self) -> str:
-        return "files" if self.whole_file else "rows"
+    def giving(self, tensors: Sequence[Tensor]) -> SampleSet:
+        """The same samples, as a tuple of other tensors from the same origins."""
+        names = tuple(tensor.name for tensor in tensors)
+        template = (tuple(range(len(tensors))),)
+        return replace(self, template=template, tensors=tuple(tensors), names=names, inputs=len(tensors))
 
-    @property
-    def fields(self) -> list[str]:
-        return [f"{s.name} {'(varying shape)' if s.shape is None else s.shape} {s.dtype}" for s in self.sources]
+    def ragged_fault(self, shards: Integers) -> Fault | None:
+        """Why a field with no `shape` does not make a batch in these shards, if there is one."""
+        for tensor in self.tensors:
+            whole = tensor.form.whole_shape is not None or tensor.steps.shape is not None
+            for origin in () if whole else (self.origins[number] for number, _ in tensor.pieces):
+                if isinstance(origin, Dataset):
+                    source, index = origin.source, self.indexes[origin.index].take(shards)
+                    column = index.columns[source.want]
+                    causes = Agreement(index, source.want, source.view).odd_shapes()[0]
+                    for shard in np.flatnonzero(np.isin(column.kind, list(causes)))[:1].tolist():
+                        name = source.want.name(index.groups[shard])
+                        return Fault(index.paths[shard], name, None, causes[column.kind.item(shard)])
+        return None
 
-    @property
-    def ragged(self) -> bool:
-        return any(source.shape is None for source in self.sources)
 
-    def locate(self, samples: Integers) -> tuple[Integers, Integers]:
-        """The shard and the row of each sample."""
-        shards = self.starts.searchsorted(samples, "right")
-        shards -= 1
-        return shards, samples - self.starts[shards]
+def bind(findings: Findings, request: Request, listed: Callable[[Field], list[Listed]]) -> SampleSet:
+    """`listed` gives the values of a field from a table or from the files' names."""
+    binder = _Binder(findings, listed)
+    tensors = tuple(map(binder.tensor, request.fields))
+    indexes = tuple(findings.holdings.indexes.values())
+    return SampleSet(
+        findings.frame, indexes, tuple(binder.origins), request.template, tensors, request.names, request.inputs
+    )
 
-    def ids(self, samples: Integers) -> list[str]:
-        shards, rows = (array.tolist() for array in self.locate(samples))
-        if self.whole_file:
-            return [self.names[shard] for shard in shards]
-        return [f"{self.names[shard]}:{row}" for shard, row in zip(shards, rows, strict=True)]
 
-    def fault(self, sample: int, dataset: str | None, cause: str) -> Fault:
-        samples = np.array([sample])
-        return Fault(self.index.paths[self.locate(samples)[0][0]], dataset, self.ids(samples)[0], cause)
+class _Binder:
+    def __init__(self, findings: Findings, listed: Callable[[Field], list[Listed]]) -> None:
+        self.origins: list[Origin] = []
+        self._findings = findings
+        self._numbering = findings.frame.numbering
+        self._listed = listed
+        self._numbers: dict[Any, list[int]] = {}
 
-    def without(self, relative: Collection[str], cause: str) -> SampleSet:
-        """The same, with these files left out too."""
-        keep = [shard for shard, path in enumerate(self.relative) if path not in relative]
-        if len(keep) in (0, len(self.relative)):
-            return self
-        files = zip(self.relative, self.index.paths, strict=True)
-        faults = {name: Fault(path, None, None, cause) for name, path in files if name in relative}
-        names, paths = [self.names[shard] for shard in keep], [self.relative[shard] for shard in keep]
-        return self.of(self.index.take(keep), self.request, self.whole_file, names, paths, self.left_out | faults)
+    def tensor(self, field: Field) -> Tensor:
+        place, part = field._place, field._place.part
+        pieces: list[tuple[int, str | None]]
+        if place.kind == "dataset":
+            uses = self._findings.holdings.pieces(field)
+            pieces = [(self._number(use, partial(self._dataset, use, field))[0], member) for use, member in uses]
+        else:
+            make = self._called if place.kind == "read" else self._listed
+            pieces = [(number, None) for number in self._number(place, lambda: make(field))]
+        origins = [self.origins[number] for number, _ in pieces]
+        datasets = [origin for origin in origins if isinstance(origin, Dataset)]
+        cut = [bool(dataset.source.view.part) for dataset in datasets]
+        leads = {None if dataset.offsets is None else dataset.offsets.shape for dataset in datasets}
+        if len(leads) > 1:
+            raise ConfigError(f"{place.name!r} cannot be stacked, since only some of its datasets have rows.")
+        windows = self._numbering.windows
+        padded = windows is not None and bool(windows.pad) and bool(leads - {None})
+        return Tensor.of(
+            place.name,
+            field._steps,
+            [(number, member, origin.form) for (number, member), origin in zip(pieces, origins, strict=True)],
+            stacked=place.stacked,
+            parts=[() if done else part for done in cut or [False] * len(pieces)],
+            windowed=any(leads),
+            complete=not padded and all(map(_is_complete, origins)),
+        )
 
-    def for_workers(self) -> SampleSet:
-        """Without what only the parent needs."""
-        return replace(self, names=[], relative=[], left_out={})
+    def _number(self, key: Any, make: Callable[[], Sequence[Origin]]) -> list[int]:
+        if key not in self._numbers:
+            made = make()
+            self._numbers[key] = list(range(len(self.origins), len(self.origins) + len(made)))
+            self.origins += made
+        return self._numbers[key]
+
+    def _dataset(self, use: Use, field: Field) -> list[Dataset]:
+        holdings, view, windows = self._findings.holdings, self._findings.views[use], self._numbering.windows
+        agreement = Agreement(holdings.indexes[use.partner], use.want, view)
+        offsets = None
+        if windows is not None and view.axis is not None:
+            offsets = np.array(range(windows.length) if use.offsets is None else use.offsets, np.int64)
+            if any(storage.variable for storage in holdings.column(use).storages):
+                raise ConfigError(f"The rows of {use.want.name()!r} vary in length, so they do not make a window.")
+        source, outline = agreement.source(field._steps.shape or ())
+        origin = Dataset(source, list(holdings.indexes).index(use.partner), outline, offsets)
+        if origin.sample_bytes > MOST_SAMPLE_BYTES:
+            raise ConfigError(
+                f"One sample of {origin.name!r} takes {format_size(origin.sample_bytes)}, "
+                f"and the limit is {format_size(MOST_SAMPLE_BYTES)}."
+            )
+        return [origin]
+
+    def _called(self, field: Field) -> list[Called]:
+        place, steps = field._place, field._steps
+        assert place.read is not None
+        indexed = not self._numbering.whole and not takes(place.read, 1)
+        if isinstance(place.read, MapReader) and not self._numbering.whole:
+            raise ConfigError(f"The TensorMap {place.name!r} reads a whole file or group, so it needs layout='files'.")
+        if self._numbering.whole and not isinstance(place.read, MapReader) and not takes(place.read, 1):
+            raise ConfigError(f"Each sample is a whole file or group, so {place.name!r} must take only that.")
+        form = Form(steps.shape, steps.dtype) if place.cache else Form(None, None)
+        return [Called(place.name, place.read, indexed, form, steps.pad)]
+
+
+def _is_complete(origin: Origin) -> bool:
+    if isinstance(origin, Listed):
+        return not origin.absent[origin.entries].any()
+    return origin.dense and not (isinstance(origin, Dataset) and origin.source.lacking is not None)

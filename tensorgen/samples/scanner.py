@@ -4,28 +4,39 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from tensorgen.errors import Fault, error_for
 from tensorgen.hdf5.cache import IndexCache
 from tensorgen.hdf5.catalog import Catalog
 from tensorgen.hdf5.files import open_for_writing_here
-from tensorgen.hdf5.index import Index
+from tensorgen.hdf5.index import Index, Want
 from tensorgen.hdf5.scan import ListFile, ScanFiles, ScanJob, Scanned
 from tensorgen.progress import ProgressBar
+from tensorgen.samples.paths import common_folder
 from tensorgen_workers.engine import Engine
 
 _MOST_FILES_A_TASK = 64
 _TASKS_A_WORKER = 8
+# Each task that shares a file's groups lists them all first, so there are few of those.
+_STRIPES_A_WORKER = 2
 
 
-class Findings(NamedTuple):
-    #: The sound files, in their order.
-    sound: Index
-    faults: list[Fault]
-    #: The datasets that at least one file has.
-    seen: set[str]
+@dataclass(frozen=True)
+class Scope:
+    """Some files, whose shards are the children of `parent`, or the groups `listed` for each, or themselves."""
+
+    files: list[str]
+    parent: str | None = None
+    listed: Mapping[str, list[str]] | None = None
+
+    @property
+    def has_groups(self) -> bool:
+        return self.parent is not None or self.listed is not None
 
 
 def refuse_if_being_written(files: Sequence[str]) -> None:
@@ -42,44 +53,68 @@ def refuse_if_being_written(files: Sequence[str]) -> None:
 
 
 class Scanner:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        engine.load(ScanJob())
+    """`with_engine` calls a function with an engine, which need not start until then."""
 
-    def catalog(self, path: str) -> Catalog | Fault:
-        outcome: Catalog | Fault = self._engine.wait(self._engine.submit(ListFile(path)))
+    def __init__(self, with_engine: Callable[[Callable[[Engine], Any]], Any]) -> None:
+        self._with_engine = with_engine
+
+    def catalog(self, path: str, group: str = "") -> Catalog | Fault:
+        def run(engine: Engine) -> Any:
+            engine.load(ScanJob())
+            return engine.wait(engine.submit(ListFile(path, group)))
+
+        outcome: Catalog | Fault = self._with_engine(run)
         return outcome
 
-    def scan(self, files: Sequence[str], folder: str, names: tuple[str, ...]) -> Findings:
-        cache = IndexCache(folder, names)
-        recalled = cache.recall(files)
+    def scan(self, scope: Scope, wants: tuple[Want, ...]) -> Scanned:
+        """The shards of the files that open, in the order of the files."""
+        refuse_if_being_written(scope.files)
+        listed = None if scope.listed is None else sorted(scope.listed.items())
+        cache = IndexCache(common_folder(scope.files), wants, [scope.parent, listed])
+        recalled = cache.recall(scope.files)
         known = set(recalled.paths) if recalled else set()
-        results = self._run([path for path in files if path not in known], names)
-        indexes = [Index.join([result.sound for result in results])] if results else []
-        if indexes:
-            cache.remember(indexes[0])
-        index = Index.join([*indexes, recalled] if recalled else indexes)
-        place = {path: number for number, path in enumerate(index.paths)}
-        return Findings(
-            index.take([place[path] for path in files if path in place], names),
-            [fault for result in results for fault in result.faults],
-            set(names if known else ()).union(*(result.seen for result in results)),
-        )
+        indexes = [recalled] if recalled else []
+        faults: list[Fault] = []
+        if files := [path for path in scope.files if path not in known]:
+            scanned, faults = _joined(self._with_engine(lambda engine: _run(engine, scope, files, wants)))
+            cache.remember(scanned)
+            indexes.append(scanned)
+        index = Index.join(indexes)
+        place = {path: number for number, path in enumerate(scope.files)}
+        refuse_if_being_written([path for others in index.companions.values() for path, _ in others])
+        return Scanned(index.take(np.argsort([place[path] for path in index.paths], kind="stable")), faults)
 
-    def _run(self, files: list[str], names: tuple[str, ...]) -> list[Scanned]:
-        engine = self._engine
-        width = max(engine.size, 1)
-        step = min(max(len(files) // (width * _TASKS_A_WORKER), 1), _MOST_FILES_A_TASK)
-        groups = [files[low : low + step] for low in range(0, len(files), step)]
-        tasks = [engine.submit(ScanFiles(group, names)) for group in groups[: 4 * width]]
-        results: list[Scanned] = []
-        with ProgressBar(f"Scanning {len(files):,} files", lambda: (len(results), len(groups))) as bar:
-            while len(results) < len(groups):
-                if tasks[len(results)].done:
-                    results.append(tasks[len(results)].result)
-                    # Handed out as others finish, so that a slow worker gets less.
-                    tasks += [engine.submit(ScanFiles(group, names)) for group in groups[len(tasks) :][:1]]
-                else:
-                    engine.step()
-                bar.tick()
-        return results
+
+def _run(engine: Engine, scope: Scope, files: list[str], wants: tuple[Want, ...]) -> list[Scanned]:
+    engine.load(ScanJob())
+    width = max(engine.size, 1)
+    step = min(max(len(files) // (width * _TASKS_A_WORKER), 1), _MOST_FILES_A_TASK)
+    stripes = max(engine.size * _STRIPES_A_WORKER // len(files), 1) if scope.has_groups else 1
+    payloads = [
+        ScanFiles(paths, wants, scope.parent, scope.listed and [scope.listed[p] for p in paths], stripe, stripes)  # type: ignore[arg-type]
+        for paths in (files[low : low + step] for low in range(0, len(files), step))
+        for stripe in range(stripes)
+    ]
+    tasks = [engine.submit(payload) for payload in payloads[: 4 * width]]
+    results: list[Scanned] = []
+    with ProgressBar(f"Scanning {len(files):,} files", lambda: (len(results), len(payloads))) as bar:
+        while len(results) < len(payloads):
+            if tasks[len(results)].done:
+                results.append(tasks[len(results)].result)
+                # Handed out as others finish, so that a slow worker gets less.
+                tasks += [engine.submit(payload) for payload in payloads[len(tasks) : len(tasks) + 1]]
+            else:
+                engine.step()
+            bar.tick()
+    return results
+
+
+def _joined(results: list[Scanned]) -> Scanned:
+    """A file that several tasks shared is sound only if each found it so, and the same."""
+    index = Index.join([result.shards for result in results])
+    faults = {fault.file: fault for result in results for fault in result.faults}
+    for shard in np.flatnonzero((index.stamps != index.stamps[index.homes]).any(axis=1)).tolist():
+        path = index.paths[shard]
+        faults.setdefault(path, Fault(path, None, None, "the file changed while it was being scanned"))
+    sound = [shard for shard, path in enumerate(index.paths) if path not in faults]
+    return Scanned(index.take(sound), list(faults.values()))

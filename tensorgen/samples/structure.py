@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 Template: TypeAlias = "int | tuple[Template, ...] | dict[Any, Template]"
+Key: TypeAlias = tuple[Any, ...]
 
 
 def flatten(value: Any, leaves: list[Any]) -> Template:
@@ -32,3 +33,12 @@ def leaves_of(template: Template, value: Any) -> list[Any]:
         return [value]
     members = enumerate(template) if isinstance(template, tuple) else template.items()
     return [leaf for key, member in members for leaf in leaves_of(member, value[key])]
+
+
+def keyed_leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Each leaf, with the indices and keys that lead to it."""
+    if isinstance(value, tuple | list | Mapping):
+        for step, member in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from keyed_leaves(member, (*key, step))
+    else:
+        yield key, value

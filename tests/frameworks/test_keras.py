@@ -324,3 +324,33 @@ def test_the_plain_rule_serves_a_caller_that_is_not_recognised(shards):
 
     assert one_pass([0]) == planned(shards, 1)[:10]
     assert one_pass(range(9, -1, -1)) + one_pass([3, 1, 4, 0, 5, 9, 2, 6, 8, 7]) == planned(shards, 2)
+
+
+def test_fit_on_bags_padded_to_each_batchs_longest_with_a_mask(tmp_path):
+    lengths = [3] * 20 + [1, 7, 2, 5]  # The batches that TensorFlow takes its shapes from are all alike.
+    path = write(
+        tmp_path / "a.h5",
+        **{
+            f"s{n}__{k}": v
+            for n, size in enumerate(lengths)
+            for k, v in (("x", np.ones((size, 2), "f4")), ("y", 2.0 * size))
+        },
+    )
+    bag = tensorgen.Field("x", shape=(None, 2), pad=9)
+    inputs = {"bag": keras.Input((None, 2)), "mask": keras.Input((None,))}
+    total = ops.sum(ops.sum(inputs["bag"], axis=-1) * inputs["mask"], axis=1, keepdims=True)
+    model = keras.Model(inputs, keras.layers.Dense(1, kernel_initializer="ones")(total))
+    model.compile(keras.optimizers.SGD(0.0), "mae")
+    samples = tensorgen.Samples(path, {"bag": bag, "mask": bag.mask()}, "y", tensorgen.Groups(), num_workers=0)
+    with generator(samples, batch_size=2, shuffle=False) as train:
+        assert model.fit(train, epochs=2, verbose=0).history["loss"] == [0, 0]
+        _, predictions, targets = tensorgen.predict(model, train, targets=True)
+    assert predictions.ravel().tolist() == targets.tolist() == [2 * size for size in lengths]
+
+
+def test_the_three_generators_of_one_call_feed_fit_and_evaluate(shards):
+    model = make_model()
+    train, valid, test = TensorGenerator.train_valid_test(shards, batch_size=10, num_workers=0)
+    model.fit(train, validation_data=valid, verbose=0)
+    model.evaluate(test, verbose=0)
+    assert (len(received(model)), sorted(received(model) + received(model, training=False))) == (70, list(range(100)))

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import CORPUS, write
+from support import CORPUS, sources_of, write
 from tensorgen import DataError, Loader
 from tensorgen.hdf5.catalog import list_datasets
 from tensorgen.hdf5.filters import fletcher32
@@ -22,7 +22,7 @@ def assert_reads(path, expected, layout="rows", **arguments):
     arguments = {"batch_size": 3, "num_workers": 0, "seed": 0} | arguments
     with Loader(path, {name: name for name in expected}, layout=layout, **arguments) as loader:
         ids, batches = zip(*loader.with_ids(), strict=True)
-        sources = loader._runtime.plan.recipe.samples.sources
+        sources = sources_of(loader)
     rows = [int(id.rsplit(":")[-1]) if layout == "rows" else 0 for id in itertools.chain(*ids)]
     for name, values in expected.items():
         values = np.asarray(values) if layout == "rows" else np.asarray(values)[np.newaxis]
@@ -40,7 +40,7 @@ FILES = sorted(path for path in CORPUS.glob("*/*") if h5py.is_hdf5(path))
 
 @pytest.mark.parametrize("path", FILES or [None], ids=lambda path: path and path.name)
 def test_public_files(corpus, path, monkeypatch):
-    by_length, unreadable, scalars, ragged = {}, [], {}, {}
+    by_length, unreadable, scalars, ragged, texts = {}, [], {}, {}, {}
     with monkeypatch.context() as patch, h5py.File(path, "r") as file:
         patch.chdir(path.parent)  # Only there does h5py find external storage.
         for name, _, _ in list_datasets(file).entries:
@@ -51,6 +51,12 @@ def test_public_files(corpus, path, monkeypatch):
                 continue
             if isinstance(h5py.check_vlen_dtype(file[name].dtype), np.dtype):
                 ragged[name] = values
+            elif (
+                file[name].shape is not None
+                and file[name].dtype.hasobject
+                and h5py.check_string_dtype(file[name].dtype)
+            ):
+                texts[name] = file[name].asstr()[...].tolist()
             elif file[name].shape is None or file[name].dtype.hasobject:
                 unreadable.append(name)
             elif np.ndim(values) == 0:
@@ -69,6 +75,8 @@ def test_public_files(corpus, path, monkeypatch):
     for name, rows in ragged.items():
         found = [x[0] for (x,) in Loader(path, name, batch_size=1, shuffle=False, num_workers=0)]
         assert [(row.dtype, row.tolist()) for row in found] == [(row.dtype, row.tolist()) for row in rows]
+    for name, text in texts.items():
+        assert Loader(path, name, layout="files", num_workers=0).batch(0)[0][0].tolist() == text
     for name in unreadable:
         with pytest.raises(DataError) as caught:
             list(Loader(path, name, layout="files", num_workers=0))

@@ -155,7 +155,7 @@ def test_samples_of_different_shapes_need_a_transform_or_batches_of_one(tmp_path
     values = [np.arange(3.0 * width).reshape(3, width) for width in (4, 6, 5)]
     paths = [write(tmp_path / f"{i}.h5", x=(shard, options)) for i, shard in enumerate(values)]
     expected = values if layout == "files" else [row for shard in values for row in shard]
-    with pytest.raises(DataError, match="pads or crops"):
+    with pytest.raises(DataError, match="pad or crop"):
         load(paths, layout=layout, on_error="skip")
     np.testing.assert_equal([x[0] for (x,) in load(paths, layout=layout, batch_size=1)], expected)
     (cropped,) = load(paths, layout=layout, transform=lambda s, rng: (s[0][..., -4:],)).batch(0)

@@ -137,7 +137,7 @@ class TensorGenerator(Loader, _Dataset):
         self._passes.length_read(endless=endless)
 
     def _is_asked_for_signature(self) -> bool:
-        return not self._runtime.plan.recipe.as_stored and is_signature_probe()
+        return not self._runtime.plan.recipe.fixed and is_signature_probe()
 
     def _contrasting_batch(self) -> Batch:
         if self._contrast is None:

@@ -7,67 +7,93 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.batches.stats import FaultLog, Ledger
-from tensorgen.errors import ConfigError, DataError
+from tensorgen.batches.messages import Mode
+from tensorgen.batches.tour import Tour, concatenate, copied
+from tensorgen.errors import ConfigError, Fault
+from tensorgen.fields.shapes import spread
 from tensorgen.loader import Loader
-from tensorgen.order.order import Position
-from tensorgen.progress import ProgressBar
-from tensorgen.samples.structure import build, flatten, leaves_of
+from tensorgen.samples.structure import Key, build, flatten, keyed_leaves, leaves_of
+from tensorgen.settings import flag
 
 logger = logging.getLogger("tensorgen")
 
 
-def predict(model: Any, generator: Loader) -> tuple[list[str], Any]:
-    """The ids of all samples in file order, and a Keras model's prediction for each.
+class Predictions(tuple[Any, ...]):
+    """`(ids, predictions)`, or `(ids, predictions, targets)`. `failed` says why any other sample is not among them."""
+
+    failed: list[Fault]
+
+
+def predict(model: Any, generator: Loader, *, targets: bool = False) -> Predictions:
+    """The ids of all samples in file order, a Keras model's prediction for each, and on request their targets.
 
     >>> ids, predictions = predict(model, TensorGenerator("shards/*.h5"))
     >>> ids[:2], predictions.shape
     (['a:0', 'a:1'], (6, 1))
 
-    Shuffling, `drop_last` and ranks do not apply, and the generator's position stays as it is. A sample that
-    fails is never replaced: unless `on_error` is "raise", it is missing from both results. `transform` and
-    `batch_transform` do run, since the model needs their shapes and scales.
+    Shuffling, `drop_last`, ranks and augmentations do not apply, and the generator's position stays as it is.
+    A sample with no label is still predicted, and its row of the targets, which are masked arrays, is masked.
+    One whose inputs fail is never replaced: unless `on_error` is "raise", it is listed in the result's `failed`.
+    `transform` and `batch_transform` do run, since the model needs their shapes and scales.
     """
     if not isinstance(generator, Loader) or not hasattr(model, "predict_on_batch"):
         raise ConfigError(
             "predict takes a Keras model and a TensorGenerator or Loader, "
             f"not {type(model).__name__} and {type(generator).__name__}."
         )
-    runtime = generator._runtime
-    samples, order = runtime.plan.recipe.samples, runtime.plan.prediction_order
-    ledger = Ledger(runtime.plan.recipe, len(samples), 0, 0, FaultLog())
-    ids: list[str] = []
-    results = []
-    random = False
-    with ProgressBar("Predicting", lambda: (len(ids), len(samples))) as bar:
-        for index in range(len(order)):
-            delivery = runtime.fetch(order, Position(0, index), ahead=True)
-            ledger.enter(delivery)
-            random |= delivery.made.contents is not None and delivery.made.contents.random
-            if len(delivery.samples):
-                results.append(model.predict_on_batch(delivery.batch[0]))
-                ids += samples.ids(delivery.samples)
-            bar.tick()
-    if not results:
-        raise DataError(f"None of the {len(samples):,} samples can be read.")
-    if random:
-        logger.warning(
-            "These predictions are for randomly changed samples, since transform or batch_transform drew from "
-            "its rng. Predict with a generator that has no augmentation."
-        )
-    return ids, _joined(results, len(ids))
+    tour = Tour(generator._runtime, Mode.PREDICT, "Predicting")
+    results, labels = [], []
+    for delivery in tour:
+        if flag("targets", targets) and len(delivery.batch) < 2:
+            raise ConfigError("targets=True needs a generator with outputs.")
+        results.append(model.predict_on_batch(delivery.batch[0]))
+        if targets:
+            labels.append(copied(delivery.batch[1]))
+    parts = [tour.ids, _joined(results, len(tour.ids))]
+    if targets:
+        parts.append(_masked(labels, tour, generator._runtime.plan.recipe.samples.padding))
+    result = Predictions(parts)
+    result.failed = tour.failed
+    return result
 
 
 def _joined(results: list[Any], count: int) -> Any:
     template = flatten(results[0], [])
     outputs = []
     for parts in zip(*(leaves_of(template, result) for result in results), strict=True):
-        if (rows := sum(len(part) for part in parts)) != count:
-            raise ConfigError(
-                f"There are {rows:,} predictions for {count:,} samples, so they cannot be matched to ids. "
-                "batch_transform and the model must keep one row for each sample."
-            )
+        _require_rows(sum(map(len, parts)), count)
         ragged = len({part.shape[1:] for part in parts}) > 1
         outputs.append([row for part in parts for row in part] if ragged else np.concatenate(parts))
     joined = build(template, outputs)
     return list(joined) if isinstance(results[0], list) else joined
+
+
+def _masked(labels: list[Any], tour: Tour, padding: dict[Key, Any]) -> Any:
+    template, keys = flatten(labels[0], []), [(1, *key) for key, _ in keyed_leaves(labels[0])]
+    lacking = {key: faults for key, faults in tour.unlabelled.items() if key[0] == 1}
+    anywhere = [fault for faults in lacking.values() for fault in faults]
+    if anywhere:
+        logger.warning("%d targets are missing, and so are masked. The first: %s", len(anywhere), anywhere[0])
+    arrays = []
+    for key, parts in zip(keys, zip(*(leaves_of(template, each) for each in labels), strict=True), strict=True):
+        _require_rows(sum(map(len, parts)), len(tour.ids))
+        # Where a transform has rearranged the outputs, any of them may rest on the one that is missing.
+        names = {fault.sample for fault in (lacking.get(key, []) if lacking.keys() <= set(keys) else anywhere)}
+        hidden = np.array([name in names for name in tour.ids])
+        # A batch with no label at all had no shape or type to go by.
+        blind = [bool(flags.all()) for flags in np.split(hidden, np.cumsum(list(map(len, parts)))[:-1])]
+        like = parts[0 if all(blind) else blind.index(False)]
+        filled = [
+            np.zeros((len(p), *like.shape[1:]), like.dtype) if b else p for p, b in zip(parts, blind, strict=True)
+        ]
+        joined = concatenate(filled, {(): padding[key]} if key in padding else {})
+        arrays.append(np.ma.MaskedArray(joined, spread(hidden, joined).copy()))
+    return build(template, arrays)
+
+
+def _require_rows(rows: int, count: int) -> None:
+    if rows != count:
+        raise ConfigError(
+            f"There are {rows:,} predictions for {count:,} samples, so they cannot be matched to ids. "
+            "batch_transform and the model must keep one row for each sample."
+        )

@@ -13,8 +13,8 @@ import numpy as np
 
 from tensorgen.batches.recipe import Recipe
 from tensorgen.errors import DataError
-from tensorgen.samples.agreement import promote
-from tensorgen.samples.structure import build, flatten, leaves_of
+from tensorgen.fields.casting import promote
+from tensorgen.samples.structure import build, flatten, keyed_leaves, leaves_of
 
 SAMPLED_BATCHES = 8
 
@@ -27,11 +27,12 @@ def contrasting_batch(batches: Iterator[Any], recipe: Recipe) -> Any:
     for batch in batches:
         for seen, leaf in zip(shapes, leaves_of(template, batch), strict=True):
             seen.append(leaf.shape)
-    if recipe.settings.transform is None and recipe.settings.batch_transform is None:
-        for seen, number in zip(shapes, recipe.samples.request.leaves, strict=True):
-            for geometry in recipe.samples.sources[number].geometries:
-                variable = geometry.storage.variable
-                seen.append((1, seen[0][1] + 1) if variable else (1, *geometry.row_shape))
+    untransformed = recipe.settings.transform is None and recipe.settings.batch_transform is None
+    outlines = {key: recipe.samples.forms[leaf].shape for key, leaf in keyed_leaves(recipe.samples.template)}
+    for seen, (key, _) in zip(shapes, keyed_leaves(template), strict=True):
+        outline = outlines.get(key) if untransformed or key in recipe.samples.padding else None
+        if outline is not None and len(outline) == len(seen[0]) - 1:
+            seen.append((1, *(size + (known is None) for size, known in zip(seen[0][1:], outline, strict=True))))
     return build(template, [_contrast(seen, leaf.dtype) for seen, leaf in zip(shapes, first, strict=True)])
 
 
@@ -44,7 +45,7 @@ def require_types(batch: Any, probe: Any) -> None:
         wider = promote([leaf.dtype, wanted.dtype])
         if wider is None or wider != wanted.dtype:
             raise DataError(
-                f"transform or batch_transform gave {wanted.dtype} in the first batch and {leaf.dtype} in this one. "
+                f"A transform or a read function gave {wanted.dtype} in the first batch and {leaf.dtype} in this one. "
                 "TensorFlow would cast it and lose values, so return the same type every time."
             )
 

@@ -1,0 +1,59 @@
+"""Warnings about chunking that will be slow to read, or will mix poorly."""
+
+from __future__ import annotations
+
+import logging
+
+from tensorgen.batches.plan import PartPlan, Plan
+from tensorgen.samples.origins import Dataset
+from tensorgen.sizes import format_size
+
+logger = logging.getLogger("tensorgen")
+
+_FEW_BLOCKS = 32
+
+
+def warn_of_chunking(plan: Plan) -> None:
+    for base in plan.recipe.samples.bases:
+        for origin in (base.origins[number] for number in base.needed):
+            if isinstance(origin, Dataset) and not origin.dense and origin.source.dtype.itemsize:
+                rows = int(origin.source.rows_decoded_together.max())
+                if rows > 1 and not any(storage.variable for storage in origin.source.column.storages):
+                    logger.warning(
+                        "Reading %r will be slow: its samples differ in shape, so each batch decodes its chunks of "
+                        "up to %d rows again. Store it with one shape, or with one row a chunk.",
+                        *(origin.name, rows),
+                    )
+    warnings = (_of_blocks(part, plan.recipe.settings.shuffle_buffer) for part in plan.parts)
+    if warning := next(filter(None, warnings), None):
+        logger.warning("%s", warning)
+
+
+def _of_blocks(part: PartPlan, buffer: int) -> str | None:
+    blocks, order = part.staging.windowed, part.order
+    if blocks is None:
+        return None
+    names = ", ".join(repr(part.selection.base.origins[number].name) for number in blocks.fields[:3])
+    if order.arrangement is not None:
+        return (
+            f"Reading {names} will be slow: its chunks hold many rows each, and the samples are not in file order. "
+            "Select them in ascending order, or pass shuffle=True."
+        )
+    largest = int(part.sizes(blocks).max())
+    cures = (
+        f"Raise shuffle_buffer (now {format_size(buffer)}) to "
+        f"{format_size(4 * _FEW_BLOCKS * largest * buffer / part.buffer)}, "
+        "or repack the files with fewer rows in a chunk."
+    )
+    per_window = order.window * (len(blocks.starts) - 1) // order.count
+    if largest > part.buffer // 2:
+        return (
+            f"A block of {names} takes {format_size(largest)} decoded, which is over half of shuffle_buffer. "
+            f"Two are held all the same{', and a batch comes from one block' * order.shuffle}. {cures}"
+        )
+    if order.shuffle and per_window < _FEW_BLOCKS and order.window < len(order.share):
+        return (
+            f"The shuffle mixes poorly: the chunks of {names} hold many rows each, so a batch draws on only about "
+            f"{per_window} blocks of neighbouring rows. {cures}"
+        )
+    return None

@@ -1,0 +1,1 @@
+"""Samples as users handle them: built from files, looked into, selected, split and mixed."""

@@ -1,0 +1,79 @@
+"""Changing the type of values, and finding those that would change with it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorgen.hdf5.index import Flags
+from tensorgen.hdf5.text import as_text
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+#: Text of any length.
+TEXT: DType = np.dtype(str)
+
+
+def promote(types: Sequence[DType]) -> DType | None:
+    """The type that holds every value of all of these, if there is one."""
+    if len(set(types)) == 1:
+        return types[0]
+    kinds = {dtype.kind for dtype in types}
+    if kinds not in ({"S"}, {"U"}) and not kinds <= set("biufc"):
+        return None
+    wider: DType = np.result_type(*types) if all(dtype.itemsize for dtype in types) else TEXT
+    if wider.kind in "fc":
+        # NumPy counts int64 to float64 as safe, though it rounds.
+        bits = max((dtype.itemsize * 8 for dtype in types if dtype.kind in "iu"), default=0)
+        if bits > np.finfo(wider).nmant + 1:
+            return None
+    return wider
+
+
+def is_safe(source: DType, target: DType) -> bool:
+    wider = promote([source, target])
+    return wider is not None and wider == target
+
+
+def cast(values: Array, dtype: DType) -> tuple[Array, Flags | None]:
+    """The values in that type, and which of them it changes. A float may be rounded to a shorter float."""
+    if is_safe(values.dtype, dtype):
+        return values.astype(dtype, copy=False), None
+    if dtype.kind == "U":
+        return (as_text(values) if values.dtype.kind == "S" else values).astype(dtype), None
+    if values.dtype.kind in "SU":
+        return _parse(values, dtype)
+    changed = np.zeros(values.shape, bool)
+    if values.dtype.kind == "c" and dtype.kind != "c":
+        changed, values = values.imag != 0, values.real
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype)
+        if values.dtype.kind in "fc" and dtype.kind in "fc":
+            changed |= np.isinf(result) & np.isfinite(values)
+        else:
+            changed |= (result.real.astype(values.dtype) != values) | ((result.real < 0) != (values < 0))
+    return result, changed if changed.any() else None
+
+
+def _parse(values: Array, dtype: DType) -> tuple[Array, Flags | None]:
+    result, changed = np.zeros(values.shape, dtype), np.zeros(values.shape, bool)
+    for place, text in np.ndenumerate(as_text(values)):
+        try:
+            number = np.array(int(text) if text.strip().lstrip("+-").isdigit() else float(text))
+            result[place], lost = cast(number, dtype) if not number.dtype.hasobject else (0, True)
+            changed[place] = lost is not None
+        except ValueError:
+            changed[place] = True
+    return result, changed if changed.any() else None
+
+
+def holds(dtype: DType, value: Any) -> bool:
+    """Whether one value, such as that for padding, can be delivered in this type."""
+    if dtype.kind in "SU" or isinstance(value, str):
+        return dtype.kind == "U" and isinstance(value, str)
+    array = np.array(value)
+    return dtype.kind in "biufc" and not array.dtype.hasobject and cast(array, dtype)[1] is None

@@ -1,0 +1,55 @@
+"""From stored labels to the numbers of their classes, and from those to one-hot vectors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tensorgen.fields.casting import Array, cast
+from tensorgen.fields.steps import Steps
+from tensorgen.hdf5.files import Unreadable
+from tensorgen.hdf5.index import Integers
+from tensorgen.hdf5.text import as_text
+
+_LISTED = 12
+
+
+def class_numbers(values: Array, steps: Steps) -> tuple[Integers, str]:
+    """Each value's class, or -1 if it has none, and the words that say why not."""
+    classes = steps.classes
+    assert classes is not None
+    if values.dtype.kind not in ("biuf" if steps.bins is not None else "biufSU"):
+        raise Unreadable(f"it holds {values.dtype}, which cannot be divided into classes")
+    if steps.bins is not None:
+        return np.where(np.isnan(values), -1, np.digitize(values, steps.bins)), "which lies in no bin"
+    hint = "If it means that the label is missing, pass it as sentinel="
+    if not isinstance(classes, range):
+        listed = ", ".join(map(repr, classes[:_LISTED])) + ", ..." * (len(classes) > _LISTED)
+        refusal, names = f"which is none of its classes ({listed}). {hint}", np.array(classes)
+        if values.dtype.kind in "SU" and names.dtype.kind == "U":
+            return _find(as_text(values) if values.dtype.kind == "S" else values, names), refusal
+        codes, wordy = cast(names, np.dtype(np.float64)) if names.dtype.kind == "U" else (names, None)
+        if wordy is None:
+            numbers, unreadable = cast(values, np.dtype(np.float64)) if values.dtype.kind in "SU" else (values, None)
+            found = _find(numbers, codes.astype(numbers.dtype) if numbers.dtype.kind == "f" else codes)
+            return found if unreadable is None else np.where(unreadable, -1, found), refusal
+    # The values are the classes' numbers, whether or not those have names.
+    numbers, changed = cast(values, np.dtype(np.int64))
+    wrong = (numbers < 0) | (numbers >= len(classes))
+    numbers = np.where(wrong if changed is None else wrong | changed, -1, numbers)
+    return numbers, f"but its {len(classes):,} classes are numbered 0 to {len(classes) - 1}. {hint}"
+
+
+def _find(values: Array, names: Array) -> Integers:
+    order = np.argsort(names)
+    nearest = order[np.minimum(np.searchsorted(names[order], values), len(names) - 1)]
+    return np.where(names[nearest] == values, nearest, -1)
+
+
+def one_hot(numbers: Integers, count: int, dtype: np.dtype[Any]) -> Array:
+    """-1 gives all zeros."""
+    result = np.zeros((numbers.size, count), dtype)
+    places = np.flatnonzero(numbers >= 0)
+    result[places, numbers.ravel()[places]] = 1
+    return result.reshape(*numbers.shape, count)

@@ -1,0 +1,128 @@
+"""The description of one tensor: where its values come from, and what is done to them."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from tensorgen.fields.place import Place
+from tensorgen.fields.steps import Steps
+from tensorgen.settings import whole_number
+
+
+class Field:
+    """One tensor of a batch. A plain path stands for `Field(path)`.
+
+    >>> x, y = Samples("shards/*.h5", Field("x", shape=(4,), dtype="float16"), Field("y", classes=2))[1]
+    >>> x, y
+    (array([3., 4., 5., 0.], dtype=float16), array([0., 1.], dtype=float32))
+
+    The values come from one of `path`, `attribute`, `filename`, `table` and `read`:
+
+    Args:
+        path: A dataset, or a list of datasets to stack along a new last axis.
+        first: Whether a group at `path` stands for the first dataset below it.
+        attribute: An attribute of `path`, or else of the sample's file or group.
+        member: A member of a compound type, or a list of members to stack.
+        part: What to read of each sample, as an index such as `numpy.s_[:, [0, 2]]`.
+        axis: The axis that runs over the rows. None gives the whole dataset to every sample of its file.
+        offsets: In `Windows`, the rows to take, counted from the window's start. One number takes one row.
+        file: Another file to read from: `(old, new)` to replace in the file's name, a function of its path,
+            or a path.
+        filename: True for the file's stem, or a regular expression for the piece of its name to take.
+        table: A CSV or TSV file, a mapping or a DataFrame.
+        column: The table's column, or a list of columns to stack.
+        on: The table's column of ids, or "row" to join by position.
+        by: The path or `Field` whose values are looked up in the table, if not the sample's id.
+        read: A function of the sample's open h5py file or group. Where that holds many samples, it may take
+            the sample's index as well.
+        cache: Whether what `read` returns is the same every time, so that `cache_size` may keep it.
+
+    They are then made into a tensor, in this order:
+
+    Args:
+        sentinel: A stored value, or a list of them, that means missing.
+        validate: A function of the stored value that raises, or returns False, to refuse the sample.
+        shape: The shape to pad or crop to. An axis of None is padded to the batch's longest.
+        pad: The value to pad with.
+        standardize: True for one mean and deviation, "channels" for a pair for each position of the last
+            axis, "sample" for each sample's own, or a given `(mean, deviation)`.
+        classes: The number of classes, or their names or stored values.
+        bins: Ascending edges that divide numbers into classes, as `numpy.digitize` does.
+        one_hot: False gives a class's number instead.
+        dtype: The type to deliver. A cast may round a float, and any other change of value is an error.
+        missing: What to deliver where a value is missing. Without it, a sample with no value fails.
+        augment: A function `(tensor, rng)`, or a list of them, that runs where the loader has `augment=True`.
+    """
+
+    def __init__(
+        self,
+        path: str | Sequence[str] | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        shape: int | Sequence[int | None] | None = None,
+        classes: int | Iterable[Any] | None = None,
+        one_hot: bool = True,
+        bins: ArrayLike | None = None,
+        standardize: bool | Literal["channels", "sample"] | tuple[ArrayLike, ArrayLike] = False,
+        pad: Any = None,
+        missing: Any = None,
+        sentinel: Any = None,
+        validate: Callable[[Any], Any] | None = None,
+        augment: Callable[[Any, np.random.Generator], Any] | Sequence[Callable[..., Any]] | None = None,
+        first: bool = False,
+        attribute: str | None = None,
+        member: str | Sequence[str] | None = None,
+        part: Any = None,
+        axis: int | None = 0,
+        offsets: int | Iterable[int] | None = None,
+        file: tuple[str, str] | Callable[[str], Any] | str | os.PathLike[str] | None = None,
+        filename: bool | str = False,
+        table: Any = None,
+        column: str | Sequence[str] | None = None,
+        on: str | None = None,
+        by: str | Field | None = None,
+        read: Callable[..., Any] | None = None,
+        cache: bool = False,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name != "self"}
+        self._place = Place.checked(**given)
+        self._steps = Steps.checked(**given)
+        if cache:
+            self._steps.require_cacheable()
+
+    def mask(self, axes: int = 1) -> Field:
+        """A field that is True where this one has a real value, and False where it is padded or missing.
+
+        It covers the first `axes` axes of a sample. For a scalar, or with `axes=0`, it is one flag a sample.
+
+        >>> x = Field("x", shape=(4,))
+        >>> Samples("shards/*.h5", [x.mask(), x.lengths()])[0]
+        ((array([ True,  True,  True, False]), array(3)),)
+        """
+        return self._with(gives="mask", mask_axes=whole_number("axes", axes, 0))
+
+    def lengths(self) -> Field:
+        """A field of how long this one's first axis is, without its padding."""
+        return self._with(gives="lengths")
+
+    def __repr__(self) -> str:
+        suffix = "" if self._steps.gives == "values" else f".{self._steps.gives}()"
+        return f"Field({self._place.name!r}){suffix}"
+
+    def _with(self, **changes: Any) -> Field:
+        other = copy.copy(self)
+        other._steps = replace(self._steps, **changes)
+        if self._place.cache:
+            other._steps.require_cacheable()
+        return other
+
+
+def as_field(value: str | Field) -> Field:
+    return value if isinstance(value, Field) else Field(value)

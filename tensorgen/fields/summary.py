@@ -1,0 +1,168 @@
+"""Each epoch's summary of the small fields.
+
+A worker sends a row of floats for each sample, with a stretch for each field, and the parent adds up the rows of
+the batches that it delivers.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorgen.fields.casting import Array, cast
+from tensorgen.fields.shapes import padded
+from tensorgen.fields.tensor import Tensor, Watch
+from tensorgen.hdf5.index import Flags, Integers
+
+# Two NaNs that no arithmetic gives: a value that is missing, and a place that holds only padding.
+_MISSING_BITS, _PADDING_BITS = 0x7FF8_7467_0000_0001, 0x7FF8_7467_0000_0002
+_MISSING, _PADDING = np.array([_MISSING_BITS, _PADDING_BITS]).view(np.float64)
+# Integers with more distinct values than this are not taken for labels.
+_MOST_LABELS = 1000
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One field's stored values in an epoch, leaving out what is missing and any padding.
+
+    Where a sample has several values, `mean`, `std`, `min` and `max` are arrays with a figure for each.
+    """
+
+    count: int
+    missing: int
+    #: How often each class came. Integers with few distinct values are counted too.
+    classes: Mapping[Any, int] | None = None
+    #: These leave out NaNs, and are None for a field of classes.
+    mean: Any = None
+    std: Any = None
+    min: Any = None
+    max: Any = None
+    nans: int = 0
+
+
+def observe_values(tensor: Tensor, values: Array, gone: Flags | None, outside: Flags | None, seen: Array) -> None:
+    watch = tensor.watch
+    if watch is None:
+        return
+    if watch.kind == "class":
+        seen[:, 0] = np.where(values.any(axis=-1), values.argmax(axis=-1), _MISSING)
+        return
+    if gone is None and outside is None and values.size == seen.size and values.dtype.kind in "biuf":
+        seen[...] = values.reshape(seen.shape)
+        return
+    values = cast(values, np.dtype(np.float64))[0]
+    for flags, mark in (gone, _MISSING), (outside, _PADDING):
+        values = values if flags is None else np.where(flags, mark, values)
+    seen[...] = padded(values, watch.shape, _PADDING).reshape(seen.shape)
+
+
+def observe_classes(
+    watch: Watch | None, numbers: Integers, gone: Flags | None, outside: Flags | None, seen: Array
+) -> None:
+    if watch is None:
+        return
+    if watch.kind == "class":
+        seen[:, 0] = _PADDING
+        seen[:, : min(numbers[0].size, 1)] = np.where(numbers < 0, _MISSING, numbers).reshape(len(seen), -1)
+        if outside is not None:
+            seen[outside.reshape(seen.shape)] = _PADDING
+        return
+    # After the classes comes a count of what is missing, and then one that is dropped.
+    count = watch.width + 1
+    numbers = np.where(numbers < 0, count - 1, numbers)
+    for flags, number in (gone, count - 2), (outside, count - 1):
+        numbers = numbers if flags is None else np.where(flags, number, numbers)
+    cells = numbers.reshape(len(seen), -1) + np.arange(len(seen))[:, np.newaxis] * count
+    seen[...] = np.bincount(cells.ravel(), minlength=len(seen) * count).reshape(-1, count)[:, :-1]
+
+
+class Moments:
+    """The count, the mean and the sum of squared deviations of each column, merged as Chan et al. do."""
+
+    def __init__(self, width: int) -> None:
+        self.count, self.mean, self.squares = np.zeros((3, width))
+
+    @staticmethod
+    def of(columns: Array, counted: Flags) -> Array:
+        """The three figures, for the values of each row of `columns` that are `counted`."""
+        count = counted.sum(axis=1)
+        with np.errstate(all="ignore"):
+            mean = columns.sum(axis=1, where=counted) / np.maximum(count, 1)
+            return np.stack([count, mean, np.square(columns - mean[:, np.newaxis]).sum(axis=1, where=counted)])
+
+    def add(self, figures: Array) -> None:
+        count, mean, squares = figures
+        share = count / np.maximum(self.count + count, 1)
+        with np.errstate(all="ignore"):
+            gap = mean - self.mean
+            self.squares = self.squares + squares + gap**2 * self.count * share
+            self.count, self.mean = self.count + count, self.mean + gap * share
+
+    @property
+    def deviation(self) -> Array:
+        return np.asarray(np.sqrt(self.squares / np.maximum(self.count, 1)))
+
+
+class Summing:
+    """The running summary of one field."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        assert tensor.watch is not None
+        self._watch = watch = tensor.watch
+        self._names = tensor.steps.channels or tensor.steps.classes
+        stored = tensor.stored.dtype
+        labels = watch.kind != "values" or (watch.width == 1 and stored is not None and stored.kind in "biu")
+        self._labels: Counter[int] | None = Counter() if labels else None
+        self._moments = Moments(watch.width)
+        self._low, self._high = np.full(watch.width, np.inf), np.full(watch.width, -np.inf)
+        self._missing = self._nans = 0
+
+    def add(self, seen: Array) -> None:
+        if self._watch.kind == "counts":
+            *counts, missing = seen.sum(axis=0).astype(np.int64).tolist()
+            self._labels = Counter(dict(enumerate(counts))) + (self._labels or Counter())
+            self._missing += missing
+            return
+        columns = np.ascontiguousarray(seen.T)
+        counted = ~np.isnan(columns)
+        if not counted.all():
+            bits = columns[~counted].view(np.int64)
+            self._missing += int((bits == _MISSING_BITS).sum())
+            self._nans += int(((bits != _MISSING_BITS) & (bits != _PADDING_BITS)).sum())
+        if self._labels is not None:
+            labels, counts = np.unique(columns[counted], return_counts=True)
+            if self._names is None and len(labels) > _MOST_LABELS:
+                self._labels = None
+            else:
+                self._labels.update(dict(zip(map(int, labels.tolist()), counts.tolist(), strict=True)))
+                self._labels = self._labels if self._names or len(self._labels) <= _MOST_LABELS else None
+        if self._watch.kind == "values":
+            self._moments.add(Moments.of(columns, counted))
+            self._low = np.fmin(self._low, np.fmin.reduce(columns, axis=1))
+            self._high = np.fmax(self._high, np.fmax.reduce(columns, axis=1))
+
+    def result(self) -> Summary:
+        labels, moments = self._labels, self._moments
+        if self._watch.kind != "values":
+            assert labels is not None and self._names is not None  # noqa: PT018
+            classes = {name: labels[number] for number, name in enumerate(self._names)}
+            return Summary(sum(classes.values()), self._missing, classes)
+
+        def figure(values: Array) -> Any:
+            values = np.where(moments.count > 0, values, np.nan)
+            return values.item() if values.size == 1 else values.reshape(self._watch.shape)
+
+        return Summary(
+            int(moments.count.sum()) + self._nans,
+            self._missing,
+            None if labels is None else dict(sorted(labels.items())),
+            figure(moments.mean),
+            figure(moments.deviation),
+            figure(self._low),
+            figure(self._high),
+            self._nans,
+        )

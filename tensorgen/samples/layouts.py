@@ -1,0 +1,112 @@
+"""The layouts that take arguments."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tensorgen.errors import ConfigError
+from tensorgen.settings import whole_number
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Each child of a group is a sample. Field paths are relative to it, and "." is the child itself.
+
+    >>> Samples("episodes.h5", Field("states", shape=(8, 2)), layout=Groups("/data")).ids
+    ['demo_1', 'demo_2', 'demo_10']
+    """
+
+    path: str = "/"
+
+    def __post_init__(self) -> None:
+        _require_path("The path of Groups", self.path)
+
+
+@dataclass(frozen=True)
+class Windows:
+    """`length` consecutive rows are a sample, every `stride` rows, within one file or one child of `within`.
+
+    A field's `offsets` picks other rows, counted from the window's start. Only windows whose rows all lie inside
+    their episode are taken, unless `pad` is set. Then one starts at every `stride`-th row, and rows past the
+    episode's ends are the field's `pad` value (True) or repeat the nearest row ("edge").
+
+    >>> past, future = Field("states", offsets=[-1, 0]), Field("actions", offsets=range(3))
+    >>> windows = Samples("episodes.h5", past, [future, future.mask()], layout=Windows(1, within="/data", pad=True))
+    >>> windows.ids[3], windows[3][1]
+    ('demo_1:3', (array([3, 4, 0]), array([ True,  True, False])))
+    """
+
+    length: int
+    stride: int = 1
+    within: str | None = None
+    pad: bool | Literal["edge"] = False
+
+    def __post_init__(self) -> None:
+        for name in "length", "stride":
+            object.__setattr__(self, name, whole_number(f"The {name} of Windows", getattr(self, name), 1))
+        if self.within is not None:
+            _require_path("within", self.within)
+        if not isinstance(self.pad, bool) and self.pad != "edge":
+            raise ConfigError(f"The pad of Windows must be False, True or 'edge', not {self.pad!r}.")
+
+
+@dataclass(frozen=True)
+class Patches:
+    """A box of `shape` is a sample, every `stride` along each axis, and a last one that ends at the edge.
+
+    The same box is cut from each of a file's volumes. An axis of channels is taken whole: mark it with None in
+    `shape` where that cannot be told. `stride` is `shape` unless it is given.
+
+    >>> Samples("scan.h5", "raw", layout=Patches((4, 4), 4)).ids
+    ['scan:0,0', 'scan:0,2', 'scan:4,0', 'scan:4,2']
+    """
+
+    shape: Sequence[int | None]
+    stride: int | Sequence[int | None] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.shape, tuple | list) or all(size is None for size in self.shape):
+            raise ConfigError(f"The shape of Patches must be a tuple such as (64, 64, 64), not {self.shape!r}.")
+        shape = tuple(None if size is None else whole_number("Each axis of a patch", size, 1) for size in self.shape)
+        object.__setattr__(self, "shape", shape)
+        given: Any = shape if self.stride is None else self.stride
+        steps = list(given) if isinstance(given, tuple | list) else [given] * len(shape)
+        if len(steps) == len(shape):
+            steps = [step for step, size in zip(steps, shape, strict=True) if size is not None]
+        if len(steps) != len(self._sizes):
+            raise ConfigError(f"The stride of Patches must be one number, or one for each axis of {shape}.")
+        object.__setattr__(self, "stride", tuple(whole_number("Each stride", step, 1) for step in steps))
+
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        return tuple(size for size in self.shape if size is not None)
+
+
+Layout = Literal["auto", "rows", "files"] | Groups | Windows | Patches
+
+
+def check_layout(layout: object) -> None:
+    if not isinstance(layout, Groups | Windows | Patches) and (
+        not isinstance(layout, str) or layout not in ("auto", "rows", "files")
+    ):
+        raise ConfigError(
+            f"layout must be 'auto', 'rows' or 'files', or Groups(...), Windows(...) or Patches(...), not {layout!r}."
+        )
+
+
+def parent_group(layout: Layout) -> str | None:
+    """The group whose children are the shards, if the files are not."""
+    path = layout.path if isinstance(layout, Groups) else layout.within if isinstance(layout, Windows) else None
+    return None if path is None else group_path(path)
+
+
+def group_path(path: str) -> str:
+    return posixpath.normpath("/" + path).strip("/")
+
+
+def _require_path(name: str, value: object) -> None:
+    if not isinstance(value, str) or "\0" in value:
+        raise ConfigError(f"{name} must be a group's path, such as '/data', not {value!r}.")

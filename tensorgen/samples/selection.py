@@ -1,0 +1,91 @@
+"""Some of a set's samples."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from tensorgen.errors import Fault
+from tensorgen.hdf5.index import Integers
+from tensorgen.samples.runs import NOTHING, Runs
+from tensorgen.samples.sample_set import SampleSet
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """Its members are counted from 0 in file order, which is what the order and the workers go by."""
+
+    base: SampleSet
+    runs: Runs
+    #: The members in the order that the user gave them in, unless that is file order.
+    arrangement: Integers | None = None
+    #: Samples that are not members only because they lack an output, and so can still be predicted.
+    unlabelled: Runs = NOTHING
+    #: The shards that were left out, by their keys, and the first single samples that were.
+    left_out: Mapping[str, Fault] = field(default_factory=dict)
+    excluded: tuple[Fault, ...] = ()
+    #: Those of all these faults that are only of an output.
+    unlabelled_faults: frozenset[Fault] = frozenset()
+
+    def __len__(self) -> int:
+        return len(self.runs)
+
+    @cached_property
+    def starts(self) -> Integers:
+        """The first member of each shard, and then their number."""
+        return self.runs.rank(self.base.frame.numbering.starts)
+
+    @cached_property
+    def shards(self) -> Integers:
+        """The shards that have members."""
+        return np.flatnonzero(np.diff(self.starts))
+
+    def locate(self, members: Integers) -> tuple[Integers, Integers]:
+        return self.base.frame.numbering.locate(self.runs.at(members))
+
+    def numbers(self) -> Integers:
+        """The samples, in the user's order."""
+        numbers = self.runs.numbers()
+        return numbers if self.arrangement is None else numbers[self.arrangement]
+
+    def hulls(self, firsts: Integers, counts: Integers) -> tuple[Integers, Integers, Integers]:
+        """For runs of windows within a shard each: the shard, the first row that they take, and how many follow."""
+        numbering = self.base.frame.numbering
+        (shards, lows), (_, highs) = self.locate(firsts), self.locate(firsts + counts - 1)
+        lows, highs = (
+            numbering.inside(shards, rows + by) for rows, by in zip((lows, highs), numbering.reach, strict=True)
+        )
+        return shards, lows, highs - lows + 1
+
+    def of(self, numbers: Integers, unlabelled: Runs = NOTHING) -> Selection:
+        """These distinct samples of the same set instead, in this order."""
+        if (numbers[1:] > numbers[:-1]).all():
+            return replace(self, runs=Runs.of(numbers), arrangement=None, unlabelled=unlabelled)
+        runs = Runs.of(np.sort(numbers))
+        return replace(self, runs=runs, arrangement=runs.rank(numbers), unlabelled=unlabelled)
+
+    def minus(self, others: Runs) -> Selection:
+        if self.arrangement is None:
+            return replace(self, runs=self.runs - others, unlabelled=self.unlabelled - others)
+        numbers = self.numbers()
+        return self.of(numbers[~others.contains(numbers)], self.unlabelled - others)
+
+    def without_shards(self, keys: Collection[str], cause: str) -> Selection:
+        """The same, with the shards or the files that have these keys left out too."""
+        frame = self.base.frame
+        if not set(keys) - set(self.left_out):
+            return self
+        found: dict[int, str] = {}
+        for shard, key in zip(self.shards.tolist(), np.array(frame.keys(), object)[self.shards], strict=True):
+            for candidate in {key, frame.naming.key(frame.shards.paths[shard], "")}.intersection(keys):
+                found[shard] = candidate
+        if len(found) in (0, len(self.shards)):
+            return self
+        faults = {key: Fault(frame.shards.paths[shard], None, None, cause) for shard, key in found.items()}
+        return replace(self.minus(frame.samples_of(sorted(found))), left_out={**self.left_out, **faults})
+
+    def in_file_order(self, *, unlabelled: bool = False) -> Selection:
+        return replace(self, runs=self.runs | self.unlabelled if unlabelled else self.runs, arrangement=None)

@@ -1,0 +1,1 @@
+"""Tables of labels and lists of ids, as people save them."""

@@ -1,0 +1,83 @@
+"""Reading a CSV or TSV file into rows of cells, whatever saved it."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tensorgen.errors import ConfigError
+
+_DELIMITERS = "\t;,|"
+_SAMPLED_ROWS = 200
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+class Sheet(NamedTuple):
+    #: Without the empty ones.
+    rows: list[Row]
+    delimiter: str
+
+
+def read_sheet(path: str, is_anchor: Callable[[list[str]], bool]) -> Sheet:
+    """`is_anchor` knows a row that has been split rightly, such as the header."""
+    text = _decoded(path)
+    delimiters = _DELIMITERS
+    if hint := re.match(r'"?sep=(.)"?[\r\n]', text):  # Excel's own way to name it.
+        delimiters, text = hint[1], text[hint.end() - 1 :]
+
+    def fitness(delimiter: str) -> tuple[bool, float, int]:
+        rows = [row.cells for row in _rows(path, text, delimiter, _SAMPLED_ROWS)]
+        anchor = next((number for number, cells in enumerate(rows) if is_anchor(cells)), None)
+        widths = Counter(map(len, rows[anchor or 0 :]))
+        width = len(rows[anchor]) if anchor is not None else max(widths, key=widths.__getitem__, default=0)
+        return anchor is not None, widths[width] / max(widths.total(), 1) if width > 1 else 0.0, width
+
+    delimiter = max(delimiters, key=fitness)
+    return Sheet(_rows(path, text, delimiter, None), delimiter)
+
+
+def _decoded(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            content = file.read()
+    except OSError as error:
+        raise ConfigError(f"The table {path} cannot be read: {error.strerror}.") from None
+    encodings = ["utf-8-sig", "cp1252"]
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in content[:2]:
+        encodings = ["utf-16-le" if content[0] else "utf-16-be"]
+    for encoding in encodings:
+        try:
+            text = content.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.rstrip("\x1a")
+    raise ConfigError(f"The table {path} is not text. Save it as CSV, or pass it as a DataFrame.")
+
+
+def _rows(path: str, text: str, delimiter: str, most: int | None) -> list[Row]:
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=False, quotechar='"'
+    )
+    rows, line = [], 1
+    try:
+        for cells in itertools.islice(reader, most):
+            if any(cells := [cell.strip().lstrip("\ufeff") for cell in cells]):
+                rows.append(Row(line, cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if most is None:
+            raise ConfigError(f"{path}, line {line}: {error}. Is a quotation mark left open?") from None
+    return rows

@@ -1,0 +1,163 @@
+"""One kind of table, from a file, a mapping or a DataFrame."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tensorgen.errors import ConfigError
+from tensorgen.tables.cells import BadCell, Values, as_key, as_values, decimal_marks
+from tensorgen.tables.delimited import Row, read_sheet
+
+#: The name of the column that holds a mapping's keys, and of that which holds its plain values.
+KEYS, VALUES = "(key)", "(value)"
+
+_HIGHEST_HEADER = 200
+
+
+def plain_name(name: str) -> str:
+    """A column's name, as it is compared."""
+    return re.sub(r"[\s_-]+", "_", name.strip().lstrip("#").strip().casefold())
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    #: The table, in words.
+    title: str
+    names: list[str]
+    columns: list[Sequence[Any]]
+    #: For a file, the line of each row.
+    lines: list[int] | None = None
+    delimiter: str = ""
+
+    def __len__(self) -> int:
+        return len(self.columns[0]) if self.columns else 0
+
+    def at(self, row: int) -> str:
+        return f"row {row}" if self.lines is None else f"line {self.lines[row]}"
+
+    def has(self, name: str) -> bool:
+        return plain_name(name) in map(plain_name, self.names)
+
+    def number(self, name: str) -> int:
+        found = [n for n, other in enumerate(self.names) if other == name]
+        found = found or [n for n, other in enumerate(self.names) if plain_name(other) == plain_name(name)]
+        if not found:
+            near = difflib.get_close_matches(name, self.names, 1)
+            listed = ", ".join(map(repr, self.names[:30]))
+            hint = f" Did you mean {near[0]!r}?" if near else ""
+            raise ConfigError(f"{self.title} has no column {name!r}.{hint} It has {listed}.")
+        if any(list(self.columns[other]) != list(self.columns[found[0]]) for other in found[1:]):
+            raise ConfigError(f"{self.title} has {len(found)} columns named {name!r}, which differ. Rename one.")
+        return found[0]
+
+    def has_any(self, column: int, names: Iterable[Any]) -> bool:
+        return not set(names).isdisjoint(self.keys(column))
+
+    def keys(self, column: int) -> list[str]:
+        return [as_key(cell) for cell in self.columns[column]]
+
+    def values(self, column: int, *, text: bool = False) -> Values:
+        marks = decimal_marks(self.columns[column]) or self._marks
+        mark = next(iter(marks)) if len(marks) == 1 else None
+        # Semicolons are what spreadsheets write where the comma marks decimals.
+        if not marks and self.delimiter == ";" and any("," in cell for cell in self.columns[column]):
+            mark = ","
+        try:
+            return as_values(self.columns[column], mark, text=text)
+        except BadCell as error:
+            raise ConfigError(f"{self.title}, {self.at(error.row)}, column {self.names[column]!r}: {error}.") from None
+
+    @cached_property
+    def _marks(self) -> set[str]:
+        return {mark for column in self.columns for mark in decimal_marks(column)} if self.delimiter else {"."}
+
+
+def load_table(source: Any, wanted: Sequence[str]) -> Table:
+    """`wanted` is some of its columns, by which a file's header is told from a title."""
+    if isinstance(source, Table):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return _from_file(os.path.expanduser(os.fspath(source)), wanted)
+    if hasattr(source, "columns") and hasattr(source, "__getitem__"):
+        return _from_frame(source)
+    if hasattr(source, "items"):
+        return _from_mapping(list(source.items()), wanted)
+    raise ConfigError(f"A table must be a CSV or TSV file, a mapping or a DataFrame, not {source!r:.100}.")
+
+
+def _from_file(path: str, wanted: Sequence[str]) -> Table:
+    names = set(map(plain_name, wanted))
+
+    def hits(cells: list[str]) -> int:
+        return len(names.intersection(map(plain_name, cells)))
+
+    rows, delimiter = read_sheet(path, lambda cells: hits(cells) > 0)
+    if not rows:
+        raise ConfigError(f"The table {path} is empty.")
+    top = _header_row(rows[:_HIGHEST_HEADER], hits)
+    header = rows[top].cells
+    body = [row for row in rows[top + 1 :] if row.cells != header and not _is_remark(row, len(header))]
+    if body and all(len(row.cells) == len(header) + 1 and row.cells[-1] for row in body):
+        header = ["", *header]  # R writes no name over its row names.
+    for row in body:
+        if any(row.cells[len(header) :]):
+            raise ConfigError(
+                f"{path}, line {row.line}: it has {len(row.cells)} cells, but the header has {len(header)}. "
+                f"Put quotation marks around any value that holds {delimiter!r}."
+            )
+    columns: list[Sequence[Any]] = [
+        [row.cells[number] if number < len(row.cells) else "" for row in body] for number in range(len(header))
+    ]
+    return Table(path, header, columns, [row.line for row in body], delimiter)
+
+
+def _header_row(rows: list[Row], hits: Callable[[list[str]], int]) -> int:
+    """A title may name a column too. It is then narrower than the header, or above it with no data between."""
+    merits = [(hits(row.cells), _filled(row)) for row in rows]
+    if not max(merits)[0]:
+        return next(number for number, row in enumerate(rows) if _filled(row) >= _filled(rows[len(rows) // 2]))
+    top = merits.index(max(merits))
+    for number in range(top + 1, min(top + 4, len(rows))):
+        if any(cell[:1].isdigit() for cell in rows[number].cells) or rows[number].cells == rows[top].cells:
+            break
+        top = number if merits[number] == merits[top] else top
+    return top
+
+
+def _filled(row: Row) -> int:
+    return sum(map(bool, row.cells))
+
+
+def _is_remark(row: Row, width: int) -> bool:
+    return row.cells[0].startswith("# ") and (width == 1 or len(row.cells) != width or _filled(row) == 1)
+
+
+def _from_frame(frame: Any) -> Table:
+    names = list(frame.columns)
+    by_place = hasattr(frame, "iloc")
+    series = [frame.iloc[:, number] if by_place else frame[name] for number, name in enumerate(names)]
+    if by_place and (frame.index.name is not None or list(frame.index) != list(range(len(frame)))):
+        names, series = [frame.index.name or "", *names], [frame.index, *series]
+    return Table("The DataFrame", list(map(str, names)), [list(column) for column in series])
+
+
+def _from_mapping(items: list[tuple[Any, Any]], wanted: Sequence[str]) -> Table:
+    keys, values = [key for key, _ in items], [value for _, value in items]
+    if values and all(isinstance(value, Mapping) for value in values):
+        names = list(dict.fromkeys(name for value in values for name in value))
+        columns: list[Sequence[Any]] = [[value.get(name) for value in values] for name in names]
+        return Table("The mapping", [KEYS, *map(str, names)], [keys, *columns])
+    listed = all(isinstance(value, list | tuple | range | np.ndarray) for value in values)
+    if listed and set(map(plain_name, wanted)) & {plain_name(str(key)) for key in keys}:
+        if len(lengths := set(map(len, values))) > 1:
+            raise ConfigError(f"The columns of a table must have one length, not {sorted(lengths)}.")
+        return Table("The mapping", list(map(str, keys)), [list(value) for value in values])
+    return Table("The mapping", [KEYS, wanted[0] if len(wanted) == 1 else VALUES], [keys, values])

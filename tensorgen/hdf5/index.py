@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -239,10 +239,6 @@ class Index:
 
     def where(self, shard: int) -> str:
         return f"{self.groups[shard]!r} in {self.paths[shard]}" if self.groups[shard] else self.paths[shard]
-
-    def bare(self) -> Index:
-        """The shards alone."""
-        return replace(self, columns={})
 
     def changed(self, shard: int) -> str | None:
         """The path of whatever is no longer as it was scanned: the shard's file, or one that it draws on."""

@@ -53,6 +53,7 @@ class Naming:
 @dataclass(frozen=True, eq=False)
 class Frame:
     naming: Naming
+    #: With whatever datasets the first survey found.
     shards: Index
     numbering: Numbering
     #: For each shard, its part of a sample's id.

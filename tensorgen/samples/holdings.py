@@ -79,13 +79,13 @@ def _scan(
     own_wants = tuple(wants.pop(None))
     if like is None:
         own, faults = scanner.scan(scope, own_wants)
-    elif own_wants:
+    elif not like.columns.keys() >= set(own_wants):
         own, faults = _aligned(scanner.scan(scope, own_wants), own_wants, like.paths, like.groups), []
         for shard in np.flatnonzero((own.stamps != like.stamps).any(axis=1) & own.stamps.any(axis=1))[:1].tolist():
             cause = "the file has changed since it was scanned; make new Samples to read it as it is"
             raise error_for(Fault(own.paths[shard], None, None, cause))
     else:
-        own, faults = like, []
+        own, faults = replace(like, columns={want: like.columns[want] for want in own_wants}), []
     indexes = {None: own}
     for partner, wanted in wants.items() if len(own) else ():
         found = {path: partner_of(partner, path) for path in dict.fromkeys(own.paths)}

@@ -77,7 +77,7 @@ class Survey:
         unlabelled = self._lacking(inputs_only=False)
         everything = Runs.between([0], [len(numbering)])
         shard_names = [names[key] for key in _keys(own)]
-        frame = Frame(self._naming, own.bare(), numbering, shard_names, self._left_out, self._uncertain, everything)
+        frame = Frame(self._naming, own, numbering, shard_names, self._left_out, self._uncertain, everything)
         return Findings(frame, self._holdings, views, unlabelled)
 
     def extend(self, frame: Frame, request: Request, used: Flags) -> Findings:

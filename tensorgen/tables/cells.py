@@ -15,6 +15,7 @@ from tensorgen.hdf5.index import Flags
 _NOT_GIVEN = {"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "-", "?", "."}
 _TRUTHS = {"true": True, "false": False}
 _WHOLE_WITH_POINT = re.compile(r"([+-]?[0-9]+)[.,]00?")
+_WITH_EXPONENT = re.compile(r"[0-9](?:[.,][0-9]+)?[eE]\+[0-9]{2}")
 _EXPONENT = r"(?:e[+-]?[0-9]+)?"
 _SPACES = "\u00a0\u202f '"
 # With a decimal point and with a decimal comma. The other mark, or a space, may group the thousands.
@@ -56,6 +57,9 @@ def as_key(cell: Any) -> str:
 
 
 def without_point(key: str) -> str:
+    """A whole number as it was before it became a float: `1002.0`, or R's `1e+05`."""
+    if _WITH_EXPONENT.fullmatch(key) and (number := float(key.replace(",", "."))).is_integer() and number < 2**53:
+        return str(int(number))
     match = _WHOLE_WITH_POINT.fullmatch(key)
     return match[1] if match else key
 

@@ -43,7 +43,10 @@ def read_sheet(path: str, is_anchor: Callable[[list[str]], bool]) -> Sheet:
         return anchor is not None, widths[width] / max(widths.total(), 1) if width > 1 else 0.0, width
 
     delimiter = max(delimiters, key=fitness)
-    return Sheet(_rows(path, text, delimiter, None), delimiter)
+    rows = _rows(path, text, delimiter, None)
+    if rows and text.count('"') % 2 and any("\n" in cell or "\r" in cell for cell in rows[-1].cells):
+        raise ConfigError(f"{path}, line {rows[-1].line}: a quotation mark is opened and never closed.")
+    return Sheet(rows, delimiter)
 
 
 def _decoded(path: str) -> str:
@@ -68,9 +71,7 @@ def _decoded(path: str) -> str:
 
 
 def _rows(path: str, text: str, delimiter: str, most: int | None) -> list[Row]:
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=False, quotechar='"'
-    )
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     rows, line = [], 1
     try:
         for cells in itertools.islice(reader, most):

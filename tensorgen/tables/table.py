@@ -105,7 +105,9 @@ def _from_file(path: str, wanted: Sequence[str]) -> Table:
     top = _header_row(rows[:_HIGHEST_HEADER], hits)
     header = rows[top].cells
     body = [row for row in rows[top + 1 :] if row.cells != header and not _is_remark(row, len(header))]
-    if body and all(len(row.cells) == len(header) + 1 and row.cells[-1] for row in body):
+    if not body:
+        raise ConfigError(f"The table {path} has a header, but no rows.")
+    if all(len(row.cells) == len(header) + 1 and row.cells[-1] for row in body):
         header = ["", *header]  # R writes no name over its row names.
     for row in body:
         if any(row.cells[len(header) :]):

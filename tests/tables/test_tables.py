@@ -55,6 +55,7 @@ def saved(tmp_path):
         CLEAN.replace("1002,", "1002.0,").replace("1000,", "1000.h5,").replace("1001,", "01001,"),
         CLEAN + "1000,47.0,Rio\n9999,1,Elsewhere\n9999,2,Elsewhere\n",
         CLEAN + CLEAN,
+        CLEAN.replace("1000,", "1e+03,"),
         "age,site\n47,Rio\n1033.25,Köln\n61.5,Zürich\n",
         ",age,site\n0,47,Rio\n1,1033.25,Köln\n2,61.5,Zürich\n",
     ],
@@ -109,6 +110,8 @@ def test_types_of_columns(cohort, saved):
         ("a_id,b_id,age\n1000,1001,1\n1001,1002,2\n1002,1000,3\n", "'a_id' and 'b_id' could each"),
         ("age\n1\n2\n", "each of the 3 samples, but it has 2"),
         ("", "is empty"),
+        ("id,age\n", "no rows"),
+        (CLEAN.replace("Rio", '"Rio'), "line 3: a quotation mark is opened"),
         (b"PK\x03\x04\x00\x00", "not text"),
     ],
 )

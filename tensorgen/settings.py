@@ -39,6 +39,8 @@ class Settings:
     on_error: OnError = "raise"
     max_errors: int | float | None = None
     timeout: float = 300
+    #: Whether the job times its stages, for the profiler.
+    timed: bool = False
 
     @classmethod
     def checked(cls, **given: Any) -> Settings:

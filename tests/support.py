@@ -1,5 +1,6 @@
 """What the tests share. Workers import it too, so it imports no test tool."""
 
+import json
 import os
 import subprocess
 import sys
@@ -178,3 +179,37 @@ def write_episodes(path, lengths=(9, 4, 14), **options):
             group.create_dataset("x", data=x_of(steps), maxshape=(None, 4, 6) if options else None, **options)
             group["step"], group["success"], group.attrs["task"] = steps, number % 2, f"task {number % 2}"
     return path
+
+
+def command(capfd, *arguments, status=0):
+    """What a command prints on standard output and on standard error."""
+    from tensorgen.cli.main import main
+
+    found, (out, err) = main(list(map(str, arguments))), capfd.readouterr()
+    assert found == status, out + err
+    return out, err
+
+
+def report(capfd, *arguments, status=0):
+    return json.loads(command(capfd, *arguments, "--json", status=status)[0])
+
+
+def recipe(folder, body):
+    """`recipe.py:train`, where that function has this body."""
+    header = "import time\nimport numpy as np\nfrom tensorgen import Field, Loader, Samples, Windows\n"
+    (folder / "recipe.py").write_text(
+        f"{header}def train():\n{textwrap.indent(textwrap.dedent(body).strip(), '    ')}\n"
+    )
+    return f"{folder / 'recipe.py'}:train"
+
+
+def pasted(code):
+    """The loader that some printed code makes, without the time that Keras takes to import."""
+    names = {"Loader": loader_of}
+    exec(
+        code.replace("import ", "import Loader as _, ", 1)
+        .replace(", TensorGenerator", "")
+        .replace("TensorGenerator(", "Loader("),
+        names,
+    )
+    return names["train"]

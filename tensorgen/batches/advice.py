@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 
 from tensorgen.batches.plan import PartPlan, Plan
 from tensorgen.samples.origins import Dataset
@@ -11,6 +12,7 @@ from tensorgen.sizes import format_size
 logger = logging.getLogger("tensorgen")
 
 _FEW_BLOCKS = 32
+_FEW_SOURCES = 4
 
 
 def warn_of_chunking(plan: Plan) -> None:
@@ -24,6 +26,13 @@ def warn_of_chunking(plan: Plan) -> None:
                         "up to %d rows again. Store it with one shape, or with one row a chunk.",
                         *(origin.name, rows),
                     )
+    decoding = Counter(part.selection.base for part in plan.parts if part.staging.windowed is not None)
+    if (most := max(decoding.values(), default=0)) > _FEW_SOURCES:
+        logger.warning(
+            "%d sources of the mix draw on the same chunks of many rows, and each decodes those for itself. "
+            "Raise shuffle_buffer until each source fits in its share, or use `tensorgen repack`.",
+            most,
+        )
     warnings = (_of_blocks(part, plan.recipe.settings.shuffle_buffer) for part in plan.parts)
     if warning := next(filter(None, warnings), None):
         logger.warning("%s", warning)
@@ -43,7 +52,7 @@ def _of_blocks(part: PartPlan, buffer: int) -> str | None:
     cures = (
         f"Raise shuffle_buffer (now {format_size(buffer)}) to "
         f"{format_size(4 * _FEW_BLOCKS * largest * buffer / part.buffer)}, "
-        "or repack the files with fewer rows in a chunk."
+        "or give the files fewer rows in a chunk with `tensorgen repack`."
     )
     per_window = order.window * (len(blocks.starts) - 1) // order.count
     if largest > part.buffer // 2:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorgen.batches.calling import FunctionFailed, Keys
 from tensorgen.batches.maker import Maker, Tensors
-from tensorgen.batches.messages import Failure, MakeBatch, Mode, Piece
+from tensorgen.batches.messages import VOID, Failure, MakeBatch, Mode, Piece
 from tensorgen.batches.packing import Array
 from tensorgen.batches.recipe import Recipe
 from tensorgen.batches.transforms import Transformer
@@ -48,7 +48,7 @@ class Assembly:
         self.seen: Array = np.empty(0)
         self.failures: list[Failure] = []
         self.repeated = 0
-        self.transformer = Transformer(watching=task.mode != Mode.TRAIN)
+        self.transformer = Transformer(maker.tally, watching=task.mode != Mode.TRAIN)
         self._blend = recipe.samples
         self._settings = recipe.settings
         self._maker = maker
@@ -193,7 +193,7 @@ def is_augmentation(function: object) -> bool:
 
 def _fill_unlabelled(made: Tensors, forms: list[Form]) -> None:
     """Outputs that could not be made become zeros, shaped like another sample's."""
-    for place, number in made.unlabelled:
+    for place, number in (key for key, failure in made.unlabelled.items() if failure.cause != VOID):
         leaf, form = made.leaves[number], forms[number]
         like = np.zeros([size or 0 for size in form.shape or ()], form.dtype)
         if leaf.dtype.hasobject:

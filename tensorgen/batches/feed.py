@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -63,6 +64,8 @@ class Feed:
         recipe = plan.recipe
         engine.load(BatchJob(Recipe(recipe.samples.for_workers(), recipe.settings)))
         self._stages = [Stage(engine, recipe, n, part.staging, part.cached) for n, part in enumerate(plan.parts)]
+        #: The CPU time that this process has spent on seeing whether files have changed.
+        self.checking_seconds = 0.0
         self._engine = engine
         self._plan = plan
         self._check = check
@@ -86,6 +89,14 @@ class Feed:
             fit = min(fit, plan.order.window // (4 * plan.order.batch_size))
         self._bundle = max(min(fit, _BUNDLE_BATCHES, plan.order.full_batches), 1)
         self._set_depth(known=recipe.fixed)
+
+    @property
+    def batches_a_task(self) -> int:
+        return self._bundle
+
+    @property
+    def batches_ahead(self) -> int:
+        return self._bundle * self._depth
 
     def take(self, order: Order, position: Position) -> Delivery:
         """That batch, with those after it made ahead."""
@@ -151,7 +162,10 @@ class Feed:
 
     def _is_stale(self) -> bool:
         """Whether a file has changed since the start of this epoch was read from it, in the last one."""
-        return self._plan.recipe.samples.has_changed(np.concatenate([each.planned.samples for each in self._queue]))
+        began, samples = time.thread_time(), np.concatenate([each.planned.samples for each in self._queue])
+        stale = self._plan.recipe.samples.has_changed(samples)
+        self.checking_seconds += time.thread_time() - began
+        return stale
 
     def _set_depth(self, *, known: bool) -> None:
         workers, size = self._engine.size, max(self._slot_bytes, 1) * self._bundle

@@ -18,7 +18,7 @@ from tensorgen.fields.tensor_maps import MapReader
 from tensorgen.hdf5.files import READ_ERRORS, Unreadable, explain
 from tensorgen.hdf5.index import Flags, Integers
 from tensorgen.hdf5.reader import Problem, Reader, Take
-from tensorgen.hdf5.tally import Tally
+from tensorgen.hdf5.tally import READ, Tally
 from tensorgen.hdf5.view import Positions
 from tensorgen.order.streams import Purpose
 from tensorgen.samples.origins import Called, Dataset, Listed
@@ -36,7 +36,7 @@ def deadly(sample: int, death: Death) -> Failure:
 class Lot:
     """The samples that one set gives to a batch, while they are being read."""
 
-    __slots__ = ("augment", "dependents", "failures", "keys", "members", "numbers", "rows", "shards")
+    __slots__ = ("augment", "dependents", "failures", "keys", "members", "numbers", "rows", "shards", "void")
 
     def __init__(self, base: SampleSet, members: Integers, numbers: Integers, keys: Keys, *, augment: bool) -> None:
         self.members = members
@@ -45,6 +45,8 @@ class Lot:
         self.keys = keys
         self.augment = augment
         self.failures: dict[int, Failure] = {}
+        #: When predicting, the places and leaves whose values are all missing, as their fields allow.
+        self.void: list[tuple[int, int]] | None = None
         #: For each place, what its TensorMaps have made for one another.
         self.dependents: dict[int, dict[Any, Any]] = {}
 
@@ -59,6 +61,7 @@ class Gatherer:
         sharers = sum(len(each.indexes) for each in recipe.samples.bases)
         whole_files = base.frame.numbering.layout == "files"
         self.readers = [Reader(index, context, tally, sharers, whole_files=whole_files) for index in base.indexes]
+        self._tally = tally
         self._recipe = recipe
         self._origins: Sequence[Any] = base.origins
         self._numbering = base.frame.numbering
@@ -127,14 +130,18 @@ class Gatherer:
         hit = use == CacheUse.READ
         self._read(lot, {n: left[n] for n in cache.shelf.origins}, np.flatnonzero(~hit) if hit.any() else None)
         self._read(lot, {n: out for n, out in left.items() if n not in cache.shelf.origins}, None)
-        self._call(lot, left, cache.shelf.origins, hit)
         rows, writes = lot.members - cache.first, use == CacheUse.WRITE
-        for number, array in zip(cache.shelf.origins, self._arrays(cache.shelf), strict=False):
+        shelved = list(zip(cache.shelf.origins, self._arrays(cache.shelf), strict=False))
+        stage = self._tally.enter(READ)
+        for number, array in shelved:
             if hit.all():
                 array.take(rows, axis=0, out=outs[number], mode="clip")
             else:
                 outs[number][hit] = array[rows[hit]]
-                array[rows[writes]] = outs[number][writes]
+        self._call(lot, left, cache.shelf.origins, hit)
+        for number, array in shelved if writes.any() else ():
+            array[rows[writes]] = outs[number][writes]
+        self._tally.enter(stage)
 
     def absent(self, lot: Lot, number: int) -> Flags | None:
         """Which samples have no value from an origin, unless an array of objects says so with None."""
@@ -156,10 +163,12 @@ class Gatherer:
                 shards, starts = (lot.shards, lot.rows) if places is None else (lot.shards[places], lot.rows[places])
                 rows = (self._origins[number].rows(self._numbering, shards, starts).T + (anchors - starts)).T
                 found = np.maximum(found, marks[rows].reshape(len(rows), -1).max(axis=1))
+            stage = self._tally.enter(READ)
             if places is None:
                 array.take(rows, axis=0, out=outs[number], mode="clip")  # "raise" would copy twice.
             else:
                 outs[number][places] = array[rows]
+            self._tally.enter(stage)
         if found.any():
             places = np.arange(len(anchors)) if places is None else places
             for place in places[found == Mark.DEADLY].tolist():
@@ -193,7 +202,10 @@ class Gatherer:
         for place in range(len(lot.rows)) if numbers else ():
             group = None
             for number in numbers:
-                if place in lot.failures or (hit is not None and hit[place] and number in cached):
+                function = self._origins[number].function
+                # What another map has just set counts for more than what the cache has.
+                is_set = isinstance(function, MapReader) and function.map in lot.dependents.get(place, ())
+                if place in lot.failures or (hit is not None and hit[place] and number in cached and not is_set):
                     continue
                 self._context.working_on(lot.keys.samples.item(place))
                 try:
@@ -209,10 +221,15 @@ class Gatherer:
         seed_globals((lot.keys.lasting if origin.dense else lot.keys.of)(Purpose.READ, place, number))
         name, more = "read", []
         if isinstance(origin.function, MapReader):
-            name, more = "its TensorMap", [lot.dependents.setdefault(place, {}), lot.augment]
+            name, more = (
+                "its TensorMap",
+                [lot.dependents.setdefault(place, {}), lot.augment, bool(self._recipe.settings.cache_size)],
+            )
         elif origin.indexed:
             more = [self._numbering.index(lot.shards.item(place), lot.rows.item(place))]
+        stage = self._tally.enter(READ)
         value = call(name, origin.function, group, *more)
+        self._tally.enter(stage)
         if not origin.dense:
             out[place] = None if value is None else as_array(name, value)
             return

@@ -13,6 +13,8 @@ from tensorgen.batches.maker import Maker, Tensors
 from tensorgen.batches.messages import Contents, Decode, Made, MakeBatch
 from tensorgen.batches.packing import Array, pack
 from tensorgen.batches.recipe import Recipe
+from tensorgen.batches.stopwatch import Stopwatch, Worked
+from tensorgen.hdf5.tally import HANDOVER, OPEN, READ
 from tensorgen.samples.structure import flatten
 from tensorgen_workers.job import Context
 
@@ -21,12 +23,38 @@ class BatchJob:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._maker: Maker | None = None
+        self._stopwatch: Stopwatch | None = None
         self._calls_functions = not recipe.fixed or any(base.calls_functions for base in recipe.samples.bases)
 
     def run(self, task: Decode | MakeBatch, context: Context) -> Made | tuple[int, int]:
         maker = self._maker = self._maker or Maker(self._recipe, context)
+        if not self._recipe.settings.timed:
+            return self._run(task, maker, context)
+        self._stopwatch = self._stopwatch or Stopwatch(context)
+        maker.tally.enter, inflation = self._stopwatch.enter, maker.tally.inflation
+        with self._stopwatch.running(HANDOVER):
+            result = self._run(task, maker, context)
+        shelf, count = None, len(task.samples) // 8 if isinstance(task, MakeBatch) else 0
+        if isinstance(task, Decode):
+            shelf, count = (task.shelf.part, task.shelf.origins), sum(run[1] for run in task.runs) * (not task.part)
+        context.report(Worked(shelf, "bytes"), result[0] + maker.tally.inflation - inflation)
+        context.report(Worked(shelf, "samples"), count)
+        return result
+
+    def confirm(self) -> bool:
+        with self._stopwatch.running(OPEN) if self._stopwatch else contextlib.nullcontext():
+            verdicts = [reader.confirm() for reader in self._maker.readers] if self._maker is not None else []
+        return all(verdicts)
+
+    def close(self) -> None:
+        maker, self._maker = self._maker, None
+        for reader in maker.readers if maker is not None else ():
+            reader.close()
+
+    def _run(self, task: Decode | MakeBatch, maker: Maker, context: Context) -> Made | tuple[int, int]:
         if isinstance(task, Decode):
             began = time.perf_counter()
+            maker.tally.enter(READ)
             maker.gatherer(task.shelf.part).decode(task)
             context.report("read", time.perf_counter() - began)
             return maker.tally.take()
@@ -34,15 +62,6 @@ class BatchJob:
             global_generators_restored() if self._calls_functions and not context.isolated else contextlib.nullcontext()
         ):
             return self._make(task, maker, context)
-
-    def confirm(self) -> bool:
-        verdicts = [reader.confirm() for reader in self._maker.readers] if self._maker is not None else []
-        return all(verdicts)
-
-    def close(self) -> None:
-        maker, self._maker = self._maker, None
-        for reader in maker.readers if maker is not None else ():
-            reader.close()
 
     def _make(self, task: MakeBatch, maker: Maker, context: Context) -> Made:
         began, recipe = time.perf_counter(), self._recipe

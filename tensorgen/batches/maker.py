@@ -10,16 +10,16 @@ import numpy as np
 
 from tensorgen.batches.calling import FunctionFailed, Keys, call, seed_globals, seeded
 from tensorgen.batches.gather import Gatherer, Lot
-from tensorgen.batches.messages import Failure, Mode, Piece
+from tensorgen.batches.messages import VOID, Failure, Mode, Piece
 from tensorgen.batches.packing import Array
 from tensorgen.batches.recipe import Recipe
 from tensorgen.batches.transforms import as_array
 from tensorgen.fields.casting import cast
 from tensorgen.fields.making import Rows, Stored, make
-from tensorgen.fields.summary import observe_values
+from tensorgen.fields.summary import observe_nothing, observe_values
 from tensorgen.fields.tensor import Tensor
 from tensorgen.hdf5.reader import Reader
-from tensorgen.hdf5.tally import Tally
+from tensorgen.hdf5.tally import TRANSFORM, Tally
 from tensorgen.order.streams import Purpose
 from tensorgen.samples.origins import Dataset
 from tensorgen.samples.sample_set import SampleSet
@@ -88,12 +88,21 @@ class Maker:
             return Tensors(self._leaves(lot, piece, range(len(base.tensors)), outs, seen), seen, lot.failures, {})
         leaves = self._leaves(lot, piece, range(base.inputs), outs, seen)
         failures, outputs = dict(lot.failures), range(base.inputs, len(base.tensors))
+        lot.void = []
         leaves += self._leaves(lot, piece, outputs, outs, seen)
         unlabelled: dict[tuple[int, int], Failure] = {}
         for leaf in outputs if len(lot.failures) > len(failures) else ():  # One output's failure spoils no other.
             lot.failures = dict(failures)
             (leaves[leaf],) = self._leaves(lot, piece, range(leaf, leaf + 1), outs, seen)
             unlabelled |= {(place, leaf): each for place, each in lot.failures.items() if place not in failures}
+        for place, leaf in unlabelled:
+            if leaf in self._samples.watched:
+                observe_nothing(base.tensors[leaf], seen[place, self._samples.watched[leaf]])
+        for place, leaf in lot.void:
+            if place not in failures:
+                unlabelled.setdefault(
+                    (place, leaf), Failure(keys.samples.item(place), None, base.tensors[leaf].name, VOID)
+                )
         return Tensors(leaves, seen, failures, unlabelled)
 
     def _leaves(self, lot: Lot, piece: Piece, wanted: range, outs: Sequence[Array] | None, seen: Array) -> list[Array]:
@@ -138,6 +147,7 @@ class Maker:
         seen: Array,
     ) -> Array:
         tensor, numbering = base.tensors[leaf], base.frame.numbering
+        stage = self.tally.enter(TRANSFORM)
         if out is None and tensor.form.fixed:
             out = np.zeros((len(seen), *(tensor.form.whole_shape or ())), tensor.form.dtype)
         origin, rows = base.origins[tensor.pieces[0][0]], None
@@ -147,6 +157,9 @@ class Maker:
             rows = Rows(outside, numbering.windows.pad is True or tensor.steps.blanks_edges) if outside.any() else None
         pieces = [Stored(stored[number], gatherer.absent(lot, number)) for number, _ in tensor.pieces]
         result, problems = make(tensor, pieces, rows, partial(self._validate, lot, tensor, leaf), out, seen)
+        if lot.void is not None and (present := tensor.presence()) is not None:
+            flags = make(present, pieces, rows, lambda *_: None, np.ones(len(seen), bool), np.empty((len(seen), 0)))[0]
+            lot.void += [(place, leaf) for place in np.flatnonzero(~flags).tolist()]
         for place, cause in problems.items():
             lot.fail(place, (None, tensor.name, cause))
         for place in (
@@ -154,6 +167,7 @@ class Maker:
         ):
             if place not in lot.failures:
                 self._augment(lot, tensor, leaf, place, result)
+        self.tally.enter(stage)
         return result
 
     def _validate(self, lot: Lot, tensor: Tensor, leaf: int, place: int, value: Array) -> str | None:

@@ -11,6 +11,9 @@ from tensorgen.samples.blend import Blend
 from tensorgen.samples.structure import Template
 from tensorgen_workers.job import Death, Slot
 
+#: The cause for an output that is missing in a way that its field allows, and so has been made all the same.
+VOID = "it is missing"
+
 
 class Shelf(NamedTuple):
     """A buffer of `capacity` decoded rows, or samples, of each of some origins, and a `Mark` for each."""

@@ -29,6 +29,8 @@ class Runtime:
     plan: Plan
 
     def __init__(self, settings: Settings) -> None:
+        #: What a timed job has reported.
+        self.timings: Counter[Any] = Counter()
         self._settings = settings
         self._owner = os.getpid()
         self._lock = threading.Lock()
@@ -43,6 +45,11 @@ class Runtime:
     def pids(self) -> list[int]:
         engine = self._engine
         return engine.pids if engine is not None and os.getpid() == self._owner else []
+
+    @property
+    def feed(self) -> Feed:
+        """For the profiler to look at."""
+        return self._guarded(self._fed)
 
     def with_engine(self, work: Callable[[Engine], T]) -> T:
         """Lend the engine for another job."""
@@ -164,7 +171,7 @@ class Runtime:
     def _drain(self) -> None:
         assert self._engine is not None
         if reports := self._engine.drain_reports():
-            self._work.update(reports)
+            (self.timings if self._settings.timed else self._work).update(reports)
         self._restarts += self._engine.restarts
         self._engine.restarts = 0
 

@@ -44,7 +44,11 @@ class Tour:
         whole, predicting = self._runtime.plan.recipe.samples, self._mode == Mode.PREDICT
         parts = [part.in_file_order(unlabelled=predicting) for part in whole.parts]
         total, random = sum(map(len, parts)), False
-        regained = {fault for part in whole.parts for fault in part.unlabelled_faults} if predicting else set()
+        regained = (
+            {fault for part in whole.parts if len(part.unlabelled) for fault in part.unlabelled_faults}
+            if predicting
+            else set()
+        )
         self.failed += [fault for fault in whole.faults if fault not in regained]
         with ProgressBar(self._label, lambda: (len(self.ids), total)) as bar, contextlib.ExitStack() as stack:
             runtime = self._runtime

@@ -10,6 +10,7 @@ import numpy as np
 from tensorgen.batches.calling import FunctionFailed, call, seeded
 from tensorgen.batches.packing import Array
 from tensorgen.hdf5.files import Unreadable
+from tensorgen.hdf5.tally import TRANSFORM, Tally
 from tensorgen.hdf5.text import as_text
 from tensorgen.settings import Transform
 
@@ -17,15 +18,18 @@ from tensorgen.settings import Transform
 class Transformer:
     """Calls transforms with all their randomness set by a key. If `watching`, it notes whether they use it."""
 
-    def __init__(self, *, watching: bool) -> None:
+    def __init__(self, tally: Tally, *, watching: bool) -> None:
+        self._tally = tally
         self.drew = False
         self._watching = watching
 
     def run(self, name: str, function: Transform, value: Any, key: np.random.SeedSequence) -> tuple[Any, ...]:
         """The function's result, as a tuple of one to three structures of arrays that are ours alone."""
+        stage = self._tally.enter(TRANSFORM)
         rng = seeded(key)
         before = rng.bit_generator.state if self._watching else None
         result = call(name, function, value, rng)
+        self._tally.enter(stage)
         self.drew |= self._watching and rng.bit_generator.state != before
         if not isinstance(result, tuple | list) or not 1 <= len(result) <= 3:
             found = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import tempfile
 from pathlib import Path
 
@@ -18,7 +19,7 @@ _CLASSES, _LENGTH, _LEADS, _ROWS = 4, 128, 2, 1024
 _SHARDS, _EPOCHS, _WORKERS = 4, 5, 2
 
 
-def run_demo() -> None:
+def run(_: argparse.Namespace) -> int:
     require_keras()
     from tensorgen import TensorGenerator
 
@@ -38,6 +39,7 @@ def run_demo() -> None:
     first, *_, last = history["val_accuracy"]
     console.print(f"\nValidation accuracy went from {first:.0%} after one epoch to {last:.0%}.\n")
     console.print(_table(train.stats))
+    return 0
 
 
 def _write_shard(path: Path, seed: int) -> None:

@@ -1,39 +1,56 @@
-"""Parsing the command line, and turning errors into exit statuses."""
+"""Running a command, and turning errors into one message and an exit status."""
 
 from __future__ import annotations
 
-import argparse
+import contextlib
+import importlib
+import io
+import logging
+import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
-from tensorgen import ConfigError, TensorgenError, __version__
+from tensorgen import ConfigError, TensorgenError
+from tensorgen.cli.arguments import parser
+from tensorgen.cli.terminal import Warnings, complain
 
-FAULTY_DATA, WRONG_CALL, INTERRUPTED = 1, 2, 130
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="tensorgen", description="Feed training loops from HDF5 files.")
-    parser.add_argument("--version", action="version", version=f"tensorgen {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    commands.add_parser(
-        "demo",
-        help="train a small Keras model on synthetic shards",
-        description="Write synthetic heartbeats to a temporary folder, train a Keras model on them, "
-        "and print the loader's statistics.",
-        epilog="example: tensorgen demo",
-    )
-    return parser
+FAULTY_DATA, WRONG_CALL = 1, 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    _parser().parse_args(arguments)
     try:
-        from tensorgen.cli.demo import run_demo
-
-        run_demo()
+        options = parser().parse_args(arguments)
+        with _as_a_program():
+            status: int = importlib.import_module(f"tensorgen.cli.{options.command}").run(options)
+            sys.stdout.flush()
     except TensorgenError as error:
-        print(f"tensorgen: {error}", file=sys.stderr)
+        complain(str(error))
         return WRONG_CALL if isinstance(error, ConfigError) else FAULTY_DATA
     except KeyboardInterrupt:
-        return INTERRUPTED
-    return 0
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # As with `| head`. Python would complain once more as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
+
+
+@contextlib.contextmanager
+def _as_a_program() -> Iterator[None]:
+    """Warnings go to standard error, any name can be printed, and SIGTERM unwinds as Ctrl-C does."""
+
+    def stop(number: int, _: object) -> NoReturn:
+        raise SystemExit(128 + number)
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logger, handler = logging.getLogger("tensorgen"), Warnings(logging.WARNING)
+    with contextlib.ExitStack() as stack:
+        logger.addHandler(handler)
+        stack.callback(logger.removeHandler, handler)
+        stack.callback(logger.setLevel, logger.level)
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+        yield

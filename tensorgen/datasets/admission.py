@@ -49,7 +49,7 @@ def admit(source: Description | Samples, settings: Settings, runtime: Runtime) -
     runtime.with_engine(lambda _: None)  # They start meanwhile.
     with Workshop(settings.num_workers, runtime) as workshop:
         blend = source._blend if isinstance(source, Samples) else Blend((build(source, workshop),))
-        _require_fit(blend, settings)
+        require_fit(blend, settings)
         return (source._figures if isinstance(source, Samples) else FigureSource()).applied(blend, workshop)
 
 
@@ -58,7 +58,7 @@ def _is_lenient(settings: Settings) -> bool:
     return settings.transform is not None or settings.batch_size == 1
 
 
-def _require_fit(blend: Blend, settings: Settings) -> None:
+def require_fit(blend: Blend, settings: Settings) -> None:
     for base in blend.bases:
         if base.augments and settings.augment is None:
             raise ConfigError(

@@ -42,6 +42,8 @@ class Description:
     tolerant: bool
     #: Whether something will make odd shapes alike.
     ragged: bool = False
+    #: Whether every field counts as an output, so that a sample which lacks some is kept among the unlabelled.
+    all_labels: bool = False
 
 
 def build(described: Description, workshop: Workshop) -> Selection:
@@ -51,6 +53,7 @@ def build(described: Description, workshop: Workshop) -> Selection:
     if inputs is None:
         inputs, outputs = Survey(scanner, scope, tolerant=described.tolerant, ragged=False).infer_fields()
     request = make_request(inputs, outputs, described.sample_weight)
+    request = replace(request, inputs=0) if described.all_labels else request
     if not isinstance(source, Lines):
         scope = replace(scope, files=without_partners(scope.files, request.fields))
     id_field = None if described.id is None else as_field(described.id)
@@ -122,7 +125,7 @@ class _Draft:
         whole = len(selection)
         selection = (selection if self._order is None else selection.of(self._order)).minus(dropped | unlabelled)
         faults = [*left_out.values(), *self._faults]
-        if not len(selection):
+        if not len(selection) and (selection.base.inputs or not len(unlabelled)):
             raise error_for(faults[-1] if self._faults else faults[0], preface="No sample has all of its fields. ")
         if faults:
             what = "groups" if frame.naming.scope.has_groups else f"of {len(frame.naming.scope.files):,} files"

@@ -160,6 +160,9 @@ def split(
             strata = None if stratify is None else _strata(values(stratify), free)
             drawn = sides(int(free.sum()), shares, seed, None if own is None else own[1], strata)
         side[free] = np.array(list(fractions))[drawn]
+    if groups is not None and listed:
+        for group in np.flatnonzero(np.bincount(np.unique(np.stack([groups, side])[:, side >= 0], axis=1)[0]) > 1)[:1]:
+            raise ConfigError(f"The lists put {names[group]!r} in two parts. If that is meant, pass by=False.")
     for number in range(len(parts)):
         if number not in side:
             among = f"{len(selection):,} samples" + ("" if groups is None else f" in {len(names):,} groups")
@@ -197,7 +200,10 @@ def _groups(selection: Selection, by: Any, values: Callable[[Any], Array]) -> tu
             raise ConfigError("by is NaN for some samples, so their groups are unknown. Select the others first.")
         as_keys(found[:1], "by")
         groups, distinct = labels_of(found, "by")
-        return groups, as_keys(np.array(distinct), "by")
+        # Text that differs only in the spaces around it is one id, as it is in a table.
+        keys = as_keys(np.array(distinct), "by")
+        merged = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        return np.array([merged[key] for key in keys])[groups], list(merged)
     if by is None and (frame.numbering.windows or isinstance(frame.numbering.layout, Patches)):
         sizes = np.diff(selection.starts)[selection.shards]
         return np.repeat(np.arange(len(sizes)), sizes), [frame.names[shard] for shard in selection.shards.tolist()]

@@ -32,29 +32,27 @@ class FigureSource:
         return cls(figures=checked)
 
     @classmethod
-    def common(cls, sources: Sequence[FigureSource]) -> FigureSource:
-        """For a mix: what its sources share, or else all that each of them goes by."""
+    def common(cls, sources: Sequence[FigureSource]) -> FigureSource | None:
+        """For a mix: what its sources share, or None if they are pinned to different figures."""
         if all(source is sources[0] for source in sources):
             return sources[0].for_others()
-        if given := next((source for source in sources if source._pinned and source._origins is None), None):
-            return given
-        if all(source._origins is not None for source in sources):
-            return cls(list(dict.fromkeys(origin for source in sources for origin in source._origins or ())))
-        return cls()
+        return None if any(source._pinned for source in sources) else cls()
 
     def for_others(self) -> FigureSource:
         """For samples that are made from these."""
         return self if self._pinned else FigureSource()
 
-    def pinned_to(self, selection: Selection) -> FigureSource:
+    def pinned_to(self, *selections: Selection) -> FigureSource:
         """A second split changes nothing, or its parts would no longer agree with the first split's others."""
-        return self if self._pinned else FigureSource([selection])
+        return self if self._pinned else FigureSource(list(selections))
 
     def of(self, blend: Blend, workshop: Workshop) -> dict[str, Figures]:
         if self._figures is None:
             if any(_needed(Blend((part,))) != _needed(blend) for part in blend.parts):
                 raise ConfigError("The sources of a mix must standardize the same fields, under the same names.")
             self._figures = workshop.figures(self._origins or list(blend.parts))
+        if lacking := [name for name in _needed(blend) if name not in self._figures]:
+            raise ConfigError(f"{lacking[0]!r} is standardized here, but the training samples have no figures for it.")
         return self._figures
 
     def applied(self, blend: Blend, workshop: Workshop) -> Blend:

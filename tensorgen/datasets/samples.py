@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import numbers
 import operator
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -18,10 +19,11 @@ from tensorgen.batches.runtime import Runtime
 from tensorgen.datasets import choosing
 from tensorgen.datasets.building import Description, build
 from tensorgen.datasets.figures import FigureSource
+from tensorgen.datasets.lookups import Lookups
 from tensorgen.datasets.workshop import Workshop
 from tensorgen.errors import ConfigError
 from tensorgen.fields.casting import Array
-from tensorgen.fields.field import Field, as_field
+from tensorgen.fields.field import Field
 from tensorgen.order.mixing import MOST_MIXED
 from tensorgen.order.order import Position
 from tensorgen.order.splitting import apportion, members_of
@@ -143,6 +145,9 @@ class Samples:
         length = sum(map(len, sources)) if length is None else whole_number("length", length, 1, "None or ")
         if length > MOST_MIXED:
             raise ConfigError(f"An epoch of a mix may have {MOST_MIXED:,} samples, not {length:,}. Pass a length.")
+        figures = FigureSource.common([source._figures for source in sources])
+        if figures is None:  # Each was split apart, and so must stay as its own validation part is.
+            sources, figures = [source._with(source._resolved()) for source in sources], FigureSource()
         shares = [
             (part, weight * count / len(source))
             for source, weight in zip(sources, given, strict=True)
@@ -154,8 +159,8 @@ class Samples:
             raise ConfigError(f"In {length:,} samples, source {counts.index(0)} would have none. Pass a larger length.")
         blend = Blend(tuple(part for part, _ in shares), tuple(counts))
         blend.forms  # noqa: B018  (it refuses sources that cannot share a batch)
-        mixed = sources[0]._with(blend)
-        mixed._figures = FigureSource.common([source._figures for source in sources])
+        mixed = sources[0]._with(blend.with_distinct_ids())
+        mixed._figures = figures
         return mixed
 
     def __len__(self) -> int:
@@ -213,9 +218,9 @@ class Samples:
         >>> Samples("shards/*.h5").values("y")
         array([0, 1, 0, 0, 1, 0])
         """
-        with Workshop(self._workers) as workshop:
-            parts = [(self._values(part, field, workshop),) for part in self._blend.parts]
-        return np.concatenate([values for (values,) in parts])[self._order()]  # type: ignore[no-any-return,unused-ignore]
+        with self._lookups() as lookups:
+            parts = [lookups.values(part, field) for part in self._blend.parts]
+        return np.concatenate(parts)[self._order()]  # type: ignore[no-any-return,unused-ignore]
 
     def select(self, which: Any = None, *, ids: Any = None) -> Samples:
         """The samples that a mask, indices or a slice picks, or that a list or a file of `ids` names, in that order.
@@ -258,17 +263,14 @@ class Samples:
             stable: Whether a side follows from the seed and the id alone, so that it stays as files are added.
         """
         selection = self._single("split")
-        with Workshop(self._workers) as workshop:
-            chosen = choosing.split(
-                selection,
-                parts,
-                lambda field: self._values(selection, field, workshop),
-                by=by,
-                stratify=stratify,
-                seed=whole_number("seed", seed, 0),
-                stable=flag("stable", stable),
-                tolerant=self._tolerant,
-            )
+        how: dict[str, Any] = {"seed": whole_number("seed", seed, 0), "stable": flag("stable", stable)}
+        with self._lookups() as lookups:
+
+            def split(some: Selection) -> list[Selection]:
+                values = partial(lookups.values, some)
+                return choosing.split(some, parts, values, by=by, stratify=stratify, tolerant=self._tolerant, **how)
+
+            chosen = lookups.tolerantly(selection, [by, stratify], split) if self._tolerant else split(selection)
         results = [self._with(Blend((part,))) for part in chosen]
         figures = self._figures.pinned_to(chosen[0])
         for result in results:
@@ -276,14 +278,23 @@ class Samples:
         return results
 
     def balanced(self, by: str | Field, length: int | None = None) -> Samples:
-        """A mix in which each value of a field, such as each class, comes equally often.
+        """A mix in which each value of a field, such as each class, comes equally often. Missing ones do not come.
 
         >>> Samples("shards/*.h5").balanced("y").values("y")
         array([0, 1, 0, 1, 0, 1])
         """
         selection = self._single("balance")
-        with Workshop(self._workers) as workshop:
-            labels, distinct = choosing.labels_of(self._values(selection, by, workshop), "by")
+        with self._lookups() as lookups:
+
+            def labelled(some: Selection) -> tuple[Selection, Array]:
+                present = lookups.present(some, by)
+                if not present.any():
+                    raise ConfigError(f"{by!r} is missing from every sample, so there is nothing to balance.")
+                some = some if present.all() else some.of(some.runs.at(np.flatnonzero(present)))
+                return some, lookups.values(some, by)
+
+            selection, values = lookups.tolerantly(selection, [by], labelled) if self._tolerant else labelled(selection)
+        labels, distinct = choosing.labels_of(values, "by")
         if len(distinct) > max(len(self) // 2, 16):
             raise ConfigError(f"{by!r} has {len(distinct):,} different values. Divide it with Field(..., bins=[...]).")
         sources = [self._with(Blend((selection.of(selection.runs.at(members)),))) for members in members_of(labels)]
@@ -323,18 +334,10 @@ class Samples:
         )
         return positions if arrangement is None else arrangement[positions]
 
-    def _values(self, selection: Selection, field: Any, workshop: Workshop) -> Array:
-        """In file order."""
-        base = selection.base
-        if isinstance(field, str) and field in base.names and field not in (t.name for t in base.tensors):
-            base = self._resolved(workshop).bases[self._blend.bases.index(base)]  # A key of the batch.
-            alone = replace(base.giving([base.tensors[base.names.index(field)]]), template=(0,))
-            return workshop.read(replace(selection, base=alone))
-        if not isinstance(field, str | Field):
-            raise ConfigError(f"Expected a dataset's path or a Field, not {field!r:.100}.")
-        table = base.frame.table
-        field = Field(column=field) if isinstance(field, str) and table is not None and table.has(field) else field
-        return workshop.values(base.frame, selection.runs, as_field(field))
+    @contextlib.contextmanager
+    def _lookups(self) -> Iterator[Lookups]:
+        with Workshop(self._workers) as workshop:
+            yield Lookups(workshop, lambda base: self._resolved(workshop).bases[self._blend.bases.index(base)])
 
     def _resolved(self, workshop: Workshop | None = None) -> Blend:
         """With the figures that its fields need."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -30,11 +31,26 @@ def three_parts(
     if not isinstance(parts, Sequence) or len(parts) != 3 or (ready and not all(isinstance(p, Samples) for p in parts)):
         raise ConfigError(f"Training, validation and test need three parts, not {parts!r:.200}.")
     if ready:
-        return list(paths)
+        return _agreeing(list(paths))
     if not isinstance(paths, Samples):
         scanning = {name: arguments[name] for name in ("on_error", "num_workers") if name in arguments}
         paths = Samples(paths, inputs, outputs, **described, **scanning)
     return paths.split(split, **how)  # type: ignore[no-any-return]
+
+
+def _agreeing(parts: list[Samples]) -> list[Samples]:
+    """The user's own three, standardized as the first is, and with no sample in two of them."""
+    for first, second in itertools.combinations(range(3), 2):
+        for one, other in itertools.product(parts[first]._blend.parts, parts[second]._blend.parts):
+            if one.base.frame is other.base.frame and len(both := one.runs & other.runs):
+                raise ConfigError(
+                    f"Parts {first} and {second} overlap: both have {one.base.frame.ids(both.firsts[:1])[0]!r}."
+                )
+    figures = parts[0]._figures.pinned_to(*parts[0]._blend.parts)
+    parts = [part._with(part._blend) for part in parts]
+    for part in parts:
+        part._figures = figures
+    return parts
 
 
 def trio_arguments(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,8 @@ from tensorgen.batches.feed import Delivery
 from tensorgen.batches.messages import Mode
 from tensorgen.batches.plan import make_plan
 from tensorgen.batches.runtime import Runtime
-from tensorgen.batches.tour import concatenate
-from tensorgen.errors import DataError, error_for
+from tensorgen.batches.tour import concatenate, copied
+from tensorgen.errors import DataError, Fault, error_for
 from tensorgen.fields.casting import Array
 from tensorgen.fields.field import Field
 from tensorgen.fields.steps import Figures
@@ -40,6 +40,7 @@ logger = logging.getLogger("tensorgen")
 
 # The figures must not depend on who computes them, so the batches that they are added up from are set here.
 _BATCH_BYTES, _MOST_SAMPLES, _UNSIZED_SAMPLES = 4 * MiB, 4096, 16
+_VARIABLE_SAMPLES = 128
 # Less than this is read sooner than workers start.
 _FEW_BYTES, _FEW_SHARDS = 32 * MiB, 2000
 
@@ -68,68 +69,95 @@ class Workshop:
 
     def values(self, frame: Frame, among: Runs, field: Field) -> Array:
         """A field that need not be among the frame's own, for these samples in file order."""
+        return self.read(self.bound(frame, among, field))
+
+    def bound(self, frame: Frame, among: Runs, field: Field, faults: list[Fault] | None = None) -> Selection:
+        """These samples, giving that field. With `faults`, those of faulty shards are left out and noted there."""
         scope, request = frame.naming.scope, make_request(field)
         used = np.diff(among.rank(frame.numbering.starts)) > 0
         scanner = self.scanner(None if scope.has_groups else len(scope.files))
-        findings = Survey(scanner, scope, tolerant=False, ragged=True).extend(frame, request, used)
+        findings = Survey(scanner, scope, tolerant=faults is not None, ragged=True).extend(frame, request, used)
+        if faults is not None:
+            faults += findings.unlabelled.values()
+            among -= frame.samples_of(sorted(findings.unlabelled))
         selection = Selection(bind(findings, request, self.lister(frame, among)), among)
         if selection.base.tensors[0].steps.needs_figures:
             selection = replace(selection, base=selection.base.with_figures(self.figures([selection])))
-        return self.read(selection)
+        return selection
 
     def read(self, selection: Selection) -> Array:
-        """A selection's one tensor. Samples that differ in shape come as an array of objects."""
-        blend, tensor = Blend((selection,)), selection.base.tensors[0]
-        loose = tensor.form.whole_shape is None and tensor.steps.shape is None
-        parts = [d.batch[0].copy() for d in self._sweep(blend, f"Reading {tensor.name}", 1 if loose else None)]
-        if loose and len({part.shape for part in parts}) > 1:
-            values = np.empty(len(parts), object)
-            for place, part in enumerate(parts):
-                values[place] = part[0]
-            return values
-        (values,) = concatenate([(part,) for part in parts], blend.padding)
-        return as_text(values) if values.dtype.kind == "S" else values
+        """A selection's first tensor. Samples that differ in shape come as an array of objects."""
+        tensor = selection.base.tensors[0]
+        outline, label = tensor.form.shape, f"Reading {tensor.name}"
+        if tensor.form.whole_shape is not None or tensor.steps.shape is not None:
+            blend = Blend((replace(selection, base=selection.base.giving([tensor])),))
+            (values,) = concatenate([copied(d.batch) for d in self._sweep(blend, label)], blend.padding)[0]
+            return as_text(values) if values.dtype.kind == "S" else values
+        if outline is not None and None not in outline[1:]:  # Padded, and cut again, they come many to a batch.
+            tensor = tensor.with_steps(shape=tensor.fitted)
+            base = selection.base.giving([tensor, tensor.with_steps(gives="lengths")])
+            batches = (d.batch[0] for d in self._sweep(Blend((replace(selection, base=base),)), label))
+            rows = [row[:length].copy() for batch in batches for row, length in zip(*batch, strict=True)]
+        else:
+            blend = Blend((replace(selection, base=selection.base.giving([tensor])),))
+            rows = [delivery.batch[0][0][0, ...].copy() for delivery in self._sweep(blend, label, batch_size=1)]
+        rows = [as_text(row) if row.dtype.kind == "S" else row for row in rows]
+        if len({row.shape for row in rows}) == 1:
+            return np.stack(rows)
+        return np.fromiter(rows, object, len(rows))
+
+    def readable(self, selection: Selection, faults: list[Fault]) -> Runs:
+        """The samples whose tensor can be made. Why the others cannot is noted in `faults`."""
+        blend, members = Blend((selection,)), [np.empty(0, np.int64)]
+        size = 1 if blend.forms[0].whole_shape is None else None
+        for delivery in self._sweep(blend, "Reading", batch_size=size, on_error="skip") if len(selection) else ():
+            members.append(delivery.samples)
+            faults += [failure.fault(blend) for failure in delivery.made.failures]
+        return Runs.of(selection.runs.at(np.concatenate(members)))
 
     def figures(self, selections: list[Selection]) -> dict[str, Figures]:
         """The mean and the deviation of each field that needs them, over the samples that can be read."""
         base = selections[0].base
         leaves = [leaf for leaf, tensor in enumerate(base.tensors) if tensor.steps.needs_figures]
-        by_channel = [
-            base.tensors[leaf].stacked or base.tensors[leaf].steps.standardize == "channels" for leaf in leaves
-        ]
+        axes = [_channel_axis(base.tensors[leaf]) for leaf in leaves]
         totals: dict[int, Moments] = {}
+        ranks: dict[int, int] = {}
 
         def moments(batch: Any, _: object) -> Any:
             columns = [
-                v.reshape(-1, v.shape[-1] if each else 1).T for v, each in zip(batch[0], by_channel, strict=True)
+                values.reshape(1, -1) if axis is None else np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
+                for values, axis in zip(batch[0], axes, strict=True)
             ]
-            return (tuple(Moments.of(each, np.isfinite(each)) for each in columns),)
+            return tuple(Moments.of(each, np.isfinite(each)) for each in columns), [each.ndim for each in batch[0]]
 
         for selection in selections if leaves else ():
             raw = selection.base.giving([_as_stored(selection.base.tensors[leaf]) for leaf in leaves])
-            blend = Blend((replace(selection, base=raw),))
-            loose = any(tensor.form.whole_shape is None for tensor in raw.tensors)
-            label = "Computing means and deviations"
-            for delivery in self._sweep(blend, label, 1 if loose else None, batch_transform=moments, on_error="skip"):
-                for number, figures in enumerate(delivery.batch[0] if len(delivery.samples) else ()):
+            size = 1 if any(tensor.form.shape is None for tensor in raw.tensors) else None
+            blend, label = Blend((replace(selection, base=raw),)), "Computing means and deviations"
+            for delivery in self._sweep(blend, label, batch_size=size, batch_transform=moments, on_error="skip"):
+                for number, (figures, rank) in enumerate(zip(*delivery.batch, strict=True)):
                     totals.setdefault(number, Moments(figures.shape[1])).add(figures)
+                    ranks[number] = int(rank)
         found = {}
-        for number, (leaf, each) in enumerate(zip(leaves, by_channel, strict=True)):
+        for number, (leaf, axis) in enumerate(zip(leaves, axes, strict=True)):
+            name = base.names[leaf]
             if number not in totals or not (total := totals[number]).count.any():
-                raise DataError(f"{base.names[leaf]!r} cannot be standardized: no sample has a value that can be read.")
-            mean, deviation = total.mean, np.where(total.deviation > 0, total.deviation, 1.0)
-            found[base.names[leaf]] = (mean, deviation) if each else (mean.reshape(()), deviation.reshape(()))
-            logger.info("Standardizing %r with mean %s and deviation %s.", base.names[leaf], *found[base.names[leaf]])
+                raise DataError(f"{name!r} cannot be standardized: no sample has a value that can be read.")
+            shape = () if axis is None else (-1,) if axis < 0 else (-1, *[1] * (ranks[number] - 2))
+            found[name] = total.mean.reshape(shape), np.where(total.deviation > 0, total.deviation, 1.0).reshape(shape)
+            logger.info("Standardizing %r with mean %s and deviation %s.", name, *found[name])
         return found
 
-    def _sweep(self, blend: Blend, label: str, batch_size: int | None, **settings: Any) -> Iterator[Delivery]:
+    def _sweep(self, blend: Blend, label: str, batch_size: int | None = None, **settings: Any) -> Iterator[Delivery]:
         (selection,) = blend.parts
         base = selection.base
         if fault := _first_without_value(selection) if "on_error" not in settings else None:
             raise error_for(fault)
         origins = [base.origins[number] for number in base.needed]
         size = sum(origin.sample_bytes for origin in origins)
-        size = max(size, sum(8 * int(np.prod(form.whole_shape or ())) for form in blend.forms))
+        if any(storage.variable for o in origins if isinstance(o, Dataset) for storage in o.source.column.storages):
+            size = _BATCH_BYTES // _VARIABLE_SAMPLES
+        size = max(size, 1, sum(8 * int(np.prod(form.whole_shape or ())) for form in blend.forms))
         called = any(isinstance(origin, Called) for origin in origins)
         batch_size = batch_size or (_UNSIZED_SAMPLES if called else min(max(_BATCH_BYTES // size, 1), _MOST_SAMPLES))
         storages = [s for o in origins if isinstance(o, Dataset) for s in o.source.column.storages]
@@ -154,13 +182,20 @@ class Workshop:
         return self._runtimes[workers]
 
 
+def _channel_axis(tensor: Tensor) -> int | None:
+    """In a batch, the axis with a pair of figures for each position."""
+    if tensor.steps.standardize == "channels_first":
+        return 1
+    return -1 if tensor.stacked or tensor.steps.standardize == "channels" else None
+
+
 def _as_stored(tensor: Tensor) -> Tensor:
     """The values that would be standardized, with NaN for all that the figures leave out."""
     blanks = {"missing": np.nan, "pad": np.nan, "dtype": np.dtype(np.float64)}
-    return tensor.with_steps(standardize="", augment=(), blanks_edges=True, **blanks)
+    return tensor.with_steps(standardize="", augment=(), blanks_edges=True, shape=tensor.fitted, **blanks)
 
 
-def _first_without_value(selection: Selection) -> Any:
+def _first_without_value(selection: Selection) -> Fault | None:
     """A table's missing row is known without reading, and has a better explanation than reading would give."""
     for runs, describe, _ in without_values(selection.base):
         if len(lacking := runs & selection.runs):
@@ -168,13 +203,13 @@ def _first_without_value(selection: Selection) -> Any:
     return None
 
 
-def without_values(base: SampleSet) -> Iterator[tuple[Runs, Any, bool]]:
+def without_values(base: SampleSet) -> Iterator[tuple[Runs, Callable[[int], Fault], bool]]:
     """For each listed value that a field needs: the samples without it, their faults, and whether it is an input's."""
     for leaf, tensor in enumerate(base.tensors):
         for origin in (base.origins[number] for number, _ in tensor.pieces if tensor.steps.missing is None):
             if not isinstance(origin, Dataset | Called):
 
-                def describe(number: int, origin: Any = origin, name: str = tensor.name) -> Any:
+                def describe(number: int, origin: Any = origin, name: str = tensor.name) -> Fault:
                     numbers = np.array([number])
                     no_row = origin.find(numbers, base.frame.numbering.locate(numbers)[0]).item() < 0
                     cause = f"it has no {'row' if no_row else 'value'} in {origin.name}"

@@ -51,8 +51,9 @@ class Field:
         validate: A function of the stored value that raises, or returns False, to refuse the sample.
         shape: The shape to pad or crop to. An axis of None is padded to the batch's longest.
         pad: The value to pad with.
-        standardize: True for one mean and deviation, "channels" for a pair for each position of the last
-            axis, "sample" for each sample's own, or a given `(mean, deviation)`.
+        standardize: True for one mean and deviation, "channels" or "channels_first" for a pair for each
+            position of the last or the first axis, "sample" for each sample's own,
+            or a given `(mean, deviation)`.
         classes: The number of classes, or their names or stored values.
         bins: Ascending edges that divide numbers into classes, as `numpy.digitize` does.
         one_hot: False gives a class's number instead.
@@ -70,7 +71,7 @@ class Field:
         classes: int | Iterable[Any] | None = None,
         one_hot: bool = True,
         bins: ArrayLike | None = None,
-        standardize: bool | Literal["channels", "sample"] | tuple[ArrayLike, ArrayLike] = False,
+        standardize: bool | Literal["channels", "channels_first", "sample"] | tuple[ArrayLike, ArrayLike] = False,
         pad: Any = None,
         missing: Any = None,
         sentinel: Any = None,

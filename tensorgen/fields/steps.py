@@ -15,7 +15,7 @@ from tensorgen.settings import flag, takes, whole_number
 
 #: A shape in which None marks an axis that varies.
 Outline = tuple[int | None, ...]
-#: A mean and a standard deviation, each a number or one for each position of the last axis.
+#: A mean and a standard deviation, which broadcast against a sample.
 Figures = tuple[NDArray[np.float64], NDArray[np.float64]]
 
 
@@ -27,8 +27,8 @@ class Steps:
     classes: tuple[Any, ...] | range | None = None
     one_hot: bool = True
     bins: NDArray[np.float64] | None = None
-    #: "all" and "channels" need figures, which are given or computed.
-    standardize: Literal["", "all", "channels", "sample"] = ""
+    #: "all", "channels", "channels_first" or "sample". All but the last need figures, given or computed.
+    standardize: str = ""
     figures: Figures | None = None
     pad: Any = None
     missing: Any = None
@@ -77,7 +77,7 @@ class Steps:
 
     @property
     def needs_figures(self) -> bool:
-        return self.gives == "values" and self.standardize in ("all", "channels") and self.figures is None
+        return self.gives == "values" and self.standardize not in ("", "sample") and self.figures is None
 
     def require_cacheable(self) -> None:
         """The cache has a fixed room for each sample, into which a function's result is fitted as it comes."""
@@ -131,12 +131,12 @@ def _bins(value: Any) -> NDArray[np.float64] | None:
     return edges
 
 
-def _standardize(value: Any) -> tuple[Literal["", "all", "channels", "sample"], Figures | None]:
+def _standardize(value: Any) -> tuple[str, Figures | None]:
     if isinstance(value, bool):
         return "all" if value else "", None
-    if isinstance(value, str) and value in ("channels", "sample"):
-        return "channels" if value == "channels" else "sample", None
-    return "all", checked_figures("standardize must be True, 'channels', 'sample' or", value)
+    if isinstance(value, str) and value in ("channels", "channels_first", "sample"):
+        return value, None
+    return "all", checked_figures("standardize must be True, 'channels', 'channels_first', 'sample' or", value)
 
 
 def checked_figures(preface: str, value: Any) -> Figures:

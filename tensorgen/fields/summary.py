@@ -21,7 +21,7 @@ from tensorgen.hdf5.index import Flags, Integers
 # Two NaNs that no arithmetic gives: a value that is missing, and a place that holds only padding.
 _MISSING_BITS, _PADDING_BITS = 0x7FF8_7467_0000_0001, 0x7FF8_7467_0000_0002
 _MISSING, _PADDING = np.array([_MISSING_BITS, _PADDING_BITS]).view(np.float64)
-# Integers with more distinct values than this are not taken for labels.
+# Whole numbers with more distinct values than this are not taken for labels.
 _MOST_LABELS = 1000
 
 
@@ -34,7 +34,7 @@ class Summary:
 
     count: int
     missing: int
-    #: How often each class came. Integers with few distinct values are counted too.
+    #: How often each class came. Whole numbers with few distinct values are counted too.
     classes: Mapping[Any, int] | None = None
     #: These leave out NaNs, and are None for a field of classes.
     mean: Any = None
@@ -80,6 +80,10 @@ def observe_classes(
     seen[...] = np.bincount(cells.ravel(), minlength=len(seen) * count).reshape(-1, count)[:, :-1]
 
 
+def observe_nothing(tensor: Tensor, seen: Array) -> None:
+    seen[...] = 0 if tensor.watch is not None and tensor.watch.kind == "counts" else _PADDING
+
+
 class Moments:
     """The count, the mean and the sum of squared deviations of each column, merged as Chan et al. do."""
 
@@ -107,6 +111,10 @@ class Moments:
         return np.asarray(np.sqrt(self.squares / np.maximum(self.count, 1)))
 
 
+def _are_whole(values: Array) -> bool:
+    return bool((np.isfinite(values) & (np.floor(values) == values)).all())
+
+
 class Summing:
     """The running summary of one field."""
 
@@ -115,7 +123,7 @@ class Summing:
         self._watch = watch = tensor.watch
         self._names = tensor.steps.channels or tensor.steps.classes
         stored = tensor.stored.dtype
-        labels = watch.kind != "values" or (watch.width == 1 and stored is not None and stored.kind in "biu")
+        labels = watch.kind != "values" or (watch.width == 1 and stored is not None and stored.kind in "biuf")
         self._labels: Counter[int] | None = Counter() if labels else None
         self._moments = Moments(watch.width)
         self._low, self._high = np.full(watch.width, np.inf), np.full(watch.width, -np.inf)
@@ -135,7 +143,7 @@ class Summing:
             self._nans += int(((bits != _MISSING_BITS) & (bits != _PADDING_BITS)).sum())
         if self._labels is not None:
             labels, counts = np.unique(columns[counted], return_counts=True)
-            if self._names is None and len(labels) > _MOST_LABELS:
+            if self._names is None and (len(labels) > _MOST_LABELS or not _are_whole(labels)):
                 self._labels = None
             else:
                 self._labels.update(dict(zip(map(int, labels.tolist()), counts.tolist(), strict=True)))

@@ -96,6 +96,12 @@ class Tensor:
         tensor._require_sense()
         return tensor
 
+    def presence(self) -> Tensor | None:
+        """A flag for each sample that has any value, or None if one that has none fails."""
+        if self.steps.gives != "values" or (self.steps.missing is None and not self.steps.sentinels):
+            return None
+        return replace(self, steps=replace(self.steps, gives="mask", mask_axes=0))
+
     @cached_property
     def untouched(self) -> bool:
         """Whether it is its one origin just as that is read."""
@@ -192,11 +198,19 @@ class Tensor:
                     f"{self.name!r} is delivered as {dtype}, which cannot hold {argument}={value!r}. "
                     "Give it another value, or another dtype."
                 )
-        last = None if not self.fitted else self.fitted[-1]
-        if steps.standardize == "channels" and self.fitted is not None and last is None:
-            raise ConfigError(f"standardize='channels' needs a last axis of one length, but {self.name!r} is {stored}.")
-        for figure in steps.figures or ():
-            if figure.ndim and self.fitted is not None and figure.shape not in ((last,), (1,)):
+        if steps.classes is not None and steps.one_hot and isinstance(steps.missing, int | float) and steps.missing > 0:
+            raise ConfigError(
+                f"{self.name!r} is one-hot, so missing={steps.missing} would fill every class. "
+                "Pass 0, or name the classes and pass one of the names."
+            )
+        shape = self.fitted
+        if steps.standardize.startswith("channels") and shape is not None:
+            axis = 0 if steps.standardize == "channels_first" else -1
+            if not shape or shape[axis] is None:
+                raise ConfigError(f"{self.name!r} is {stored}, which has no axis of channels to standardize.")
+        for figure in steps.figures or () if shape is not None else ():
+            pairs = zip(figure.shape[::-1], (shape or ())[::-1], strict=False)
+            if figure.ndim > len(shape or ()) or any(size not in (1, own) for size, own in pairs):
                 raise ConfigError(f"{self.name!r} is {stored}, which figures of shape {figure.shape} do not fit.")
 
 

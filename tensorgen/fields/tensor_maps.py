@@ -31,16 +31,16 @@ class MapReader:
     def augments(self) -> bool:
         return bool(getattr(self.map, "augmentations", None))
 
-    def __call__(self, group: Any, dependents: dict[Any, Any], augment: bool) -> Any:
+    def __call__(self, group: Any, dependents: dict[Any, Any], augment: bool, caching: bool) -> Any:
         own, known = self.map, set(dependents)
         if own in dependents:  # As in ml4h, these are taken as they come.
             return self._fitted(dependents[own])
         tensor = own.postprocess_tensor(own.tensor_from_file(own, group, dependents), augment=augment, hd5=group)
-        if stranger := next((other for other in self.strangers if other in dependents and other not in known), None):
-            raise Unreadable(
-                f"it sets the map {stranger.name!r}, which is not cached, though it is itself. "
-                "Name that map as its dependent_map"
-            )
+        for other in self.strangers if caching else ():
+            if other in dependents and other not in known:
+                raise Unreadable(
+                    f"it is cached, but sets the map {other.name!r}, which is not. Name that map as its dependent_map"
+                )
         return self._fitted(tensor)
 
     def _fitted(self, tensor: Any) -> Any:
@@ -67,7 +67,8 @@ def fields_of(maps: Sequence[Any]) -> list[Field]:
 
 
 def _sets(parent: Any, other: Any) -> bool:
-    return bool(getattr(parent, "dependent_map", None) == other)
+    declared = getattr(parent, "dependent_map", None)
+    return other in (declared if isinstance(declared, list | tuple) else [declared])
 
 
 def _field(tensor_map: Any, cached: bool, strangers: list[Any]) -> Field:

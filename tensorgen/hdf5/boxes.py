@@ -17,7 +17,7 @@ from tensorgen.hdf5.filters import decode
 from tensorgen.hdf5.handles import Handles
 from tensorgen.hdf5.index import OFFSET, UNWRITTEN, Column, Shape
 from tensorgen.hdf5.maps import Maps
-from tensorgen.hdf5.tally import Tally
+from tensorgen.hdf5.tally import DECODE, READ, Tally
 from tensorgen.hdf5.view import Positions, as_slice, bounds, pick, positions, shifted
 from tensorgen.sizes import KiB, MiB
 
@@ -37,6 +37,11 @@ class BoxReader:
 
     def read(self, column: Column, shard: int, box: list[Positions], out: Array) -> None:
         """Fill `out`, which has an axis for each of the dataset's."""
+        stage = self._tally.enter(READ)
+        self._read(column, shard, box, out)
+        self._tally.enter(stage)
+
+    def _read(self, column: Column, shard: int, box: list[Positions], out: Array) -> None:
         storage, first = column.storage(shard), column.first.item(shard)
         if storage.chunks is None:
             offset = column.table.item(first, OFFSET)
@@ -56,7 +61,10 @@ class BoxReader:
             elif not storage.filters:
                 values = self._plain(shard, offset, storage.chunks, storage.dtype, list(inside))
             else:
+                self._tally.enter(READ)
                 data = read_fully(self._handles.descriptor(shard), offset, np.empty(stored, np.uint8).data)
+                self._tally.enter(DECODE)
+                self._tally.inflation += size - stored
                 chunk = np.ndarray(storage.chunks, storage.dtype, decode(data, storage.filters, skipped, size))
                 values = pick(chunk, list(inside))
                 self._tally.bytes_read += stored

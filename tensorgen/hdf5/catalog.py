@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import h5py
 
-from tensorgen.hdf5.files import READ_ERRORS
+from tensorgen.hdf5.files import READ_ERRORS, Unreadable
 from tensorgen.hdf5.index import Shape
+from tensorgen.hdf5.repacked import IDS
 
 MOST_LINKS = 5000
 
@@ -32,6 +33,8 @@ class Catalog(NamedTuple):
 def list_datasets(file: h5py.File, top: str = "") -> Catalog:
     """Walk the file below `top`, breadth first. Each group is entered once, so links in a cycle do no harm."""
     entries = []
+    if top and top not in file:
+        raise Unreadable("the file has no such group or dataset")
     root, where = file[top or "/"], f"{top!r} in {file.filename}" if top else file.filename
     if isinstance(root, h5py.Dataset):
         return Catalog(where, [_entry(".", root)], True, tuple(root.attrs))
@@ -50,6 +53,7 @@ def list_datasets(file: h5py.File, top: str = "") -> Catalog:
                     groups.append((f"{prefix}{name}/", member))
             except READ_ERRORS:
                 continue  # A link that leads nowhere, or a type that NumPy does not have.
+    entries = [entry for entry in entries if entry.name != IDS]
     return Catalog(where, entries, budget > 0, tuple(root.attrs))
 
 

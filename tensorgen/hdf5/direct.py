@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgen.hdf5.files import Unreadable
-from tensorgen.hdf5.filters import decode
+from tensorgen.hdf5.filters import Bytes, decode
 from tensorgen.hdf5.handles import Handles
 from tensorgen.hdf5.index import OFFSET, UNWRITTEN, Integers
 from tensorgen.hdf5.maps import Maps
 from tensorgen.hdf5.source import Geometry, Source
-from tensorgen.hdf5.tally import Tally
+from tensorgen.hdf5.tally import DECODE, READ, Tally
 from tensorgen.sizes import GiB, KiB
 
 Array = NDArray[Any]
@@ -69,18 +69,24 @@ class DirectReader:
         lines = column.table[column.first[shards] + rows].tolist()
         pipelines = [column.storages[kind].filters for kind in column.kind[shards].tolist()]
         target = out.reshape(-1).view(np.uint8).data
-        left = []
+        left, enter, before = [], self._tally.enter, self._tally.bytes_read
+        stage = enter(READ)
         for place, shard in enumerate(shards.tolist()):
             offset, stored, skipped = lines[place]
             note(place)
             try:
-                data = decode(os.pread(descriptor(shard), stored, offset), pipelines[place], skipped, size)
+                enter(READ)
+                data: Bytes = os.pread(descriptor(shard), stored, offset)
+                enter(DECODE)
+                data = decode(data, pipelines[place], skipped, size)
             except (Unreadable, OSError):
                 left.append(place)
                 continue
             target[place * size : (place + 1) * size] = data
             self._tally.bytes_read += stored
         self._tally.chunks_decoded += len(lines) - len(left)
+        self._tally.inflation += (len(lines) - len(left)) * size - (self._tally.bytes_read - before)
+        enter(stage)
         return left
 
     def read_plain(self, geometry: Geometry, shard: int, offset: int, out: Array) -> None:
@@ -96,8 +102,10 @@ class DirectReader:
             return
         target: Any = out if out.dtype == storage.dtype else np.empty(out.shape, storage.dtype)
         descriptor = self._handles.descriptor(shard)
+        stage = self._tally.enter(READ)
         if target.nbytes > _LARGEST_READ or os.preadv(descriptor, [target], offset) != target.nbytes:
             read_fully(descriptor, offset, target.reshape(-1).view(np.uint8).data)
+        self._tally.enter(stage)
         self._tally.bytes_read += target.nbytes
         if target is not out:
             out[...] = target
@@ -115,15 +123,19 @@ class DirectReader:
         descriptor = self._handles.descriptor(shard)
         lines = source.column.table[first + low : first + high].tolist()
         tally = self._tally
+        stage = tally.enter(READ)
         for (offset, size, skipped), (place, inside) in zip(lines, geometry.tiles[low:high], strict=True):
             target = out if count == 1 else out[(slice(None), *place)]
             if offset == UNWRITTEN:
                 target[...] = np.frombuffer(storage.fill, storage.dtype)[0]
                 continue
+            tally.enter(READ)
             stored: bytes | memoryview = os.pread(descriptor, min(size, _LARGEST_READ), offset)
             if len(stored) != size:
                 stored = read_fully(descriptor, offset, memoryview(bytearray(size)))
+            tally.enter(DECODE if storage.filters else READ)
             data = decode(stored, storage.filters, skipped, geometry.chunk_bytes)
+            tally.inflation += geometry.chunk_bytes - size
             tally.bytes_read += size
             tally.chunks_decoded += 1
             chunk = np.ndarray(geometry.chunks, storage.dtype, data)
@@ -131,6 +143,7 @@ class DirectReader:
                 target[...] = chunk[rows]
             else:
                 _copy_tile(target, chunk[(rows, *inside)])
+        tally.enter(stage)
 
 
 def read_fully(descriptor: int, offset: int, into: memoryview) -> memoryview:

@@ -71,6 +71,12 @@ def admit(path: str) -> Stamp:
         os.close(descriptor)
 
 
+def has_hdf5_signature(path: str) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.isfile(path) and bool(h5py.is_hdf5(path))
+    return False
+
+
 def open_for_writing_here() -> set[tuple[int, int]]:
     """The device and inode of each file that this program has open for writing through h5py."""
     h5f = h5py.h5f

@@ -8,6 +8,7 @@ from collections import OrderedDict
 
 from tensorgen.hdf5.files import Unreadable
 from tensorgen.hdf5.index import Index
+from tensorgen.hdf5.tally import OPEN, Tally
 
 
 def descriptor_limit() -> int:
@@ -21,8 +22,9 @@ class Handles:
     `sharers` is how many of these divide the process's descriptors among them.
     """
 
-    def __init__(self, index: Index, sharers: int, *, isolated: bool) -> None:
+    def __init__(self, index: Index, sharers: int, tally: Tally, *, isolated: bool) -> None:
         self.index = index
+        self._tally = tally
         self._home = index.homes.item
         # In the user's own process, most descriptors are not ours to take.
         self.capacity = max(min(descriptor_limit() // (4 if isolated else 16), 4096) // sharers, 1)
@@ -43,10 +45,12 @@ class Handles:
         if descriptor is not None:
             self._open.move_to_end(shard)
             return descriptor
+        stage = self._tally.enter(OPEN)
         if len(self._open) >= self.capacity:
             os.close(self._open.popitem(last=False)[1])
         # What was opened is checked afterwards, with what was read from it.
         descriptor = self._open[shard] = os.open(self.index.paths[shard], os.O_RDONLY | os.O_NONBLOCK)
+        self._tally.enter(stage)
         return descriptor
 
     def forget(self, file: int) -> None:

@@ -18,7 +18,7 @@ from tensorgen.hdf5.index import Want
 from tensorgen.hdf5.links import open_dataset
 from tensorgen.hdf5.lookup import dataset_path
 from tensorgen.hdf5.source import Source
-from tensorgen.hdf5.tally import Tally
+from tensorgen.hdf5.tally import DECODE, OPEN, READ, Tally
 from tensorgen.hdf5.text import as_text
 from tensorgen.hdf5.view import Positions, as_slice, bounds, pick
 
@@ -46,11 +46,12 @@ class LibraryReader:
             rows = self._read(source, shard, (...,))[np.newaxis]
         else:
             rows = self._read_box(source, shard, [slice(start, stop), *rest])
+        chunks = 0
         if geometry.storage.chunks:
             slabs = (stop - 1) // geometry.chunks[0] - start // geometry.chunks[0] + 1
             share = geometry.bands if bands is None else len(bands)
-            self._tally.chunks_decoded += slabs * geometry.slab_chunks * share // geometry.bands
-        return self._counted(source, shard, rows)
+            chunks = slabs * geometry.slab_chunks * share // geometry.bands
+        return self._counted(source, shard, rows, chunks)
 
     def read_box(self, source: Source, shard: int, box: list[Positions]) -> Any:
         """h5py takes one ascending list in a selection. Along any other axis with a list, all between is read."""
@@ -71,15 +72,20 @@ class LibraryReader:
                 low, high = bounds(axis)
                 selection.append(slice(low, high + 1))
                 within.append(axis - low)
-        if chunks:
-            met = [len(np.unique(np.asarray(axis) // size)) for axis, size in zip(box, chunks, strict=True)]
-            self._tally.chunks_decoded += math.prod(met)
-        return pick(self._counted(source, shard, self._read_box(source, shard, selection)), within)
+        met = (
+            [len(np.unique(np.asarray(axis) // size)) for axis, size in zip(box, chunks, strict=True)]
+            if chunks
+            else [0]
+        )
+        return pick(self._counted(source, shard, self._read_box(source, shard, selection), math.prod(met)), within)
 
     def group(self, shard: int) -> Any:
         """The shard as h5py has it: its file, or a group or a dataset in that."""
+        stage = self._tally.enter(OPEN)
         file, group = self._file(shard)[0], self._handles.index.groups[shard]
-        return file[group] if group else file
+        opened = file[group] if group else file
+        self._tally.enter(stage)
+        return opened
 
     def forget(self, file: int) -> None:
         if file in self._open:
@@ -89,8 +95,11 @@ class LibraryReader:
         for file in list(self._open):
             self.forget(file)
 
-    def _counted(self, source: Source, shard: int, values: NDArray[Any]) -> NDArray[Any]:
+    def _counted(self, source: Source, shard: int, values: NDArray[Any], chunks: int) -> NDArray[Any]:
         storage = source.column.storage(shard)
+        self._tally.chunks_decoded += chunks
+        if storage.filters:
+            self._tally.inflation += max(chunks * source.geometry(shard).chunk_bytes - values.nbytes, 0)
         values = as_text(values) if storage.text else values
         self._tally.bytes_read += sum(each.nbytes for each in values.flat) if storage.variable else values.nbytes
         return values
@@ -109,11 +118,11 @@ class LibraryReader:
 
     def _read(self, source: Source, shard: int, selection: tuple[Any, ...]) -> Any:
         if source.geometry(shard).storage.needs_h5py != "virtual":
-            return _select(self._dataset(source, shard), source.want.member, selection)
+            return self._timed(source, shard, selection)
         # HDF5 keeps each source open, and silently reads fill values for one that it had no descriptor for.
         limit = descriptor_limit()
         for _ in range(2 if self._open else 1):
-            values = _select(self._dataset(source, shard), source.want.member, selection)
+            values = self._timed(source, shard, selection)
             taken = _descriptors_taken(limit)
             if taken > limit * 3 // 4 or taken > limit - _SPARE_DESCRIPTORS:
                 self.close()
@@ -122,6 +131,15 @@ class LibraryReader:
         raise _OutOfDescriptors(
             f"it is virtual, and one sample needs more open files than the limit of {limit} (ulimit -n)"
         )
+
+    def _timed(self, source: Source, shard: int, selection: tuple[Any, ...]) -> Any:
+        """h5py reads and decodes in one call, which counts as decoding if there is a filter."""
+        stage = self._tally.enter(OPEN)
+        dataset = self._dataset(source, shard)
+        self._tally.enter(DECODE if source.column.storage(shard).filters else READ)
+        values = _select(dataset, source.want.member, selection)
+        self._tally.enter(stage)
+        return values
 
     def _file(self, shard: int) -> tuple[h5py.File, _Datasets]:
         home = self._handles.index.homes.item(shard)

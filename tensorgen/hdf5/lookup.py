@@ -14,6 +14,7 @@ from tensorgen.hdf5.describe import describe
 from tensorgen.hdf5.files import READ_ERRORS, Unreadable, explain
 from tensorgen.hdf5.index import Found, Storage, Want
 from tensorgen.hdf5.links import A_GROUP, NOT_THERE, NoSuchDataset, Trace, open_dataset
+from tensorgen.hdf5.repacked import IDS
 from tensorgen.hdf5.text import as_text
 
 NO_ATTRIBUTE = "the file has no such attribute"
@@ -22,6 +23,7 @@ NO_GROUP = "the file has no such group"
 ABSENCES = frozenset({NOT_THERE, A_GROUP, NO_ATTRIBUTE, NO_GROUP})
 
 _DEEPEST_FIRST = 16
+_NO_IDS = Found(Storage.lacking(NOT_THERE))
 
 
 def natural_key(text: str) -> tuple[list[str | int], str]:
@@ -77,6 +79,8 @@ class Lookup:
 
     def find(self, group: str, want: Want) -> Found:
         try:
+            if want.path == IDS and not self._file.id.links.exists(IDS.encode()):  # As in nearly every file.
+                return _NO_IDS
             path = dataset_path(self._file, group, want)
             if want.attribute is not None:
                 return self._attribute(path, want.attribute)

@@ -18,7 +18,7 @@ from tensorgen.hdf5.library import LibraryReader
 from tensorgen.hdf5.maps import Maps, most_maps
 from tensorgen.hdf5.readahead import ReadAhead, row_extents, slab_extents
 from tensorgen.hdf5.source import Geometry, Source
-from tensorgen.hdf5.tally import Tally
+from tensorgen.hdf5.tally import OPEN, READ, Tally
 from tensorgen.hdf5.text import as_text
 from tensorgen.hdf5.view import Positions, pick, positions
 from tensorgen_workers.job import Context
@@ -59,8 +59,11 @@ class Reader:
         # A map pays only where it is used many times, and its pages stay in memory.
         mapping = context.isolated and fits and not whole_files and len(index.files) <= most_maps() // sharers
         self._index = index
+        self._tally = tally
+        # With a file for each sample, all but the reading and decoding itself is the cost of having so many files.
+        self._stage = OPEN if whole_files else READ
         self._context = context
-        self._handles = Handles(index, sharers, isolated=context.isolated)
+        self._handles = Handles(index, sharers, tally, isolated=context.isolated)
         self._maps = Maps(self._handles) if mapping else None
         self._direct = DirectReader(self._handles, self._maps, tally)
         self._boxes = BoxReader(self._handles, self._maps, tally, context.beat)
@@ -107,6 +110,7 @@ class Reader:
         Where a shard lacks the dataset, `out` gets zeros, or None.
         """
         problems: dict[int, Problem] = {}
+        stage = self._tally.enter(self._stage)
         # In steps, so that a file stays open from its first dataset to its last.
         step = self._handles.capacity if len(self._index.files) > self._handles.capacity else len(shards)
         for low in range(0, len(shards), step or 1):
@@ -120,6 +124,7 @@ class Reader:
                     name = source.want.name(self._index.groups[shard])
                     problems.setdefault(low + place, Problem(self._index.paths[shard], name, cause))
             self._ahead.end()
+        self._tally.enter(stage)
         return problems
 
     def begin_runs(self, sources: Sequence[Source], shards: Integers, starts: Integers, stops: Integers) -> None:

@@ -58,10 +58,10 @@ class _File(NamedTuple):
 class ScanJob:
     def run(self, task: ListFile | ScanFiles, context: Context) -> Catalog | Fault | Scanned:
         if isinstance(task, ListFile):
-            return _visit(task.path, 0, context, lambda file, _: list_datasets(file, task.group))
+            return visit(task.path, 0, context, lambda file, _: list_datasets(file, task.group))
 
         def scan(number: int, path: str) -> _File | Fault:
-            return _visit(path, number, context, lambda file, stamp: _scan_file(file, stamp, task, number, context))
+            return visit(path, number, context, lambda file, stamp: _scan_file(file, stamp, task, number, context))
 
         outcomes = {path: scan(number, path) for number, path in enumerate(task.paths)}
         files = {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, _File)}
@@ -83,7 +83,7 @@ class ScanJob:
         """A scan leaves nothing open."""
 
 
-def _visit(path: str, item: int, context: Context, look: Callable[[h5py.File, Stamp], T]) -> T | Fault:
+def visit(path: str, item: int, context: Context, look: Callable[[h5py.File, Stamp], T]) -> T | Fault:
     if item in context.fatal:
         return Fault(path, None, None, f"each worker that opened the file {context.fatal[item].cause}")
     context.working_on(item)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,8 +14,10 @@ from tensorgen.errors import ConfigError, Fault
 from tensorgen.fields.casting import promote
 from tensorgen.fields.tensor import Form, Tensor, common_outline
 from tensorgen.hdf5.index import Integers, starts_of
+from tensorgen.samples.frame import Naming
 from tensorgen.samples.runs import NOTHING
 from tensorgen.samples.sample_set import SampleSet
+from tensorgen.samples.scanner import Scope
 from tensorgen.samples.selection import Selection
 from tensorgen.samples.structure import Key, Template, keyed_leaves
 
@@ -139,6 +142,27 @@ class Blend:
         )
         return self if parts == self.parts else replace(self, parts=parts)
 
+    def with_distinct_ids(self) -> Blend:
+        """Where shards of different sources have one name, all gain their paths below the folder of all the files."""
+        shards = {
+            (name, path, group)
+            for frame in {base.frame for base in self.bases}
+            for name, path, group in zip(frame.names, frame.shards.paths, frame.shards.groups, strict=True)
+        }
+        if len({name for name, _, _ in shards}) == len(shards):
+            return self
+        stems = Naming(Scope(sorted({path for _, path, _ in shards}))).stems
+
+        def renamed(base: SampleSet) -> SampleSet:
+            index = base.frame.shards
+            names = [
+                f"{stems[path]}/{posixpath.basename(group)}" if group else stems[path]
+                for path, group in zip(index.paths, index.groups, strict=True)
+            ]
+            return replace(base, frame=replace(base.frame, names=names))
+
+        return self.rebased(renamed)
+
     def rebased(self, change: Callable[[SampleSet], SampleSet]) -> Blend:
         changed = {base: change(base) for base in self.bases}
         return replace(self, parts=tuple(replace(part, base=changed[part.base]) for part in self.parts))
@@ -154,6 +178,10 @@ class Blend:
 
 def _common_form(tensors: tuple[Tensor, ...]) -> Form:
     first, forms = tensors[0], [tensor.form for tensor in tensors]
+    if len(listed := {tensor.steps.classes for tensor in tensors if isinstance(tensor.steps.classes, tuple)}) > 1:
+        pairs = {(name, number) for classes in listed for number, name in enumerate(classes) if isinstance(name, str)}
+        if len(dict(pairs)) < len(pairs):
+            raise ConfigError(f"In the sources of a mix, {first.name!r} gives one class's name two numbers.")
     if len(set(forms)) == 1:
         return forms[0]
     types = [form.dtype for form in forms if form.dtype is not None]

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.errors import Fault
+from tensorgen.errors import DataError, Fault
 from tensorgen.hdf5.index import Index, Integers
+from tensorgen.hdf5.repacked import KeptIds
 from tensorgen.samples.numbering import Numbering
 from tensorgen.samples.origins import Listed
 from tensorgen.samples.paths import common_folder, relative_paths, unique_names
@@ -69,18 +70,27 @@ class Frame:
     table_rows: Integers | None = None
     #: Ids that are stored, or come from the table, and what they are called there.
     given_ids: Listed | None = None
+    #: Otherwise, those that repacked shards keep.
+    kept_ids: KeptIds | None = None
+    #: Every fault that the survey saw, where `left_out` has only the first of each shard.
+    noticed: tuple[Fault, ...] = ()
 
     def ids(self, numbers: Integers) -> list[str]:
         shards, rows = self.numbering.locate(numbers)
         if self.given_ids is not None and ((entries := self.given_ids.find(numbers, shards)) >= 0).all():
             return self.given_ids.values[entries].tolist()  # type: ignore[no-any-return]
+        if self.kept_ids is not None:
+            return self.kept_ids.at(shards, rows)
         suffixes = self.numbering.suffixes(shards, rows)
         return [self.names[shard] + suffix for shard, suffix in zip(shards.tolist(), suffixes, strict=True)]
 
     def fault(self, number: int, dataset: str | None, cause: str, file: str | None = None) -> Fault:
         numbers = np.array([number])
         path = file or self.shards.paths[self.numbering.locate(numbers)[0].item()]
-        return Fault(path, dataset, self.ids(numbers)[0], cause)
+        try:
+            return Fault(path, dataset, self.ids(numbers)[0], cause)
+        except DataError:  # The file that keeps its id may be the very one that is at fault.
+            return replace(self, kept_ids=None).fault(number, dataset, cause, file)
 
     def keys(self) -> list[str]:
         return list(map(self.naming.key, self.shards.paths, self.shards.groups))
@@ -92,5 +102,5 @@ class Frame:
 
     def for_workers(self) -> Frame:
         """Without what only the parent needs."""
-        bare: dict[str, Any] = dict.fromkeys(["table", "table_rows", "given_ids", "uncertain"])
-        return replace(self, naming=Naming(Scope([])), names=[], left_out={}, **bare)
+        bare: dict[str, Any] = dict.fromkeys(["table", "table_rows", "given_ids", "kept_ids", "uncertain"])
+        return replace(self, naming=Naming(Scope([])), names=[], left_out={}, noticed=(), **bare)

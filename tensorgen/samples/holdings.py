@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorgen.errors import ConfigError, Fault, error_for
 from tensorgen.fields.field import Field
+from tensorgen.hdf5 import repacked
 from tensorgen.hdf5.describe import MIXED_RECORDS
 from tensorgen.hdf5.index import Column, Flags, Found, Index, Integers, Storage, Want
 from tensorgen.hdf5.lookup import NO_GROUP
@@ -76,7 +77,7 @@ def _scan(
     for field in fields:
         for use, _ in uses_of(field, mixed):
             wants.setdefault(use.partner, {})[use.want] = None
-    own_wants = tuple(wants.pop(None))
+    own_wants = tuple(wants.pop(None) | dict.fromkeys(() if scope.has_groups or like else repacked.WANTS))
     if like is None:
         own, faults = scanner.scan(scope, own_wants)
     elif not like.columns.keys() >= set(own_wants):

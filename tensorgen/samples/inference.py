@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import posixpath
 import re
 from collections import Counter
@@ -15,6 +16,7 @@ from tensorgen.hdf5.index import Want
 _LISTED = 30
 _INPUT_WORDS = {"data", "image", "images"}
 _OUTPUT_WORDS = {"label", "labels", "target", "targets"}
+_LABEL_HINT = re.compile("label|target|class|action", re.IGNORECASE)
 
 
 def is_pair(inputs: str, outputs: str) -> bool:
@@ -48,7 +50,7 @@ def infer_fields(catalog: Catalog) -> tuple[str, str | None]:
         raise ConfigError(f"{catalog.path} holds no datasets.")
     tops = Counter(posixpath.basename(name) for name in names if "/" in name)
     hint = "\nIf each of its groups is a sample, pass layout=Groups(...)." * (max(tops.values(), default=0) > 2)
-    pair = next(((x, y) for x in inputs[:_LISTED] for y in outputs if is_pair(x, y)), None) or _guess(catalog)
+    pair = next(((x, y) for x in inputs[:_LISTED] for y in outputs if is_pair(x, y)), None) or guess_fields(catalog)
     example = ", ".join(f"{argument}={name!r}" for argument, name in zip(("inputs", "outputs"), pair, strict=False))
     raise ConfigError(
         f"Say which datasets are the inputs and the outputs. {listing(catalog)}\n"
@@ -56,17 +58,21 @@ def infer_fields(catalog: Catalog) -> tuple[str, str | None]:
     )
 
 
-def _guess(catalog: Catalog) -> list[str]:
-    """The widest dataset, and the narrowest of the same length."""
+def guess_fields(catalog: Catalog) -> list[str]:
+    """The widest dataset and, of those that could be its labels, the narrowest."""
 
     def width(entry: Entry) -> tuple[int, ...]:
-        return len(entry.shape or ()), *(entry.shape or ())[1:]
+        return len(entry.shape or ()), math.prod((entry.shape or ())[1:]), entry.dtype != "bool"
 
-    entries = [e for e in catalog.entries if e.dtype != "object" and e.shape is not None] or catalog.entries
+    entries = [
+        e for e in catalog.entries if not e.dtype.startswith(("object", "text", "bytes")) and e.shape is not None
+    ]
+    entries = entries or catalog.entries
     widest = max(entries, key=width)
-    others = [e for e in entries if e is not widest and (e.shape or ())[:1] == (widest.shape or ())[:1]]
-    others = others or [entry for entry in entries if entry is not widest]
-    return [widest.name, *(entry.name for entry in sorted(others, key=width)[:1])]
+    others = [entry for entry in entries if entry is not widest]
+    others = [entry for entry in others if (entry.shape or ())[:1] in ((), (widest.shape or ())[:1])] or others
+    others.sort(key=lambda entry: (not _LABEL_HINT.search(entry.name), width(entry)[:2]))
+    return [widest.name, *(entry.name for entry in others[:1])]
 
 
 def listing(catalog: Catalog) -> str:

@@ -20,6 +20,11 @@ from tensorgen.tables.cells import as_key
 from tensorgen.tables.join import Finder, id_column, rows_of
 from tensorgen.tables.table import KEYS, Table, load_table, plain_name
 
+_CURE = (
+    "Name the column of ids with on=, take the ids from a stored field with id= or by=, "
+    "or join by position with on='row'."
+)
+
 
 class Level(NamedTuple):
     """Something that a table's ids may name. There is an id for each of the samples `among`, or for each shard."""
@@ -65,7 +70,9 @@ class Lister:
             hint = frame.given_ids.name if frame.given_ids else ""
             hint = hint if place.by is None else as_field(place.by)._place.name
             finders = [level.finder for level in levels]
-            match = None if by_position else id_column(table, place.on, numbers, finders, re.split("[/@]", hint)[-1])
+            match = (
+                None if by_position else id_column(table, place.on, numbers, finders, re.split("[/@]", hint)[-1], _CURE)
+            )
             if match is None and place.by is not None:
                 raise ConfigError(f"No column of {table.title} holds the values of {hint!r}. Name it with on=.")
             if match is None:
@@ -92,7 +99,7 @@ class Lister:
         if field._place.by is not None:
             return [Level(Finder(as_keys(self._read(as_field(field._place.by)), "by")), self._among)]
         # There may be a billion rows, whose ids are not made for a table that has none like them.
-        plain = frame.numbering.whole or frame.given_ids is not None
+        plain = frame.numbering.whole or frame.given_ids is not None or frame.kept_ids is not None
         possible = plain or any(":" in cell for column in table.columns for cell in column if isinstance(cell, str))
         return levels_of(frame, frame.population, with_samples=possible)
 

@@ -12,10 +12,12 @@ import numpy as np
 
 from tensorgen.errors import ConfigError, DataError, Fault, error_for
 from tensorgen.fields.field import Field
+from tensorgen.fields.tensor_maps import MapReader
 from tensorgen.hdf5.catalog import Catalog
 from tensorgen.hdf5.files import NO_FILE
 from tensorgen.hdf5.index import Flags, Index, Integers
 from tensorgen.hdf5.lookup import ABSENCES
+from tensorgen.hdf5.repacked import KeptIds, is_repacked
 from tensorgen.hdf5.view import View
 from tensorgen.samples.agreement import Agreement
 from tensorgen.samples.extents import extents_of, views_of
@@ -54,6 +56,7 @@ class Survey:
         self._ragged = ragged
         self._left_out: dict[str, Fault] = {}
         self._uncertain: Fault | None = None
+        self._noticed: dict[Fault, None] = {}
         #: For each use, the fields that read it, each with whether it is an input.
         self._readers: dict[Use, list[tuple[Field, bool]]] = {}
         self._holdings: Holdings
@@ -66,8 +69,10 @@ class Survey:
         self._require_seen()
         if faults and not self._tolerant:
             raise error_for(faults[0])
+        self._lacking(inputs_only=False)  # To notice them all, before any shard leaves.
         self._leave_out(self._lacking(inputs_only=self._tolerant))
-        chosen = self._inferred() if layout == "auto" else layout
+        maps = any(isinstance(field._place.read, MapReader) for field in request.fields)
+        chosen = layout if layout != "auto" else "files" if maps else self._inferred()
         views = views_of(self._holdings, list(self._readers), chosen, None)
         self._leave_out(extents_of(self._holdings, views, chosen, None)[1])
         self._drop_empty(self._numbering(views, chosen))
@@ -78,20 +83,24 @@ class Survey:
         everything = Runs.between([0], [len(numbering)])
         shard_names = [names[key] for key in _keys(own)]
         frame = Frame(self._naming, own, numbering, shard_names, self._left_out, self._uncertain, everything)
+        kept_ids = KeptIds.of(own, numbering.counts) if chosen == "rows" else None
+        frame = replace(frame, kept_ids=kept_ids, noticed=tuple(self._noticed))
         return Findings(frame, self._holdings, views, unlabelled)
 
     def extend(self, frame: Frame, request: Request, used: Flags) -> Findings:
-        """Find other fields for samples that are already numbered. Any fault in the `used` shards raises."""
-        assert not self._tolerant
+        """Find other fields for samples that are already numbered. Faulty `used` shards count as unlabelled."""
         self._holdings = gather_holdings(self._scanner, self._scope, request.fields, frame.shards)[0]
         self._note_readers(request)
         self._require_seen()
-        self._leave_out({shard: fault for shard, fault in self._lacking(inputs_only=False).items() if used[shard]})
+        faults = {shard: fault for shard, fault in self._lacking(inputs_only=False).items() if used[shard]}
         self._holdings = self._holdings.only(used)
         layout, known = frame.numbering.layout, frame.numbering.extents
         views = views_of(self._holdings, list(self._readers), layout, known)
-        self._leave_out(extents_of(self._holdings, views, layout, known)[1] | self._misfits(views))
-        return Findings(frame, self._holdings, views, {})
+        faults = extents_of(self._holdings, views, layout, known)[1] | self._misfits(views) | faults
+        if faults and not self._tolerant:
+            raise error_for(faults[min(faults)])
+        self._holdings = self._holdings.only(used & ~np.isin(np.arange(len(used)), list(faults)))
+        return Findings(frame, self._holdings, views, faults)
 
     def infer_fields(self) -> tuple[str, str | None]:
         readings: list[tuple[str, str | None]] = []
@@ -175,9 +184,13 @@ class Survey:
     def _faults(self, use: Use, causes: dict[int, str]) -> dict[int, Fault]:
         kinds = self._holdings.column(use).kind
         shards = np.flatnonzero(np.isin(kinds, list(causes))).tolist() if causes else []
-        return {shard: self._holdings.fault(use, shard, causes[kinds.item(shard)]) for shard in shards}
+        faults = {shard: self._holdings.fault(use, shard, causes[kinds.item(shard)]) for shard in shards}
+        self._noticed.update(dict.fromkeys(faults.values()))
+        return faults
 
     def _inferred(self) -> Chosen:
+        if is_repacked(self._holdings.own):
+            return "rows"
         for use, readers in self._readers.items():
             ranks = {len(storage.shape) for storage in self._holdings.column(use).storages if not storage.fault}
             for field, _ in readers if use.axis == 0 and not use.part and not use.want.member else ():

@@ -110,6 +110,15 @@ def _require_one_reading(cells: Sequence[Any], mark: str | None) -> None:
             raise BadCell(row, cause)
 
 
+def require_no_thousands(cells: Sequence[str]) -> None:
+    """For a table from where the point may well group thousands."""
+    for row, cell in enumerate(cells):
+        if "." in cell and all(number.fullmatch(cell) for number in _NUMBER.values()):
+            raise BadCell(
+                row, f"in {cell!r} the point could mark decimals or thousands. Save it with commas between cells"
+            )
+
+
 def _array(parsed: list[Any], absent: list[bool]) -> NDArray[Any]:
     given = [value for value, gone in zip(parsed, absent, strict=True) if not gone]
     if given and all(isinstance(value, bool) for value in given):

@@ -31,7 +31,7 @@ def read_ids(source: Any, levels: Sequence[Finder], hint: str) -> list[str]:
         return sorted(keys) if isinstance(source, set | frozenset) else keys
     else:
         raise ConfigError(f"A list of ids must be a list, a file or a DataFrame, not {source!r:.100}.")
-    match = id_column(table, None, [], levels, hint) if len(table.names) > 1 else None
+    match = id_column(table, None, [], levels, hint, "Keep only the column of ids.") if len(table.names) > 1 else None
     if match is None and len(table.names) > 1:
         raise ConfigError(f"No column of {table.title} holds the samples' ids, such as {levels[0].ids[0]!r}.")
     return [key for key in table.keys(match.column if match else 0) if key] if table.names else []
@@ -52,13 +52,17 @@ def _from_file(path: str, levels: Sequence[Finder]) -> Table:
     while top and _resembles([*rows[top - 1].cells[column:], ""][0], example):
         top -= 1
     body = rows[top:]
-    if len(body) == 1 and len(known(body[0].cells)) > 2:  # All on one line.
+    if len(body) == 1 and len(known(body[0].cells)) == _filled(body[0].cells) > 1:  # All on one line.
         return Table(path, [""], [body[0].cells])
     width = max(len(row.cells) for row in body)
     header = [*(rows[top - 1].cells if top else []), *[""] * width][:width]
     columns = [[[*row.cells, *[""] * width][number] for row in body] for number in range(width)]
     used = [number for number in range(width) if any(columns[number])]
     return Table(path, [header[n] for n in used], [columns[n] for n in used], [row.line for row in body])
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(map(bool, cells))
 
 
 def _resembles(cell: str, example: str) -> bool:

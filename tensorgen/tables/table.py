@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tensorgen.errors import ConfigError
-from tensorgen.tables.cells import BadCell, Values, as_key, as_values, decimal_marks
+from tensorgen.tables.cells import BadCell, Values, as_key, as_values, decimal_marks, require_no_thousands
 from tensorgen.tables.delimited import Row, read_sheet
 
 #: The name of the column that holds a mapping's keys, and of that which holds its plain values.
@@ -43,6 +43,9 @@ class Table:
     def at(self, row: int) -> str:
         return f"row {row}" if self.lines is None else f"line {self.lines[row]}"
 
+    def label(self, column: int) -> str:
+        return repr(self.names[column]) if self.names[column] else f"number {column + 1}"
+
     def has(self, name: str) -> bool:
         return plain_name(name) in map(plain_name, self.names)
 
@@ -71,6 +74,8 @@ class Table:
         if not marks and self.delimiter == ";" and any("," in cell for cell in self.columns[column]):
             mark = ","
         try:
+            if mark is None and self.delimiter == ";" and not text:
+                require_no_thousands(self.columns[column])
             return as_values(self.columns[column], mark, text=text)
         except BadCell as error:
             raise ConfigError(f"{self.title}, {self.at(error.row)}, column {self.names[column]!r}: {error}.") from None

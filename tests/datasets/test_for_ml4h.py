@@ -191,3 +191,33 @@ def test_a_map_with_no_label_is_still_predicted(cohort):
     _, predictions, targets = predict(Model(), loader_of(cohort, "x", [Map("y", (1,))], layout="files"), targets=True)
     assert predictions.tolist() == list(range(10))
     assert targets["output_y"][:3, 0].tolist() == [0, None, 2]
+
+
+def test_a_cached_map_takes_what_an_undeclared_parent_sets(cohort):
+    child = Map("child", (1,))
+
+    def draw(own, hd5, dependents):
+        dependents[child] = value = np.random.random(1)
+        return value
+
+    with loader_of(cohort, [Map("parent", (1,), draw, cacheable=False)], [child], cache_size="1MiB") as loader:
+        assert all(np.array_equal(x["input_parent"], y["output_child"]) for _ in range(3) for x, y in loader)
+
+
+def test_a_map_can_balance_and_implies_a_file_a_sample(cohort):
+    odd = Map("odd", (2,), parity)
+    assert samples_of(cohort, [odd], "x").balanced(odd, length=4).values("y").tolist() == [1, 0, 3, 2]
+
+
+def test_three_parts_of_ones_own_share_the_first_ones_figures_and_no_sample(tmp_path):
+    samples = samples_of(write(tmp_path / "a.h5", x=[0.0, 2, 101, 201]), Field("x", standardize=True))
+    loaders = Loader.train_valid_test([samples.select(rows) for rows in ([0, 1], [2], [3])], num_workers=0)
+    assert [loader.arrays()[1][0].tolist() for loader in loaders] == [[-1, 1], [100], [200]]
+    with pytest.raises(ConfigError, match="Parts 0 and 2 overlap: both have 'a:1'"):
+        Loader.train_valid_test([samples.select(rows) for rows in ([0, 1], [2], [1])])
+
+
+def test_a_target_that_its_field_calls_missing_is_masked(tmp_path):
+    path = write(tmp_path / "a.h5", x=x_of(range(3)), y=[1, 255, 0])
+    targets = predict(Model(), loader_of(path, "x", Field("y", classes=2, sentinel=255)), targets=True)[2]
+    assert targets.tolist() == [[0, 1], [None, None], [1, 0]]

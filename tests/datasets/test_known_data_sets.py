@@ -57,8 +57,8 @@ def fastmri(folder, rng):
 
 def unet(folder, rng):
     raw, label = rng.choice([-1.0, 1.0], size=(2, 24, 32, 56)), rng.integers(3, size=(24, 32, 56), dtype="u2")
-    raw[1] = -raw[0]
-    write(folder / "unet/v.h5", raw=(3 * raw + 5, GZIP), label=(label, GZIP))
+    raw[:, 12:] = -raw[:, 11::-1]
+    write(folder / "unet/v.h5", raw=(raw * np.reshape([2, 4], (2, 1, 1, 1)) + 5, GZIP), label=(label, GZIP))
     boxes = {f"v:{z},0,{x}": np.s_[z : z + 16, :, x : x + 32] for z in (0, 8) for x in (0, 24)}
     return {id: (raw[(..., *box)], np.eye(3)[label[box]]) for id, box in boxes.items()}, None
 

@@ -127,3 +127,27 @@ def test_a_wrong_mix(shards):
     ):
         with pytest.raises(ConfigError, match=words):
             make()
+
+
+def test_ids_of_different_sources_stay_apart(tmp_path):
+    sources = [samples_of(write(tmp_path / name / "1.h5", x=[0])) for name in ("cases", "controls")]
+    assert sorted(Samples.mix(sources).ids) == ["cases/1:0", "controls/1:0"]
+
+
+def test_balancing_leaves_missing_labels_out(tmp_path):
+    label = Field("y", classes=2, sentinel=255)
+    samples = samples_of(write(tmp_path / "a.h5", x=range(6), y=[0, 0, 0, 1, 255, 255]), "x", label)
+    for by in label, "y":
+        assert sorted(samples.balanced(by).values("y")) == [0, 0, 1, 1]
+
+
+def test_sources_that_were_split_apart_keep_their_figures(tmp_path):
+    x = Field("x", standardize=True)
+    splits = [samples_of(write(tmp_path / f"{n}.h5", x=[n] * 4), x).split([0.5, 0.5]) for n in (1, 9)]
+    assert [x for (x,) in Samples.mix([train for train, _ in splits])] == [0] * 4
+
+
+def test_a_class_has_one_number_in_every_source(tmp_path):
+    path = write(tmp_path / "a.h5", y=[b"a"])
+    with pytest.raises(ConfigError, match="two numbers"):
+        Samples.mix([samples_of(path, Field("y", classes=names)) for names in (["a", "b"], ["b", "a"])])

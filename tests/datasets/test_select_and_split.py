@@ -213,3 +213,31 @@ def test_runs_are_sets(first, second):
     for runs, right in (a - b, first - second), (a | b, first | second), (a & b, first & second):
         assert runs.numbers().tolist() == runs.at(np.arange(len(runs))).tolist() == sorted(right)
         assert runs.rank(np.arange(32)).tolist() == [sum(n < limit for n in right) for limit in range(32)]
+
+
+def test_padded_text_is_one_group_and_lists_cannot_cut_an_episode(tmp_path):
+    samples = samples_of(write(tmp_path / "a.h5", x=range(4), who=[b"p1", b"p1 ", b"p2", b" p2"]), "x")
+    for seed in range(5):
+        assert sorted(part.values("x").tolist() for part in samples.split([0.5, 0.5], "who", seed)) == [[0, 1], [2, 3]]
+    windows = samples_of(write_episodes(tmp_path / "b.h5"), "x", layout=Windows(2, within="data"))
+    with pytest.raises(ConfigError, match="'demo_0' in two parts"):
+        windows.split([["demo_0:0"], 1.0])
+
+
+def test_the_samples_own_fields_are_found_by_name(tmp_path):
+    path = write(tmp_path / "a.h5", x=range(4), Y=[[0, 1, 0, 1]])
+    outputs = [Field(table={"label": list("abab")}, column="label", classes=["a", "b"]), Field("Y", axis=-1)]
+    samples = samples_of(path, "x", outputs)
+    assert (samples.values("label").tolist(), samples.values("Y").tolist()) == (list("abab"), [[0], [1], [0], [1]])
+    assert [sorted(part.values("label")) for part in samples.split([0.5, 0.5], stratify="Y")] == [["a", "b"]] * 2
+
+
+def test_samples_with_no_group_follow_on_error(tmp_path):
+    paths = write_cohort(tmp_path, 6)
+    for number in range(5):
+        write(paths[number], x=x_of([number])[0], y=number, who=number // 2)
+    with pytest.raises(DataError, match=r"'who'.*1005"):
+        samples_of(paths).split([0.5, 0.5], by="who")
+    picky = Field("y", validate=lambda y: y != 0, bins=[3])
+    parts = samples_of(paths, on_error="skip").split([0.5, 0.5], by="who", stratify=picky)
+    assert sorted(id for part in parts for id in part.ids) == ["1001", "1002", "1003", "1004"]

@@ -354,3 +354,9 @@ def test_the_three_generators_of_one_call_feed_fit_and_evaluate(shards):
     model.fit(train, validation_data=valid, verbose=0)
     model.evaluate(test, verbose=0)
     assert (len(received(model)), sorted(received(model) + received(model, training=False))) == (70, list(range(100)))
+
+
+def test_text_is_refused_by_name(tmp_path):
+    path = write(tmp_path / "a.h5", x=np.ones((4, 1, 6)), y=np.array([b"a"] * 4))
+    with pytest.raises(ConfigError, match="'y' is text"):
+        make_model().fit(generator(path), verbose=0)

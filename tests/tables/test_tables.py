@@ -238,3 +238,27 @@ def test_a_faulty_line(tmp_path, saved, line, kind, words):
         Samples.from_table(table, num_workers=0)
     if kind is DataError:
         assert list(Samples.from_table(table, num_workers=0, on_error="skip")) == [(6,)]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("name,age\nECG_C,1\nECG_A,2\nECG_B,3\n", "'name' holds 'ECG_C'.*none match"),
+        ("RecordID,age\n7,1\n8,2\n9,3\n", "'RecordID' holds"),
+        ("no,age\n1002,1\n77,2\n78,3\n", "few match"),
+        ("who,site_id,age\n1000,1001,1\n1001,1002,2\n1002,1000,3\n", "'site_id' and 'who' could each"),
+        ("who,site_id,age\n1000,1001,1\n1001,1002,2\n1002,5,3\n", "could each"),
+        ("id;age\n1000;1.200\n1001;950\n1002;12.000\n", "line 2.*decimals or thousands"),
+    ],
+)
+def test_a_doubtful_column_is_never_guessed_at(cohort, saved, content, words):
+    with pytest.raises(ConfigError, match=words):
+        cohort.values(Field(table=saved(content), column="age"))
+
+
+def test_paths_match_and_chance_hits_do_not(cohort, saved):
+    paths = "path,age\nd/files/1002.h5,3\nC:\\d\\1000.h5,1\n1001.h5,2\n"
+    chance = "who,patient_id,age\n1002,1000,3\n1000,5,1\n1001,6,2\n"
+    for content in paths, chance:
+        assert cohort.values(Field(table=saved(content), column="age")).tolist() == [1, 2, 3]
+    assert cohort.select(ids=saved("1002,1000")).ids == ["1002", "1000"]

@@ -11,7 +11,7 @@ from tensorgen.errors import ConfigError
 from tensorgen.frameworks.keras.base import PyDataset, refuse_automatic_sharding
 from tensorgen.frameworks.keras.callback import Follower
 from tensorgen.frameworks.keras.passes import Passes, is_end_of_step, is_signature_probe
-from tensorgen.frameworks.keras.signature import SAMPLED_BATCHES, contrasting_batch, require_types
+from tensorgen.frameworks.keras.signature import SAMPLED_BATCHES, contrasting_batch, refuse_text, require_types
 from tensorgen.loader import Batch, Loader
 from tensorgen.order.order import Position
 from tensorgen.settings import whole_number
@@ -134,6 +134,7 @@ class TensorGenerator(Loader, _Dataset):
 
     def _length_read(self, *, endless: bool) -> None:
         refuse_automatic_sharding()
+        refuse_text(self._runtime.plan.recipe)
         self._passes.length_read(endless=endless)
 
     def _is_asked_for_signature(self) -> bool:

@@ -84,7 +84,10 @@ def _masked(labels: list[Any], tour: Tour, padding: dict[Key, Any]) -> Any:
         blind = [bool(flags.all()) for flags in np.split(hidden, np.cumsum(list(map(len, parts)))[:-1])]
         like = parts[0 if all(blind) else blind.index(False)]
         filled = [
-            np.zeros((len(p), *like.shape[1:]), like.dtype) if b else p for p, b in zip(parts, blind, strict=True)
+            np.zeros((len(p), *like.shape[1:]), like.dtype)
+            if b and (p.shape[1:], p.dtype) != (like.shape[1:], like.dtype)
+            else p
+            for p, b in zip(parts, blind, strict=True)
         ]
         joined = concatenate(filled, {(): padding[key]} if key in padding else {})
         arrays.append(np.ma.MaskedArray(joined, spread(hidden, joined).copy()))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorgen.batches.recipe import Recipe
-from tensorgen.errors import DataError
+from tensorgen.errors import ConfigError, DataError
 from tensorgen.fields.casting import promote
 from tensorgen.samples.structure import build, flatten, keyed_leaves, leaves_of
 
@@ -34,6 +34,17 @@ def contrasting_batch(batches: Iterator[Any], recipe: Recipe) -> Any:
         if outline is not None and len(outline) == len(seen[0]) - 1:
             seen.append((1, *(size + (known is None) for size, known in zip(seen[0][1:], outline, strict=True))))
     return build(template, [_contrast(seen, leaf.dtype) for seen, leaf in zip(shapes, first, strict=True)])
+
+
+def refuse_text(recipe: Recipe) -> None:
+    """Keras's adapter for a PyDataset knows no array of strings."""
+    untransformed = recipe.settings.transform is None and recipe.settings.batch_transform is None
+    for name, form in zip(recipe.samples.bases[0].names, recipe.samples.forms, strict=True) if untransformed else ():
+        if form.dtype is not None and form.dtype.kind in "SU":
+            raise ConfigError(
+                f"{name!r} is text, which Keras does not take from a generator. Give its Field classes, or turn it "
+                "into numbers in a transform."
+            )
 
 
 def require_types(batch: Any, probe: Any) -> None:

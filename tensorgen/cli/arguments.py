@@ -1,0 +1,129 @@
+"""The commands and their options."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from tensorgen import ConfigError, __version__
+from tensorgen.sizes import parse_size
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See `{self.prog} --help`.")
+
+
+def _number(kind: Callable[[str], Any], least: float, words: str) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            if least <= (value := kind(text)) < math.inf:
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not {words}")
+
+    return convert
+
+
+_count = _number(int, 0, "a whole number, 0 or more")
+_positive = _number(float, 1e-6, "a number above 0")
+_size = _number(lambda text: parse_size("", text), 1, "a size such as 512MiB")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(
+        prog="tensorgen",
+        description="Feed training loops from HDF5 files.",
+        epilog="example: tensorgen profile shards/ --step-ms 20",
+    )
+    top.add_argument("--version", action="version", version=f"tensorgen {__version__}")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, examples: list[str], *, reads: bool = True) -> Any:
+        each = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog="\n".join(
+                ["examples:" if examples[1:] else "example:", *(f"  tensorgen {name} {e}".rstrip() for e in examples)]
+            ),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        if reads:
+            _add_data(each)
+        return each
+
+    inspect = command("inspect", "show what the files hold, and a call that loads them", ["shards/", "a.h5 --all"])
+    inspect.add_argument("--all", action="store_true", help="list every dataset, however many there are")
+
+    check = command("check", "read every sample, and list all that is wrong", ["shards/", "recipe.py:train --json"])
+    check.add_argument("--all", action="store_true", help="list every file and field, however many there are")
+    check.add_argument("--workers", type=_count, metavar="N", help="worker processes (default: one a core)")
+
+    examples = ["shards/ --step-ms 20", "recipe.py:train --workers 0,2,8 --html profile.html"]
+    _add_profile(command("profile", "say what holds the loader back, and what to change", examples))
+    examples = ["cohort/ --output shards/", "recipe.py:train --output shards/ --compression gzip"]
+    _add_repack(command("repack", "write the samples again, as shuffled and well-chunked shards", examples))
+    command("demo", "train a small Keras model on synthetic shards", [""], reads=False)
+    return top
+
+
+def _add_data(command: Any) -> None:
+    command.add_argument(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="files, folders or globs; or recipe.py:function, for a function that returns a loader or Samples",
+    )
+    command.add_argument("--inputs", nargs="+", action="extend", metavar="NAME", help="the datasets that are inputs")
+    command.add_argument("--outputs", nargs="+", action="extend", metavar="NAME", help="the datasets that are outputs")
+    layouts = command.add_mutually_exclusive_group()
+    layouts.add_argument("--layout", choices=["auto", "rows", "files"], default="auto", help="what a sample is")
+    layouts.add_argument("--groups", metavar="GROUP", help="each child of this group is a sample")
+    command.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def _add_profile(command: Any) -> None:
+    command.add_argument(
+        "--workers",
+        type=lambda text: [_count(each) for each in text.split(",")],
+        metavar="N,N",
+        help="the numbers of workers to try (default: chosen from the cores and the results)",
+    )
+    command.add_argument(
+        "--seconds", type=_positive, default=20.0, metavar="S", help="about how long to run (default: 20)"
+    )
+    command.add_argument(
+        "--batch-size",
+        type=_number(int, 1, "a whole number above 0"),
+        metavar="N",
+        help="(default: the recipe's, or 32)",
+    )
+    command.add_argument("--step-ms", type=_positive, metavar="MS", help="how long the trainer takes for a batch")
+    command.add_argument("--cold", action="store_true", help="drop the files from the page cache before each trial")
+    command.add_argument("--baseline", action="store_true", help="time a plain h5py loop as well")
+    command.add_argument("--compare", metavar="BEFORE.json", help="show the change from an earlier --json")
+    command.add_argument("--html", metavar="FILE", help="write a page with charts")
+
+
+def _add_repack(command: Any) -> None:
+    command.add_argument("--output", required=True, metavar="DIR", help="a folder with no HDF5 file in it")
+    command.add_argument(
+        "--compression",
+        choices=["auto", "none", "gzip", "lzf"],
+        default="auto",
+        help="(default: auto, which is gzip if the source is compressed)",
+    )
+    command.add_argument(
+        "--shard-size", type=_size, default="256MiB", metavar="SIZE", help="before compression (default: 256MiB)"
+    )
+    command.add_argument("--shuffle-buffer", type=_size, default="1GiB", metavar="SIZE", help="(default: 1GiB)")
+    command.add_argument("--seed", type=_count, default=0, metavar="N", help="sets the order (default: 0)")
+    command.add_argument(
+        "--on-error", choices=["raise", "skip"], default="raise", help="for faulty samples (default: raise)"
+    )
+    command.add_argument("--workers", type=_count, metavar="N", help="worker processes (default: one a core)")

@@ -1,0 +1,132 @@
+"""`tensorgen inspect`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import posixpath
+from typing import Any
+
+from tensorgen.batches.plan import make_plan
+from tensorgen.cli.recipes import output_set_aside
+from tensorgen.cli.source import Source
+from tensorgen.cli.terminal import Terminal, print_json
+from tensorgen.errors import ConfigError, DataError, Fault, error_for
+from tensorgen.profile.facts import shuffle_in_words
+from tensorgen.settings import Settings
+from tensorgen.sizes import GiB, format_size
+from tensorgen.tools.choice import choose
+from tensorgen.tools.inspection import describe_files, describe_plan, loading_call
+from tensorgen.tools.inventory import Inventory
+from tensorgen.words import counted, listed
+
+_MOST_ROWS, _MOST_LINES, _NAMED_OF_A_KIND = 30, 10, 2
+
+
+def run(options: argparse.Namespace) -> int:
+    with output_set_aside(), contextlib.closing(Source(options)) as source:
+        inventory = source.inventory()
+        if not inventory.files:
+            raise error_for(inventory.faults[0])
+        loading = _loading(source, inventory, options.paths)
+    by_row = str(loading.get("layout", "rows")).startswith(("rows", "Windows"))
+    report = describe_files(inventory, by_row=by_row) | loading
+    if options.json:
+        print_json(report)
+    else:
+        show(report, everything=options.all)
+    return int(any(fault.dataset is None for fault in inventory.faults))
+
+
+def _loading(source: Source, inventory: Inventory, paths: list[str]) -> dict[str, Any]:
+    if source.recipe is not None:
+        return describe_plan(make_plan(source.recipe.samples, source.recipe.settings))
+    try:
+        choice = choose(inventory, source.layout)
+        blend = source.likeliest(choice)
+        plan = make_plan(blend, Settings(32, shuffle=True, shuffle_buffer=GiB))
+    except (ConfigError, DataError) as error:
+        if source.inputs:
+            raise
+        return {"refusal": str(error)}
+    inputs, outputs = (source.inputs, source.outputs) if source.inputs else (choice.pair[:1], choice.pair[1:])
+    guessed = not source.inputs and not choice.inferred
+    left_out = [vars(fault) for fault in blend.faults]
+    return describe_plan(plan) | {
+        "guessed": guessed,
+        "left_out": left_out,
+        "call": loading_call(paths, inputs, outputs, blend),
+    }
+
+
+def show(report: dict[str, Any], *, everything: bool) -> None:
+    out, datasets = Terminal(), report["datasets"]
+    sizes = [format_size(sum(each[key] for each in datasets)) for key in ("bytes", "stored_bytes")]
+    out.heading(
+        f"{counted(report['files'], 'file')}, {counted(len(datasets), 'dataset')}: {sizes[0]}, stored in {sizes[1]}"
+    )
+    rows, hidden = _rows(datasets, everything)
+    if rows:
+        out.table(["dataset", "shape", "type", "chunks", "filters", "size"], rows, left=5)
+    out.say(*[f"--all lists the {hidden:,} that are not named here."] * bool(hidden), style="dim")
+    for each in report["groups"]:
+        seen = f", of which {each['looked_at']:,} were looked at" * (each["looked_at"] < each["children"])
+        out.say(f"{each['name']} stands for {each['children']:,} children{seen}.", style="dim")
+    if report["attributes"]:
+        out.say(f"The files' attributes: {listed(report['attributes'], 20)}", style="dim")
+
+    def section(title: str, lines: list[str]) -> None:
+        if lines:
+            out.heading(title)
+            out.say(*lines[: None if everything else _MOST_LINES])
+            out.say(
+                *[f"And {len(lines) - _MOST_LINES:,} more."] * (len(lines) > _MOST_LINES and not everything),
+                style="dim",
+            )
+
+    alike: dict[str, list[str]] = {}
+    for each in report["disagreements"]:
+        alike.setdefault(each["detail"], []).append(each["dataset"])
+    section(
+        "Where shards disagree",
+        [f"{listed(names, None if everything else 3)}: {detail}" for detail, names in alike.items()],
+    )
+    section("What cannot be read", [str(Fault(**fault)) for fault in report["unreadable"]])
+    if "refusal" in report:
+        out.heading("No loader can be suggested")
+        out.say(*report["refusal"].splitlines())
+        return
+    section(
+        f"{counted(report['samples'], 'sample')}, in the layout {report['layout']}",
+        [f"{n}: {form}" for n, form in report["sample"].items()],
+    )
+    if report.get("left_out"):
+        out.say(f"{len(report['left_out']):,} faulty files or groups are left out. `tensorgen check` lists them.")
+    costs = [
+        f"{f['name']}: {f['cost']}" + f" It is not read directly: {f['why_not']}." * (not f["direct"])
+        for f in report["fields"]
+    ]
+    section("What the chunking costs", costs)
+    out.say(shuffle_in_words(report["shuffle"]))
+    if "call" in report:
+        out.heading("To load it (the fields are a guess)" if report["guessed"] else "To load it")
+        out.code(report["call"])
+
+
+def _rows(datasets: list[dict[str, Any]], everything: bool) -> tuple[list[list[str]], int]:
+    """Where there are many, datasets that are alike and in one group share a row, and the largest rows are kept."""
+    keys = ("shape", "dtype", "chunks", "filters")
+    folded = len(datasets) > _MOST_ROWS and not everything
+    kinds: dict[Any, list[dict[str, Any]]] = {}
+    for each in datasets:
+        kind = (posixpath.dirname(each["name"]), *(each[key] for key in keys)) if folded else each["name"]
+        kinds.setdefault(kind, []).append(each)
+    largest = sorted(kinds, key=lambda kind: -sum(each["bytes"] for each in kinds[kind]))
+    kept, rows, named = set(largest[: _MOST_ROWS // 2] if folded else largest), [], 0
+    for alike in (alike for kind, alike in kinds.items() if kind in kept):
+        count = len(alike) if len(alike) <= _NAMED_OF_A_KIND + 1 else _NAMED_OF_A_KIND
+        rows += [[each["name"], *(each[key] for key in keys), format_size(each["bytes"])] for each in alike[:count]]
+        if rest := alike[count:]:
+            rows.append([f"  and {len(rest):,} alike", *[""] * len(keys), format_size(sum(e["bytes"] for e in rest))])
+        named += count
+    return rows, len(datasets) - named

@@ -1,0 +1,98 @@
+"""`tensorgen profile`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import time
+from dataclasses import replace
+from typing import Any
+
+from tensorgen.batches.plan import make_plan
+from tensorgen.cli.recipes import output_set_aside
+from tensorgen.cli.source import Source
+from tensorgen.cli.terminal import Terminal, print_json
+from tensorgen.datasets.admission import require_fit
+from tensorgen.errors import ConfigError
+from tensorgen.hdf5.files import has_hdf5_signature
+from tensorgen.profile import wording
+from tensorgen.profile.page import page
+from tensorgen.profile.stored import compare, load_profile
+from tensorgen.profile.sweep import Options, profile
+from tensorgen.profile.verdict import workers_in_words
+from tensorgen.settings import Settings
+from tensorgen.sizes import GiB, format_size
+
+_WORKERS_A_LINE = 3
+
+
+def run(options: argparse.Namespace) -> int:
+    before = None if options.compare is None else load_profile(options.compare)
+    if options.html is not None:
+        _require_writable(options.html)
+    began = time.monotonic()
+    with output_set_aside():
+        with contextlib.closing(Source(options)) as source:
+            if source.recipe is None:
+                settings = Settings(32, shuffle=True, shuffle_buffer=GiB)
+                blend = source.samples(source.inputs, source.outputs, source.layout, tolerant=False)
+            else:
+                blend, settings = source.recipe.samples, source.recipe.settings
+        settings = replace(settings, batch_size=options.batch_size or settings.batch_size)
+        require_fit(blend, settings)
+        step = options.step_ms and options.step_ms / 1000
+        chosen = Options(options.seconds, options.workers, step, options.cold, options.baseline)
+        report = profile(make_plan(blend, settings), chosen, time.monotonic() - began)
+    if before is not None:
+        report["comparison"] = compare(before, report)
+    (print_json if options.json else show)(report)
+    if options.html is not None:
+        try:
+            with open(options.html, "w", encoding="utf-8") as file:
+                file.write(page(report))
+        except OSError as error:
+            raise ConfigError(f"{options.html} cannot be written: {error.strerror}.") from None
+    return 0
+
+
+def _require_writable(path: str) -> None:
+    folder = os.path.dirname(path) or "."
+    if (
+        os.path.isdir(path)
+        or not os.path.isdir(folder)
+        or not os.access(path if os.path.exists(path) else folder, os.W_OK)
+    ):
+        raise ConfigError(f"--html needs a file that can be written, unlike {path!r}.")
+    if has_hdf5_signature(path):
+        raise ConfigError(f"--html would overwrite the HDF5 file {path}. Name the page, as in --html profile.html.")
+
+
+def show(report: dict[str, Any]) -> None:
+    out, best = Terminal(), wording.best_trial(report)
+    out.heading(report["data"])
+    cache = "cold" if report["cold"] else "warm"
+    out.say(
+        f"Batches of {report['batch_size']:,}, on {report['cores']} cores, with a {cache} page cache. "
+        f"Opening took {report['open_seconds']:.1f} s.",
+        indent=0,
+    )
+    out.heading("Throughput")
+    out.table(*wording.trial_table(report), left=0, bold=report["trials"].index(best))
+    out.heading(f"Where the time goes, with {workers_in_words(best['workers'])}")
+    shares = report["stages"]
+    out.table(
+        [""] * 3, [[name, f"{shares[s]:4.0%}", out.bar(shares[s])] for s, name in wording.STAGE_NAMES.items()], left=3
+    )
+    uses = [f"{each['cpu']:.0%} CPU, {format_size(each['memory_bytes'])}" for each in best["processes"]]
+    for low in range(0, len(uses), _WORKERS_A_LINE):
+        out.say(("Workers: " if not low else " " * 9) + "; ".join(uses[low : low + _WORKERS_A_LINE]), style="dim")
+    out.heading("Reading and shuffling")
+    out.say(*wording.findings(report))
+    if "comparison" in report:
+        out.heading("Against the earlier profile")
+        out.say(*wording.comparison(report))
+    out.heading("Verdict")
+    out.say(*report["verdict"])
+    out.heading("Settings to paste")
+    out.code(wording.settings_to_paste(report))

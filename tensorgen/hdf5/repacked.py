@@ -1,0 +1,75 @@
+"""What marks a shard as written by `tensorgen repack`, and reading the ids that it keeps.
+
+Format 1: every dataset has a row for each sample. So has `IDS`, which is contiguous and holds UTF-8 strings of one
+length. Its attribute `MARK` is "1:" and then a token that the shards of one run share.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorgen.errors import Fault, error_for
+from tensorgen.hdf5.direct import read_fully
+from tensorgen.hdf5.files import READ_ERRORS, Unreadable, explain
+from tensorgen.hdf5.index import OFFSET, Index, Integers, Want
+from tensorgen.hdf5.text import as_text
+
+FORMAT = 1
+IDS, MARK = "tensorgen_ids", "repack"
+#: Every scan of whole files looks for these as well.
+WANTS = Want(IDS), Want(IDS, attribute=MARK)
+
+# Rows that lie nearer together than this are read in one go.
+_GAP_ROWS = 256
+
+
+def is_repacked(index: Index) -> bool:
+    marks = index.columns.get(WANTS[1])
+    return marks is not None and not marks.lacking.any()
+
+
+@dataclass(frozen=True, eq=False)
+class KeptIds:
+    """They are read when they are asked for, so that a start does not depend on how many there are."""
+
+    index: Index
+
+    @classmethod
+    def of(cls, index: Index, rows: Integers) -> KeptIds | None:
+        """None unless all the shards are from one run, and are as it left them. Only then are the ids unique."""
+        if not is_repacked(index):
+            return None
+        ids, marks = (index.columns[want] for want in WANTS)
+        runs = {str(marks.values(shard)) for shard in range(len(index))}
+        plain = all(s.dtype.kind == "S" and len(s.shape) == 1 and not (s.chunks or s.needs_h5py) for s in ids.storages)
+        if len(runs) > 1 or not runs.pop().startswith(f"{FORMAT}:") or not plain:
+            return None
+        return cls(index) if np.array_equal(ids.per_shard([s.shape[0] for s in ids.storages]), rows) else None
+
+    def at(self, shards: Integers, rows: Integers) -> list[str]:
+        ids, order = np.empty(len(rows), object), np.lexsort((rows, shards))
+        for places in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1) if len(rows) else ():
+            shard = shards.item(places[0])
+            try:
+                ids[places] = self._read(shard, rows[places])
+            except READ_ERRORS as error:
+                raise error_for(Fault(self.index.paths[shard], IDS, None, explain(error))) from None
+        return ids.tolist()  # type: ignore[no-any-return,unused-ignore]
+
+    def _read(self, shard: int, rows: Integers) -> list[str]:
+        column, found = self.index.columns[WANTS[0]], []
+        dtype, origin = column.storage(shard).dtype, column.table.item(column.first.item(shard), OFFSET)
+        descriptor = os.open(self.index.paths[shard], os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            for run in np.split(rows, np.flatnonzero(np.diff(rows) > _GAP_ROWS) + 1):
+                stretch = np.empty(run[-1] - run[0] + 1, dtype)
+                read_fully(descriptor, origin + run.item(0) * dtype.itemsize, stretch.view(np.uint8).data)
+                found.append(stretch[run - run[0]])
+        finally:
+            os.close(descriptor)
+        if self.index.changed(shard):
+            raise Unreadable("the file has changed since it was scanned; make a new loader to read it as it is")
+        return as_text(np.concatenate(found)).tolist()  # type: ignore[no-any-return,unused-ignore]

@@ -1,0 +1,1 @@
+"""Measuring a loader, and saying what holds it back."""

@@ -1,0 +1,131 @@
+"""What `tensorgen inspect` says of an inventory: its datasets, their disagreements, and a call that loads them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorgen.batches.plan import Plan
+from tensorgen.hdf5.repacked import IDS
+from tensorgen.profile.facts import field_facts, shuffle_facts
+from tensorgen.samples.blend import Blend
+from tensorgen.samples.layouts import Groups
+from tensorgen.tools.inventory import EACH, Inventory, Listing, Name, Variant, shown
+from tensorgen.words import counted, generator_to_paste
+
+_SHOWN_VALUES = 3
+
+
+def describe_files(inventory: Inventory, *, by_row: bool) -> dict[str, Any]:
+    """`by_row` says that shards may well differ in their number of rows."""
+    return {
+        "files": len(inventory.files),
+        "datasets": [_dataset(name, listing) for name, listing in inventory.listings.items()],
+        "groups": [
+            {"name": shown((*name, EACH)), "children": count, "looked_at": inventory.looked_at[name]}
+            for name, count in inventory.children.items()
+        ],
+        "attributes": sorted(inventory.attributes),
+        "disagreements": [
+            {"dataset": shown(name), "what": what, "detail": detail}
+            for name, listing in inventory.listings.items()
+            for what, detail in (_disagreements(inventory, name, listing, by_row) if name != (IDS,) else ())
+        ],
+        "unreadable": [vars(fault) for fault in inventory.faults],
+    }
+
+
+def describe_plan(plan: Plan) -> dict[str, Any]:
+    blend = plan.recipe.samples
+    layout = blend.bases[0].frame.numbering.layout
+    return {
+        "layout": "mix" if blend.counts else layout if isinstance(layout, str) else repr(layout),
+        "samples": len(blend),
+        "sample": {name: str(form) for name, form in zip(blend.bases[0].names, blend.forms, strict=True)},
+        "fields": field_facts(plan),
+        "shuffle": shuffle_facts(plan),
+    }
+
+
+def loading_call(paths: Sequence[str], inputs: Sequence[str], outputs: Sequence[str], blend: Blend) -> str:
+    """Code that loads these plain datasets, padding those whose samples differ in shape."""
+    layout, imports = blend.bases[0].frame.numbering.layout, set()
+    fields = {}
+    for name, form in zip([*inputs, *outputs], blend.forms, strict=True):
+        fields[name] = repr(name)
+        if form.shape is not None and None in form.shape:
+            fields[name] = f"Field({name!r}, shape={form.shape})"
+            imports.add("Field")
+    arguments = [repr(paths[0] if len(paths) == 1 else list(paths))]
+    for argument, names in ("inputs", inputs), ("outputs", outputs):
+        listed = ", ".join(fields[name] for name in names)
+        arguments += [f"{argument}={listed if len(names) == 1 else f'[{listed}]'}"] if names else []
+    imports |= {"Groups"} if isinstance(layout, Groups) else set()
+    arguments.append(f"layout={f'Groups({layout.path!r})' if isinstance(layout, Groups) else repr(layout)}")
+    arguments += ["batch_size=1"] * any(form.shape is None for form in blend.forms)
+    arguments += ["on_error='skip'"] * bool(blend.faults)
+    return generator_to_paste(imports, arguments)
+
+
+def _dataset(name: Name, listing: Listing) -> dict[str, Any]:
+    def distinct(part: Callable[[Variant], Any]) -> list[Any]:
+        return list(dict.fromkeys(part(variant) for variant, _ in listing.variants.most_common()))
+
+    return {
+        "name": shown(name),
+        "shape": _spans(distinct(lambda variant: variant.shape), "empty"),
+        "dtype": "|".join(distinct(lambda variant: variant.dtype)),
+        "chunks": _spans(list(filter(None, distinct(lambda variant: variant.chunks))) or [None], "-"),
+        "filters": "|".join(distinct(lambda variant: variant.filters or "-")),
+        "files": len(listing.files),
+        "bytes": round(listing.size),
+        "stored_bytes": round(listing.stored_size),
+    }
+
+
+def _spans(shapes: list[tuple[int, ...] | None], nothing: str) -> str:
+    """Shapes as one, such as `(26-36, 20)`."""
+    by_rank: dict[int | None, list[Any]] = {}
+    for shape in shapes:
+        by_rank.setdefault(None if shape is None else len(shape), []).append(shape)
+    texts = []
+    for rank, alike in by_rank.items():
+        axes = [
+            f"{min(n)}-{max(n)}" if len(set(n)) > 1 else str(n[0]) for n in (zip(*alike, strict=True) if rank else ())
+        ]
+        texts.append(nothing if rank is None else f"({', '.join(axes)}{',' * (rank == 1)})")
+    return "|".join(texts)
+
+
+def _disagreements(inventory: Inventory, name: Name, listing: Listing, by_row: bool) -> list[tuple[str, str]]:
+    unit, found = "group" if EACH in name else "file", []
+    if len(listing.files) < len(inventory.files):
+        having = set(listing.files)
+        lacking = [path for path in inventory.files if path not in having]
+        found.append(("missing", f"missing from {counted(len(lacking), 'file')}, such as {lacking[0]}"))
+    elif EACH in name and (absent := inventory.looked_at[name[: name.index(EACH)]] - listing.variants.total()) > 0:
+        found.append(("missing", f"missing from {counted(absent, 'group')}"))
+
+    def shape(variant: Variant) -> str:
+        axes = list(map(str, variant.shape or ()))
+        return f"({', '.join(['n', *axes[1:]] if by_row and axes else axes)})"
+
+    aspects: dict[str, Callable[[Variant], str]] = {
+        "shape": shape,
+        "type": lambda variant: variant.dtype,
+        "storage": lambda variant: variant.filters or ("chunked" if variant.chunks else "contiguous"),
+    }
+    for what, aspect in aspects.items():
+        counts: Counter[str] = Counter()
+        examples: dict[str, str] = {}
+        for variant, count in listing.variants.items():
+            counts[aspect(variant)] += count
+            examples.setdefault(aspect(variant), listing.examples[variant])
+        if len(counts) > _SHOWN_VALUES:
+            found.append((what, f"its {what} varies from {unit} to {unit}"))
+        elif len(counts) > 1:
+            (first, most), *rest = counts.most_common()
+            odd = [f"{value} in {n:,}{f' ({examples[value]})' * (unit == 'file')}" for value, n in rest]
+            found.append((what, f"{first} in {counted(most, unit)}, but {' and '.join(odd)}"))
+    return found

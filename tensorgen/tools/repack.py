@@ -1,0 +1,248 @@
+"""Writing samples again as shards that are laid out for training."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tensorgen.batches.messages import Mode
+from tensorgen.batches.packing import Array
+from tensorgen.batches.plan import make_plan
+from tensorgen.batches.recipe import Recipe
+from tensorgen.batches.runtime import Runtime
+from tensorgen.errors import ConfigError, DataError, Fault, TensorgenError, error_for
+from tensorgen.hdf5.repacked import FORMAT, IDS
+from tensorgen.order.order import Position
+from tensorgen.profile.facts import shuffle_facts
+from tensorgen.progress import ProgressBar
+from tensorgen.samples.blend import Blend
+from tensorgen.samples.origins import Dataset
+from tensorgen.samples.paths import SUFFIXES
+from tensorgen.samples.sample_set import SampleSet
+from tensorgen.settings import OnError, Settings
+from tensorgen.sizes import MiB, format_size
+from tensorgen.tools.shards import SAMPLES, write_shard
+from tensorgen_workers.machine import usable_cores
+
+_BATCH_BYTES, _MOST_BATCH, _MOST_ROWS, _MOST_GROUPS = 4 * MiB, 4096, 1 << 22, 10_000
+
+
+class OutputError(TensorgenError):
+    """The shards cannot be written."""
+
+
+@dataclass(frozen=True)
+class Options:
+    output: str
+    #: "none", "gzip", "lzf", or "auto" for gzip where the sources are compressed.
+    compression: str
+    shard_bytes: int
+    shuffle_buffer: int
+    seed: int
+    workers: int
+    on_error: OnError
+
+
+def require_free(output: str) -> None:
+    """Shards among other HDF5 files would be read with them."""
+    try:
+        found = [name for name in os.listdir(output) if name.lower().endswith(SUFFIXES) and not name.startswith(".")]
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise ConfigError(f"{output} cannot hold the shards: {error.strerror}.") from None
+    if found:
+        raise ConfigError(f"{output} already holds {min(found)}, and nothing is overwritten. Choose another folder.")
+
+
+def repack(blend: Blend, options: Options) -> dict[str, Any]:
+    """Each field is written as it is made, with no augmentation and no transform."""
+    if blend.counts is not None:
+        raise ConfigError("A mix repeats samples, so it cannot be repacked. Repack its sources.")
+    (selection,) = blend.parts
+    names = dataset_names(selection.base)
+    leaves = [names.index(name) for name in dict.fromkeys(names)]
+    flat = Blend((replace(selection, base=selection.base.giving([selection.base.tensors[leaf] for leaf in leaves])),))
+    compression = _compression(flat.bases[0]) if options.compression == "auto" else options.compression
+    faults = list(blend.faults)
+    with _staging(options.output) as folder, ThreadPoolExecutor(usable_cores()) as pool:
+        reading, mark = _Reading(flat, list(dict.fromkeys(names)), options), f"{FORMAT}:{secrets.token_hex(8)}"
+        if compression == "none" and reading.known_bytes > (free := shutil.disk_usage(folder).free):
+            needed = format_size(reading.known_bytes)
+            raise OutputError(f"The shards would take {needed}, and {options.output} has {format_size(free)} free.")
+        drafts: list[str] = []
+        with contextlib.closing(reading.shards(faults)) as shards:
+            for datasets, ids in shards:
+                drafts.append(os.path.join(folder, f"{len(drafts)}.partial"))
+                write_shard(drafts[-1], datasets, ids, mark, compression, pool)
+        if not drafts:
+            raise error_for(faults[-1], preface="No sample can be read. The last: ")
+        paths = _publish(drafts, options.output)
+    return {
+        "shards": paths,
+        "samples": reading.done,
+        "bytes": sum(map(os.path.getsize, paths)),
+        "compression": compression,
+        "layout": "groups" if reading.ragged else "rows",
+        "datasets": {name: str(form) for name, form in zip(reading.names, flat.forms, strict=True)},
+        "names": names,
+        "mixing": reading.mixing,
+        "left_out": [vars(fault) for fault in faults],
+    }
+
+
+def dataset_names(base: SampleSet) -> list[str]:
+    """For each leaf: its dataset's own path where that says which it is, or else its key. Equal leaves share one."""
+    names: dict[Any, str] = {}
+    leaves = []
+    for key, tensor in zip(base.names, base.tensors, strict=True):
+        identity = tensor.pieces if tensor.untouched else (tensor.pieces, id(tensor.steps))
+        origin = base.origins[tensor.pieces[0][0]]
+        own = isinstance(origin, Dataset) and tensor.name == origin.source.want.path and tensor.steps.gives == "values"
+        flat = key.replace("/", "_").lstrip("@.") or "data"
+        choices = (
+            [tensor.name] * (own and tensor.name[0] != ".") + [flat] + [f"{flat}_{n}" for n in range(2, len(names) + 3)]
+        )
+        taken = [f"{name}/" for name in (*names.values(), IDS)]
+        free = (n for n in choices if not any(t.startswith(f"{n}/") or f"{n}/".startswith(t) for t in taken))
+        leaves.append(names.get(identity) or names.setdefault(identity, next(free)))
+    return leaves
+
+
+def _compression(base: SampleSet) -> str:
+    largest = max((base.origins[number] for number in base.needed), key=lambda origin: origin.sample_bytes)
+    filtered = isinstance(largest, Dataset) and any(storage.filters for storage in largest.source.column.storages)
+    return "gzip" if filtered else "none"
+
+
+class _Reading:
+    """The samples in a shuffled order, a shard's worth at a time."""
+
+    def __init__(self, blend: Blend, names: list[str], options: Options) -> None:
+        self.names = names
+        self.done = 0
+        self.mixing = 1.0
+        self.ragged = any(form.whole_shape is None for form in blend.forms)
+        self._blend = blend
+        self._options = options
+        size = max(Recipe(blend, Settings(1)).packing(64).size // 64, 1)
+        self.known_bytes = size * len(blend) if all(form.fixed for form in blend.forms) else 0
+        shards = -(-len(blend) // min(max(options.shard_bytes // size, 1), _MOST_ROWS))
+        self._rows = -(-len(blend) // shards)
+        self._batch_size = 1 if self.ragged else min(max(_BATCH_BYTES // size, 1), _MOST_BATCH)
+
+    def shards(self, faults: list[Fault]) -> Any:
+        return self._as_groups(faults) if self.ragged else self._as_rows(faults)
+
+    def _batches(self, faults: list[Fault]) -> Iterator[tuple[list[str], tuple[Array, ...]]]:
+        options, blend = self._options, self._blend
+        settings = Settings(
+            self._batch_size,
+            shuffle=True,
+            seed=options.seed,
+            shuffle_buffer=options.shuffle_buffer,
+            num_workers=options.workers,
+            on_error=options.on_error,
+        )
+        plan = make_plan(blend, settings)
+        order, self.mixing = replace(plan.order), shuffle_facts(plan)["mixing"]
+        with (
+            contextlib.closing(Runtime(settings)) as runtime,
+            ProgressBar("Repacking", lambda: (self.done, len(blend))) as bar,
+        ):
+            runtime.follow(replace(plan, tours={Mode.WHOLE: order}))  # So that no sample stands in for another.
+            for index in range(len(order)):
+                delivery = runtime.fetch(order, Position(0, index), ahead=True)
+                faults += [failure.fault(blend) for failure in delivery.made.failures]
+                self.done += len(delivery.samples)
+                if len(delivery.samples):
+                    yield blend.ids(delivery.samples), delivery.batch[0]
+                bar.tick()
+
+    def _as_rows(self, faults: list[Fault]) -> Iterator[tuple[dict[str, Array], Array]]:
+        columns: list[Any] = []
+        ids: list[Array] = []
+        filled = 0
+
+        def shard() -> tuple[dict[str, Array], Array]:
+            arrays = [each[:filled].astype(str) if each.dtype.hasobject else each[:filled] for each in columns]
+            return dict(zip(self.names, arrays, strict=True)), np.concatenate(ids)
+
+        for names, leaves in self._batches(faults):
+            types = [np.dtype(object) if leaf.dtype.kind == "U" else leaf.dtype for leaf in leaves]
+            columns = columns or [
+                np.empty((self._rows, *leaf.shape[1:]), t) for leaf, t in zip(leaves, types, strict=True)
+            ]
+            for name, column, dtype in zip(self.names, columns, types, strict=True):
+                if dtype != column.dtype:
+                    raise DataError(
+                        f"{name!r} is {column.dtype} in one batch and {dtype} in another. Give its Field a dtype."
+                    )
+            low = 0
+            while low < len(names):
+                count = min(len(names) - low, self._rows - filled)
+                for column, leaf in zip(columns, leaves, strict=True):
+                    column[filled : filled + count] = leaf[low : low + count]
+                ids.append(np.array([name.encode(errors="backslashreplace") for name in names[low : low + count]]))
+                low, filled = low + count, filled + count
+                if filled == self._rows:
+                    yield shard()
+                    ids, filled = [], 0
+        if filled:
+            yield shard()
+
+    def _as_groups(self, faults: list[Fault]) -> Iterator[tuple[dict[str, Array], None]]:
+        datasets: dict[str, Array] = {}
+        size = 0
+        for (name,), leaves in self._batches(faults):
+            group = f"{SAMPLES}/{name.replace('/', '∕')}"  # noqa: RUF001  (HDF5's names cannot hold a real slash)
+            datasets |= {f"{group}/{key}": leaf[0, ...].copy() for key, leaf in zip(self.names, leaves, strict=True)}
+            size += sum(leaf.nbytes for leaf in leaves)
+            if size >= self._options.shard_bytes or len(datasets) >= _MOST_GROUPS * len(leaves):
+                yield datasets, None
+                datasets, size = {}, 0
+        if datasets:
+            yield datasets, None
+
+
+@contextlib.contextmanager
+def _staging(output: str) -> Iterator[str]:
+    """A hidden folder for shards until all are whole. A loader passes over it, should a kill leave it behind."""
+    require_free(output)
+    existed = os.path.isdir(output)
+    try:
+        os.makedirs(output, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".repack-", dir=output) as folder:
+            yield folder
+    except OSError as error:
+        raise OutputError(f"Writing to {output} failed: {error.strerror or error}. No shard was kept.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            if not existed:
+                os.rmdir(output)  # It fails unless that is empty.
+
+
+def _publish(drafts: list[str], output: str) -> list[str]:
+    """Each name says how many there are, so that a set that lacks one shows it."""
+    require_free(output)
+    paths = [os.path.join(output, f"shard-{number:05}-of-{len(drafts):05}.h5") for number in range(len(drafts))]
+    done = []
+    try:
+        for draft, path in zip(drafts, paths, strict=True):
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL))  # The name is ours, so the rename overwrites nobody's.
+            done.append(path)
+            os.replace(draft, path)
+    except BaseException:
+        for path in done:
+            os.unlink(path)
+        raise
+    return paths

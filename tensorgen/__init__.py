@@ -12,12 +12,13 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tensorgen.errors import ConfigError, DataError, TensorgenError, WorkerError, WorkerTimeout
+from tensorgen.errors import ConfigError, DataError, DeviceError, TensorgenError, WorkerError, WorkerTimeout
 
 if TYPE_CHECKING:
     from tensorgen.batch_transforms import mixup, siamese_pairs
     from tensorgen.datasets.samples import Samples
     from tensorgen.fields.field import Field
+    from tensorgen.frameworks.devices import Device, get_device
     from tensorgen.frameworks.keras.generator import TensorGenerator
     from tensorgen.frameworks.keras.prediction import predict
     from tensorgen.loader import Loader
@@ -28,6 +29,8 @@ __version__ = "0.1.0"
 __all__ = [
     "ConfigError",
     "DataError",
+    "Device",
+    "DeviceError",
     "Field",
     "Groups",
     "Loader",
@@ -38,6 +41,7 @@ __all__ = [
     "Windows",
     "WorkerError",
     "WorkerTimeout",
+    "get_device",
     "mixup",
     "predict",
     "siamese_pairs",
@@ -45,6 +49,7 @@ __all__ = [
 
 # Every worker imports this package too, and should not pay for what only the parent uses.
 _HOMES = {
+    "Device": "tensorgen.frameworks.devices",
     "Field": "tensorgen.fields.field",
     "Groups": "tensorgen.samples.layouts",
     "Loader": "tensorgen.loader",
@@ -52,6 +57,7 @@ _HOMES = {
     "Samples": "tensorgen.datasets.samples",
     "TensorGenerator": "tensorgen.frameworks.keras.generator",
     "Windows": "tensorgen.samples.layouts",
+    "get_device": "tensorgen.frameworks.devices",
     "mixup": "tensorgen.batch_transforms",
     "predict": "tensorgen.frameworks.keras.prediction",
     "siamese_pairs": "tensorgen.batch_transforms",

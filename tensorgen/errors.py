@@ -36,6 +36,10 @@ class WorkerTimeout(WorkerError, TimeoutError):
     """Workers keep making no progress."""
 
 
+class DeviceError(TensorgenError):
+    """A device was asked for that the framework does not have."""
+
+
 class DeadlySample(DataError, WorkerError):
     """A sample kills every worker that takes it."""
 

@@ -17,13 +17,14 @@ from tensorgen.batches.messages import Mode
 from tensorgen.batches.plan import make_plan
 from tensorgen.batches.runtime import Runtime
 from tensorgen.batches.stats import Stats
-from tensorgen.batches.stream import Stream
+from tensorgen.batches.stream import Reading, Stream
 from tensorgen.batches.tour import Tour, concatenate, copied
 from tensorgen.datasets.admission import admit, describe
 from tensorgen.datasets.samples import Samples
 from tensorgen.datasets.trio import three_parts, trio_arguments
 from tensorgen.errors import ConfigError
 from tensorgen.fields.field import Field
+from tensorgen.frameworks.devices import get_device, require_installed
 from tensorgen.order.order import Position
 from tensorgen.samples.layouts import Layout
 from tensorgen.samples.paths import Path
@@ -206,6 +207,39 @@ class Loader:
         batches = [copied(delivery.batch) for delivery in tour]
         return tour.ids, concatenate(batches, self._runtime.plan.recipe.samples.padding)
 
+    def to_torch(self, device: Any = "auto") -> Any:
+        """An iterable of epochs of PyTorch tensors, each batch copied to `device` during the step before it.
+
+        >>> [tuple(x.shape) for x, y in Loader("shards/*.h5", batch_size=4).to_torch("cpu")]
+        [(4, 3), (2, 3)]
+        """
+        chosen = get_device("torch", device)
+        from tensorgen.frameworks.to_torch import TorchBatches
+
+        return TorchBatches(self, chosen)
+
+    def to_jax(self, device: Any = "auto") -> Any:
+        """The same for JAX. `device` may also be a `jax.sharding.Sharding`.
+
+        >>> [x.shape for x, y in Loader("shards/*.h5", batch_size=4).to_jax("cpu")]
+        [(4, 3), (2, 3)]
+        """
+        require_installed("jax")
+        from tensorgen.frameworks.to_jax import JaxBatches
+
+        return JaxBatches(self, device)
+
+    def to_tf(self, device: Any = "auto") -> Any:
+        """A `tf.data.Dataset`, with its signature and its length. Each pass over it is the next epoch.
+
+        >>> len(Loader("shards/*.h5", batch_size=4).to_tf("cpu"))
+        2
+        """
+        require_installed("tensorflow")
+        from tensorgen.frameworks.to_tf import make_dataset
+
+        return make_dataset(self, device)
+
     def set_epoch(self, n: int) -> None:
         """Make the next iteration epoch `n`."""
         self._stream.move_to(Position(whole_number("The epoch", n, 0), 0))
@@ -220,8 +254,7 @@ class Loader:
         >>> [len(x) for x, y in resumed]
         [2]
         """
-        place = self._stream.place
-        return self._state_at(place.position, place.failed)
+        return self._state_at(*self._stream.received())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a `state_dict`. A loader that was given no seed takes its seed."""
@@ -271,8 +304,11 @@ class Loader:
             "Make one in each process, and save its position with state_dict()."
         )
 
+    def _begin(self) -> Reading:
+        return self._stream.begin()
+
     def _epoch(self) -> Iterator[Delivery]:
-        reading = self._stream.begin()
+        reading = self._begin()
         yield reading.next()
         while reading.position.batch:
             yield reading.next()

@@ -1,9 +1,7 @@
-import gc
 import tempfile
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -28,21 +26,8 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def no_worker_is_left():
-    def workers():
-        found = []
-        for child in psutil.Process().children():
-            try:
-                found += [child.pid] * ("tensorgen_workers" in child.cmdline())
-            except psutil.Error:
-                continue
-        return set(found)
-
-    before = workers()
-    yield
-    if workers() - before:
-        gc.collect()
-    assert not workers() - before
+def no_worker_is_left(tensorgen_no_leaks):
+    pass
 
 
 @pytest.fixture

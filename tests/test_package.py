@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import tensorgen
+import tensorgen.testing
 from support import ROOT, run_script, write, write_shards, x_of
 
 
@@ -26,8 +27,8 @@ def public(thing):
     return {name for name in dir(thing) if not name.startswith("_")}
 
 
-CLASSES = "Loader", "TensorGenerator", "Samples", "Field", "Groups", "Windows", "Patches"
-FUNCTIONS = "predict", "mixup", "siamese_pairs"
+CLASSES = "Loader", "TensorGenerator", "Samples", "Field", "Groups", "Windows", "Patches", "Device"
+FUNCTIONS = "predict", "mixup", "siamese_pairs", "get_device"
 
 
 def bare(function):
@@ -37,12 +38,12 @@ def bare(function):
 
 
 def test_the_public_names_and_signatures():
-    errors = {"TensorgenError", "ConfigError", "DataError", "WorkerError", "WorkerTimeout"}
+    errors = {"TensorgenError", "ConfigError", "DataError", "DeviceError", "WorkerError", "WorkerTimeout"}
     assert public(tensorgen) == {*CLASSES, *FUNCTIONS, *errors}
     assert all(issubclass(getattr(tensorgen, name), tensorgen.TensorgenError) for name in errors)
     assert issubclass(tensorgen.ConfigError, ValueError)
     assert issubclass(tensorgen.WorkerTimeout, TimeoutError)
-    members = "arrays batch close load_state_dict set_epoch state_dict stats train_valid_test with_ids worker_pids"
+    members = "arrays batch close load_state_dict set_epoch state_dict stats to_jax to_tf to_torch train_valid_test with_ids worker_pids"
     assert public(tensorgen.Loader) == set(members.split())
     for kind in tensorgen.Loader, tensorgen.TensorGenerator:
         assert bare(kind) == (
@@ -117,7 +118,7 @@ def test_the_examples_in_docstrings(tmp_path, monkeypatch):
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
     model.compile("sgd", "mae")
     names = {name: getattr(tensorgen, name) for name in (*CLASSES, *FUNCTIONS)}
-    for module in set(map(inspect.getmodule, names.values())):
+    for module in {*map(inspect.getmodule, names.values()), tensorgen.testing}:
         result = doctest.testmod(module, extraglobs={"model": model, **names})
         assert result.attempted > 0 == result.failed
 

@@ -6,7 +6,7 @@ import itertools
 import multiprocessing
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import h5py
@@ -55,7 +55,7 @@ class H5pyBatches:
         return self._open[number]
 
 
-def _torch(read: H5pyBatches, samples: Integers, batch: int) -> Epochs:
+def torch_epochs(read: H5pyBatches, samples: Integers, batch: int, *, pinned: bool = False) -> Epochs:
     import torch
 
     class Batches(torch.utils.data.Dataset):  # type: ignore[misc]
@@ -70,6 +70,7 @@ def _torch(read: H5pyBatches, samples: Integers, batch: int) -> Epochs:
         batch_size=None,
         num_workers=WORKERS,
         persistent_workers=True,
+        pin_memory=pinned and torch.cuda.is_available(),
         multiprocessing_context="fork",
     )
     return lambda: loader
@@ -117,7 +118,11 @@ def _keras(read: H5pyBatches, samples: Integers, batch: int) -> Epochs:
     return epoch
 
 
-PEERS = {"PyTorch": _torch, "Grain": _grain, "Keras": _keras}
+PEERS: dict[str, Callable[[H5pyBatches, Integers, int], Epochs]] = {
+    "PyTorch": torch_epochs,
+    "Grain": _grain,
+    "Keras": _keras,
+}
 
 
 def _epoch_for(workload: Workload, paths: list[str], sorted_reads: bool, seconds: float) -> Integers:

@@ -20,6 +20,7 @@ import psutil
 
 from bench.ours import loader_for, warm_rate
 from bench.timing import Effort, in_turns, isolated, steady_rate, timed_epoch
+from bench.waiting import waits
 from bench.workloads import WORKERS, WORKLOADS, Workload, load_into_page_cache
 from tensorgen import Loader
 
@@ -200,20 +201,20 @@ def stalls(data: Path, effort: Effort) -> Iterator[str]:
     workload = WORKLOADS["autochunk"]
     paths = _warm_paths(workload, data)
     for step in 0.005, 0:
-        waits = []
+        pauses = []
         with loader_for(workload, paths) as loader:
             for _ in range(4):
                 began = time.perf_counter()
                 for _ in loader:
-                    waits.append((time.perf_counter() - began) * 1000)
+                    pauses.append((time.perf_counter() - began) * 1000)
                     time.sleep(step)
                     began = time.perf_counter()
         yield (
-            f"autochunk with steps of {step * 1000:.0f} ms: the first batch takes {waits[0]:.0f} ms, and later ones "
-            f"{np.mean(waits[1:]):.1f} ms on average and {max(waits[1:]):.0f} ms at most"
+            f"autochunk with steps of {step * 1000:.0f} ms: the first batch takes {pauses[0]:.0f} ms, and later ones "
+            f"{np.mean(pauses[1:]):.1f} ms on average and {max(pauses[1:]):.0f} ms at most"
         )
 
 
 SCENARIOS: dict[str, Scenario] = {
-    scenario.__name__: scenario for scenario in (fit, start, billion, scale, files, workers, memory, stalls)
+    scenario.__name__: scenario for scenario in (fit, start, billion, scale, files, workers, memory, stalls, waits)
 }

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import logging
 import time
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorgen.batches.feed import Delivery
 from tensorgen.batches.runtime import Runtime
 from tensorgen.batches.stats import FaultLog, Ledger, Stats
+from tensorgen.errors import ConfigError
 from tensorgen.order.order import Position
 
 logger = logging.getLogger("tensorgen")
@@ -29,6 +31,18 @@ class Place(NamedTuple):
     chosen: bool = False
 
 
+@dataclass
+class Passing:
+    """An iteration that feeds a framework's own queue, and so runs ahead of the trainer."""
+
+    start: Position
+    #: How many batches the queue can hold.
+    most_ahead: int
+    fetched: int = 0
+    #: It stays behind where the trainer takes batches by a way that does not count them.
+    received: int = 0
+
+
 class Stream:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
@@ -41,6 +55,7 @@ class Stream:
         self.moves = 0
         #: For recent epochs in which samples failed: how many had, before each batch at which that changed.
         self.failures: dict[int, dict[int, int]] = {}
+        self._passing: Passing | None = None
         self._run: tuple[Position | None, int] = None, 0
 
     def __len__(self) -> int:
@@ -52,6 +67,7 @@ class Stream:
     def put(self, place: Place) -> None:
         self.place = place
         self.moves += 1
+        self._passing = None
 
     def failed_before(self, position: Position) -> int:
         """How many samples of an epoch had failed before a batch that has recently been delivered."""
@@ -60,10 +76,28 @@ class Stream:
 
     def begin(self) -> Reading:
         """Start an iteration, after which the next one begins with the next epoch."""
-        place = self.place
+        place, self._passing = self.place, None
         failed = place.failed if place.start == place.position else 0
         self.place = Place(place.start, failed, Position(place.start.epoch + 1, 0))
         return Reading(self, place.start, failed)
+
+    def hand_on(self, reading: Reading, most_ahead: int) -> Passing:
+        self._passing = Passing(reading.position, most_ahead)
+        return self._passing
+
+    def received(self) -> tuple[Position, int]:
+        """The batch after the last that the trainer has had, and how many samples of its epoch had failed by then."""
+        place, passing = self.place, self._passing
+        if passing is not None and passing.received and passing.fetched - passing.received <= passing.most_ahead:
+            position = passing.start.plus(passing.received, len(self))
+            return position, self.failed_before(position)
+        if passing is not None and passing.fetched and place.position.batch:
+            raise ConfigError(
+                "tf.data fetches batches ahead of the trainer, so in the middle of an epoch the loader knows how far "
+                "that has come only if you iterate over the very dataset from to_tf(). Save at an epoch's end, or "
+                "for fit() use a TensorGenerator and its callback."
+            )
+        return place.position, place.failed
 
     def peek(self, position: Position) -> Delivery:
         expected, run = self._run
@@ -91,21 +125,23 @@ class Reading:
         return self._moves == self._stream.moves
 
     def next(self) -> Delivery:
-        stream, position = self._stream, self.position
-        ledger = self._ledger
-        if ledger is None:
-            plan = stream.runtime.plan
-            size = len(plan.order.share)
-            ledger = self._ledger = Ledger(plan.recipe, size, position.epoch, self._failed, stream.fault_log)
-            stream.failures.pop(position.epoch, None)
-            stream.failures.pop(position.epoch - _REMEMBERED_EPOCHS, None)
-            if self._failed:
-                stream.failures[position.epoch] = {position.batch: self._failed}
+        delivery = self.fetch(self.position)
+        self.accept(delivery)
+        return delivery
+
+    def fetch(self, position: Position) -> Delivery:
+        """The next batch or a later one of its epoch, which counts for nothing until it is accepted."""
+        stream, ledger = self._stream, self._opened()
         began = time.perf_counter()
         delivery = stream.runtime.fetch(stream.runtime.plan.order, position, ahead=True)
         waited = time.perf_counter() - began
         ledger.wait_seconds += waited
         stream.wait_seconds += waited
+        return delivery
+
+    def accept(self, delivery: Delivery) -> None:
+        """Count the next batch as delivered."""
+        stream, position, ledger = self._stream, self.position, self._opened()
         ledger.enter(delivery)
         if delivery.made.failures:
             stream.failures.setdefault(position.epoch, {})[position.batch + 1] = ledger.failed
@@ -118,4 +154,13 @@ class Reading:
             self._ledger = None
             stream.stats = ledger.close(*stream.runtime.take_figures())
             logger.info("%s", stream.stats)
-        return delivery
+
+    def _opened(self) -> Ledger:
+        if self._ledger is None:
+            stream, position, plan = self._stream, self.position, self._stream.runtime.plan
+            self._ledger = Ledger(plan.recipe, len(plan.order.share), position.epoch, self._failed, stream.fault_log)
+            stream.failures.pop(position.epoch, None)
+            stream.failures.pop(position.epoch - _REMEMBERED_EPOCHS, None)
+            if self._failed:
+                stream.failures[position.epoch] = {position.batch: self._failed}
+        return self._ledger

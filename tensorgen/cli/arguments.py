@@ -68,6 +68,8 @@ def parser() -> argparse.ArgumentParser:
     _add_profile(command("profile", "say what holds the loader back, and what to change", examples))
     examples = ["cohort/ --output shards/", "recipe.py:train --output shards/ --compression gzip"]
     _add_repack(command("repack", "write the samples again, as shuffled and well-chunked shards", examples))
+    devices = command("devices", "say which frameworks have a GPU, and why the others have none", [""], reads=False)
+    devices.add_argument("--json", action="store_true", help="print the report as JSON")
     command("demo", "train a small Keras model on synthetic shards", [""], reads=False)
     return top
 

@@ -46,13 +46,14 @@ def run(options: argparse.Namespace) -> int:
         report = profile(make_plan(blend, settings), chosen, time.monotonic() - began)
     if before is not None:
         report["comparison"] = compare(before, report)
-    (print_json if options.json else show)(report)
-    if options.html is not None:
-        try:
+    try:
+        if options.html is not None:
             with open(options.html, "w", encoding="utf-8") as file:
                 file.write(page(report))
-        except OSError as error:
-            raise ConfigError(f"{options.html} cannot be written: {error.strerror}.") from None
+    except OSError as error:
+        raise ConfigError(f"{options.html} cannot be written: {error.strerror}.") from None
+    finally:
+        (print_json if options.json else show)(report)
     return 0
 
 

@@ -29,7 +29,7 @@ def test_a_wrong_call_has_status_2(capsys):
     assert "invalid choice" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["inspect", "check", "profile", "repack", "demo"])
+@pytest.mark.parametrize("name", ["inspect", "check", "profile", "repack", "devices", "demo"])
 def test_help_has_an_example(name, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([name, "--help"])

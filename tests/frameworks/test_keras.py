@@ -360,3 +360,13 @@ def test_text_is_refused_by_name(tmp_path):
     path = write(tmp_path / "a.h5", x=np.ones((4, 1, 6)), y=np.array([b"a"] * 4))
     with pytest.raises(ConfigError, match="'y' is text"):
         make_model().fit(generator(path), verbose=0)
+
+
+@pytest.mark.parametrize(("sees", "warnings"), [(0, 1), (1, 0)])
+def test_a_simulated_gpu_that_the_back_end_does_not_see_draws_one_warning(shards, caplog, monkeypatch, sees, warnings):
+    from tensorgen.testing import simulated_gpus
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with simulated_gpus(**{keras.backend.backend(): sees}):
+        assert [generator(shards).num_batches for _ in range(2)] == [10, 10]
+    assert caplog.text.count("Training will run on the CPU. The CUDA driver sees 1 GPU") == warnings

@@ -6,12 +6,13 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tensorgen.batches.feed import Delivery
+from tensorgen.batches.stream import Reading
 from tensorgen.errors import ConfigError
-from tensorgen.frameworks.keras.base import PyDataset, refuse_automatic_sharding
+from tensorgen.frameworks.devices import warn_if_idle
+from tensorgen.frameworks.keras.base import PyDataset, keras, refuse_automatic_sharding
 from tensorgen.frameworks.keras.callback import Follower
 from tensorgen.frameworks.keras.passes import Passes, is_end_of_step, is_signature_probe
-from tensorgen.frameworks.keras.signature import SAMPLED_BATCHES, contrasting_batch, refuse_text, require_types
+from tensorgen.frameworks.signature import SAMPLED_BATCHES, contrasting_batch, refuse_text, require_types
 from tensorgen.loader import Batch, Loader
 from tensorgen.order.order import Position
 from tensorgen.settings import whole_number
@@ -54,6 +55,9 @@ class TensorGenerator(Loader, _Dataset):
             Loader.__init__(self, *args, **kwargs)
             _Dataset.__init__(self)
             self._passes = Passes(self._stream)
+            # Asking JAX starts its back end, which the program may have yet to set up. It is asked at the first pass.
+            if keras is not None and keras.backend.backend() != "jax":
+                warn_if_idle(keras.backend.backend())
 
     _passes: Passes
     _epoch_for_indexing = 0
@@ -122,9 +126,9 @@ class TensorGenerator(Loader, _Dataset):
         super().load_state_dict(state)
         self._passes.step_aside()
 
-    def _epoch(self) -> Iterator[Delivery]:
+    def _begin(self) -> Reading:
         self._passes.step_aside()
-        yield from super()._epoch()
+        return super()._begin()
 
     def _give(self, index: int, *, endless: bool) -> Batch | None:
         batch: Batch | None = self._passes.give(index, endless=endless)
@@ -133,6 +137,8 @@ class TensorGenerator(Loader, _Dataset):
         return batch
 
     def _length_read(self, *, endless: bool) -> None:
+        if keras is not None and keras.backend.backend() == "jax":
+            warn_if_idle("jax")
         refuse_automatic_sharding()
         refuse_text(self._runtime.plan.recipe)
         self._passes.length_read(endless=endless)

@@ -14,26 +14,42 @@ import numpy as np
 from tensorgen.batches.recipe import Recipe
 from tensorgen.errors import ConfigError, DataError
 from tensorgen.fields.casting import promote
+from tensorgen.fields.steps import Outline
+from tensorgen.fields.tensor import common_outline
 from tensorgen.samples.structure import build, flatten, keyed_leaves, leaves_of
 
 SAMPLED_BATCHES = 8
 
 
-def contrasting_batch(batches: Iterator[Any], recipe: Recipe) -> Any:
-    """Zeros, whose shapes differ from the first batch's on each axis that is known or seen to vary."""
-    first: list[Any] = []
-    template = flatten(next(batches), first)
-    shapes = [[leaf.shape] for leaf in first]
+def sampled_outlines(batches: Iterator[Any], recipe: Recipe) -> tuple[Any, list[Outline]]:
+    """The first batch, and the shape of each of its leaves, with None for each axis that is known or seen to vary."""
+    first, leaves = next(batches), list[Any]()
+    template = flatten(first, leaves)
+    shapes: list[list[Outline]] = [[leaf.shape] for leaf in leaves]
     for batch in batches:
         for seen, leaf in zip(shapes, leaves_of(template, batch), strict=True):
             seen.append(leaf.shape)
     untransformed = recipe.settings.transform is None and recipe.settings.batch_transform is None
-    outlines = {key: recipe.samples.forms[leaf].shape for key, leaf in keyed_leaves(recipe.samples.template)}
+    known = {key: recipe.samples.forms[leaf].shape for key, leaf in keyed_leaves(recipe.samples.template)}
     for seen, (key, _) in zip(shapes, keyed_leaves(template), strict=True):
-        outline = outlines.get(key) if untransformed or key in recipe.samples.padding else None
+        outline = known.get(key) if untransformed or key in recipe.samples.padding else None
         if outline is not None and len(outline) == len(seen[0]) - 1:
-            seen.append((1, *(size + (known is None) for size, known in zip(seen[0][1:], outline, strict=True))))
-    return build(template, [_contrast(seen, leaf.dtype) for seen, leaf in zip(shapes, first, strict=True)])
+            seen.append(
+                (None, *(None if axis is None else size for axis, size in zip(outline, seen[0][1:], strict=True)))
+            )
+    return first, [common_outline(seen) or (None,) * len(seen[0]) for seen in shapes]
+
+
+def contrasting_batch(batches: Iterator[Any], recipe: Recipe) -> Any:
+    """Zeros, whose shapes differ from the first batch's on each axis that varies."""
+    first, outlines = sampled_outlines(batches, recipe)
+    zeros = [
+        np.broadcast_to(
+            np.zeros((), leaf.dtype), [size + (axis is None) for size, axis in zip(leaf.shape, outline, strict=True)]
+        )
+        for (_, leaf), outline in zip(keyed_leaves(first), outlines, strict=True)
+    ]
+    return build(flatten(first, []), zeros)
 
 
 def refuse_text(recipe: Recipe) -> None:
@@ -59,9 +75,3 @@ def require_types(batch: Any, probe: Any) -> None:
                 f"A transform or a read function gave {wanted.dtype} in the first batch and {leaf.dtype} in this one. "
                 "TensorFlow would cast it and lose values, so return the same type every time."
             )
-
-
-def _contrast(shapes: list[tuple[int, ...]], dtype: np.dtype[Any]) -> Any:
-    axes = list(zip(*shapes, strict=False))
-    shape = [next((size for size in sizes if size != sizes[0]), sizes[0]) for sizes in axes]
-    return np.broadcast_to(np.zeros((), dtype), shape)

@@ -1,0 +1,41 @@
+"""`tensorgen devices`."""
+
+from __future__ import annotations
+
+import argparse
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from typing import Any
+
+from tensorgen.cli.terminal import Terminal, print_json
+from tensorgen.frameworks import probes
+from tensorgen.frameworks.devices import TITLES, diagnose
+from tensorgen.words import counted
+
+
+def run(options: argparse.Namespace) -> int:
+    driver = probes.ask_driver()
+    with ThreadPoolExecutor() as threads:
+        found = dict(
+            zip(probes.FRAMEWORKS, threads.map(lambda name: _framework(name, driver), probes.FRAMEWORKS), strict=True)
+        )
+    if options.json:
+        print_json({"driver": driver and driver._asdict(), "frameworks": found})
+        return 0
+    out = Terminal()
+    out.heading("Driver")
+    out.say(f"{TITLES[driver.platform]}, with {counted(driver.cards, 'GPU')}." if driver else "No driver sees a GPU.")
+    for name, each in found.items():
+        out.heading(TITLES[name] + (f": {each['device']}" if each["device"] else ""))
+        out.say(each["diagnosis"])
+    return 0
+
+
+def _framework(name: str, driver: probes.Driver | None) -> dict[str, Any]:
+    if find_spec(name) is None:
+        return {"device": None, "state": "not installed", "gpus": [], "diagnosis": "It is not installed."}
+    sight = probes.ask_apart(name)
+    if isinstance(sight, str):
+        return {"device": None, "state": "broken", "gpus": [], "diagnosis": f"It cannot be asked: {sight}"}
+    state, words, _ = diagnose(name, sight, driver)
+    return {"device": "gpu" if sight.gpus else "cpu", "state": state, "gpus": list(sight.gpus), "diagnosis": words}

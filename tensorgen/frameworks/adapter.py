@@ -1,0 +1,87 @@
+"""What the adapters for PyTorch and JAX share: an epoch whose next batch is always on its way to the device."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tensorgen.batches.feed import Delivery
+from tensorgen.batches.packing import Array
+from tensorgen.batches.recipe import Recipe
+from tensorgen.errors import TensorgenError
+from tensorgen.fields.casting import DType
+from tensorgen.order.order import Position
+from tensorgen.samples.structure import Key, build, flatten, keyed_leaves
+
+if TYPE_CHECKING:
+    from tensorgen.loader import Loader
+
+
+def leaf_name(recipe: Recipe, key: Key) -> str:
+    """A place in a batch, in the user's words."""
+    leaves = dict(keyed_leaves(recipe.samples.template))
+    if key in leaves:
+        return repr(recipe.samples.bases[0].names[leaves[key]])
+    return "batch" + "".join(f"[{step!r}]" for step in key)
+
+
+def known_types(recipe: Recipe) -> list[tuple[str, DType]]:
+    """The types that batches are sure to have, so that a refusal can come before the first."""
+    if recipe.settings.transform is not None or recipe.settings.batch_transform is not None:
+        return []
+    pairs = zip(recipe.samples.bases[0].names, recipe.samples.forms, strict=True)
+    return [(repr(name), form.dtype) for name, form in pairs if form.dtype is not None]
+
+
+class Adapter(ABC):
+    """Each iteration is the loader's next epoch. Its position counts only the batches that have been yielded."""
+
+    def __init__(self, loader: Loader) -> None:
+        loader._runtime.require_open()
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._loader._runtime.require_open()
+        return self._epoch()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(state)
+
+    @abstractmethod
+    def _send(self, batch: Any) -> Callable[[], Any]:
+        """Start copying a batch. The result gives the copy, fit for use."""
+
+    def _mapped(self, function: Callable[[Key, Array], Any], batch: Any) -> Any:
+        return build(flatten(batch, []), [function(key, leaf) for key, leaf in keyed_leaves(batch)])
+
+    def _epoch(self) -> Iterator[Any]:
+        reading = self._loader._begin()
+
+        def start(position: Position) -> tuple[Delivery, Callable[[], Any]] | TensorgenError:
+            try:
+                delivery = reading.fetch(position)
+                return delivery, self._send(delivery.batch)
+            except TensorgenError as error:  # It is raised when that batch is due, after those before it.
+                return error
+
+        following = start(reading.position)
+        while True:
+            # The delivery is held until its copy is done, and so is its slot.
+            current, last = following, reading.position.batch + 1 == len(self)
+            if isinstance(current, TensorgenError):
+                raise current
+            if not last:
+                following = start(reading.position.plus(1, len(self)))
+            batch = current[1]()
+            reading.accept(current[0])
+            yield batch
+            if last:
+                return
+            self._loader._runtime.require_open()

@@ -1,0 +1,75 @@
+"""Batches as JAX's arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from tensorgen.batches.packing import Array
+from tensorgen.errors import ConfigError, DataError
+from tensorgen.fields.casting import DType, cast
+from tensorgen.frameworks.adapter import Adapter, known_types, leaf_name
+from tensorgen.frameworks.devices import get_device
+from tensorgen.samples.structure import Key
+
+if TYPE_CHECKING:
+    from tensorgen.loader import Loader
+
+_X64 = "Set JAX_ENABLE_X64=1, or jax.config.update('jax_enable_x64', True)"
+
+
+class JaxBatches(Adapter):
+    """What `Loader.to_jax` returns. `device` is a `Device`, or the sharding that was given."""
+
+    def __init__(self, loader: Loader, device: Any) -> None:
+        super().__init__(loader)
+        sharded = isinstance(device, jax.sharding.Sharding)
+        self.device = device if sharded else get_device("jax", device)
+        self._sharding = device if sharded else jax.sharding.SingleDeviceSharding(self.device.native)
+        plan = loader._runtime.plan
+        for name, dtype in known_types(plan.recipe):
+            _held_as(name, dtype)
+        if sharded and plan.recipe.fixed and device.is_fully_addressable:
+            for index in 0, len(plan.order) - 1:
+                count = len(plan.order.batch(0, index).samples)
+                for name, form in zip(plan.recipe.samples.bases[0].names, plan.recipe.samples.forms, strict=True):
+                    self._require_divisible(repr(name), (count, *(form.whole_shape or ())))
+
+    def _send(self, batch: Any) -> Callable[[], Any]:
+        copies = self._mapped(self._put, batch)
+        return lambda: jax.block_until_ready(copies)
+
+    def _put(self, key: Key, leaf: Array) -> Any:
+        name = leaf_name(self._loader._runtime.plan.recipe, key)
+        values, changed = cast(leaf, _held_as(name, leaf.dtype))
+        if changed is not None:
+            raise DataError(f"{name} holds {leaf[changed][0]}, and JAX has only {values.dtype} for it. {_X64}.")
+        if not self._sharding.is_fully_addressable:  # Each process gives its own rank's batch.
+            return jax.make_array_from_process_local_data(self._sharding, values)
+        self._require_divisible(name, values.shape)
+        return jax.device_put(values, self._sharding)
+
+    def _require_divisible(self, name: str, shape: tuple[int, ...]) -> None:
+        try:
+            self._sharding.shard_shape(shape)
+        except (ValueError, IndexError, AssertionError):
+            raise ConfigError(
+                f"A batch of {name} has shape {shape}, which {getattr(self._sharding, 'spec', 'the sharding')} does "
+                "not divide. Choose a batch_size that the devices divide, with drop_last=True, and on_error='replace' "
+                "in place of 'skip'."
+            ) from None
+
+
+def _held_as(name: str, dtype: DType) -> DType:
+    """Integers may narrow, since each value is checked."""
+    if dtype.kind not in "biufc" or dtype.char in "gG":
+        raise ConfigError(f"{name} is {dtype}, which JAX cannot hold. Give its Field classes, a dtype or a member.")
+    held: DType = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    if held != dtype and dtype.kind in "fc":
+        raise ConfigError(
+            f"{name} is {dtype}, which JAX without x64 would round. {_X64}, or give its Field dtype={held.name!r}."
+        )
+    return held

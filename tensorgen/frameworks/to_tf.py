@@ -1,0 +1,160 @@
+"""Batches as a `tf.data.Dataset`."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+
+from tensorgen.batches.packing import Array
+from tensorgen.batches.stream import Passing
+from tensorgen.errors import ConfigError, DataError, TensorgenError
+from tensorgen.fields.casting import DType, is_safe
+from tensorgen.fields.steps import Outline
+from tensorgen.frameworks.adapter import leaf_name
+from tensorgen.frameworks.devices import Device, get_device
+from tensorgen.frameworks.signature import SAMPLED_BATCHES, sampled_outlines
+from tensorgen.order.order import Position
+from tensorgen.samples.structure import Template, build, flatten, keyed_leaves, leaves_of
+
+if TYPE_CHECKING:
+    from tensorgen.loader import Loader
+
+_PREFETCHED = 1
+# Prefetching holds its buffer, one batch that is being copied and one that is being made.
+_MOST_AHEAD = _PREFETCHED + 2
+
+
+def make_dataset(loader: Loader, device: Any) -> Any:
+    loader._runtime.require_open()
+    # A strategy places batches itself, and needs them on the host.
+    distributing = isinstance(device, str) and device == "auto" and tf.distribute.has_strategy()
+    chosen = get_device("tensorflow", "cpu" if distributing else device)
+    source = _Source(loader)
+    batches, nothing = (
+        tf.data.Dataset.from_generator(each, output_signature=source.signature) for each in (source.epoch, tuple)
+    )
+    # This gives a length without asserting it, which the rest of a resumed epoch would fail.
+    dataset = batches.concatenate(nothing.repeat()).take(len(loader))
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    policies = tf.data.experimental.AutoShardPolicy
+    options.experimental_distribute.auto_shard_policy = policies.OFF if source.world_size > 1 else policies.DATA
+    dataset = dataset.with_options(options)
+    if chosen != Device("cpu", 0, "tensorflow"):
+        dataset = dataset.apply(tf.data.experimental.prefetch_to_device(chosen.native, _PREFETCHED))
+    return _counting(dataset, source)
+
+
+class _Source:
+    """The generator's side, which TensorFlow calls from threads of its own."""
+
+    def __init__(self, loader: Loader) -> None:
+        plan = loader._runtime.plan
+        self.world_size = plan.recipe.settings.world_size
+        self.passing: Passing | None = None
+        self.error: TensorgenError | None = None
+        self._loader = loader
+        self._template, outlines, self._types = _forms(loader)
+        self._names = [leaf_name(plan.recipe, key) for key, _ in keyed_leaves(self._template)]
+        specs = [
+            tf.TensorSpec(shape, _tf_type(*each))
+            for shape, *each in zip(outlines, self._names, self._types, strict=True)
+        ]
+        self.signature = build(self._template, specs)
+
+    def epoch(self) -> Iterator[Any]:
+        try:
+            reading = self._loader._begin()
+            self.passing = self._loader._stream.hand_on(reading, _MOST_AHEAD)
+            while True:
+                delivery = reading.fetch(reading.position)
+                leaves = zip(leaves_of(self._template, delivery.batch), self._names, self._types, strict=True)
+                batch = build(self._template, [_converted(*each) for each in leaves])
+                reading.accept(delivery)
+                self.passing.fetched += 1
+                yield batch
+                if not reading.position.batch:
+                    return
+        except TensorgenError as error:
+            self.error = error
+            raise
+
+
+def _forms(loader: Loader) -> tuple[Template, list[Outline], list[DType]]:
+    plan = loader._runtime.plan
+    recipe, settings = plan.recipe, plan.recipe.settings
+    if recipe.fixed:
+        full = settings.on_error != "skip" and plan.order.batch_size * len(plan.order) <= len(plan.order.share)
+        full &= settings.drop_last or plan.order.count % (settings.world_size * settings.batch_size) == 0
+        outlines: list[Outline] = [
+            (settings.batch_size if full else None, *(f.shape or ())) for f in recipe.samples.forms
+        ]
+        return recipe.samples.template, outlines, [np.dtype(form.dtype) for form in recipe.samples.forms]
+    batches = (loader._stream.peek(Position(0, 0).plus(i, len(loader))).batch for i in range(SAMPLED_BATCHES))
+    first, outlines = sampled_outlines(batches, recipe)
+    leaves: list[Array] = []
+    template = flatten(first, leaves)
+    return template, [(None, *shape[1:]) if shape else () for shape in outlines], [leaf.dtype for leaf in leaves]
+
+
+def _tf_type(name: str, dtype: DType) -> Any:
+    if dtype.kind not in "biufcSU" or dtype.char in "gG":
+        raise ConfigError(f"{name} is {dtype}, which TensorFlow cannot hold. Give its Field a dtype, or a member.")
+    return tf.string if dtype.kind in "SU" else tf.as_dtype(dtype)
+
+
+def _converted(leaf: Array, name: str, dtype: DType) -> Array:
+    if leaf.dtype.kind in "SU":
+        return (np.char.encode(leaf) if leaf.dtype.kind == "U" else leaf).astype(object)
+    if leaf.dtype != dtype and not is_safe(leaf.dtype, dtype):
+        raise DataError(
+            f"{name} was {dtype} in the first batch and is {leaf.dtype} in this one. "
+            "TensorFlow would cast it and lose values, so return the same type every time."
+        )
+    return leaf.astype(dtype, copy=False)
+
+
+def _counting(dataset: Any, source: _Source) -> Any:
+    """Have the dataset's own iterators say what they hand over, and raise the loader's errors as themselves.
+
+    TensorFlow has no hook for that. If a later version bypasses these, `state_dict` refuses in mid-epoch.
+    """
+    base = type(dataset)
+
+    def iterate(self: Any) -> Any:
+        iterator = base.__iter__(self)
+        if tf.executing_eagerly():
+            iterator.__class__ = _counting_iterator(type(iterator))
+            _sources[iterator] = source
+        return iterator
+
+    def take(self: Any, *arguments: Any, **named: Any) -> Any:
+        return _counting(base.take(self, *arguments, **named), source)
+
+    dataset.__class__ = type(base.__name__, (base,), {"__iter__": iterate, "take": take})
+    return dataset
+
+
+_sources: weakref.WeakKeyDictionary[Any, _Source] = weakref.WeakKeyDictionary()
+_iterators: dict[type, type] = {}
+
+
+def _counting_iterator(base: Any) -> type:
+    def next_internal(self: Any) -> Any:
+        source = _sources[self]
+        try:
+            batch = base._next_internal(self)
+        except tf.errors.OpError as wrapped:
+            error, source.error = (
+                (None, source.error) if isinstance(wrapped, tf.errors.OutOfRangeError) else (source.error, None)
+            )
+            raise (error or wrapped) from None
+        if source.passing is not None and tf.executing_eagerly():
+            source.passing.received += 1
+        return batch
+
+    return _iterators.setdefault(base, type(base.__name__, (base,), {"_next_internal": next_internal}))

@@ -1,0 +1,76 @@
+"""Batches as PyTorch's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from tensorgen.batches.packing import Array
+from tensorgen.errors import ConfigError
+from tensorgen.fields.casting import DType
+from tensorgen.frameworks.adapter import Adapter, known_types, leaf_name
+from tensorgen.frameworks.devices import Device
+from tensorgen.frameworks.probes import METAL
+from tensorgen.samples.structure import Key, keyed_leaves
+
+if TYPE_CHECKING:
+    from tensorgen.loader import Loader
+
+
+class TorchBatches(Adapter, torch.utils.data.IterableDataset):  # type: ignore[misc]
+    """What `Loader.to_torch` returns. Text stays a NumPy array, since no tensor holds it."""
+
+    def __init__(self, loader: Loader, device: Device) -> None:
+        super().__init__(loader)
+        self.device = device
+        self._copying: Any = None
+        for name, dtype in known_types(loader._runtime.plan.recipe):
+            self._require_held(name, dtype)
+
+    def _send(self, batch: Any) -> Callable[[], Any]:
+        tensors, target = self._mapped(self._tensor, batch), self.device.native
+        if self.device.kind == "cpu":
+            return lambda: tensors
+        if self.device.platform == METAL:  # Its memory is the CPU's, so there is nothing to pin or to overlap.
+            return lambda: self._mapped(lambda _, leaf: _on(leaf, target), tensors)
+        self._copying = self._copying or torch.cuda.Stream(target)
+        with torch.cuda.stream(self._copying):
+            # Pinning copies, so the slot is done with at once. PyTorch keeps pinned memory until its copy has run.
+            copies = self._mapped(lambda _, leaf: _on(leaf, target, pinned=True), tensors)
+        copied = self._copying.record_event()
+
+        def receive() -> Any:
+            training = torch.cuda.current_stream(target)
+            training.wait_event(copied)
+            for _, leaf in keyed_leaves(copies):
+                if torch.is_tensor(leaf):
+                    leaf.record_stream(training)  # Or its memory could be given to the next copy during the step.
+            return copies
+
+        return receive
+
+    def _tensor(self, key: Key, leaf: Array) -> Any:
+        if leaf.dtype.kind in "SU":
+            return leaf
+        if not self._holds(leaf.dtype):
+            self._require_held(leaf_name(self._loader._runtime.plan.recipe, key), leaf.dtype)
+        return torch.from_numpy(leaf)
+
+    def _holds(self, dtype: DType) -> bool:
+        double = dtype.char in "dD" and self.device.platform == METAL
+        return dtype.kind in "biufcSU" and dtype.char not in "gG" and not double
+
+    def _require_held(self, name: str, dtype: DType) -> None:
+        if not self._holds(dtype):
+            where = " on Metal" * (self.device.platform == METAL)
+            raise ConfigError(
+                f"{name} is {dtype}, which PyTorch cannot hold{where}. Give its Field a dtype, or a member."
+            )
+
+
+def _on(leaf: Any, target: str, *, pinned: bool = False) -> Any:
+    if not torch.is_tensor(leaf):
+        return leaf
+    return leaf.pin_memory().to(target, non_blocking=True) if pinned else leaf.to(target)

@@ -1,0 +1,107 @@
+"""Writing small HDF5 files from a description of their fields."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
+
+from tensorgen.errors import ConfigError
+from tensorgen.fields.casting import Array
+from tensorgen.samples.paths import Path
+from tensorgen.samples.structure import build, flatten
+from tensorgen.settings import whole_number
+
+
+@dataclass(frozen=True)
+class Written:
+    paths: list[str]
+    #: Each sample's id, in file order, and each field's values in that order. Ragged values are a list.
+    ids: list[str]
+    values: dict[str, Any]
+
+    def expected(self, ids: Sequence[str], *fields: Any) -> tuple[Any, ...]:
+        """The batch of these samples, for inputs, outputs and weights that are paths in any structure."""
+        place = {name: number for number, name in enumerate(self.ids)}
+        names: list[str] = []
+        template = flatten(fields, names)
+        return tuple(build(template, [np.array([self.values[name][place[each]] for each in ids]) for name in names]))
+
+
+def write_shards(
+    folder: Path, fields: Mapping[str, Any], rows: Sequence[int] = (20, 12), *, seed: int = 0, **storage: Any
+) -> Written:
+    """A file with each number of `rows`.
+
+    Each field is a dataset's path and one of: a sample's shape, for float32; a shape and a type, as in
+    `((8, 8), "uint8")`; a range or a list, to draw labels from; or a function `(number, rng)` that gives a sample's
+    value. `storage`, such as `compression="gzip"`, goes to h5py for each dataset that is no scalar.
+    """
+    counts = [whole_number("Each of rows", count, 1) for count in rows]
+    values, paths, ids = _drawn(fields, sum(counts), seed), [], []
+    if ragged := [name for name, each in values.items() if isinstance(each, list)]:
+        raise ConfigError(f"The samples of {ragged[0]!r} differ in shape, so they are no rows. Use write_cohort.")
+    for number, count in enumerate(counts):
+        datasets = {name: each[len(ids) : len(ids) + count] for name, each in values.items()}
+        paths.append(_write(folder, f"shard{number}", datasets, storage))
+        ids += [f"shard{number}:{row}" for row in range(count)]
+    return Written(paths, ids, values)
+
+
+def write_cohort(
+    folder: Path, fields: Mapping[str, Any], samples: int = 12, *, seed: int = 0, **storage: Any
+) -> Written:
+    """A file for each sample, named from `1000.h5` on. The rest is as for `write_shards`."""
+    values = _drawn(fields, whole_number("samples", samples, 1), seed)
+    ids = [str(1000 + number) for number in range(samples)]
+    paths = [_write(folder, each, {name: v[n] for name, v in values.items()}, storage) for n, each in enumerate(ids)]
+    return Written(paths, ids, values)
+
+
+def _drawn(fields: Mapping[str, Any], count: int, seed: int) -> dict[str, Any]:
+    if not isinstance(fields, Mapping) or not fields:
+        raise ConfigError(f"fields must be a dict such as {{'x': (8, 2), 'y': range(3)}}, not {fields!r}.")
+    # Each field has its own stream, so that adding one changes no other.
+    return {
+        name: _field(name, each, count, np.random.default_rng([seed, *name.encode()])) for name, each in fields.items()
+    }
+
+
+def _field(name: str, description: Any, count: int, rng: np.random.Generator) -> Any:
+    if callable(description):
+        samples = [np.asarray(description(number, rng)) for number in range(count)]
+        return np.stack(samples) if len({sample.shape for sample in samples}) == 1 else samples
+    if isinstance(description, range | list) and len(description):
+        return rng.permutation(np.resize(np.array(description), count))
+    typed = isinstance(description, tuple) and len(description) == 2 and isinstance(description[0], tuple)
+    shape, kind = description if typed else (description, np.float32)
+    dtype = np.dtype(kind)
+    if (
+        not isinstance(shape, tuple)
+        or not all(isinstance(n, numbers.Integral) for n in shape)
+        or dtype.kind not in "biufc"
+    ):
+        raise ConfigError(
+            f"{name!r} must be a shape, a shape and a type, a range, a list or a function, not {description!r}."
+        )
+    if dtype.kind in "fc":
+        return rng.normal(size=(count, *shape)).astype(dtype)
+    return rng.integers(2 if dtype.kind == "b" else 128, size=(count, *shape)).astype(dtype)
+
+
+def _write(folder: Path, stem: str, datasets: Mapping[str, Array], storage: Mapping[str, Any]) -> str:
+    os.makedirs(folder, exist_ok=True)
+    path = os.path.join(os.fspath(folder), f"{stem}.h5")
+    if os.path.lexists(path):
+        raise ConfigError(f"{path} exists already, and is not overwritten. Choose another folder.")
+    with h5py.File(path, "w-") as file:
+        for name, values in datasets.items():
+            array = np.asarray(values)
+            data, dtype = (array.astype(object), h5py.string_dtype()) if array.dtype.kind == "U" else (array, None)
+            file.create_dataset(name, data=data, dtype=dtype, **(storage if array.ndim else {}))
+    return path

@@ -1,0 +1,35 @@
+"""Replacing the probes, so that code which chooses a device can be tested on any machine."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from unittest import mock
+
+from tensorgen.frameworks import devices, probes
+from tensorgen.frameworks.probes import Driver, Sight
+
+
+@contextlib.contextmanager
+def simulated_gpus(cards: int = 1, platform: str = "cuda", **frameworks: int | None) -> Iterator[None]:
+    """Within it, the driver has so many `cards`, and each framework is taken to see them all.
+
+    `torch=0` makes that framework see none, and `torch=None` makes it a CPU-only build. The same goes for
+    `tensorflow` and `jax`. Only the choice of a device and its diagnosis are simulated: no tensor can go there.
+    """
+    if unknown := frameworks.keys() - set(probes.FRAMEWORKS):
+        raise TypeError(f"simulated_gpus knows no framework {min(unknown)!r}.")
+
+    def sight(name: str) -> Sight:
+        count = (
+            0 if devices.hidden_by(platform) and frameworks.get(name, 0) is not None else frameworks.get(name, cards)
+        )
+        return Sight("(simulated)", None if count is None else platform, ("simulated GPU",) * (count or 0))
+
+    with (
+        mock.patch.multiple(
+            probes, ask_framework=sight, ask_apart=sight, ask_driver=lambda: Driver(platform, cards) if cards else None
+        ),
+        mock.patch.object(devices, "_warned", set()),
+    ):
+        yield

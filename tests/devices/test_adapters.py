@@ -1,0 +1,256 @@
+"""to_torch, to_jax and to_tf, on each device that there is, and on simulated ones."""
+
+import contextlib
+import gc
+from types import SimpleNamespace as Fake
+
+import numpy as np
+import pytest
+
+from support import STORAGES, damage_chunk, labels, loader_of, run_script, write, write_shards
+from tensorgen import ConfigError, DataError, DeviceError, Field, get_device
+from tensorgen.testing import assert_batches_equal, simulated_gpus, to_numpy
+
+METHODS = {"torch": "to_torch", "jax": "to_jax", "tensorflow": "to_tf"}
+SHUFFLED = {"shuffle": True, "batch_size": 16}
+
+
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.tensorgen_framework(name)) for name in METHODS])
+def adapt(request, tensorgen_device):
+    return lambda loader: getattr(loader, METHODS[request.param])(tensorgen_device)
+
+
+def kind_of(tensor):
+    place = str(tensor.device.platform if hasattr(tensor.device, "platform") else tensor.device).lower()
+    return "cpu" if "cpu" in place else "gpu"
+
+
+def test_each_pass_is_the_next_epoch_on_the_device_and_batches_stay_intact(shards, adapt, tensorgen_device):
+    fields = {"a": "x", "b": ["y", Field("y", dtype="uint8")]}, "y"
+    with loader_of(shards, *fields, num_workers=2, **SHUFFLED) as loader:
+        batches = adapt(loader)
+        held = [list(batches) for _ in range(20)]
+        assert (len(batches), loader.stats.epoch, loader.stats.samples) == (7, 19, 100)
+    plain = loader_of(shards, *fields, **SHUFFLED)
+    assert_batches_equal(held, [list(plain) for _ in range(20)])
+    assert kind_of(held[0][0][1]) == tensorgen_device.kind
+    assert to_numpy(held[0][0])[0]["b"][1].dtype == "u1"
+
+
+def test_a_state_counts_only_what_was_received_and_resumes(shards, adapt):
+    plain = loader_of(shards, **SHUFFLED)
+    expected = [(batch, plain.state_dict()) for _ in range(2) for batch in plain]
+    loader = loader_of(shards, **SHUFFLED)
+    batches = adapt(loader)
+    assert [loader.state_dict() for _ in range(2) for _ in batches] == [state for _, state in expected]
+    loader.load_state_dict(expected[2][1])
+    assert_batches_equal([*batches, *batches], [batch for batch, _ in expected[3:]])
+
+
+def test_an_error_comes_as_itself_after_the_batches_before_it(tmp_path, adapt):
+    paths = write_shards(tmp_path, **STORAGES["row chunks"])
+    damage_chunk(paths[0], "x", (25, 0, 0))
+    received = []
+    with pytest.raises(DataError, match="'s0:25'"):
+        received.extend(adapt(loader_of(paths, batch_size=10)))
+    assert labels(to_numpy(received)) == list(range(20))
+
+
+def test_shapes_may_vary_and_transforms_change_them(tmp_path, adapt):
+    for number, length in enumerate([2] * 20 + [5, 3]):
+        write(tmp_path / f"{number}.h5", x=np.ones(length, "f4"))
+    x = Field("x", shape=(None,))
+    for arguments in {}, {"transform": lambda sample, rng: (sample[0], {"sum": sample[0][0].sum()})}:
+        loaders = [loader_of(tmp_path, [x, x.mask()], layout="files", batch_size=2, **arguments) for _ in range(2)]
+        assert_batches_equal(list(adapt(loaders[0])), list(loaders[1]))
+
+
+def test_no_precision_is_lost(tmp_path, tensorgen_device):
+    import jax
+
+    path = write(tmp_path / "a.h5", x=[1 + 1e-12], small=[-(2**31)], large=[2**31], text=np.array([b"a"]))
+    for method in "to_torch", "to_tf":
+        for names in ["x", "large"], ["text"]:
+            (batch,) = getattr(loader_of(path, names), method)(tensorgen_device)
+            assert_batches_equal(batch, loader_of(path, names).batch(0), check_dtype=True)
+    with pytest.raises(ConfigError, match="'x' is float64, which JAX without x64 would round"):
+        loader_of(path, "x").to_jax(tensorgen_device)
+    with pytest.raises(ConfigError, match=r"batch\[1\] is float64"):
+        list(loader_of(path, "small", transform=lambda s, rng: (s[0], 0.1)).to_jax(tensorgen_device))
+    with pytest.raises(DataError, match="'large' holds 2147483648"):
+        list(loader_of(path, "large").to_jax(tensorgen_device))
+    assert to_numpy(list(loader_of(path, "small").to_jax(tensorgen_device)))[0][0].tolist() == [-(2**31)]
+    with jax.enable_x64():
+        (batch,) = loader_of(path, "x", "large").to_jax(tensorgen_device)
+        assert_batches_equal(batch, (np.array([1 + 1e-12]), np.array([2**31])), check_dtype=True)
+
+
+def test_what_a_framework_cannot_hold_or_reach_is_refused(tmp_path, shards):
+    records = write(tmp_path / "a.h5", x=np.zeros(2, "i4,f4"))
+    for method in METHODS.values():
+        with pytest.raises(ConfigError, match="cannot hold"):
+            getattr(loader_of(records), method)("cpu")
+        with simulated_gpus(0), pytest.raises(DeviceError, match="no driver"):
+            getattr(loader_of(shards), method)("gpu")
+    with simulated_gpus(1, "metal"), pytest.raises(ConfigError, match="float64, which PyTorch cannot hold on Metal"):
+        loader_of(shards, Field("x", dtype="float64")).to_torch()
+
+
+def test_a_dataset_has_its_signature_and_refuses_a_position_that_it_cannot_know(shards):
+    loader = loader_of(shards, batch_size=16, drop_last=True)
+    dataset = loader.to_tf("cpu")
+    assert [(spec.shape.as_list(), spec.dtype.name) for spec in dataset.element_spec] == [
+        ([16, 4, 6], "float32"),
+        ([16], "int64"),
+    ]
+    assert loader_of(shards).to_tf("cpu").element_spec[1].shape.as_list() == [None]
+    assert (len(list(dataset.take(2).as_numpy_iterator())), loader.state_dict()["batch"]) == (2, 2)
+    next(iter(dataset.prefetch(1)))
+    with pytest.raises(ConfigError, match="fetches batches ahead"):
+        loader.state_dict()
+    assert len(list(dataset.prefetch(1))) == 6
+    assert (loader.state_dict()["epoch"], loader.state_dict()["batch"]) == (3, 0)
+
+
+def test_copies_to_a_simulated_cuda_device_run_ahead_on_a_side_stream(shards, monkeypatch):
+    import torch
+
+    log, streams = [], ["main"]
+
+    @contextlib.contextmanager
+    def stream(side):
+        streams.append(side.name)
+        yield
+        streams.pop()
+
+    def to(tensor, target, non_blocking=False):
+        log.append(("copy", tensor.item(), target, streams[-1], tensor.pinned and non_blocking))
+        return tensor.clone()
+
+    def pin(tensor):
+        copy = tensor.clone()
+        copy.pinned = True
+        return copy
+
+    def copies():
+        return sum(entry[0] == "copy" for entry in log)
+
+    main = Fake(wait_event=lambda event: log.append(("wait", event)))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda target: Fake(name="side", record_event=lambda: copies() - 1))
+    monkeypatch.setattr(torch.cuda, "stream", stream)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda target: main)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, used: log.append(("keep", used is main)))
+    with simulated_gpus(2):
+        batches = iter(loader_of(shards, "y", layout="rows", batch_size=1).to_torch("gpu:1"))
+    assert [next(batches)[0].item() for _ in range(2)] == [0, 1]
+    copy = [("copy", number, "cuda:1", "side", True) for number in range(3)]
+    assert log == [copy[0], copy[1], ("wait", 0), ("keep", True), copy[2], ("wait", 1), ("keep", True)]
+
+
+def test_a_slot_is_held_while_a_simulated_slow_copy_reads_it(shards, monkeypatch):
+    import ctypes
+
+    import jax
+
+    def put(values, sharding):  # It keeps only the address, and reads when it is waited for.
+        return Fake(address=values.ctypes.data, like=np.empty_like(values))
+
+    def finish(batch):
+        gc.collect(0)
+        return [np.frombuffer(ctypes.string_at(each.address, each.like.nbytes), each.like.dtype) for each in batch]
+
+    monkeypatch.setattr(jax, "device_put", put)
+    monkeypatch.setattr(jax, "block_until_ready", finish)
+    path = write(shards[0].parent / "y.h5", y=np.arange(400, dtype="i4"))
+    with loader_of(path, batch_size=2, num_workers=2, batch_transform=lambda batch, rng: batch) as loader:
+        assert np.concatenate([y for (y,) in loader.to_jax("cpu")]).tolist() == list(range(400))
+
+
+def test_jax_on_simulated_devices_and_with_a_sharding(shards, tmp_path):
+    out, _ = run_script(
+        tmp_path,
+        """
+        import jax, pytest, support, tensorgen
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec
+        from tensorgen.testing import to_numpy
+        cpus = jax.devices("cpu")
+        for device in "cpu:3", cpus[3]:
+            assert next(iter(support.loader_of("shards").to_jax(device)))[0].devices() == {cpus[3]}
+        sharding = NamedSharding(Mesh(cpus, ("data",)), PartitionSpec("data"))
+        batches = list(support.loader_of("shards", batch_size=8).to_jax(sharding))
+        assert support.labels(to_numpy(batches)) == list(range(100))
+        print([shard.data.tolist() for shard in batches[0][1].addressable_shards])
+        with pytest.raises(tensorgen.ConfigError, match="drop_last=True"):
+            support.loader_of("shards", batch_size=6).to_jax(sharding)
+        """,
+        {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"},
+    )
+    assert out == "[[0, 1], [2, 3], [4, 5], [6, 7]]\n"
+
+
+def test_tensorflow_on_simulated_devices_and_under_a_strategy(shards, tmp_path):
+    out, _ = run_script(
+        tmp_path,
+        """
+        import keras, support, tensorflow as tf
+        from tensorgen.testing import to_numpy
+        (cpu,) = tf.config.list_physical_devices("CPU")
+        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+        loader = support.loader_of("shards", batch_size=10, num_workers=1)
+        dataset = loader.to_tf("cpu:1")
+        print(len(dataset), {(y.device[-5:], loader.state_dict()["batch"] - (n + 1) % 10) for n, (x, y) in enumerate(dataset)})
+        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+        with strategy.scope():
+            dataset = loader.to_tf()
+            model = keras.Sequential([keras.Input((4, 6)), keras.layers.Flatten(), keras.layers.Dense(1)])
+            model.compile("sgd", "mae")
+        divided = strategy.experimental_distribute_dataset(dataset)
+        for _ in range(2):
+            batches = list(divided)
+            assert support.labels(to_numpy(batches)) == list(range(100))
+        model.fit(dataset, epochs=2, verbose=0)
+        print([part.numpy().tolist() for part in batches[0][1].values], loader.stats.epoch)
+        """,
+        {"KERAS_BACKEND": "tensorflow"},
+    )
+    assert out == "10 {('CPU:1', 0)}\n[[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]] 4\n"
+
+
+@pytest.mark.tensorgen_framework("torch")
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_trains_on_it_and_resumes_from_its_checkpoint(shards, tmp_path, tensorgen_device):
+    import lightning
+    import torch
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.zeros(())), []
+
+        def training_step(self, batch):
+            self.seen += labels([to_numpy(batch)])
+            return (self.weight * batch[0]).mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def fit(epochs, **more):
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(
+            accelerator=tensorgen_device.kind, devices=1, max_epochs=epochs, default_root_dir=tmp_path, **quiet
+        )
+        with loader_of(shards, num_workers=1, **SHUFFLED) as loader:
+            trainer.fit(module := Module(), loader.to_torch(tensorgen_device), **more)
+        return module.seen, trainer.checkpoint_callback.best_model_path
+
+    first, checkpoint = fit(2)
+    plain = loader_of(shards, **SHUFFLED)
+    assert first + fit(3, ckpt_path=checkpoint)[0] == [number for _ in range(3) for number in labels(plain)]
+
+
+def test_a_frameworks_own_name_for_a_device():
+    import torch
+
+    assert get_device("torch", torch.device("cpu")).native == "cpu"

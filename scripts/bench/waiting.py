@@ -70,7 +70,8 @@ def waits(data: Path, effort: Effort) -> Iterator[str]:
     paths = WORKLOADS["images"].paths(data)
     load_into_page_cache(paths)
     sight = ask_apart("torch")
-    yield f"on {sight.gpus[0] if not isinstance(sight, str) and sight.gpus else 'the CPU, whose cores the workers share'}"
+    gpus = () if isinstance(sight, str) else sight.gpus
+    yield f"on {gpus[0]}" if gpus else "on the CPU, whose cores the workers share"
     for contender in "tensorgen", "DataLoader":
         shares, step = isolated(_shares, contender, paths, effort)
         yield (

@@ -46,7 +46,7 @@ def make_dataset(loader: Loader, device: Any) -> Any:
     dataset = dataset.with_options(options)
     if chosen != Device("cpu", 0, "tensorflow"):
         dataset = dataset.apply(tf.data.experimental.prefetch_to_device(chosen.native, _PREFETCHED))
-    return _counting(dataset, source)
+    return _counting(dataset, source, len(loader))
 
 
 class _Source:
@@ -61,8 +61,8 @@ class _Source:
         self._template, outlines, self._types = _forms(loader)
         self._names = [leaf_name(plan.recipe, key) for key, _ in keyed_leaves(self._template)]
         specs = [
-            tf.TensorSpec(shape, _tf_type(*each))
-            for shape, *each in zip(outlines, self._names, self._types, strict=True)
+            tf.TensorSpec(shape, _tf_type(name, dtype))
+            for shape, name, dtype in zip(outlines, self._names, self._types, strict=True)
         ]
         self.signature = build(self._template, specs)
 
@@ -118,7 +118,7 @@ def _converted(leaf: Array, name: str, dtype: DType) -> Array:
     return leaf.astype(dtype, copy=False)
 
 
-def _counting(dataset: Any, source: _Source) -> Any:
+def _counting(dataset: Any, source: _Source, length: int) -> Any:
     """Have the dataset's own iterators say what they hand over, and raise the loader's errors as themselves.
 
     TensorFlow has no hook for that. If a later version bypasses these, `state_dict` refuses in mid-epoch.
@@ -132,10 +132,15 @@ def _counting(dataset: Any, source: _Source) -> Any:
             _sources[iterator] = source
         return iterator
 
-    def take(self: Any, *arguments: Any, **named: Any) -> Any:
-        return _counting(base.take(self, *arguments, **named), source)
+    def take(self: Any, count: Any, name: str | None = None) -> Any:
+        taken, known = base.take(self, count, name), tf.get_static_value(count)
+        return taken if known is None else _counting(taken, source, length if known < 0 else min(length, int(known)))
 
-    dataset.__class__ = type(base.__name__, (base,), {"__iter__": iterate, "take": take})
+    def cardinality(self: Any) -> Any:  # `prefetch_to_device` forgets it.
+        return tf.constant(length, tf.int64)
+
+    members = {"__iter__": iterate, "take": take, "cardinality": cardinality}
+    dataset.__class__ = type(base.__name__, (base,), members)
     return dataset
 
 

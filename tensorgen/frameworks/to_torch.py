@@ -19,12 +19,25 @@ if TYPE_CHECKING:
     from tensorgen.loader import Loader
 
 
+class _Sampler:
+    """Lightning tells `sampler.set_epoch` each epoch's number, and restores nothing else at an epoch's end."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def set_epoch(self, n: int) -> None:
+        # The rest of an epoch that has been restored is kept.
+        if self._loader._stream.place.start.epoch != n:
+            self._loader.set_epoch(n)
+
+
 class TorchBatches(Adapter, torch.utils.data.IterableDataset):  # type: ignore[misc]
     """What `Loader.to_torch` returns. Text stays a NumPy array, since no tensor holds it."""
 
     def __init__(self, loader: Loader, device: Device) -> None:
         super().__init__(loader)
         self.device = device
+        self.sampler = _Sampler(loader)
         self._copying: Any = None
         for name, dtype in known_types(loader._runtime.plan.recipe):
             self._require_held(name, dtype)

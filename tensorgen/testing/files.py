@@ -43,7 +43,8 @@ def write_shards(
     value. `storage`, such as `compression="gzip"`, goes to h5py for each dataset that is no scalar.
     """
     counts = [whole_number("Each of rows", count, 1) for count in rows]
-    values, paths, ids = _drawn(fields, sum(counts), seed), [], []
+    values, paths = _drawn(fields, sum(counts), seed), []
+    ids: list[str] = []
     if ragged := [name for name, each in values.items() if isinstance(each, list)]:
         raise ConfigError(f"The samples of {ragged[0]!r} differ in shape, so they are no rows. Use write_cohort.")
     for number, count in enumerate(counts):

@@ -200,7 +200,8 @@ def test_tensorflow_on_simulated_devices_and_under_a_strategy(shards, tmp_path):
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
         loader = support.loader_of("shards", batch_size=10, num_workers=1)
         dataset = loader.to_tf("cpu:1")
-        print(len(dataset), {(y.device[-5:], loader.state_dict()["batch"] - (n + 1) % 10) for n, (x, y) in enumerate(dataset)})
+        seen = {(y.device[-5:], loader.state_dict()["batch"] - (n + 1) % 10) for n, (x, y) in enumerate(dataset)}
+        print(len(dataset), seen)
         strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
         with strategy.scope():
             dataset = loader.to_tf()

@@ -212,11 +212,11 @@ def test_tensorflow_on_simulated_devices_and_under_a_strategy(shards, tmp_path):
             batches = list(divided)
             assert support.labels(to_numpy(batches)) == list(range(100))
         model.fit(dataset, epochs=2, verbose=0)
-        print([part.numpy().tolist() for part in batches[0][1].values], loader.stats.epoch)
+        print([part.numpy().tolist() for part in batches[0][1].values], loader.stats.samples)
         """,
         {"KERAS_BACKEND": "tensorflow"},
     )
-    assert out == "10 {('CPU:1', 0)}\n[[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]] 4\n"
+    assert out == "10 {('CPU:1', 0)}\n[[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]] 100\n"
 
 
 @pytest.mark.tensorgen_framework("torch")

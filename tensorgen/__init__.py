@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tensorgen.frameworks.keras.prediction import predict
     from tensorgen.loader import Loader
     from tensorgen.samples.layouts import Groups, Patches, Windows
+    from tensorgen.service.client import connect
 
 __version__ = "0.1.0"
 
@@ -41,6 +42,7 @@ __all__ = [
     "Windows",
     "WorkerError",
     "WorkerTimeout",
+    "connect",
     "get_device",
     "mixup",
     "predict",
@@ -57,6 +59,7 @@ _HOMES = {
     "Samples": "tensorgen.datasets.samples",
     "TensorGenerator": "tensorgen.frameworks.keras.generator",
     "Windows": "tensorgen.samples.layouts",
+    "connect": "tensorgen.service.client",
     "get_device": "tensorgen.frameworks.devices",
     "mixup": "tensorgen.batch_transforms",
     "predict": "tensorgen.frameworks.keras.prediction",

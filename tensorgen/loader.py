@@ -3,35 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import operator
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Literal, NoReturn, TypeVar
 
 from tensorgen.batches import checkpoint
-from tensorgen.batches.advice import warn_of_chunking
-from tensorgen.batches.feed import Delivery
+from tensorgen.batches.delivery import Delivery
 from tensorgen.batches.messages import Mode
-from tensorgen.batches.plan import make_plan
-from tensorgen.batches.runtime import Runtime
 from tensorgen.batches.stats import Stats
 from tensorgen.batches.stream import Reading, Stream
+from tensorgen.batches.supply import Supply
 from tensorgen.batches.tour import Tour, concatenate, copied
-from tensorgen.datasets.admission import admit, describe
+from tensorgen.datasets.admission import describe
 from tensorgen.datasets.samples import Samples
 from tensorgen.datasets.trio import three_parts, trio_arguments
 from tensorgen.errors import ConfigError
 from tensorgen.fields.field import Field
 from tensorgen.frameworks.devices import get_device, require_installed
+from tensorgen.opening import count_given, own_supply, served_supply
 from tensorgen.order.order import Position
 from tensorgen.samples.layouts import Layout
 from tensorgen.samples.paths import Path
 from tensorgen.samples.request import Fields
-from tensorgen.settings import OnError, Settings, Transform, whole_number
-
-logger = logging.getLogger("tensorgen")
+from tensorgen.service.client import Server
+from tensorgen.settings import MAX_ERRORS, ON_ERROR, SHUFFLE_BUFFER, OnError, Settings, Transform, whole_number
 
 Batch = tuple[Any, ...]
 Self = TypeVar("Self", bound="Loader")
@@ -51,7 +47,7 @@ class Loader:
     (2, 3) (2,)
 
     Args:
-        paths: A file, a folder, a glob, a list of those, or a `Samples`.
+        paths: A file, a folder, a glob, a list of those, a `Samples`, or `connect(address, key_file)`.
         inputs: A dataset's path or a `Field`, or a list, tuple or dict of them, or a list of ml4h's TensorMaps.
             Inferred where there is only one reading.
         outputs: The same, for the targets.
@@ -70,14 +66,16 @@ class Loader:
         augment: Whether the fields' own augmentations run. It must be given if a field has any.
         num_workers: Exactly that many processes; 0 for none; or "auto" for one a core.
         cache_size: Bytes of decoded samples to keep between epochs, shared by the workers.
+        engine: None for local processes, or a `dask.distributed.Client`.
         on_error: What becomes of a sample that cannot be read: "raise", "skip" or "replace".
         max_errors: How many samples may fail in an epoch, as a count or a fraction. None is no limit.
-        timeout: Seconds that a worker may go without progress before it is replaced.
+        timeout: Seconds that a worker may go without progress before it is replaced, or a server or a
+            cluster before the loader gives up.
     """
 
     def __init__(
         self,
-        paths: Path | Iterable[Path] | Samples,
+        paths: Path | Iterable[Path] | Samples | Server,
         inputs: Fields | None = None,
         outputs: Fields | None = None,
         *,
@@ -87,7 +85,7 @@ class Loader:
         drop_last: bool = False,
         shuffle: bool = True,
         seed: int | None = None,
-        shuffle_buffer: int | str = "1GiB",
+        shuffle_buffer: int | str = SHUFFLE_BUFFER,
         rank: int = 0,
         world_size: int = 1,
         transform: Transform | None = None,
@@ -95,8 +93,9 @@ class Loader:
         augment: bool | None = None,
         num_workers: int | Literal["auto"] = "auto",
         cache_size: int | str = 0,
-        on_error: OnError = "raise",
-        max_errors: int | float | None = 0.1,
+        engine: Any = None,
+        on_error: OnError = ON_ERROR,
+        max_errors: int | float | None = MAX_ERRORS,
         timeout: float = 300,
     ) -> None:
         settings = Settings.checked(
@@ -116,21 +115,19 @@ class Loader:
             max_errors=max_errors,
             timeout=timeout,
         )
-        source = describe(paths, inputs, outputs, layout, sample_weight, settings)
         self._seed_was_drawn = seed is None
-        self._description: dict[str, Any] | None = None
-        self._runtime = runtime = Runtime(settings)
-        self._stream = Stream(runtime)
-        self._finalizer = weakref.finalize(self, runtime.close)
-        try:
-            samples = admit(source, settings, runtime)
-            runtime.follow(make_plan(samples, settings))
-        except BaseException:
-            self.close()
-            raise
-        count = settings.num_workers
-        logger.info("%s. Reading with %d worker%s.", samples, count, "s" * (count != 1))
-        warn_of_chunking(runtime.plan)
+        self._supply: Supply
+        if isinstance(paths, Server):
+            given = {"inputs": inputs, "outputs": outputs, "sample_weight": sample_weight, "engine": engine}
+            given |= {"layout": None if layout == "auto" else layout, "num_workers": count_given(num_workers)}
+            given["shuffle_buffer"] = None if shuffle_buffer is SHUFFLE_BUFFER else shuffle_buffer
+            policies = {"on_error": on_error is not ON_ERROR, "max_errors": max_errors is not MAX_ERRORS}
+            self._supply = served_supply(paths, settings, given, **policies)
+        else:
+            source = describe(paths, inputs, outputs, layout, sample_weight, settings)
+            self._supply = own_supply(source, settings, engine, count_given(num_workers))
+        self._stream = Stream(self._supply)
+        self._finalizer = weakref.finalize(self, self._supply.close)
 
     @classmethod
     def train_valid_test(
@@ -161,6 +158,10 @@ class Loader:
             training: Arguments for the training loader alone, such as a random `transform`.
             arguments: Any others of `Loader`. `num_workers` and `cache_size` are for all three together.
         """
+        if isinstance(paths, Server):
+            raise ConfigError(
+                "A server's samples cannot be split by a client. Serve each part from a recipe of its own."
+            )
         parts = three_parts(paths, inputs, outputs, arguments, split, by=by, stratify=stratify)
         parts[0] = parts[0] if balance is None else parts[0].balanced(balance)
         with contextlib.ExitStack() as stack:
@@ -177,7 +178,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         """One epoch. Each iterator begins the next epoch at its first `next()`."""
-        self._runtime.require_open()
+        self._supply.require_open()
         return (delivery.batch for delivery in self._epoch())
 
     def with_ids(self) -> Iterator[tuple[list[str], Batch]]:
@@ -187,8 +188,8 @@ class Loader:
         >>> ids
         ['a:0', 'a:1', 'a:2', 'b:0']
         """
-        self._runtime.require_open()
-        return ((self._runtime.plan.recipe.samples.ids(d.samples), d.batch) for d in self._epoch())
+        self._supply.require_open()
+        return ((delivery.ids or [], delivery.batch) for delivery in self._epoch(named=True))
 
     def batch(self, i: int, epoch: int = 0) -> Batch:
         """Batch `i` of that epoch. The loader's position and statistics stay as they are."""
@@ -203,9 +204,9 @@ class Loader:
         >>> len(ids), x.shape
         (6, (6, 3))
         """
-        tour = Tour(self._runtime, Mode.WHOLE, "Reading")
+        tour = Tour(self._supply, Mode.WHOLE, "Reading")
         batches = [copied(delivery.batch) for delivery in tour]
-        return tour.ids, concatenate(batches, self._runtime.plan.recipe.samples.padding)
+        return tour.ids, concatenate(batches, self._supply.manifest.padding)
 
     def to_torch(self, device: Any = "auto") -> Any:
         """An iterable of epochs of PyTorch tensors, each batch copied to `device` during the step before it.
@@ -258,20 +259,10 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a `state_dict`. A loader that was given no seed takes its seed."""
-        self._runtime.require_open()
+        self._supply.require_open()
         saved = checkpoint.parse(state)
-        plan, description = self._runtime.plan, self._described()
-        samples = plan.recipe.samples.without(saved.left_out, "it was left out when the state was saved")
-        settings = plan.recipe.settings
-        if self._seed_was_drawn and saved.settings.get("seed") != settings.seed:
-            settings = replace(settings, seed=whole_number("The state's seed", saved.settings.get("seed"), 0))
-        if samples is not plan.recipe.samples or settings is not plan.recipe.settings:
-            plan = make_plan(samples, settings)
-            description = checkpoint.describe(plan)
-        checkpoint.require_fit(saved, plan, description)
-        if plan is not self._runtime.plan:
-            self._runtime.follow(plan)
-            self._description = description
+        seed = whole_number("The state's seed", saved.settings.get("seed"), 0) if self._seed_was_drawn else None
+        self._supply.resume(saved, seed)
         self._stream.move_to(saved.position, saved.failed)
 
     @property
@@ -282,7 +273,7 @@ class Loader:
     @property
     def worker_pids(self) -> list[int]:
         """The process ids of the live workers."""
-        return self._runtime.pids
+        return self._supply.pids
 
     def close(self) -> None:
         """Stop the workers and close every file. Batches already delivered stay valid."""
@@ -295,8 +286,8 @@ class Loader:
         self.close()
 
     def __repr__(self) -> str:
-        plan = getattr(getattr(self, "_runtime", None), "plan", None)
-        return f"<{type(self).__name__} of {plan.recipe.samples}>" if plan else object.__repr__(self)
+        supply = getattr(self, "_supply", None)
+        return f"<{type(self).__name__} of {supply.manifest.summary}>" if supply else object.__repr__(self)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -307,8 +298,9 @@ class Loader:
     def _begin(self) -> Reading:
         return self._stream.begin()
 
-    def _epoch(self) -> Iterator[Delivery]:
+    def _epoch(self, *, named: bool = False) -> Iterator[Delivery]:
         reading = self._begin()
+        reading.named = named
         yield reading.next()
         while reading.position.batch:
             yield reading.next()
@@ -322,10 +314,5 @@ class Loader:
             raise BatchIndexError(f"There is no batch {number}: an epoch has {len(self):,}.")
         return number % len(self)
 
-    def _described(self) -> dict[str, Any]:
-        if self._description is None:
-            self._description = checkpoint.describe(self._runtime.plan)
-        return self._description
-
     def _state_at(self, position: Position, failed: int) -> dict[str, Any]:
-        return checkpoint.save(self._described(), position, failed)
+        return checkpoint.save(self._supply.describe(), position, failed)

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from inspect import signature
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -18,6 +18,14 @@ Transform = Callable[[Any, np.random.Generator], Any]
 OnError = Literal["raise", "skip", "replace"]
 
 _MOST_AUTOMATIC_WORKERS = 32
+
+
+class _Text(str):
+    """It equals the same text, but is never the same object."""
+
+
+# A server's client must tell these defaults from the same values given, and does so by their identity.
+SHUFFLE_BUFFER, ON_ERROR, MAX_ERRORS = _Text("1GiB"), cast(OnError, _Text("raise")), 0.1
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,8 @@ class Settings:
     timeout: float = 300
     #: Whether the job times its stages, for the profiler.
     timed: bool = False
+    #: Whether other ranks share the cache, which then cannot be this rank's own stretch.
+    served: bool = False
 
     @classmethod
     def checked(cls, **given: Any) -> Settings:
@@ -77,7 +87,7 @@ def one_of(name: str, value: Any, choices: Sequence[str]) -> Any:
     if not isinstance(value, str) or value not in choices:
         listed = ", ".join(map(repr, choices[:-1]))
         raise ConfigError(f"{name} must be {listed} or {choices[-1]!r}, not {value!r}.")
-    return value
+    return str(value)
 
 
 def error_policy(value: Any) -> OnError:

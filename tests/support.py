@@ -78,7 +78,7 @@ def epochs(paths, count=2, **arguments):
 
 def sources_of(loader):
     """The datasets that a loader reads, as its readers see them."""
-    return [origin.source for origin in loader._runtime.plan.recipe.samples.bases[0].origins]
+    return [origin.source for origin in loader._supply.runtime.plan.recipe.samples.bases[0].origins]
 
 
 def noisy(sample, rng):

@@ -28,7 +28,7 @@ def public(thing):
 
 
 CLASSES = "Loader", "TensorGenerator", "Samples", "Field", "Groups", "Windows", "Patches", "Device"
-FUNCTIONS = "predict", "mixup", "siamese_pairs", "get_device"
+FUNCTIONS = "predict", "mixup", "siamese_pairs", "get_device", "connect"
 
 
 def bare(function):
@@ -50,8 +50,8 @@ def test_the_public_names_and_signatures():
         assert bare(kind) == (
             "(paths, inputs=None, outputs=None, *, layout='auto', sample_weight=None, batch_size=32, "
             "drop_last=False, shuffle=True, seed=None, shuffle_buffer='1GiB', rank=0, world_size=1, transform=None, "
-            "batch_transform=None, augment=None, num_workers='auto', cache_size=0, on_error='raise', max_errors=0.1, "
-            "timeout=300)"
+            "batch_transform=None, augment=None, num_workers='auto', cache_size=0, engine=None, on_error='raise', "
+            "max_errors=0.1, timeout=300)"
         )
     assert public(tensorgen.Samples) == {"balanced", "figures", "from_table", "ids", "mix", "select", "split", "values"}
     assert public(tensorgen.Field) == {"lengths", "mask"}

@@ -105,7 +105,7 @@ class Assembly:
     def _batch_transformed(self, batch: Any) -> Any:
         settings, task = self._settings, self._task
         assert settings.batch_transform is not None
-        key = stream(settings.seed, Purpose.BATCH_TRANSFORM, task.epoch, settings.rank, task.batch)
+        key = stream(task.seed, Purpose.BATCH_TRANSFORM, task.epoch, task.rank, task.batch)
         return self.transformer.run("batch_transform", settings.batch_transform, batch, key)
 
     def _checked(self, outcome: _Sample | Failure) -> _Sample | Failure:
@@ -167,7 +167,7 @@ class Assembly:
     def _replacement(self, failure: Failure, form: Hashable | None) -> _Sample:
         part = self._blend.part_of(failure.sample)
         for sample in self._candidates(failure.sample, part):
-            keys = Keys(self._settings.seed, self._task.epoch, np.array([sample]))
+            keys = Keys(self._task.seed, self._task.epoch, np.array([sample]))
             made = self._maker.make(keys, [Piece(part, None, [], None)], Mode.TRAIN)
             if not made.failures:
                 outcome = self._transformed(keys, made, 0)
@@ -179,7 +179,7 @@ class Assembly:
     def _candidates(self, failed: int, part: int) -> Iterator[int]:
         """Other samples of the same source."""
         first, count = self._blend.starts.item(part), len(self._blend.parts[part])
-        key = stream(self._settings.seed, Purpose.REPLACEMENT, self._task.epoch, failed)
+        key = stream(self._task.seed, Purpose.REPLACEMENT, self._task.epoch, failed)
         drawn = (words(key, _RANDOM_TRIES) % np.uint64(count)).tolist()
         tries = min(count, _MOST_TRIES)
         spread = ((drawn[0] + step * count // tries) % count for step in range(tries))

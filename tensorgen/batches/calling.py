@@ -32,8 +32,8 @@ class Keys(NamedTuple):
         return stream(self.seed, purpose, self.epoch, self.samples.item(place), *turn, *more)
 
     def lasting(self, purpose: Purpose, place: int, *more: int) -> np.random.SeedSequence:
-        """The same in every epoch, for what may be cached."""
-        return stream(self.seed, purpose, self.samples.item(place), *more)
+        """The same in every epoch and for every seed, for what may be cached and shared."""
+        return stream(0, purpose, self.samples.item(place), *more)
 
     def at(self, places: Integers) -> Keys:
         return self._replace(samples=self.samples[places], turns=None if self.turns is None else self.turns[places])

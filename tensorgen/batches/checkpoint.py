@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorgen.batches.plan import PartPlan, Plan
-from tensorgen.errors import ConfigError
+from tensorgen.errors import ConfigError, Fault
 from tensorgen.hdf5.index import Integers, starts_of
 from tensorgen.order.order import Position
 from tensorgen.samples.paths import common_folder, relative_paths
@@ -118,7 +118,7 @@ def parse(state: object) -> State:
     return State(Position(state["epoch"], state["batch"]), state["failed"], state["settings"], state["data"], left_out)
 
 
-def require_fit(state: State, plan: Plan, description: Mapping[str, Any]) -> None:
+def require_fit(state: State, description: Mapping[str, Any], batches: int, left_out: Mapping[str, Fault]) -> None:
     differences = [
         f"{_LABELS.get(key, key)}: {saved.get(key)!r} in the state, {present.get(key)!r} here"
         for saved, present in ((state.settings, description["settings"]), (state.data, description["data"]))
@@ -126,12 +126,12 @@ def require_fit(state: State, plan: Plan, description: Mapping[str, Any]) -> Non
         if saved.get(key) != present.get(key)
     ]
     if differences:
-        lost = [fault for name, fault in plan.recipe.samples.left_out.items() if name not in state.left_out]
+        lost = [fault for name, fault in left_out.items() if name not in state.left_out]
         differences += [f"in use then, but left out now: {fault}" for fault in lost[:3]]
         raise ConfigError(
             "The state does not fit this loader, so the run would not go on as it was:\n  "
             + "\n  ".join(differences)
             + "\nUse the same files and settings, or call set_epoch(n) to go on with different ones."
         )
-    if state.position.batch >= len(plan.order):
-        raise ConfigError(f"The state is at batch {state.position.batch}, but an epoch has {len(plan.order)}.")
+    if state.position.batch >= batches:
+        raise ConfigError(f"The state is at batch {state.position.batch}, but an epoch has {batches}.")

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from tensorgen.batches.job import BatchJob
+from tensorgen.batches.commons import Commons
+from tensorgen.batches.delivery import Delivery, unpack
 from tensorgen.batches.messages import Made, MakeBatch, Mode, Piece
-from tensorgen.batches.packing import Array
 from tensorgen.batches.plan import Plan
-from tensorgen.batches.recipe import Recipe
-from tensorgen.batches.row_cache import RowCache
 from tensorgen.batches.stage import Stage
-from tensorgen.hdf5.index import Integers
 from tensorgen.hdf5.tally import Tally
 from tensorgen.order.order import Order, Planned, Position
 from tensorgen.progress import ProgressBar
@@ -33,22 +30,9 @@ _USUAL_BYTES, _MOST_BYTES = 256 * MiB, 1 * GiB
 # Handling a task costs as much as copying a megabyte, so batches of a fixed form go several to a task.
 _BUNDLE_BATCHES, _BUNDLE_BYTES = 8, 16 * MiB
 _NO_WORK = Made(0, 0)
-_NOTHING_SEEN = np.empty((0, 0))
 
 
-class Delivery(NamedTuple):
-    batch: Any
-    samples: Integers
-    made: Made
-    #: How many of the samples are there in place of others.
-    repeated: int
-    #: The work done for the stores that it drew on.
-    tallies: Sequence[Tally] = ()
-    #: A row for each sample, for the statistics.
-    seen: Array = _NOTHING_SEEN
-
-
-class _Pending(NamedTuple):
+class Pending(NamedTuple):
     position: Position
     batches: int
     planned: Planned
@@ -58,32 +42,45 @@ class _Pending(NamedTuple):
 
 
 class Feed:
-    """One engine's work on one plan. `check` is called during every wait, and may raise to end it."""
+    """An engine's work on one plan, whose job it has loaded. `check` is called during every wait, and may raise.
 
-    def __init__(self, engine: Engine, plan: Plan, check: Callable[[], None]) -> None:
+    With `commons`, it shares the lasting stores with other feeds. It reads at most `most_bytes` ahead, or two batches.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        plan: Plan,
+        check: Callable[[], None] = lambda: None,
+        commons: Commons | None = None,
+        most_bytes: int = _MOST_BYTES,
+    ) -> None:
         recipe = plan.recipe
-        engine.load(BatchJob(Recipe(recipe.samples.for_workers(), recipe.settings)))
-        self._stages = [Stage(engine, recipe, n, part.staging, part.cached) for n, part in enumerate(plan.parts)]
+        self._own_commons = None
+        if commons is None:
+            commons = self._own_commons = Commons(engine)
+        self._stages = [Stage(engine, commons, recipe, n, p.staging, p.cached) for n, p in enumerate(plan.parts)]
         #: The CPU time that this process has spent on seeing whether files have changed.
         self.checking_seconds = 0.0
         self._engine = engine
         self._plan = plan
         self._check = check
         self._caches = {
-            number: RowCache(engine.arena, recipe, number, part.cached_origins, part.cached)
+            number: commons.row_cache(recipe, number, part.cached_origins, part.cached)
             for number, part in enumerate(plan.parts)
             if part.cached and part.cached_origins
         }
-        self._queue: deque[_Pending] = deque()
+        self._queue: deque[Pending] = deque()
         #: The rest of a bundle whose first batch has been taken.
         self._unbundled: deque[tuple[Position, Delivery]] = deque()
         self._order = plan.order
+        self._awaited: Task | None = None
         #: The next batch to ask the workers for, and the last one that was.
         self._cursor = Position(0, 0)
         self._newest: Planned | None = None
-        self._most_bytes = min(_MOST_BYTES, usable_memory() // 8)
+        self._most_bytes = min(most_bytes, _MOST_BYTES, usable_memory() // 8)
         self._slot_bytes = recipe.packing(min(recipe.settings.batch_size, len(recipe.samples))).size
-        fit = _BUNDLE_BYTES // max(self._slot_bytes, 1) if recipe.fixed else 1
+        fit = min(_BUNDLE_BYTES, self._most_bytes // 4) // max(self._slot_bytes, 1) if recipe.fixed else 1
         fit = 1 if any(base.calls_functions for base in recipe.samples.bases) else fit  # Those take any time.
         if plan.order.blocks is not None:  # A bundle must not hold more windows open than its batches would.
             fit = min(fit, plan.order.window // (4 * plan.order.batch_size))
@@ -98,8 +95,23 @@ class Feed:
     def batches_ahead(self) -> int:
         return self._bundle * self._depth
 
+    @property
+    def batch_bytes(self) -> int:
+        """The most that a batch is known to take."""
+        return self._slot_bytes
+
+    @property
+    def bytes_ahead(self) -> int:
+        return self._slot_bytes * self._bundle * (self._depth_for(known=True) + 1)
+
     def take(self, order: Order, position: Position) -> Delivery:
         """That batch, with those after it made ahead."""
+        while (delivery := self.offer(order, position)) is None:
+            self._wait(self._queue[0].task)
+        return delivery
+
+    def offer(self, order: Order, position: Position) -> Delivery | None:
+        """The same if it is ready, and otherwise None. This never blocks."""
         queue, unbundled = self._queue, self._unbundled
         if unbundled and order is self._order and unbundled[0][0] == position:
             self._engine.poll()
@@ -107,15 +119,16 @@ class Feed:
         unbundled.clear()
         if order is not self._order or not queue or queue[0].position != position:
             self._seek(order, position)
-        elif position.batch == 0 and self._is_stale():
+        elif position.batch == 0 and queue[0].task is not self._awaited and self._is_stale():
             self.cancel()
             self._seek(order, position)
         self._top_up()
         self._engine.poll()
         if not queue[0].task.done:
-            self._wait(queue[0].task)
-        pending = queue.popleft()
-        delivery = self._deliver(pending)
+            self._awaited = queue[0].task
+            return None
+        pending, self._awaited = queue.popleft(), None
+        delivery = self.deliver(pending)
         if pending.batches == 1:
             return delivery
         if delivery.made.refused:  # What becomes of a failed sample is decided batch by batch.
@@ -123,23 +136,27 @@ class Feed:
             self._set_depth(known=True)
         else:
             unbundled += _unbundle(pending, delivery, self._plan.recipe.samples.template)
-        return self.take(order, position)
+        return self.offer(order, position)
 
     def peek(self, order: Order, position: Position) -> Delivery:
         """That batch, leaving what is being made ahead as it is."""
-        planned = order.batch(*position)
-        idle = not self._queue and not self._cursor.batch  # Otherwise the windows belong to an epoch under way.
-        if idle:
-            self._make_room(order, planned, idle=True)
-        windows = idle or all(self._stages[p.part].holds(p.order, p.planned) for p in order.portions(planned))
-        pending = self._submit(order, position, 1, planned, windows=windows)
+        pending = self.order_apart(order, position)
         try:
             self._wait(pending.task)
         except BaseException:
             if self._engine.at_rest:
                 self._engine.cancel([pending.task])
             raise
-        return self._deliver(pending)
+        return self.deliver(pending)
+
+    def order_apart(self, order: Order, position: Position) -> Pending:
+        """Begin a `peek`, which `deliver` ends once its task is done."""
+        planned = order.batch(*position)
+        idle = not self._queue and not self._cursor.batch  # Otherwise the windows belong to an epoch under way.
+        if idle:
+            self._make_room(order, planned, idle=True)
+        windows = idle or all(self._stages[p.part].holds(p.order, p.planned) for p in order.portions(planned))
+        return self._submit(order, position, 1, planned, windows=windows)
 
     def cancel(self, count: int | None = None) -> None:
         """Drop the first `count` batches that are being made ahead, or all."""
@@ -151,6 +168,8 @@ class Feed:
         self.cancel()
         for stage in self._stages:
             stage.abandon()
+        if self._own_commons is not None:
+            self._own_commons.abandon()
 
     def _seek(self, order: Order, position: Position) -> None:
         positions = [pending.position for pending in self._queue] if order is self._order else []
@@ -167,11 +186,14 @@ class Feed:
         self.checking_seconds += time.thread_time() - began
         return stale
 
-    def _set_depth(self, *, known: bool) -> None:
+    def _depth_for(self, *, known: bool) -> int:
         workers, size = self._engine.size, max(self._slot_bytes, 1) * self._bundle
-        depth = max(_USUAL_BYTES // size, min(2 * workers, self._most_bytes // size), 2)
+        depth = max(min(_USUAL_BYTES, self._most_bytes) // size, min(2 * workers, self._most_bytes // size), 2)
         # Until a transform has shown how large its batches are, each worker makes only one.
-        self._depth = max(min(depth, _BATCHES_A_WORKER // self._bundle * workers if known else workers), 1)
+        return max(min(depth, _BATCHES_A_WORKER // self._bundle * workers if known else workers), 1)
+
+    def _set_depth(self, *, known: bool) -> None:
+        self._depth, workers = self._depth_for(known=known), self._engine.size
         # Tasks go out several to a message, where the queue is deep enough to spare them.
         self._low_water = self._depth - max((self._depth - 2 * workers) // 2, 1)
         self._size_is_known = known
@@ -208,7 +230,7 @@ class Feed:
         # The next epoch waits for rows that are on their way into the cache, so as not to read them again.
         return not once and not any(cache.writers for cache in self._caches.values())
 
-    def _submit(self, order: Order, position: Position, count: int, planned: Planned, *, windows: bool) -> _Pending:
+    def _submit(self, order: Order, position: Position, count: int, planned: Planned, *, windows: bool) -> Pending:
         mode, buffer = self._plan.mode_of(order), self._engine.arena.allocate(self._slot_bytes * count)
         pieces, buffers, after, tallies, endings = [], [buffer], [], [], []
         for part, places, source, drawn in order.portions(planned):
@@ -221,10 +243,10 @@ class Feed:
             after += needs.tasks
             tallies += needs.tallies
             endings += [ending] if ending else []
-        turns = None if planned.turns is None else planned.turns.tobytes()
-        payload = MakeBatch(*position, planned.samples.tobytes(), turns, buffer.slot, pieces, mode, count > 1)
+        payload = MakeBatch.of(position, self._plan.recipe.settings, planned, buffer.slot, pieces, mode)
+        payload = payload._replace(bundle=count > 1)
         task = self._engine.submit(payload, buffers, after, partial(_call_each, endings) if endings else None)
-        return _Pending(position, count, planned, task, buffer, tallies)
+        return Pending(position, count, planned, task, buffer, tallies)
 
     def _progress(self) -> tuple[int, int]:
         done, totals = zip(*(stage.progress() for stage in self._stages), strict=True)
@@ -240,25 +262,13 @@ class Feed:
                 if self._queue:
                     self._top_up()
 
-    def _deliver(self, pending: _Pending) -> Delivery:
+    def deliver(self, pending: Pending) -> Delivery:
         made: Made = pending.task.result
-        samples, contents = pending.planned.samples, made.contents
-        repeated = int(pending.planned.padding)
-        if made.refused:
-            return Delivery(None, samples, made, 0)
-        if contents is None:
-            template, packing = self._plan.recipe.samples.template, self._plan.recipe.packing(len(samples))
-        else:
-            template, packing = contents.template, contents.packing
-            samples, repeated = np.frombuffer(contents.samples, np.int64), max(repeated, contents.repeated)
-            if packing.size > self._slot_bytes or not self._size_is_known:
-                self._slot_bytes = max(self._slot_bytes, packing.size)
-                self._set_depth(known=True)
-        memory: Any = contents.overflow if contents else None
-        if memory is None:
-            memory = self._engine.arena.lend(pending.buffer, packing.size)
-        seen = np.frombuffer(made.seen).reshape(len(samples), -1) if made.seen else _NOTHING_SEEN
-        return Delivery(build(template, packing.arrays(memory)), samples, made, repeated, pending.tallies, seen)
+        if made.contents is not None and (made.contents.packing.size > self._slot_bytes or not self._size_is_known):
+            self._slot_bytes = max(self._slot_bytes, made.contents.packing.size)
+            self._set_depth(known=True)
+        lend = partial(self._engine.arena.lend, pending.buffer)
+        return unpack(self._plan.recipe, pending.planned, made, pending.tallies, lend)
 
 
 def _call_each(functions: list[Callable[[Task], None]], task: Task) -> None:
@@ -266,7 +276,7 @@ def _call_each(functions: list[Callable[[Task], None]], task: Task) -> None:
         function(task)
 
 
-def _unbundle(pending: _Pending, whole: Delivery, template: Template) -> Iterator[tuple[Position, Delivery]]:
+def _unbundle(pending: Pending, whole: Delivery, template: Template) -> Iterator[tuple[Position, Delivery]]:
     leaves, size = leaves_of(template, whole.batch), len(whole.samples) // pending.batches
     epoch, first = pending.position
     for number in range(pending.batches):

@@ -243,5 +243,8 @@ class Gatherer:
             if len(self._shelves) >= _REMEMBERED_SHELVES * len(self._recipe.samples.parts):
                 self._shelves.clear()
             shelving = self._recipe.shelving(shelf.part, shelf.origins, shelf.capacity, by_row=shelf.by_row)
-            self._shelves[shelf] = shelving.arrays(self._context.view(shelf.slot))
+            arrays = shelving.arrays(self._context.view(shelf.slot))
+            if not self._context.lasting:
+                return arrays
+            self._shelves[shelf] = arrays
         return self._shelves[shelf]

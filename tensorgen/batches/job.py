@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 
 import numpy as np
@@ -24,7 +25,11 @@ class BatchJob:
         self._recipe = recipe
         self._maker: Maker | None = None
         self._stopwatch: Stopwatch | None = None
-        self._calls_functions = not recipe.fixed or any(base.calls_functions for base in recipe.samples.bases)
+        self.seeds_globals = not recipe.fixed or any(base.calls_functions for base in recipe.samples.bases)
+
+    @classmethod
+    def to_send(cls, recipe: Recipe) -> BatchJob:
+        return cls(Recipe(recipe.samples.for_workers(), recipe.settings))
 
     def run(self, task: Decode | MakeBatch, context: Context) -> Made | tuple[int, int]:
         maker = self._maker = self._maker or Maker(self._recipe, context)
@@ -46,6 +51,22 @@ class BatchJob:
             verdicts = [reader.confirm() for reader in self._maker.readers] if self._maker is not None else []
         return all(verdicts)
 
+    def unseen(self, result: Made | tuple[int, int]) -> list[str]:
+        if not isinstance(result, Made):  # A batch reads again what could not be decoded, and so tells.
+            return []
+        failures = [
+            *result.failures,
+            *(failure for _, failure in (result.contents.unlabelled if result.contents else ())),
+        ]
+        files = self._recipe.samples.files_of(np.array([failure.sample for failure in failures], np.int64))
+        return [
+            path
+            for index, shard in (files if failures else ())
+            if (
+                path := index.changed(shard) or (None if os.access(index.paths[shard], os.R_OK) else index.paths[shard])
+            )
+        ]
+
     def close(self) -> None:
         maker, self._maker = self._maker, None
         for reader in maker.readers if maker is not None else ():
@@ -58,15 +79,13 @@ class BatchJob:
             maker.gatherer(task.shelf.part).decode(task)
             context.report("read", time.perf_counter() - began)
             return maker.tally.take()
-        with (
-            global_generators_restored() if self._calls_functions and not context.isolated else contextlib.nullcontext()
-        ):
+        with global_generators_restored() if self.seeds_globals and not context.isolated else contextlib.nullcontext():
             return self._make(task, maker, context)
 
     def _make(self, task: MakeBatch, maker: Maker, context: Context) -> Made:
         began, recipe = time.perf_counter(), self._recipe
         samples = np.frombuffer(task.samples, np.int64)
-        keys = Keys(recipe.settings.seed, task.epoch, samples, task.turns and np.frombuffer(task.turns, np.int64))  # type: ignore[arg-type]
+        keys = Keys(task.seed, task.epoch, samples, task.turns and np.frombuffer(task.turns, np.int64))  # type: ignore[arg-type]
         outs = recipe.packing(len(samples)).arrays(context.output(task.slot)) if recipe.fixed else None
         tensors = maker.make(keys, task.pieces, task.mode, outs)
         read = time.perf_counter()

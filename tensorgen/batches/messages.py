@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from tensorgen.batches.packing import Packing
 from tensorgen.errors import Fault
+from tensorgen.order.order import Planned, Position
 from tensorgen.samples.blend import Blend
 from tensorgen.samples.structure import Template
+from tensorgen.settings import Settings
 from tensorgen_workers.job import Death, Slot
 
 #: The cause for an output that is missing in a way that its field allows, and so has been made all the same.
@@ -90,13 +92,23 @@ class MakeBatch(NamedTuple):
 
     epoch: int
     batch: int
+    #: These come with the task and not with the job, so that one job serves every client of a server.
+    seed: int
+    rank: int
     samples: bytes
     turns: bytes | None
     slot: Slot
     pieces: list[Piece]
     mode: Mode
     #: Whether it is several batches as one. If any sample fails, that is refused whatever `on_error` says.
-    bundle: bool
+    bundle: bool = False
+
+    @classmethod
+    def of(
+        cls, at: Position, settings: Settings, planned: Planned, slot: Slot, pieces: list[Piece], mode: Mode
+    ) -> MakeBatch:
+        turns = None if planned.turns is None else planned.turns.tobytes()
+        return cls(*at, settings.seed, settings.rank, planned.samples.tobytes(), turns, slot, pieces, mode)
 
     def __str__(self) -> str:
         return f"batch {self.batch} of epoch {self.epoch}"

@@ -46,6 +46,13 @@ class PartPlan:
         """The bytes of each block, decoded."""
         return shelf_rows(self.selection, blocks.starts[:-1], np.diff(blocks.starts)) * blocks.row_bytes
 
+    def window_bytes(self, order: Order) -> int:
+        """About the most that one window of an order takes, beside the cache."""
+        if self.staging.windowed is None or order.blocks is None or len(self.cached) == order.count:
+            return 0
+        sizes = self.sizes(self.staging.windowed)
+        return max(int(sizes.sum()) * min(order.window, len(order.share)) // order.count, int(sizes.max()))
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -132,7 +139,7 @@ def _plan_part(selection: Selection, settings: Settings, staged: bool) -> PartPl
         n for n in selection.base.needed if n not in decoded and origins[n].dense and not isinstance(origins[n], Listed)
     )
     sample_bytes = sum(origins[number].sample_bytes for number in by_sample) + window_bytes
-    first = 0 if settings.shuffle or arrangement is not None else order.share.start
+    first = 0 if settings.shuffle or settings.served or arrangement is not None else order.share.start
     cached = range(first, min(first + (settings.cache_size // sample_bytes if sample_bytes else 0), count))
     buffer = settings.shuffle_buffer
     return PartPlan(selection, staging, buffer, order, in_file_order, cached, by_sample, len(cached) * sample_bytes)

@@ -8,19 +8,31 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tensorgen.batches.feed import Delivery, Feed
+from tensorgen.batches.cluster_feed import ClusterFeed
+from tensorgen.batches.delivery import Delivery, explained
+from tensorgen.batches.feed import Feed
+from tensorgen.batches.job import BatchJob
 from tensorgen.batches.plan import Plan
-from tensorgen.batches.stats import failure_error
-from tensorgen.errors import ConfigError, WorkerError, WorkerTimeout
+from tensorgen.errors import ConfigError, TensorgenError, WorkerError, WorkerTimeout
 from tensorgen.order.order import Order, Position
 from tensorgen.settings import Settings
 from tensorgen_workers.engine import Engine, EngineError
 from tensorgen_workers.inline import InlineEngine
-from tensorgen_workers.pool import ProcessPool, UnpicklableJob
+from tensorgen_workers.job import UnpicklableJob
+from tensorgen_workers.pool import ProcessPool
 
 T = TypeVar("T")
 
 _CLOSE_SECONDS = 2.0
+
+
+def public_error(error: EngineError | UnpicklableJob) -> TensorgenError:
+    if isinstance(error, EngineError):
+        return (WorkerTimeout if error.stalled else WorkerError)(str(error))
+    return ConfigError(
+        f"A transform, or a function of a field, cannot be sent to the workers ({error}). Have it "
+        "open files and make locks itself instead of capturing them, or pass num_workers=0."
+    )
 
 
 class Runtime:
@@ -28,7 +40,9 @@ class Runtime:
 
     plan: Plan
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, cluster: Any = None) -> None:
+        """`cluster` is a Dask client, to take the place of local workers."""
+        self._cluster = cluster
         #: What a timed job has reported.
         self.timings: Counter[Any] = Counter()
         self._settings = settings
@@ -37,7 +51,7 @@ class Runtime:
         self._holder: int | None = None
         self._closed = False
         self._engine: Engine | None = None
-        self._feed: Feed | None = None
+        self._feed: Feed | ClusterFeed | None = None
         self._restarts = 0
         self._work: Counter[Any] = Counter()
 
@@ -49,7 +63,13 @@ class Runtime:
     @property
     def feed(self) -> Feed:
         """For the profiler to look at."""
-        return self._guarded(self._fed)
+        feed = self._guarded(self._fed)
+        assert isinstance(feed, Feed)
+        return feed
+
+    def another(self) -> Runtime:
+        """One with an engine of its own, of the same kind."""
+        return Runtime(self._settings, self._cluster)
 
     def with_engine(self, work: Callable[[Engine], T]) -> T:
         """Lend the engine for another job."""
@@ -70,8 +90,8 @@ class Runtime:
 
         self._guarded(switch)
 
-    def fetch(self, order: Order, position: Position, *, ahead: bool) -> Delivery:
-        """A batch. With `ahead`, those after it are made meanwhile."""
+    def fetch(self, order: Order, position: Position, *, ahead: bool, named: bool = False) -> Delivery:
+        """A batch. With `ahead`, those after it are made meanwhile. With `named`, it has its ids."""
 
         def fetch() -> Delivery:
             feed = self._fed()
@@ -79,10 +99,7 @@ class Runtime:
             self._drain()
             return delivery
 
-        delivery = self._guarded(fetch)
-        if delivery.made.refused:
-            raise failure_error(self.plan.recipe.samples, delivery.made.failures[0])
-        return delivery
+        return explained(self._guarded(fetch), self.plan.recipe.samples, named=named)
 
     def drain(self) -> None:
         """Empty the statistics queue, unless another thread is taking a batch and so will."""
@@ -117,7 +134,7 @@ class Runtime:
                 self._lock.release()
 
     def _is_in_fork(self) -> bool:
-        return os.getpid() != self._owner and self._settings.num_workers > 0
+        return os.getpid() != self._owner and (self._settings.num_workers > 0 or self._cluster is not None)
 
     def _guarded(self, work: Callable[[], T]) -> T:
         if self._is_in_fork():
@@ -137,13 +154,8 @@ class Runtime:
                 # the next request starts afresh.
                 if self._engine is not None and not self._engine.at_rest:
                     self._stop()
-                if isinstance(error, EngineError):
-                    raise (WorkerTimeout if error.stalled else WorkerError)(str(error)) from None
-                if isinstance(error, UnpicklableJob):
-                    raise ConfigError(
-                        f"A transform, or a function of a field, cannot be sent to the workers ({error}). Have it "
-                        "open files and make locks itself instead of capturing them, or pass num_workers=0."
-                    ) from None
+                if isinstance(error, EngineError | UnpicklableJob):
+                    raise public_error(error) from None
                 raise
             finally:
                 self._holder = None
@@ -153,14 +165,22 @@ class Runtime:
                     self._stop()
 
     def _started(self) -> Engine:
-        if self._engine is None:
-            workers = self._settings.num_workers
-            self._engine = ProcessPool(workers, self._settings.timeout) if workers else InlineEngine()
+        workers, timeout = self._settings.num_workers, self._settings.timeout
+        if self._engine is None and self._cluster is not None:
+            from tensorgen_workers.dask_engine import DaskEngine
+
+            self._engine = DaskEngine(self._cluster, timeout, self.require_open)
+        elif self._engine is None:
+            self._engine = ProcessPool(workers, timeout) if workers else InlineEngine()
         return self._engine
 
-    def _fed(self) -> Feed:
-        if self._feed is None:
-            self._feed = Feed(self._started(), self.plan, self.require_open)
+    def _fed(self) -> Feed | ClusterFeed:
+        engine: Any = self._started()
+        if self._feed is None and self._cluster is not None:
+            self._feed = ClusterFeed(engine, self.plan)
+        elif self._feed is None:
+            engine.load(BatchJob.to_send(self.plan.recipe))
+            self._feed = Feed(engine, self.plan, self.require_open)
         return self._feed
 
     def _drop_feed(self) -> None:

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tensorgen.batches.commons import Commons
 from tensorgen.batches.messages import Draw
 from tensorgen.batches.recipe import Recipe
-from tensorgen.batches.store import Store
+from tensorgen.batches.store import Shelving, Store
 from tensorgen.hdf5.index import Integers
 from tensorgen.hdf5.tally import Tally
-from tensorgen.order.blocks import Blocks, Staging
+from tensorgen.order.blocks import Staging
 from tensorgen.order.order import Order, Planned
 from tensorgen_workers.arena import Buffer
 from tensorgen_workers.engine import Engine, Task
@@ -35,20 +36,22 @@ class Needs:
 
 
 class Stage:
-    def __init__(self, engine: Engine, recipe: Recipe, part: int, staging: Staging, cached: range) -> None:
+    def __init__(
+        self, engine: Engine, commons: Commons, recipe: Recipe, part: int, staging: Staging, cached: range
+    ) -> None:
         """It serves one selection. `cached` is the members whose windowed fields may be kept between epochs."""
         self._engine = engine
         self._recipe = recipe
         self._part = part
         self._blocks = staging.windowed
         everything = range(len(recipe.samples.parts[part]))
-        self._resident = [self._store_of(blocks, everything) for blocks in staging.resident]
+        self._resident = [commons.store(recipe, part, blocks, everything) for blocks in staging.resident]
         self._cached = range(0)
         self._cache: Store | None = None
         if self._blocks is not None and cached:
             starts = self._blocks.starts
             self._cached = range(cached.start, int(starts[starts.searchsorted(cached.stop, "right") - 1]))
-            self._cache = self._store_of(self._blocks, self._cached) if self._cached else None
+            self._cache = commons.store(recipe, part, self._blocks, self._cached) if self._cached else None
         self._windows: dict[_Window, Store | None] = {}
         # A window's memory is free only once the last task that uses it has finished.
         self._occupied: weakref.WeakSet[Buffer] = weakref.WeakSet()
@@ -113,15 +116,12 @@ class Stage:
         return sum(done for done, _ in counts), sum(total for _, total in counts)
 
     def abandon(self) -> None:
-        for store in self._stores():
+        """Stop decoding the windows. The other stores are the commons'."""
+        for store in filter(None, self._windows.values()):
             store.abandon()
 
     def _stores(self) -> list[Store]:
         return [store for store in (*self._resident, self._cache, *self._windows.values()) if store is not None]
-
-    def _store_of(self, blocks: Blocks, samples: range) -> Store:
-        edges = np.unique(np.clip(blocks.starts, samples.start, samples.stop))
-        return Store(self._engine, self._recipe, self._part, blocks, edges[:-1], np.diff(edges))
 
     def _window(self, key: _Window) -> Store | None:
         """A window's store, or None if all its blocks are in the cache."""
@@ -132,7 +132,8 @@ class Stage:
             outside = (starts < self._cached.start) | (starts + sizes > self._cached.stop)
             self._windows[key] = None
             if outside.any():
-                store = Store(self._engine, self._recipe, self._part, self._blocks, starts[outside], sizes[outside])
+                shelving = Shelving(self._recipe, self._part, self._blocks, starts[outside], sizes[outside])
+                store = Store(self._engine, shelving)
                 self._windows[key] = store
                 self._occupied.add(store.buffer)
         return self._windows[key]

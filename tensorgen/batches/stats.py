@@ -9,13 +9,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensorgen.batches.feed import Delivery
-from tensorgen.batches.messages import Failure
+from tensorgen.batches.delivery import Delivery
+from tensorgen.batches.manifest import Manifest
 from tensorgen.batches.packing import Array
-from tensorgen.batches.recipe import Recipe
-from tensorgen.errors import DataError, DeadlySample, Fault, StallingSample, error_for
+from tensorgen.errors import Fault, error_for
 from tensorgen.fields.summary import Summary, Summing
-from tensorgen.samples.blend import Blend
 from tensorgen.sizes import format_size
 
 logger = logging.getLogger("tensorgen")
@@ -63,12 +61,6 @@ class Stats:
         )
 
 
-def failure_error(samples: Blend, failure: Failure, preface: str = "") -> DataError:
-    death = failure.death
-    kind = DataError if death is None else StallingSample if death.stalled else DeadlySample
-    return error_for(failure.fault(samples), kind, preface)
-
-
 class FaultLog:
     """Logs the first fault of each kind in each file, up to a number. The rest are only counted."""
 
@@ -86,73 +78,68 @@ class FaultLog:
 class Ledger:
     """The running count of one epoch. A batch is entered only when it is delivered."""
 
-    def __init__(self, recipe: Recipe, size: int, epoch: int, failed_before: int, log: FaultLog) -> None:
+    def __init__(self, manifest: Manifest, epoch: int, failed_before: int, log: FaultLog) -> None:
         self.epoch = epoch
         #: How many samples have failed in this epoch, including those before a resume.
         self.failed = self._failed_before = failed_before
         self.wait_seconds = 0.0
-        self._samples = recipe.samples
+        self._faults = manifest.faults
         self._log = log
-        self._max_errors = limit = recipe.settings.max_errors
-        self._limit = limit * size if isinstance(limit, float) else limit
+        self._max_errors = limit = manifest.max_errors
+        self._limit = limit * manifest.samples if isinstance(limit, float) else limit
         self._began = time.perf_counter()
         self._errors: list[Fault] = []
         self._count = self._batches = self._repeated = self._bytes = self._chunks = 0
-        self._sums = {leaf: Summing(recipe.samples.tensors[leaf]) for leaf in recipe.samples.watched}
+        self._sums = {watched.name: Summing(watched) for watched in manifest.watched}
         self._seen: list[Array] = []
         self._unsummed = 0
 
     def enter(self, delivery: Delivery) -> None:
         """Count a batch, and the blocks that were decoded for it. Raises past `max_errors`."""
-        made = delivery.made
-        for failure in made.failures:
+        for fault, kind in delivery.lost:
             self.failed += 1
             if self._limit is not None and self.failed > self._limit:
                 preface = (
                     f"{self.failed:,} samples have failed in epoch {self.epoch}, which is more than "
                     f"max_errors={self._max_errors} allows. The last: "
                 )
-                raise failure_error(self._samples, failure, preface)
+                raise error_for(fault, kind, preface)
             if len(self._errors) < MOST_LISTED:
-                self._errors.append(failure.fault(self._samples))
-                self._log.note(self._errors[-1])
+                self._errors.append(fault)
+                self._log.note(fault)
         self._count += len(delivery.samples)
         self._batches += 1
         self._repeated += delivery.repeated
-        self._bytes += made.bytes_read
-        self._chunks += made.chunks_decoded
+        size, chunks = delivery.take_work()
+        self._bytes += size
+        self._chunks += chunks
         if delivery.seen.size:
             self._seen.append(delivery.seen)
             self._unsummed += delivery.seen.size
             if self._unsummed >= _SUMMED_TOGETHER:
                 self._sum_up()
-        for tally in delivery.tallies:
-            size, chunks = tally.take()
-            self._bytes += size
-            self._chunks += chunks
 
     def close(self, restarts: int, work_seconds: Mapping[str, float]) -> Stats:
         self._sum_up()
-        names = self._samples.bases[0].names
         return Stats(
             epoch=self.epoch,
             samples=self._count,
             batches=self._batches,
             skipped=self.failed - self._failed_before,
             repeated=self._repeated,
-            errors=[*self._samples.faults, *self._errors],
+            errors=[*self._faults, *self._errors],
             restarts=restarts,
             seconds=time.perf_counter() - self._began,
             wait_seconds=self.wait_seconds,
             work_seconds=work_seconds,
             bytes_read=self._bytes,
             chunks_decoded=self._chunks,
-            fields={names[leaf]: summing.result() for leaf, summing in self._sums.items()},
+            fields={name: summing.result() for name, summing in self._sums.items()},
         )
 
     def _sum_up(self) -> None:
         if self._seen:
             seen = np.concatenate(self._seen)
             self._seen, self._unsummed = [], 0
-            for leaf, stretch in self._samples.watched.items():
-                self._sums[leaf].add(seen[:, stretch])
+            for summing in self._sums.values():
+                summing.add(seen)

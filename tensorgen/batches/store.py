@@ -15,38 +15,59 @@ from tensorgen.order.blocks import Blocks
 from tensorgen.samples.origins import Dataset
 from tensorgen.sizes import MiB
 from tensorgen_workers.engine import Engine, Task
+from tensorgen_workers.job import Slot
 
 # Blocks are joined or cut into tasks of about this size: enough to be worth a message, and no long wait.
 _TASK_BYTES = 1 * MiB
 _MOST_RUNS_A_TASK = 64
 
 
-class Store:
-    """Room for some runs of a selection's members, in file order. Each is decoded when it is first asked for."""
+class Shelving:
+    """Where some runs of a selection's members lie on a shelf, in file order."""
 
-    def __init__(
-        self, engine: Engine, recipe: Recipe, part: int, blocks: Blocks, starts: Integers, sizes: Integers
-    ) -> None:
-        self._engine = engine
-        self._row_bytes = blocks.row_bytes
+    def __init__(self, recipe: Recipe, part: int, blocks: Blocks, starts: Integers, sizes: Integers) -> None:
+        self.blocks = blocks
+        self.selection = selection = recipe.samples.parts[part]
+        self._part = part
         self._starts, self._sizes = starts, sizes
-        self._selection = selection = recipe.samples.parts[part]
         self._windows = selection.base.frame.numbering.windows is not None
         # The shelf has a row for each member or, for windows, every row that a run of them takes.
         lows, counts = selection.hulls(starts, sizes)[1:] if self._windows else (starts, sizes)
-        self._rows = starts_of(counts)
-        self._shifts = self._rows[:-1] - lows
+        #: The first row of each run, and then the number of rows.
+        self.rows = starts_of(counts)
+        self._shifts = self.rows[:-1] - lows
         self._one_stretch = bool((self._shifts == self._shifts[0]).all())
-        shelving = recipe.shelving(part, blocks.fields, int(self._rows[-1]), by_row=True)
-        self.buffer = engine.arena.allocate(shelving.size)
-        shelving.arrays(np.asarray(self.buffer))[-1][:] = 0
-        self._shelf = Shelf(self.buffer.slot, part, blocks.fields, int(self._rows[-1]), by_row=True)
-        origins = [origin for n in blocks.fields if isinstance(origin := selection.base.origins[n], Dataset)]
+        self.packing = recipe.shelving(part, blocks.fields, int(self.rows[-1]), by_row=True)
+
+    def shelf(self, slot: Slot) -> Shelf:
+        return Shelf(slot, self._part, self.blocks.fields, int(self.rows[-1]), by_row=True)
+
+    def runs(self, chosen: slice) -> list[tuple[int, int, int]]:
+        """For a task that decodes them."""
+        return list(zip(*(a[chosen].tolist() for a in (self._starts, self._sizes, self.rows[:-1])), strict=True))
+
+    def rows_of(self, members: Integers) -> Integers:
+        runs = 0 if self._one_stretch else self._starts.searchsorted(members, "right") - 1
+        rows: Integers = (self.selection.locate(members)[1] if self._windows else members) + self._shifts[runs]
+        return rows
+
+
+class Store:
+    """A shelf in shared memory. Each run is decoded when it is first asked for."""
+
+    def __init__(self, engine: Engine, shelving: Shelving) -> None:
+        self._engine = engine
+        self._shelving = shelving
+        blocks, rows = shelving.blocks, shelving.rows
+        self.buffer = engine.arena.allocate(shelving.packing.size)
+        shelving.packing.arrays(np.asarray(self.buffer))[-1][:] = 0
+        self._shelf = shelving.shelf(self.buffer.slot)
+        origins = [origin for n in blocks.fields if isinstance(origin := shelving.selection.base.origins[n], Dataset)]
         self._bands = max(geometry.bands for origin in origins for geometry in origin.source.geometries)
         # A unit is the runs that are decoded together.
-        group = self._rows[:-1] * blocks.row_bytes // _TASK_BYTES + np.arange(len(sizes)) // _MOST_RUNS_A_TASK
-        self._unit_runs = np.append(np.unique(group, return_index=True)[1], len(sizes))
-        self._unit_rows = self._rows[self._unit_runs]
+        group = rows[:-1] * blocks.row_bytes // _TASK_BYTES + np.arange(len(rows) - 1) // _MOST_RUNS_A_TASK
+        self._unit_runs = np.append(np.unique(group, return_index=True)[1], len(group))
+        self._unit_rows = rows[self._unit_runs]
         self._units = len(self._unit_runs) - 1
         self._tasks: dict[int, list[Task]] = {}
         self._unfinished: deque[Task] = deque()
@@ -57,8 +78,7 @@ class Store:
 
     def draw(self, samples: Integers, places: Integers | None) -> tuple[Draw, list[Task]]:
         """How a worker gets these samples, and the tasks that must finish first."""
-        runs = 0 if self._one_stretch else self._starts.searchsorted(samples, "right") - 1
-        rows = (self._selection.locate(samples)[1] if self._windows else samples) + self._shifts[runs]
+        rows = self._shelving.rows_of(samples)
         draw = Draw(self._shelf, rows.tobytes(), None if places is None else places.tobytes())
         while self._unfinished and self._unfinished[0].done:
             self._unfinished.popleft()
@@ -82,9 +102,8 @@ class Store:
 
     def _decode(self, unit: int) -> list[Task]:
         if unit not in self._tasks:
-            chosen = slice(self._unit_runs[unit], self._unit_runs[unit + 1])
-            runs = list(zip(*(a[chosen].tolist() for a in (self._starts, self._sizes, self._rows)), strict=True))
-            size = int(self._unit_rows[unit + 1] - self._unit_rows[unit]) * self._row_bytes
+            runs = self._shelving.runs(slice(self._unit_runs[unit], self._unit_runs[unit + 1]))
+            size = int(self._unit_rows[unit + 1] - self._unit_rows[unit]) * self._shelving.blocks.row_bytes
             parts = max(min(size // _TASK_BYTES, self._bands), 1)
             self._tasks[unit] = [
                 self._engine.submit(Decode(self._shelf, runs, part, parts), [self.buffer], on_done=self._count)

@@ -7,9 +7,9 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorgen.batches.feed import Delivery
-from tensorgen.batches.runtime import Runtime
+from tensorgen.batches.delivery import Delivery
 from tensorgen.batches.stats import FaultLog, Ledger, Stats
+from tensorgen.batches.supply import Supply
 from tensorgen.errors import ConfigError
 from tensorgen.order.order import Position
 
@@ -44,8 +44,8 @@ class Passing:
 
 
 class Stream:
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
+    def __init__(self, supply: Supply) -> None:
+        self.supply = supply
         self.place = Place(Position(0, 0), 0, Position(0, 0))
         self.stats = Stats()
         #: All the time that has been spent waiting for batches.
@@ -59,7 +59,7 @@ class Stream:
         self._run: tuple[Position | None, int] = None, 0
 
     def __len__(self) -> int:
-        return len(self.runtime.plan.order)
+        return self.supply.manifest.batches
 
     def move_to(self, position: Position, failed: int = 0) -> None:
         self.put(Place(position, failed, position, chosen=True))
@@ -105,7 +105,7 @@ class Stream:
         self._run = position.plus(1, len(self)), run
         between_epochs = self.place.position == self.place.start
         ahead = run >= _RUN_TO_READ_AHEAD and between_epochs
-        return self.runtime.fetch(self.runtime.plan.order, position, ahead=ahead)
+        return self.supply.fetch(position, ahead=ahead)
 
 
 class Reading:
@@ -113,6 +113,8 @@ class Reading:
 
     def __init__(self, stream: Stream, position: Position, failed: int) -> None:
         self.position = position
+        #: Whether its batches come with their ids.
+        self.named = False
         self._stream = stream
         self._batches = len(stream)
         self._failed = failed
@@ -133,7 +135,7 @@ class Reading:
         """The next batch or a later one of its epoch, which counts for nothing until it is accepted."""
         stream, ledger = self._stream, self._opened()
         began = time.perf_counter()
-        delivery = stream.runtime.fetch(stream.runtime.plan.order, position, ahead=True)
+        delivery = stream.supply.fetch(position, ahead=True, named=self.named)
         waited = time.perf_counter() - began
         ledger.wait_seconds += waited
         stream.wait_seconds += waited
@@ -143,7 +145,7 @@ class Reading:
         """Count the next batch as delivered."""
         stream, position, ledger = self._stream, self.position, self._opened()
         ledger.enter(delivery)
-        if delivery.made.failures:
+        if delivery.lost:
             stream.failures.setdefault(position.epoch, {})[position.batch + 1] = ledger.failed
         self.position = position.plus(1, self._batches)
         self._failed = ledger.failed if self.position.batch else 0
@@ -152,13 +154,13 @@ class Reading:
             stream.place = Place(self.position, self._failed, start)
         if not self.position.batch:
             self._ledger = None
-            stream.stats = ledger.close(*stream.runtime.take_figures())
+            stream.stats = ledger.close(*stream.supply.take_figures())
             logger.info("%s", stream.stats)
 
     def _opened(self) -> Ledger:
         if self._ledger is None:
-            stream, position, plan = self._stream, self.position, self._stream.runtime.plan
-            self._ledger = Ledger(plan.recipe, len(plan.order.share), position.epoch, self._failed, stream.fault_log)
+            stream, position = self._stream, self.position
+            self._ledger = Ledger(stream.supply.manifest, position.epoch, self._failed, stream.fault_log)
             stream.failures.pop(position.epoch, None)
             stream.failures.pop(position.epoch - _REMEMBERED_EPOCHS, None)
             if self._failed:

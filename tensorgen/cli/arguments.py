@@ -68,13 +68,15 @@ def parser() -> argparse.ArgumentParser:
     _add_profile(command("profile", "say what holds the loader back, and what to change", examples))
     examples = ["cohort/ --output shards/", "recipe.py:train --output shards/ --compression gzip"]
     _add_repack(command("repack", "write the samples again, as shuffled and well-chunked shards", examples))
+    examples = ["shards/ --key server.key", "recipe.py:train --bind tcp://0.0.0.0:7450 --key server.key --workers 32"]
+    _add_serve(command("serve", "serve batches to trainers on this machine or on others", examples, reads=False))
     devices = command("devices", "say which frameworks have a GPU, and why the others have none", [""], reads=False)
     devices.add_argument("--json", action="store_true", help="print the report as JSON")
     command("demo", "train a small Keras model on synthetic shards", [""], reads=False)
     return top
 
 
-def _add_data(command: Any) -> None:
+def _add_data(command: Any, *, reports: bool = True) -> None:
     command.add_argument(
         "paths",
         nargs="+",
@@ -86,7 +88,36 @@ def _add_data(command: Any) -> None:
     layouts = command.add_mutually_exclusive_group()
     layouts.add_argument("--layout", choices=["auto", "rows", "files"], default="auto", help="what a sample is")
     layouts.add_argument("--groups", metavar="GROUP", help="each child of this group is a sample")
-    command.add_argument("--json", action="store_true", help="print the report as JSON")
+    if reports:
+        command.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def _add_serve(command: Any) -> None:
+    _add_data(command, reports=False)
+    address = "tcp://127.0.0.1:7450"
+    command.add_argument(
+        "--bind",
+        default=address,
+        metavar="ADDRESS",
+        help=f"tcp://HOST:PORT, where port 0 is any free one, or ipc://PATH (default: {address})",
+    )
+    command.add_argument(
+        "--key", metavar="FILE", help="TCP needs it. If it is missing, it is made, and FILE.client for the clients"
+    )
+    command.add_argument("--workers", type=_count, metavar="N", help="worker processes (default: one a core)")
+    command.add_argument(
+        "--memory", type=_size, metavar="SIZE", help="for the cache and all clients (default: half of the machine's)"
+    )
+    command.add_argument(
+        "--shuffle-buffer", type=_size, metavar="SIZE", help="for each client (default: the recipe's, or 1GiB)"
+    )
+    command.add_argument(
+        "--cache-size",
+        type=_number(lambda text: parse_size("", text), 0, "a size such as 8GiB"),
+        metavar="SIZE",
+        help="decoded samples, kept for all clients (default: the recipe's, or 0)",
+    )
+    command.add_argument("--on-error", choices=["raise", "skip", "replace"], help="for faulty samples (default: raise)")
 
 
 def _add_profile(command: Any) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 
 from tensorgen.batches.recipe import Recipe
+from tensorgen.batches.supply import OwnSupply
 from tensorgen.datasets.samples import Samples
 from tensorgen.errors import ConfigError, TensorgenError
 from tensorgen.loader import Loader
@@ -61,7 +62,9 @@ def run_recipe(path: str, name: str) -> Recipe:
             loader.close()
     if not isinstance(results[0], Loader):
         raise ConfigError(f"{path}:{name} must return a loader or Samples, not {type(results[0]).__name__}.")
-    return results[0]._runtime.plan.recipe
+    if not isinstance(supply := results[0]._supply, OwnSupply):
+        raise ConfigError(f"{path}:{name} returns a loader that reads from a server. Run this where the files are.")
+    return supply.runtime.plan.recipe
 
 
 @contextlib.contextmanager

@@ -68,6 +68,8 @@ def trio_arguments(
         steps = [-(-len(part) // size) for part, size in zip(parts, sizes, strict=True)]
     elif len(steps) != 3 or not all(isinstance(n, numbers.Real) and float(n) >= 0 for n in steps) or not sum(steps):
         raise ConfigError(f"steps must be the steps of training, validation and test, not {steps!r}.")
+    if shared.get("engine") is not None:  # The cluster is shared as it is.
+        return arguments
     workers = share_workers(worker_count(shared.get("num_workers", "auto")), steps)
     cache = apportion(list(map(len, parts)), parse_size("cache_size", shared.get("cache_size", 0))).tolist()
     return [

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.batches.feed import Delivery
+from tensorgen.batches.delivery import Delivery
 from tensorgen.batches.messages import Mode
 from tensorgen.batches.plan import make_plan
 from tensorgen.batches.runtime import Runtime

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -115,21 +115,38 @@ def _are_whole(values: Array) -> bool:
     return bool((np.isfinite(values) & (np.floor(values) == values)).all())
 
 
+class Watched(NamedTuple):
+    """A field that is summed up, and where its stretch of a sample's row starts."""
+
+    name: str
+    start: int
+    watch: Watch
+    classes: Any
+    #: Whether its values may be labels, and so are counted.
+    counted: bool
+
+    @classmethod
+    def of(cls, name: str, tensor: Tensor, start: int) -> Watched:
+        watch, stored = tensor.watch, tensor.stored.dtype
+        assert watch is not None
+        counted = watch.kind != "values" or (watch.width == 1 and stored is not None and stored.kind in "biuf")
+        return cls(name, start, watch, tensor.steps.channels or tensor.steps.classes, counted)
+
+
 class Summing:
     """The running summary of one field."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        assert tensor.watch is not None
-        self._watch = watch = tensor.watch
-        self._names = tensor.steps.channels or tensor.steps.classes
-        stored = tensor.stored.dtype
-        labels = watch.kind != "values" or (watch.width == 1 and stored is not None and stored.kind in "biuf")
-        self._labels: Counter[int] | None = Counter() if labels else None
+    def __init__(self, watched: Watched) -> None:
+        self._watch = watch = watched.watch
+        self._stretch = slice(watched.start, watched.start + watch.width)
+        self._names = watched.classes
+        self._labels: Counter[int] | None = Counter() if watched.counted else None
         self._moments = Moments(watch.width)
         self._low, self._high = np.full(watch.width, np.inf), np.full(watch.width, -np.inf)
         self._missing = self._nans = 0
 
-    def add(self, seen: Array) -> None:
+    def add(self, rows: Array) -> None:
+        seen = rows[:, self._stretch]
         if self._watch.kind == "counts":
             *counts, missing = seen.sum(axis=0).astype(np.int64).tolist()
             self._labels = Counter(dict(enumerate(counts))) + (self._labels or Counter())

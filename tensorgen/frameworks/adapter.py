@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tensorgen.batches.feed import Delivery
+from tensorgen.batches.delivery import Delivery
+from tensorgen.batches.manifest import Manifest
 from tensorgen.batches.packing import Array
-from tensorgen.batches.recipe import Recipe
 from tensorgen.errors import TensorgenError
 from tensorgen.fields.casting import DType
 from tensorgen.order.order import Position
@@ -18,34 +18,32 @@ if TYPE_CHECKING:
     from tensorgen.loader import Loader
 
 
-def leaf_name(recipe: Recipe, key: Key) -> str:
+def leaf_name(manifest: Manifest, key: Key) -> str:
     """A place in a batch, in the user's words."""
-    leaves = dict(keyed_leaves(recipe.samples.template))
+    leaves = dict(keyed_leaves(manifest.template))
     if key in leaves:
-        return repr(recipe.samples.bases[0].names[leaves[key]])
+        return repr(manifest.names[leaves[key]])
     return "batch" + "".join(f"[{step!r}]" for step in key)
 
 
-def known_types(recipe: Recipe) -> list[tuple[str, DType]]:
+def known_types(manifest: Manifest) -> list[tuple[str, DType]]:
     """The types that batches are sure to have, so that a refusal can come before the first."""
-    if recipe.settings.transform is not None or recipe.settings.batch_transform is not None:
-        return []
-    pairs = zip(recipe.samples.bases[0].names, recipe.samples.forms, strict=True)
-    return [(repr(name), form.dtype) for name, form in pairs if form.dtype is not None]
+    pairs = zip(manifest.names, manifest.forms, strict=True)
+    return [(repr(name), form.dtype) for name, form in pairs if form.dtype is not None and not manifest.transformed]
 
 
 class Adapter(ABC):
     """Each iteration is the loader's next epoch. Its position counts only the batches that have been yielded."""
 
     def __init__(self, loader: Loader) -> None:
-        loader._runtime.require_open()
+        loader._supply.require_open()
         self._loader = loader
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        self._loader._runtime.require_open()
+        self._loader._supply.require_open()
         return self._epoch()
 
     def state_dict(self) -> dict[str, Any]:
@@ -84,4 +82,4 @@ class Adapter(ABC):
             yield batch
             if last:
                 return
-            self._loader._runtime.require_open()
+            self._loader._supply.require_open()

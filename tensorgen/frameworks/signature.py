@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.batches.recipe import Recipe
+from tensorgen.batches.manifest import Manifest
 from tensorgen.errors import ConfigError, DataError
 from tensorgen.fields.casting import promote
 from tensorgen.fields.steps import Outline
@@ -21,7 +21,7 @@ from tensorgen.samples.structure import build, flatten, keyed_leaves, leaves_of
 SAMPLED_BATCHES = 8
 
 
-def sampled_outlines(batches: Iterator[Any], recipe: Recipe) -> tuple[Any, list[Outline]]:
+def sampled_outlines(batches: Iterator[Any], manifest: Manifest) -> tuple[Any, list[Outline]]:
     """The first batch, and the shape of each of its leaves, with None for each axis that is known or seen to vary."""
     first, leaves = next(batches), list[Any]()
     template = flatten(first, leaves)
@@ -29,10 +29,9 @@ def sampled_outlines(batches: Iterator[Any], recipe: Recipe) -> tuple[Any, list[
     for batch in batches:
         for seen, leaf in zip(shapes, leaves_of(template, batch), strict=True):
             seen.append(leaf.shape)
-    untransformed = recipe.settings.transform is None and recipe.settings.batch_transform is None
-    known = {key: recipe.samples.forms[leaf].shape for key, leaf in keyed_leaves(recipe.samples.template)}
+    known = {key: manifest.forms[leaf].shape for key, leaf in keyed_leaves(manifest.template)}
     for seen, (key, _) in zip(shapes, keyed_leaves(template), strict=True):
-        outline = known.get(key) if untransformed or key in recipe.samples.padding else None
+        outline = known.get(key) if not manifest.transformed or key in manifest.padding else None
         if outline is not None and len(outline) == len(seen[0]) - 1:
             seen.append(
                 (None, *(None if axis is None else size for axis, size in zip(outline, seen[0][1:], strict=True)))
@@ -40,9 +39,9 @@ def sampled_outlines(batches: Iterator[Any], recipe: Recipe) -> tuple[Any, list[
     return first, [common_outline(seen) or (None,) * len(seen[0]) for seen in shapes]
 
 
-def contrasting_batch(batches: Iterator[Any], recipe: Recipe) -> Any:
+def contrasting_batch(batches: Iterator[Any], manifest: Manifest) -> Any:
     """Zeros, whose shapes differ from the first batch's on each axis that varies."""
-    first, outlines = sampled_outlines(batches, recipe)
+    first, outlines = sampled_outlines(batches, manifest)
     zeros = [
         np.broadcast_to(
             np.zeros((), leaf.dtype), [size + (axis is None) for size, axis in zip(leaf.shape, outline, strict=True)]
@@ -52,10 +51,9 @@ def contrasting_batch(batches: Iterator[Any], recipe: Recipe) -> Any:
     return build(flatten(first, []), zeros)
 
 
-def refuse_text(recipe: Recipe) -> None:
+def refuse_text(manifest: Manifest) -> None:
     """Keras's adapter for a PyDataset knows no array of strings."""
-    untransformed = recipe.settings.transform is None and recipe.settings.batch_transform is None
-    for name, form in zip(recipe.samples.bases[0].names, recipe.samples.forms, strict=True) if untransformed else ():
+    for name, form in () if manifest.transformed else zip(manifest.names, manifest.forms, strict=True):
         if form.dtype is not None and form.dtype.kind in "SU":
             raise ConfigError(
                 f"{name!r} is text, which Keras does not take from a generator. Give its Field classes, or turn it "

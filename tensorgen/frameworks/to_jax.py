@@ -29,13 +29,12 @@ class JaxBatches(Adapter):
         sharded = isinstance(device, jax.sharding.Sharding)
         self.device = device if sharded else get_device("jax", device)
         self._sharding = device if sharded else jax.sharding.SingleDeviceSharding(self.device.native)
-        plan = loader._runtime.plan
-        for name, dtype in known_types(plan.recipe):
+        manifest = loader._supply.manifest
+        for name, dtype in known_types(manifest):
             _held_as(name, dtype)
-        if sharded and plan.recipe.fixed and device.is_fully_addressable:
-            for index in 0, len(plan.order) - 1:
-                count = len(plan.order.batch(0, index).samples)
-                for name, form in zip(plan.recipe.samples.bases[0].names, plan.recipe.samples.forms, strict=True):
+        if sharded and manifest.fixed and device.is_fully_addressable:
+            for count in manifest.sizes:
+                for name, form in zip(manifest.names, manifest.forms, strict=True):
                     self._require_divisible(repr(name), (count, *(form.whole_shape or ())))
 
     def _send(self, batch: Any) -> Callable[[], Any]:
@@ -43,7 +42,7 @@ class JaxBatches(Adapter):
         return lambda: jax.block_until_ready(copies)
 
     def _put(self, key: Key, leaf: Array) -> Any:
-        name = leaf_name(self._loader._runtime.plan.recipe, key)
+        name = leaf_name(self._loader._supply.manifest, key)
         values, changed = cast(leaf, _held_as(name, leaf.dtype))
         if changed is not None:
             raise DataError(f"{name} holds {leaf[changed][0]}, and JAX has only {values.dtype} for it. {_X64}.")

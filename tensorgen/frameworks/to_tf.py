@@ -29,7 +29,7 @@ _MOST_AHEAD = _PREFETCHED + 2
 
 
 def make_dataset(loader: Loader, device: Any) -> Any:
-    loader._runtime.require_open()
+    loader._supply.require_open()
     # A strategy places batches itself, and needs them on the host.
     distributing = isinstance(device, str) and device == "auto" and tf.distribute.has_strategy()
     chosen = get_device("tensorflow", "cpu" if distributing else device)
@@ -53,13 +53,13 @@ class _Source:
     """The generator's side, which TensorFlow calls from threads of its own."""
 
     def __init__(self, loader: Loader) -> None:
-        plan = loader._runtime.plan
-        self.world_size = plan.recipe.settings.world_size
+        manifest = loader._supply.manifest
+        self.world_size = manifest.world_size
         self.passing: Passing | None = None
         self.error: TensorgenError | None = None
         self._loader = loader
         self._template, outlines, self._types = _forms(loader)
-        self._names = [leaf_name(plan.recipe, key) for key, _ in keyed_leaves(self._template)]
+        self._names = [leaf_name(manifest, key) for key, _ in keyed_leaves(self._template)]
         specs = [
             tf.TensorSpec(shape, _tf_type(name, dtype))
             for shape, name, dtype in zip(outlines, self._names, self._types, strict=True)
@@ -85,17 +85,12 @@ class _Source:
 
 
 def _forms(loader: Loader) -> tuple[Template, list[Outline], list[DType]]:
-    plan = loader._runtime.plan
-    recipe, settings = plan.recipe, plan.recipe.settings
-    if recipe.fixed:
-        full = settings.on_error != "skip" and plan.order.batch_size * len(plan.order) <= len(plan.order.share)
-        full &= settings.drop_last or plan.order.count % (settings.world_size * settings.batch_size) == 0
-        outlines: list[Outline] = [
-            (settings.batch_size if full else None, *(f.shape or ())) for f in recipe.samples.forms
-        ]
-        return recipe.samples.template, outlines, [np.dtype(form.dtype) for form in recipe.samples.forms]
+    manifest = loader._supply.manifest
+    if manifest.fixed:
+        outlines: list[Outline] = [(manifest.even_size, *(form.shape or ())) for form in manifest.forms]
+        return manifest.template, outlines, [np.dtype(form.dtype) for form in manifest.forms]
     batches = (loader._stream.peek(Position(0, 0).plus(i, len(loader))).batch for i in range(SAMPLED_BATCHES))
-    first, outlines = sampled_outlines(batches, recipe)
+    first, outlines = sampled_outlines(batches, manifest)
     leaves: list[Array] = []
     template = flatten(first, leaves)
     return template, [(None, *shape[1:]) if shape else () for shape in outlines], [leaf.dtype for leaf in leaves]

@@ -39,7 +39,7 @@ class TorchBatches(Adapter, torch.utils.data.IterableDataset):  # type: ignore[m
         self.device = device
         self.sampler = _Sampler(loader)
         self._copying: Any = None
-        for name, dtype in known_types(loader._runtime.plan.recipe):
+        for name, dtype in known_types(loader._supply.manifest):
             self._require_held(name, dtype)
 
     def _send(self, batch: Any) -> Callable[[], Any]:
@@ -68,7 +68,7 @@ class TorchBatches(Adapter, torch.utils.data.IterableDataset):  # type: ignore[m
         if leaf.dtype.kind in "SU":
             return leaf
         if not self._holds(leaf.dtype):
-            self._require_held(leaf_name(self._loader._runtime.plan.recipe, key), leaf.dtype)
+            self._require_held(leaf_name(self._loader._supply.manifest, key), leaf.dtype)
         return torch.from_numpy(leaf)
 
     def _holds(self, dtype: DType) -> bool:

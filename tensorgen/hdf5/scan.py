@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -75,6 +76,10 @@ class ScanJob:
             {path: file.companions for path, file in files.items() if file.companions},
         )
         return Scanned(index, [outcome for outcome in outcomes.values() if isinstance(outcome, Fault)])
+
+    def unseen(self, result: Catalog | Fault | Scanned) -> list[str]:
+        faults = result.faults if isinstance(result, Scanned) else [result] if isinstance(result, Fault) else []
+        return [fault.file for fault in faults if fault.file is not None and not os.access(fault.file, os.R_OK)]
 
     def confirm(self) -> bool:
         return True

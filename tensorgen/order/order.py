@@ -90,6 +90,11 @@ class Order:
             epoch, self._edge(index, len(share), batches), self._edge(index + count, len(share), batches)
         )
 
+    def size_of(self, index: int) -> int:
+        """How many samples a batch has."""
+        size, batches = len(self.share), len(self)
+        return self._edge(index + 1, size, batches) - self._edge(index, size, batches) if index < size else 1
+
     def spare(self) -> Planned:
         """A batch for a rank that has run out of samples."""
         return Planned(np.array([self.share.start % self.count]), [], padding=True)

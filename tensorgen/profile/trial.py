@@ -18,6 +18,7 @@ from tensorgen.batches.plan import Plan, make_plan
 from tensorgen.batches.runtime import Runtime
 from tensorgen.batches.stopwatch import TICK_SECONDS, Spent, Worked
 from tensorgen.batches.stream import Stream
+from tensorgen.batches.supply import OwnSupply
 from tensorgen.errors import ConfigError
 from tensorgen.hdf5.scan import ScanFiles, ScanJob
 from tensorgen.hdf5.tally import HANDOVER, OPEN, STAGES
@@ -94,7 +95,7 @@ def run_trial(blend: Blend, settings: Settings, seconds: float, tick: Callable[[
         startup = time.monotonic() - began
         if cold:
             drop_from_page_cache(files_of(blend))
-        log = _Log(Stream(runtime), runtime, plan)
+        log = _Log(Stream(OwnSupply(runtime)), runtime, plan)
         log.take()
         startup += log.waits[0]
         feed, workers = runtime.feed, max(settings.num_workers, 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from tensorgen.errors import ConfigError, Fault
 from tensorgen.fields.casting import promote
 from tensorgen.fields.tensor import Form, Tensor, common_outline
-from tensorgen.hdf5.index import Integers, starts_of
+from tensorgen.hdf5.index import Index, Integers, starts_of
 from tensorgen.samples.frame import Naming
 from tensorgen.samples.runs import NOTHING
 from tensorgen.samples.sample_set import SampleSet
@@ -124,15 +124,19 @@ class Blend:
         part = self.parts[number]
         return part.base.frame.fault(part.runs.at(sample - self.starts[[number]]).item(), dataset, cause, file)
 
-    def has_changed(self, samples: Integers) -> bool:
-        """Whether a file that these samples come from is no longer as it was scanned."""
+    def files_of(self, samples: Integers) -> Iterator[tuple[Index, int]]:
+        """The files that these samples come from, each as an index and its first shard there."""
         parts = self.starts.searchsorted(samples, "right") - 1
         for number in np.unique(parts).tolist():
             part = self.parts[number]
             shards = part.locate(samples[parts == number] - self.starts[number])[0]
-            if any(any(map(index.changed, np.unique(index.homes[shards]).tolist())) for index in part.base.indexes):
-                return True
-        return False
+            yield from (
+                (index, home) for index in part.base.indexes for home in np.unique(index.homes[shards]).tolist()
+            )
+
+    def has_changed(self, samples: Integers) -> bool:
+        """Whether a file that these samples come from is no longer as it was scanned."""
+        return any(index.changed(shard) for index, shard in self.files_of(samples))
 
     def without(self, keys: Collection[str], cause: str) -> Blend:
         """The same, with what these keys of `left_out` name left out too."""

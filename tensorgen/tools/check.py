@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorgen.batches.manifest import Manifest
 from tensorgen.batches.messages import VOID, Mode
 from tensorgen.batches.packing import Array
 from tensorgen.batches.plan import make_plan
@@ -76,7 +77,7 @@ def _check_part(
     ragged = any(form.whole_shape is None for form in blend.forms)
     runtime.follow(make_plan(blend, replace(settings, batch_size=1 if ragged else size)))
     order = runtime.plan.tours[Mode.PREDICT]
-    ledger = Ledger(runtime.plan.recipe, len(blend), 0, 0, FaultLog())
+    ledger = Ledger(Manifest.of(runtime.plan, order), 0, 0, FaultLog())
     for index in range(len(order)):
         delivery = runtime.fetch(order, Position(0, index), ahead=True)
         ledger.enter(delivery)

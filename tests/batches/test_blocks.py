@@ -84,7 +84,7 @@ def test_the_next_window_fills_while_this_one_drains(tmp_path, monkeypatch):
 
 
 def shared_memory(loader):
-    return os.fstat(loader._runtime._engine.arena.descriptor).st_blocks * 512
+    return os.fstat(loader._supply.runtime._engine.arena.descriptor).st_blocks * 512
 
 
 def test_windows_stay_within_the_buffer(tmp_path):

@@ -104,6 +104,16 @@ class Arena:
         self._loan_bytes += buffer.slot.size
         return array
 
+    def trim(self) -> None:
+        """Give back the pages of the slots that are free."""
+        self._collect()
+        for size, slots in self._spare.items():
+            for slot in slots:
+                self._discard(self._maps[slot.segment], slot.offset, slot.size)
+            self._blank[size] += slots
+        self._spare.clear()
+        self._spare_bytes = 0
+
     def segment(self, slot: Slot) -> mmap.mmap:
         return self._maps[slot.segment]
 

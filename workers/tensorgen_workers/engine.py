@@ -8,6 +8,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import zmq
+
 from tensorgen_workers.arena import Arena, Buffer
 from tensorgen_workers.job import Death, Job, Reports
 
@@ -15,9 +17,11 @@ from tensorgen_workers.job import Death, Job, Reports
 class EngineError(Exception):
     """The workers cannot go on."""
 
-    def __init__(self, message: str, *, stalled: bool = False) -> None:
+    def __init__(self, message: str, *, stalled: bool = False, task: Task | None = None) -> None:
         super().__init__(message)
         self.stalled = stalled
+        #: The task that is to blame, if there is one.
+        self.task = task
 
 
 class Task:
@@ -30,6 +34,7 @@ class Task:
         "deaths",
         "dependents",
         "done",
+        "engine",
         "fatal",
         "key",
         "on_done",
@@ -38,8 +43,9 @@ class Task:
     )
 
     def __init__(
-        self, key: int, payload: Any, buffers: Sequence[Buffer], on_done: Callable[[Task], None] | None
+        self, engine: Engine, key: int, payload: Any, buffers: Sequence[Buffer], on_done: Callable[[Task], None] | None
     ) -> None:
+        self.engine = engine
         self.key = key
         self.payload = payload
         self.buffers = buffers
@@ -79,13 +85,13 @@ class Engine(ABC):
         on_done: Callable[[Task], None] | None = None,
     ) -> Task:
         """Queue a task. `buffers` stay allocated until no worker can touch them on its behalf."""
-        task = Task(next(self._keys), payload, buffers, on_done)
+        task = Task(self, next(self._keys), payload, buffers, on_done)
         for earlier in after:
             if not earlier.done:
                 earlier.dependents.append(task)
                 task.blockers += 1
         if not task.blockers:
-            self._ready.append(task)
+            self._make_ready(task)
         return task
 
     def cancel(self, tasks: Iterable[Task]) -> None:
@@ -97,6 +103,13 @@ class Engine(ABC):
         while not task.done:
             self.step()
         return task.result
+
+    def step_beside(self, sockets: Sequence[zmq.Socket[bytes]], milliseconds: int) -> None:
+        """Like `step`, for a program with sockets of its own: it also returns when one of those has a message."""
+        if self._ready:
+            self.step()
+        else:
+            zmq.zmq_poll([(socket, zmq.POLLIN) for socket in sockets], milliseconds)
 
     @property
     def pids(self) -> list[int]:
@@ -123,6 +136,9 @@ class Engine(ABC):
     def close(self) -> None:
         """Stop at once, and release everything."""
 
+    def _make_ready(self, task: Task) -> None:
+        self._ready.append(task)
+
     def _finish(self, task: Task, result: Any) -> None:
         task.done = True
         task.result = result
@@ -133,7 +149,7 @@ class Engine(ABC):
         for dependent in task.dependents:
             dependent.blockers -= 1
             if not dependent.blockers:
-                self._ready.append(dependent)
+                dependent.engine._make_ready(dependent)
         task.dependents.clear()
 
     def _next_ready(self) -> Task | None:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import pickle
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Protocol
+
+import cloudpickle
 
 NO_ITEM = -1
 
@@ -42,6 +45,8 @@ class Context:
     def __init__(self, segment: Callable[[Slot], mmap.mmap], cell: memoryview, *, isolated: bool) -> None:
         #: Whether this is a process of its own, whose crash would not take the program with it.
         self.isolated = isolated
+        #: Whether buffers outlast their tasks anyway, so that keeping a view of one holds no memory.
+        self.lasting = True
         #: The items of the running task that have killed a worker every time. The job must avoid them.
         self.fatal: Mapping[int, Death] = {}
         self.reports: Reports = {}
@@ -77,7 +82,11 @@ class Context:
 
 
 class Job(Protocol):
-    """Work that gives the same result wherever, and however often, each of its tasks is run."""
+    """Work that gives the same result wherever, and however often, each of its tasks is run.
+
+    A job for other machines may also have `unseen(result)`, the files behind a result's failures that are not here as
+    they should be, and `seeds_globals`, which says that two threads of one process cannot run it at once.
+    """
 
     def run(self, payload: Any, context: Context) -> Any:
         """Do one task. Large output goes to the buffers named in `payload`, and a small result is returned."""
@@ -90,3 +99,26 @@ class Job(Protocol):
 
     def close(self) -> None:
         """Release what the tasks left open."""
+
+
+class UnpicklableJob(Exception):
+    """The job cannot be sent to another process."""
+
+
+def pickle_job(job: Job) -> tuple[bytes, list[memoryview]]:
+    """Its pickle, and beside that its read-only arrays, which all that load it can then share."""
+    arrays: list[memoryview] = []
+
+    def stays_in_pickle(array: pickle.PickleBuffer) -> bool:
+        if array.raw().readonly:
+            arrays.append(array.raw())
+        return not array.raw().readonly
+
+    try:
+        return cloudpickle.dumps(job, 5, buffer_callback=stays_in_pickle), arrays
+    except Exception as error:
+        raise UnpicklableJob(f"{type(error).__name__}: {error}") from error
+
+
+def unseen_files(job: Job, result: Any) -> list[str]:
+    return list(job.unseen(result)) if hasattr(job, "unseen") else []

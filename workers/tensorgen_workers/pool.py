@@ -7,15 +7,14 @@ import os
 import pickle
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-import cloudpickle
 import numpy as np
 import zmq
 
 from tensorgen_workers.arena import Arena, Buffer
 from tensorgen_workers.engine import Engine, EngineError, Task
-from tensorgen_workers.job import NO_ITEM, Death, Job, Reports
+from tensorgen_workers.job import NO_ITEM, Death, Job, Reports, pickle_job
 from tensorgen_workers.process import WorkerProcess, prepare_descriptors, search_path
 from tensorgen_workers.protocol import Cancel, Done, Hello, Load, Raised, Run, has_message
 
@@ -36,10 +35,6 @@ _WATCH_SECONDS = 0.04
 # The program may have been suspended, and the workers with it.
 _LONGEST_GAP = 0.25
 _REAP_SECONDS = 2.0
-
-
-class UnpicklableJob(Exception):
-    """The job cannot be sent to another process."""
 
 
 class ProcessPool(Engine):
@@ -96,6 +91,12 @@ class ProcessPool(Engine):
         self.at_rest = False
         self._handle(events)
 
+    def step_beside(self, sockets: Sequence[zmq.Socket[bytes]], milliseconds: int) -> None:
+        self._dispatch()
+        watched = [*self._poller.sockets, *((socket, zmq.POLLIN) for socket in sockets)]
+        events = zmq.zmq_poll(watched, min(milliseconds, _STEP_MILLISECONDS))
+        self._handle([event for event in events if event[0] in self._listeners])
+
     def poll(self) -> None:
         if time.monotonic() - self._polled > _POLL_SECONDS:
             self._handle(self._poller.poll(0))
@@ -124,17 +125,8 @@ class ProcessPool(Engine):
 
     def _share(self, job: Job) -> tuple[Buffer, list[tuple[int, int]]]:
         """Pickle the job into the arena. Its read-only arrays are then held once, for all workers."""
-        arrays: list[memoryview] = []
-
-        def stays_in_pickle(array: pickle.PickleBuffer) -> bool:
-            if array.raw().readonly:
-                arrays.append(array.raw())
-            return not array.raw().readonly
-
-        try:
-            parts = [memoryview(cloudpickle.dumps(job, 5, buffer_callback=stays_in_pickle)), *arrays]
-        except Exception as error:
-            raise UnpicklableJob(f"{type(error).__name__}: {error}") from error
+        pickled, arrays = pickle_job(job)
+        parts = [memoryview(pickled), *arrays]
         spans, size = [], 0
         for part in parts:
             spans.append((size, size + len(part)))
@@ -233,11 +225,13 @@ class ProcessPool(Engine):
             raise EngineError(
                 f"{STRIKES} workers were lost on {task.payload}. The last one {death.cause}",
                 stalled=death.stalled,
+                task=task,
             )
         if len(task.fatal) >= MOST_FATAL:
             raise EngineError(
                 f"Over {MOST_FATAL} parts of {task.payload} each cost {STRIKES} workers. The last one {death.cause}",
                 stalled=death.stalled,
+                task=task,
             )
         task.fatal[item] = death
         self._losses_in_a_row = 0

@@ -82,7 +82,7 @@ class TensorGenerator(Loader, _Dataset):
 
     def on_epoch_end(self) -> None:
         self._passes.epoch_ends()
-        self._runtime.drain()
+        self._supply.drain()
 
     def repeat(self) -> Repeated:
         """One epoch after another without end, for any `steps_per_epoch`.
@@ -140,17 +140,17 @@ class TensorGenerator(Loader, _Dataset):
         if keras is not None and keras.backend.backend() == "jax":
             warn_if_idle("jax")
         refuse_automatic_sharding()
-        refuse_text(self._runtime.plan.recipe)
+        refuse_text(self._supply.manifest)
         self._passes.length_read(endless=endless)
 
     def _is_asked_for_signature(self) -> bool:
-        return not self._runtime.plan.recipe.fixed and is_signature_probe()
+        return not self._supply.manifest.fixed and is_signature_probe()
 
     def _contrasting_batch(self) -> Batch:
         if self._contrast is None:
             first = Position(self._epoch_for_indexing, 0)
             batches = (self._stream.peek(first.plus(i, len(self))).batch for i in range(SAMPLED_BATCHES))
-            self._contrast = contrasting_batch(batches, self._runtime.plan.recipe)
+            self._contrast = contrasting_batch(batches, self._supply.manifest)
         return self._contrast
 
 

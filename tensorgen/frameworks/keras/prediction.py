@@ -41,7 +41,7 @@ def predict(model: Any, generator: Loader, *, targets: bool = False) -> Predicti
             "predict takes a Keras model and a TensorGenerator or Loader, "
             f"not {type(model).__name__} and {type(generator).__name__}."
         )
-    tour = Tour(generator._runtime, Mode.PREDICT, "Predicting")
+    tour = Tour(generator._supply, Mode.PREDICT, "Predicting")
     results, labels = [], []
     for delivery in tour:
         if flag("targets", targets) and len(delivery.batch) < 2:
@@ -51,7 +51,7 @@ def predict(model: Any, generator: Loader, *, targets: bool = False) -> Predicti
             labels.append(copied(delivery.batch[1]))
     parts = [tour.ids, _joined(results, len(tour.ids))]
     if targets:
-        parts.append(_masked(labels, tour, generator._runtime.plan.recipe.samples.padding))
+        parts.append(_masked(labels, tour, generator._supply.manifest.padding))
     result = Predictions(parts)
     result.failed = tour.failed
     return result

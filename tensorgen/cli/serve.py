@@ -1,0 +1,59 @@
+"""`tensorgen serve`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+from dataclasses import replace
+
+from tensorgen.batches.advice import warn_of_chunking
+from tensorgen.batches.plan import make_plan
+from tensorgen.batches.recipe import Recipe
+from tensorgen.cli.recipes import output_set_aside
+from tensorgen.cli.source import Source
+from tensorgen.errors import ConfigError
+from tensorgen.service.address import checked_address, socket_path
+from tensorgen.service.keys import server_key
+from tensorgen.service.server import BatchServer
+from tensorgen.settings import MAX_ERRORS, Settings, worker_count
+from tensorgen.sizes import GiB, format_size
+from tensorgen.words import printable
+from tensorgen_workers.machine import usable_memory
+
+
+def run(options: argparse.Namespace) -> int:
+    address = checked_address(options.bind, binding=True)
+    if options.key is None and socket_path(address) is None:
+        raise ConfigError("TCP is always encrypted, so it needs --key FILE. If that file is missing, it is made.")
+    key = None if options.key is None else server_key(os.path.expanduser(options.key))
+    memory = options.memory or usable_memory() // 2
+    # SIGTERM and Ctrl-C are how a server is meant to end.
+    with contextlib.suppress(SystemExit, KeyboardInterrupt), contextlib.ExitStack() as stack:
+        with output_set_aside():
+            recipe = _recipe(options)
+            if recipe.settings.cache_size > memory:
+                raise ConfigError(f"The cache must fit in --memory, which is {format_size(memory)}.")
+            warn_of_chunking(make_plan(recipe.samples, replace(recipe.settings, shuffle=True)))
+            server = stack.enter_context(contextlib.closing(BatchServer(recipe, address, key, memory)))
+        print(f"Serving at {server.address}", flush=True)
+        print(f"tensorgen: {printable(str(recipe.samples))}", file=sys.stderr)
+        server.run()
+    return 0
+
+
+def _recipe(options: argparse.Namespace) -> Recipe:
+    with contextlib.closing(Source(options, options.workers)) as source:
+        if source.recipe is None:
+            settings = Settings(1, shuffle_buffer=GiB, max_errors=MAX_ERRORS)
+            tolerant = options.on_error not in (None, "raise")
+            samples = source.samples(source.inputs, source.outputs, source.layout, tolerant=tolerant)
+        elif options.on_error is not None:
+            raise ConfigError("A recipe sets its own on_error.")
+        else:
+            samples, settings = source.recipe.samples, source.recipe.settings
+    names = ("shuffle_buffer", "cache_size", "on_error")
+    given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+    workers = worker_count("auto") if options.workers is None else options.workers
+    return Recipe(samples, replace(settings, **given, num_workers=workers, drop_last=False, rank=0, world_size=1))

@@ -1,0 +1,227 @@
+"""A loader's batches, from a server."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import Counter, deque
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tensorgen.batches import checkpoint
+from tensorgen.batches.delivery import Delivery
+from tensorgen.batches.messages import Mode
+from tensorgen.batches.supply import Course, Legs
+from tensorgen.errors import ConfigError
+from tensorgen.order.order import Position
+from tensorgen.service.address import checked_address, socket_path
+from tensorgen.service.keys import Key, read_key
+from tensorgen.service.link import Broken, Link
+from tensorgen.service.replies import Described, Reply, decode_batch, decode_description, raise_if_error
+from tensorgen.service.requests import MOST_WAITING, VIEWS, Choice, Request, encode_request
+from tensorgen.settings import Settings
+
+_CLOSE_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Server:
+    """What `connect` returns. Each loader that is given it makes a connection of its own."""
+
+    address: str
+    key: Key | None
+
+
+def connect(address: str, key_file: str | os.PathLike[str] | None = None) -> Server:
+    """A running `tensorgen serve`, to pass to a loader in place of its paths.
+
+    `key_file` is the file ending in `.client` that the server made. Only an `ipc://` server can do without.
+
+    >>> connect("ipc:///run/tensorgen.socket").address
+    'ipc:///run/tensorgen.socket'
+    """
+    address = checked_address(address, binding=False)
+    if key_file is None and socket_path(address) is None:
+        raise ConfigError(f"{address} needs a key: pass key_file, the file ending in .client that the server made.")
+    if key_file is not None and not isinstance(key_file, str | os.PathLike):
+        raise ConfigError(f"key_file must be the path of a key file, not {type(key_file).__name__}.")
+    return Server(address, None if key_file is None else read_key(os.path.expanduser(key_file), "client"))
+
+
+class _Conversation:
+    """Requests and their answers. Each request says all about itself, so any server with the same data can answer."""
+
+    def __init__(self, server: Server, timeout: float) -> None:
+        self.data = ""
+        self._link = Link(server.address, server.key, timeout, self.require_open)
+        self._owner = os.getpid()
+        self._lock = threading.Lock()
+        self._holder: int | None = None
+        self._closed = False
+        self._ids = 0
+        #: What has been asked for ahead, and the answers that have come before they are due.
+        self._ahead: deque[tuple[Request, int]] = deque()
+        self._early: dict[int, Reply] = {}
+
+    def ask(self, request: Request, described: Described | None = None) -> Reply:
+        """With `described`, the batches that follow are asked for too."""
+        if os.getpid() != self._owner:
+            raise ConfigError(
+                "A loader's connection belongs to the process that made it, and this is a fork of that process. "
+                "Make the loader here."
+            )
+        if self._holder == threading.get_ident():
+            raise ConfigError("The loader was asked for a batch while it was waiting for one, in the same thread.")
+        with self._lock:
+            try:
+                self._holder = threading.get_ident()
+                self.require_open()
+                return self._persist(request, described)
+            except BaseException:  # An interrupt may land halfway through a message.
+                self._forget()
+                self._link.hang_up()
+                raise
+            finally:
+                self._holder = None
+                if self._closed:
+                    self._stop()
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise ConfigError("This loader is closed. Make a new one to connect again.")
+
+    def close(self) -> None:
+        self._closed = True
+        # Whoever holds the lock sees the flag within one step, and then stops by itself.
+        elsewhere = os.getpid() != self._owner or self._holder == threading.get_ident()
+        if not elsewhere and self._lock.acquire(timeout=_CLOSE_SECONDS):
+            try:
+                self._stop()
+            finally:
+                self._lock.release()
+
+    def _persist(self, request: Request, described: Described | None) -> Reply:
+        self._link.begin_wait()
+        while True:
+            try:
+                return self._await(self._send(request) if described is None else self._keep_ahead(request, described))
+            except Broken:
+                self._forget()
+
+    def _keep_ahead(self, request: Request, described: Described) -> int:
+        ahead, batches = self._ahead, described.manifest.batches
+        if not ahead or ahead[0][0] != request:
+            self._forget()
+            ahead.append((request, self._send(request)))
+        while len(ahead) <= min(described.in_flight, MOST_WAITING // 2):
+            last = ahead[-1][0]
+            epoch, batch = Position(last.epoch, last.batch).plus(1, batches)
+            if not batch and request.choice.view != "epochs":
+                break
+            following = last._replace(epoch=epoch, batch=batch)
+            ahead.append((following, self._send(following)))
+        return ahead.popleft()[1]
+
+    def _send(self, request: Request) -> int:
+        self._ids += 1
+        self._link.send(encode_request(request._replace(id=self._ids, data=self.data, restart=not self._ahead)))
+        return self._ids
+
+    def _await(self, id: int) -> Reply:
+        while id not in self._early:
+            reply = self._link.receive()
+            if reply.id is None:
+                raise_if_error(reply)
+            elif reply.id == id or any(reply.id == other for _, other in self._ahead):
+                self._early[reply.id] = reply
+        return self._early.pop(id)
+
+    def _forget(self) -> None:
+        self._ahead.clear()
+        self._early.clear()
+
+    def _stop(self) -> None:
+        self._forget()
+        self._link.close()
+
+
+class _ServedCourse:
+    def __init__(self, conversation: _Conversation, choice: Choice) -> None:
+        self.choice = choice
+        self.described = decode_description(conversation.ask(Request(choice, "describe")))
+        self.manifest = self.described.manifest
+        self.restarts = 0
+        self.work: Counter[str] = Counter()
+        self._conversation = conversation
+        conversation.data = self.described.data
+
+    def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> Delivery:
+        request = Request(self.choice, "batch", *position, ahead, named)
+        delivery, restarts, work = decode_batch(self._conversation.ask(request, self.described if ahead else None))
+        self.restarts += restarts
+        self.work.update(work)
+        return delivery
+
+
+class ServedSupply:
+    def __init__(self, server: Server, settings: Settings) -> None:
+        self._conversation = _Conversation(server, settings.timeout)
+        self._max_errors: dict[str, Any] = {}
+        try:
+            self._follow(_ServedCourse(self._conversation, Choice.of(settings)))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def pids(self) -> list[int]:
+        return []
+
+    def limit_errors(self, max_errors: int | float | None) -> None:
+        """In place of the server's own limit."""
+        self._max_errors = {"max_errors": max_errors}
+        self._follow(self._epochs)
+
+    def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> Delivery:
+        return self._epochs.fetch(position, ahead=ahead, named=named)
+
+    def describe(self) -> dict[str, Any]:
+        return self._epochs.described.state
+
+    def resume(self, state: checkpoint.State, seed: int | None) -> None:
+        epochs = self._epochs
+        if seed is not None and seed != epochs.choice.seed:
+            epochs = _ServedCourse(self._conversation, epochs.choice._replace(seed=seed))
+        checkpoint.require_fit(state, epochs.described.state, epochs.manifest.batches, {})
+        self._follow(epochs)
+
+    def tour(self, mode: Mode) -> Legs:
+        view = next(name for name, each in VIEWS.items() if each == mode)
+        first = _ServedCourse(self._conversation, self._epochs.choice._replace(view=view))
+
+        def courses() -> Generator[Course]:
+            for leg in range(first.described.legs):
+                course = _ServedCourse(self._conversation, first.choice._replace(leg=leg)) if leg else first
+                course.manifest = replace(course.manifest, **self._max_errors)
+                yield course
+
+        return Legs(first.described.total, list(first.described.failed), courses())
+
+    def drain(self) -> None:
+        """The server drains its own queue, and the figures ride on the batches."""
+
+    def take_figures(self) -> tuple[int, dict[str, float]]:
+        epochs = self._epochs
+        figures = epochs.restarts, {stage: float(seconds) for stage, seconds in epochs.work.items()}
+        epochs.restarts, epochs.work = 0, Counter()
+        return figures
+
+    def require_open(self) -> None:
+        self._conversation.require_open()
+
+    def close(self) -> None:
+        self._conversation.close()
+
+    def _follow(self, epochs: _ServedCourse) -> None:
+        self._epochs, self.manifest = epochs, replace(epochs.manifest, **self._max_errors)

@@ -1,0 +1,146 @@
+"""A client's socket: connecting, noticing that the server has gone, and saying why it cannot be reached."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import time
+from collections.abc import Callable
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from tensorgen.errors import ConfigError, WorkerError, WorkerTimeout
+from tensorgen.service.address import configure
+from tensorgen.service.keys import Key
+from tensorgen.service.replies import Reply, parse_reply
+from tensorgen_workers.process import prepare_descriptors
+from tensorgen_workers.protocol import has_message
+
+logger = logging.getLogger("tensorgen")
+
+_STEP_MILLISECONDS = 50
+_RETRY_SECONDS = 0.1
+_SECONDS_TO_MENTION = 3.0
+# Of a longer gap between two looks only this much counts as silence, since this program may have been suspended.
+_LONGEST_GAP = 1.0
+# A server that cannot decrypt a client's greeting just hangs up, as does one that is dying.
+_HANG_UPS_TO_BLAME_KEY = 5
+_MOST_LOSSES_A_WAIT = 5
+
+_REFUSED = zmq.Event.HANDSHAKE_FAILED_AUTH | zmq.Event.HANDSHAKE_FAILED_PROTOCOL
+_EVENTS = _REFUSED | zmq.Event.HANDSHAKE_SUCCEEDED | zmq.Event.DISCONNECTED
+
+
+class Broken(Exception):
+    """The connection has ended, and with it all that was asked over it."""
+
+
+class Link:
+    """One thread uses it at a time. `check` is called during every wait, and may raise to end it."""
+
+    def __init__(self, address: str, key: Key | None, timeout: float, check: Callable[[], None]) -> None:
+        try:
+            prepare_descriptors()
+        except OSError as error:
+            raise WorkerError(f"Could not connect to {address}: {error}") from error
+        self._address = address
+        self._key = key
+        self._timeout = timeout
+        self._check = check
+        # The server knows a client by this, so a new connection takes the place of one that it thinks still open.
+        self._name = secrets.token_hex(16).encode()
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._sockets: tuple[zmq.Socket[bytes], zmq.Socket[bytes]] | None = None
+        self._greeted = self._ever_answered = False
+        self.begin_wait()
+
+    def begin_wait(self) -> None:
+        self._silence, self._looked = 0.0, time.monotonic()
+        self._hang_ups = self._losses = 0
+        self._mentioned = False
+
+    def send(self, request: bytes) -> None:
+        """It is queued until there is a connection."""
+        try:
+            self._opened()[0].send(request, zmq.NOBLOCK)
+        except zmq.Again:  # ZeroMQ has given the connection up, and `receive` will learn why.
+            return
+
+    def receive(self) -> Reply:
+        socket, monitor = self._opened()
+        while not has_message(socket):
+            self._check()
+            self._count_silence()
+            if has_message(monitor):
+                self._note(recv_monitor_message(monitor)["event"])
+            else:
+                zmq.zmq_poll([(socket, zmq.POLLIN), (monitor, zmq.POLLIN)], _STEP_MILLISECONDS)
+        self._silence, self._looked, self._ever_answered = 0.0, time.monotonic(), True
+        frames = [socket.recv(copy=False)]
+        while frames[-1].more:
+            frames.append(socket.recv(copy=False))
+        return parse_reply(frames)
+
+    def hang_up(self) -> None:
+        sockets, self._sockets, self._greeted = self._sockets, None, False
+        if sockets is not None:
+            sockets[0].disable_monitor()
+            for socket in sockets:
+                socket.close(0)
+
+    def close(self) -> None:
+        self.hang_up()
+        self._context.destroy(0)
+
+    def _opened(self) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
+        if self._sockets is None:
+            socket = self._context.socket(zmq.DEALER)
+            configure(socket, self._address)
+            socket.routing_id = self._name
+            socket.rcvhwm = 0  # Only what has been asked for arrives.
+            if self._key is not None:
+                socket.curve_secretkey, socket.curve_publickey = self._key.secret, self._key.public
+                socket.curve_serverkey = self._key.peer
+            self._sockets = socket, socket.get_monitor_socket(_EVENTS, f"inproc://{secrets.token_hex(8)}")
+            try:
+                socket.connect(self._address)
+            except zmq.ZMQError as error:
+                raise ConfigError(f"Could not connect to {self._address}: {error.strerror}.") from None
+        return self._sockets
+
+    def _note(self, event: int) -> None:
+        if event == zmq.Event.HANDSHAKE_SUCCEEDED:
+            self._greeted, self._hang_ups = True, 0
+            return
+        self._losses += self._greeted
+        self._hang_ups += not self._greeted
+        if event & _REFUSED or (self._hang_ups >= _HANG_UPS_TO_BLAME_KEY and not self._ever_answered):
+            raise ConfigError(f"The server at {self._address} refuses this client. {self._about_key()}")
+        if self._losses > _MOST_LOSSES_A_WAIT:
+            raise WorkerError(f"The server at {self._address} was lost {self._losses} times over one request.")
+        if self._greeted:
+            logger.warning("Lost the server at %s. Trying again for up to %g s.", self._address, self._timeout)
+            self._mentioned = True
+        self.hang_up()
+        time.sleep(_RETRY_SECONDS)
+        raise Broken
+
+    def _count_silence(self) -> None:
+        now = time.monotonic()
+        self._silence, self._looked = self._silence + min(now - self._looked, _LONGEST_GAP), now
+        if self._silence > self._timeout:
+            cause = "Is `tensorgen serve` running there?"
+            if self._hang_ups:
+                cause = f"It hangs up on this client. {self._about_key()}"
+            elif self._greeted:
+                cause = "It is connected, but may have been suspended."
+            raise WorkerTimeout(f"The server at {self._address} has not answered for {self._timeout:g} s. {cause}")
+        if self._silence > _SECONDS_TO_MENTION and not self._mentioned:
+            self._mentioned = True
+            logger.warning("Waiting for the server at %s, for up to %g s.", self._address, self._timeout)
+
+    def _about_key(self) -> str:
+        if self._key is None:
+            return "It may need a key: pass key_file, the file ending in .client that the server made."
+        return f"The key {self._key.path} is not the one that it made, or it takes no key."

@@ -1,0 +1,126 @@
+"""What a client may ask. A request is a little flat JSON, and holds no name and no path."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tensorgen.batches.messages import Mode
+from tensorgen.settings import Settings
+
+VERSION = 1
+
+MOST_REQUEST_BYTES = 1024
+#: ZeroMQ drops a connection that announces a longer frame, before it takes any of it in.
+MOST_FRAME_BYTES = 64 * 1024
+#: How many of a client's requests may wait for their answers.
+MOST_WAITING = 32
+MOST_CLIENTS = 256
+
+VIEWS = {"epochs": Mode.TRAIN, "whole": Mode.WHOLE, "predict": Mode.PREDICT}
+
+_FINGERPRINT = re.compile(r"([0-9a-f]{32})?")
+_NUMBERS = {
+    "id": range(1 << 53),
+    "batch_size": range(1, 1 << 31),
+    "seed": range(1 << 256),
+    "rank": range(1 << 20),
+    "world_size": range(1, (1 << 20) + 1),
+    "leg": range(1 << 20),
+    "epoch": range(1 << 31),
+    "batch": range(1 << 53),
+}
+_SETTINGS = ("batch_size", "drop_last", "shuffle", "seed", "rank", "world_size")
+_WORDS = {"op": ("describe", "batch"), "view": tuple(VIEWS)}
+
+
+class Choice(NamedTuple):
+    """What a client chooses. With the data, it sets every byte of every batch."""
+
+    batch_size: int
+    drop_last: bool
+    shuffle: bool
+    seed: int
+    rank: int
+    world_size: int
+    view: str = "epochs"
+    leg: int = 0
+
+    @classmethod
+    def of(cls, settings: Settings) -> Choice:
+        return cls(*(getattr(settings, name) for name in _SETTINGS))
+
+    def applied_to(self, settings: Settings) -> Settings:
+        return replace(settings, **{name: getattr(self, name) for name in _SETTINGS})
+
+
+class Request(NamedTuple):
+    choice: Choice
+    op: str
+    epoch: int = 0
+    batch: int = 0
+    #: Whether the batches after it will be wanted too.
+    ahead: bool = False
+    ids: bool = False
+    id: int = 0
+    #: The fingerprint of the data that the client has begun with, or nothing.
+    data: str = ""
+    #: Whether its earlier requests need no answer any more.
+    restart: bool = False
+
+
+_NAMES = {"version", *Choice._fields, *Request._fields[1:]}
+
+
+class Malformed(Exception):
+    """`id` is the request's, if it has a sound one."""
+
+    def __init__(self, message: str, id: int | None = None) -> None:
+        super().__init__(message)
+        self.id = id
+
+
+def encode_request(request: Request) -> bytes:
+    fields = request._asdict()
+    return json.dumps({"version": VERSION, **fields.pop("choice")._asdict(), **fields}).encode()
+
+
+def parse_request(frames: Sequence[bytes]) -> Request:
+    """Raises `Malformed`, and nothing else. The message repeats nothing that was sent."""
+    if len(frames) != 1:
+        raise Malformed("A request is one frame.")
+    if len(frames[0]) > MOST_REQUEST_BYTES:
+        raise Malformed(f"A request may have {MOST_REQUEST_BYTES:,} bytes.")
+    try:
+        fields = json.loads(frames[0].decode())
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise Malformed("A request is a JSON object, in UTF-8.")
+    id = fields["id"] if _fault("id", fields.get("id")) is None else None
+    if type(fields.get("version")) is not int or fields["version"] != VERSION:
+        raise Malformed(f"This server speaks version {VERSION} of the protocol. Use one tensorgen at both ends.", id)
+    if fields.keys() != _NAMES:
+        raise Malformed(f"A request has exactly these keys: {', '.join(sorted(_NAMES))}.", id)
+    del fields["version"]
+    for name, value in fields.items():
+        if wanted := _fault(name, value):
+            raise Malformed(f"{name} must be {wanted}.", id)
+    if fields["rank"] >= fields["world_size"]:
+        raise Malformed("rank must be below world_size.", id)
+    return Request(Choice(*map(fields.pop, Choice._fields)), **fields)
+
+
+def _fault(name: str, value: Any) -> str | None:
+    """What the value should have been, if it is not that."""
+    if name in _NUMBERS:
+        span = _NUMBERS[name]
+        return None if type(value) is int and value in span else f"a whole number from {span[0]} to {span[-1]:,}"
+    if name in _WORDS:
+        return None if value in _WORDS[name] else f"one of {', '.join(_WORDS[name])}"
+    if name == "data":
+        return None if isinstance(value, str) and _FINGERPRINT.fullmatch(value) else "a fingerprint, or empty"
+    return None if isinstance(value, bool) else "true or false"

@@ -1,0 +1,240 @@
+"""The server's loop. It has one thread, which never waits for any one client."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections import deque
+from dataclasses import dataclass, field, replace
+from typing import NoReturn
+
+from tensorgen.batches.recipe import Recipe
+from tensorgen.batches.runtime import public_error
+from tensorgen.errors import ConfigError, DataError, TensorgenError, WorkerError
+from tensorgen.service.door import Door, Gone
+from tensorgen.service.fingerprint import fingerprint
+from tensorgen.service.keys import Key
+from tensorgen.service.replies import PULSE, Frames, encode_batch, encode_description, encode_error
+from tensorgen.service.requests import MOST_CLIENTS, MOST_WAITING, Choice, Malformed, Request, parse_request
+from tensorgen.service.session import Session
+from tensorgen.service.workforce import Workforce
+from tensorgen.sizes import format_size
+from tensorgen_workers.engine import EngineError
+from tensorgen_workers.job import UnpicklableJob
+from tensorgen_workers.sharing import Lane
+
+logger = logging.getLogger("tensorgen")
+
+# A pulse tells a waiting client that the server is alive, and the server whether an idle one still is.
+_PULSE_SECONDS, _IDLE_PULSE_SECONDS = 0.2, 30.0
+_STEP_MILLISECONDS = 50
+# ZeroMQ does not say when one client has room again. It is tried often at first, and then at each step.
+_RETRY_SECONDS, _RETRY_MILLISECONDS = 0.1, 1
+_MOST_UNSENT = 4 * MOST_WAITING
+# No client reads further ahead than this share of the memory, so that there is room for several.
+_AHEAD_SHARE = 16
+_SECONDS_TO_SETTLE = 0.5
+
+
+@dataclass(eq=False)
+class _Client:
+    route: bytes
+    requests: deque[Request] = field(default_factory=deque)
+    unsent: deque[Frames] = field(default_factory=deque)
+    session: Session | None = None
+    #: The memory that is set aside for it. It never shrinks, so a client that was let in is not put out by others.
+    reserved: int = 0
+    restarts_told: int = 0
+    last_sent: float = field(default_factory=time.monotonic)
+
+
+class BatchServer:
+    """It is ready, and listening at `address`, once it is made."""
+
+    def __init__(self, recipe: Recipe, address: str, key: Key | None, memory: int) -> None:
+        self._recipe = Recipe(recipe.samples, replace(recipe.settings, served=True))
+        self._memory = memory
+        self._clients: dict[bytes, _Client] = {}
+        self._restarts = 0
+        #: When to look for clients that have gone, and to give back the memory of those that have.
+        self._settle_at: float | None = None
+        with contextlib.ExitStack() as stack:
+            try:
+                self._workforce = Workforce(self._recipe)
+                stack.callback(self._workforce.engine.close)
+                self._data = fingerprint(self._recipe, Lane(self._workforce.sharing, 0))
+            except (EngineError, UnpicklableJob) as error:
+                raise public_error(error) from None
+            self._door = Door(address, key)
+            stack.pop_all()
+        self.address = self._door.address
+
+    def run(self) -> NoReturn:
+        while True:
+            try:
+                self._turn()
+            except EngineError as error:
+                self._recover(error)
+
+    def close(self) -> None:
+        try:
+            self._door.close()
+        finally:
+            self._workforce.engine.close()
+
+    def _turn(self) -> None:
+        workforce, now = self._workforce, time.monotonic()
+        retrying = any(client.unsent and now - client.last_sent < _RETRY_SECONDS for client in self._clients.values())
+        workforce.sharing.dispatch()
+        workforce.engine.step_beside(self._door.sockets, _RETRY_MILLISECONDS if retrying else _STEP_MILLISECONDS)
+        workforce.engine.drain_reports()
+        self._restarts += workforce.engine.restarts
+        workforce.engine.restarts = 0
+        for route, frames in self._door.receive():
+            self._hear(route, frames)
+        for client in list(self._clients.values()):
+            try:
+                if client.route in self._clients:
+                    self._serve(client)
+            except Gone:
+                self._dismiss(client)
+        if self._door.has_lost_somebody():
+            self._settle_soon()
+        if self._settle_at is not None and now > self._settle_at:
+            self._settle_at = None
+            self._dismiss_the_gone()
+            workforce.engine.arena.trim()
+
+    def _hear(self, route: bytes, frames: list[bytes]) -> None:
+        if route not in self._clients and len(self._clients) >= MOST_CLIENTS:
+            self._dismiss_the_gone()
+        if route not in self._clients and len(self._clients) >= MOST_CLIENTS:
+            with contextlib.suppress(Gone):
+                self._door.send(
+                    route, encode_error(None, ConfigError(f"The server has {MOST_CLIENTS} clients already."))
+                )
+            return
+        if (client := self._clients.get(route)) is None:
+            client = self._clients[route] = _Client(route, restarts_told=self._restarts)
+        try:
+            request = parse_request(frames)
+            if request.restart:
+                client.requests.clear()
+            if len(client.requests) >= MOST_WAITING:
+                raise Malformed(f"A client may have {MOST_WAITING} requests waiting.", request.id)
+            client.requests.append(request)
+        except Malformed as error:
+            if len(client.unsent) < _MOST_UNSENT:
+                client.unsent.append(encode_error(error.id, ConfigError(f"The server refuses the request. {error}")))
+
+    def _serve(self, client: _Client) -> None:
+        """Answer its requests in order, as far as they are ready and it has room."""
+        while self._flush(client) and client.requests:
+            request = client.requests[0]
+            try:
+                answer = self._answer(client, request)
+            except TensorgenError as error:
+                answer = encode_error(request.id, error)
+            except EngineError:
+                raise
+            except Exception as error:
+                logger.exception("A request failed.")
+                self._end_session(client)
+                answer = encode_error(request.id, WorkerError(f"The server failed: {type(error).__name__}: {error}"))
+            if answer is None:
+                break
+            client.requests.popleft()
+            client.unsent.append(answer)
+        quiet = time.monotonic() - client.last_sent
+        if not client.unsent and quiet > (_PULSE_SECONDS if client.requests else _IDLE_PULSE_SECONDS):
+            client.last_sent = time.monotonic()
+            self._door.send(client.route, PULSE)
+
+    def _flush(self, client: _Client) -> bool:
+        while client.unsent and self._door.send(client.route, client.unsent[0]):
+            client.unsent.popleft()
+            client.last_sent = time.monotonic()
+        return not client.unsent
+
+    def _answer(self, client: _Client, request: Request) -> Frames | None:
+        if request.data not in ("", self._data):
+            raise DataError(
+                "The server's data has changed since this loader connected: it was started again with other files, "
+                "labels, functions or settings. Make a new loader to read it as it is now."
+            )
+        session = client.session
+        if session is None or session.choice != request.choice:
+            session = self._begin_session(client, request.choice)
+        if request.op == "describe":
+            return encode_description(request.id, session.describe(self._data))
+        if (delivery := session.offer(request)) is None:
+            return None
+        if session.measured:
+            client.reserved = max(client.reserved, session.bytes)
+        else:
+            self._reserve(client, session)
+            session.measured = True
+        restarts, client.restarts_told = self._restarts - client.restarts_told, self._restarts
+        return encode_batch(request.id, delivery, restarts, session.lane.drain_reports())
+
+    def _begin_session(self, client: _Client, choice: Choice) -> Session:
+        self._end_session(client)
+        client.session = Session(choice, self._workforce.assign(choice), self._memory // _AHEAD_SHARE)
+        self._reserve(client, client.session)
+        self._workforce.keep()
+        return client.session
+
+    def _reserve(self, client: _Client, session: Session) -> None:
+        def taken() -> int:
+            others = sum(other.reserved for other in self._clients.values() if other is not client)
+            return others + self._workforce.lasting_bytes
+
+        if taken() + session.bytes > self._memory:
+            self._dismiss_the_gone(but=client)
+        if (used := taken()) + session.bytes > self._memory and (
+            session.bytes > client.reserved or not session.measured
+        ):
+            self._end_session(client)
+            raise ConfigError(
+                f"The server has no memory for this client, which needs {format_size(session.bytes)}: of "
+                f"--memory {format_size(self._memory)}, the cache and other clients take {format_size(used)}. "
+                "Close another client, use a smaller batch_size, or start the server with more --memory or a "
+                "smaller --shuffle-buffer."
+            )
+        client.reserved = max(client.reserved, session.bytes)
+
+    def _end_session(self, client: _Client) -> None:
+        session, client.session = client.session, None
+        if session is not None:
+            session.close()
+            self._settle_soon()
+
+    def _dismiss(self, client: _Client) -> None:
+        self._end_session(client)
+        del self._clients[client.route]
+
+    def _dismiss_the_gone(self, but: _Client | None = None) -> None:
+        for client in [client for client in self._clients.values() if client is not but]:
+            try:
+                self._door.send(client.route, PULSE)
+            except Gone:
+                self._dismiss(client)
+
+    def _settle_soon(self) -> None:
+        self._settle_at = self._settle_at or time.monotonic() + _SECONDS_TO_SETTLE
+
+    def _recover(self, error: EngineError) -> None:
+        """Start afresh. Only the client whose task did it hears of it, if that is known, and else all who wait."""
+        logger.warning("Starting all workers again. %s", error)
+        lane, clients = self._workforce.sharing.blamed(error), list(self._clients.values())
+        for client in [each for each in clients if each.session and each.session.lane is lane] or clients:
+            client.unsent += [encode_error(request.id, public_error(error)) for request in client.requests]
+            client.requests.clear()
+        for client in clients:
+            client.session = None
+        self._workforce.engine.close()
+        try:
+            self._workforce = Workforce(self._recipe)
+        except EngineError as failure:
+            raise public_error(failure) from None

@@ -1,0 +1,80 @@
+"""One client's batches, on the server. It holds nothing that its requests could not make again."""
+
+from __future__ import annotations
+
+from tensorgen.batches import checkpoint
+from tensorgen.batches.delivery import Delivery, explained
+from tensorgen.batches.feed import Feed, Pending
+from tensorgen.batches.manifest import Manifest
+from tensorgen.batches.messages import Mode
+from tensorgen.errors import ConfigError
+from tensorgen.order.order import Position
+from tensorgen.service.door import HELD_ANSWERS
+from tensorgen.service.replies import Described
+from tensorgen.service.requests import MOST_WAITING, Choice, Request
+from tensorgen.service.workforce import Assignment
+from tensorgen.sizes import MiB
+
+# A client asks ahead for about this much, and for two batches at least.
+_BYTES_IN_FLIGHT = 32 * MiB
+# Beside those that ZeroMQ holds, one answer waits for room, and one is being encrypted.
+_ANSWERS_UNDER_WAY = HELD_ANSWERS + 2
+# The samples' numbers and their rows for the statistics, as a rule.
+_BYTES_A_SAMPLE = 32
+
+
+class Session:
+    def __init__(self, choice: Choice, assignment: Assignment, most_bytes_ahead: int) -> None:
+        self.choice = choice
+        self.lane = assignment.lane
+        #: Whether a batch has been made, and so has shown how large they are.
+        self.measured = False
+        self._assignment = assignment
+        self._plan = plan = assignment.plan
+        self._order = plan.order if assignment.mode == Mode.TRAIN else plan.tours[assignment.mode]
+        self._feed = Feed(self.lane, plan, commons=assignment.commons, most_bytes=most_bytes_ahead)
+        self._apart: tuple[Position, Pending] | None = None
+        self._window_bytes = sum(
+            2 * part.window_bytes(part.order if assignment.mode == Mode.TRAIN else part.in_file_order)
+            for part in plan.parts
+        )
+
+    @property
+    def bytes(self) -> int:
+        """The most that it holds: its windows, what is made ahead, and the answers that have yet to leave."""
+        feed, count = self._feed, min(self._order.batch_size, self._order.count)
+        # An answer keeps its whole task's slot, but then so do its neighbours.
+        answers = (_ANSWERS_UNDER_WAY + 2 * (feed.batches_a_task - 1)) * (feed.batch_bytes + count * _BYTES_A_SAMPLE)
+        return self._window_bytes + feed.bytes_ahead + answers
+
+    def describe(self, data: str) -> Described:
+        in_flight = min(max(_BYTES_IN_FLIGHT // max(self._feed.batch_bytes, 1), 2), MOST_WAITING // 2)
+        described = Described(Manifest.of(self._plan, self._order), data, checkpoint.describe(self._plan), in_flight)
+        if (tour := self._assignment.itinerary) is None:
+            return described
+        return described._replace(legs=len(tour), total=tour.total, failed=tour.failed)
+
+    def offer(self, request: Request) -> Delivery | None:
+        """The batch if it is ready. Otherwise it is being made."""
+        position = Position(request.epoch, request.batch)
+        if request.batch >= len(self._order):
+            raise ConfigError(f"There is no batch {request.batch}: an epoch has {len(self._order):,}.")
+        if self._apart is not None and (request.ahead or self._apart[0] != position):
+            self._drop_apart()
+        if request.ahead:
+            delivery = self._feed.offer(self._order, position)
+        else:
+            self._apart = self._apart or (position, self._feed.order_apart(self._order, position))
+            if not self._apart[1].task.done:
+                return None
+            delivery, self._apart = self._feed.deliver(self._apart[1]), None
+        return delivery and explained(delivery, self._plan.recipe.samples, named=request.ids)
+
+    def close(self) -> None:
+        self._drop_apart()
+        self._feed.abandon()
+
+    def _drop_apart(self) -> None:
+        if self._apart is not None:
+            self.lane.cancel([self._apart[1].task])
+            self._apart = None

@@ -17,6 +17,12 @@ _LISTED = 30
 _INPUT_WORDS = {"data", "image", "images"}
 _OUTPUT_WORDS = {"label", "labels", "target", "targets"}
 _LABEL_HINT = re.compile("label|target|class|action", re.IGNORECASE)
+_HELD_OUT = re.compile("(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval)(?![a-z])", re.IGNORECASE)
+
+
+def is_held_out(name: str) -> bool:
+    """Whether a dataset is named as one for testing or validation."""
+    return bool(_HELD_OUT.search(name))
 
 
 def is_pair(inputs: str, outputs: str) -> bool:
@@ -50,6 +56,7 @@ def infer_fields(catalog: Catalog) -> tuple[str, str | None]:
         raise ConfigError(f"{catalog.path} holds no datasets.")
     tops = Counter(posixpath.basename(name) for name in names if "/" in name)
     hint = "\nIf each of its groups is a sample, pass layout=Groups(...)." * (max(tops.values(), default=0) > 2)
+    inputs.sort(key=is_held_out)
     pair = next(((x, y) for x in inputs[:_LISTED] for y in outputs if is_pair(x, y)), None) or guess_fields(catalog)
     example = ", ".join(f"{argument}={name!r}" for argument, name in zip(("inputs", "outputs"), pair, strict=False))
     raise ConfigError(
@@ -68,9 +75,10 @@ def guess_fields(catalog: Catalog) -> list[str]:
         e for e in catalog.entries if not e.dtype.startswith(("object", "text", "bytes")) and e.shape is not None
     ]
     entries = entries or catalog.entries
-    widest = max(entries, key=width)
+    widest = max(entries, key=lambda entry: (width(entry), not is_held_out(entry.name)))
     others = [entry for entry in entries if entry is not widest]
     others = [entry for entry in others if (entry.shape or ())[:1] in ((), (widest.shape or ())[:1])] or others
+    others.sort(key=lambda entry: is_held_out(entry.name) != is_held_out(widest.name))
     others.sort(key=lambda entry: (not _LABEL_HINT.search(entry.name), width(entry)[:2]))
     return [widest.name, *(entry.name for entry in others[:1])]
 

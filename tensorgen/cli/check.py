@@ -9,12 +9,21 @@ from typing import Any
 from tensorgen.cli.recipes import output_set_aside
 from tensorgen.cli.source import Source, quiet
 from tensorgen.cli.terminal import Terminal, print_json
+from tensorgen.errors import ConfigError, DataError, Fault
+from tensorgen.fields.field import Field
 from tensorgen.samples.agreement import RAGGED_CURE
-from tensorgen.tools.check import check
+from tensorgen.samples.blend import Blend
+from tensorgen.tools import remarks
+from tensorgen.tools.check import Reading, check
+from tensorgen.tools.choice import Choice, choose, fields_of, sets_of, unequal_rows
+from tensorgen.tools.inventory import DANGLING, TOO_FAR, Name, shown
+from tensorgen.tools.ragged import mistaken, varieties
 from tensorgen.words import counted, listed
 
 _MOST_FIELDS, _MOST_FILES, _MOST_SAMPLES, _MOST_CLASSES = 30, 20, 5, 20
 _MOST_LABELS = 10
+# Each rare dataset may take a scan of its own, and some files name theirs after each sample.
+_MOST_RARE = 100
 _TITLES = {
     "unreadable": "Unreadable",
     "damaged": "Damaged",
@@ -30,15 +39,91 @@ _TITLES = {
 def run(options: argparse.Namespace) -> int:
     with output_set_aside(), quiet():
         with contextlib.closing(Source(options, options.workers)) as source:
-            blend, choice, _ = source.everything(tolerant=True, all_labels=True)
-        report = check(blend, source.workers, 300 if source.recipe is None else source.recipe.settings.timeout)
-    report["files"] = len(source.files)
-    report["not_checked"] = [name for name in choice.listings if name not in blend.bases[0].names] if choice else []
+            agenda = _Agenda(source)
+        timeout = 300 if source.recipe is None else source.recipe.settings.timeout
+        report = check(agenda.readings, agenda.faults, source.workers, timeout)
+    report |= {"files": len(source.files), "not_checked": agenda.not_checked, "notes": agenda.notes}
     if options.json:
         print_json(report)
     else:
         show(report, everything=options.all)
     return 0 if report["ok"] else 1
+
+
+class _Agenda:
+    """What to read: a recipe's fields, the named ones, or every set of samples that the files hold."""
+
+    def __init__(self, source: Source) -> None:
+        self.readings: list[Reading] = []
+        self.faults: list[Fault] = []
+        self.notes: list[str] = []
+        self.not_checked: list[str] = []
+        self._source = source
+        self._used: set[Name] = set()
+        if source.recipe is None and not source.inputs:
+            self._everything()
+            return
+        if source.recipe is not None:
+            blend = source.recipe.samples
+        else:
+            blend, choice = source.named(tolerant=True, all_labels=True)
+            self.notes += remarks.guess(choice) if choice else []
+            blend = self._without_odd_shapes(blend, source.inputs + source.outputs, source.files)
+        self.readings.append(Reading(blend))
+        self.notes += remarks.unwritten(source.inventory_of(blend))
+
+    def _everything(self) -> None:
+        source = self._source
+        inventory = source.inventory(thorough=True)
+        first = source.settled(choose(inventory, source.layout), daring=True)
+        sets = sets_of(inventory, first, other_groups=source.layout == "auto")
+        self.notes += remarks.guess(first)
+        if sets[1:]:
+            leads = [shown(each.full_name(each.pair[0])) for each in sets]
+            self.notes.append(f"{len(sets):,} sets of samples are read, those of {listed(leads, _MOST_SAMPLES)}.")
+        for choice in sets:
+            common, rare = fields_of(choice)
+            prefix = f"{shown(choice.top)}/" * (choice.top != first.top)
+            self._add(choice, common, choice.files, prefix, optional=False)
+            alike: dict[tuple[str, ...], list[str]] = {}
+            for name in rare[:_MOST_RARE]:
+                alike.setdefault(tuple(choice.listings[name].files), []).append(name)
+            for files, names in alike.items():
+                self._add(choice, names, list(files), prefix, optional=True)
+            self.notes += remarks.rarity(choice, rare)
+        unread = {name: how for name, how in unequal_rows(first).items() if first.full_name(name) not in self._used}
+        self.notes += [
+            f"{name!r}: {how}." for name, how in (unread if first.layout == "rows" else unequal_rows(first)).items()
+        ]
+        self.notes += remarks.unwritten(inventory)
+        self.faults += [fault for fault in inventory.faults if fault.cause not in (DANGLING, TOO_FAR)]
+        self.not_checked = remarks.passed_over(inventory, self._used)
+
+    def _add(self, choice: Choice, names: list[str], files: list[str], prefix: str, *, optional: bool) -> None:
+        try:
+            blend = self._source.samples(names, [], choice.layout, files, tolerant=True, all_labels=True)
+            self.readings.append(Reading(self._without_odd_shapes(blend, names, files), prefix, optional))
+            self._used.update(map(choice.full_name, names))
+        except (ConfigError, DataError) as error:
+            if not self.readings:
+                raise
+            if isinstance(error, DataError):
+                path = error.path or files[0]
+                self.faults.append(Fault(path, error.dataset, None, str(error).split(f"{path}: ", 1)[-1]))
+
+    def _without_odd_shapes(self, blend: Blend, names: list[str], files: list[str]) -> Blend:
+        """Shapes that are meant to vary are declared, so that only the others are faults."""
+        found = varieties(blend)
+        odd = mistaken(found)
+        self.notes += remarks.variety({name: each for name, each in found.items() if name not in odd})
+        if not odd:
+            return blend
+        fields = [
+            Field(name, shape=form.shape) if name in found and name not in odd else name
+            for name, form in zip(names, blend.forms, strict=True)
+        ]
+        layout = blend.bases[0].frame.numbering.layout
+        return self._source.samples(fields, [], layout, files, tolerant=True, ragged=False, all_labels=True)
 
 
 def show(report: dict[str, Any], *, everything: bool) -> None:
@@ -70,16 +155,15 @@ def show(report: dict[str, Any], *, everything: bool) -> None:
     rest(fields, _MOST_FIELDS)
     if skipped := report["not_checked"]:
         names = listed(skipped, None if everything else _MOST_SAMPLES)
-        out.say(f"Not checked, since they have no row for each sample: {names}", style="dim")
-    # A constant is no label, and nor is a number that differs in every sample.
-    labelled = [each for each in fields if len(each["classes"] or ()) > 1]
-    labelled = [f for f in labelled if len(f["classes"]) <= _MOST_CLASSES or max(f["classes"].values()) > 1]
+        out.say(f"Not checked, since they give no tensor for each sample: {names}", style="dim")
+    labelled = [each for each in fields if len(each["classes"] or ()) > 1]  # A constant is no label.
     if labelled:
         out.heading("Classes")
         for each in some(labelled, _MOST_LABELS):
             counts = [f"{name}: {count:,}" for name, count in each["classes"].items()]
             out.say(f"{each['name']}  {listed(counts, None if everything else _MOST_CLASSES)}")
         rest(labelled, _MOST_LABELS)
+    out.section("Notes", report["notes"], None if everything else _MOST_LABELS, "--all")
     for kind, title in _TITLES.items():
         if problems := [problem for problem in report["problems"] if problem["kind"] == kind]:
             out.heading(f"{title} ({len(problems):,})")

@@ -9,13 +9,14 @@ from typing import Any
 
 from tensorgen.batches.plan import make_plan
 from tensorgen.cli.recipes import output_set_aside
-from tensorgen.cli.source import Source
+from tensorgen.cli.source import Source, quiet
 from tensorgen.cli.terminal import Terminal, print_json
 from tensorgen.errors import ConfigError, DataError, Fault, error_for
 from tensorgen.profile.facts import shuffle_in_words
 from tensorgen.settings import Settings
 from tensorgen.sizes import GiB, format_size
-from tensorgen.tools.choice import choose
+from tensorgen.tools import remarks
+from tensorgen.tools.choice import Choice, choose, unequal_rows
 from tensorgen.tools.inspection import describe_files, describe_plan, loading_call
 from tensorgen.tools.inventory import Inventory
 from tensorgen.words import counted, listed
@@ -28,9 +29,10 @@ def run(options: argparse.Namespace) -> int:
         inventory = source.inventory()
         if not inventory.files:
             raise error_for(inventory.faults[0])
-        loading = _loading(source, inventory, options.paths)
+        choice, loading = _loading(source, inventory, options.paths)
     by_row = str(loading.get("layout", "rows")).startswith(("rows", "Windows"))
-    report = describe_files(inventory, by_row=by_row) | loading
+    report = describe_files(inventory, unequal_rows(choice) if choice else {}, by_row=by_row) | loading
+    report["notes"] = (remarks.guess(choice) if choice else []) + remarks.unwritten(inventory)
     if options.json:
         print_json(report)
     else:
@@ -38,23 +40,24 @@ def run(options: argparse.Namespace) -> int:
     return int(any(fault.dataset is None for fault in inventory.faults))
 
 
-def _loading(source: Source, inventory: Inventory, paths: list[str]) -> dict[str, Any]:
+def _loading(source: Source, inventory: Inventory, paths: list[str]) -> tuple[Choice | None, dict[str, Any]]:
     if source.recipe is not None:
-        return describe_plan(make_plan(source.recipe.samples, source.recipe.settings))
+        return None, describe_plan(make_plan(source.recipe.samples, source.recipe.settings))
+    choice = None
     try:
-        choice = choose(inventory, source.layout)
-        blend = source.likeliest(choice)
+        choice = choose(inventory, source.layout, source.inputs + source.outputs)
+        inputs, outputs = source.likeliest(choice)
+        choice = source.settled(choice, daring=True)
+        with quiet():
+            blend = source.samples(inputs, outputs, choice.layout, tolerant=True)
         plan = make_plan(blend, Settings(32, shuffle=True, shuffle_buffer=GiB))
     except (ConfigError, DataError) as error:
         if source.inputs:
             raise
-        return {"refusal": str(error)}
-    inputs, outputs = (source.inputs, source.outputs) if source.inputs else (choice.pair[:1], choice.pair[1:])
-    guessed = not source.inputs and not choice.inferred
-    left_out = [vars(fault) for fault in blend.faults]
-    return describe_plan(plan) | {
-        "guessed": guessed,
-        "left_out": left_out,
+        return choice, {"refusal": str(error)}
+    return choice, describe_plan(plan) | {
+        "guessed": choice.guessed or not (source.inputs or choice.inferred),
+        "left_out": [vars(fault) for fault in blend.faults],
         "call": loading_call(paths, inputs, outputs, blend),
     }
 
@@ -73,25 +76,20 @@ def show(report: dict[str, Any], *, everything: bool) -> None:
         seen = f", of which {each['looked_at']:,} were looked at" * (each["looked_at"] < each["children"])
         out.say(f"{each['name']} stands for {each['children']:,} children{seen}.", style="dim")
     if report["attributes"]:
-        out.say(f"The files' attributes: {listed(report['attributes'], 20)}", style="dim")
+        out.say(f"Attributes: {listed(report['attributes'], None if everything else _MOST_LINES)}", style="dim")
 
     def section(title: str, lines: list[str]) -> None:
-        if lines:
-            out.heading(title)
-            out.say(*lines[: None if everything else _MOST_LINES])
-            out.say(
-                *[f"And {len(lines) - _MOST_LINES:,} more."] * (len(lines) > _MOST_LINES and not everything),
-                style="dim",
-            )
+        out.section(title, lines, None if everything else _MOST_LINES, "--all")
 
     alike: dict[str, list[str]] = {}
     for each in report["disagreements"]:
         alike.setdefault(each["detail"], []).append(each["dataset"])
     section(
-        "Where shards disagree",
+        "Where shards or datasets disagree",
         [f"{listed(names, None if everything else 3)}: {detail}" for detail, names in alike.items()],
     )
     section("What cannot be read", [str(Fault(**fault)) for fault in report["unreadable"]])
+    section("Notes", report["notes"])
     if "refusal" in report:
         out.heading("No loader can be suggested")
         out.say(*report["refusal"].splitlines())
@@ -109,7 +107,7 @@ def show(report: dict[str, Any], *, everything: bool) -> None:
     section("What the chunking costs", costs)
     out.say(shuffle_in_words(report["shuffle"]))
     if "call" in report:
-        out.heading("To load it (the fields are a guess)" if report["guessed"] else "To load it")
+        out.heading("To load it (a guess)" if report["guessed"] else "To load it")
         out.code(report["call"])
 
 

@@ -21,8 +21,11 @@ from tensorgen.profile.page import page
 from tensorgen.profile.stored import compare, load_profile
 from tensorgen.profile.sweep import Options, profile
 from tensorgen.profile.verdict import workers_in_words
+from tensorgen.samples.blend import Blend
 from tensorgen.settings import Settings
 from tensorgen.sizes import GiB, format_size
+from tensorgen.tools import remarks
+from tensorgen.words import listed
 
 _WORKERS_A_LINE = 3
 
@@ -32,11 +35,13 @@ def run(options: argparse.Namespace) -> int:
     if options.html is not None:
         _require_writable(options.html)
     began = time.monotonic()
+    notes: list[str] = []
     with output_set_aside():
         with contextlib.closing(Source(options)) as source:
             if source.recipe is None:
-                settings = Settings(32, shuffle=True, shuffle_buffer=GiB)
-                blend = source.samples(source.inputs, source.outputs, source.layout, tolerant=False)
+                blend = _padded(_samples(source, notes), notes)
+                unpadded = any(form.shape is None for form in blend.forms)
+                settings = Settings(1 if unpadded else 32, shuffle=True, shuffle_buffer=GiB)
             else:
                 blend, settings = source.recipe.samples, source.recipe.settings
         settings = replace(settings, batch_size=options.batch_size or settings.batch_size)
@@ -44,6 +49,7 @@ def run(options: argparse.Namespace) -> int:
         step = options.step_ms and options.step_ms / 1000
         chosen = Options(options.seconds, options.workers, step, options.cold, options.baseline)
         report = profile(make_plan(blend, settings), chosen, time.monotonic() - began)
+    report["verdict"] += notes
     if before is not None:
         report["comparison"] = compare(before, report)
     try:
@@ -55,6 +61,26 @@ def run(options: argparse.Namespace) -> int:
     finally:
         (print_json if options.json else show)(report)
     return 0
+
+
+def _samples(source: Source, notes: list[str]) -> Blend:
+    blend, choice = source.named(tolerant=False)
+    if choice is not None:
+        notes += remarks.guess(choice)
+        notes += ["The fields are a guess. --inputs and --outputs set others."] * (not choice.inferred)
+    return blend
+
+
+def _padded(blend: Blend, notes: list[str]) -> Blend:
+    """Samples that differ in shape are padded to their batch's longest, as `tensorgen inspect` would have it."""
+    (selection,) = blend.parts
+    ragged = [tensor for tensor in blend.tensors if None in (tensor.fitted or ())]
+    if not ragged:
+        return blend
+    fields = listed([f"Field({tensor.name!r}, shape={tensor.fitted})" for tensor in ragged], 3)
+    notes.append(f"The samples differ in shape, so they were padded to each batch's longest, as by {fields}.")
+    tensors = tuple(tensor.with_steps(shape=tensor.fitted) if tensor in ragged else tensor for tensor in blend.tensors)
+    return Blend((replace(selection, base=replace(selection.base, tensors=tensors)),))
 
 
 def _require_writable(path: str) -> None:

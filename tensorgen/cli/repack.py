@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import glob
 import os
 from typing import Any
 
 from tensorgen.cli.recipes import output_set_aside
-from tensorgen.cli.source import Source
+from tensorgen.cli.source import Source, dataset_paths, quiet
 from tensorgen.cli.terminal import Terminal, print_json
-from tensorgen.errors import Fault
-from tensorgen.hdf5.repacked import IDS
+from tensorgen.errors import ConfigError, Fault, error_for
+from tensorgen.hdf5.repacked import SAMPLES
 from tensorgen.profile.facts import WELL_MIXED
 from tensorgen.samples.blend import Blend
+from tensorgen.samples.origins import Dataset
+from tensorgen.samples.paths import common_folder
 from tensorgen.samples.structure import build
 from tensorgen.sizes import format_size
-from tensorgen.tools.inventory import shown
+from tensorgen.tools import remarks
+from tensorgen.tools.choice import choose, fields_of, sets_of, unequal_rows
+from tensorgen.tools.inventory import Inventory, Name, attribute_shown, shown
+from tensorgen.tools.ragged import varieties
 from tensorgen.tools.repack import Options, repack, require_free
-from tensorgen.tools.shards import SAMPLES
+from tensorgen.tools.shards import Keepsakes
 from tensorgen.words import counted, generator_to_paste
 
 _LISTED = 12
@@ -31,11 +37,12 @@ class _Code(str):
 
 def run(options: argparse.Namespace) -> int:
     require_free(options.output)
+    _require_apart(options.paths, options.output)
+    notes: list[str] = []
     with output_set_aside():
-        with contextlib.closing(Source(options, options.workers)) as source:
-            blend, choice, inventory = source.everything(
-                tolerant=options.on_error == "skip", ragged=options.on_error != "skip"
-            )
+        with contextlib.closing(Source(options, options.workers)) as source, quiet():
+            blend, inventory, pair = _samples(source, notes, tolerant=options.on_error == "skip")
+        keepsakes, not_copied = _keepsakes(blend, inventory)
         chosen = Options(
             options.output,
             options.compression,
@@ -45,18 +52,97 @@ def run(options: argparse.Namespace) -> int:
             source.workers,
             options.on_error,
         )
-        report = repack(blend, chosen)
-    report["call"] = _call(options.output, blend, report.pop("names"), None if choice is None else len(choice.pair))
-    report["not_copied"] = []
-    if choice is not None and inventory is not None:
-        copied = {id(choice.listings[name]) for name in blend.bases[0].names}
-        others = [shown(name) for name, each in inventory.listings.items() if id(each) not in copied and name != (IDS,)]
-        report["not_copied"] = others + [f"the attribute {name}" for name in sorted(inventory.attributes)]
+        report = repack(blend, keepsakes, chosen)
+    report["call"] = _call(options.output, blend, report.pop("names"), pair, report["layout"])
+    report["left_out"] += [vars(f) for f in inventory.faults if f.dataset is None and vars(f) not in report["left_out"]]
+    if _is_found_from(folder := common_folder(source.files), options.output):
+        notes.append(
+            f"The shards lie below their source. A loader that is given {folder} would read each sample twice."
+        )
+    report |= {"not_copied": not_copied, "notes": notes + remarks.unwritten(inventory)}
     (print_json if options.json else show)(report)
     return 0
 
 
-def _call(output: str, blend: Blend, names: list[str], pair: int | None) -> str:
+def _require_apart(paths: list[str], output: str) -> None:
+    for path in map(os.path.expanduser, paths):
+        matches = [path] if os.path.lexists(path) else glob.glob(path, recursive=True)
+        for folder in (each for each in matches if os.path.isdir(each) and _is_found_from(each, output)):
+            raise ConfigError(
+                f"{output} lies in {folder}, so whatever reads that folder would get each sample twice. "
+                "Choose a folder outside it."
+            )
+
+
+def _is_found_from(folder: str, output: str) -> bool:
+    """Whether a search of the folder, which follows links and passes over what is hidden, would come to `output`."""
+    ways = (os.path.relpath(whole(output), whole(folder)) for whole in (os.path.abspath, os.path.realpath))
+    return any(way == "." or not any(step.startswith(".") for step in way.split(os.sep)) for way in ways)
+
+
+def _samples(source: Source, notes: list[str], *, tolerant: bool) -> tuple[Blend, Inventory, int | None]:
+    """With what could have been copied and, if no field was named, how many of the first make the likeliest pair."""
+    if source.recipe is not None:
+        return source.recipe.samples, source.inventory_of(source.recipe.samples), None
+    if source.inputs:
+        blend, found = source.named(tolerant=tolerant)
+        notes += (remarks.guess(found) if found else []) + remarks.variety(varieties(blend))
+        return blend, source.inventory_of(blend), None
+    inventory = source.inventory(thorough=True)
+    if not tolerant and (unreadable := [fault for fault in inventory.faults if fault.dataset is None]):
+        raise error_for(unreadable[0])
+    choice = source.settled(choose(inventory, source.layout), daring=False)
+    choice, *others = sets_of(inventory, choice, other_groups=source.layout == "auto")
+    common, rare = fields_of(choice)
+    blend = source.samples(common, [], choice.layout, choice.files, tolerant=tolerant)
+    notes += remarks.guess(choice)
+    for other in others:
+        flags = f"--groups /{shown(other.top[:-1])}" if other.top else f"--inputs {' '.join(fields_of(other)[0])}"
+        notes.append(f"Another set of samples is not copied. To repack it into another folder, pass {flags}")
+    notes += [f"{name!r}: {how}." for name, how in unequal_rows(choice).items()]
+    notes += remarks.rarity(choice, rare) + remarks.variety(varieties(blend))
+    return blend, inventory, len(choice.pair)
+
+
+def _keepsakes(blend: Blend, inventory: Inventory) -> tuple[list[Keepsakes], list[str]]:
+    """What each leaf takes along, and all in the inventory that is left behind."""
+    base, paths = blend.bases[0], dataset_paths(blend)
+    used = {path for path in paths if path is not None}
+    kept: set[tuple[Name | None, str | None]] = {
+        (path, origin.source.want.attribute)
+        for path, origin in zip(paths, base.origins, strict=True)
+        if isinstance(origin, Dataset)
+    }
+    keepsakes, named = [], set()
+    for tensor in base.tensors:
+        number, member = tensor.pieces[0]
+        path, origin, steps = paths[number], base.origins[number], tensor.steps
+        listing = None if path is None else inventory.listings.get(path)
+        # Units and names would be wrong for values that a field has changed.
+        changed = steps.classes or steps.standardize or steps.gives != "values" or steps.missing is not None
+        plain = isinstance(origin, Dataset) and origin.source.want[2:] == (None, None) and not origin.source.view.part
+        if listing is None or changed or not plain or member is not None or tensor.stacked or tensor.parts[0]:
+            keepsakes.append(Keepsakes({}, {}))
+            continue
+        enums = {(variant.dtype, variant.enum) for variant in listing.variants}
+        enum = listing.usual.enum if len(enums) == 1 and steps.dtype is None else ()
+        keepsakes.append(Keepsakes(listing.constants, dict(enum)))
+        kept.update((path, attribute) for attribute in listing.constants)
+        named |= {path} if enum else set()
+    enums_left = [
+        f"the enum names of {shown(name)}"
+        for name, listing in inventory.listings.items()
+        if name in used and name not in named and any(variant.enum for variant in listing.variants)
+    ]
+    attributes = [
+        f"the attribute {attribute_shown(holder, attribute)}"
+        for holder, attribute in sorted(inventory.attributes - kept)
+        if holder in used or holder not in inventory.listings  # A dataset that is left takes its own with it.
+    ]
+    return keepsakes, remarks.passed_over(inventory, used) + enums_left + attributes
+
+
+def _call(output: str, blend: Blend, names: list[str], pair: int | None, layout: str) -> str:
     """With the fields' own structure or, if every dataset was copied, with the likeliest `pair` of them."""
     ragged = [form.shape is not None and None in form.shape for form in blend.forms]
     fields = [
@@ -69,7 +155,7 @@ def _call(output: str, blend: Blend, names: list[str], pair: int | None) -> str:
         *(f"{key}={part!r}" for key, part in zip(("inputs", "outputs", "sample_weight"), parts, strict=False)),
     ]
     imports = ["Field"] * any("Field(" in each for each in arguments[1:])
-    if any(form.whole_shape is None for form in blend.forms):
+    if layout == "groups":
         arguments.append(f"layout=Groups({SAMPLES!r})")
         imports.append("Groups")
     return generator_to_paste(imports, arguments)
@@ -86,15 +172,14 @@ def show(report: dict[str, Any]) -> None:
             "Their stored order is only partly shuffled, which a larger --shuffle-buffer mends. "
             "A loader shuffles them well all the same."
         )
+    attributes = [each for each in report["not_copied"] if each.startswith("the attribute ")]
     for title, lines in (
         ("Datasets", [f"{name}: {form}" for name, form in report["datasets"].items()]),
-        ("Not copied", report["not_copied"]),
+        ("Not copied", report["not_copied"][: len(report["not_copied"]) - len(attributes)]),
+        ("Attributes not copied", [each.removeprefix("the attribute ") for each in attributes]),
         ("Left out as faulty", [str(Fault(**fault)).partition("\n")[0] for fault in report["left_out"]]),
+        ("Notes", report["notes"]),
     ):
-        if lines:
-            out.heading(title)
-            out.say(
-                *lines[:_LISTED], *[f"And {len(lines) - _LISTED:,} more, which --json lists."] * (len(lines) > _LISTED)
-            )
+        out.section(title, lines, _LISTED, "--json")
     out.heading("To load them")
     out.code(report["call"])

@@ -5,25 +5,25 @@ from __future__ import annotations
 import argparse
 import contextlib
 import logging
-import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tensorgen.batches.recipe import Recipe
 from tensorgen.batches.runtime import Runtime
 from tensorgen.cli.recipes import recipe_in, run_recipe
+from tensorgen.cli.terminal import in_terms_of_flags
 from tensorgen.datasets.building import Description, build
 from tensorgen.datasets.workshop import Workshop
 from tensorgen.errors import ConfigError, DataError
+from tensorgen.fields.field import Field
 from tensorgen.samples.blend import Blend
 from tensorgen.samples.layouts import Groups, Layout, parent_group
+from tensorgen.samples.origins import Dataset
 from tensorgen.samples.paths import find_files
 from tensorgen.settings import Settings, worker_count
-from tensorgen.tools.choice import Choice, choose, every_field
-from tensorgen.tools.inventory import Inventory, take_inventory
-
-# The fields of `check` and `repack` are chosen from so many files, spread over them all.
-_FILES_TO_CHOOSE_FROM = 64
+from tensorgen.tools.choice import Choice, choose
+from tensorgen.tools.inventory import EACH, Inventory, Name, Reach, name_of, take_inventory
 
 
 class Source:
@@ -51,51 +51,86 @@ class Source:
     def close(self) -> None:
         self._runtime.close()
 
-    def inventory(self, files: list[str] | None = None) -> Inventory:
+    def inventory(self, *, thorough: bool = False) -> Inventory:
+        """Of all that the files hold."""
         layout = self.layout if self.recipe is None else self.recipe.samples.bases[0].frame.numbering.layout
-        return self._runtime.with_engine(
-            lambda engine: take_inventory(engine, files or self.files, parent_group(layout))
-        )
+        return self._inventory(Reach(thorough, _forced(layout), flat=self.layout in ("rows", "files")))
+
+    def inventory_of(self, blend: Blend) -> Inventory:
+        """Of the datasets that these samples are read from, and the groups above them."""
+        only = frozenset(name for name in dataset_paths(blend) if name is not None)
+        return self._inventory(Reach(True, _forced(blend.bases[0].frame.numbering.layout), only=only))
+
+    def _inventory(self, reach: Reach) -> Inventory:
+        return self._runtime.with_engine(lambda engine: take_inventory(engine, self.files, reach))
 
     def samples(
-        self, inputs: Sequence[str], outputs: Sequence[str], layout: Layout, *, tolerant: bool, **more: Any
+        self,
+        inputs: Sequence[str | Field],
+        outputs: Sequence[str],
+        layout: Layout,
+        files: list[str] | None = None,
+        *,
+        tolerant: bool,
+        ragged: bool = True,
+        all_labels: bool = False,
     ) -> Blend:
-        described = Description(self.files, _fields(inputs), _fields(outputs), None, layout, None, tolerant, **more)
-        with Workshop(self.workers, self._runtime) as workshop, _in_terms_of_flags():
+        fields = _fields(inputs), _fields(outputs)
+        described = Description(files or self.files, *fields, None, layout, None, tolerant, ragged, all_labels)
+        with Workshop(self.workers, self._runtime) as workshop, _refusals_in_terms_of_flags():
             return Blend((build(described, workshop),))
 
-    def likeliest(self, choice: Choice) -> Blend:
-        """The named fields, or else the likeliest pair, in whichever layout they can be read in."""
-        inputs, outputs = (self.inputs, self.outputs) if self.inputs else (choice.pair[:1], choice.pair[1:])
-        with quiet():
+    def named(self, **how: bool) -> tuple[Blend, Choice | None]:
+        """The named fields, or those that a loader infers. If they are only found in groups, the choice says which."""
+        try:
+            return self.samples(self.inputs, self.outputs, self.layout, **how), None
+        except ConfigError as refusal:
             try:
-                return self.samples(inputs, outputs, choice.layout, tolerant=True)
-            except (ConfigError, DataError) as error:
-                if choice.layout != "auto" or "--layout" not in str(error):
-                    raise
-                return self.samples(inputs, outputs, "files" if isinstance(error, DataError) else "rows", tolerant=True)
+                choice = choose(self.inventory(), self.layout, self.inputs)
+            except (ConfigError, DataError):
+                raise refusal from None
+            if self.layout != "auto" or not isinstance(choice.layout, Groups):
+                raise
+        return self.samples(*self.likeliest(choice), choice.layout, **how), choice
 
-    def everything(self, *, tolerant: bool, **more: Any) -> tuple[Blend, Choice | None, Inventory | None]:
-        """The named fields, or else every dataset that has something for each sample."""
-        if self.recipe is not None:
-            return self.recipe.samples, None, None
-        if self.inputs:
-            return self.samples(self.inputs, self.outputs, self.layout, tolerant=tolerant, **more), None, None
-        inventory = self.inventory(self.files[:: -(-len(self.files) // _FILES_TO_CHOOSE_FROM)])
-        choice = choose(inventory, self.layout)
-        layout = choice.layout
-        if layout == "auto":
+    def likeliest(self, choice: Choice) -> tuple[list[str], list[str]]:
+        """The named inputs and outputs, or else the likeliest pair."""
+        return (self.inputs, self.outputs) if self.inputs else (choice.pair[:1], choice.pair[1:])
+
+    def settled(self, choice: Choice, *, daring: bool) -> Choice:
+        """With the layout that a loader would infer. Where it would ask, `daring` takes rows for samples."""
+        if choice.layout != "auto":
+            return choice
+        if any(choice.listings[name].usual.shape == () for name in choice.pair) and len(choice.files) == 1:
+            return replace(choice, layout="files")
+        try:
             with quiet():
-                layout = (
-                    self.samples(choice.pair, [], layout, tolerant=True, all_labels=True)
-                    .bases[0]
-                    .frame.numbering.layout
-                )
-        names = every_field(choice, str(layout))
-        return self.samples(names, [], layout, tolerant=tolerant, **more), choice, inventory
+                blend = self.samples(choice.pair, [], "auto", tolerant=True, all_labels=True)
+        except ConfigError as error:
+            if not daring or "--layout" not in str(error):
+                raise
+            return replace(choice, layout="rows", guessed=True)
+        return replace(choice, layout=blend.bases[0].frame.numbering.layout)
 
 
-def _fields(names: Sequence[str]) -> Any:
+def dataset_paths(blend: Blend) -> list[Name | None]:
+    """For each origin, what an inventory calls its dataset or the holder of its attribute, if it has one there."""
+    base = blend.bases[0]
+    parent = parent_group(base.frame.numbering.layout)
+    top = () if parent is None else (*name_of(parent), EACH)
+    own = base.frame.naming.scope.listed is None
+    return [
+        (*top, *name_of(origin.source.want.path)) if own and isinstance(origin, Dataset) and not origin.index else None
+        for origin in base.origins
+    ]
+
+
+def _forced(layout: Layout) -> frozenset[Name]:
+    parent = parent_group(layout)
+    return frozenset(() if parent is None else [name_of(parent)])
+
+
+def _fields(names: Sequence[str | Field]) -> Any:
     return None if not names else names[0] if len(names) == 1 else list(names)
 
 
@@ -112,13 +147,9 @@ def quiet() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _in_terms_of_flags() -> Iterator[None]:
+def _refusals_in_terms_of_flags() -> Iterator[None]:
     try:
         yield
     except (ConfigError, DataError) as error:
-        message = re.sub(r'layout="(\w+)"', r"--layout \1", str(error)).replace("layout=Groups(...)", "--groups GROUP")
-        example = r"TensorGenerator\(paths, inputs=(.+?)(?:, outputs=(.+))?\)$"
-        error.args = (
-            re.sub(example, lambda m: f"--inputs {m[1]}" + f" --outputs {m[2]}" * bool(m[2]), message, flags=re.M),
-        )
+        error.args = (in_terms_of_flags(str(error)),)
         raise

@@ -34,6 +34,14 @@ class Terminal:
         for line in lines:
             self._print(Padding(Text(printable(line), style), (0, 0, 0, indent), expand=False))
 
+    def section(self, title: str, lines: Sequence[str], most: int | None, flag: str) -> None:
+        """Nothing, if there are no lines. `flag` is what lists those past `most`."""
+        if lines:
+            self.heading(title)
+            self.say(*lines[:most])
+            if most is not None and len(lines) > most:
+                self.say(f"And {len(lines) - most:,} more, which {flag} lists.", style="dim")
+
     def code(self, source: str) -> None:
         """Never wrapped or indented, so that it can be pasted."""
         self._console.print(Text(printable(source, "\n"), "cyan"), soft_wrap=True)
@@ -71,10 +79,18 @@ def without_traceback(message: str) -> str:
     return f"{head} ({':'.join(places[-1])})" if found and places else head
 
 
+def in_terms_of_flags(message: str) -> str:
+    """A message for a loader's caller, as one for a command's."""
+    message = re.sub(r'layout="(\w+)"', r"--layout \1", message).replace("layout=Groups(...)", "--groups GROUP")
+    example = r"TensorGenerator\(paths, inputs=(.+?)(?:, outputs=(.+))?\)$"
+    return re.sub(example, lambda m: f"--inputs {m[1]}" + f" --outputs {m[2]}" * bool(m[2]), message, flags=re.M)
+
+
 def complain(message: str) -> None:
     print(f"tensorgen: {printable(without_traceback(message), chr(10))}", file=sys.stderr)
 
 
 class Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        complain(record.getMessage())
+        message = record.getMessage().replace("stats.errors", "`tensorgen check`")
+        complain(message.replace("are counted in stats, and not logged", "are not shown"))

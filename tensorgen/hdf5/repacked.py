@@ -1,7 +1,8 @@
 """What marks a shard as written by `tensorgen repack`, and reading the ids that it keeps.
 
 Format 1: every dataset has a row for each sample. So has `IDS`, which is contiguous and holds UTF-8 strings of one
-length. Its attribute `MARK` is "1:" and then a token that the shards of one run share.
+length. Its attribute `MARK` is "1:" and then a token that the shards of one run share. Where samples differ
+in shape, each is a child of the group `SAMPLES`, which has that attribute instead.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from tensorgen.hdf5.index import OFFSET, Index, Integers, Want
 from tensorgen.hdf5.text import as_text
 
 FORMAT = 1
-IDS, MARK = "tensorgen_ids", "repack"
+IDS, MARK, SAMPLES = "tensorgen_ids", "repack", "samples"
 #: Every scan of whole files looks for these as well.
 WANTS = Want(IDS), Want(IDS, attribute=MARK)
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorgen.batches.messages import VOID, Mode
 from tensorgen.batches.packing import Array
 from tensorgen.batches.plan import make_plan
-from tensorgen.batches.recipe import Recipe
 from tensorgen.batches.runtime import Runtime
 from tensorgen.batches.stats import FaultLog, Ledger
 from tensorgen.errors import Fault
@@ -23,21 +23,35 @@ from tensorgen.samples.blend import Blend
 from tensorgen.samples.selection import Selection
 from tensorgen.settings import Settings
 from tensorgen.sizes import MiB
+from tensorgen.tools.classes import Classes, labels_in
+from tensorgen.tools.ragged import sample_bytes
 
 MOST_IDS = 1000
 
 _BATCH_BYTES, _MOST_SAMPLES, _UNSIZED_SAMPLES = 4 * MiB, 4096, 16
+_MOST_RAGGED = 256
+_NOT_UTF8 = "its text is not UTF-8"
 _NANS, _INFINITIES, _LOW, _HIGH = range(4)
+
+
+class Reading(NamedTuple):
+    """Some fields of one set of samples."""
+
+    blend: Blend
+    #: What goes before its fields' names, to tell them from those of another set.
+    prefix: str = ""
+    #: Whether the samples are counted with other fields, and may well lack these.
+    optional: bool = False
 
 
 @dataclass
 class _Field:
     form: str
+    classes: Classes
     low: float = np.inf
     high: float = -np.inf
     nans: int = 0
     infinities: int = 0
-    classes: dict[Any, int] | None = None
 
 
 @dataclass
@@ -51,17 +65,20 @@ class _Problem:
     samples: list[str] = field(default_factory=list)
 
 
-def check(blend: Blend, workers: int, timeout: float) -> dict[str, Any]:
-    """No transform and no augmentation runs."""
-    findings = _Findings(blend)
-    total = sum(len(part.in_file_order(unlabelled=True)) for part in blend.parts)
-    settings = Settings(1, num_workers=workers, timeout=timeout, on_error="skip", batch_transform=_measure)
+def check(readings: Iterable[Reading], faults: Iterable[Fault], workers: int, timeout: float) -> dict[str, Any]:
+    """No transform and no augmentation runs. `faults` are those that are known already."""
+    findings, readings = _Findings(), list(readings)
+    total = sum(len(part.in_file_order(unlabelled=True)) for each in readings for part in each.blend.parts)
+    settings = Settings(1, num_workers=workers, timeout=timeout, on_error="skip")
     with (
         contextlib.closing(Runtime(settings)) as runtime,
         ProgressBar("Checking", lambda: (findings.read, total)) as bar,
     ):
-        for part in blend.parts:
-            _check_part(part.in_file_order(unlabelled=True), runtime, settings, findings, bar)
+        for reading in readings:
+            findings.begin(reading)
+            for part in reading.blend.parts:
+                _check_part(part.in_file_order(unlabelled=True), runtime, settings, findings, bar)
+    findings.note_new(faults)
     return findings.report()
 
 
@@ -71,10 +88,14 @@ def _check_part(
     # With no field an input, each fails by itself, and the others of its sample are still read.
     base = replace(selection.base, template=(tuple(range(len(selection.base.tensors))),), inputs=0)
     blend = Blend((replace(selection, base=base),))
-    size = min(max(_BATCH_BYTES // max(Recipe(blend, settings).packing(64).size // 64, 1), 1), _MOST_SAMPLES)
-    size = min(size, _UNSIZED_SAMPLES) if base.calls_functions else size
-    ragged = any(form.whole_shape is None for form in blend.forms)
-    runtime.follow(make_plan(blend, replace(settings, batch_size=1 if ragged else size)))
+    size = min(max(_BATCH_BYTES // sample_bytes(blend), 1), _UNSIZED_SAMPLES if base.calls_functions else _MOST_SAMPLES)
+    if all(form.whole_shape is not None for form in blend.forms):
+        settings = replace(settings, batch_size=size, batch_transform=_measure)
+    elif all(form.shape is not None and form.dtype is not None for form in blend.forms):
+        settings = replace(settings, batch_size=min(size, _MOST_RAGGED), transform=_measure_one)
+    else:
+        settings = replace(settings, batch_transform=_measure)
+    runtime.follow(make_plan(blend, settings))
     order = runtime.plan.tours[Mode.PREDICT]
     ledger = Ledger(runtime.plan.recipe, len(blend), 0, 0, FaultLog())
     for index in range(len(order)):
@@ -87,26 +108,31 @@ def _check_part(
         for leaf, failure in (each for each in delivery.made.contents.unlabelled if each[1].cause != VOID):
             failed.setdefault(leaf, []).append(failure.sample)
             findings.note(failure.fault(blend), known_shard=True)
-        for leaf, figures in enumerate(delivery.batch[0] if len(delivery.samples) else ()):
+        for leaf, (figures, labels) in enumerate(zip(*delivery.batch, strict=True) if len(delivery.samples) else ()):
             sound = ~np.isin(delivery.samples, failed.get(leaf, []))
             findings.measured(blend, leaf, delivery.samples[sound], figures[sound])
-        findings.read += len(delivery.samples) + len(delivery.made.failures)
+            findings.current[leaf].classes.add_labels(labels[sound])
+        findings.count(len(delivery.samples) + len(delivery.made.failures))
         bar.tick()
     for name, summary in ledger.close(0, {}).fields.items():
-        counts = findings.fields[name].classes or {}
-        if summary.classes is not None:
-            findings.fields[name].classes = {
-                k: counts.get(k, 0) + summary.classes.get(k, 0) for k in {**counts, **summary.classes}
-            }
+        findings.current[base.names.index(name)].classes.add_summary(summary.classes)
 
 
 def _measure(batch: Any, _: object) -> Any:
-    return (tuple(map(_figures, batch[0])),)
+    return tuple(map(_figures, batch[0])), tuple(map(labels_in, batch[0]))
+
+
+def _measure_one(sample: Any, _: object) -> Any:
+    """For samples that do not stack. Each gives figures of one shape and kind, whatever its own."""
+    leaves = [np.asarray(leaf)[np.newaxis] for leaf in sample[0]]
+    labels = [labels_in(leaf)[0] if leaf.ndim == 1 or leaf.dtype.kind not in "SU" else -1 for leaf in leaves]
+    return tuple(_figures(leaf)[0] for leaf in leaves), tuple(labels)
 
 
 def _figures(leaf: Array) -> Array:
     """For each sample: its NaNs, its infinities, and its lowest and highest finite values."""
-    figures = np.tile([0, 0, np.inf, -np.inf], (len(leaf), 1))
+    figures = np.empty((len(leaf), 4))
+    figures[:] = 0, 0, np.inf, -np.inf
     if leaf.dtype.names:
         figures[:, :_LOW] = sum(_figures(leaf[name])[:, :_LOW] for name in leaf.dtype.names)
     if leaf.dtype.kind not in "biufc" or not leaf.size:
@@ -127,20 +153,44 @@ def _figures(leaf: Array) -> Array:
 
 
 class _Findings:
-    def __init__(self, blend: Blend) -> None:
+    def __init__(self) -> None:
         self.read = 0
-        self.fields = {name: _Field(str(form)) for name, form in zip(blend.bases[0].names, blend.forms, strict=True)}
+        #: The fields of the reading that is under way.
+        self.current: list[_Field] = []
+        self._fields: dict[str, _Field] = {}
         self._problems: dict[tuple[Any, ...], _Problem] = {}
-        self._known = {fault.sample for fault in blend.faults if fault.sample}
-        self._lacking = {(f.file, f.dataset) for base in blend.bases for f in base.frame.noticed}
-        for fault in dict.fromkeys([*(fault for base in blend.bases for fault in base.frame.noticed), *blend.faults]):
+        self._samples = 0
+        self._optional = self._lacking = False
+        self._known: set[str] = set()
+
+    def begin(self, reading: Reading) -> None:
+        blend, self._optional = reading.blend, reading.optional
+        self.current = [_Field(str(form), Classes(t)) for form, t in zip(blend.forms, blend.tensors, strict=True)]
+        self._fields.update(zip((reading.prefix + name for name in blend.bases[0].names), self.current, strict=True))
+        noticed = [fault for base in blend.bases for fault in base.frame.noticed]
+        self._known, self._lacking = {fault.sample for fault in blend.faults if fault.sample}, bool(noticed)
+        for fault in dict.fromkeys([*noticed, *blend.faults]):
             self.note(fault)
+
+    def count(self, samples: int) -> None:
+        self.read += samples
+        self._samples += 0 if self._optional else samples
+
+    def note_new(self, faults: Iterable[Fault]) -> None:
+        """Those of places that no problem names yet."""
+        self._optional, named = False, {key[:2] for key in self._problems}
+        for fault in faults:
+            if (fault.file, fault.dataset) not in named:
+                self.note(fault)
 
     def note(self, fault: Fault, kind: str = "", *, known_shard: bool = False) -> None:
         if known_shard and fault.cause.startswith("it has no value") and (self._lacking or fault.sample in self._known):
             return  # The scan has said so already.
         cause = fault.cause.partition("\nTraceback")[0]
         kind = kind or _kind(fault)
+        if kind == "missing" and self._optional:
+            return
+        cause = _NOT_UTF8 if cause.startswith(_NOT_UTF8) and fault.sample is not None else cause  # It quotes the text.
         problem = self._problems.setdefault(
             (fault.file, fault.dataset, cause), _Problem(kind, fault.file, fault.dataset, cause)
         )
@@ -150,7 +200,7 @@ class _Findings:
 
     def measured(self, blend: Blend, leaf: int, samples: Array, figures: Array) -> None:
         base = blend.bases[0]
-        totals, tensor = list(self.fields.values())[leaf], base.tensors[leaf]
+        totals, tensor = self.current[leaf], base.tensors[leaf]
         totals.low, totals.high = figures[:, _LOW].min(initial=totals.low), figures[:, _HIGH].max(initial=totals.high)
         totals.nans += int(figures[:, _NANS].sum())
         totals.infinities += int(figures[:, _INFINITIES].sum())
@@ -164,7 +214,7 @@ class _Findings:
     def report(self) -> dict[str, Any]:
         return {
             "ok": not self._problems,
-            "samples": self.read,
+            "samples": self._samples,
             "problems": [vars(problem) for problem in self._problems.values()],
             "fields": [
                 {
@@ -174,9 +224,9 @@ class _Findings:
                     "max": float(each.high) if each.low <= each.high else None,
                     "nans": each.nans,
                     "infinities": each.infinities,
-                    "classes": None if each.classes is None else {str(k): n for k, n in each.classes.items()},
+                    "classes": each.classes.result(),
                 }
-                for name, each in self.fields.items()
+                for name, each in self._fields.items()
             ],
         }
 
@@ -188,6 +238,6 @@ def _kind(fault: Fault) -> str:
         return "shape"
     if "no type holds" in fault.cause:
         return "type"
-    if fault.cause.startswith(("it holds", "validate", "its id")):
+    if fault.cause.startswith(("it holds", "validate", "its id", _NOT_UTF8)):
         return "value"
     return "damaged" if "damaged" in fault.cause or "reading failed" in fault.cause else "unreadable"

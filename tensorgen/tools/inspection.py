@@ -11,13 +11,13 @@ from tensorgen.hdf5.repacked import IDS
 from tensorgen.profile.facts import field_facts, shuffle_facts
 from tensorgen.samples.blend import Blend
 from tensorgen.samples.layouts import Groups
-from tensorgen.tools.inventory import EACH, Inventory, Listing, Name, Variant, shown
+from tensorgen.tools.inventory import EACH, Inventory, Listing, Name, Variant, attribute_shown, shown
 from tensorgen.words import counted, generator_to_paste
 
 _SHOWN_VALUES = 3
 
 
-def describe_files(inventory: Inventory, *, by_row: bool) -> dict[str, Any]:
+def describe_files(inventory: Inventory, unequal_rows: dict[str, str], *, by_row: bool) -> dict[str, Any]:
     """`by_row` says that shards may well differ in their number of rows."""
     return {
         "files": len(inventory.files),
@@ -26,12 +26,13 @@ def describe_files(inventory: Inventory, *, by_row: bool) -> dict[str, Any]:
             {"name": shown((*name, EACH)), "children": count, "looked_at": inventory.looked_at[name]}
             for name, count in inventory.children.items()
         ],
-        "attributes": sorted(inventory.attributes),
+        "attributes": [attribute_shown(*each) for each in sorted(inventory.attributes)],
         "disagreements": [
             {"dataset": shown(name), "what": what, "detail": detail}
             for name, listing in inventory.listings.items()
             for what, detail in (_disagreements(inventory, name, listing, by_row) if name != (IDS,) else ())
-        ],
+        ]
+        + [{"dataset": name, "what": "rows", "detail": detail} for name, detail in unequal_rows.items()],
         "unreadable": [vars(fault) for fault in inventory.faults],
     }
 
@@ -101,8 +102,7 @@ def _spans(shapes: list[tuple[int, ...] | None], nothing: str) -> str:
 def _disagreements(inventory: Inventory, name: Name, listing: Listing, by_row: bool) -> list[tuple[str, str]]:
     unit, found = "group" if EACH in name else "file", []
     if len(listing.files) < len(inventory.files):
-        having = set(listing.files)
-        lacking = [path for path in inventory.files if path not in having]
+        lacking = [path for path in inventory.files if path not in listing.files]
         found.append(("missing", f"missing from {counted(len(lacking), 'file')}, such as {lacking[0]}"))
     elif EACH in name and (absent := inventory.looked_at[name[: name.index(EACH)]] - listing.variants.total()) > 0:
         found.append(("missing", f"missing from {counted(absent, 'group')}"))
@@ -113,7 +113,7 @@ def _disagreements(inventory: Inventory, name: Name, listing: Listing, by_row: b
 
     aspects: dict[str, Callable[[Variant], str]] = {
         "shape": shape,
-        "type": lambda variant: variant.dtype,
+        "type": lambda variant: variant.dtype + f" {dict(variant.enum)}" * bool(variant.enum),
         "storage": lambda variant: variant.filters or ("chunked" if variant.chunks else "contiguous"),
     }
     for what, aspect in aspects.items():

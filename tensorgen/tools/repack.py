@@ -7,7 +7,7 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,10 +17,9 @@ import numpy as np
 from tensorgen.batches.messages import Mode
 from tensorgen.batches.packing import Array
 from tensorgen.batches.plan import make_plan
-from tensorgen.batches.recipe import Recipe
 from tensorgen.batches.runtime import Runtime
 from tensorgen.errors import ConfigError, DataError, Fault, TensorgenError, error_for
-from tensorgen.hdf5.repacked import FORMAT, IDS
+from tensorgen.hdf5.repacked import FORMAT, IDS, SAMPLES
 from tensorgen.order.order import Position
 from tensorgen.profile.facts import shuffle_facts
 from tensorgen.progress import ProgressBar
@@ -30,10 +29,13 @@ from tensorgen.samples.paths import SUFFIXES
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.settings import OnError, Settings
 from tensorgen.sizes import MiB, format_size
-from tensorgen.tools.shards import SAMPLES, write_shard
+from tensorgen.tools.ragged import has_sequences, sample_bytes
+from tensorgen.tools.shards import Keepsakes, Style, write_shard
 from tensorgen_workers.machine import usable_cores
 
 _BATCH_BYTES, _MOST_BATCH, _MOST_ROWS, _MOST_GROUPS = 4 * MiB, 4096, 1 << 22, 10_000
+# Sequences are padded to the longest of their batch on their way here.
+_MOST_SEQUENCES = 128
 
 
 class OutputError(TensorgenError):
@@ -64,8 +66,8 @@ def require_free(output: str) -> None:
         raise ConfigError(f"{output} already holds {min(found)}, and nothing is overwritten. Choose another folder.")
 
 
-def repack(blend: Blend, options: Options) -> dict[str, Any]:
-    """Each field is written as it is made, with no augmentation and no transform."""
+def repack(blend: Blend, keepsakes: Sequence[Keepsakes], options: Options) -> dict[str, Any]:
+    """Each field is written as it is made, with no augmentation and no transform, and with its `keepsakes`."""
     if blend.counts is not None:
         raise ConfigError("A mix repeats samples, so it cannot be repacked. Repack its sources.")
     (selection,) = blend.parts
@@ -75,7 +77,8 @@ def repack(blend: Blend, options: Options) -> dict[str, Any]:
     compression = _compression(flat.bases[0]) if options.compression == "auto" else options.compression
     faults = list(blend.faults)
     with _staging(options.output) as folder, ThreadPoolExecutor(usable_cores()) as pool:
-        reading, mark = _Reading(flat, list(dict.fromkeys(names)), options), f"{FORMAT}:{secrets.token_hex(8)}"
+        reading = _Reading(flat, list(dict.fromkeys(names)), options)
+        style = Style(f"{FORMAT}:{secrets.token_hex(8)}", compression, {names[n]: keepsakes[n] for n in leaves})
         if compression == "none" and reading.known_bytes > (free := shutil.disk_usage(folder).free):
             needed = format_size(reading.known_bytes)
             raise OutputError(f"The shards would take {needed}, and {options.output} has {format_size(free)} free.")
@@ -83,7 +86,7 @@ def repack(blend: Blend, options: Options) -> dict[str, Any]:
         with contextlib.closing(reading.shards(faults)) as shards:
             for datasets, ids in shards:
                 drafts.append(os.path.join(folder, f"{len(drafts)}.partial"))
-                write_shard(drafts[-1], datasets, ids, mark, compression, pool)
+                write_shard(drafts[-1], datasets, ids, style, pool)
         if not drafts:
             raise error_for(faults[-1], preface="No sample can be read. The last: ")
         paths = _publish(drafts, options.output)
@@ -124,6 +127,20 @@ def _compression(base: SampleSet) -> str:
     return "gzip" if filtered else "none"
 
 
+def _is_sequence(blend: Blend, leaf: int) -> bool:
+    """Whether it is stored as rows of numbers that vary in length, and can be so again."""
+    shape, dtype = blend.forms[leaf]
+    return shape == (None,) and dtype is not None and dtype.kind in "iuf" and has_sequences(blend, leaf)
+
+
+def _with_lengths(blend: Blend, leaves: list[int]) -> Blend:
+    """Padded, and followed by their lengths, these leaves come many to a batch."""
+    (selection,) = blend.parts
+    tensors = [each.with_steps(shape=each.fitted) if n in leaves else each for n, each in enumerate(blend.tensors)]
+    lengths = [tensors[leaf].with_steps(gives="lengths") for leaf in leaves]
+    return Blend((replace(selection, base=selection.base.giving([*tensors, *lengths])),))
+
+
 class _Reading:
     """The samples in a shuffled order, a shard's worth at a time."""
 
@@ -131,14 +148,18 @@ class _Reading:
         self.names = names
         self.done = 0
         self.mixing = 1.0
-        self.ragged = any(form.whole_shape is None for form in blend.forms)
-        self._blend = blend
+        varying = [leaf for leaf, form in enumerate(blend.forms) if form.whole_shape is None]
+        #: Whether the samples need a group each.
+        self.ragged = not all(_is_sequence(blend, leaf) for leaf in varying)
+        self._sequences = [] if self.ragged else varying
+        self._blend = _with_lengths(blend, self._sequences)
         self._options = options
-        size = max(Recipe(blend, Settings(1)).packing(64).size // 64, 1)
+        size = sample_bytes(blend)
         self.known_bytes = size * len(blend) if all(form.fixed for form in blend.forms) else 0
         shards = -(-len(blend) // min(max(options.shard_bytes // size, 1), _MOST_ROWS))
         self._rows = -(-len(blend) // shards)
-        self._batch_size = 1 if self.ragged else min(max(_BATCH_BYTES // size, 1), _MOST_BATCH)
+        most = 1 if self.ragged else _MOST_SEQUENCES if varying else _MOST_BATCH
+        self._batch_size = min(max(_BATCH_BYTES // size, 1), most)
 
     def shards(self, faults: list[Fault]) -> Any:
         return self._as_groups(faults) if self.ragged else self._as_rows(faults)
@@ -165,8 +186,15 @@ class _Reading:
                 faults += [failure.fault(blend) for failure in delivery.made.failures]
                 self.done += len(delivery.samples)
                 if len(delivery.samples):
-                    yield blend.ids(delivery.samples), delivery.batch[0]
+                    yield blend.ids(delivery.samples), self._unpadded(delivery.batch[0])
                 bar.tick()
+
+    def _unpadded(self, batch: tuple[Array, ...]) -> tuple[Array, ...]:
+        leaves = list(batch[: len(self.names)])
+        for leaf, lengths in zip(self._sequences, batch[len(self.names) :], strict=True):
+            rows = (row[:length].copy() for row, length in zip(batch[leaf], lengths.tolist(), strict=True))
+            leaves[leaf] = np.fromiter(rows, object, len(lengths))
+        return tuple(leaves)
 
     def _as_rows(self, faults: list[Fault]) -> Iterator[tuple[dict[str, Array], Array]]:
         columns: list[Any] = []
@@ -174,7 +202,10 @@ class _Reading:
         filled = 0
 
         def shard() -> tuple[dict[str, Array], Array]:
-            arrays = [each[:filled].astype(str) if each.dtype.hasobject else each[:filled] for each in columns]
+            arrays = [
+                each[:filled].astype(str) if each.dtype.hasobject and leaf not in self._sequences else each[:filled]
+                for leaf, each in enumerate(columns)
+            ]
             return dict(zip(self.names, arrays, strict=True)), np.concatenate(ids)
 
         for names, leaves in self._batches(faults):

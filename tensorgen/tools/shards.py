@@ -10,7 +10,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from typing import Any
+from typing import Any, NamedTuple
 
 import deflate
 import h5py
@@ -19,11 +19,9 @@ import numpy as np
 from tensorgen.batches.packing import Array
 from tensorgen.errors import Fault, error_for
 from tensorgen.hdf5.files import READ_ERRORS
-from tensorgen.hdf5.repacked import IDS, MARK
+from tensorgen.hdf5.repacked import IDS, MARK, SAMPLES
 from tensorgen.sizes import KiB, MiB
-
-#: Samples that differ in shape are the children of this group.
-SAMPLES = "samples"
+from tensorgen.tools.attributes import Value
 
 # A smaller chunk compresses badly and costs more to find than to decode. A larger one is cut.
 _LEAST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 16 * KiB, 64 * MiB
@@ -31,16 +29,36 @@ _GZIP_LEVEL = 4
 _COMPARED_BYTES = 16 * MiB
 
 
-def write_shard(
-    path: str, datasets: Mapping[str, Array], ids: Array | None, mark: str, compression: str, pool: Executor
-) -> None:
-    """With `ids`, each dataset has a row for each of those. Without, each is a whole sample's."""
+class Keepsakes(NamedTuple):
+    """What a dataset takes along from its source, besides its values."""
+
+    attributes: Mapping[str, Value]
+    enum: Mapping[str, int]
+
+
+class Style(NamedTuple):
+    """What the shards of one run share."""
+
+    mark: str
+    compression: str
+    #: By a dataset's path in a shard, or below a sample's group.
+    keepsakes: Mapping[str, Keepsakes]
+
+
+def write_shard(path: str, datasets: Mapping[str, Array], ids: Array | None, style: Style, pool: Executor) -> None:
+    """With `ids`, each dataset has a row for each of those. Without, each is a whole sample's.
+
+    An array of objects holds rows of numbers that vary in length.
+    """
     with io.BytesIO() as image:
         with h5py.File(image, "w") as file:
             for name, values in datasets.items():
-                _add(file, name, values, compression, pool, by_row=ids is not None)
-            if ids is not None:
-                file.create_dataset(IDS, data=ids).attrs[MARK] = mark
+                attributes, enum = style.keepsakes[name if ids is not None else name.split("/", 2)[2]]
+                values = values.view(h5py.enum_dtype(enum, values.dtype)) if enum else values
+                _add(file, name, values, style.compression, pool, by_row=ids is not None)
+                for attribute, value in attributes.items():
+                    file[name].attrs.create(attribute, value.array(), dtype=value.dtype)
+            (file[SAMPLES] if ids is None else file.create_dataset(IDS, data=ids)).attrs[MARK] = style.mark
         with open(path, "xb") as out:
             out.write(image.getbuffer())
             out.flush()
@@ -62,6 +80,10 @@ def chunks_for(shape: Sequence[int], itemsize: int, *, by_row: bool) -> tuple[in
 def _add(file: h5py.File, name: str, values: Array, compression: str, pool: Executor, *, by_row: bool) -> None:
     if values.dtype.kind == "U":
         file.create_dataset(name, data=values.astype(object), dtype=h5py.string_dtype())
+        return
+    if values.dtype.hasobject:  # HDF5 keeps these in a heap, which no filter reaches.
+        dtype = h5py.vlen_dtype(values[0].dtype)
+        file.create_dataset(name, values.shape, dtype).write_direct(values.astype(dtype))
         return
     if compression == "none" or not values.size or not values.ndim:
         file.create_dataset(name, data=values)
@@ -119,6 +141,8 @@ def _is_same(dataset: h5py.Dataset, values: Array) -> bool:
         return False
     if values.dtype.kind == "U":
         return bool(dataset.asstr()[...].tolist() == values.tolist())
+    if values.dtype.hasobject:
+        return all(found.tobytes() == row.tobytes() for found, row in zip(dataset[...], values, strict=True))
     step = max(_COMPARED_BYTES * len(values) // max(values.nbytes, 1), 1) if values.ndim else 1
     stretches: list[Any] = [slice(low, low + step) for low in range(0, len(values), step)] if values.ndim else [...]
     return dataset.dtype == values.dtype and all(

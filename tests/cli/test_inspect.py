@@ -42,7 +42,7 @@ def test_where_shards_disagree_and_what_cannot_be_read(tmp_path, capfd):
     ]
     assert all("s1.h5" in each["detail"] for each in found["disagreements"])
     assert [fault["file"] for fault in found["unreadable"]] == [str(paths[2])]
-    assert len(labels(pasted(found["call"]))) == 8
+    assert len(by_id(pasted(found["call"]))) == 8
 
 
 def test_files_and_groups_as_samples(tmp_path, capfd):

@@ -1,0 +1,89 @@
+"""Samples that differ in shape: whether that is meant, and how many to read at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorgen.batches.recipe import Recipe
+from tensorgen.hdf5.index import Shape
+from tensorgen.samples.blend import Blend
+from tensorgen.samples.origins import Dataset
+from tensorgen.settings import Settings
+
+# An odd shape is taken for a mistake if it is one of a few, which between them have up to this share of the shards.
+_FEW_SHAPES, _RARE = 3, 0.1
+
+
+class Variety(NamedTuple):
+    """The shapes of one dataset's samples, each with its number of shards."""
+
+    shapes: Counter[Shape]
+    by_row: bool
+
+    @property
+    def is_in_length_alone(self) -> bool:
+        return not self.by_row and len({(len(shape), shape[1:]) for shape in self.shapes}) == 1
+
+    @property
+    def is_meant(self) -> bool:
+        """Sequences and graphs have a length of their own, even where many of them share one."""
+        total = self.shapes.total()
+        odd = total - max(self.shapes.values())
+        if 2 * odd > total or (2 * odd == total and not self.by_row):
+            return True
+        if len(set(map(len, self.shapes))) > 1:
+            return False
+        if len(self.shapes) > _FEW_SHAPES:
+            return True
+        return odd > _RARE * total and (
+            self.is_in_length_alone or len(self.shapes) > 2 or (odd > 1 and not self.by_row)
+        )
+
+    def __str__(self) -> str:
+        ranked = self.shapes.most_common()
+        rest = f" and {len(ranked) - _FEW_SHAPES:,} more shapes" * (len(ranked) > _FEW_SHAPES)
+        return ", ".join(f"{shape} in {count:,}" for shape, count in ranked[:_FEW_SHAPES]) + rest
+
+
+def varieties(blend: Blend) -> dict[str, Variety]:
+    """For plain datasets, those whose shards disagree on the shape of a sample."""
+    base, found = blend.bases[0], {}
+    for origin in (base.origins[number] for number in base.needed):
+        if isinstance(origin, Dataset):
+            column, by_row = origin.source.column, origin.source.view.axis is not None
+            shapes: Counter[Shape] = Counter()
+            for storage, count in zip(column.storages, np.bincount(column.kind).tolist(), strict=False):
+                if count and not storage.fault:
+                    shapes[storage.shape[by_row:]] += count
+            if len(shapes) > 1:
+                found[origin.name] = Variety(shapes, by_row)
+    return found
+
+
+def mistaken(found: dict[str, Variety]) -> set[str]:
+    """Where the samples plainly differ in size, any dataset's length may go with that."""
+    sized = any(each.is_meant for each in found.values())
+    return {name for name, each in found.items() if not (each.is_meant or (sized and each.is_in_length_alone))}
+
+
+def has_sequences(blend: Blend, leaf: int) -> bool:
+    """Whether a leaf is made of HDF5's variable-length rows."""
+    origins = [base.origins[number] for base in blend.bases for number, _ in base.tensors[leaf].pieces]
+    return any(each.variable for o in origins if isinstance(o, Dataset) for each in o.source.column.storages)
+
+
+def sample_bytes(blend: Blend) -> int:
+    """The length of a sequence is not known until it is read. It is never compressed, so its file's size bounds it."""
+    size = max(Recipe(blend, Settings(1)).packing(64).size // 64, 1)
+    if not any(has_sequences(blend, leaf) for leaf in range(len(blend.forms))):
+        return size
+    stored = 0
+    for path in {path for base in blend.bases for index in base.indexes for path in index.paths}:
+        with contextlib.suppress(OSError):
+            stored += os.path.getsize(path)
+    return size + stored // max(sum(len(base.frame.numbering) for base in blend.bases), 1)

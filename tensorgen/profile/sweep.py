@@ -19,11 +19,15 @@ from tensorgen.progress import ProgressBar
 from tensorgen_workers.machine import usable_cores
 
 _MOST_WORKERS = 32
+# Past this, starting them takes longer than the whole profile.
+_MOST_WORKERS_A_CORE = 8
 _MOST_PLANNED = 6
 # More workers than cores are tried while doubling them gains this much, as it does where they wait for storage.
 _WORTH_DOUBLING = 1.5
 # However long the starts have taken, a trial gets this much of its even share of the time.
 _LEAST_SHARE = 0.5
+# No trial is added past so many times the seconds asked for. Workers that wait have the most to gain from more.
+_LONGEST, _LONGEST_WAITING = 1.25, 2
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,8 @@ def profile(plan: Plan, options: Options, open_seconds: float) -> dict[str, Any]
             trials[workers] = run_trial(
                 blend, replace(settings, num_workers=workers), seconds, bar.tick, cold=options.cold
             )
-            if not planned and options.workers is None and time.monotonic() - began < 1.25 * options.seconds:
+            longest = _LONGEST_WAITING if trials[workers].is_waiting else _LONGEST
+            if not planned and options.workers is None and time.monotonic() - began < longest * options.seconds:
                 planned = _next_count(trials, options.step_seconds)
         if options.baseline and options.cold:
             drop_from_page_cache(files_of(blend))
@@ -93,4 +98,8 @@ def _next_count(trials: dict[int, Trial], step: float | None) -> list[int]:
         return [guess] if fewer and guess not in trials else []
     last, before = trials[counts[-1]], trials[counts[-2]]
     gained = last.samples_per_second >= _WORTH_DOUBLING * before.samples_per_second or last.workers == 1
-    return [2 * last.workers] if gained and 2 * last.workers <= _MOST_WORKERS else []
+    more = 2 * last.workers
+    if last.is_waiting:  # They scale in proportion, so there is no need to try each step.
+        more = 2 * more if step is None else max(math.ceil(last.workers * last.batch_seconds / step), last.workers + 1)
+    most = min(_MOST_WORKERS, _MOST_WORKERS_A_CORE * usable_cores())
+    return [min(more, most)] if gained and last.workers < most else []

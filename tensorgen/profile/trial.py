@@ -25,6 +25,7 @@ from tensorgen.samples.blend import Blend
 from tensorgen.samples.structure import keyed_leaves
 from tensorgen.settings import Settings
 from tensorgen_workers.engine import Engine
+from tensorgen_workers.machine import usable_cores
 
 _SLICES = 5
 _TIMELINE_COLUMNS = 120
@@ -59,6 +60,13 @@ class Trial:
     @property
     def batch_seconds(self) -> float:
         return self.seconds / self.batches
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the workers are at work but use little CPU, as when a function sleeps or waits on a network."""
+        used = sum(each["cpu"] for each in self.processes) + self.trainer_cpu
+        working = sum(self.stage_seconds.values()) / self.seconds - self.trainer_cpu
+        return working > 0.6 * self.workers > 0 and used < min(0.5 * working, 0.7 * usable_cores())
 
     def wait_share(self, step: float) -> float:
         """How much of its time a trainer with steps of so many seconds would wait."""

@@ -12,8 +12,10 @@ from tensorgen.errors import ConfigError
 from tensorgen.hdf5.tally import DECODE, HANDOVER, OPEN, READ, TRANSFORM
 from tensorgen.profile.facts import WELL_MIXED, shuffle_facts
 from tensorgen.profile.trial import Trial
+from tensorgen.profile.wording import rate
 from tensorgen.samples.origins import Called, Listed
 from tensorgen.sizes import GiB, MiB
+from tensorgen.tools.ragged import has_sequences
 from tensorgen_workers.machine import usable_cores, usable_memory
 
 #: A trainer that waits no more than this share of its time counts as fed.
@@ -23,6 +25,7 @@ FED = 0.05
 _NEAR_BEST = 0.95
 _MUCH_WASTE = 2
 _SMALL_BATCH_BYTES = 1 * MiB
+_USUAL_BATCH, _MANY_TRANSFORMED, _MOST_DOUBLINGS = 32, 16, 3
 _DOINGS = {
     OPEN: "Opening and checking files",
     READ: "Reading",
@@ -50,7 +53,7 @@ def judge(
     shares = {stage: seconds / total for stage, seconds in best.stage_seconds.items()}
     bottleneck = HANDOVER if _trainer_is_the_limit(best) else max(shares, key=shares.__getitem__)
     verdict, pacing = [], None
-    settings: dict[str, str] = {}
+    settings: dict[str, str | int] = {}
     if step is not None:
         feeding = next((trial for trial in trials if trial.wait_share(step) <= FED), None)
         advised = feeding or min(trials, key=lambda trial: trial.wait_share(step))
@@ -65,6 +68,8 @@ def judge(
     if bottleneck != "none":
         verdict.append(f"{_DOINGS[bottleneck]} is the bottleneck: it takes {shares[bottleneck]:.0%} of the work.")
         verdict += _cures(bottleneck, plan, best, fields, cold=cold) + _scaling(trials, best)
+    if bottleneck == HANDOVER and _has_small_batches(plan, best):
+        settings["batch_size"] = _batch_size(plan, best)
     if bottleneck in (OPEN, DECODE) or (bottleneck == READ and _has_functions(plan, cached=True)):
         settings |= _cache(plan, verdict)
     if shuffle["kind"] == "windows" and shuffle["mixing"] < WELL_MIXED:
@@ -96,10 +101,17 @@ def _pacing(trial: Trial, step: float, *, fed: bool) -> str:
     waits = f"a trainer with steps of {step * 1000:g} ms would wait {trial.wait_share(step):.0%} of its time"
     if fed:
         return f"The loader keeps up. With {workers_in_words(trial.workers)}, the fewest that feed it, {waits}."
-    needed = math.ceil(min(trial.workers, usable_cores()) * trial.batch_seconds / step)
-    more = f" It would take about {needed:,} workers, each with a core." * (needed > trial.workers > 0)
-    reachable = trial.trainer_cpu * trial.batch_seconds < step * FED
-    return f"At best, with {workers_in_words(trial.workers)}, {waits}.{more * reachable}"
+    at_best = f"At best, with {workers_in_words(trial.workers)}, {waits}."
+    # The hand-over is done in the trainer's own time, however many workers there are.
+    handover = min(trial.trainer_cpu, 1) * trial.batch_seconds
+    at_work = trial.workers if trial.is_waiting else min(trial.workers, usable_cores())
+    needed = math.ceil(at_work * trial.batch_seconds / (step + handover))
+    if not needed > trial.workers > 0 or _trainer_is_the_limit(trial):
+        return at_best
+    how = "which mostly wait and so can share cores" if trial.is_waiting else "each with a core"
+    least = handover / (handover + step)
+    rest = f" Taking over the batches would still cost it up to {least:.0%}." * (least > FED)
+    return f"{at_best} It would take about {needed:,} workers, {how}.{rest}"
 
 
 def _has_functions(plan: Plan, *, cached: bool = False) -> bool:
@@ -121,6 +133,11 @@ def _cures(stage: str, plan: Plan, best: Trial, fields: list[dict[str, Any]], *,
             return [
                 "The storage sets the pace. Copy the files to a quicker disk, or repack them with gzip to read less."
             ]
+        if any(has_sequences(plan.recipe.samples, leaf) for leaf in range(len(plan.recipe.samples.forms))):
+            return [
+                "Rows of varying length are read through h5py, and padded one by one. Give their Field a fixed shape, "
+                "and `tensorgen repack` that recipe: it writes what the direct reader takes."
+            ]
         if slow:
             return [f"h5py has to read {slow}. `tensorgen repack` writes what the direct reader takes."]
         return ["It is plain copying, so only fewer bytes are quicker: a smaller stored type, or Field(part=...)."]
@@ -141,12 +158,47 @@ def _cures(stage: str, plan: Plan, best: Trial, fields: list[dict[str, Any]], *,
             f"Make your functions quicker, move their work into the model, or do what never changes once, "
             f"beforehand.{by_sample}"
         ]
-    if best.megabytes_per_second * 1e6 * best.batch_seconds < _SMALL_BATCH_BYTES:
-        return ["Each batch has a fixed cost, and these are small. A larger batch_size spreads it."]
-    return ["What a transform returns is copied. Return smaller arrays, and widen types or repeat values in the model."]
+    cures = []
+    if plan.recipe.settings.transform is not None:
+        cures.append(
+            "With a transform, each sample is taken out of its batch, and what it returns is copied and stacked. "
+            "A batch_transform is called once for the whole batch, and saves that."
+        )
+    if _has_small_batches(plan, best):
+        cures.append("Each batch has a fixed cost, and these are small. A larger batch_size spreads it.")
+    elif _batch_bytes(best) >= _SMALL_BATCH_BYTES:
+        cures.append(
+            "What a transform returns is copied. Return smaller arrays, and widen types or repeat values in the model."
+        )
+    return cures or ["Each field of a sample has a fixed cost. Stack small ones, as in Field(['a', 'b'])."]
+
+
+def _batch_bytes(trial: Trial) -> float:
+    return trial.megabytes_per_second * 1e6 * trial.batch_seconds
+
+
+def _has_small_batches(plan: Plan, best: Trial) -> bool:
+    """Whether larger ones would help. With a transform, the cost of each sample soon outweighs that of a batch."""
+    settings = plan.recipe.settings
+    by_sample = settings.transform is not None and settings.batch_size >= _MANY_TRANSFORMED
+    return not by_sample and _batch_bytes(best) < _SMALL_BATCH_BYTES and _batch_size(plan, best) > settings.batch_size
+
+
+def _batch_size(plan: Plan, best: Trial) -> int:
+    """A few doublings at most, since it changes how a model learns."""
+    doublings = math.ceil(math.log2(_SMALL_BATCH_BYTES / max(_batch_bytes(best), 1)))
+    size = plan.recipe.settings.batch_size << min(max(doublings, 1), _MOST_DOUBLINGS)
+    return min(max(size, _USUAL_BATCH if doublings > _MOST_DOUBLINGS else 0), len(plan.recipe.samples))
 
 
 def _scaling(trials: Sequence[Trial], best: Trial) -> list[str]:
+    if best is trials[-1] and best.is_waiting:
+        cpu = sum(each["cpu"] for each in best.processes) / best.workers
+        each = best.samples_per_second / best.workers
+        return [
+            f"The workers mostly wait, and use {cpu:.0%} of a core each. So more of them should help, even past the "
+            f"{usable_cores()} cores: each gives about {rate(each)} samples a second."
+        ]
     fewer = [trial for trial in trials if 0 < trial.workers < best.workers]
     if best is not trials[-1] or not fewer or best.samples_per_second < 1.3 * fewer[-1].samples_per_second:
         return []

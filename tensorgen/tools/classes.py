@@ -16,7 +16,7 @@ _FEW, _MOST, _LONGEST_NAME = 20, 1000, 100
 # Past a few values, each must come this often on average.
 _LEAST_REPEATS = 5
 _LABEL = re.compile(r"label|class|target|(?<![a-z])y(?![a-z])", re.IGNORECASE)
-_SERIAL = re.compile(r"(?<![a-z])(ids?|idx|index|event_?(num(ber)?|no))(?![a-z])", re.IGNORECASE)
+_SERIAL = re.compile(r"(?<![a-z])(ids?|idx|index|n|no|num|number|count|event(id|num(ber)?)?)(?![a-z])", re.IGNORECASE)
 
 
 def labels_in(leaf: Array) -> Array:
@@ -63,6 +63,6 @@ class Classes:
         repeats = counts.total() / len(counts)
         if _LABEL.search(self._name):
             return len(counts) <= _FEW or repeats > 1
-        if _SERIAL.search(self._name) and len(counts) > _FEW:
-            return False
-        return repeats >= (2 if len(counts) <= _FEW else _LEAST_REPEATS)
+        if _SERIAL.search(self._name):
+            return len(counts) <= _FEW and repeats >= _LEAST_REPEATS
+        return repeats > 1 if len(counts) <= _FEW else repeats >= _LEAST_REPEATS

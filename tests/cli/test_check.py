@@ -49,7 +49,7 @@ def test_all_that_is_wrong_is_listed(tmp_path, capfd, storage, workers):
         ("unreadable", "s4.h5", "", []),
     ]
     x, y = found["fields"]
-    assert (x["nans"], x["infinities"], x["min"], sum(y["classes"].values())) == (2, 1, 0, 48)
+    assert (x["nans"], x["infinities"], x["min"], y["max"], found["samples"]) == (2, 1, 0, 127, 64)
     out, err = command(capfd, "check", tmp_path, "--workers", workers, status=1)
     assert ("it holds NaN, in 2 samples: s0:3, s0:9" in out, out.splitlines()[-1], err) == (
         True,

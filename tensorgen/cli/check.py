@@ -91,10 +91,9 @@ class _Agenda:
             for files, names in alike.items():
                 self._add(choice, names, list(files), prefix, optional=True)
             self.notes += remarks.rarity(choice, rare)
-        unread = {name: how for name, how in unequal_rows(first).items() if first.full_name(name) not in self._used}
-        self.notes += [
-            f"{name!r}: {how}." for name, how in (unread if first.layout == "rows" else unequal_rows(first)).items()
-        ]
+        # Among rows that are read, a mismatch is a fault, and is listed as one.
+        read = self._used if first.layout == "rows" else ()
+        self.notes += [f"{n!r}: {how}." for n, how in unequal_rows(first).items() if first.full_name(n) not in read]
         self.notes += remarks.unwritten(inventory)
         self.faults += [fault for fault in inventory.faults if fault.cause not in (DANGLING, TOO_FAR)]
         self.not_checked = remarks.passed_over(inventory, self._used)
@@ -155,7 +154,7 @@ def show(report: dict[str, Any], *, everything: bool) -> None:
     rest(fields, _MOST_FIELDS)
     if skipped := report["not_checked"]:
         names = listed(skipped, None if everything else _MOST_SAMPLES)
-        out.say(f"Not checked, since they give no tensor for each sample: {names}", style="dim")
+        out.say(f"Not checked, since they are no fields of these samples: {names}", style="dim")
     labelled = [each for each in fields if len(each["classes"] or ()) > 1]  # A constant is no label.
     if labelled:
         out.heading("Classes")

@@ -108,7 +108,7 @@ def _check_part(
         for leaf, failure in (each for each in delivery.made.contents.unlabelled if each[1].cause != VOID):
             failed.setdefault(leaf, []).append(failure.sample)
             findings.note(failure.fault(blend), known_shard=True)
-        for leaf, (figures, labels) in enumerate(zip(*delivery.batch, strict=True) if len(delivery.samples) else ()):
+        for leaf, (figures, labels) in enumerate(delivery.batch[0] if len(delivery.samples) else ()):
             sound = ~np.isin(delivery.samples, failed.get(leaf, []))
             findings.measured(blend, leaf, delivery.samples[sound], figures[sound])
             findings.current[leaf].classes.add_labels(labels[sound])
@@ -119,14 +119,14 @@ def _check_part(
 
 
 def _measure(batch: Any, _: object) -> Any:
-    return tuple(map(_figures, batch[0])), tuple(map(labels_in, batch[0]))
+    return (tuple((_figures(leaf), labels_in(leaf)) for leaf in batch[0]),)
 
 
 def _measure_one(sample: Any, _: object) -> Any:
     """For samples that do not stack. Each gives figures of one shape and kind, whatever its own."""
     leaves = [np.asarray(leaf)[np.newaxis] for leaf in sample[0]]
     labels = [labels_in(leaf)[0] if leaf.ndim == 1 or leaf.dtype.kind not in "SU" else -1 for leaf in leaves]
-    return tuple(_figures(leaf)[0] for leaf in leaves), tuple(labels)
+    return (tuple((_figures(leaf)[0], label) for leaf, label in zip(leaves, labels, strict=True)),)
 
 
 def _figures(leaf: Array) -> Array:

@@ -74,3 +74,35 @@ def test_a_recipes_fields_are_checked_as_they_are_made(tmp_path, capfd):
     assert kinds(found) == [("value", "00.h5", "x", ["1000"]), ("value", "03.h5", "y", ["1003"])]
     assert found["fields"][1]["classes"] == {"0": 1, "1": 1, "2": 1}
     assert "Traceback" not in str(found)
+
+
+def test_text_and_one_hot_labels_have_classes_and_serial_numbers_have_none(tmp_path, capfd):
+    numbers = np.arange(120)
+    datasets = {
+        "x": np.eye(3)[numbers % 3] / 2,
+        "kind": np.eye(30, dtype="u1")[numbers // 100 * 29],
+        "sex": np.array([b"F", b"M", b"M"] * 40),
+        "site": np.array(["Zürich", "Oslo"] * 60, object),
+        "name": np.array([f"p{n}" for n in numbers], object),
+        "event_num": numbers // 5,
+        "serial": numbers % 100,
+    }
+    found = report(capfd, "check", write(tmp_path / "a.h5", **datasets), "--workers", "0")
+    assert {each["name"]: each["classes"] for each in found["fields"] if each["classes"]} == {
+        "kind": {"0": 100, "29": 20},
+        "sex": {"F": 40, "M": 80},
+        "site": {"Oslo": 60, "Zürich": 60},
+    }
+
+
+def test_text_that_is_not_utf8_is_one_problem(tmp_path, capfd):
+    write(tmp_path / "a.h5", x=np.array([b"caf\xe9", b"tea", b"\xe9clair"], object))
+    found = report(capfd, "check", tmp_path, "--workers", "0", status=1)
+    assert kinds(found) == [("value", "/a.h5", "x", ["a:0", "a:2"])]
+
+
+def test_warnings_speak_of_commands(tmp_path, capfd):
+    write_shards(tmp_path)[1].write_text("junk")
+    body = f"return Loader({str(tmp_path)!r}, on_error='skip', num_workers=0)"
+    err = command(capfd, "inspect", recipe(tmp_path, body), status=1)[1]
+    assert "Leaving out 1 of 3 files, which `tensorgen check` lists" in err

@@ -5,10 +5,12 @@ import os
 from dataclasses import fields
 from html.parser import HTMLParser
 
+import h5py
 import numpy as np
 import pytest
 
-from support import ROOT, STORAGES, command, recipe, report, write, write_cohort, write_shards
+from support import ROOT, STORAGES, command, loader_of, recipe, report, write, write_cohort, write_shards
+from tensorgen.profile import verdict
 from tensorgen.profile.stored import compare
 from tensorgen.profile.sweep import _next_count, _usual_counts
 from tensorgen.profile.trial import Trial
@@ -86,11 +88,62 @@ def test_a_trainer_that_is_fed_has_no_bottleneck_and_one_that_is_not_waits(tmp_p
     assert quick["samples_per_second"] == max(trial["samples_per_second"] for trial in quick["trials"]) <= 500 * 1.5
 
 
-def trial(workers, batch_seconds, trainer_cpu=0.0):
+def trial(workers, batch_seconds, trainer_cpu=0.0, cpu=1.0, stage="transform", megabytes=1.0):
     known = {"workers": workers, "batches": 1, "seconds": batch_seconds, "trainer_cpu": trainer_cpu}
+    known |= {"processes": [{"cpu": cpu}] * workers, "megabytes_per_second": megabytes / batch_seconds}
+    known["stage_seconds"] = {stage: (workers + trainer_cpu) * batch_seconds}
     return Trial(
         **dict.fromkeys(field.name for field in fields(Trial)) | known | {"samples_per_second": 1 / batch_seconds}
     )
+
+
+@pytest.fixture
+def two_cores(monkeypatch):
+    for module in "sweep", "trial", "verdict":
+        monkeypatch.setattr(f"tensorgen.profile.{module}.usable_cores", lambda: 2)
+
+
+def judged(shards, trials, step=None, **settings):
+    with loader_of(shards, **settings) as loader:
+        found = verdict.judge(loader._runtime.plan, trials, [], {"kind": "none"}, step, cold=False)
+    return " ".join(found["verdict"]), found["settings"]
+
+
+def test_workers_that_wait_are_tried_and_counted_past_the_cores(shards, two_cores):
+    waiting = {count: trial(count, 0.12 / count, trainer_cpu=0.02, cpu=0.03) for count in (1, 2, 4)}
+    assert [_next_count(waiting, step) for step in (None, 0.011, 0.001)] == [[16], [11], [16]]
+    assert "about 22 workers, which mostly wait" in judged(shards, list(waiting.values()), 0.005)[0]
+    assert "more of them should help, even past the 2 cores" in judged(shards, [waiting[2]])[0]
+    assert "about 12 workers, each with a core" in judged(shards, [trial(4, 0.03)], 0.005)[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "megabytes", "cures", "pasted"),
+    [
+        ({"batch_size": 1}, 0.001, ["batch_size"], {"batch_size": 32}),
+        ({"batch_size": 8}, 0.3, ["batch_size"], {"batch_size": 32}),
+        ({"batch_size": 32}, 0.001, ["batch_size"], {"batch_size": 100}),
+        ({"batch_size": 64, "transform": lambda s, rng: s}, 0.001, ["batch_transform"], {}),
+        ({"batch_size": 64, "transform": lambda s, rng: s}, 9, ["batch_transform", "smaller arrays"], {}),
+    ],
+)
+def test_the_cures_for_the_handover_and_their_settings(shards, settings, megabytes, cures, pasted):
+    words, found = judged(shards, [trial(1, 0.01, stage="handover", megabytes=megabytes)], **settings)
+    assert [cure for cure in ("batch_size", "batch_transform", "smaller arrays") if cure in words] == cures
+    assert found == {"num_workers": 1, **pasted}
+
+
+def test_ragged_samples_and_repacks_groups_need_no_flag(tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr("tensorgen.cli.source.worker_count", lambda _: 0)
+    for name, length in ("ann", 3), ("bob", 5), ("cy", 5):
+        write(tmp_path / "in" / f"{name}.h5", x=np.ones((length, 2)), y=1)
+    rows = np.fromiter((np.ones(n) for n in range(5)), object)
+    sequences = write(tmp_path / "a.h5", x=(rows, {"dtype": h5py.vlen_dtype("f8")}))
+    command(capfd, "repack", tmp_path / "in", "--output", tmp_path / "out")
+    for path, shape in (tmp_path / "in", (None, 2)), (tmp_path / "out", (None, 2)), (sequences, (None,)):
+        found = report(capfd, "profile", path, "--seconds", "0.05", "--workers", "0")
+        assert (f"x {shape} float64" in found["data"], found["batch_size"]) == (True, 32)
+        assert found["verdict"][-1].endswith(f"Field('x', shape={shape}).")
 
 
 def test_how_long_a_trainer_would_wait():
@@ -98,7 +151,7 @@ def test_how_long_a_trainer_would_wait():
     assert [trial(2, 1, cpu).wait_share(9) for cpu in (0, 1)] == pytest.approx([0, 0.1])
 
 
-def test_which_numbers_of_workers_are_tried():
+def test_which_numbers_of_workers_are_tried(two_cores):
     assert list(map(_usual_counts, (1, 2, 12, 200))) == [[0, 1], [0, 1, 2], [0, 1, 2, 4, 8, 12], [0, 1, 4, 8, 16, 32]]
     scaling = {count: trial(count, 8 / count) for count in (1, 4, 8)}
     assert (_next_count(scaling, None), _next_count(scaling, 1.4)) == ([16], [6])

@@ -196,3 +196,13 @@ def test_an_interrupt_leaves_no_shard(shards_in, tmp_path, capfd, sent):
     with pytest.raises(ConfigError):
         samples_of(out)
     assert report(capfd, "repack", shards_in, "--output", out, *HERE)["samples"] == 100
+
+
+def test_shards_do_not_go_unnoticed_where_their_source_is_searched(shards_in, tmp_path, capfd):
+    (tmp_path / "link").symlink_to(shards_in)
+    for source, output in (shards_in, "in/a/b"), (tmp_path / "i*", "in/a"), (shards_in, "link/a"):
+        assert "each sample twice" in command(capfd, "repack", source, "--output", tmp_path / output, status=2)[1]
+    assert not (shards_in / "a").exists()
+    for output, warned in ("in/.hidden", False), ("in2", False), ("in/a", True):
+        notes = report(capfd, "repack", shards_in / "*.h5", "--output", tmp_path / output, *HERE)["notes"]
+        assert ["each sample twice" in note for note in notes] == [True] * warned

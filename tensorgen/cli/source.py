@@ -80,7 +80,7 @@ class Source:
         with Workshop(self.workers, self._runtime) as workshop, _refusals_in_terms_of_flags():
             return Blend((build(described, workshop),))
 
-    def named(self, **how: bool) -> tuple[Blend, Choice | None]:
+    def named(self, **how: Any) -> tuple[Blend, Choice | None]:
         """The named fields, or those that a loader infers. If they are only found in groups, the choice says which."""
         try:
             return self.samples(self.inputs, self.outputs, self.layout, **how), None
@@ -91,7 +91,8 @@ class Source:
                 raise refusal from None
             if self.layout != "auto" or not isinstance(choice.layout, Groups):
                 raise
-        return self.samples(*self.likeliest(choice), choice.layout, **how), choice
+        inputs, outputs = self.likeliest(choice)
+        return self.samples(inputs, outputs, choice.layout, **how), choice
 
     def likeliest(self, choice: Choice) -> tuple[list[str], list[str]]:
         """The named inputs and outputs, or else the likeliest pair."""

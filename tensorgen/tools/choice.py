@@ -99,6 +99,7 @@ def unequal_rows(choice: Choice) -> dict[str, str]:
         if not unequal or _is_of_another_split(choice, name):
             continue
         near, paired = all(_are_near(*rows) for rows in unequal.values()), name in choice.pair
+        near &= paired or name_of(name)[:-1] == name_of(lead)[:-1]  # Another group's tables may be near by chance.
         if (near and paired) if choice.layout == "files" else (near or paired or _has_the_rows(choice.lead, listing)):
             path, (wanted, rows) = next(iter(unequal.items()))
             more = f", and they differ in {counted(len(unequal) - 1, 'more file')}" * (len(unequal) > 1)

@@ -281,7 +281,7 @@ def test_wrong_calls_get_one_message_and_destroy_nothing(rows, tmp_path, short_f
 def _can_make_namespaces():
     if not all(map(shutil.which, ["unshare", "nsenter", "ip"])):
         return False
-    trial = ["unshare", "--map-root-user", "--net", "ip", "link", "add", "a", "type", "veth", "peer", "name", "b"]
+    trial = ["unshare", "--map-root-user", "--net", "ip", "link", "add", "far", "type", "veth", "peer", "name", "near"]
     return subprocess.run(trial, capture_output=True).returncode == 0
 
 

@@ -26,6 +26,9 @@ class ListFile(NamedTuple):
     path: str
     group: str = ""
 
+    def __str__(self) -> str:
+        return f"the listing of {self.path}"
+
 
 class ScanFiles(NamedTuple):
     """A task whose result is `Scanned`."""

@@ -103,7 +103,7 @@ def run_trial(blend: Blend, settings: Settings, seconds: float, tick: Callable[[
         startup = time.monotonic() - began
         if cold:
             drop_from_page_cache(files_of(blend))
-        log = _Log(Stream(OwnSupply(runtime)), runtime, plan)
+        log = _Log(runtime, plan)
         log.take()
         startup += log.waits[0]
         feed, workers = runtime.feed, max(settings.num_workers, 1)
@@ -162,11 +162,11 @@ class _Meter:
 class _Log:
     """Each batch's arrival, wait, samples and bytes."""
 
-    def __init__(self, stream: Stream, runtime: Runtime, plan: Plan) -> None:
+    def __init__(self, runtime: Runtime, plan: Plan) -> None:
         self.ends, self.waits, self.samples, self.sizes = array("d"), array("d"), array("q"), array("q")
         self.cpu_at_start = _Meter(runtime.pids).read()
         runtime.follow(plan)
-        self._reading = stream.begin()
+        self._reading = Stream(OwnSupply(runtime)).begin()
         self._sample_bytes = 0
         self._fixed = plan.recipe.fixed
 

@@ -18,7 +18,6 @@ from support import (
     as_bytes,
     epochs,
     labels,
-    loader_of,
     noisy,
     wait_for,
     write_cohort,
@@ -26,7 +25,7 @@ from support import (
 )
 from tensorgen import ConfigError, DataError, Field, Loader, Samples, WorkerError, WorkerTimeout
 
-pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:Port 8787 is already in use")
 
 
 @contextlib.contextmanager
@@ -132,9 +131,7 @@ def test_no_workers_is_a_timeout_and_a_closed_client_an_error(shards):
     with cluster_of(0) as client:
         with pytest.raises(WorkerTimeout, match="It has no workers"):
             Loader(shards, engine=client, timeout=0.5)
-        samples = loader_of(shards)  # Now the index is known, and the wait is for a batch.
-        samples.close()
-        loader = Loader(shards, engine=client, timeout=0.5)
+        loader = Loader(Samples(shards, num_workers=0), engine=client, timeout=0.5)
         with pytest.raises(WorkerTimeout, match="It has no workers"):
             next(iter(loader))
     with pytest.raises(WorkerError, match="client is closed"):

@@ -43,8 +43,8 @@ class Call:
         self.fetching: Pending | None = None
 
     def __del__(self) -> None:
-        if self.fetching is not None:
-            self.fetching.cancel()
+        if self.fetching is not None and not self.future.done():
+            self.future.release()  # The fetch would keep it until it had run.
 
 
 class DaskEngine(Engine):
@@ -161,16 +161,21 @@ class DaskEngine(Engine):
         return asyncio.run_coroutine_threadsafe(run(), self._client.loop.asyncio_loop)
 
     async def _bring(self, future: Any, size: int) -> Any:
-        await distributed.wait(future)
-        if self._direct:
-            try:
-                seconds = _DIRECT_SECONDS + size / _DIRECT_BYTES_A_SECOND
-                outcome = await asyncio.wait_for(self._client.gather(future, direct=True), seconds)
-                self._direct_has_worked = True
-                return outcome
-            except asyncio.TimeoutError:
-                self._direct = self._direct_has_worked
-        return await self._client.gather(future, direct=False)
+        getting, patience = self._gather(future, self._direct), _DIRECT_SECONDS + size / _DIRECT_BYTES_A_SECOND
+        direct = self._direct
+        while not (await asyncio.wait([getting], timeout=_LOOK_SECONDS))[0]:
+            patience -= _LOOK_SECONDS * future.done()
+            if direct and patience < 0:
+                direct, self._direct = False, self._direct_has_worked
+                getting = self._gather(future, direct)
+        self._direct_has_worked |= direct
+        return getting.result()
+
+    def _gather(self, future: Any, direct: bool) -> asyncio.Future[Any]:
+        """It is never cancelled, since the client joins gathers into one and would cancel the others too."""
+        getting: asyncio.Future[Any] = asyncio.ensure_future(self._client.gather(future, direct=direct))
+        getting.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return getting
 
     def _wait(self, pending: Pending, label: str, meanwhile: Callable[[], None] = lambda: None) -> Any:
         self._quiet_seconds, self._looked = 0.0, time.monotonic()

@@ -19,6 +19,7 @@ import numpy as np
 import psutil
 
 from bench.ours import loader_for, warm_rate
+from bench.remote import dask, served
 from bench.timing import Effort, in_turns, isolated, steady_rate, timed_epoch
 from bench.waiting import waits
 from bench.workloads import WORKERS, WORKLOADS, Workload, load_into_page_cache
@@ -216,5 +217,6 @@ def stalls(data: Path, effort: Effort) -> Iterator[str]:
 
 
 SCENARIOS: dict[str, Scenario] = {
-    scenario.__name__: scenario for scenario in (fit, start, billion, scale, files, workers, memory, stalls, waits)
+    scenario.__name__: scenario
+    for scenario in (fit, start, billion, scale, files, workers, memory, stalls, waits, served, dask)
 }

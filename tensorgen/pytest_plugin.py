@@ -28,6 +28,16 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize(_FIXTURE, marked, indirect=True)
 
 
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """A framework's mark on one parameter is seen only now."""
+
+    def is_wanted(item: pytest.Item) -> bool:
+        kind = getattr(getattr(item, "callspec", None), "params", {}).get(_FIXTURE)
+        return kind != "gpu" or bool(_asked_for()) or _has_gpu(_framework(item))
+
+    items[:] = filter(is_wanted, items)
+
+
 @pytest.fixture
 def tensorgen_device(request: pytest.FixtureRequest) -> Device:
     """A `Device`. The test is made once for each kind that there is, or that TENSORGEN_TEST_DEVICES names."""

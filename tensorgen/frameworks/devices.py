@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import logging
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -46,6 +47,8 @@ class Device:
     def __post_init__(self) -> None:
         one_of("kind", self.kind, ("cpu", "gpu"))
         whole_number("index", self.index, 0)
+        if self.framework is not None:
+            one_of("framework", self.framework, FRAMEWORKS)
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.index}"
@@ -83,13 +86,22 @@ def get_device(framework: str, device: Any = "auto") -> Device:
     one_of("framework", framework, FRAMEWORKS)
     kind, index = _parse(framework, device)
     try:
+        if (framework, kind, index or 0) == ("torch", "cpu", 0):  # Asking starts CUDA, which a later fork cannot use.
+            require_installed(framework)
+            return Device("cpu", 0, framework)
         sight = probes.ask_framework(framework)
     except ImportError as error:
         raise _not_installed(framework, error) from error
+    if not sight.gpus and not sight.cpus:
+        raise DeviceError(f"{TITLES[framework]} has no device at all. {sight.error}")
     if kind == "auto":
         return _chosen(framework, sight)
-    if kind == "gpu" and not sight.gpus:
+    if kind != "cpu" and not sight.gpus:
         raise DeviceError(f"A GPU was asked for. {diagnose(framework, sight, probes.ask_driver()).words}")
+    if kind in (ROCM, METAL) and kind != sight.build:  # PyTorch says "cuda" for AMD's cards too.
+        raise DeviceError(f"{TITLES[kind]} was asked for. {diagnose(framework, sight, None).words}")
+    kind = "cpu" if kind == "cpu" else "gpu"
+    index = sight.current * (kind == "gpu") if index is None else index
     if index >= (count := len(sight.gpus) if kind == "gpu" else sight.cpus):
         raise DeviceError(f"There is no {kind}:{index}: {TITLES[framework]} has {counted(count, kind.upper())}.")
     return Device("gpu", index, framework, sight.build) if kind == "gpu" else Device("cpu", index, framework)
@@ -113,7 +125,8 @@ def diagnose(framework: str, sight: Sight, driver: Driver | None) -> Diagnosis:
         return Diagnosis(
             "gpu", f"{title} has {counted(len(sight.gpus), 'GPU')} through {TITLES[sight.build or CUDA]}: {names}."
         )
-    if (hider := sight.hidden_by or hidden_by(driver.platform if driver else sight.build)) and (sight.build or driver):
+    hider = sight.hidden_by or (hidden_by(*driver) if driver else hidden_by(sight.build))
+    if hider and (sight.build or driver):
         also = "" if sight.build else " It is a CPU-only build as well."
         return Diagnosis("hidden", f"{title} has no GPU, since {hider} hides them all.{also}")
     seen = "" if driver is None else f"The {TITLES[driver.platform]} driver sees {counted(driver.cards, 'GPU')}"
@@ -131,10 +144,13 @@ def diagnose(framework: str, sight: Sight, driver: Driver | None) -> Diagnosis:
     return Diagnosis("unseen", f"{seen}, but {title} does not. {cause}", True)
 
 
-def hidden_by(platform: str | None) -> str:
+def hidden_by(platform: str | None, cards: float = math.inf) -> str:
     """The setting in the environment that leaves no GPU of that platform visible, if there is one."""
     for name in _VISIBILITY.get(platform or "", []):
-        if (value := os.environ.get(name)) is not None and not re.match(r"\s*(\d|GPU-|MIG-)", value):
+        if (value := os.environ.get(name)) is None:
+            continue
+        first = re.match(r"\s*(?:(\d+)|GPU-|MIG-)", value)  # The list ends at its first entry that names no card.
+        if first is None or int(first[1] or 0) >= cards:
             return f"{name}={value!r}"
     return ""
 
@@ -150,20 +166,20 @@ def warn_if_idle(framework: str) -> None:
 
 def _chosen(framework: str, sight: Sight) -> Device:
     diagnosis = diagnose(framework, sight, None if sight.gpus else probes.ask_driver())
-    device = Device("gpu", 0, framework, sight.build) if sight.gpus else Device("cpu", 0, framework)
+    device = Device("gpu", sight.current, framework, sight.build) if sight.gpus else Device("cpu", 0, framework)
     logger.log(logging.WARNING if diagnosis.wasteful else logging.INFO, "Using %s. %s", device, diagnosis.words)
     return device
 
 
-def _parse(framework: str, device: Any) -> tuple[str, int]:
+def _parse(framework: str, device: Any) -> tuple[str, int | None]:
     if isinstance(device, Device):
         if device.framework not in (None, framework):
             raise ConfigError(f"{device!r} is another framework's, and says nothing of what {TITLES[framework]} has.")
         return device.kind, device.index
     if isinstance(device, str) and device == "auto":
-        return "auto", 0
+        return "auto", None
     if framework == "jax" and hasattr(device, "client"):
         return "cpu" if device.platform == "cpu" else "gpu", device.client.local_devices().index(device)
     if match := _NAME.fullmatch(str(getattr(device, "name", device))):
-        return "cpu" if match[1].lower() == "cpu" else "gpu", int(match[2] or 0)
+        return match[1].lower().replace("mps", METAL), None if match[2] is None else int(match[2])
     raise ConfigError(f"device must be 'auto', 'cpu', 'gpu', one such as 'gpu:1', or a Device, not {device!r}.")

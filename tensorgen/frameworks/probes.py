@@ -37,6 +37,8 @@ class Sight(NamedTuple):
     #: Its own setting that hides the GPUs, or the error that it met.
     hidden_by: str = ""
     error: str = ""
+    #: The GPU that the program has chosen for itself.
+    current: int = 0
 
 
 class Driver(NamedTuple):
@@ -100,7 +102,8 @@ def _ask_torch(torch: Any) -> Sight:
     build = ROCM if torch.version.hip else CUDA if torch.version.cuda else None
     try:
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        return Sight(torch.__version__, build, tuple(map(torch.cuda.get_device_name, range(count))))
+        names = tuple(map(torch.cuda.get_device_name, range(count)))
+        return Sight(torch.__version__, build, names, current=torch.cuda.current_device() if count else 0)
     except (RuntimeError, AssertionError) as error:
         return Sight(torch.__version__, build, error=str(error))
 
@@ -129,8 +132,9 @@ def _ask_jax(jax: Any) -> Sight:
     hidden_by = "JAX_PLATFORMS=cpu" if jax.config.jax_platforms == "cpu" else ""
     try:
         gpus = [each for each in jax.local_devices() if each.platform.lower() in ("gpu", CUDA, ROCM, METAL)]
-    except RuntimeError as error:
-        return Sight(jax.__version__, build, error=str(error))
+    except (RuntimeError, AssertionError) as error:  # Then it has no CPU either.
+        cause = str(error) or f"No back end starts with JAX_PLATFORMS={jax.config.jax_platforms}."
+        return Sight(jax.__version__, build, cpus=0, error=cause)
     cpus = 0
     with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
         cpus = len(jax.local_devices(backend="cpu"))

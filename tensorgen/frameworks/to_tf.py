@@ -30,10 +30,8 @@ _MOST_AHEAD = _PREFETCHED + 2
 
 def make_dataset(loader: Loader, device: Any) -> Any:
     loader._supply.require_open()
-    # A strategy places batches itself, and needs them on the host.
-    distributing = isinstance(device, str) and device == "auto" and tf.distribute.has_strategy()
-    chosen = get_device("tensorflow", "cpu" if distributing else device)
-    source = _Source(loader)
+    chosen = get_device("tensorflow", device)
+    source = _Source(loader, None if chosen == Device("cpu", 0, "tensorflow") else chosen.native)
     batches, nothing = (
         tf.data.Dataset.from_generator(each, output_signature=source.signature) for each in (source.epoch, tuple)
     )
@@ -43,36 +41,35 @@ def make_dataset(loader: Loader, device: Any) -> Any:
     options.experimental_optimization.inject_prefetch = False
     policies = tf.data.experimental.AutoShardPolicy
     options.experimental_distribute.auto_shard_policy = policies.OFF if source.world_size > 1 else policies.DATA
-    dataset = dataset.with_options(options)
-    if chosen != Device("cpu", 0, "tensorflow"):
-        dataset = dataset.apply(tf.data.experimental.prefetch_to_device(chosen.native, _PREFETCHED))
-    return _counting(dataset, source, len(loader))
+    return _own(dataset.with_options(options), source)
 
 
 class _Source:
     """The generator's side, which TensorFlow calls from threads of its own."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, device: str | None) -> None:
         manifest = loader._supply.manifest
         self.world_size = manifest.world_size
+        self.device = device
         self.passing: Passing | None = None
         self.error: TensorgenError | None = None
         self._loader = loader
-        self._template, outlines, self._types = _forms(loader)
+        self._template, self._outlines, self._types = _forms(loader)
         self._names = [leaf_name(manifest, key) for key, _ in keyed_leaves(self._template)]
         specs = [
             tf.TensorSpec(shape, _tf_type(name, dtype))
-            for shape, name, dtype in zip(outlines, self._names, self._types, strict=True)
+            for shape, name, dtype in zip(self._outlines, self._names, self._types, strict=True)
         ]
         self.signature = build(self._template, specs)
 
     def epoch(self) -> Iterator[Any]:
         try:
             reading = self._loader._begin()
-            self.passing = self._loader._stream.hand_on(reading, _MOST_AHEAD)
+            self.passing = self._loader._stream.hand_on(reading, _MOST_AHEAD if self.device else 0)
             while True:
                 delivery = reading.fetch(reading.position)
-                leaves = zip(leaves_of(self._template, delivery.batch), self._names, self._types, strict=True)
+                arrays = leaves_of(self._template, delivery.batch)
+                leaves = zip(arrays, self._names, self._types, self._outlines, strict=True)
                 batch = build(self._template, [_converted(*each) for each in leaves])
                 reading.accept(delivery)
                 self.passing.fetched += 1
@@ -102,7 +99,14 @@ def _tf_type(name: str, dtype: DType) -> Any:
     return tf.string if dtype.kind in "SU" else tf.as_dtype(dtype)
 
 
-def _converted(leaf: Array, name: str, dtype: DType) -> Array:
+def _converted(leaf: Array, name: str, dtype: DType, outline: Outline) -> Array:
+    if leaf.ndim != len(outline) or any(
+        axis not in (None, size) for axis, size in zip(outline, leaf.shape, strict=True)
+    ):
+        raise DataError(
+            f"{name} has shape {leaf.shape}, but the dataset's signature has {outline} from the first "
+            f"{SAMPLED_BATCHES} batches. Return one shape every time, or give its Field a shape with None."
+        )
     if leaf.dtype.kind in "SU":
         return (np.char.encode(leaf) if leaf.dtype.kind == "U" else leaf).astype(object)
     if leaf.dtype != dtype and not is_safe(leaf.dtype, dtype):
@@ -113,29 +117,29 @@ def _converted(leaf: Array, name: str, dtype: DType) -> Array:
     return leaf.astype(dtype, copy=False)
 
 
-def _counting(dataset: Any, source: _Source, length: int) -> Any:
-    """Have the dataset's own iterators say what they hand over, and raise the loader's errors as themselves.
+def _own(dataset: Any, source: _Source) -> Any:
+    """Have the dataset's own iterators copy to the device, count, and raise the loader's errors as themselves.
 
-    TensorFlow has no hook for that. If a later version bypasses these, `state_dict` refuses in mid-epoch.
+    The dataset itself stays on the host, since one that has been through `prefetch_to_device` loses its length and
+    cannot be distributed. TensorFlow has no hook for counting. If a later version bypasses this one, `state_dict`
+    refuses in mid-epoch.
     """
     base = type(dataset)
 
     def iterate(self: Any) -> Any:
-        iterator = base.__iter__(self)
+        if source.device is None:
+            iterator = base.__iter__(self)
+        else:
+            iterator = iter(self.apply(tf.data.experimental.prefetch_to_device(source.device, _PREFETCHED)))
         if tf.executing_eagerly():
             iterator.__class__ = _counting_iterator(type(iterator))
             _sources[iterator] = source
         return iterator
 
-    def take(self: Any, count: Any, name: str | None = None) -> Any:
-        taken, known = base.take(self, count, name), tf.get_static_value(count)
-        return taken if known is None else _counting(taken, source, length if known < 0 else min(length, int(known)))
+    def take(self: Any, *arguments: Any, **named: Any) -> Any:
+        return _own(base.take(self, *arguments, **named), source)
 
-    def cardinality(self: Any) -> Any:  # `prefetch_to_device` forgets it.
-        return tf.constant(length, tf.int64)
-
-    members = {"__iter__": iterate, "take": take, "cardinality": cardinality}
-    dataset.__class__ = type(base.__name__, (base,), members)
+    dataset.__class__ = type(base.__name__, (base,), {"__iter__": iterate, "take": take})
     return dataset
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,10 +37,18 @@ class TorchBatches(Adapter, torch.utils.data.IterableDataset):  # type: ignore[m
     def __init__(self, loader: Loader, device: Device) -> None:
         super().__init__(loader)
         self.device = device
-        self.sampler = _Sampler(loader)
+        self.sampler, self.batch_sampler = _Sampler(loader), None
         self._copying: Any = None
         for name, dtype in known_types(loader._supply.manifest):
             self._require_held(name, dtype)
+
+    def __iter__(self) -> Iterator[Any]:
+        if torch.utils.data.get_worker_info() is not None:
+            raise ConfigError(
+                "Each of a DataLoader's workers would give the whole epoch. Use to_torch() with no DataLoader around "
+                "it, and give the loader num_workers."
+            )
+        return super().__iter__()
 
     def _send(self, batch: Any) -> Callable[[], Any]:
         tensors, target = self._mapped(self._tensor, batch), self.device.native

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,11 @@ def assert_batches_equal(
         raise AssertionError(
             f"The batch has {', '.join(map(_place, found))}, but should have {', '.join(map(_place, wanted))}."
         )
+    if _outline(actual) != _outline(expected):
+        raise AssertionError(f"The batch is made as {_outline(actual)}, but should be as {_outline(expected)}.")
+    narrow = [{key for key, leaf in keyed_leaves(each) if _is_widened(leaf)} for each in (actual, expected)]
+    if check_dtype and (keys := narrow[0] ^ narrow[1]):
+        raise AssertionError(f"{_place(keys.pop())} is in a float that NumPy lacks on one side only.")
     for key, other in wanted.items():
         ours = found[key]
         if ours.shape != other.shape:
@@ -44,6 +51,16 @@ def assert_batches_equal(
                 f"{_place(key)} differs in {int(wrong.sum()):,} of {wrong.size:,} values. "
                 f"At {at} it is {ours[at].item()!r} ({ours.dtype}), but should be {other[at].item()!r} ({other.dtype})."
             )
+
+
+def _outline(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _outline(member) for key, member in value.items()}
+    return tuple(map(_outline, value)) if isinstance(value, tuple | list) else "array"
+
+
+def _is_widened(tensor: Any) -> bool:
+    return re.search("bfloat|float[468]_", str(getattr(tensor, "dtype", ""))) is not None
 
 
 def _place(key: Key) -> str:

@@ -22,7 +22,9 @@ def simulated_gpus(cards: int = 1, platform: str = "cuda", **frameworks: int | N
 
     def sight(name: str) -> Sight:
         count = (
-            0 if devices.hidden_by(platform) and frameworks.get(name, 0) is not None else frameworks.get(name, cards)
+            0
+            if devices.hidden_by(platform, cards) and frameworks.get(name, 0) is not None
+            else frameworks.get(name, cards)
         )
         return Sight("(simulated)", None if count is None else platform, ("simulated GPU",) * (count or 0))
 

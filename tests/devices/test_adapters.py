@@ -15,7 +15,10 @@ METHODS = {"torch": "to_torch", "jax": "to_jax", "tensorflow": "to_tf"}
 SHUFFLED = {"shuffle": True, "batch_size": 16}
 
 
-@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.tensorgen_framework(name)) for name in METHODS])
+FRAMEWORKS = [pytest.param(name, marks=pytest.mark.tensorgen_framework(name)) for name in METHODS]
+
+
+@pytest.fixture(params=FRAMEWORKS)
 def adapt(request, tensorgen_device):
     return lambda loader: getattr(loader, METHODS[request.param])(tensorgen_device)
 
@@ -65,14 +68,19 @@ def test_shapes_may_vary_and_transforms_change_them(tmp_path, adapt):
         assert_batches_equal(list(adapt(loaders[0])), list(loaders[1]))
 
 
-def test_no_precision_is_lost(tmp_path, tensorgen_device):
+@pytest.mark.parametrize("adapt", FRAMEWORKS[::2], indirect=True)
+def test_no_precision_is_lost(tmp_path, adapt):
+    path = write(tmp_path / "a.h5", x=[1 + 1e-12], large=[2**31], text=np.array([b"a"]))
+    for names in ["x", "large"], ["text"]:
+        (batch,) = adapt(loader_of(path, names))
+        assert_batches_equal(batch, loader_of(path, names).batch(0), check_dtype=True)
+
+
+@pytest.mark.tensorgen_framework("jax")
+def test_jax_narrows_only_what_fits(tmp_path, tensorgen_device):
     import jax
 
-    path = write(tmp_path / "a.h5", x=[1 + 1e-12], small=[-(2**31)], large=[2**31], text=np.array([b"a"]))
-    for method in "to_torch", "to_tf":
-        for names in ["x", "large"], ["text"]:
-            (batch,) = getattr(loader_of(path, names), method)(tensorgen_device)
-            assert_batches_equal(batch, loader_of(path, names).batch(0), check_dtype=True)
+    path = write(tmp_path / "a.h5", x=[1 + 1e-12], small=[-(2**31)], large=[2**31])
     with pytest.raises(ConfigError, match="'x' is float64, which JAX without x64 would round"):
         loader_of(path, "x").to_jax(tensorgen_device)
     with pytest.raises(ConfigError, match=r"batch\[1\] is float64"):
@@ -110,6 +118,18 @@ def test_a_dataset_has_its_signature_and_refuses_a_position_that_it_cannot_know(
         loader.state_dict()
     assert len(list(dataset.prefetch(1))) == 6
     assert (loader.state_dict()["epoch"], loader.state_dict()["batch"]) == (3, 0)
+
+
+def test_a_shape_that_the_signature_did_not_foresee_is_named(shards):
+    loader = loader_of(shards, batch_size=1, transform=lambda s, rng: (np.ones(2 + (s[1] > 15)), s[1]))
+    with pytest.raises(DataError, match=r"'x' has shape \(1, 3\), but the dataset's signature has \(None, 2\)"):
+        list(loader.to_tf("cpu"))
+
+
+def test_a_dataloaders_workers_are_refused(shards, monkeypatch):
+    monkeypatch.setattr("torch.utils.data.get_worker_info", lambda: Fake(id=0))
+    with pytest.raises(ConfigError, match="no DataLoader around it"):
+        iter(loader_of(shards).to_torch("cpu"))
 
 
 def test_copies_to_a_simulated_cuda_device_run_ahead_on_a_side_stream(shards, monkeypatch):
@@ -204,7 +224,6 @@ def test_tensorflow_on_simulated_devices_and_under_a_strategy(shards, tmp_path):
         print(len(dataset), seen)
         strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
         with strategy.scope():
-            dataset = loader.to_tf()
             model = keras.Sequential([keras.Input((4, 6)), keras.layers.Flatten(), keras.layers.Dense(1)])
             model.compile("sgd", "mae")
         divided = strategy.experimental_distribute_dataset(dataset)
@@ -234,6 +253,9 @@ def test_lightning_trains_on_it_and_resumes_from_its_checkpoint(shards, tmp_path
             self.seen += labels([to_numpy(batch)])
             return (self.weight * batch[0]).mean()
 
+        def validation_step(self, batch):
+            assert labels([to_numpy(batch)])
+
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
@@ -243,7 +265,8 @@ def test_lightning_trains_on_it_and_resumes_from_its_checkpoint(shards, tmp_path
             accelerator=tensorgen_device.kind, devices=1, max_epochs=epochs, default_root_dir=tmp_path, **quiet
         )
         with loader_of(shards, num_workers=1, **SHUFFLED) as loader:
-            trainer.fit(module := Module(), loader.to_torch(tensorgen_device), **more)
+            validation = loader_of(shards).to_torch(tensorgen_device)
+            trainer.fit(module := Module(), loader.to_torch(tensorgen_device), validation, **more)
         return module.seen, trainer.checkpoint_callback.best_model_path
 
     first, checkpoint = fit(2)

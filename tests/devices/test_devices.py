@@ -46,6 +46,7 @@ def test_each_framework_answers_for_itself():
         ({"cards": 0}, {}, "built for CUDA, but there is no driver", False),
         ({}, {"CUDA_VISIBLE_DEVICES": ""}, "CUDA_VISIBLE_DEVICES='' hides", False),
         ({"torch": None}, {"CUDA_VISIBLE_DEVICES": "-1"}, "hides them all. It is a CPU-only build as well", False),
+        ({}, {"CUDA_VISIBLE_DEVICES": "3"}, "CUDA_VISIBLE_DEVICES='3' hides", False),
         ({"platform": "rocm"}, {"HIP_VISIBLE_DEVICES": "-1"}, "HIP_VISIBLE_DEVICES='-1' hides", False),
         ({"torch": 0}, {"CUDA_VISIBLE_DEVICES": "0"}, "driver sees 1 GPU, but PyTorch", True),
         ({"torch": None}, {}, "CPU-only build. The CUDA driver sees 1 GPU", True),
@@ -62,6 +63,25 @@ def test_why_there_is_no_gpu(machine, environment, cause, warns, monkeypatch, ca
     assert [(each.levelname == "WARNING", cause in each.message) for each in caplog.records] == [(warns, True)]
 
 
+def test_the_programs_own_gpu_is_the_default_and_the_cpu_leaves_cuda_alone(monkeypatch):
+    monkeypatch.setattr(probes, "ask_framework", lambda _: Sight("1", "cuda", ("a", "b"), current=1))
+    assert [get_device("torch", name).index for name in ("auto", "gpu", "cuda", "gpu:0")] == [1, 1, 1, 0]
+    for name in "mps", "rocm":
+        with pytest.raises(DeviceError, match="through CUDA"):
+            get_device("torch", name)
+    monkeypatch.setattr(probes, "ask_framework", broken)
+    assert get_device("torch", "cpu") == Device("cpu", 0, "torch")
+    with pytest.raises(ConfigError, match="framework must be"):
+        Device("gpu", 0, "pytorch")
+
+
+def test_a_framework_whose_back_end_does_not_start_says_why(monkeypatch):
+    monkeypatch.setattr(probes, "ask_framework", lambda _: probes._ask_jax(fake_jax(None)))
+    for name in "auto", "cpu", "gpu":
+        with pytest.raises(DeviceError, match="too old"):
+            get_device("jax", name)
+
+
 def test_what_a_framework_calls_a_device():
     names = [Device("gpu", 1, *each).native for each in (("tensorflow", "cuda"), ("torch", "rocm"), ("torch", "metal"))]
     assert names == ["/GPU:1", "cuda:1", "mps"]
@@ -74,7 +94,12 @@ def test_wrong_arguments(arguments):
 
 
 def fake_torch(cuda=None, hip=None, mps=False, count=0, name=lambda index: f"card {index}"):
-    gpus = Fake(is_available=lambda: count > 0, device_count=lambda: count, get_device_name=name)
+    gpus = Fake(
+        is_available=lambda: count > 0,
+        device_count=lambda: count,
+        get_device_name=name,
+        current_device=lambda: count - 1,
+    )
     backends = Fake(mps=Fake(is_built=lambda: mps, is_available=lambda: count > 0))
     return Fake(__version__="1", version=Fake(cuda=cuda, hip=hip), cuda=gpus, backends=backends)
 
@@ -106,7 +131,7 @@ def broken(_):
     ("framework", "fake", "sight"),
     [
         ("torch", fake_torch(), Sight("1", None)),
-        ("torch", fake_torch(cuda="12", count=2), Sight("1", "cuda", ("card 0", "card 1"))),
+        ("torch", fake_torch(cuda="12", count=2), Sight("1", "cuda", ("card 0", "card 1"), current=1)),
         ("torch", fake_torch(hip="6", count=1), Sight("1", "rocm", ("card 0",))),
         ("torch", fake_torch(mps=True, count=1), Sight("1", "metal", ("Apple GPU",))),
         ("torch", fake_torch(cuda="12", count=1, name=broken), Sight("1", "cuda", error="too old")),
@@ -115,7 +140,7 @@ def broken(_):
         ("tensorflow", fake_tensorflow(True, present=1), Sight("1", "cuda", hidden_by="tf.config.set_visible_devices")),
         ("jax", fake_jax("gpu"), Sight("1", "rocm", ("card",))),
         ("jax", fake_jax(platforms="cpu"), Sight("1", "rocm", hidden_by="JAX_PLATFORMS=cpu")),
-        ("jax", fake_jax(None), Sight("1", "rocm", error="too old")),
+        ("jax", fake_jax(None), Sight("1", "rocm", cpus=0, error="too old")),
     ],
 )
 def test_the_probes_on_simulated_frameworks(framework, fake, sight, monkeypatch):

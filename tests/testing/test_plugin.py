@@ -77,3 +77,20 @@ def test_workers_left_behind_fail_only_on_request_and_nothing_heavy_is_imported(
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(passed=4, errors=1)
     result.stdout.fnmatch_lines(["*teardown of test_leaks*", "The test left 1 tensorgen workers running*"])
+
+
+def test_a_mark_on_one_parameter_says_whose_gpu_counts(pytester, monkeypatch):
+    monkeypatch.delenv("TENSORGEN_TEST_DEVICES", raising=False)
+    pytester.makepyfile(
+        """
+        import pytest
+
+        marked = [pytest.param(name, marks=pytest.mark.tensorgen_framework(name)) for name in ("jax", "torch")]
+
+        @pytest.mark.parametrize("_", marked)
+        def test_it(_, tensorgen_device):
+            assert (tensorgen_device.framework, tensorgen_device.kind) != ("jax", "gpu")
+        """
+    )
+    with simulated_gpus(jax=None):
+        pytester.runpytest_inprocess().assert_outcomes(passed=3)

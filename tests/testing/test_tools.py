@@ -1,3 +1,5 @@
+import importlib
+
 import numpy as np
 import pytest
 
@@ -28,28 +30,32 @@ def test_files_come_with_the_values_that_a_loader_gives(tmp_path, write):
         write(tmp_path / "c", {"x": "big"})
 
 
-def test_tensors_of_any_framework_on_the_device(tensorgen_device):
-    import jax
-    import tensorflow as tf
-    import torch
-
-    from tensorgen import get_device
-
-    place = {name: get_device(name, tensorgen_device).native for name in ("torch", "jax", "tensorflow")}
-    with tf.device(place["tensorflow"]):
-        tensors = [tf.identity(tf.constant([1.5], tf.bfloat16))]
-    tensors.append(torch.tensor([1.5], dtype=torch.bfloat16, device=place["torch"], requires_grad=True))
-    tensors.append(jax.device_put(jax.numpy.array([1.5], jax.numpy.bfloat16), place["jax"]))
-    assert [(array.dtype, array.tolist()) for array in to_numpy(tensors)] == [("f4", [1.5])] * 3
-    assert_batches_equal({"a": tensors}, {"a": tensors[::-1]})
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.tensorgen_framework(name)) for name in ("torch", "jax", "tensorflow")]
+)
+def test_tensors_of_any_framework_on_the_device(name, tensorgen_device):
+    framework, place = importlib.import_module(name), tensorgen_device.native
+    if name == "torch":
+        tensor = framework.tensor([1.5], dtype=framework.bfloat16, device=place, requires_grad=True)
+    elif name == "jax":
+        tensor = framework.device_put(framework.numpy.array([1.5], framework.numpy.bfloat16), place)
+    else:
+        with framework.device(place):
+            tensor = framework.identity(framework.constant([1.5], framework.bfloat16))
+    assert (to_numpy(tensor).dtype, to_numpy(tensor).tolist()) == ("f4", [1.5])
+    assert_batches_equal({"a": [tensor]}, {"a": (np.array([1.5]),)})
     with pytest.raises(AssertionError, match="differs in 1 of 1"):
-        assert_batches_equal(tensors[2], np.array([1.5 + 1e-12]))
+        assert_batches_equal(tensor, np.array([1.5 + 1e-12]))
+    with pytest.raises(AssertionError, match="on one side only"):
+        assert_batches_equal(tensor, np.float32([1.5]), check_dtype=True)
 
 
 @pytest.mark.parametrize(
     ("actual", "expected", "words"),
     [
         ((np.ones(2),), {"x": np.ones(2)}, r"has batch\[0\], but should have batch\['x'\]"),
+        ((np.ones(2),), {0: np.ones(2)}, "is made as"),
+        ((np.ones(2), {}), (np.ones(2),), "is made as"),
         (np.ones(2), np.ones((1, 2)), "has shape"),
         (np.float32([0.1]), np.float64([0.1]), r"At \(0,\) it is 0.1000000"),
         (np.int64([2**53 + 1]), np.float64([2**53]), "differs"),

@@ -36,7 +36,8 @@ class Handles:
             what = "the file" if path == self.index.paths[shard] else f"{path}, which it draws on,"
             if not os.path.exists(path):
                 raise Unreadable(f"{what} has been removed since it was scanned")
-            raise Unreadable(f"{what} has changed since it was scanned; make a new loader to read it as it is")
+            cure = "make a new loader, or start its server again, to read it as it is"
+            raise Unreadable(f"{what} has changed since it was scanned; {cure}")
 
     def descriptor(self, shard: int) -> int:
         """A descriptor that stays open until `capacity` other files have been asked for."""

@@ -78,9 +78,10 @@ class _Conversation:
                 self._holder = threading.get_ident()
                 self.require_open()
                 return self._persist(request, described)
-            except BaseException:  # An interrupt may land halfway through a message.
+            except BaseException:
                 self._forget()
-                self._link.hang_up()
+                if not self._link.at_rest:  # An interrupt may have landed halfway through a message.
+                    self._link.hang_up()
                 raise
             finally:
                 self._holder = None
@@ -103,6 +104,8 @@ class _Conversation:
 
     def _persist(self, request: Request, described: Described | None) -> Reply:
         self._link.begin_wait()
+        if request.op == "describe":  # The server keeps to one choice at a time.
+            self._forget()
         while True:
             try:
                 return self._await(self._send(request) if described is None else self._keep_ahead(request, described))

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tensorgen.batches import checkpoint
+from tensorgen.batches.delivery import Delivery
 from tensorgen.batches.feed import Feed
 from tensorgen.batches.plan import make_plan
 from tensorgen.batches.recipe import Recipe
 from tensorgen.order.order import Position
+from tensorgen.samples.blend import Blend
 from tensorgen.samples.origins import Listed
 from tensorgen.samples.structure import keyed_leaves
 from tensorgen.sizes import MiB
 from tensorgen_workers.engine import Engine
+
+logger = logging.getLogger("tensorgen")
 
 _PROBED_SAMPLES, _PROBED_BYTES = 8, 64 * MiB
 
@@ -47,9 +52,21 @@ def fingerprint(recipe: Recipe, engine: Engine) -> str:
             for array in (origin.values, origin.absent, origin.entries) if isinstance(origin, Listed) else ():
                 add(array)
     plan = make_plan(samples, replace(settings, cache_size=0), staged=False)
-    probe = Feed(engine, plan).peek(plan.order, Position(0, 0))
-    add(samples.ids(probe.samples))
-    for key, leaf in keyed_leaves(probe.batch):
-        add(repr(key))
-        add(leaf)
+    feed = Feed(engine, plan)
+    first, second = (_digest_of(feed.peek(plan.order, Position(0, 0)), samples) for _ in range(2))
+    if first != second:
+        logger.warning(
+            "The same batch came out differently twice, so streams cannot be repeated or resumed exactly. "
+            "A function should draw only from its rng or the global generators, and hold no state."
+        )
+    add(first if first == second else None)
     return digest.hexdigest()[:32]
+
+
+def _digest_of(delivery: Delivery, samples: Blend) -> str:
+    digest = hashlib.sha256(json.dumps(samples.ids(delivery.samples)).encode())
+    for key, leaf in keyed_leaves(delivery.batch) if delivery.batch is not None else ():
+        digest.update(f"{key} {leaf.dtype} {leaf.shape}".encode())
+        # The bytes between a record's members are whatever the slot held before.
+        digest.update(repr(leaf.tolist()).encode() if leaf.dtype.names else leaf.tobytes())
+    return digest.hexdigest()

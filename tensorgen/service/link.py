@@ -59,6 +59,8 @@ class Link:
         self._silence, self._looked = 0.0, time.monotonic()
         self._hang_ups = self._losses = 0
         self._mentioned = False
+        #: True only while blocked, the one place where an interrupt leaves all in order.
+        self.at_rest = False
 
     def send(self, request: bytes) -> None:
         """It is queued until there is a connection."""
@@ -75,7 +77,9 @@ class Link:
             if has_message(monitor):
                 self._note(recv_monitor_message(monitor)["event"])
             else:
+                self.at_rest = True
                 zmq.zmq_poll([(socket, zmq.POLLIN), (monitor, zmq.POLLIN)], _STEP_MILLISECONDS)
+                self.at_rest = False
         self._silence, self._looked, self._ever_answered = 0.0, time.monotonic(), True
         frames = [socket.recv(copy=False)]
         while frames[-1].more:

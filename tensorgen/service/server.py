@@ -37,6 +37,10 @@ _AHEAD_SHARE = 16
 _SECONDS_TO_SETTLE = 0.5
 
 
+class _NoMemory(ConfigError):
+    """It answers all of a client's waiting requests."""
+
+
 @dataclass(eq=False)
 class _Client:
     route: bytes
@@ -47,6 +51,10 @@ class _Client:
     reserved: int = 0
     restarts_told: int = 0
     last_sent: float = field(default_factory=time.monotonic)
+
+    def refuse_all(self, error: TensorgenError) -> None:
+        self.unsent += [encode_error(request.id, error) for request in self.requests]
+        self.requests.clear()
 
 
 class BatchServer:
@@ -123,7 +131,9 @@ class BatchServer:
                 client.requests.clear()
             if len(client.requests) >= MOST_WAITING:
                 raise Malformed(f"A client may have {MOST_WAITING} requests waiting.", request.id)
-            client.requests.append(request)
+            # One batch that is wanted now does not wait for those that were asked for ahead.
+            place = len(client.requests) if request.ahead else sum(not each.ahead for each in client.requests)
+            client.requests.insert(place, request)
         except Malformed as error:
             if len(client.unsent) < _MOST_UNSENT:
                 client.unsent.append(encode_error(error.id, ConfigError(f"The server refuses the request. {error}")))
@@ -134,6 +144,9 @@ class BatchServer:
             request = client.requests[0]
             try:
                 answer = self._answer(client, request)
+            except _NoMemory as error:
+                client.refuse_all(error)
+                continue
             except TensorgenError as error:
                 answer = encode_error(request.id, error)
             except EngineError:
@@ -170,33 +183,29 @@ class BatchServer:
             return encode_description(request.id, session.describe(self._data))
         if (delivery := session.offer(request)) is None:
             return None
-        if session.measured:
-            client.reserved = max(client.reserved, session.bytes)
-        else:
-            self._reserve(client, session)
-            session.measured = True
+        self._reserve(client, session)  # A transform may have made its batches larger.
         restarts, client.restarts_told = self._restarts - client.restarts_told, self._restarts
         return encode_batch(request.id, delivery, restarts, session.lane.drain_reports())
 
     def _begin_session(self, client: _Client, choice: Choice) -> Session:
         self._end_session(client)
         client.session = Session(choice, self._workforce.assign(choice), self._memory // _AHEAD_SHARE)
-        self._reserve(client, client.session)
+        self._reserve(client, client.session, new=True)
         self._workforce.keep()
         return client.session
 
-    def _reserve(self, client: _Client, session: Session) -> None:
+    def _reserve(self, client: _Client, session: Session, *, new: bool = False) -> None:
         def taken() -> int:
             others = sum(other.reserved for other in self._clients.values() if other is not client)
             return others + self._workforce.lasting_bytes
 
+        if session.bytes <= client.reserved and not new:
+            return
         if taken() + session.bytes > self._memory:
             self._dismiss_the_gone(but=client)
-        if (used := taken()) + session.bytes > self._memory and (
-            session.bytes > client.reserved or not session.measured
-        ):
+        if (used := taken()) + session.bytes > self._memory:
             self._end_session(client)
-            raise ConfigError(
+            raise _NoMemory(
                 f"The server has no memory for this client, which needs {format_size(session.bytes)}: of "
                 f"--memory {format_size(self._memory)}, the cache and other clients take {format_size(used)}. "
                 "Close another client, use a smaller batch_size, or start the server with more --memory or a "
@@ -229,8 +238,7 @@ class BatchServer:
         logger.warning("Starting all workers again. %s", error)
         lane, clients = self._workforce.sharing.blamed(error), list(self._clients.values())
         for client in [each for each in clients if each.session and each.session.lane is lane] or clients:
-            client.unsent += [encode_error(request.id, public_error(error)) for request in client.requests]
-            client.requests.clear()
+            client.refuse_all(public_error(error))
         for client in clients:
             client.session = None
         self._workforce.engine.close()

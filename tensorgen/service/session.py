@@ -27,8 +27,6 @@ class Session:
     def __init__(self, choice: Choice, assignment: Assignment, most_bytes_ahead: int) -> None:
         self.choice = choice
         self.lane = assignment.lane
-        #: Whether a batch has been made, and so has shown how large they are.
-        self.measured = False
         self._assignment = assignment
         self._plan = plan = assignment.plan
         self._order = plan.order if assignment.mode == Mode.TRAIN else plan.tours[assignment.mode]

@@ -156,7 +156,7 @@ def test_a_worker_that_cannot_see_the_files_says_so_and_no_sample_is_skipped(tmp
         worker = [sys.executable, "-m", "distributed.cli.dask_worker", client.scheduler.address, *options]
         with subprocess.Popen([*hide, *worker], stderr=subprocess.DEVNULL) as process:
             try:
-                unseen = r"The Dask worker tcp://127.0.0.1:\d+ on .* cannot see the file .*10\d\d.h5"
+                unseen = r"The Dask worker tcp://127.0.0.1:\d+ \(process \d+ on .*\) cannot see the file .*10\d\d.h5"
                 with pytest.raises(WorkerError, match=unseen):
                     Loader(paths, "x", "y", layout="files", on_error="skip", engine=client)
                 for field in "x", Field(read=lambda file: file["x"][()]):
@@ -166,6 +166,14 @@ def test_a_worker_that_cannot_see_the_files_says_so_and_no_sample_is_skipped(tmp
                             list(loader)
             finally:
                 process.kill()
+
+
+def test_workers_that_are_threads_of_the_trainer_draw_a_warning_about_its_generators(shards, caplog):
+    with cluster_of(1, processes=False, protocol="tcp://") as client:
+        assert epochs(shards, 1, engine=client) == epochs(shards, 1)
+        assert "processes=True" not in caplog.text
+        epochs(shards, 1, engine=client, transform=noisy)
+    assert caplog.text.count("Use processes=True") == 1
 
 
 def test_wrong_arguments(shards, client):

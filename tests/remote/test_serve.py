@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -225,6 +226,43 @@ def test_a_client_past_the_memory_is_refused_until_another_leaves(tmp_path):
 
         with second, wait_for(admitted) as third:
             assert sorted(labels(second)) == sorted(labels(third)) == list(range(4000))
+
+
+def test_a_client_whose_batches_outgrow_the_memory_is_refused_and_no_other(tmp_path, shards):
+    growing = "lambda b, _: (np.zeros((len(b[1]), 1 << 20 if len(b[1]) == 9 and b[1][0] else 1)), b[1])"
+    named = recipe(tmp_path, f"return Loader('shards', num_workers=0, batch_transform={growing})")
+    with Served(tmp_path, named, "--memory", "32MiB", workers=0) as served:
+        with served.loader(batch_size=9, shuffle=False) as grower, served.loader() as other:
+            begun = iter(grower)
+            assert next(begun)[0].shape == (9, 1)
+            with pytest.raises(ConfigError, match="no memory for this client"):
+                next(begun)
+            assert len(list(other)) == 13
+
+
+def test_bfloat16_is_served_as_itself_and_a_function_that_cannot_be_repeated_is_named(tmp_path, shards):
+    import ml_dtypes
+
+    body = "import ml_dtypes\nreturn Loader('shards', num_workers=0, batch_transform=lambda b, _: "
+    named = recipe(tmp_path, f"{body}(b[1].astype(ml_dtypes.bfloat16), np.random.default_rng().random(1)))")
+    with Served(tmp_path, named, workers=0) as served, served.loader(shuffle=False) as loader:
+        assert "came out differently twice" in served.log
+        served.kill()
+        served.start()
+        np.testing.assert_array_equal(loader.batch(0)[0], np.arange(8).astype(ml_dtypes.bfloat16), strict=True)
+
+
+def test_one_batch_overtakes_those_asked_for_ahead_and_an_interrupt_keeps_the_connection(tmp_path, shards):
+    stuck = "lambda b, _: (time.sleep(100 * (len(b[1]) == 3 and b[1][0] == 3)), b)[1]"
+    named = recipe(tmp_path, f"return Loader('shards', num_workers=0, batch_transform={stuck})")
+    with Served(tmp_path, named, workers=2) as served, served.loader(batch_size=3, shuffle=False) as loader:
+        begun, link = iter(loader), loader._supply._conversation._link
+        assert labels([next(begun), loader.batch(20)]) == [0, 1, 2, 60, 61, 62]
+        sockets = link._sockets
+        with mock.patch("zmq.zmq_poll", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+            next(begun)
+        assert link._sockets is sockets
+        assert labels([loader.batch(21)]) == [63, 64, 65]
 
 
 def test_a_client_that_never_reads_is_given_only_a_few_batches_and_holds_nobody_up(tmp_path):

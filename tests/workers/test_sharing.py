@@ -53,3 +53,19 @@ def test_a_task_waits_for_another_lanes_and_another_jobs():
     other.wait(later)
     assert [task.result for task in ended] == [1, None, 3]
     assert (one.drain_reports(), other.drain_reports()) == ({"seconds": 1}, {"seconds": 3})
+
+
+def test_only_short_tasks_are_queued_and_a_cancelled_one_is_recalled():
+    engine = InlineEngine()
+    engine.size = 2
+    shared = Sharing(engine)
+    lane = Lane(shared, shared.add(Costing()))
+    tasks = [lane.submit(0) for _ in range(20)]
+    shared.dispatch()
+    assert len(engine._ready) == 2
+    lane.wait(tasks[3])
+    shared.dispatch()
+    assert len(engine._ready) == 6
+    lane.cancel(tasks[:-1])
+    lane.wait(tasks[-1])
+    assert [task.result for task in tasks] == [0] * 4 + [None] * 15 + [0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import logging
 import pickle
 import time
 import uuid
@@ -18,9 +19,11 @@ import distributed
 
 from tensorgen_workers import dask_worker
 from tensorgen_workers.arena import Arena
-from tensorgen_workers.dask_worker import JobPlugin, Outcome, Work
+from tensorgen_workers.dask_worker import JobPlugin, Outcome, Work, this_process
 from tensorgen_workers.engine import Engine, EngineError, Task
 from tensorgen_workers.job import Job, Reports, Slot, pickle_job, unseen_files
+
+logger = logging.getLogger("tensorgen.workers")
 
 _STEP_SECONDS = 0.05
 _LOOK_SECONDS = 0.25
@@ -60,6 +63,7 @@ class DaskEngine(Engine):
         self._check = check
         self._job: Job | None = None
         self._name = ""
+        self._warned = False
         self._unfinished: weakref.WeakSet[Call] = weakref.WeakSet()
         self._sent: dict[Task, Call] = {}
         self._reports: Counter[Any] = Counter()
@@ -111,6 +115,12 @@ class DaskEngine(Engine):
                     f"The Dask worker {outcome.worker} cannot see the file {hidden[0]} as this machine does. Every "
                     "worker needs to read the same files at the same paths, on a shared file system."
                 )
+        if getattr(self._job, "seeds_globals", False) and not self._warned and outcome.worker.endswith(this_process()):
+            self._warned = True
+            logger.warning(
+                "These Dask workers are threads of this process, so your functions share the global random generators "
+                "with the trainer, and neither's draws from those can be repeated. Use processes=True."
+            )
         self._reports.update(outcome.reports)
         return outcome
 

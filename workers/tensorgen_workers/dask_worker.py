@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
 import socket
 import threading
@@ -21,6 +22,10 @@ Bytes = NDArray[np.uint8]
 
 # For jobs that seed the global generators, whichever loader they belong to.
 _ONE_AT_A_TIME = threading.Lock()
+
+
+def this_process() -> str:
+    return f"(process {os.getpid()} on {socket.gethostname()})"
 
 
 class Work(NamedTuple):
@@ -75,7 +80,7 @@ class JobPlugin(WorkerPlugin):  # type: ignore[misc]
         self._standing = standing
 
     def setup(self, worker: Any) -> None:
-        self._worker = f"{worker.address} on {socket.gethostname()}"
+        self._worker = f"{worker.address} {this_process()}"
         self._idle: list[_Runner] = []
         self._filled: dict[Slot, Bytes] | None = None
         self._filling = threading.Lock()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from tensorgen_workers.job import Context, Job, Reports
 
 # Enough that a worker never waits for a task, and so few that a newcomer does not wait behind many.
 _TASKS_A_WORKER = 3
+# Nothing is queued while a longer task than this is running, since it could land behind that.
+_LONG_SECONDS = 0.05
 # The first job stays open in a worker, and so many others.
 _OTHER_OPEN_JOBS = 1
 
@@ -59,12 +62,17 @@ class Lane(Engine):
         self.job = job
         #: The workers' seconds that it has been given, and what its next task is expected to take.
         self.spent = 0.0
-        self.estimate = 1e-3
+        self.estimate = _LONG_SECONDS
         self._sharing = sharing
         self._reports: Counter[Any] = Counter()
 
     def load(self, job: Job) -> None:
         raise EngineError("A lane has one job for life.")
+
+    def cancel(self, tasks: Iterable[Task]) -> None:
+        tasks = list(tasks)
+        super().cancel(tasks)
+        self._sharing.recall(tasks)
 
     def step(self) -> None:
         self.poll()
@@ -85,9 +93,9 @@ class Lane(Engine):
         self._sharing.wake(self)
 
     def _ended(self, task: Task, charged: float, sent: Task) -> None:
-        result, seconds, reports = sent.result
+        result, seconds, reports = sent.result or (None, 0.0, {})
         self.spent += seconds - charged
-        self.estimate += (seconds - self.estimate) / 4
+        self.estimate = (self.estimate + seconds) / 2 if sent.result else self.estimate
         self._reports.update(reports)
         self._finish(task, result)
 
@@ -99,7 +107,9 @@ class Sharing:
         self.engine = engine
         self._jobs: list[Job] = []
         self._waiting: dict[Lane, None] = {}
-        self._running: dict[Task, Lane] = {}
+        #: For each task of a lane, the engine's, and how many of those are expected to be long.
+        self._running: dict[Task, Task] = {}
+        self._long = 0
         self._served = 0.0
 
     def add(self, job: Job) -> int:
@@ -115,7 +125,8 @@ class Sharing:
 
     def dispatch(self) -> None:
         """Give the engine what it has room for."""
-        while self._waiting and len(self._running) < max(_TASKS_A_WORKER * self.engine.size, 1):
+        workers = self.engine.size
+        while self._waiting and len(self._running) < max(workers * (1 if self._long else _TASKS_A_WORKER), 1):
             lane = min(self._waiting, key=lambda each: each.spent)
             task = lane._next_ready()
             if task is None:
@@ -123,12 +134,19 @@ class Sharing:
                 continue
             self._served = max(self._served, lane.spent)
             lane.spent += lane.estimate
-            ending = partial(self._ended, task, lane.estimate)
-            self._running[self.engine.submit(_Routed(lane.job, task.payload), task.buffers, on_done=ending)] = lane
+            self._long += lane.estimate >= _LONG_SECONDS
+            ending = partial(self._ended, lane, task, lane.estimate)
+            self._running[task] = self.engine.submit(_Routed(lane.job, task.payload), task.buffers, on_done=ending)
 
-    def blamed(self, error: EngineError) -> Lane | None:
+    def recall(self, tasks: list[Task]) -> None:
+        """Drop those that the engine has been given but has not begun."""
+        self.engine.cancel([self._running[task] for task in tasks if task in self._running])
+
+    def blamed(self, error: EngineError) -> Engine | None:
         """The lane whose task brought the engine down, if that is known."""
-        return None if error.task is None else self._running.get(error.task)
+        return next((task.engine for task, sent in self._running.items() if sent is error.task), None)
 
-    def _ended(self, task: Task, charged: float, sent: Task) -> None:
-        self._running.pop(sent)._ended(task, charged, sent)
+    def _ended(self, lane: Lane, task: Task, charged: float, sent: Task) -> None:
+        del self._running[task]
+        self._long -= charged >= _LONG_SECONDS
+        lane._ended(task, charged, sent)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from tensorgen.hdf5.index import Integers, starts_of
 from tensorgen.order.order import Position
 from tensorgen.samples.paths import common_folder, relative_paths
 from tensorgen.samples.runs import Runs
+from tensorgen.samples.selection import Selection
 
 VERSION = 1
 
@@ -28,6 +30,7 @@ _LABELS = {
     "selection": "the digest of which samples are selected",
     "sources": "the digest of the mix's sources and weights",
 }
+_selection_digests: weakref.WeakKeyDictionary[Selection, dict[bool, str]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -74,11 +77,19 @@ def _describe_part(part: PartPlan) -> dict[str, Any]:
         "blocks": None if order.blocks is None else _digest(_bytes(order.blocks)),
     }
     if len(selection) < starts[-1] or order.arrangement is not None:
-        whole = frame.samples_of(used)
-        runs = Runs.between(whole.rank(selection.runs.firsts), whole.rank(selection.runs.ends))
-        arrangement = b"" if order.arrangement is None else _bytes(order.arrangement)
-        data["selection"] = _digest(_bytes(runs.firsts) + _bytes(runs.before) + arrangement)
+        data["selection"] = _selection_digest(selection, arranged=order.arrangement is not None)
     return data
+
+
+def _selection_digest(selection: Selection, *, arranged: bool) -> str:
+    """It is kept, since it takes a pass over the selection and a server needs it for every client."""
+    known = _selection_digests.setdefault(selection, {})
+    if arranged not in known:
+        whole = selection.base.frame.samples_of(selection.shards)
+        runs = Runs.between(whole.rank(selection.runs.firsts), whole.rank(selection.runs.ends))
+        arrangement = _bytes(selection.arrangement) if arranged and selection.arrangement is not None else b""
+        known[arranged] = _digest(_bytes(runs.firsts) + _bytes(runs.before) + arrangement)
+    return known[arranged]
 
 
 def _bytes(numbers: Integers) -> bytes:

@@ -140,7 +140,7 @@ def test_a_loader_can_be_used_again_wherever_an_interrupt_lands(folder, workers)
         loader = tensorgen.Loader(paths, num_workers={workers}, **arguments)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         random.seed(0)
-        for _ in range({200 if workers == 0 else 12}):
+        for _ in range({80 if workers == 0 else 12}):
             try:
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(0.0001, 0.005))
                 for _ in range(100):

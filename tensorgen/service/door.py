@@ -28,7 +28,7 @@ logger = logging.getLogger("tensorgen")
 HELD_ANSWERS = 4
 
 _MESSAGES_A_TURN = 256
-_MOST_IO_THREADS = 16
+_MOST_IO_THREADS = 32
 _SECONDS_BETWEEN_COMPLAINTS = 60.0
 _MORE, _LAST = int(zmq.NOBLOCK | zmq.SNDMORE), int(zmq.NOBLOCK)
 

@@ -130,8 +130,8 @@ def test_workers_may_die_leave_and_join_in_mid_epoch(tmp_path):
 def test_no_workers_is_a_timeout_and_a_closed_client_an_error(shards):
     with cluster_of(0) as client:
         with pytest.raises(WorkerTimeout, match="It has no workers"):
-            Loader(shards, engine=client, timeout=0.5)
-        loader = Loader(Samples(shards, num_workers=0), engine=client, timeout=0.5)
+            Loader(shards, engine=client, timeout=2)
+        loader = Loader(Samples(shards, num_workers=0), engine=client, timeout=2)
         with pytest.raises(WorkerTimeout, match="It has no workers"):
             next(iter(loader))
     with pytest.raises(WorkerError, match="client is closed"):

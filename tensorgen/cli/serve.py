@@ -48,7 +48,7 @@ def _recipe(options: argparse.Namespace) -> Recipe:
         if source.recipe is None:
             settings = Settings(1, shuffle_buffer=GiB, max_errors=MAX_ERRORS)
             tolerant = options.on_error not in (None, "raise")
-            samples = source.samples(source.inputs, source.outputs, source.layout, tolerant=tolerant)
+            samples = source.samples(source.inputs, source.outputs, source.layout, tolerant=tolerant, ragged=False)
         elif options.on_error is not None:
             raise ConfigError("A recipe sets its own on_error.")
         else:

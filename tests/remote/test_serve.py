@@ -119,6 +119,13 @@ def test_bad_data_is_the_same_error_and_a_client_has_its_own_limit(tmp_path):
             list(loader)
 
 
+def test_a_shard_of_another_shape_is_left_out_as_by_a_local_loader(tmp_path, shards):
+    odd = write(tmp_path / "shards" / "s9.h5", x=np.zeros((5, 4, 7), "f4"), y=np.arange(5))
+    with Served(tmp_path, "shards", "--on-error", "skip", workers=0) as served, served.loader() as loader:
+        assert [as_bytes(loader)] == epochs([*shards, odd], 1, on_error="skip")
+        assert [fault.file for fault in loader.stats.errors] == [str(odd)]
+
+
 def test_clients_share_the_cache(tmp_path):
     write_shards(tmp_path / "shards", **STORAGES["row chunks"])
     with Served(tmp_path, "shards", "--cache-size", "1MB") as served:

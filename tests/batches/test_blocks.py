@@ -142,6 +142,9 @@ def test_an_abandoned_epoch_leaves_no_hole_in_the_cache(tmp_path):
     with Loader(write_shards(tmp_path, (2000,)), batch_size=4, cache_size="1MiB", num_workers=2) as loader:
         for _ in range(5):
             next(iter(loader))
+        # A dropped task keeps its rows until its worker answers, and one that is still starting can take epochs.
+        runtime = loader._supply.runtime
+        wait_for(lambda: runtime.drain() or not runtime.feed._caches[0].writers)
         assert [len(labels(loader)) for _ in range(3)] == [2000] * 3
         assert loader.stats.bytes_read == 0
 

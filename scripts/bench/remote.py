@@ -24,7 +24,7 @@ from bench import peers
 from bench.contest import best_peer
 from bench.ours import loader_for, warm_rate
 from bench.timing import Effort, Rate, in_turns, isolated, steady_rate, timed_epoch
-from bench.workloads import SHUFFLE_BUFFER, WORKERS, WORKLOADS, Workload, load_into_page_cache
+from bench.workloads import SHUFFLE_BUFFER, WORKERS, WORKLOADS, Workload, warm_paths
 from tensorgen import Loader, connect
 from tensorgen.service.client import Server
 
@@ -103,7 +103,7 @@ def _batch_megabytes(workload: Workload) -> float:
 
 def served(data: Path, effort: Effort) -> Iterator[str]:
     workload = WORKLOADS["images"]
-    load_into_page_cache(paths := workload.paths(data))
+    paths = warm_paths(workload, data)
     ways = [partial(_served_rate, workload, paths, transport) for transport in ("tcp", "ipc")]
     local, tcp, ipc = in_turns(effort, partial(warm_rate, workload, paths), *ways)
     name, peer = best_peer(workload, lambda peer, way: isolated(peers.warm_rate, peer, workload, paths, way, effort))
@@ -157,7 +157,7 @@ def _dask_costs(workload: Workload, paths: list[str], effort: Effort) -> tuple[f
 
 def dask(data: Path, effort: Effort) -> Iterator[str]:
     for workload in WORKLOADS["ecg"], WORKLOADS["autochunk"]:
-        load_into_page_cache(paths := workload.paths(data))
+        paths = warm_paths(workload, data)
         local, cluster = in_turns(effort, partial(warm_rate, workload, paths), partial(_dask_rate, workload, paths))
         cost, chunks = isolated(_dask_costs, workload, paths, effort)
         with loader_for(workload, paths) as loader:

@@ -22,7 +22,7 @@ from bench.ours import loader_for, warm_rate
 from bench.remote import dask, served
 from bench.timing import Effort, in_turns, isolated, steady_rate, timed_epoch
 from bench.waiting import waits
-from bench.workloads import WORKERS, WORKLOADS, Workload, load_into_page_cache
+from bench.workloads import WORKERS, WORKLOADS, Workload, warm_paths
 from tensorgen import Loader
 
 Scenario = Callable[[Path, Effort], Iterator[str]]
@@ -37,12 +37,6 @@ def _megabytes(loader: Loader, *, parent: bool = True) -> float:
         lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
         total += sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
     return total * 1024 / 1e6
-
-
-def _warm_paths(workload: Workload, data: Path) -> list[str]:
-    paths = workload.paths(data)
-    load_into_page_cache(paths)
-    return paths
 
 
 def _fit_shares(backend: str, paths: list[str], rounds: int) -> tuple[list[float], float]:
@@ -79,7 +73,7 @@ def _fit_shares(backend: str, paths: list[str], rounds: int) -> tuple[list[float
 
 
 def fit(data: Path, effort: Effort) -> Iterator[str]:
-    paths = _warm_paths(WORKLOADS["rows"], data)
+    paths = warm_paths(WORKLOADS["rows"], data)
     for backend in "tensorflow", "jax", "torch":
         shares, step = isolated(_fit_shares, backend, paths, effort.rounds)
         yield (
@@ -102,7 +96,7 @@ def _start_seconds(workload: Workload, paths: list[str]) -> tuple[float, float]:
 
 def start(data: Path, effort: Effort) -> Iterator[str]:
     for workload in *WORKLOADS.values(), _COHORT:
-        first, second = isolated(_start_seconds, workload, _warm_paths(workload, data))
+        first, second = isolated(_start_seconds, workload, warm_paths(workload, data))
         yield (
             f"{workload.name} ({workload.files:,} files): first batch after {first:.2f} s, "
             f"and after {second:.2f} s on a second start ({first / second:.1f}x)"
@@ -149,7 +143,7 @@ def scale(data: Path, effort: Effort) -> Iterator[str]:
         ("one-sample files", replace(_COHORT, files=1000), _COHORT),
     ):
         (time_1, memory_1), (time_10, memory_10) = (
-            isolated(_cost, workload, _warm_paths(workload, data), effort) for workload in (small, large)
+            isolated(_cost, workload, warm_paths(workload, data), effort) for workload in (small, large)
         )
         yield (
             f"ten times the {what}: {time_1:.2f} to {time_10:.2f} µs a sample ({time_10 / time_1:.2f}x), "
@@ -175,7 +169,7 @@ def files(data: Path, effort: Effort) -> Iterator[str]:
 def workers(data: Path, effort: Effort) -> Iterator[str]:
     effort = effort._replace(seconds=2 * effort.seconds)  # Eight workers on few cores take longer to settle.
     for workload in WORKLOADS.values():
-        paths = _warm_paths(workload, data)
+        paths = warm_paths(workload, data)
         two, eight = in_turns(effort, *(partial(warm_rate, workload, paths, workers=count) for count in (2, 8)))
         yield f"{workload.name}: 8 workers give {eight.median / two.median:.0%} of what 2 do ({eight} and {two})"
     with loader_for(workload, paths, num_workers=8) as loader:
@@ -200,7 +194,7 @@ def memory(data: Path, effort: Effort) -> Iterator[str]:
 
 def stalls(data: Path, effort: Effort) -> Iterator[str]:
     workload = WORKLOADS["autochunk"]
-    paths = _warm_paths(workload, data)
+    paths = warm_paths(workload, data)
     for step in 0.005, 0:
         pauses = []
         with loader_for(workload, paths) as loader:

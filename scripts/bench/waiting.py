@@ -14,7 +14,7 @@ import numpy as np
 from bench import peers
 from bench.ours import loader_for
 from bench.timing import Effort, isolated
-from bench.workloads import WORKLOADS, load_into_page_cache
+from bench.workloads import WORKLOADS, warm_paths
 from tensorgen import get_device
 from tensorgen.frameworks.probes import ask_apart
 
@@ -67,8 +67,7 @@ def _shares(contender: str, paths: list[str], effort: Effort) -> tuple[list[floa
 
 
 def waits(data: Path, effort: Effort) -> Iterator[str]:
-    paths = WORKLOADS["images"].paths(data)
-    load_into_page_cache(paths)
+    paths = warm_paths(WORKLOADS["images"], data)
     sight = ask_apart("torch")
     gpus = () if isinstance(sight, str) else sight.gpus
     yield f"on {gpus[0]}" if gpus else "on the CPU, whose cores the workers share"

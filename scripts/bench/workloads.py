@@ -102,3 +102,9 @@ def load_into_page_cache(paths: list[str]) -> None:
         with open(path, "rb", buffering=0) as file:
             while file.read(1 << 22):
                 pass
+
+
+def warm_paths(workload: Workload, data: Path) -> list[str]:
+    paths = workload.paths(data)
+    load_into_page_cache(paths)
+    return paths

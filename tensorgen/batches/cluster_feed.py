@@ -58,8 +58,6 @@ class _Group(NamedTuple):
     planned: list[Planned]
     call: Call
     windows: list[_Shelved]
-    #: About how much memory its batches take.
-    size: int
 
 
 class ClusterFeed:
@@ -81,7 +79,7 @@ class ClusterFeed:
         self._arrived: deque[tuple[Position, Delivery]] = deque()
         self._bytes_ahead = 0
         self._follow(plan.order, Position(0, 0))
-        self._batch_bytes = max(recipe.packing(min(recipe.settings.batch_size, len(recipe.samples))).size, 1)
+        self._batch_bytes = max(recipe.batch_bytes, 1)
         #: How long a batch takes. Until that is known, and how large a transform makes it, each goes by itself.
         self._seconds: float | None = None
 
@@ -95,7 +93,7 @@ class ClusterFeed:
             self._top_up()
             deliveries = self._deliveries(self._queue[0], topping_up=True)
             self._arrived += ((position.plus(n, len(order)), each) for n, each in enumerate(deliveries))
-            self._bytes_ahead -= self._queue.popleft().size
+            self._bytes_ahead -= self._queue.popleft().call.size
             self._top_up()
         return self._arrived.popleft()[1]
 
@@ -135,12 +133,12 @@ class ClusterFeed:
             if not self._has_room():
                 break
             self._queue.append(self._next_group())
-            self._bytes_ahead += self._queue[-1].size
+            self._bytes_ahead += self._queue[-1].call.size
         size = 0
         for group in itertools.islice(self._queue, _FETCHED_GROUPS):
             if size <= _FETCHED_BYTES:
                 self._engine.fetch(group.call)
-            size += group.size
+            size += group.call.size
 
     def _has_room(self) -> bool:
         queue, threads = self._queue, self._engine.size
@@ -198,8 +196,8 @@ class ClusterFeed:
             tasks.append(MakeBatch.of(Position(first.epoch, index), recipe.settings, each, slot, pieces, mode))
         inputs = {window.shelf.slot: window.call for window in windows.values() if window.call is not None}
         call = self._engine.call(tasks, [task.slot for task in tasks], inputs)
-        call.size = size = self._batch_bytes * len(tasks)
-        return _Group(first, planned, call, [*windows.values()], size)
+        call.size = self._batch_bytes * len(tasks)  # A transform's output is in no slot.
+        return _Group(first, planned, call, [*windows.values()])
 
     def _deliveries(self, group: _Group, *, topping_up: bool) -> list[Delivery]:
         outcome = self._engine.outcome(group.call, self._top_up if topping_up else lambda: None)

@@ -79,7 +79,7 @@ class Feed:
         self._cursor = Position(0, 0)
         self._newest: Planned | None = None
         self._most_bytes = min(most_bytes, _MOST_BYTES, usable_memory() // 8)
-        self._slot_bytes = recipe.packing(min(recipe.settings.batch_size, len(recipe.samples))).size
+        self._slot_bytes = recipe.batch_bytes
         fit = min(_BUNDLE_BYTES, self._most_bytes // 4) // max(self._slot_bytes, 1) if recipe.fixed else 1
         fit = 1 if any(base.calls_functions for base in recipe.samples.bases) else fit  # Those take any time.
         if plan.order.blocks is not None:  # A bundle must not hold more windows open than its batches would.
@@ -243,8 +243,7 @@ class Feed:
             after += needs.tasks
             tallies += needs.tallies
             endings += [ending] if ending else []
-        payload = MakeBatch.of(position, self._plan.recipe.settings, planned, buffer.slot, pieces, mode)
-        payload = payload._replace(bundle=count > 1)
+        payload = MakeBatch.of(position, self._plan.recipe.settings, planned, buffer.slot, pieces, mode, count > 1)
         task = self._engine.submit(payload, buffers, after, partial(_call_each, endings) if endings else None)
         return Pending(position, count, planned, task, buffer, tallies)
 

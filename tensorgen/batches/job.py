@@ -54,18 +54,15 @@ class BatchJob:
     def unseen(self, result: Made | tuple[int, int]) -> list[str]:
         if not isinstance(result, Made):  # A batch reads again what could not be decoded, and so tells.
             return []
-        failures = [
-            *result.failures,
-            *(failure for _, failure in (result.contents.unlabelled if result.contents else ())),
-        ]
-        files = self._recipe.samples.files_of(np.array([failure.sample for failure in failures], np.int64))
-        return [
-            path
-            for index, shard in (files if failures else ())
-            if (
-                path := index.changed(shard) or (None if os.access(index.paths[shard], os.R_OK) else index.paths[shard])
-            )
-        ]
+        unlabelled = result.contents.unlabelled if result.contents else ()
+        failed = np.array([each.sample for each in (*result.failures, *(f for _, f in unlabelled))], np.int64)
+        paths = []
+        for index, shard in self._recipe.samples.files_of(failed):
+            if changed := index.changed(shard):
+                paths.append(changed)
+            elif not os.access(index.paths[shard], os.R_OK):
+                paths.append(index.paths[shard])
+        return paths
 
     def close(self) -> None:
         maker, self._maker = self._maker, None

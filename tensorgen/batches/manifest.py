@@ -52,7 +52,7 @@ class Manifest:
             names=list(samples.bases[0].names),
             forms=samples.forms,
             padding=samples.padding,
-            transformed=settings.transform is not None or settings.batch_transform is not None,
+            transformed=plan.recipe.transformed,
             watched=[
                 Watched.of(samples.bases[0].names[leaf], samples.tensors[leaf], stretch.start)
                 for leaf, stretch in samples.watched.items()

@@ -101,14 +101,21 @@ class MakeBatch(NamedTuple):
     pieces: list[Piece]
     mode: Mode
     #: Whether it is several batches as one. If any sample fails, that is refused whatever `on_error` says.
-    bundle: bool = False
+    bundle: bool
 
     @classmethod
     def of(
-        cls, at: Position, settings: Settings, planned: Planned, slot: Slot, pieces: list[Piece], mode: Mode
+        cls,
+        at: Position,
+        settings: Settings,
+        planned: Planned,
+        slot: Slot,
+        pieces: list[Piece],
+        mode: Mode,
+        bundle: bool = False,
     ) -> MakeBatch:
         turns = None if planned.turns is None else planned.turns.tobytes()
-        return cls(*at, settings.seed, settings.rank, planned.samples.tobytes(), turns, slot, pieces, mode)
+        return cls(*at, settings.seed, settings.rank, planned.samples.tobytes(), turns, slot, pieces, mode, bundle)
 
     def __str__(self) -> str:
         return f"batch {self.batch} of epoch {self.epoch}"

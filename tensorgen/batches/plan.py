@@ -190,7 +190,7 @@ def _require_memory(plan: Plan) -> None:
             largest = max(largest, int(sizes.max()))
     memory = usable_memory()
     for what, size in (
-        (f"A batch of {count:,} (batch_size)", plan.recipe.packing(count).size),
+        (f"A batch of {count:,} (batch_size)", plan.recipe.batch_bytes),
         ("One block of rows that share their chunks", largest),
         ("The shuffle_buffer", staged),
         ("The cache (cache_size)", sum(part.cache_bytes for part in plan.parts)),

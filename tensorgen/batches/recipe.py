@@ -22,12 +22,19 @@ class Recipe:
     settings: Settings
     _packings: dict[int, Packing] = field(default_factory=dict, init=False, repr=False, compare=False)
 
+    @property
+    def transformed(self) -> bool:
+        return self.settings.transform is not None or self.settings.batch_transform is not None
+
+    @property
+    def batch_bytes(self) -> int:
+        """What a full batch takes, before any transform."""
+        return self.packing(min(self.settings.batch_size, len(self.samples))).size
+
     @cached_property
     def fixed(self) -> bool:
         """Whether a batch's shapes and types are known beforehand, so that it is made in its slot."""
-        settings = self.settings
-        untransformed = settings.transform is None and settings.batch_transform is None
-        return untransformed and all(form.fixed for form in self.samples.forms)
+        return not self.transformed and all(form.fixed for form in self.samples.forms)
 
     def packing(self, count: int) -> Packing:
         """The arrays of a batch of so many samples, before any transform. Where shapes differ, room for the largest."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 from tensorgen.batches.cluster_feed import ClusterFeed
 from tensorgen.batches.delivery import Delivery, explained
 from tensorgen.batches.feed import Feed
+from tensorgen.batches.guarded import Guarded
 from tensorgen.batches.job import BatchJob
 from tensorgen.batches.plan import Plan
 from tensorgen.errors import ConfigError, TensorgenError, WorkerError, WorkerTimeout
@@ -23,8 +23,6 @@ from tensorgen_workers.pool import ProcessPool
 
 T = TypeVar("T")
 
-_CLOSE_SECONDS = 2.0
-
 
 def public_error(error: EngineError | UnpicklableJob) -> TensorgenError:
     if isinstance(error, EngineError):
@@ -35,21 +33,29 @@ def public_error(error: EngineError | UnpicklableJob) -> TensorgenError:
     )
 
 
-class Runtime:
+def local_engine(settings: Settings) -> Engine:
+    return ProcessPool(settings.num_workers, settings.timeout) if settings.num_workers else InlineEngine()
+
+
+class Runtime(Guarded):
     """Any thread may ask for a batch or close it. It does not refer to its loader, which can be collected."""
+
+    _CLOSED = "This loader is closed. Make a new one to read the files again."
+    _FORKED = (
+        "A loader's workers belong to the process that made it, and this is a fork of that process. "
+        "Make the loader here. It needs no other multiprocessing around it."
+    )
+    _REENTERED = "The loader was asked for a batch while it was making one, in the same thread."
 
     plan: Plan
 
     def __init__(self, settings: Settings, cluster: Any = None) -> None:
         """`cluster` is a Dask client, to take the place of local workers."""
+        super().__init__(forkable=not settings.num_workers and cluster is None)
         self._cluster = cluster
         #: What a timed job has reported.
         self.timings: Counter[Any] = Counter()
         self._settings = settings
-        self._owner = os.getpid()
-        self._lock = threading.Lock()
-        self._holder: int | None = None
-        self._closed = False
         self._engine: Engine | None = None
         self._feed: Feed | ClusterFeed | None = None
         self._restarts = 0
@@ -118,60 +124,23 @@ class Runtime:
         self._restarts, self._work = 0, Counter()
         return restarts, work
 
-    def require_open(self) -> None:
-        if self._closed:
-            raise ConfigError("This loader is closed. Make a new one to read the files again.")
-
-    def close(self) -> None:
-        self._closed = True
-        if self._is_in_fork():
-            return
-        # Whoever holds the lock sees the flag within one step, and then stops the engine itself.
-        if self._holder != threading.get_ident() and self._lock.acquire(timeout=_CLOSE_SECONDS):
-            try:
-                self._stop()
-            finally:
-                self._lock.release()
-
-    def _is_in_fork(self) -> bool:
-        return os.getpid() != self._owner and (self._settings.num_workers > 0 or self._cluster is not None)
-
-    def _guarded(self, work: Callable[[], T]) -> T:
-        if self._is_in_fork():
-            raise ConfigError(
-                "A loader's workers belong to the process that made it, and this is a fork of that process. "
-                "Make the loader here. It needs no other multiprocessing around it."
-            )
-        if self._holder == threading.get_ident():
-            raise ConfigError("The loader was asked for a batch while it was making one, in the same thread.")
-        with self._lock:
-            try:
-                self._holder = threading.get_ident()
-                self.require_open()
-                return work()
-            except BaseException as error:
-                # An interrupt may land halfway through the bookkeeping. Batches can always be made again, so
-                # the next request starts afresh.
-                if self._engine is not None and not self._engine.at_rest:
-                    self._stop()
-                if isinstance(error, EngineError | UnpicklableJob):
-                    raise public_error(error) from None
-                raise
-            finally:
-                self._holder = None
-                if self._engine is not None:
-                    self._engine.at_rest = False
-                if self._closed:
-                    self._stop()
+    def _recover(self, error: BaseException) -> None:
+        # An interrupt may land halfway through the bookkeeping. Batches can always be made again, so the next
+        # request starts afresh.
+        if self._engine is not None and self._engine.at_rest:
+            self._engine.at_rest = False
+        else:
+            self._stop()
+        if isinstance(error, EngineError | UnpicklableJob):
+            raise public_error(error) from None
 
     def _started(self) -> Engine:
-        workers, timeout = self._settings.num_workers, self._settings.timeout
         if self._engine is None and self._cluster is not None:
             from tensorgen_workers.dask_engine import DaskEngine
 
-            self._engine = DaskEngine(self._cluster, timeout, self.require_open)
+            self._engine = DaskEngine(self._cluster, self._settings.timeout, self.require_open)
         elif self._engine is None:
-            self._engine = ProcessPool(workers, timeout) if workers else InlineEngine()
+            self._engine = local_engine(self._settings)
         return self._engine
 
     def _fed(self) -> Feed | ClusterFeed:

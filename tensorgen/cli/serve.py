@@ -17,7 +17,7 @@ from tensorgen.errors import ConfigError
 from tensorgen.service.address import checked_address, socket_path
 from tensorgen.service.keys import server_key
 from tensorgen.service.server import BatchServer
-from tensorgen.settings import MAX_ERRORS, Settings, worker_count
+from tensorgen.settings import MAX_ERRORS, Settings
 from tensorgen.sizes import GiB, format_size
 from tensorgen.words import printable
 from tensorgen_workers.machine import usable_memory
@@ -55,5 +55,6 @@ def _recipe(options: argparse.Namespace) -> Recipe:
             samples, settings = source.recipe.samples, source.recipe.settings
     names = ("shuffle_buffer", "cache_size", "on_error")
     given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
-    workers = worker_count("auto") if options.workers is None else options.workers
-    return Recipe(samples, replace(settings, **given, num_workers=workers, drop_last=False, rank=0, world_size=1))
+    return Recipe(
+        samples, replace(settings, **given, num_workers=source.workers, drop_last=False, rank=0, world_size=1)
+    )

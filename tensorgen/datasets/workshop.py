@@ -112,7 +112,7 @@ class Workshop:
         size = 1 if blend.forms[0].whole_shape is None else None
         for delivery in self._sweep(blend, "Reading", batch_size=size, on_error="skip") if len(selection) else ():
             members.append(delivery.samples)
-            faults += [failure.fault(blend) for failure in delivery.made.failures]
+            faults += [lost.fault for lost in delivery.lost]
         return Runs.of(selection.runs.at(np.concatenate(members)))
 
     def figures(self, selections: list[Selection]) -> dict[str, Figures]:

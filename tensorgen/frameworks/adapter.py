@@ -12,7 +12,7 @@ from tensorgen.batches.packing import Array
 from tensorgen.errors import TensorgenError
 from tensorgen.fields.casting import DType
 from tensorgen.order.order import Position
-from tensorgen.samples.structure import Key, build, flatten, keyed_leaves
+from tensorgen.samples.structure import Key, build, flatten, keyed_leaves, place_name
 
 if TYPE_CHECKING:
     from tensorgen.loader import Loader
@@ -23,7 +23,7 @@ def leaf_name(manifest: Manifest, key: Key) -> str:
     leaves = dict(keyed_leaves(manifest.template))
     if key in leaves:
         return repr(manifest.names[leaves[key]])
-    return "batch" + "".join(f"[{step!r}]" for step in key)
+    return place_name(key)
 
 
 def known_types(manifest: Manifest) -> list[tuple[str, DType]]:

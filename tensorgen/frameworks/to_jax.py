@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -30,6 +31,7 @@ class JaxBatches(Adapter):
         self.device = device if sharded else get_device("jax", device)
         self._sharding = device if sharded else jax.sharding.SingleDeviceSharding(self.device.native)
         manifest = loader._supply.manifest
+        self._name_of = cache(partial(leaf_name, manifest))
         for name, dtype in known_types(manifest):
             _held_as(name, dtype)
         if sharded and manifest.fixed and device.is_fully_addressable:
@@ -42,7 +44,7 @@ class JaxBatches(Adapter):
         return lambda: jax.block_until_ready(copies)
 
     def _put(self, key: Key, leaf: Array) -> Any:
-        name = leaf_name(self._loader._supply.manifest, key)
+        name = self._name_of(key)
         values, changed = cast(leaf, _held_as(name, leaf.dtype))
         if changed is not None:
             raise DataError(f"{name} holds {leaf[changed][0]}, and JAX has only {values.dtype} for it. {_X64}.")

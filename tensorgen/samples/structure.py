@@ -42,3 +42,7 @@ def keyed_leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
             yield from keyed_leaves(member, (*key, step))
     else:
         yield key, value
+
+
+def place_name(key: Key) -> str:
+    return "batch" + "".join(f"[{step!r}]" for step in key)

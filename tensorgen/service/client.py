@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections import Counter, deque
 from collections.abc import Generator
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from typing import Any
 
 from tensorgen.batches import checkpoint
 from tensorgen.batches.delivery import Delivery
+from tensorgen.batches.guarded import Guarded
 from tensorgen.batches.messages import Mode
 from tensorgen.batches.supply import Course, Legs
 from tensorgen.errors import ConfigError
@@ -21,8 +21,6 @@ from tensorgen.service.link import Broken, Link
 from tensorgen.service.replies import Described, Reply, decode_batch, decode_description, raise_if_error
 from tensorgen.service.requests import MOST_WAITING, VIEWS, Choice, Request, encode_request
 from tensorgen.settings import Settings
-
-_CLOSE_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -49,16 +47,20 @@ def connect(address: str, key_file: str | os.PathLike[str] | None = None) -> Ser
     return Server(address, None if key_file is None else read_key(os.path.expanduser(key_file), "client"))
 
 
-class _Conversation:
+class _Conversation(Guarded):
     """Requests and their answers. Each request says all about itself, so any server with the same data can answer."""
 
+    _CLOSED = "This loader is closed. Make a new one to connect again."
+    _FORKED = (
+        "A loader's connection belongs to the process that made it, and this is a fork of that process. "
+        "Make the loader here."
+    )
+    _REENTERED = "The loader was asked for a batch while it was waiting for one, in the same thread."
+
     def __init__(self, server: Server, timeout: float) -> None:
+        super().__init__(forkable=False)
         self.data = ""
         self._link = Link(server.address, server.key, timeout, self.require_open)
-        self._owner = os.getpid()
-        self._lock = threading.Lock()
-        self._holder: int | None = None
-        self._closed = False
         self._ids = 0
         #: What has been asked for ahead, and the answers that have come before they are due.
         self._ahead: deque[tuple[Request, int]] = deque()
@@ -66,41 +68,12 @@ class _Conversation:
 
     def ask(self, request: Request, described: Described | None = None) -> Reply:
         """With `described`, the batches that follow are asked for too."""
-        if os.getpid() != self._owner:
-            raise ConfigError(
-                "A loader's connection belongs to the process that made it, and this is a fork of that process. "
-                "Make the loader here."
-            )
-        if self._holder == threading.get_ident():
-            raise ConfigError("The loader was asked for a batch while it was waiting for one, in the same thread.")
-        with self._lock:
-            try:
-                self._holder = threading.get_ident()
-                self.require_open()
-                return self._persist(request, described)
-            except BaseException:
-                self._forget()
-                if not self._link.at_rest:  # An interrupt may have landed halfway through a message.
-                    self._link.hang_up()
-                raise
-            finally:
-                self._holder = None
-                if self._closed:
-                    self._stop()
+        return self._guarded(lambda: self._persist(request, described))
 
-    def require_open(self) -> None:
-        if self._closed:
-            raise ConfigError("This loader is closed. Make a new one to connect again.")
-
-    def close(self) -> None:
-        self._closed = True
-        # Whoever holds the lock sees the flag within one step, and then stops by itself.
-        elsewhere = os.getpid() != self._owner or self._holder == threading.get_ident()
-        if not elsewhere and self._lock.acquire(timeout=_CLOSE_SECONDS):
-            try:
-                self._stop()
-            finally:
-                self._lock.release()
+    def _recover(self, error: BaseException) -> None:
+        self._forget()
+        if not self._link.at_rest:  # An interrupt may have landed halfway through a message.
+            self._link.hang_up()
 
     def _persist(self, request: Request, described: Described | None) -> Reply:
         self._link.begin_wait()

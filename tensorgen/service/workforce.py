@@ -10,12 +10,10 @@ from tensorgen.batches.job import BatchJob
 from tensorgen.batches.messages import Mode
 from tensorgen.batches.plan import Plan, make_plan
 from tensorgen.batches.recipe import Recipe
+from tensorgen.batches.runtime import local_engine
 from tensorgen.datasets.admission import require_fit
 from tensorgen.errors import ConfigError
 from tensorgen.service.requests import VIEWS, Choice
-from tensorgen_workers.engine import Engine
-from tensorgen_workers.inline import InlineEngine
-from tensorgen_workers.pool import ProcessPool
 from tensorgen_workers.sharing import Lane, Sharing
 
 
@@ -33,10 +31,7 @@ class Workforce:
     """The first job is the recipe's own. A tour over other samples than those adds one for each leg."""
 
     def __init__(self, recipe: Recipe) -> None:
-        settings = recipe.settings
-        self.engine: Engine = (
-            ProcessPool(settings.num_workers, settings.timeout) if settings.num_workers else InlineEngine()
-        )
+        self.engine = local_engine(recipe.settings)
         self.sharing = Sharing(self.engine)
         self._recipe = recipe
         self._itineraries: dict[Mode, Itinerary] = {}

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorgen.fields.casting import Array, promote
 from tensorgen.hdf5.text import as_text
-from tensorgen.samples.structure import Key, build, flatten, keyed_leaves
+from tensorgen.samples.structure import build, flatten, keyed_leaves, place_name
 
 
 def to_numpy(batch: Any) -> Any:
@@ -32,23 +32,23 @@ def assert_batches_equal(
     found, wanted = (dict(keyed_leaves(to_numpy(each))) for each in (actual, expected))
     if found.keys() != wanted.keys():
         raise AssertionError(
-            f"The batch has {', '.join(map(_place, found))}, but should have {', '.join(map(_place, wanted))}."
+            f"The batch has {', '.join(map(place_name, found))}, but should have {', '.join(map(place_name, wanted))}."
         )
     if _outline(actual) != _outline(expected):
         raise AssertionError(f"The batch is made as {_outline(actual)}, but should be as {_outline(expected)}.")
     narrow = [{key for key, leaf in keyed_leaves(each) if _is_widened(leaf)} for each in (actual, expected)]
     if check_dtype and (keys := narrow[0] ^ narrow[1]):
-        raise AssertionError(f"{_place(keys.pop())} is in a float that NumPy lacks on one side only.")
+        raise AssertionError(f"{place_name(keys.pop())} is in a float that NumPy lacks on one side only.")
     for key, other in wanted.items():
         ours = found[key]
         if ours.shape != other.shape:
-            raise AssertionError(f"{_place(key)} has shape {ours.shape}, but should have {other.shape}.")
+            raise AssertionError(f"{place_name(key)} has shape {ours.shape}, but should have {other.shape}.")
         if check_dtype and ours.dtype != other.dtype and not {ours.dtype.kind, other.dtype.kind} <= set("SU"):
-            raise AssertionError(f"{_place(key)} is {ours.dtype}, but should be {other.dtype}.")
+            raise AssertionError(f"{place_name(key)} is {ours.dtype}, but should be {other.dtype}.")
         if (wrong := _differences(ours, other, rtol, atol)).any():
             at = tuple(map(int, np.argwhere(wrong)[0]))
             raise AssertionError(
-                f"{_place(key)} differs in {int(wrong.sum()):,} of {wrong.size:,} values. "
+                f"{place_name(key)} differs in {int(wrong.sum()):,} of {wrong.size:,} values. "
                 f"At {at} it is {ours[at].item()!r} ({ours.dtype}), but should be {other[at].item()!r} ({other.dtype})."
             )
 
@@ -61,10 +61,6 @@ def _outline(value: Any) -> Any:
 
 def _is_widened(tensor: Any) -> bool:
     return re.search("bfloat|float[468]_", str(getattr(tensor, "dtype", ""))) is not None
-
-
-def _place(key: Key) -> str:
-    return "batch" + "".join(f"[{step!r}]" for step in key)
 
 
 def _array(tensor: Any) -> Array:

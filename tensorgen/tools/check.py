@@ -103,17 +103,18 @@ def _check_part(
         delivery = runtime.fetch(order, Position(0, index), ahead=True)
         ledger.enter(delivery)
         assert delivery.made.contents is not None
-        for failure in delivery.made.failures:
-            findings.note(failure.fault(blend))
+        for lost in delivery.lost:
+            findings.note(lost.fault)
         failed: dict[int, list[int]] = {}
-        for leaf, failure in (each for each in delivery.made.contents.unlabelled if each[1].cause != VOID):
-            failed.setdefault(leaf, []).append(failure.sample)
-            findings.note(failure.fault(blend), known_shard=True)
+        for (leaf, failure), (_, fault) in zip(delivery.made.contents.unlabelled, delivery.unlabelled, strict=True):
+            if failure.cause != VOID:
+                failed.setdefault(leaf, []).append(failure.sample)
+                findings.note(fault, known_shard=True)
         for leaf, (figures, labels) in enumerate(delivery.batch[0] if len(delivery.samples) else ()):
             sound = ~np.isin(delivery.samples, failed.get(leaf, []))
             findings.measured(blend, leaf, delivery.samples[sound], figures[sound])
             findings.current[leaf].classes.add_labels(labels[sound])
-        findings.count(len(delivery.samples) + len(delivery.made.failures))
+        findings.count(len(delivery.samples) + len(delivery.lost))
         bar.tick()
     for name, summary in ledger.close(0, {}).fields.items():
         findings.current[base.names.index(name)].classes.add_summary(summary.classes)

@@ -183,7 +183,7 @@ class _Reading:
             runtime.follow(replace(plan, tours={Mode.WHOLE: order}))  # So that no sample stands in for another.
             for index in range(len(order)):
                 delivery = runtime.fetch(order, Position(0, index), ahead=True)
-                faults += [failure.fault(blend) for failure in delivery.made.failures]
+                faults += [lost.fault for lost in delivery.lost]
                 self.done += len(delivery.samples)
                 if len(delivery.samples):
                     yield blend.ids(delivery.samples), self._unpadded(delivery.batch[0])

@@ -66,5 +66,10 @@ class Fault:
         return f"{', '.join(filter(None, places))}: {self.cause}" if any(places) else self.cause
 
 
+def fault_to_json(fault: Fault) -> dict[str, str | None]:
+    """A fault as the commands' reports have it."""
+    return {"file": fault.file, "dataset": fault.dataset, "sample": fault.sample, "cause": fault.cause}
+
+
 def error_for(fault: Fault, kind: type[DataError] = DataError, preface: str = "") -> DataError:
     return kind(f"{preface}{fault}", path=fault.file, dataset=fault.dataset, sample=fault.sample)

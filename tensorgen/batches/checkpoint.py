@@ -11,16 +11,19 @@ from typing import Any
 
 from tensorgen.batches.plan import PartPlan, Plan
 from tensorgen.errors import ConfigError, Fault
+from tensorgen.fields.casting import TEXT
+from tensorgen.fields.tensor import Form
 from tensorgen.hdf5.index import Integers, starts_of
 from tensorgen.order.order import Position
+from tensorgen.samples.layouts import Groups, Patches, Windows
+from tensorgen.samples.numbering import Chosen
 from tensorgen.samples.paths import common_folder, relative_paths
 from tensorgen.samples.runs import Runs
 from tensorgen.samples.selection import Selection
+from tensorgen.settings import Settings
 
 VERSION = 1
 
-# The rank is not among them: all ranks are at the same position, so one rank's state serves them all.
-_SETTINGS = ("batch_size", "drop_last", "shuffle", "seed", "shuffle_buffer", "world_size", "on_error")
 _LABELS = {
     "samples": "the number of samples",
     "files": "the number of files",
@@ -50,12 +53,23 @@ def describe(plan: Plan) -> dict[str, Any]:
     if samples.counts is not None:
         sources = _digest(json.dumps([parts, samples.counts]).encode())
         data = {"layout": "mix", "samples": len(samples), "fields": parts[0]["fields"], "sources": sources}
-    chosen = {} if settings.augment is None else {"augment": settings.augment}
-    return {
-        "settings": {name: getattr(settings, name) for name in _SETTINGS} | chosen,
-        "data": data,
-        "left_out": sorted(samples.left_out),
+    return {"settings": _describe_settings(settings), "data": data, "left_out": sorted(samples.left_out)}
+
+
+def _describe_settings(settings: Settings) -> dict[str, Any]:
+    # The rank is not among them: all ranks are at the same position, so one rank's state serves them all.
+    described = {
+        "batch_size": settings.batch_size,
+        "drop_last": settings.drop_last,
+        "shuffle": settings.shuffle,
+        "seed": settings.seed,
+        "shuffle_buffer": settings.shuffle_buffer,
+        "world_size": settings.world_size,
+        "on_error": settings.on_error,
     }
+    if settings.augment is not None:
+        described["augment"] = settings.augment
+    return described
 
 
 def _describe_part(part: PartPlan) -> dict[str, Any]:
@@ -67,9 +81,9 @@ def _describe_part(part: PartPlan) -> dict[str, Any]:
     groups = [frame.shards.groups[shard] for shard in used.tolist()]
     names = [f"{name}:{group}" if group else name for name, group in zip(names, groups, strict=True)]
     starts = starts_of(frame.numbering.counts[used])
-    tensors = dict.fromkeys(f"{tensor.name} {tensor.form}" for tensor in selection.base.tensors)
+    tensors = dict.fromkeys(f"{tensor.name} {_form_text(tensor.form)}" for tensor in selection.base.tensors)
     data = {
-        "layout": str(frame.numbering.layout),
+        "layout": layout_text(frame.numbering.layout),
         "samples": len(selection),
         "files": len(set(paths)),
         "fields": "; ".join(tensors),
@@ -79,6 +93,25 @@ def _describe_part(part: PartPlan) -> dict[str, Any]:
     if len(selection) < starts[-1] or order.arrangement is not None:
         data["selection"] = _selection_digest(selection, arranged=order.arrangement is not None)
     return data
+
+
+def layout_text(layout: Chosen) -> str:
+    """A layout as states and reports name it. A new argument must appear only where it is not at its default."""
+    if isinstance(layout, Groups):
+        return f"Groups(path={layout.path!r})"
+    if isinstance(layout, Windows):
+        return f"Windows(length={layout.length}, stride={layout.stride}, within={layout.within!r}, pad={layout.pad!r})"
+    if isinstance(layout, Patches):
+        return f"Patches(shape={layout.shape}, stride={layout.stride})"
+    return str(layout)
+
+
+def _form_text(form: Form) -> str:
+    """A field's shape and type as states have them. Messages have their own wording, which may change."""
+    shape = "(varying shape)" if form.shape is None else str(form.shape)
+    if form.dtype is None:
+        return f"{shape} of any type"
+    return f"{shape} {'text' if form.dtype == TEXT else form.dtype}"
 
 
 def _selection_digest(selection: Selection, *, arranged: bool) -> str:

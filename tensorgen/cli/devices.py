@@ -20,7 +20,8 @@ def run(options: argparse.Namespace) -> int:
             zip(probes.FRAMEWORKS, threads.map(lambda name: _framework(name, driver), probes.FRAMEWORKS), strict=True)
         )
     if options.json:
-        print_json({"driver": driver and driver._asdict(), "frameworks": found})
+        cards = None if driver is None else {"platform": driver.platform, "cards": driver.cards}
+        print_json({"driver": cards, "frameworks": found})
         return 0
     out = Terminal()
     out.heading("Driver")

@@ -11,7 +11,7 @@ from tensorgen.batches.plan import make_plan
 from tensorgen.cli.recipes import output_set_aside
 from tensorgen.cli.source import Source, quiet
 from tensorgen.cli.terminal import Terminal, print_json
-from tensorgen.errors import ConfigError, DataError, Fault, error_for
+from tensorgen.errors import ConfigError, DataError, Fault, error_for, fault_to_json
 from tensorgen.profile.facts import shuffle_in_words
 from tensorgen.settings import Settings
 from tensorgen.sizes import GiB, format_size
@@ -57,7 +57,7 @@ def _loading(source: Source, inventory: Inventory, paths: list[str]) -> tuple[Ch
         return choice, {"refusal": str(error)}
     return choice, describe_plan(plan) | {
         "guessed": choice.guessed or not (source.inputs or choice.inferred),
-        "left_out": [vars(fault) for fault in blend.faults],
+        "left_out": [fault_to_json(fault) for fault in blend.faults],
         "call": loading_call(paths, inputs, outputs, blend),
     }
 

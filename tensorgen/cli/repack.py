@@ -11,7 +11,7 @@ from typing import Any
 from tensorgen.cli.recipes import output_set_aside
 from tensorgen.cli.source import Source, dataset_paths, quiet
 from tensorgen.cli.terminal import Terminal, print_json
-from tensorgen.errors import ConfigError, Fault, error_for
+from tensorgen.errors import ConfigError, Fault, error_for, fault_to_json
 from tensorgen.hdf5.repacked import SAMPLES
 from tensorgen.profile.facts import WELL_MIXED
 from tensorgen.samples.blend import Blend
@@ -54,7 +54,8 @@ def run(options: argparse.Namespace) -> int:
         )
         report = repack(blend, keepsakes, chosen)
     report["call"] = _call(options.output, blend, report.pop("names"), pair, report["layout"])
-    report["left_out"] += [vars(f) for f in inventory.faults if f.dataset is None and vars(f) not in report["left_out"]]
+    unreadable = [fault_to_json(fault) for fault in inventory.faults if fault.dataset is None]
+    report["left_out"] += [fault for fault in unreadable if fault not in report["left_out"]]
     if _is_found_from(folder := common_folder(source.files), options.output):
         notes.append(
             f"The shards lie below their source. A loader that is given {folder} would read each sample twice."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorgen import __version__
@@ -78,7 +78,7 @@ def profile(plan: Plan, options: Options, open_seconds: float) -> dict[str, Any]
         "fields": fields,
         "shuffle": shuffle,
         "baseline_samples_per_second": baseline,
-        "trials": list(map(asdict, ordered)),
+        "trials": [trial.to_json() for trial in ordered],
     }
 
 

@@ -58,6 +58,26 @@ class Trial:
     #: For each worker and each stretch of time, the share of it that went to each stage.
     timeline: list[list[list[float]]]
 
+    def to_json(self) -> dict[str, Any]:
+        """These keys are part of the profile's format."""
+        return {
+            "workers": self.workers,
+            "samples_per_second": self.samples_per_second,
+            "noise": self.noise,
+            "megabytes_per_second": self.megabytes_per_second,
+            "batches": self.batches,
+            "seconds": self.seconds,
+            "wait_median_ms": self.wait_median_ms,
+            "wait_p99_ms": self.wait_p99_ms,
+            "startup_seconds": self.startup_seconds,
+            "trainer_cpu": self.trainer_cpu,
+            "processes": self.processes,
+            "memory_bytes": self.memory_bytes,
+            "stage_seconds": self.stage_seconds,
+            "decoded_per_delivered": self.decoded_per_delivered,
+            "timeline": self.timeline,
+        }
+
     @property
     def batch_seconds(self) -> float:
         return self.seconds / self.batches

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from tensorgen import errors
@@ -22,8 +21,18 @@ from tensorgen.service.values import decode_array, decode_type, decode_value, en
 
 Frames = list[Any]
 
-_DATA_ERRORS = {kind.__name__: kind for kind in (DataError, errors.DeadlySample, errors.StallingSample)}
-_OTHER_ERRORS = {kind.__name__: kind for kind in (errors.ConfigError, WorkerError, errors.WorkerTimeout)}
+#: By their names in the protocol. Each comes before those that it is a kind of.
+_DATA_ERRORS: dict[str, type[DataError]] = {
+    "DeadlySample": errors.DeadlySample,
+    "StallingSample": errors.StallingSample,
+    "DataError": DataError,
+}
+_ERRORS: dict[str, type[TensorgenError]] = {
+    **_DATA_ERRORS,
+    "ConfigError": errors.ConfigError,
+    "WorkerTimeout": errors.WorkerTimeout,
+    "WorkerError": WorkerError,
+}
 
 
 class Described(NamedTuple):
@@ -55,22 +64,86 @@ PULSE: Frames = [_header("pulse", None)]
 
 
 def encode_error(id: int | None, error: TensorgenError) -> Frames:
-    places = {name: getattr(error, name, None) for name in ("path", "dataset", "sample")}
-    name = next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-    return [_header("error", id, error=name, message=str(error), **places)]
+    path = dataset = sample = None
+    if isinstance(error, DataError):
+        path, dataset, sample = error.path, error.dataset, error.sample
+    name = _error_name(type(error))
+    return [_header("error", id, error=name, message=str(error), path=path, dataset=dataset, sample=sample)]
+
+
+def _error_name(error_type: type[TensorgenError]) -> str:
+    return next((name for name, known in _ERRORS.items() if issubclass(error_type, known)), "TensorgenError")
+
+
+def _encode_fault(fault: Fault) -> list[Any]:
+    return [fault.file, fault.dataset, fault.sample, fault.cause]
+
+
+def _decode_fault(encoded: list[Any]) -> Fault:
+    file, dataset, sample, cause = encoded
+    return Fault(file, dataset, sample, cause)
 
 
 def encode_description(id: int, described: Described) -> Frames:
-    manifest = described.manifest
-    fields = {name: getattr(manifest, name) for name in Manifest.__dataclass_fields__} | {
+    header = _header(
+        "description",
+        id,
+        manifest=_encode_manifest(described.manifest),
+        data=described.data,
+        state=described.state,
+        in_flight=described.in_flight,
+        legs=described.legs,
+        total=described.total,
+        failed=[_encode_fault(fault) for fault in described.failed],
+    )
+    return [header]
+
+
+def _encode_manifest(manifest: Manifest) -> dict[str, Any]:
+    return {
+        "summary": manifest.summary,
         "template": encode_value(manifest.template),
-        "forms": [[shape, None if dtype is None else encode_type(dtype)] for shape, dtype in manifest.forms],
+        "names": manifest.names,
+        "forms": [[form.shape, None if form.dtype is None else encode_type(form.dtype)] for form in manifest.forms],
         "padding": encode_value(manifest.padding),
-        "watched": encode_value(manifest.watched),
-        "faults": list(map(astuple, manifest.faults)),
+        "transformed": manifest.transformed,
+        "watched": [
+            encode_value([each.name, each.start, [each.watch.kind, each.watch.shape], each.classes, each.counted])
+            for each in manifest.watched
+        ],
+        "faults": [_encode_fault(fault) for fault in manifest.faults],
+        "batches": manifest.batches,
+        "samples": manifest.samples,
+        "sizes": manifest.sizes,
+        "even_size": manifest.even_size,
+        "world_size": manifest.world_size,
+        "max_errors": manifest.max_errors,
     }
-    rest = described._asdict() | {"manifest": fields, "failed": list(map(astuple, described.failed))}
-    return [_header("description", id, **rest)]
+
+
+def _decode_manifest(encoded: dict[str, Any]) -> Manifest:
+    return Manifest(
+        summary=encoded["summary"],
+        template=decode_value(encoded["template"]),
+        names=encoded["names"],
+        forms=[
+            Form(decode_value(shape), None if dtype is None else decode_type(dtype))
+            for shape, dtype in encoded["forms"]
+        ],
+        padding=decode_value(encoded["padding"]),
+        transformed=encoded["transformed"],
+        watched=[
+            Watched(name, start, Watch(kind, shape), classes, counted)
+            for name, start, (kind, shape), classes, counted in decode_value(encoded["watched"])
+        ],
+        faults=[_decode_fault(fault) for fault in encoded["faults"]],
+        batches=encoded["batches"],
+        samples=encoded["samples"],
+        sizes=decode_value(encoded["sizes"]),
+        even_size=encoded["even_size"],
+        world_size=encoded["world_size"],
+        max_errors=encoded["max_errors"],
+    )
 
 
 def encode_batch(id: int, delivery: Delivery, restarts: int, work: dict[Any, float]) -> Frames:
@@ -85,8 +158,8 @@ def encode_batch(id: int, delivery: Delivery, restarts: int, work: dict[Any, flo
         arrays=arrays,
         ids=delivery.ids,
         repeated=delivery.repeated,
-        lost=[[*astuple(fault), kind.__name__] for fault, kind in delivery.lost],
-        unlabelled=[[*astuple(fault), leaf] for leaf, fault in delivery.unlabelled],
+        lost=[[*_encode_fault(fault), _error_name(kind)] for fault, kind in delivery.lost],
+        unlabelled=[[*_encode_fault(fault), leaf] for leaf, fault in delivery.unlabelled],
         random=delivery.random,
         bytes_read=bytes_read,
         chunks_decoded=chunks_decoded,
@@ -124,21 +197,22 @@ def raise_if_error(reply: Reply) -> None:
             name, message = reply.header["error"], str(reply.header["message"])
             if name in _DATA_ERRORS:
                 raise _DATA_ERRORS[name](message, **{key: reply.header[key] for key in ("path", "dataset", "sample")})
-            raise _OTHER_ERRORS.get(name, WorkerError)(message)
+            raise _ERRORS.get(name, WorkerError)(message)
 
 
 def decode_description(reply: Reply) -> Described:
     raise_if_error(reply)
     with _reading():
         header = reply.header
-        fields = {name: header["manifest"][name] for name in Manifest.__dataclass_fields__}
-        fields |= {name: decode_value(fields[name]) for name in ("template", "padding", "sizes")}
-        fields["forms"] = [Form(decode_value(s), None if t is None else decode_type(t)) for s, t in fields["forms"]]
-        fields["watched"] = [Watched(n, at, Watch(*w), *rest) for n, at, w, *rest in decode_value(fields["watched"])]
-        fields["faults"] = [Fault(*each) for each in fields["faults"]]
-        in_flight, legs, total = (int(header[name]) for name in ("in_flight", "legs", "total"))
-        failed = [Fault(*each) for each in header["failed"]]
-        return Described(Manifest(**fields), str(header["data"]), dict(header["state"]), in_flight, legs, total, failed)
+        return Described(
+            manifest=_decode_manifest(header["manifest"]),
+            data=str(header["data"]),
+            state=dict(header["state"]),
+            in_flight=int(header["in_flight"]),
+            legs=int(header["legs"]),
+            total=int(header["total"]),
+            failed=[_decode_fault(fault) for fault in header["failed"]],
+        )
 
 
 def decode_batch(reply: Reply) -> tuple[Delivery, int, dict[str, float]]:
@@ -153,8 +227,8 @@ def decode_batch(reply: Reply) -> tuple[Delivery, int, dict[str, float]]:
             Made(int(header["bytes_read"]), int(header["chunks_decoded"])),
             int(header["repeated"]),
             seen=seen,
-            lost=[Lost(Fault(*fault), _DATA_ERRORS[kind]) for *fault, kind in header["lost"]],
-            unlabelled=[(int(leaf), Fault(*fault)) for *fault, leaf in header["unlabelled"]],
+            lost=[Lost(_decode_fault(fault), _DATA_ERRORS[kind]) for *fault, kind in header["lost"]],
+            unlabelled=[(int(leaf), _decode_fault(fault)) for *fault, leaf in header["unlabelled"]],
             random=bool(header["random"]),
             ids=header["ids"],
         )

@@ -33,8 +33,9 @@ _NUMBERS = {
     "epoch": range(1 << 31),
     "batch": range(1 << 53),
 }
-_SETTINGS = ("batch_size", "drop_last", "shuffle", "seed", "rank", "world_size")
 _WORDS = {"op": ("describe", "batch"), "view": tuple(VIEWS)}
+_FLAGS = ("drop_last", "shuffle", "ahead", "ids", "restart")
+_KEYS = {"version", "data", *_NUMBERS, *_WORDS, *_FLAGS}
 
 
 class Choice(NamedTuple):
@@ -51,10 +52,20 @@ class Choice(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings) -> Choice:
-        return cls(*(getattr(settings, name) for name in _SETTINGS))
+        return cls(
+            settings.batch_size, settings.drop_last, settings.shuffle, settings.seed, settings.rank, settings.world_size
+        )
 
     def applied_to(self, settings: Settings) -> Settings:
-        return replace(settings, **{name: getattr(self, name) for name in _SETTINGS})
+        return replace(
+            settings,
+            batch_size=self.batch_size,
+            drop_last=self.drop_last,
+            shuffle=self.shuffle,
+            seed=self.seed,
+            rank=self.rank,
+            world_size=self.world_size,
+        )
 
 
 class Request(NamedTuple):
@@ -72,9 +83,6 @@ class Request(NamedTuple):
     restart: bool = False
 
 
-_NAMES = {"version", *Choice._fields, *Request._fields[1:]}
-
-
 class Malformed(Exception):
     """`id` is the request's, if it has a sound one."""
 
@@ -84,8 +92,27 @@ class Malformed(Exception):
 
 
 def encode_request(request: Request) -> bytes:
-    fields = request._asdict()
-    return json.dumps({"version": VERSION, **fields.pop("choice")._asdict(), **fields}).encode()
+    choice = request.choice
+    fields = {
+        "version": VERSION,
+        "batch_size": choice.batch_size,
+        "drop_last": choice.drop_last,
+        "shuffle": choice.shuffle,
+        "seed": choice.seed,
+        "rank": choice.rank,
+        "world_size": choice.world_size,
+        "view": choice.view,
+        "leg": choice.leg,
+        "op": request.op,
+        "epoch": request.epoch,
+        "batch": request.batch,
+        "ahead": request.ahead,
+        "ids": request.ids,
+        "id": request.id,
+        "data": request.data,
+        "restart": request.restart,
+    }
+    return json.dumps(fields).encode()
 
 
 def parse_request(frames: Sequence[bytes]) -> Request:
@@ -103,15 +130,35 @@ def parse_request(frames: Sequence[bytes]) -> Request:
     id = fields["id"] if _fault("id", fields.get("id")) is None else None
     if type(fields.get("version")) is not int or fields["version"] != VERSION:
         raise Malformed(f"This server speaks version {VERSION} of the protocol. Use one tensorgen at both ends.", id)
-    if fields.keys() != _NAMES:
-        raise Malformed(f"A request has exactly these keys: {', '.join(sorted(_NAMES))}.", id)
+    if fields.keys() != _KEYS:
+        raise Malformed(f"A request has exactly these keys: {', '.join(sorted(_KEYS))}.", id)
     del fields["version"]
     for name, value in fields.items():
         if wanted := _fault(name, value):
             raise Malformed(f"{name} must be {wanted}.", id)
     if fields["rank"] >= fields["world_size"]:
         raise Malformed("rank must be below world_size.", id)
-    return Request(Choice(*map(fields.pop, Choice._fields)), **fields)
+    choice = Choice(
+        batch_size=fields["batch_size"],
+        drop_last=fields["drop_last"],
+        shuffle=fields["shuffle"],
+        seed=fields["seed"],
+        rank=fields["rank"],
+        world_size=fields["world_size"],
+        view=fields["view"],
+        leg=fields["leg"],
+    )
+    return Request(
+        choice,
+        op=fields["op"],
+        epoch=fields["epoch"],
+        batch=fields["batch"],
+        ahead=fields["ahead"],
+        ids=fields["ids"],
+        id=fields["id"],
+        data=fields["data"],
+        restart=fields["restart"],
+    )
 
 
 def _fault(name: str, value: Any) -> str | None:

@@ -65,6 +65,16 @@ class _Problem:
     count: int = 0
     samples: list[str] = field(default_factory=list)
 
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "file": self.file,
+            "dataset": self.dataset,
+            "cause": self.cause,
+            "count": self.count,
+            "samples": self.samples,
+        }
+
 
 def check(readings: Iterable[Reading], faults: Iterable[Fault], workers: int, timeout: float) -> dict[str, Any]:
     """No transform and no augmentation runs. `faults` are those that are known already."""
@@ -217,7 +227,7 @@ class _Findings:
         return {
             "ok": not self._problems,
             "samples": self._samples,
-            "problems": [vars(problem) for problem in self._problems.values()],
+            "problems": [problem.to_json() for problem in self._problems.values()],
             "fields": [
                 {
                     "name": name,

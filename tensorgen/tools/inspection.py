@@ -6,7 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tensorgen.batches.checkpoint import layout_text
 from tensorgen.batches.plan import Plan
+from tensorgen.errors import fault_to_json
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.profile.facts import field_facts, shuffle_facts
 from tensorgen.samples.blend import Blend
@@ -33,7 +35,7 @@ def describe_files(inventory: Inventory, unequal_rows: dict[str, str], *, by_row
             for what, detail in (_disagreements(inventory, name, listing, by_row) if name != (IDS,) else ())
         ]
         + [{"dataset": name, "what": "rows", "detail": detail} for name, detail in unequal_rows.items()],
-        "unreadable": [vars(fault) for fault in inventory.faults],
+        "unreadable": [fault_to_json(fault) for fault in inventory.faults],
     }
 
 
@@ -41,7 +43,7 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
     blend = plan.recipe.samples
     layout = blend.bases[0].frame.numbering.layout
     return {
-        "layout": "mix" if blend.counts else layout if isinstance(layout, str) else repr(layout),
+        "layout": "mix" if blend.counts else layout_text(layout),
         "samples": len(blend),
         "sample": {name: str(form) for name, form in zip(blend.bases[0].names, blend.forms, strict=True)},
         "fields": field_facts(plan),

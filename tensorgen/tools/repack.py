@@ -18,7 +18,7 @@ from tensorgen.batches.messages import Mode
 from tensorgen.batches.packing import Array
 from tensorgen.batches.plan import make_plan
 from tensorgen.batches.runtime import Runtime
-from tensorgen.errors import ConfigError, DataError, Fault, TensorgenError, error_for
+from tensorgen.errors import ConfigError, DataError, Fault, TensorgenError, error_for, fault_to_json
 from tensorgen.hdf5.repacked import FORMAT, IDS, SAMPLES
 from tensorgen.order.order import Position
 from tensorgen.profile.facts import shuffle_facts
@@ -99,7 +99,7 @@ def repack(blend: Blend, keepsakes: Sequence[Keepsakes], options: Options) -> di
         "datasets": {name: str(form) for name, form in zip(reading.names, flat.forms, strict=True)},
         "names": names,
         "mixing": reading.mixing,
-        "left_out": [vars(fault) for fault in faults],
+        "left_out": [fault_to_json(fault) for fault in faults],
     }
 
 

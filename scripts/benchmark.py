@@ -21,7 +21,7 @@ from bench.contest import best_peer, show
 from bench.scenarios import SCENARIOS
 from bench.timing import Effort, Rate, in_turns, isolated
 from bench.workloads import WORKLOADS, Workload, load_into_page_cache
-from tensorgen_workers.machine import usable_cores
+from tensorgen_workers.resources import usable_cores
 
 
 def warm(workload: Workload, paths: list[str], effort: Effort) -> list[str]:

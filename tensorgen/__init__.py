@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any
 from tensorgen.errors import ConfigError, DataError, DeviceError, TensorgenError, WorkerError, WorkerTimeout
 
 if TYPE_CHECKING:
-    from tensorgen.batch_transforms import mixup, siamese_pairs
-    from tensorgen.datasets.samples import Samples
+    from tensorgen.api.batch_transforms import mixup, siamese_pairs
+    from tensorgen.api.loader import Loader
+    from tensorgen.api.samples import Samples
+    from tensorgen.devices.device import Device, get_device
     from tensorgen.fields.field import Field
-    from tensorgen.frameworks.devices import Device, get_device
     from tensorgen.frameworks.keras.generator import TensorGenerator
     from tensorgen.frameworks.keras.prediction import predict
-    from tensorgen.loader import Loader
     from tensorgen.samples.layouts import Groups, Patches, Windows
     from tensorgen.service.client import connect
 
@@ -51,19 +51,19 @@ __all__ = [
 
 # Every worker imports this package too, and should not pay for what only the parent uses.
 _HOMES = {
-    "Device": "tensorgen.frameworks.devices",
+    "Device": "tensorgen.devices.device",
     "Field": "tensorgen.fields.field",
     "Groups": "tensorgen.samples.layouts",
-    "Loader": "tensorgen.loader",
+    "Loader": "tensorgen.api.loader",
     "Patches": "tensorgen.samples.layouts",
-    "Samples": "tensorgen.datasets.samples",
+    "Samples": "tensorgen.api.samples",
     "TensorGenerator": "tensorgen.frameworks.keras.generator",
     "Windows": "tensorgen.samples.layouts",
     "connect": "tensorgen.service.client",
-    "get_device": "tensorgen.frameworks.devices",
-    "mixup": "tensorgen.batch_transforms",
+    "get_device": "tensorgen.devices.device",
+    "mixup": "tensorgen.api.batch_transforms",
     "predict": "tensorgen.frameworks.keras.prediction",
-    "siamese_pairs": "tensorgen.batch_transforms",
+    "siamese_pairs": "tensorgen.api.batch_transforms",
 }
 
 if not TYPE_CHECKING:

@@ -73,3 +73,24 @@ def fault_to_json(fault: Fault) -> dict[str, str | None]:
 
 def error_for(fault: Fault, kind: type[DataError] = DataError, preface: str = "") -> DataError:
     return kind(f"{preface}{fault}", path=fault.file, dataset=fault.dataset, sample=fault.sample)
+
+
+NO_FILE = "the file does not exist"
+
+
+class Unreadable(Exception):
+    """A file or a dataset cannot be read. The message says why, and the catcher knows where."""
+
+
+# h5py turns HDF5's errors into any of these.
+READ_ERRORS = (Unreadable, OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, MemoryError)
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, Unreadable):
+        return str(error)
+    if isinstance(error, FileNotFoundError):
+        return NO_FILE
+    if isinstance(error, PermissionError):
+        return "there is no permission to read the file"
+    return f"reading failed ({type(error).__name__}: {error})"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from tensorgen.frameworks.devices import Device
+    from tensorgen.devices.device import Device
 
 _VARIABLE, _FIXTURE, _MARK = "TENSORGEN_TEST_DEVICES", "tensorgen_device", "tensorgen_framework"
 _KINDS = ("cpu", "gpu")
@@ -41,8 +41,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 @pytest.fixture
 def tensorgen_device(request: pytest.FixtureRequest) -> Device:
     """A `Device`. The test is made once for each kind that there is, or that TENSORGEN_TEST_DEVICES names."""
+    from tensorgen.devices.device import Device, get_device
     from tensorgen.errors import DeviceError
-    from tensorgen.frameworks.devices import Device, get_device
 
     causes = []
     for framework in [named] if (named := _framework(request.node)) else _installed() if request.param == "gpu" else []:
@@ -86,14 +86,14 @@ def _framework(node: pytest.Item) -> str | None:
 def _installed() -> list[str]:
     from importlib.util import find_spec
 
-    from tensorgen.frameworks.probes import FRAMEWORKS
+    from tensorgen.devices.probes import FRAMEWORKS
 
     return list(filter(find_spec, FRAMEWORKS))
 
 
 def _has_gpu(framework: str | None) -> bool:
     """No framework is imported on a machine with no GPU."""
-    from tensorgen.frameworks import probes
+    from tensorgen.devices import probes
 
     if probes.ask_driver() is None:
         return False

@@ -11,8 +11,8 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from tensorgen.errors import ConfigError
-from tensorgen.sizes import MiB, parse_size
-from tensorgen_workers.machine import usable_cores
+from tensorgen.util.sizes import MiB, parse_size
+from tensorgen_workers.resources import usable_cores
 
 Transform = Callable[[Any, np.random.Generator], Any]
 OnError = Literal["raise", "skip", "replace"]

@@ -9,7 +9,7 @@ import numpy as np
 
 from support import SMALL_BUFFER, STORAGES, damage_chunk, noisy, write, write_episodes, write_shards
 from tensorgen import Field, Loader, Samples, Windows, mixup, predict
-from tensorgen.samples.structure import keyed_leaves
+from tensorgen.util.tree import keyed_leaves
 
 RECORD = np.dtype([("a", "u1"), ("b", "f8", (2,))], align=True)
 

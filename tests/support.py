@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 from tensorgen import Loader, Samples
-from tensorgen.samples.structure import keyed_leaves
+from tensorgen.util.tree import keyed_leaves
 
 ROOT = Path(__file__).parent.parent
 CORPUS = ROOT.parent / "shared" / "corpus"

@@ -16,7 +16,7 @@ from bench.ours import loader_for
 from bench.timing import Effort, isolated
 from bench.workloads import WORKLOADS, warm_paths
 from tensorgen import get_device
-from tensorgen.frameworks.probes import ask_apart
+from tensorgen.devices.probes import ask_apart
 
 
 def _shares(contender: str, paths: list[str], effort: Effort) -> tuple[list[float], float]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from tensorgen import ConfigError, __version__
-from tensorgen.sizes import parse_size
+from tensorgen.util.sizes import parse_size
 
 
 class _Parser(argparse.ArgumentParser):

@@ -6,19 +6,19 @@ import argparse
 import contextlib
 from typing import Any
 
+from tensorgen.cli.command_input import Source, quiet
 from tensorgen.cli.recipes import output_set_aside
-from tensorgen.cli.source import Source, quiet
 from tensorgen.cli.terminal import Terminal, print_json
+from tensorgen.discovery.schema import RAGGED_CURE
 from tensorgen.errors import ConfigError, DataError, Fault
 from tensorgen.fields.field import Field
-from tensorgen.samples.agreement import RAGGED_CURE
-from tensorgen.samples.blend import Blend
-from tensorgen.tools import remarks
+from tensorgen.samples.mixture import Blend
+from tensorgen.tools import report_notes
 from tensorgen.tools.check import Reading, check
-from tensorgen.tools.choice import Choice, choose, fields_of, sets_of, unequal_rows
+from tensorgen.tools.guess import Choice, choose, fields_of, sets_of, unequal_rows
 from tensorgen.tools.inventory import DANGLING, TOO_FAR, Name, shown
 from tensorgen.tools.ragged import mistaken, varieties
-from tensorgen.words import counted, listed
+from tensorgen.util.text import counted, listed
 
 _MOST_FIELDS, _MOST_FILES, _MOST_SAMPLES, _MOST_CLASSES = 30, 20, 5, 20
 _MOST_LABELS = 10
@@ -67,17 +67,17 @@ class _Agenda:
             blend = source.recipe.samples
         else:
             blend, choice = source.named(tolerant=True, all_labels=True)
-            self.notes += remarks.guess(choice) if choice else []
+            self.notes += report_notes.guess(choice) if choice else []
             blend = self._without_odd_shapes(blend, source.inputs + source.outputs, source.files)
         self.readings.append(Reading(blend))
-        self.notes += remarks.unwritten(source.inventory_of(blend))
+        self.notes += report_notes.unwritten(source.inventory_of(blend))
 
     def _everything(self) -> None:
         source = self._source
         inventory = source.inventory(thorough=True)
         first = source.settled(choose(inventory, source.layout), daring=True)
         sets = sets_of(inventory, first, other_groups=source.layout == "auto")
-        self.notes += remarks.guess(first)
+        self.notes += report_notes.guess(first)
         if sets[1:]:
             leads = [shown(each.full_name(each.pair[0])) for each in sets]
             self.notes.append(f"{len(sets):,} sets of samples are read, those of {listed(leads, _MOST_SAMPLES)}.")
@@ -90,13 +90,13 @@ class _Agenda:
                 alike.setdefault(tuple(choice.listings[name].files), []).append(name)
             for files, names in alike.items():
                 self._add(choice, names, list(files), prefix, optional=True)
-            self.notes += remarks.rarity(choice, rare)
+            self.notes += report_notes.rarity(choice, rare)
         # Among rows that are read, a mismatch is a fault, and is listed as one.
         read = self._used if first.layout == "rows" else ()
         self.notes += [f"{n!r}: {how}." for n, how in unequal_rows(first).items() if first.full_name(n) not in read]
-        self.notes += remarks.unwritten(inventory)
+        self.notes += report_notes.unwritten(inventory)
         self.faults += [fault for fault in inventory.faults if fault.cause not in (DANGLING, TOO_FAR)]
-        self.not_checked = remarks.passed_over(inventory, self._used)
+        self.not_checked = report_notes.passed_over(inventory, self._used)
 
     def _add(self, choice: Choice, names: list[str], files: list[str], prefix: str, *, optional: bool) -> None:
         try:
@@ -114,7 +114,7 @@ class _Agenda:
         """Shapes that are meant to vary are declared, so that only the others are faults."""
         found = varieties(blend)
         odd = mistaken(found)
-        self.notes += remarks.variety({name: each for name, each in found.items() if name not in odd})
+        self.notes += report_notes.variety({name: each for name, each in found.items() if name not in odd})
         if not odd:
             return blend
         fields = [

@@ -11,9 +11,9 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from tensorgen.batches.stats import Stats
 from tensorgen.frameworks.keras.demo_model import build_model, require_keras
-from tensorgen.sizes import format_size
+from tensorgen.pipeline.stats import Stats
+from tensorgen.util.sizes import format_size
 
 _CLASSES, _LENGTH, _LEADS, _ROWS = 4, 128, 2, 1024
 _SHARDS, _EPOCHS, _WORKERS = 4, 5, 2

@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from tensorgen.cli.terminal import Terminal, print_json
-from tensorgen.frameworks import probes
-from tensorgen.frameworks.devices import TITLES, diagnose
-from tensorgen.words import counted
+from tensorgen.devices import probes
+from tensorgen.devices.device import TITLES, diagnose
+from tensorgen.util.text import counted
 
 
 def run(options: argparse.Namespace) -> int:

@@ -7,19 +7,19 @@ import contextlib
 import posixpath
 from typing import Any
 
-from tensorgen.batches.plan import make_plan
+from tensorgen.cli.command_input import Source, quiet
 from tensorgen.cli.recipes import output_set_aside
-from tensorgen.cli.source import Source, quiet
 from tensorgen.cli.terminal import Terminal, print_json
 from tensorgen.errors import ConfigError, DataError, Fault, error_for, fault_to_json
-from tensorgen.profile.facts import shuffle_in_words
+from tensorgen.plan.plan import make_plan
 from tensorgen.settings import Settings
-from tensorgen.sizes import GiB, format_size
-from tensorgen.tools import remarks
-from tensorgen.tools.choice import Choice, choose, unequal_rows
+from tensorgen.tools import report_notes
+from tensorgen.tools.guess import Choice, choose, unequal_rows
 from tensorgen.tools.inspection import describe_files, describe_plan, loading_call
 from tensorgen.tools.inventory import Inventory
-from tensorgen.words import counted, listed
+from tensorgen.tools.read_costs import shuffle_in_words
+from tensorgen.util.sizes import GiB, format_size
+from tensorgen.util.text import counted, listed
 
 _MOST_ROWS, _MOST_LINES, _NAMED_OF_A_KIND = 30, 10, 2
 
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
         choice, loading = _loading(source, inventory, options.paths)
     by_row = str(loading.get("layout", "rows")).startswith(("rows", "Windows"))
     report = describe_files(inventory, unequal_rows(choice) if choice else {}, by_row=by_row) | loading
-    report["notes"] = (remarks.guess(choice) if choice else []) + remarks.unwritten(inventory)
+    report["notes"] = (report_notes.guess(choice) if choice else []) + report_notes.unwritten(inventory)
     if options.json:
         print_json(report)
     else:

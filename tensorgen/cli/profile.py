@@ -9,23 +9,23 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from tensorgen.batches.plan import make_plan
+from tensorgen.cli.command_input import Source
 from tensorgen.cli.recipes import output_set_aside
-from tensorgen.cli.source import Source
 from tensorgen.cli.terminal import Terminal, print_json
-from tensorgen.datasets.admission import require_fit
 from tensorgen.errors import ConfigError
-from tensorgen.hdf5.files import has_hdf5_signature
-from tensorgen.profile import wording
-from tensorgen.profile.page import page
-from tensorgen.profile.stored import compare, load_profile
-from tensorgen.profile.sweep import Options, profile
-from tensorgen.profile.verdict import workers_in_words
-from tensorgen.samples.blend import Blend
+from tensorgen.hdf5.opening import has_hdf5_signature
+from tensorgen.plan.plan import make_plan
+from tensorgen.plan.requirements import require_fit
+from tensorgen.samples.mixture import Blend
 from tensorgen.settings import Settings
-from tensorgen.sizes import GiB, format_size
-from tensorgen.tools import remarks
-from tensorgen.words import listed
+from tensorgen.tools import report_notes
+from tensorgen.tools.profile import wording
+from tensorgen.tools.profile.compare import compare, load_profile
+from tensorgen.tools.profile.html import page
+from tensorgen.tools.profile.sweep import Options, profile
+from tensorgen.tools.profile.verdict import workers_in_words
+from tensorgen.util.sizes import GiB, format_size
+from tensorgen.util.text import listed
 
 _WORKERS_A_LINE = 3
 
@@ -66,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
 def _samples(source: Source, notes: list[str]) -> Blend:
     blend, choice = source.named(tolerant=False)
     if choice is not None:
-        notes += remarks.guess(choice)
+        notes += report_notes.guess(choice)
         notes += ["The fields are a guess. --inputs and --outputs set others."] * (not choice.inferred)
     return blend
 

@@ -13,11 +13,11 @@ from typing import Any
 
 import cloudpickle
 
-from tensorgen.batches.recipe import Recipe
-from tensorgen.batches.supply import OwnSupply
-from tensorgen.datasets.samples import Samples
+from tensorgen.api.loader import Loader
+from tensorgen.api.samples import Samples
 from tensorgen.errors import ConfigError, TensorgenError
-from tensorgen.loader import Loader
+from tensorgen.pipeline.local_source import OwnSupply
+from tensorgen.plan.job_spec import Recipe
 
 _MODULE = "__tensorgen_recipe__"
 

@@ -8,24 +8,24 @@ import glob
 import os
 from typing import Any
 
+from tensorgen.cli.command_input import Source, dataset_paths, quiet
 from tensorgen.cli.recipes import output_set_aside
-from tensorgen.cli.source import Source, dataset_paths, quiet
 from tensorgen.cli.terminal import Terminal, print_json
 from tensorgen.errors import ConfigError, Fault, error_for, fault_to_json
 from tensorgen.hdf5.repacked import SAMPLES
-from tensorgen.profile.facts import WELL_MIXED
-from tensorgen.samples.blend import Blend
-from tensorgen.samples.origins import Dataset
-from tensorgen.samples.paths import common_folder
-from tensorgen.samples.structure import build
-from tensorgen.sizes import format_size
-from tensorgen.tools import remarks
-from tensorgen.tools.choice import choose, fields_of, sets_of, unequal_rows
+from tensorgen.samples.mixture import Blend
+from tensorgen.samples.value_sources import Dataset
+from tensorgen.storage.paths import common_folder
+from tensorgen.tools import report_notes
+from tensorgen.tools.guess import choose, fields_of, sets_of, unequal_rows
 from tensorgen.tools.inventory import Inventory, Name, attribute_shown, shown
 from tensorgen.tools.ragged import varieties
+from tensorgen.tools.read_costs import WELL_MIXED
 from tensorgen.tools.repack import Options, repack, require_free
-from tensorgen.tools.shards import Keepsakes
-from tensorgen.words import counted, generator_to_paste
+from tensorgen.tools.shard_writer import Keepsakes
+from tensorgen.util.sizes import format_size
+from tensorgen.util.text import counted, generator_to_paste
+from tensorgen.util.tree import build
 
 _LISTED = 12
 
@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
         notes.append(
             f"The shards lie below their source. A loader that is given {folder} would read each sample twice."
         )
-    report |= {"not_copied": not_copied, "notes": notes + remarks.unwritten(inventory)}
+    report |= {"not_copied": not_copied, "notes": notes + report_notes.unwritten(inventory)}
     (print_json if options.json else show)(report)
     return 0
 
@@ -87,7 +87,7 @@ def _samples(source: Source, notes: list[str], *, tolerant: bool) -> tuple[Blend
         return source.recipe.samples, source.inventory_of(source.recipe.samples), None
     if source.inputs:
         blend, found = source.named(tolerant=tolerant)
-        notes += (remarks.guess(found) if found else []) + remarks.variety(varieties(blend))
+        notes += (report_notes.guess(found) if found else []) + report_notes.variety(varieties(blend))
         return blend, source.inventory_of(blend), None
     inventory = source.inventory(thorough=True)
     if not tolerant and (unreadable := [fault for fault in inventory.faults if fault.dataset is None]):
@@ -96,12 +96,12 @@ def _samples(source: Source, notes: list[str], *, tolerant: bool) -> tuple[Blend
     choice, *others = sets_of(inventory, choice, other_groups=source.layout == "auto")
     common, rare = fields_of(choice)
     blend = source.samples(common, [], choice.layout, choice.files, tolerant=tolerant)
-    notes += remarks.guess(choice)
+    notes += report_notes.guess(choice)
     for other in others:
         flags = f"--groups /{shown(other.top[:-1])}" if other.top else f"--inputs {' '.join(fields_of(other)[0])}"
         notes.append(f"Another set of samples is not copied. To repack it into another folder, pass {flags}")
     notes += [f"{name!r}: {how}." for name, how in unequal_rows(choice).items()]
-    notes += remarks.rarity(choice, rare) + remarks.variety(varieties(blend))
+    notes += report_notes.rarity(choice, rare) + report_notes.variety(varieties(blend))
     return blend, inventory, len(choice.pair)
 
 
@@ -140,7 +140,7 @@ def _keepsakes(blend: Blend, inventory: Inventory) -> tuple[list[Keepsakes], lis
         for holder, attribute in sorted(inventory.attributes - kept)
         if holder in used or holder not in inventory.listings  # A dataset that is left takes its own with it.
     ]
-    return keepsakes, remarks.passed_over(inventory, used) + enums_left + attributes
+    return keepsakes, report_notes.passed_over(inventory, used) + enums_left + attributes
 
 
 def _call(output: str, blend: Blend, names: list[str], pair: int | None, layout: str) -> str:

@@ -8,19 +8,19 @@ import os
 import sys
 from dataclasses import replace
 
-from tensorgen.batches.advice import warn_of_chunking
-from tensorgen.batches.plan import make_plan
-from tensorgen.batches.recipe import Recipe
+from tensorgen.cli.command_input import Source
 from tensorgen.cli.recipes import output_set_aside
-from tensorgen.cli.source import Source
 from tensorgen.errors import ConfigError
+from tensorgen.plan.chunking_warnings import warn_of_chunking
+from tensorgen.plan.job_spec import Recipe
+from tensorgen.plan.plan import make_plan
 from tensorgen.service.address import checked_address, socket_path
 from tensorgen.service.keys import server_key
 from tensorgen.service.server import BatchServer
 from tensorgen.settings import MAX_ERRORS, Settings
-from tensorgen.sizes import GiB, format_size
-from tensorgen.words import printable
-from tensorgen_workers.machine import usable_memory
+from tensorgen.util.sizes import GiB, format_size
+from tensorgen.util.text import printable
+from tensorgen_workers.resources import usable_memory
 
 
 def run(options: argparse.Namespace) -> int:

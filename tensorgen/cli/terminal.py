@@ -14,7 +14,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from tensorgen.words import printable
+from tensorgen.util.text import printable
 
 _PIPE_WIDTH = 10_000
 _BAR_WIDTH = 40

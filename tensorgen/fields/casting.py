@@ -6,13 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tensorgen.hdf5.index import Flags
-from tensorgen.hdf5.text import as_text
-
-Array = NDArray[Any]
-DType = np.dtype[Any]
+from tensorgen.util.arrays import Array, DType, Flags
+from tensorgen.util.string_arrays import as_text
 
 #: Text of any length.
 TEXT: DType = np.dtype(str)

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.fields.casting import Array, cast
-from tensorgen.fields.steps import Steps
-from tensorgen.hdf5.files import Unreadable
-from tensorgen.hdf5.index import Integers
-from tensorgen.hdf5.text import as_text
+from tensorgen.errors import Unreadable
+from tensorgen.fields.casting import cast
+from tensorgen.fields.processing_spec import Steps
+from tensorgen.util.arrays import Array, Integers
+from tensorgen.util.string_arrays import as_text
 
 _LISTED = 12
 

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tensorgen.fields.place import Place
-from tensorgen.fields.steps import Steps
+from tensorgen.fields.processing_spec import Steps
+from tensorgen.fields.source_spec import Place
 from tensorgen.settings import whole_number
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.fields.casting import Array
-from tensorgen.fields.steps import Outline
-from tensorgen.hdf5.files import Unreadable
+from tensorgen.errors import Unreadable
+from tensorgen.fields.array_spec import Outline
+from tensorgen.util.arrays import Array
 
 
 def crop(values: Array, shape: Outline | None) -> Array:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorgen.fields.casting import Array, cast
+from tensorgen.fields.bound_field import Tensor, Watch
+from tensorgen.fields.casting import cast
 from tensorgen.fields.shapes import padded
-from tensorgen.fields.tensor import Tensor, Watch
-from tensorgen.hdf5.index import Flags, Integers
+from tensorgen.util.arrays import Array, Flags, Integers
 
 # Two NaNs that no arithmetic gives: a value that is missing, and a place that holds only padding.
 _MISSING_BITS, _PADDING_BITS = 0x7FF8_7467_0000_0001, 0x7FF8_7467_0000_0002

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorgen.errors import Unreadable
 from tensorgen.fields.field import Field
-from tensorgen.hdf5.files import Unreadable
 
 _METHODS = ("tensor_from_file", "postprocess_tensor", "input_name", "output_name")
 

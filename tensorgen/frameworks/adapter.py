@@ -6,16 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tensorgen.batches.delivery import Delivery
-from tensorgen.batches.manifest import Manifest
-from tensorgen.batches.packing import Array
 from tensorgen.errors import TensorgenError
-from tensorgen.fields.casting import DType
 from tensorgen.order.order import Position
-from tensorgen.samples.structure import Key, build, flatten, keyed_leaves, place_name
+from tensorgen.pipeline.loaded_batch import Delivery
+from tensorgen.plan.batch_spec import Manifest
+from tensorgen.util.arrays import Array, DType
+from tensorgen.util.tree import Key, build, flatten, keyed_leaves, place_name
 
 if TYPE_CHECKING:
-    from tensorgen.loader import Loader
+    from tensorgen.api.loader import Loader
 
 
 def leaf_name(manifest: Manifest, key: Key) -> str:

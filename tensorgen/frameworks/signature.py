@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.batches.manifest import Manifest
 from tensorgen.errors import ConfigError, DataError
+from tensorgen.fields.array_spec import Outline, common_outline
 from tensorgen.fields.casting import promote
-from tensorgen.fields.steps import Outline
-from tensorgen.fields.tensor import common_outline
-from tensorgen.samples.structure import build, flatten, keyed_leaves, leaves_of
+from tensorgen.plan.batch_spec import Manifest
+from tensorgen.util.tree import build, flatten, keyed_leaves, leaves_of
 
 SAMPLED_BATCHES = 8
 

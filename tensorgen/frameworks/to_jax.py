@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from tensorgen.batches.packing import Array
+from tensorgen.devices.device import get_device
 from tensorgen.errors import ConfigError, DataError
-from tensorgen.fields.casting import DType, cast
+from tensorgen.fields.casting import cast
 from tensorgen.frameworks.adapter import Adapter, known_types, leaf_name
-from tensorgen.frameworks.devices import get_device
-from tensorgen.samples.structure import Key
+from tensorgen.util.arrays import Array, DType
+from tensorgen.util.tree import Key
 
 if TYPE_CHECKING:
-    from tensorgen.loader import Loader
+    from tensorgen.api.loader import Loader
 
 _X64 = "Set JAX_ENABLE_X64=1, or jax.config.update('jax_enable_x64', True)"
 

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from tensorgen.batches.packing import Array
-from tensorgen.batches.stream import Passing
+from tensorgen.devices.device import Device, get_device
 from tensorgen.errors import ConfigError, DataError, TensorgenError
-from tensorgen.fields.casting import DType, is_safe
-from tensorgen.fields.steps import Outline
+from tensorgen.fields.array_spec import Outline
+from tensorgen.fields.casting import is_safe
 from tensorgen.frameworks.adapter import leaf_name
-from tensorgen.frameworks.devices import Device, get_device
 from tensorgen.frameworks.signature import SAMPLED_BATCHES, sampled_outlines
 from tensorgen.order.order import Position
-from tensorgen.samples.structure import Template, build, flatten, keyed_leaves, leaves_of
+from tensorgen.pipeline.epochs import Passing
+from tensorgen.util.arrays import Array, DType
+from tensorgen.util.tree import Template, build, flatten, keyed_leaves, leaves_of
 
 if TYPE_CHECKING:
-    from tensorgen.loader import Loader
+    from tensorgen.api.loader import Loader
 
 _PREFETCHED = 1
 # Prefetching holds its buffer, one batch that is being copied and one that is being made.

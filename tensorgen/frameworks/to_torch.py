@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tensorgen.batches.packing import Array
+from tensorgen.devices.device import Device
+from tensorgen.devices.probes import METAL
 from tensorgen.errors import ConfigError
-from tensorgen.fields.casting import DType
 from tensorgen.frameworks.adapter import Adapter, known_types, leaf_name
-from tensorgen.frameworks.devices import Device
-from tensorgen.frameworks.probes import METAL
-from tensorgen.samples.structure import Key, keyed_leaves
+from tensorgen.util.arrays import Array, DType
+from tensorgen.util.tree import Key, keyed_leaves
 
 if TYPE_CHECKING:
-    from tensorgen.loader import Loader
+    from tensorgen.api.loader import Loader
 
 
 class _Sampler:

@@ -9,19 +9,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensorgen.hdf5.describe import grid_of
 from tensorgen.hdf5.direct import read_fully
 from tensorgen.hdf5.filters import decode
 from tensorgen.hdf5.handles import Handles
-from tensorgen.hdf5.index import OFFSET, UNWRITTEN, Column, Shape
+from tensorgen.hdf5.index import OFFSET, UNWRITTEN, Column
 from tensorgen.hdf5.maps import Maps
-from tensorgen.hdf5.tally import DECODE, READ, Tally
-from tensorgen.hdf5.view import Positions, as_slice, bounds, pick, positions, shifted
-from tensorgen.sizes import KiB, MiB
-
-Array = NDArray[Any]
+from tensorgen.util.arrays import Array, Shape
+from tensorgen.util.counters import DECODE, READ, Tally
+from tensorgen.util.positions import Positions, as_slice, bounds, pick, positions, shifted
+from tensorgen.util.sizes import KiB, MiB
 
 # One more read costs about as much as this many more bytes.
 _READ_BYTES = 8 * KiB

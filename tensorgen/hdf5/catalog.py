@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import h5py
 
-from tensorgen.hdf5.files import READ_ERRORS, Unreadable
-from tensorgen.hdf5.index import Shape
+from tensorgen.errors import READ_ERRORS, Unreadable
 from tensorgen.hdf5.repacked import IDS
+from tensorgen.util.arrays import Shape
 
 MOST_LINKS = 5000
 

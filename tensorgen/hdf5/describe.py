@@ -12,11 +12,12 @@ import h5py
 import numpy as np
 from h5py import h5d, h5p, h5s, h5t
 
-from tensorgen.hdf5.files import Unreadable
+from tensorgen.errors import Unreadable
 from tensorgen.hdf5.filters import DIRECT_FILTERS, GZIP, SHUFFLE, Filter
-from tensorgen.hdf5.index import NO_TABLE, OFFSET, SIZE, SKIPPED, UNWRITTEN, Integers, Shape, Storage
+from tensorgen.hdf5.index import NO_TABLE, OFFSET, SIZE, SKIPPED, UNWRITTEN, Storage
 from tensorgen.hdf5.links import Trace, home_of, pipeline
-from tensorgen.sizes import GiB, format_size
+from tensorgen.util.arrays import Integers, Shape
+from tensorgen.util.sizes import GiB, format_size
 
 # A file of a few bytes can declare any size. Past these, it is refused before anything is allocated.
 MOST_BYTES = 1 << 46

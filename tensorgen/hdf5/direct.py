@@ -7,18 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tensorgen.hdf5.files import Unreadable
+from tensorgen.errors import Unreadable
+from tensorgen.hdf5.dataset import Source
 from tensorgen.hdf5.filters import Bytes, decode
+from tensorgen.hdf5.geometry import Geometry
 from tensorgen.hdf5.handles import Handles
-from tensorgen.hdf5.index import OFFSET, UNWRITTEN, Integers
+from tensorgen.hdf5.index import OFFSET, UNWRITTEN
 from tensorgen.hdf5.maps import Maps
-from tensorgen.hdf5.source import Geometry, Source
-from tensorgen.hdf5.tally import DECODE, READ, Tally
-from tensorgen.sizes import GiB, KiB
-
-Array = NDArray[Any]
+from tensorgen.util.arrays import Array, Integers
+from tensorgen.util.counters import DECODE, READ, Tally
+from tensorgen.util.sizes import GiB, KiB
 
 # Larger rows are copied one by one, which is never more than once.
 _LARGEST_GATHERED_ROW = 16 * KiB

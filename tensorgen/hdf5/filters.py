@@ -10,7 +10,7 @@ import deflate
 import h5py
 import numpy as np
 
-from tensorgen.hdf5.files import Unreadable
+from tensorgen.errors import Unreadable
 
 GZIP, SHUFFLE, FLETCHER32 = 1, 2, 3
 DIRECT_FILTERS = frozenset({GZIP, SHUFFLE, FLETCHER32})

@@ -6,9 +6,9 @@ import os
 import resource
 from collections import OrderedDict
 
-from tensorgen.hdf5.files import Unreadable
+from tensorgen.errors import Unreadable
 from tensorgen.hdf5.index import Index
-from tensorgen.hdf5.tally import OPEN, Tally
+from tensorgen.util.counters import OPEN, Tally
 
 
 def descriptor_limit() -> int:

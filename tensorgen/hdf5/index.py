@@ -15,12 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgen.hdf5.files import Stamp, is_unchanged
 from tensorgen.hdf5.filters import Filter
+from tensorgen.storage.local import Stamp, is_unchanged
+from tensorgen.util.arrays import Flags, Integers, Shape, ranges, starts_of
 
-Integers = NDArray[np.int64]
-Flags = NDArray[np.bool_]
-Shape = tuple[int, ...]
 #: Other files that a file's datasets draw on, through links, virtual sources or external storage.
 Companions = tuple[tuple[str, Stamp], ...]
 
@@ -249,16 +247,3 @@ class Index:
             if not is_unchanged(other, stamp):
                 return other
         return None
-
-
-def starts_of(counts: Sequence[int] | Integers) -> Integers:
-    """Where each of these runs starts when they are laid end to end, and then where the last one ends."""
-    starts = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(np.asarray(counts, np.int64), out=starts[1:])
-    return starts
-
-
-def ranges(starts: Integers, counts: Integers) -> Integers:
-    """Each `range(start, start + count)`, end to end."""
-    ends = starts_of(counts)
-    return np.repeat(starts - ends[:-1], counts) + np.arange(ends[-1])

@@ -14,8 +14,10 @@ from typing import Any
 import h5py
 from h5py import h5d, h5p, h5s
 
+from tensorgen.errors import Unreadable
 from tensorgen.hdf5 import filters
-from tensorgen.hdf5.files import Stamp, Unreadable, admit, open_hdf5
+from tensorgen.hdf5.opening import open_hdf5
+from tensorgen.storage.local import Stamp, admit
 
 NOT_THERE, A_GROUP = "the file has no such dataset", "it is a group, not a dataset"
 

@@ -9,16 +9,13 @@ import contextlib
 import math
 import mmap
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgen.hdf5.files import Stamp
 from tensorgen.hdf5.handles import Handles, descriptor_limit
-from tensorgen.hdf5.index import Integers
-
-Array = NDArray[Any]
+from tensorgen.storage.local import Stamp
+from tensorgen.util.arrays import Array, Integers
 
 _MOST_MAPS = 8192
 _SMALLEST_CELL = 256

@@ -9,11 +9,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorgen.hdf5.dataset import Source
 from tensorgen.hdf5.direct import plain_offsets
 from tensorgen.hdf5.handles import Handles
-from tensorgen.hdf5.index import OFFSET, SIZE, UNWRITTEN, Integers, ranges
-from tensorgen.hdf5.source import Source
-from tensorgen.sizes import KiB
+from tensorgen.hdf5.index import OFFSET, SIZE, UNWRITTEN
+from tensorgen.util.arrays import Integers, ranges
+from tensorgen.util.sizes import KiB
 
 Extents = tuple[Integers, Integers, Integers]
 

@@ -7,24 +7,24 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tensorgen.errors import READ_ERRORS, Unreadable, explain
 from tensorgen.hdf5.boxes import BoxReader
+from tensorgen.hdf5.dataset import Source
 from tensorgen.hdf5.direct import DirectReader, plain_offsets
-from tensorgen.hdf5.files import READ_ERRORS, Stamp, Unreadable, explain
+from tensorgen.hdf5.geometry import Geometry
+from tensorgen.hdf5.h5py_reader import LibraryReader
 from tensorgen.hdf5.handles import Handles
-from tensorgen.hdf5.index import Index, Integers
-from tensorgen.hdf5.library import LibraryReader
+from tensorgen.hdf5.index import Index
 from tensorgen.hdf5.maps import Maps, most_maps
 from tensorgen.hdf5.readahead import ReadAhead, row_extents, slab_extents
-from tensorgen.hdf5.source import Geometry, Source
-from tensorgen.hdf5.tally import OPEN, READ, Tally
-from tensorgen.hdf5.text import as_text
-from tensorgen.hdf5.view import Positions, pick, positions
+from tensorgen.storage.local import Stamp
+from tensorgen.util.arrays import Array, Integers
+from tensorgen.util.counters import OPEN, READ, Tally
+from tensorgen.util.positions import Positions, pick, positions
+from tensorgen.util.string_arrays import as_text
 from tensorgen_workers.job import Context
-from tensorgen_workers.machine import usable_memory
-
-Array = NDArray[Any]
+from tensorgen_workers.resources import usable_memory
 
 # Windows of up to so many plain rows are gathered row by row, all in one call. Longer ones are copied as runs.
 _MOST_GATHERED_ROWS = 128

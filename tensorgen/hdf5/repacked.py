@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorgen.errors import Fault, error_for
+from tensorgen.errors import READ_ERRORS, Fault, Unreadable, error_for, explain
 from tensorgen.hdf5.direct import read_fully
-from tensorgen.hdf5.files import READ_ERRORS, Unreadable, explain
-from tensorgen.hdf5.index import OFFSET, Index, Integers, Want
-from tensorgen.hdf5.text import as_text
+from tensorgen.hdf5.index import OFFSET, Index, Want
+from tensorgen.util.arrays import Integers
+from tensorgen.util.string_arrays import as_text
 
 FORMAT = 1
 IDS, MARK, SAMPLES = "tensorgen_ids", "repack", "samples"

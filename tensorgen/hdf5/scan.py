@@ -10,11 +10,12 @@ from typing import NamedTuple, TypeVar
 import h5py
 import numpy as np
 
-from tensorgen.errors import Fault
+from tensorgen.errors import READ_ERRORS, Fault, Unreadable, explain
 from tensorgen.hdf5.catalog import Catalog, list_datasets
-from tensorgen.hdf5.files import READ_ERRORS, Stamp, Unreadable, admit, explain, is_unchanged, open_hdf5
+from tensorgen.hdf5.finder import NO_GROUP, Lookup, children, is_dataset
 from tensorgen.hdf5.index import Column, Companions, Found, Index, Want
-from tensorgen.hdf5.lookup import NO_GROUP, Lookup, children, is_dataset
+from tensorgen.hdf5.opening import open_hdf5
+from tensorgen.storage.local import Stamp, admit, is_unchanged
 from tensorgen_workers.job import Context
 
 T = TypeVar("T")

@@ -12,11 +12,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensorgen.errors import ConfigError
-
-Integers = NDArray[np.int64]
+from tensorgen.util.arrays import Integers
 
 MOST_BLOCKS = 1 << 25
 # More blocks in a window than this mix no better, so tiny chunks are joined into larger blocks.

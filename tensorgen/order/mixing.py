@@ -8,8 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from tensorgen.order.order import Integers, Order, Planned, Portion
-from tensorgen.order.streams import Purpose, stream, words
+from tensorgen.order.order import Order, Planned, Portion
+from tensorgen.order.seeds import Purpose, stream, words
+from tensorgen.util.arrays import Integers
 
 #: Positions are multiplied by counts in 64 bits.
 MOST_MIXED = 1 << 31

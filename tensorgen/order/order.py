@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensorgen.order.permutation import Permutation
-from tensorgen.order.streams import Purpose, stream
-from tensorgen.order.windows import Windows, deal
+from tensorgen.order.seeds import Purpose, stream
+from tensorgen.order.shuffle_groups import Windows, deal
+from tensorgen.util.arrays import Integers
 
-Integers = NDArray[np.int64]
 T = TypeVar("T")
 
 _REMEMBERED = 8

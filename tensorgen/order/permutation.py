@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tensorgen.order.streams import words
-
-Integers = NDArray[np.int64]
+from tensorgen.order.seeds import words
+from tensorgen.util.arrays import Integers
 
 _LARGEST_SORTED = 1 << 14
 _ROUNDS = 3

@@ -9,10 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgen.order.streams import Purpose, stream, words
-
-Integers = NDArray[np.int64]
-Floats = NDArray[np.float64]
+from tensorgen.order.seeds import Purpose, stream, words
+from tensorgen.util.arrays import Floats, Integers
 
 # With no more ways than this to place the groups, every one is tried.
 _MOST_TRIED = 1 << 16

@@ -1,1 +1,1 @@
-"""What a sample is: the files, the fields and the layout."""
+"""The data model: layouts, numbered samples, their value sources, selections and mixtures. It scans nothing."""

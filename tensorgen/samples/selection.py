@@ -9,9 +9,9 @@ from functools import cached_property
 import numpy as np
 
 from tensorgen.errors import Fault
-from tensorgen.hdf5.index import Integers
-from tensorgen.samples.runs import NOTHING, Runs
+from tensorgen.samples.range_set import NOTHING, Runs
 from tensorgen.samples.sample_set import SampleSet
+from tensorgen.util.arrays import Integers
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,19 +8,19 @@ from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tensorgen.batches import checkpoint
-from tensorgen.batches.delivery import Delivery
-from tensorgen.batches.guarded import Guarded
-from tensorgen.batches.messages import Mode
-from tensorgen.batches.supply import Course, Legs
 from tensorgen.errors import ConfigError
 from tensorgen.order.order import Position
+from tensorgen.pipeline.batch_source import Course, Legs
+from tensorgen.pipeline.loaded_batch import Delivery
+from tensorgen.plan import checkpoint
+from tensorgen.plan.tasks import Mode
 from tensorgen.service.address import checked_address, socket_path
+from tensorgen.service.client_socket import Broken, Link
 from tensorgen.service.keys import Key, read_key
-from tensorgen.service.link import Broken, Link
 from tensorgen.service.replies import Described, Reply, decode_batch, decode_description, raise_if_error
 from tensorgen.service.requests import MOST_WAITING, VIEWS, Choice, Request, encode_request
 from tensorgen.settings import Settings
+from tensorgen.util.single_user import Guarded
 
 
 @dataclass(frozen=True)

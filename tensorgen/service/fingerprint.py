@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.batches import checkpoint
-from tensorgen.batches.delivery import Delivery
-from tensorgen.batches.feed import Feed
-from tensorgen.batches.plan import make_plan
-from tensorgen.batches.recipe import Recipe
 from tensorgen.order.order import Position
-from tensorgen.samples.blend import Blend
-from tensorgen.samples.origins import Listed
-from tensorgen.samples.structure import keyed_leaves
-from tensorgen.sizes import MiB
+from tensorgen.pipeline.loaded_batch import Delivery
+from tensorgen.pipeline.prefetch import Feed
+from tensorgen.plan import checkpoint
+from tensorgen.plan.job_spec import Recipe
+from tensorgen.plan.plan import make_plan
+from tensorgen.samples.mixture import Blend
+from tensorgen.samples.value_sources import Listed
+from tensorgen.util.sizes import MiB
+from tensorgen.util.tree import keyed_leaves
 from tensorgen_workers.engine import Engine
 
 logger = logging.getLogger("tensorgen")

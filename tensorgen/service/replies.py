@@ -8,16 +8,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tensorgen import errors
-from tensorgen.batches.delivery import Delivery, Lost
-from tensorgen.batches.manifest import Manifest
-from tensorgen.batches.messages import Made
-from tensorgen.batches.packing import Array
 from tensorgen.errors import DataError, Fault, TensorgenError, WorkerError
+from tensorgen.fields.array_spec import Form
+from tensorgen.fields.bound_field import Watch
 from tensorgen.fields.summary import Watched
-from tensorgen.fields.tensor import Form, Watch
-from tensorgen.samples.structure import build, flatten
+from tensorgen.pipeline.loaded_batch import Delivery, Lost
+from tensorgen.plan.batch_spec import Manifest
+from tensorgen.plan.tasks import Made
+from tensorgen.service.encoding import decode_array, decode_type, decode_value, encode_array, encode_type, encode_value
 from tensorgen.service.requests import VERSION
-from tensorgen.service.values import decode_array, decode_type, decode_value, encode_array, encode_type, encode_value
+from tensorgen.util.arrays import Array
+from tensorgen.util.tree import build, flatten
 
 Frames = list[Any]
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tensorgen.batches.messages import Mode
+from tensorgen.plan.tasks import Mode
 from tensorgen.settings import Settings
 
 VERSION = 1

@@ -9,20 +9,20 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
-from tensorgen.batches.recipe import Recipe
-from tensorgen.batches.runtime import public_error
 from tensorgen.errors import ConfigError, DataError, TensorgenError, WorkerError
-from tensorgen.service.door import Door, Gone
+from tensorgen.pipeline.runner import public_error
+from tensorgen.plan.job_spec import Recipe
 from tensorgen.service.fingerprint import fingerprint
 from tensorgen.service.keys import Key
 from tensorgen.service.replies import PULSE, Frames, encode_batch, encode_description, encode_error
 from tensorgen.service.requests import MOST_CLIENTS, MOST_WAITING, Choice, Malformed, Request, parse_request
+from tensorgen.service.server_socket import Door, Gone
 from tensorgen.service.session import Session
-from tensorgen.service.workforce import Workforce
-from tensorgen.sizes import format_size
+from tensorgen.service.shared_workers import Workforce
+from tensorgen.util.sizes import format_size
 from tensorgen_workers.engine import EngineError
 from tensorgen_workers.job import UnpicklableJob
-from tensorgen_workers.sharing import Lane
+from tensorgen_workers.scheduler import Lane
 
 logger = logging.getLogger("tensorgen")
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from tensorgen.batches import checkpoint
-from tensorgen.batches.delivery import Delivery, explained
-from tensorgen.batches.feed import Feed, Pending
-from tensorgen.batches.manifest import Manifest
-from tensorgen.batches.messages import Mode
 from tensorgen.errors import ConfigError
 from tensorgen.order.order import Position
-from tensorgen.service.door import HELD_ANSWERS
+from tensorgen.pipeline.loaded_batch import Delivery, explained
+from tensorgen.pipeline.prefetch import Feed, Pending
+from tensorgen.plan import checkpoint
+from tensorgen.plan.batch_spec import Manifest
+from tensorgen.plan.tasks import Mode
 from tensorgen.service.replies import Described
 from tensorgen.service.requests import MOST_WAITING, Choice, Request
-from tensorgen.service.workforce import Assignment
-from tensorgen.sizes import MiB
+from tensorgen.service.server_socket import HELD_ANSWERS
+from tensorgen.service.shared_workers import Assignment
+from tensorgen.util.sizes import MiB
 
 # A client asks ahead for about this much, and for two batches at least.
 _BYTES_IN_FLIGHT = 32 * MiB

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgen.hdf5.index import Flags
+from tensorgen.util.arrays import Flags
 
 _NOT_GIVEN = {"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "-", "?", "."}
 _TRUTHS = {"true": True, "false": False}

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorgen.errors import ConfigError
-from tensorgen.hdf5.index import Integers
 from tensorgen.tables.cells import Values, without_point
 from tensorgen.tables.table import KEYS, Table, plain_name
+from tensorgen.util.arrays import Integers
 
 NO_ROW = -1
 

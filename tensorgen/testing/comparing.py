@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.fields.casting import Array, promote
-from tensorgen.hdf5.text import as_text
-from tensorgen.samples.structure import build, flatten, keyed_leaves, place_name
+from tensorgen.fields.casting import promote
+from tensorgen.util.arrays import Array
+from tensorgen.util.string_arrays import as_text
+from tensorgen.util.tree import build, flatten, keyed_leaves, place_name
 
 
 def to_numpy(batch: Any) -> Any:

@@ -12,10 +12,10 @@ import h5py
 import numpy as np
 
 from tensorgen.errors import ConfigError
-from tensorgen.fields.casting import Array
-from tensorgen.samples.paths import Path
-from tensorgen.samples.structure import build, flatten
 from tensorgen.settings import whole_number
+from tensorgen.storage.paths import Path
+from tensorgen.util.arrays import Array
+from tensorgen.util.tree import build, flatten
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from unittest import mock
 
-from tensorgen.frameworks import devices, probes
-from tensorgen.frameworks.probes import Driver, Sight
+from tensorgen.devices import device, probes
+from tensorgen.devices.probes import Driver, Sight
 
 
 @contextlib.contextmanager
@@ -23,7 +23,7 @@ def simulated_gpus(cards: int = 1, platform: str = "cuda", **frameworks: int | N
     def sight(name: str) -> Sight:
         count = (
             0
-            if devices.hidden_by(platform, cards) and frameworks.get(name, 0) is not None
+            if device.hidden_by(platform, cards) and frameworks.get(name, 0) is not None
             else frameworks.get(name, cards)
         )
         return Sight("(simulated)", None if count is None else platform, ("simulated GPU",) * (count or 0))
@@ -32,6 +32,6 @@ def simulated_gpus(cards: int = 1, platform: str = "cuda", **frameworks: int | N
         mock.patch.multiple(
             probes, ask_framework=sight, ask_apart=sight, ask_driver=lambda: Driver(platform, cards) if cards else None
         ),
-        mock.patch.object(devices, "_warned", set()),
+        mock.patch.object(device, "_warned", set()),
     ):
         yield

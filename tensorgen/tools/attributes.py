@@ -8,8 +8,8 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d
 
-from tensorgen.hdf5.files import READ_ERRORS
-from tensorgen.sizes import KiB
+from tensorgen.errors import READ_ERRORS
+from tensorgen.util.sizes import KiB
 
 # An object's header has room for 64 KiB an attribute.
 _MOST_BYTES = 60 * KiB

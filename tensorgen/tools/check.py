@@ -9,23 +9,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorgen.batches.manifest import Manifest
-from tensorgen.batches.messages import VOID, Mode
-from tensorgen.batches.packing import Array
-from tensorgen.batches.plan import make_plan
-from tensorgen.batches.runtime import Runtime
-from tensorgen.batches.stats import FaultLog, Ledger
-from tensorgen.errors import Fault
-from tensorgen.hdf5.files import NO_FILE
-from tensorgen.hdf5.lookup import ABSENCES
+from tensorgen.errors import NO_FILE, Fault
+from tensorgen.hdf5.finder import ABSENCES
 from tensorgen.order.order import Position
-from tensorgen.progress import ProgressBar
-from tensorgen.samples.blend import Blend
+from tensorgen.pipeline.runner import Runtime
+from tensorgen.pipeline.stats import FaultLog, Ledger
+from tensorgen.plan.batch_spec import Manifest
+from tensorgen.plan.plan import make_plan
+from tensorgen.plan.tasks import VOID, Mode
+from tensorgen.samples.mixture import Blend
 from tensorgen.samples.selection import Selection
 from tensorgen.settings import Settings
-from tensorgen.sizes import MiB
-from tensorgen.tools.classes import Classes, labels_in
+from tensorgen.tools.class_counts import Classes, labels_in
 from tensorgen.tools.ragged import sample_bytes
+from tensorgen.util.arrays import Array
+from tensorgen.util.progress import ProgressBar
+from tensorgen.util.sizes import MiB
 
 MOST_IDS = 1000
 

@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorgen.batches.checkpoint import layout_text
-from tensorgen.batches.plan import Plan
 from tensorgen.errors import fault_to_json
 from tensorgen.hdf5.repacked import IDS
-from tensorgen.profile.facts import field_facts, shuffle_facts
-from tensorgen.samples.blend import Blend
+from tensorgen.plan.checkpoint import layout_text
+from tensorgen.plan.plan import Plan
 from tensorgen.samples.layouts import Groups
+from tensorgen.samples.mixture import Blend
 from tensorgen.tools.inventory import EACH, Inventory, Listing, Name, Variant, attribute_shown, shown
-from tensorgen.words import counted, generator_to_paste
+from tensorgen.tools.read_costs import field_facts, shuffle_facts
+from tensorgen.util.text import counted, generator_to_paste
 
 _SHOWN_VALUES = 3
 

@@ -13,16 +13,15 @@ from typing import Any, NamedTuple
 import h5py
 from h5py import h5d, h5g, h5l, h5o
 
-from tensorgen.errors import Fault
+from tensorgen.errors import READ_ERRORS, Fault, explain
 from tensorgen.hdf5.describe import grid_of
-from tensorgen.hdf5.files import READ_ERRORS, explain
-from tensorgen.hdf5.index import Shape
 from tensorgen.hdf5.links import pipeline
-from tensorgen.hdf5.lookup import natural_key
 from tensorgen.hdf5.repacked import IDS, MARK, SAMPLES
 from tensorgen.hdf5.scan import visit
-from tensorgen.progress import ProgressBar
 from tensorgen.tools.attributes import Value, names_of, value_of
+from tensorgen.util.arrays import Shape
+from tensorgen.util.progress import ProgressBar
+from tensorgen.util.text import natural_key
 from tensorgen_workers.engine import Engine
 from tensorgen_workers.job import Context
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorgen.batches.recipe import Recipe
-from tensorgen.hdf5.index import Shape
-from tensorgen.samples.blend import Blend
-from tensorgen.samples.origins import Dataset
+from tensorgen.plan.job_spec import Recipe
+from tensorgen.samples.mixture import Blend
+from tensorgen.samples.value_sources import Dataset
 from tensorgen.settings import Settings
+from tensorgen.util.arrays import Shape
 
 # An odd shape is taken for a mistake if it is one of a few, which between them have up to this share of the shards.
 _FEW_SHAPES, _RARE = 3, 0.1

@@ -14,24 +14,24 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.batches.messages import Mode
-from tensorgen.batches.packing import Array
-from tensorgen.batches.plan import make_plan
-from tensorgen.batches.runtime import Runtime
 from tensorgen.errors import ConfigError, DataError, Fault, TensorgenError, error_for, fault_to_json
 from tensorgen.hdf5.repacked import FORMAT, IDS, SAMPLES
 from tensorgen.order.order import Position
-from tensorgen.profile.facts import shuffle_facts
-from tensorgen.progress import ProgressBar
-from tensorgen.samples.blend import Blend
-from tensorgen.samples.origins import Dataset
-from tensorgen.samples.paths import SUFFIXES
+from tensorgen.pipeline.runner import Runtime
+from tensorgen.plan.plan import make_plan
+from tensorgen.plan.tasks import Mode
+from tensorgen.samples.mixture import Blend
 from tensorgen.samples.sample_set import SampleSet
+from tensorgen.samples.value_sources import Dataset
 from tensorgen.settings import OnError, Settings
-from tensorgen.sizes import MiB, format_size
+from tensorgen.storage.paths import SUFFIXES
 from tensorgen.tools.ragged import has_sequences, sample_bytes
-from tensorgen.tools.shards import Keepsakes, Style, write_shard
-from tensorgen_workers.machine import usable_cores
+from tensorgen.tools.read_costs import shuffle_facts
+from tensorgen.tools.shard_writer import Keepsakes, Style, write_shard
+from tensorgen.util.arrays import Array
+from tensorgen.util.progress import ProgressBar
+from tensorgen.util.sizes import MiB, format_size
+from tensorgen_workers.resources import usable_cores
 
 _BATCH_BYTES, _MOST_BATCH, _MOST_ROWS, _MOST_GROUPS = 4 * MiB, 4096, 1 << 22, 10_000
 # Sequences are padded to the longest of their batch on their way here.

@@ -10,7 +10,7 @@ from tensorgen import Field, Groups
 
 @pytest.fixture(autouse=True)
 def in_this_process(monkeypatch):
-    monkeypatch.setattr("tensorgen.cli.source.worker_count", lambda _: 0)
+    monkeypatch.setattr("tensorgen.cli.command_input.worker_count", lambda _: 0)
 
 
 @pytest.fixture

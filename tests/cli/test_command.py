@@ -80,7 +80,7 @@ def test_commands_import_no_framework_and_print_plainly_into_a_pipe(shards, tmp_
 )
 def test_a_mistake_gets_one_message(tmp_path, monkeypatch, capfd, arguments, status, words):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tensorgen.cli.source.worker_count", lambda _: 0)
+    monkeypatch.setattr("tensorgen.cli.command_input.worker_count", lambda _: 0)
     write(tmp_path / "odd.h5", a=np.ones((3, 4)), b=np.ones((3, 4)))
     (tmp_path / "junk.h5").write_text("junk")
     (tmp_path / "recipe.py").write_text(

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from support import ROOT, STORAGES, command, loader_of, recipe, report, write, write_cohort, write_shards
-from tensorgen.profile import verdict
-from tensorgen.profile.stored import compare
-from tensorgen.profile.sweep import _next_count, _usual_counts
-from tensorgen.profile.trial import Trial
+from tensorgen.tools.profile import verdict
+from tensorgen.tools.profile.compare import compare
+from tensorgen.tools.profile.sweep import _next_count, _usual_counts
+from tensorgen.tools.profile.trial import Trial
 
 QUICK = "--seconds", "0.4", "--workers", "1"
 
@@ -100,7 +100,7 @@ def trial(workers, batch_seconds, trainer_cpu=0.0, cpu=1.0, stage="transform", m
 @pytest.fixture
 def two_cores(monkeypatch):
     for module in "sweep", "trial", "verdict":
-        monkeypatch.setattr(f"tensorgen.profile.{module}.usable_cores", lambda: 2)
+        monkeypatch.setattr(f"tensorgen.tools.profile.{module}.usable_cores", lambda: 2)
 
 
 def judged(shards, trials, step=None, **settings):
@@ -134,7 +134,7 @@ def test_the_cures_for_the_handover_and_their_settings(shards, settings, megabyt
 
 
 def test_ragged_samples_and_repacks_groups_need_no_flag(tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr("tensorgen.cli.source.worker_count", lambda _: 0)
+    monkeypatch.setattr("tensorgen.cli.command_input.worker_count", lambda _: 0)
     for name, length in ("ann", 3), ("bob", 5), ("cy", 5):
         write(tmp_path / "in" / f"{name}.h5", x=np.ones((length, 2)), y=1)
     rows = np.fromiter((np.ones(n) for n in range(5)), object)

@@ -29,8 +29,8 @@ from support import (
     x_of,
 )
 from tensorgen import ConfigError, DataError, Field, Groups, Windows
-from tensorgen.tools import repack, shards
-from tensorgen.tools.shards import chunks_for
+from tensorgen.tools import repack, shard_writer
+from tensorgen.tools.shard_writer import chunks_for
 
 HERE = "--workers", "0"
 
@@ -173,8 +173,8 @@ def test_a_full_disk_or_a_wrong_write_leaves_nothing(shards_in, tmp_path, capfd,
 
     monkeypatch.setattr(os, "fsync", fsync)
     assert "No space left on device. No shard was kept" in command(capfd, *arguments, status=1)[1]
-    chunk_bytes = shards._chunk_bytes
-    monkeypatch.setattr(shards, "_chunk_bytes", lambda *given: chunk_bytes(*given)[::-1])
+    chunk_bytes = shard_writer._chunk_bytes
+    monkeypatch.setattr(shard_writer, "_chunk_bytes", lambda *given: chunk_bytes(*given)[::-1])
     assert "does not read back the same" in command(capfd, *arguments, status=1)[1]
     assert not (tmp_path / "out").exists()
 

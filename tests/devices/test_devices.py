@@ -8,8 +8,8 @@ import pytest
 
 from support import command, report
 from tensorgen import ConfigError, Device, DeviceError, get_device
-from tensorgen.frameworks import probes
-from tensorgen.frameworks.probes import Driver, Sight
+from tensorgen.devices import probes
+from tensorgen.devices.probes import Driver, Sight
 from tensorgen.testing import simulated_gpus
 
 

@@ -107,7 +107,7 @@ def test_figures_come_from_the_training_part_once_and_reach_the_others(cohort, c
 
 
 def test_figures_do_not_depend_on_the_workers(cohort, monkeypatch):
-    monkeypatch.setattr("tensorgen.datasets.workshop._FEW_BYTES", 0)
+    monkeypatch.setattr("tensorgen.api.field_reader._FEW_BYTES", 0)
     alone, helped = (
         Samples(cohort[0], Field(["age", "label"], standardize=True), num_workers=n).figures for n in (0, 2)
     )

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tensorgen.order.blocks import Chunking, block_rows, plan_staging
 from tensorgen.order.order import Order
 from tensorgen.order.permutation import Permutation
-from tensorgen.order.streams import Purpose, stream
+from tensorgen.order.seeds import Purpose, stream
 
 
 def samples_of(order, epoch=0):

@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from tensorgen_workers import machine
+from tensorgen_workers import resources
 from tensorgen_workers.arena import Arena
 
 
@@ -64,6 +64,6 @@ def test_control_groups_limit_cores_and_memory(tmp_path, monkeypatch, membership
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
-    assert (machine.usable_cores(), machine.usable_memory()) == (1, 4096)
+    monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "membership")
+    assert (resources.usable_cores(), resources.usable_memory()) == (1, 4096)

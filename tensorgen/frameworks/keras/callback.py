@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorgen.batches.stream import Place, Stream
 from tensorgen.frameworks.keras.base import Callback
 from tensorgen.frameworks.keras.passes import Passes
 from tensorgen.order.order import Position
+from tensorgen.pipeline.epochs import Place, Stream
 
 Logs = dict[str, Any] | None
 

@@ -6,15 +6,15 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tensorgen.batches.stream import Reading
+from tensorgen.api.loader import Batch, Loader
+from tensorgen.devices.device import warn_if_idle
 from tensorgen.errors import ConfigError
-from tensorgen.frameworks.devices import warn_if_idle
 from tensorgen.frameworks.keras.base import PyDataset, keras, refuse_automatic_sharding
 from tensorgen.frameworks.keras.callback import Follower
 from tensorgen.frameworks.keras.passes import Passes, is_end_of_step, is_signature_probe
 from tensorgen.frameworks.signature import SAMPLED_BATCHES, contrasting_batch, refuse_text, require_types
-from tensorgen.loader import Batch, Loader
 from tensorgen.order.order import Position
+from tensorgen.pipeline.epochs import Reading
 from tensorgen.settings import whole_number
 
 

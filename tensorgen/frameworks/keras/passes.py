@@ -20,8 +20,8 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from tensorgen.batches.stream import Place, Reading, Stream
 from tensorgen.order.order import Position
+from tensorgen.pipeline.epochs import Place, Reading, Stream
 
 # A pass that is broken off after no more batches than this was a probe.
 _PROBE_BATCHES = 2

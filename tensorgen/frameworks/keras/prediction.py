@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.batches.messages import Mode
-from tensorgen.batches.tour import Tour, concatenate, copied
+from tensorgen.api.loader import Loader
 from tensorgen.errors import ConfigError, Fault
 from tensorgen.fields.shapes import spread
-from tensorgen.loader import Loader
-from tensorgen.samples.structure import Key, build, flatten, keyed_leaves, leaves_of
+from tensorgen.pipeline.full_pass import Tour, concatenate, copied
+from tensorgen.plan.tasks import Mode
 from tensorgen.settings import flag
+from tensorgen.util.tree import Key, build, flatten, keyed_leaves, leaves_of
 
 logger = logging.getLogger("tensorgen")
 

@@ -1,0 +1,317 @@
+"""The loader: files in, batches out."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NoReturn, TypeVar
+
+from tensorgen.api.open_loader import count_given, describe, own_supply, served_supply
+from tensorgen.api.samples import Samples
+from tensorgen.api.train_valid_test import three_parts, trio_arguments
+from tensorgen.devices.device import get_device, require_installed
+from tensorgen.discovery.requested import Fields
+from tensorgen.errors import ConfigError
+from tensorgen.fields.field import Field
+from tensorgen.order.order import Position
+from tensorgen.pipeline.batch_source import Supply
+from tensorgen.pipeline.epochs import Reading, Stream
+from tensorgen.pipeline.full_pass import Tour, concatenate, copied
+from tensorgen.pipeline.loaded_batch import Delivery
+from tensorgen.pipeline.stats import Stats
+from tensorgen.plan import checkpoint
+from tensorgen.plan.tasks import Mode
+from tensorgen.samples.layouts import Layout
+from tensorgen.service.client import Server
+from tensorgen.settings import MAX_ERRORS, ON_ERROR, SHUFFLE_BUFFER, OnError, Settings, Transform, whole_number
+from tensorgen.storage.paths import Path
+
+Batch = tuple[Any, ...]
+Self = TypeVar("Self", bound="Loader")
+
+
+class BatchIndexError(ConfigError, IndexError):
+    """There is no batch with that number."""
+
+
+class Loader:
+    """Batches of NumPy arrays from HDF5 files, made by worker processes.
+
+    >>> with Loader("shards/*.h5", "x", "y", batch_size=4, seed=0) as loader:
+    ...     for x, y in loader:
+    ...         print(x.shape, y.shape)
+    (4, 3) (4,)
+    (2, 3) (2,)
+
+    Args:
+        paths: A file, a folder, a glob, a list of those, a `Samples`, or `connect(address, key_file)`.
+        inputs: A dataset's path or a `Field`, or a list, tuple or dict of them, or a list of ml4h's TensorMaps.
+            Inferred where there is only one reading.
+        outputs: The same, for the targets.
+        layout: "rows" if each row of the datasets is a sample, "files" if each file is one, "auto", or a
+            `Groups`, `Windows` or `Patches`.
+        sample_weight: The same as `inputs`, for a third part of each batch.
+        batch_size: Samples in a batch.
+        drop_last: Whether to leave out a last batch that is not full.
+        shuffle: Whether each epoch has a new random order.
+        seed: Sets the order and the transforms' randomness. None draws one from NumPy's global state.
+        shuffle_buffer: Bytes of decoded chunks that the shuffle may hold, where a chunk has many rows.
+        rank: Which share of each epoch this process takes.
+        world_size: How many processes share each epoch.
+        transform: A function `(sample, rng)` that returns a sample. It runs in the workers.
+        batch_transform: The same for a whole batch.
+        augment: Whether the fields' own augmentations run. It must be given if a field has any.
+        num_workers: Exactly that many processes; 0 for none; or "auto" for one a core.
+        cache_size: Bytes of decoded samples to keep between epochs, shared by the workers.
+        engine: None for local processes, or a `dask.distributed.Client`.
+        on_error: What becomes of a sample that cannot be read: "raise", "skip" or "replace".
+        max_errors: How many samples may fail in an epoch, as a count or a fraction. None is no limit.
+        timeout: Seconds that a worker may go without progress before it is replaced, or a server or a
+            cluster before the loader gives up.
+    """
+
+    def __init__(
+        self,
+        paths: Path | Iterable[Path] | Samples | Server,
+        inputs: Fields | None = None,
+        outputs: Fields | None = None,
+        *,
+        layout: Layout = "auto",
+        sample_weight: Fields | None = None,
+        batch_size: int = 32,
+        drop_last: bool = False,
+        shuffle: bool = True,
+        seed: int | None = None,
+        shuffle_buffer: int | str = SHUFFLE_BUFFER,
+        rank: int = 0,
+        world_size: int = 1,
+        transform: Transform | None = None,
+        batch_transform: Transform | None = None,
+        augment: bool | None = None,
+        num_workers: int | Literal["auto"] = "auto",
+        cache_size: int | str = 0,
+        engine: Any = None,
+        on_error: OnError = ON_ERROR,
+        max_errors: int | float | None = MAX_ERRORS,
+        timeout: float = 300,
+    ) -> None:
+        settings = Settings.checked(
+            batch_size=batch_size,
+            drop_last=drop_last,
+            shuffle=shuffle,
+            seed=seed,
+            shuffle_buffer=shuffle_buffer,
+            rank=rank,
+            world_size=world_size,
+            transform=transform,
+            batch_transform=batch_transform,
+            augment=augment,
+            num_workers=num_workers,
+            cache_size=cache_size,
+            on_error=on_error,
+            max_errors=max_errors,
+            timeout=timeout,
+        )
+        self._seed_was_drawn = seed is None
+        self._supply: Supply
+        if isinstance(paths, Server):
+            given = {"inputs": inputs, "outputs": outputs, "sample_weight": sample_weight, "engine": engine}
+            given |= {"layout": None if layout == "auto" else layout, "num_workers": count_given(num_workers)}
+            given["shuffle_buffer"] = None if shuffle_buffer is SHUFFLE_BUFFER else shuffle_buffer
+            policies = {"on_error": on_error is not ON_ERROR, "max_errors": max_errors is not MAX_ERRORS}
+            self._supply = served_supply(paths, settings, given, **policies)
+        else:
+            source = describe(paths, inputs, outputs, layout, sample_weight, settings)
+            self._supply = own_supply(source, settings, engine, count_given(num_workers))
+        self._stream = Stream(self._supply)
+        self._finalizer = weakref.finalize(self, self._supply.close)
+
+    @classmethod
+    def train_valid_test(
+        cls: type[Self],
+        paths: Path | Iterable[Path] | Samples | Sequence[Samples],
+        inputs: Fields | None = None,
+        outputs: Fields | None = None,
+        *,
+        split: Sequence[Any] = (0.7, 0.2, 0.1),
+        by: str | Field | Literal[False] | None = None,
+        stratify: str | Field | None = None,
+        balance: str | Field | None = None,
+        steps: Sequence[int] | None = None,
+        training: Mapping[str, Any] | None = None,
+        **arguments: Any,
+    ) -> tuple[Self, Self, Self]:
+        """Three loaders that share one budget of workers. Validation and test are unshuffled and unaugmented.
+
+        >>> loaders = Loader.train_valid_test("shards/*.h5", split=[0.6, 0.2, 0.2], batch_size=1, num_workers=4)
+        >>> [(len(loader), len(loader.worker_pids)) for loader in loaders]
+        [(4, 2), (1, 1), (1, 1)]
+
+        Args:
+            paths: As for `Loader`, or the three `Samples` of a split that you have made.
+            split: With `by` and `stratify`, as for `Samples.split`. The split does not depend on `seed`.
+            balance: A field whose classes come equally often in training.
+            steps: What the workers are shared by, if not each loader's batches in an epoch.
+            training: Arguments for the training loader alone, such as a random `transform`.
+            arguments: Any others of `Loader`. `num_workers` and `cache_size` are for all three together.
+        """
+        if isinstance(paths, Server):
+            raise ConfigError(
+                "A server's samples cannot be split by a client. Serve each part from a recipe of its own."
+            )
+        parts = three_parts(paths, inputs, outputs, arguments, split, by=by, stratify=stratify)
+        parts[0] = parts[0] if balance is None else parts[0].balanced(balance)
+        with contextlib.ExitStack() as stack:
+            loaders = []
+            for part, each in zip(parts, trio_arguments(parts, steps, training or {}, arguments), strict=True):
+                loaders.append(cls(part, **each))
+                stack.callback(loaders[-1].close)
+            stack.pop_all()
+        return loaders[0], loaders[1], loaders[2]
+
+    def __len__(self) -> int:
+        """Batches in an epoch, the same on every rank."""
+        return len(self._stream)
+
+    def __iter__(self) -> Iterator[Batch]:
+        """One epoch. Each iterator begins the next epoch at its first `next()`."""
+        self._supply.require_open()
+        return (delivery.batch for delivery in self._epoch())
+
+    def with_ids(self) -> Iterator[tuple[list[str], Batch]]:
+        """One epoch of `(ids, batch)`, with the ids of the samples that the batch really holds.
+
+        >>> ids, (x, y) = next(Loader("shards/*.h5", batch_size=4, shuffle=False).with_ids())
+        >>> ids
+        ['a:0', 'a:1', 'a:2', 'b:0']
+        """
+        self._supply.require_open()
+        return ((delivery.ids or [], delivery.batch) for delivery in self._epoch(named=True))
+
+    def batch(self, i: int, epoch: int = 0) -> Batch:
+        """Batch `i` of that epoch. The loader's position and statistics stay as they are."""
+        position = Position(whole_number("epoch", epoch, 0), self._batch_number(i))
+        batch: Batch = self._stream.peek(position).batch
+        return batch
+
+    def arrays(self) -> tuple[list[str], Batch]:
+        """The ids of all samples in file order, and those samples as one batch, with no augmentation.
+
+        >>> ids, (x, y) = Loader("shards/*.h5", batch_size=4).arrays()
+        >>> len(ids), x.shape
+        (6, (6, 3))
+        """
+        tour = Tour(self._supply, Mode.WHOLE, "Reading")
+        batches = [copied(delivery.batch) for delivery in tour]
+        return tour.ids, concatenate(batches, self._supply.manifest.padding)
+
+    def to_torch(self, device: Any = "auto") -> Any:
+        """An iterable of epochs of PyTorch tensors, each batch copied to `device` during the step before it.
+
+        >>> [tuple(x.shape) for x, y in Loader("shards/*.h5", batch_size=4).to_torch("cpu")]
+        [(4, 3), (2, 3)]
+        """
+        chosen = get_device("torch", device)
+        from tensorgen.frameworks.to_torch import TorchBatches
+
+        return TorchBatches(self, chosen)
+
+    def to_jax(self, device: Any = "auto") -> Any:
+        """The same for JAX. `device` may also be a `jax.sharding.Sharding`.
+
+        >>> [x.shape for x, y in Loader("shards/*.h5", batch_size=4).to_jax("cpu")]
+        [(4, 3), (2, 3)]
+        """
+        require_installed("jax")
+        from tensorgen.frameworks.to_jax import JaxBatches
+
+        return JaxBatches(self, device)
+
+    def to_tf(self, device: Any = "auto") -> Any:
+        """A `tf.data.Dataset`, with its signature and its length. Each pass over it is the next epoch.
+
+        >>> len(Loader("shards/*.h5", batch_size=4).to_tf("cpu"))
+        2
+        """
+        require_installed("tensorflow")
+        from tensorgen.frameworks.to_tf import make_dataset
+
+        return make_dataset(self, device)
+
+    def set_epoch(self, n: int) -> None:
+        """Make the next iteration epoch `n`."""
+        self._stream.move_to(Position(whole_number("The epoch", n, 0), 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered, ready for JSON.
+
+        >>> loader = Loader("shards/*.h5", batch_size=4)
+        >>> first = next(iter(loader))
+        >>> resumed = Loader("shards/*.h5", batch_size=4)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> [len(x) for x, y in resumed]
+        [2]
+        """
+        return self._state_at(*self._stream.received())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next iteration go on from a `state_dict`. A loader that was given no seed takes its seed."""
+        self._supply.require_open()
+        saved = checkpoint.parse(state)
+        seed = whole_number("The state's seed", saved.settings.get("seed"), 0) if self._seed_was_drawn else None
+        self._supply.resume(saved, seed)
+        self._stream.move_to(saved.position, saved.failed)
+
+    @property
+    def stats(self) -> Stats:
+        """What happened in the last finished epoch."""
+        return self._stream.stats
+
+    @property
+    def worker_pids(self) -> list[int]:
+        """The process ids of the live workers."""
+        return self._supply.pids
+
+    def close(self) -> None:
+        """Stop the workers and close every file. Batches already delivered stay valid."""
+        self._finalizer()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        supply = getattr(self, "_supply", None)
+        return f"<{type(self).__name__} of {supply.manifest.summary}>" if supply else object.__repr__(self)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"A {type(self).__name__} owns processes, so it cannot be pickled or copied. "
+            "Make one in each process, and save its position with state_dict()."
+        )
+
+    def _begin(self) -> Reading:
+        return self._stream.begin()
+
+    def _epoch(self, *, named: bool = False) -> Iterator[Delivery]:
+        reading = self._begin()
+        reading.named = named
+        yield reading.next()
+        while reading.position.batch:
+            yield reading.next()
+
+    def _batch_number(self, i: int) -> int:
+        try:
+            number = operator.index(i)
+        except TypeError:
+            raise ConfigError(f"A batch's number must be a whole number, not {i!r}.") from None
+        if not -len(self) <= number < len(self):
+            raise BatchIndexError(f"There is no batch {number}: an epoch has {len(self):,}.")
+        return number % len(self)
+
+    def _state_at(self, position: Position, failed: int) -> dict[str, Any]:
+        return checkpoint.save(self._supply.describe(), position, failed)

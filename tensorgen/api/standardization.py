@@ -1,0 +1,65 @@
+"""Where some samples' means and deviations come from, so that they are computed once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorgen.api.field_reader import Workshop
+from tensorgen.errors import ConfigError
+from tensorgen.fields.processing_spec import Figures, checked_figures
+from tensorgen.samples.mixture import Blend
+from tensorgen.samples.selection import Selection
+
+
+class FigureSource:
+    """Unless it is pinned, to given figures or to the first part of a split, the figures are the samples' own."""
+
+    def __init__(self, origins: list[Selection] | None = None, figures: dict[str, Figures] | None = None) -> None:
+        self._pinned = origins is not None or figures is not None
+        self._origins = origins
+        self._figures = figures
+
+    @classmethod
+    def given(cls, figures: Mapping[str, Any] | None, blend: Blend) -> FigureSource:
+        if figures is None:
+            return cls()
+        needed = _needed(blend)
+        if not isinstance(figures, Mapping) or not set(needed) <= set(figures):
+            raise ConfigError(f"figures must be another Samples's figures, with {needed}, not {figures!r:.200}.")
+        checked = {name: checked_figures(f"The figures of {name!r} must be", figures[name]) for name in needed}
+        blend.bases[0].with_figures(checked)
+        return cls(figures=checked)
+
+    @classmethod
+    def common(cls, sources: Sequence[FigureSource]) -> FigureSource | None:
+        """For a mix: what its sources share, or None if they are pinned to different figures."""
+        if all(source is sources[0] for source in sources):
+            return sources[0].for_others()
+        return None if any(source._pinned for source in sources) else cls()
+
+    def for_others(self) -> FigureSource:
+        """For samples that are made from these."""
+        return self if self._pinned else FigureSource()
+
+    def pinned_to(self, *selections: Selection) -> FigureSource:
+        """A second split changes nothing, or its parts would no longer agree with the first split's others."""
+        return self if self._pinned else FigureSource(list(selections))
+
+    def of(self, blend: Blend, workshop: Workshop) -> dict[str, Figures]:
+        if self._figures is None:
+            if any(_needed(Blend((part,))) != _needed(blend) for part in blend.parts):
+                raise ConfigError("The sources of a mix must standardize the same fields, under the same names.")
+            self._figures = workshop.figures(self._origins or list(blend.parts))
+        if lacking := [name for name in _needed(blend) if name not in self._figures]:
+            raise ConfigError(f"{lacking[0]!r} is standardized here, but the training samples have no figures for it.")
+        return self._figures
+
+    def applied(self, blend: Blend, workshop: Workshop) -> Blend:
+        figures = self.of(blend, workshop)
+        return blend.rebased(lambda base: base.with_figures(figures)) if figures else blend
+
+
+def _needed(blend: Blend) -> list[str]:
+    base = blend.bases[0]
+    return [name for name, tensor in zip(base.names, base.tensors, strict=True) if tensor.steps.needs_figures]

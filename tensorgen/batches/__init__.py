@@ -1,1 +1,0 @@
-"""Making batches: the job that workers run, and the parent's side of it."""

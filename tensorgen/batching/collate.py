@@ -1,0 +1,208 @@
+"""Putting a batch together sample by sample: transforms, padding, and what to do about samples that fail."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorgen.batching.field_builder import Maker, Tensors
+from tensorgen.batching.transform_runner import Transformer
+from tensorgen.batching.user_code import FunctionFailed, Keys
+from tensorgen.discovery.schema import RAGGED_CURE
+from tensorgen.fields.array_spec import Form
+from tensorgen.fields.shapes import stack_to_longest
+from tensorgen.order.seeds import Purpose, stream, words
+from tensorgen.plan.job_spec import Recipe
+from tensorgen.plan.tasks import VOID, Failure, MakeBatch, Mode, Piece
+from tensorgen.util.arrays import Array
+from tensorgen.util.tree import build, flatten, keyed_leaves, leaves_of
+from tensorgen_workers.job import Context
+
+# After so many random samples have failed as replacements, the rest are tried in turn, up to a limit.
+_RANDOM_TRIES = 32
+_MOST_TRIES = 10_000
+
+
+class Refused(Exception):
+    """No batch can be made."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class _Sample(NamedTuple):
+    number: int
+    value: Any
+    seen: Array
+
+
+class Assembly:
+    """The making of one batch. Afterwards, its attributes say what went into it."""
+
+    def __init__(self, recipe: Recipe, maker: Maker, context: Context, task: MakeBatch) -> None:
+        self.samples: list[int] = []
+        self.seen: Array = np.empty(0)
+        self.failures: list[Failure] = []
+        self.repeated = 0
+        self.transformer = Transformer(maker.tally, watching=task.mode != Mode.TRAIN)
+        self._blend = recipe.samples
+        self._settings = recipe.settings
+        self._maker = maker
+        self._context = context
+        self._task = task
+
+    def run(self, keys: Keys, made: Tensors) -> Any:
+        """The batch, or `()` where nothing may stand in for samples that have all failed."""
+        self.samples = planned = keys.samples.tolist()
+        self.seen = made.seen
+        _fill_unlabelled(made, self._blend.forms)
+        if made.failures or self._settings.transform is not None or any(leaf.dtype.hasobject for leaf in made.leaves):
+            outcomes = [
+                self._checked(made.failures.get(place) or self._transformed(keys, made, place))
+                for place in range(len(planned))
+            ]
+            batch = self._stack(self._alike(outcomes))
+        else:
+            batch = build(self._blend.template, made.leaves)
+        function = self._settings.batch_transform
+        if function is None or not self.samples or (self._task.mode != Mode.TRAIN and is_augmentation(function)):
+            return batch
+        try:
+            return self._batch_transformed(batch)
+        except FunctionFailed as error:
+            failed = {failure.sample for failure in self.failures}
+            cause = f"in batch {self._task.batch}, {error}"
+            lost = [self._checked(Failure(sample, None, None, cause)) for sample in planned if sample not in failed]
+            outcomes, self.failures, self.repeated = [*self.failures, *lost], [], 0
+            batch = self._stack(outcomes)
+        try:
+            return self._batch_transformed(batch) if self.samples else batch
+        except FunctionFailed as error:
+            cause = f"{cause}\nIt failed on other samples too, {len(self.samples)} in their place: {error}"
+            raise Refused(Failure(planned[0], None, None, cause)) from None
+
+    def _transformed(self, keys: Keys, made: Tensors, place: int) -> _Sample | Failure:
+        sample, function = keys.samples.item(place), self._settings.transform
+        if function is None:
+            values = [leaf[place] if leaf.dtype.hasobject else leaf[place, ...] for leaf in made.leaves]
+            return _Sample(sample, build(self._blend.template, values), made.seen[place])
+        value = build(
+            self._blend.template, [leaf[place][()] if leaf.dtype.hasobject else leaf[place] for leaf in made.leaves]
+        )
+        self._context.working_on(sample)
+        try:
+            value = self.transformer.run("transform", function, value, keys.of(Purpose.TRANSFORM, place))
+        except FunctionFailed as error:
+            return Failure(sample, None, None, str(error))
+        finally:
+            self._context.working_on()
+        return _Sample(sample, value, made.seen[place])
+
+    def _batch_transformed(self, batch: Any) -> Any:
+        settings, task = self._settings, self._task
+        assert settings.batch_transform is not None
+        key = stream(task.seed, Purpose.BATCH_TRANSFORM, task.epoch, task.rank, task.batch)
+        return self.transformer.run("batch_transform", settings.batch_transform, batch, key)
+
+    def _checked(self, outcome: _Sample | Failure) -> _Sample | Failure:
+        if isinstance(outcome, Failure) and self._settings.on_error == "raise":
+            raise Refused(outcome)
+        return outcome
+
+    def _form(self, value: Any) -> Hashable:
+        """What samples must share to be stacked: structure, shapes, and whether each part is numbers."""
+        padding = self._blend.padding
+        return frozenset(
+            (key, leaf.ndim if key in padding else leaf.shape, leaf.dtype.kind in "biufc")
+            for key, leaf in keyed_leaves(value)
+        )
+
+    def _alike(self, outcomes: list[_Sample | Failure]) -> list[_Sample | Failure]:
+        """Fail the samples whose shapes differ from those of most."""
+        forms = [self._form(outcome.value) if isinstance(outcome, _Sample) else None for outcome in outcomes]
+        counts = Counter(form for form in forms if form is not None)
+        if len(counts) > 1:
+            usual = counts.most_common(1)[0][0]
+            example = _shapes(outcomes[forms.index(usual)][1])
+            transformed = self._settings.transform is not None
+            cure = "Pad or crop every sample to the same shapes" if transformed else RAGGED_CURE
+            for place, outcome in enumerate(outcomes):
+                if isinstance(outcome, _Sample) and forms[place] != usual:
+                    cause = (
+                        f"{'after transform ' * transformed}it has shapes {_shapes(outcome.value)}, but others in its "
+                        f"batch have {example}. {cure}"
+                    )
+                    outcomes[place] = self._checked(Failure(outcome.number, None, None, cause))
+        return outcomes
+
+    def _stack(self, outcomes: list[_Sample | Failure]) -> Any:
+        """Apply `on_error` to the failures, and join what remains."""
+        form = next((self._form(outcome.value) for outcome in outcomes if isinstance(outcome, _Sample)), None)
+        kept: list[_Sample] = []
+        for outcome in outcomes:
+            if isinstance(outcome, _Sample):
+                kept.append(outcome)
+                continue
+            self.failures.append(outcome)
+            if self._task.mode == Mode.TRAIN and (self._settings.on_error == "replace" or form is None):
+                kept.append(self._replacement(outcome, form))
+                form = self._form(kept[-1].value)
+        self.samples = [sample.number for sample in kept]
+        self.seen = np.array([sample.seen for sample in kept])
+        if not kept:
+            return ()
+        template, padding = flatten(kept[0].value, []), self._blend.padding
+        columns = zip(*(leaves_of(template, sample.value) for sample in kept), strict=True)
+        keys = [key for key, _ in keyed_leaves(kept[0].value)]
+        stacks = [
+            stack_to_longest(column, padding[key]) if key in padding else np.array(column)
+            for key, column in zip(keys, columns, strict=True)
+        ]
+        return build(template, stacks)
+
+    def _replacement(self, failure: Failure, form: Hashable | None) -> _Sample:
+        part = self._blend.part_of(failure.sample)
+        for sample in self._candidates(failure.sample, part):
+            keys = Keys(self._task.seed, self._task.epoch, np.array([sample]))
+            made = self._maker.make(keys, [Piece(part, None, [], None)], Mode.TRAIN)
+            if not made.failures:
+                outcome = self._transformed(keys, made, 0)
+                if isinstance(outcome, _Sample) and form in (None, self._form(outcome.value)):
+                    self.repeated += 1
+                    return outcome
+        raise Refused(failure._replace(cause=f"{failure.cause}\nNo sample to replace it can be read either."))
+
+    def _candidates(self, failed: int, part: int) -> Iterator[int]:
+        """Other samples of the same source."""
+        first, count = self._blend.starts.item(part), len(self._blend.parts[part])
+        key = stream(self._task.seed, Purpose.REPLACEMENT, self._task.epoch, failed)
+        drawn = (words(key, _RANDOM_TRIES) % np.uint64(count)).tolist()
+        tries = min(count, _MOST_TRIES)
+        spread = ((drawn[0] + step * count // tries) % count for step in range(tries))
+        return (first + member for member in itertools.chain(drawn, spread) if first + member != failed)
+
+
+def is_augmentation(function: object) -> bool:
+    """Whether a batch transform says that it is for training alone."""
+    return getattr(function, "augments", None) is True
+
+
+def _fill_unlabelled(made: Tensors, forms: list[Form]) -> None:
+    """Outputs that could not be made become zeros, shaped like another sample's."""
+    for place, number in (key for key, failure in made.unlabelled.items() if failure.cause != VOID):
+        leaf, form = made.leaves[number], forms[number]
+        like = np.zeros([size or 0 for size in form.shape or ()], form.dtype)
+        if leaf.dtype.hasobject:
+            sound = (at for at in range(len(leaf)) if at not in made.failures and (at, number) not in made.unlabelled)
+            like = next((leaf[at] for at in sound), like)
+        leaf[place] = np.zeros_like(like)
+
+
+def _shapes(value: Any) -> Any:
+    leaves: list[Array] = []
+    template = flatten(value, leaves)
+    return build(template, [leaf.shape for leaf in leaves])

@@ -1,0 +1,66 @@
+"""Running transforms, and checking what the user's functions return."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorgen.batching.user_code import FunctionFailed, call, seeded
+from tensorgen.errors import Unreadable
+from tensorgen.settings import Transform
+from tensorgen.util.arrays import Array
+from tensorgen.util.counters import TRANSFORM, Tally
+from tensorgen.util.string_arrays import as_text
+
+
+class Transformer:
+    """Calls transforms with all their randomness set by a key. If `watching`, it notes whether they use it."""
+
+    def __init__(self, tally: Tally, *, watching: bool) -> None:
+        self._tally = tally
+        self.drew = False
+        self._watching = watching
+
+    def run(self, name: str, function: Transform, value: Any, key: np.random.SeedSequence) -> tuple[Any, ...]:
+        """The function's result, as a tuple of one to three structures of arrays that are ours alone."""
+        stage = self._tally.enter(TRANSFORM)
+        rng = seeded(key)
+        before = rng.bit_generator.state if self._watching else None
+        result = call(name, function, value, rng)
+        self._tally.enter(stage)
+        self.drew |= self._watching and rng.bit_generator.state != before
+        if not isinstance(result, tuple | list) or not 1 <= len(result) <= 3:
+            found = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
+            raise FunctionFailed(f"{name} must return a tuple (x,), (x, y) or (x, y, w), not {found}")
+        return tuple(_as_arrays(name, part) for part in result)
+
+
+def as_array(name: str, value: Any) -> Array:
+    try:
+        # A copy, since the function may fill the same array again for the next sample.
+        array: Array = np.asarray(value).copy()
+    except Exception as error:
+        raise FunctionFailed(f"{name} returned a {type(value).__name__} that is no array: {error}") from None
+    if array.dtype.hasobject:
+        try:
+            return as_text(array)
+        except Unreadable:
+            raise FunctionFailed(
+                f"{name} must return arrays and numbers, not {type(value).__name__} of objects"
+            ) from None
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _as_arrays(name: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_arrays(name, member) for key, member in value.items()}
+    if isinstance(value, tuple | list) and not (isinstance(value, list) and _is_numbers(value)):
+        return tuple(_as_arrays(name, member) for member in value)
+    return as_array(name, value)
+
+
+def _is_numbers(value: Any) -> bool:
+    """Whether a list spells out an array, as `[0.0, 1.0]` does, and is not a list of fields."""
+    return all(type(item) in (bool, int, float) or (isinstance(item, list) and _is_numbers(item)) for item in value)

@@ -1,0 +1,70 @@
+"""Calling the user's functions repeatably."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorgen.order.seeds import Purpose, stream
+from tensorgen.util.arrays import Integers
+
+
+class FunctionFailed(Exception):
+    """A user's function raised, or returned something that cannot be used."""
+
+
+class Keys(NamedTuple):
+    """What sets the randomness for the samples of a batch."""
+
+    seed: int
+    epoch: int
+    samples: Integers
+    #: In a mix, a sample can come several times in an epoch, and each time draws anew.
+    turns: Integers | None = None
+
+    def of(self, purpose: Purpose, place: int, *more: int) -> np.random.SeedSequence:
+        turn = () if self.turns is None else (self.turns.item(place),)
+        return stream(self.seed, purpose, self.epoch, self.samples.item(place), *turn, *more)
+
+    def lasting(self, purpose: Purpose, place: int, *more: int) -> np.random.SeedSequence:
+        """The same in every epoch and for every seed, for what may be cached and shared."""
+        return stream(0, purpose, self.samples.item(place), *more)
+
+    def at(self, places: Integers) -> Keys:
+        return self._replace(samples=self.samples[places], turns=None if self.turns is None else self.turns[places])
+
+
+@contextlib.contextmanager
+def global_generators_restored() -> Iterator[None]:
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+
+
+def seed_globals(key: np.random.SeedSequence) -> None:
+    seeds = key.generate_state(16)  # A generator from the same key takes the first eight.
+    np.random.seed(seeds[8:12])
+    random.seed(int.from_bytes(seeds[12:].tobytes(), "little"))
+
+
+def seeded(key: np.random.SeedSequence) -> np.random.Generator:
+    """A generator, with the global ones seeded too."""
+    seed_globals(key)
+    return np.random.Generator(np.random.PCG64(key))
+
+
+def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        frames = error.__traceback__.tb_next if error.__traceback__ else None
+        trace = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+        raise FunctionFailed(f"{name} raised {type(error).__name__}: {error}\n{trace}") from None

@@ -1,0 +1,156 @@
+"""From a command's arguments to samples."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensorgen.api.build_samples import Description, build
+from tensorgen.api.field_reader import Workshop
+from tensorgen.cli.recipes import recipe_in, run_recipe
+from tensorgen.cli.terminal import in_terms_of_flags
+from tensorgen.errors import ConfigError, DataError
+from tensorgen.fields.field import Field
+from tensorgen.pipeline.runner import Runtime
+from tensorgen.plan.job_spec import Recipe
+from tensorgen.samples.layouts import Groups, Layout, parent_group
+from tensorgen.samples.mixture import Blend
+from tensorgen.samples.value_sources import Dataset
+from tensorgen.settings import Settings, worker_count
+from tensorgen.storage.paths import find_files
+from tensorgen.tools.guess import Choice, choose
+from tensorgen.tools.inventory import EACH, Inventory, Name, Reach, name_of, take_inventory
+
+
+class Source:
+    """It holds workers for scanning until it is closed."""
+
+    def __init__(self, options: argparse.Namespace, workers: int | None = None) -> None:
+        self.workers = worker_count("auto") if workers is None else workers
+        self.layout: Layout = options.layout if options.groups is None else Groups(options.groups)
+        self.inputs: list[str] = options.inputs or []
+        self.outputs: list[str] = options.outputs or []
+        self._runtime = Runtime(Settings(1, num_workers=self.workers))
+        self.recipe: Recipe | None = None
+        if named := recipe_in(options.paths):
+            if self.inputs or self.outputs or self.layout != "auto":
+                raise ConfigError("A recipe sets its own inputs, outputs and layout.")
+            self.recipe = run_recipe(*named)
+            self.files = list(
+                dict.fromkeys(p for base in self.recipe.samples.bases for p in base.frame.naming.scope.files)
+            )
+        elif self.outputs and not self.inputs:
+            raise ConfigError("--outputs needs --inputs.")
+        else:
+            self.files = find_files(options.paths)
+
+    def close(self) -> None:
+        self._runtime.close()
+
+    def inventory(self, *, thorough: bool = False) -> Inventory:
+        """Of all that the files hold."""
+        layout = self.layout if self.recipe is None else self.recipe.samples.bases[0].frame.numbering.layout
+        return self._inventory(Reach(thorough, _forced(layout), flat=self.layout in ("rows", "files")))
+
+    def inventory_of(self, blend: Blend) -> Inventory:
+        """Of the datasets that these samples are read from, and the groups above them."""
+        only = frozenset(name for name in dataset_paths(blend) if name is not None)
+        return self._inventory(Reach(True, _forced(blend.bases[0].frame.numbering.layout), only=only))
+
+    def _inventory(self, reach: Reach) -> Inventory:
+        return self._runtime.with_engine(lambda engine: take_inventory(engine, self.files, reach))
+
+    def samples(
+        self,
+        inputs: Sequence[str | Field],
+        outputs: Sequence[str],
+        layout: Layout,
+        files: list[str] | None = None,
+        *,
+        tolerant: bool,
+        ragged: bool = True,
+        all_labels: bool = False,
+    ) -> Blend:
+        fields = _fields(inputs), _fields(outputs)
+        described = Description(files or self.files, *fields, None, layout, None, tolerant, ragged, all_labels)
+        with Workshop(self.workers, self._runtime) as workshop, _refusals_in_terms_of_flags():
+            return Blend((build(described, workshop),))
+
+    def named(self, **how: Any) -> tuple[Blend, Choice | None]:
+        """The named fields, or those that a loader infers. If they are only found in groups, the choice says which."""
+        try:
+            return self.samples(self.inputs, self.outputs, self.layout, **how), None
+        except ConfigError as refusal:
+            try:
+                choice = choose(self.inventory(), self.layout, self.inputs)
+            except (ConfigError, DataError):
+                raise refusal from None
+            if self.layout != "auto" or not isinstance(choice.layout, Groups):
+                raise
+        inputs, outputs = self.likeliest(choice)
+        return self.samples(inputs, outputs, choice.layout, **how), choice
+
+    def likeliest(self, choice: Choice) -> tuple[list[str], list[str]]:
+        """The named inputs and outputs, or else the likeliest pair."""
+        return (self.inputs, self.outputs) if self.inputs else (choice.pair[:1], choice.pair[1:])
+
+    def settled(self, choice: Choice, *, daring: bool) -> Choice:
+        """With the layout that a loader would infer. Where it would ask, `daring` takes rows for samples."""
+        if choice.layout != "auto":
+            return choice
+        if any(choice.listings[name].usual.shape == () for name in choice.pair) and len(choice.files) == 1:
+            return replace(choice, layout="files")
+        try:
+            with quiet():
+                blend = self.samples(choice.pair, [], "auto", tolerant=True, all_labels=True)
+        except ConfigError as error:
+            if not daring or "--layout" not in str(error):
+                raise
+            return replace(choice, layout="rows", guessed=True)
+        return replace(choice, layout=blend.bases[0].frame.numbering.layout)
+
+
+def dataset_paths(blend: Blend) -> list[Name | None]:
+    """For each origin, what an inventory calls its dataset or the holder of its attribute, if it has one there."""
+    base = blend.bases[0]
+    parent = parent_group(base.frame.numbering.layout)
+    top = () if parent is None else (*name_of(parent), EACH)
+    own = base.frame.naming.scope.listed is None
+    return [
+        (*top, *name_of(origin.source.want.path)) if own and isinstance(origin, Dataset) and not origin.index else None
+        for origin in base.origins
+    ]
+
+
+def _forced(layout: Layout) -> frozenset[Name]:
+    parent = parent_group(layout)
+    return frozenset(() if parent is None else [name_of(parent)])
+
+
+def _fields(names: Sequence[str | Field]) -> Any:
+    return None if not names else names[0] if len(names) == 1 else list(names)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """For where a report says all that the warnings would."""
+    logger = logging.getLogger("tensorgen")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _refusals_in_terms_of_flags() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, DataError) as error:
+        error.args = (in_terms_of_flags(str(error)),)
+        raise

@@ -1,0 +1,185 @@
+"""Which device a framework is to use, and why it has no GPU where it has none."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import math
+import os
+import re
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from tensorgen.devices import probes
+from tensorgen.devices.probes import CUDA, FRAMEWORKS, METAL, ROCM, Driver, Sight
+from tensorgen.errors import ConfigError, DeviceError
+from tensorgen.settings import one_of, whole_number
+from tensorgen.util.text import counted
+
+logger = logging.getLogger("tensorgen")
+
+TITLES = {"tensorflow": "TensorFlow", "torch": "PyTorch", "jax": "JAX", CUDA: "CUDA", ROCM: "ROCm", METAL: "Metal"}
+
+_VISIBILITY = {
+    CUDA: ["CUDA_VISIBLE_DEVICES"],
+    ROCM: ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"],
+}
+_NAME = re.compile(r"/?(?:device:)?(cpu|gpu|cuda|rocm|mps|metal)(?::(\d+))?", re.IGNORECASE)
+
+_warned: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Device:
+    """A CPU or a GPU, as one framework sees it. With no framework, it is that device of whichever is handed it.
+
+    >>> str(Device("gpu", 1, "torch", "cuda"))
+    'gpu:1'
+    """
+
+    kind: Literal["cpu", "gpu"]
+    index: int = 0
+    #: "tensorflow", "torch" or "jax".
+    framework: str | None = None
+    #: For a GPU: "cuda", "rocm" or "metal".
+    platform: str | None = None
+
+    def __post_init__(self) -> None:
+        one_of("kind", self.kind, ("cpu", "gpu"))
+        whole_number("index", self.index, 0)
+        if self.framework is not None:
+            one_of("framework", self.framework, FRAMEWORKS)
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.index}"
+
+    @property
+    def native(self) -> Any:
+        """What its framework calls it: for `model.to(...)`, `tf.device(...)` or `jax.device_put(...)`."""
+        if self.framework == "tensorflow":
+            return f"/{self.kind.upper()}:{self.index}"
+        if self.framework == "torch":
+            return "cpu" if self.kind == "cpu" else "mps" if self.platform == METAL else f"cuda:{self.index}"
+        if self.framework is None:
+            raise ConfigError("This Device belongs to no framework. Pass it through get_device(framework, device).")
+        import jax
+
+        return jax.local_devices(backend="cpu" if self.kind == "cpu" else None)[self.index]
+
+
+class Diagnosis(NamedTuple):
+    #: "gpu", "hidden", "cpu-only build", "no driver" or "unseen".
+    state: str
+    words: str
+    #: Whether the machine has a GPU that nobody has chosen to leave idle.
+    wasteful: bool = False
+
+
+def get_device(framework: str, device: Any = "auto") -> Device:
+    """The device that a framework really has. "gpu" raises `DeviceError` where it has none, and never falls back.
+
+    `device` is "auto", "cpu", "gpu", one of those with an index such as "gpu:1", a `Device`, or the framework's own.
+
+    >>> get_device("jax", "cpu")
+    Device(kind='cpu', index=0, framework='jax', platform=None)
+    """
+    one_of("framework", framework, FRAMEWORKS)
+    kind, index = _parse(framework, device)
+    try:
+        if (framework, kind, index or 0) == ("torch", "cpu", 0):  # Asking starts CUDA, which a later fork cannot use.
+            require_installed(framework)
+            return Device("cpu", 0, framework)
+        sight = probes.ask_framework(framework)
+    except ImportError as error:
+        raise _not_installed(framework, error) from error
+    if not sight.gpus and not sight.cpus:
+        raise DeviceError(f"{TITLES[framework]} has no device at all. {sight.error}")
+    if kind == "auto":
+        return _chosen(framework, sight)
+    if kind != "cpu" and not sight.gpus:
+        raise DeviceError(f"A GPU was asked for. {diagnose(framework, sight, probes.ask_driver()).words}")
+    if kind in (ROCM, METAL) and kind != sight.build:  # PyTorch says "cuda" for AMD's cards too.
+        raise DeviceError(f"{TITLES[kind]} was asked for. {diagnose(framework, sight, None).words}")
+    kind = "cpu" if kind == "cpu" else "gpu"
+    index = sight.current * (kind == "gpu") if index is None else index
+    if index >= (count := len(sight.gpus) if kind == "gpu" else sight.cpus):
+        raise DeviceError(f"There is no {kind}:{index}: {TITLES[framework]} has {counted(count, kind.upper())}.")
+    return Device("gpu", index, framework, sight.build) if kind == "gpu" else Device("cpu", index, framework)
+
+
+def require_installed(framework: str) -> None:
+    try:
+        importlib.import_module(framework)
+    except ImportError as error:
+        raise _not_installed(framework, error) from error
+
+
+def _not_installed(framework: str, error: ImportError) -> ConfigError:
+    return ConfigError(f'{TITLES[framework]} cannot be imported ({error}). Run: pip install "tensorgen[{framework}]"')
+
+
+def diagnose(framework: str, sight: Sight, driver: Driver | None) -> Diagnosis:
+    title = f"{TITLES[framework]} {sight.version}"
+    if sight.gpus:
+        names = ", ".join(dict.fromkeys(sight.gpus))
+        return Diagnosis(
+            "gpu", f"{title} has {counted(len(sight.gpus), 'GPU')} through {TITLES[sight.build or CUDA]}: {names}."
+        )
+    hider = sight.hidden_by or (hidden_by(*driver) if driver else hidden_by(sight.build))
+    if hider and (sight.build or driver):
+        also = "" if sight.build else " It is a CPU-only build as well."
+        return Diagnosis("hidden", f"{title} has no GPU, since {hider} hides them all.{also}")
+    seen = "" if driver is None else f"The {TITLES[driver.platform]} driver sees {counted(driver.cards, 'GPU')}"
+    if sight.build is None:
+        cure = f" {seen}, so install a build for that." if driver else " No driver sees a GPU either."
+        return Diagnosis("cpu-only build", f"{title} is a CPU-only build.{cure}", driver is not None)
+    if driver is None:
+        return Diagnosis(
+            "no driver",
+            f"{title} is built for {TITLES[sight.build]}, but there is no driver for a GPU here. "
+            "In a container, the GPU must be passed in.",
+        )
+    cause = f"It is built for {TITLES[sight.build]}." if sight.build != driver.platform else sight.error
+    cause = cause or "Its libraries may be missing, or newer than the driver; its own log says which."
+    return Diagnosis("unseen", f"{seen}, but {title} does not. {cause}", True)
+
+
+def hidden_by(platform: str | None, cards: float = math.inf) -> str:
+    """The setting in the environment that leaves no GPU of that platform visible, if there is one."""
+    for name in _VISIBILITY.get(platform or "", []):
+        if (value := os.environ.get(name)) is None:
+            continue
+        first = re.match(r"\s*(?:(\d+)|GPU-|MIG-)", value)  # The list ends at its first entry that names no card.
+        if first is None or int(first[1] or 0) >= cards:
+            return f"{name}={value!r}"
+    return ""
+
+
+def warn_if_idle(framework: str) -> None:
+    """Say once that a framework will use the CPU beside a GPU. It is not even asked unless a driver has one."""
+    if framework in FRAMEWORKS and framework not in _warned:
+        _warned.add(framework)
+        driver = probes.ask_driver()
+        if driver and (diagnosis := diagnose(framework, probes.ask_framework(framework), driver)).wasteful:
+            logger.warning("Training will run on the CPU. %s", diagnosis.words)
+
+
+def _chosen(framework: str, sight: Sight) -> Device:
+    diagnosis = diagnose(framework, sight, None if sight.gpus else probes.ask_driver())
+    device = Device("gpu", sight.current, framework, sight.build) if sight.gpus else Device("cpu", 0, framework)
+    logger.log(logging.WARNING if diagnosis.wasteful else logging.INFO, "Using %s. %s", device, diagnosis.words)
+    return device
+
+
+def _parse(framework: str, device: Any) -> tuple[str, int | None]:
+    if isinstance(device, Device):
+        if device.framework not in (None, framework):
+            raise ConfigError(f"{device!r} is another framework's, and says nothing of what {TITLES[framework]} has.")
+        return device.kind, device.index
+    if isinstance(device, str) and device == "auto":
+        return "auto", None
+    if framework == "jax" and hasattr(device, "client"):
+        return "cpu" if device.platform == "cpu" else "gpu", device.client.local_devices().index(device)
+    if match := _NAME.fullmatch(str(getattr(device, "name", device))):
+        return match[1].lower().replace("mps", METAL), None if match[2] is None else int(match[2])
+    raise ConfigError(f"device must be 'auto', 'cpu', 'gpu', one such as 'gpu:1', or a Device, not {device!r}.")

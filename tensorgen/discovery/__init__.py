@@ -1,0 +1,1 @@
+"""Start-up: from paths and fields to numbered samples, or to one clear error."""

@@ -1,0 +1,148 @@
+"""The scanned datasets of a request, shard by shard, in the samples' own files and in those paired with them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tensorgen.discovery.requested import Use, uses_of
+from tensorgen.discovery.scanner import Scanner
+from tensorgen.errors import ConfigError, Fault, error_for
+from tensorgen.fields.field import Field
+from tensorgen.hdf5 import repacked
+from tensorgen.hdf5.describe import MIXED_RECORDS
+from tensorgen.hdf5.finder import NO_GROUP
+from tensorgen.hdf5.index import Column, Found, Index, Storage, Want
+from tensorgen.hdf5.scan import Scanned
+from tensorgen.samples.file_set import Scope
+from tensorgen.util.arrays import Flags, Integers
+
+
+@dataclass(frozen=True)
+class Holdings:
+    #: By a field's `file`, which is None for the samples' own. All have the same shards, in the same order.
+    indexes: dict[Any, Index]
+    #: The datasets whose records cannot be read whole.
+    mixed: frozenset[tuple[Any, Want]]
+
+    def __len__(self) -> int:
+        return len(self.own)
+
+    @property
+    def own(self) -> Index:
+        return self.indexes[None]
+
+    def pieces(self, field: Field) -> list[tuple[Use, str | None]]:
+        return uses_of(field, self.mixed)
+
+    def column(self, use: Use) -> Column:
+        return self.indexes[use.partner].columns[use.want]
+
+    def fault(self, use: Use, shard: int, cause: str) -> Fault:
+        index = self.indexes[use.partner]
+        return Fault(index.paths[shard], use.want.name(index.groups[shard]), None, cause)
+
+    def take(self, shards: Integers) -> Holdings:
+        return replace(self, indexes={partner: index.take(shards) for partner, index in self.indexes.items()})
+
+    def only(self, used: Flags) -> Holdings:
+        """With nothing to read in the other shards."""
+        indexes = {
+            partner: replace(index, columns={want: c.without(~used, NO_GROUP) for want, c in index.columns.items()})
+            for partner, index in self.indexes.items()
+        }
+        return replace(self, indexes=indexes)
+
+
+def gather_holdings(
+    scanner: Scanner, scope: Scope, fields: Sequence[Field], like: Index | None = None
+) -> tuple[Holdings, list[Fault]]:
+    """Scan for the fields. The faults are of files that do not open, unless the shards are given by `like`."""
+    holdings, faults = _scan(scanner, scope, fields, like, frozenset())
+    mixed = frozenset(
+        (use.partner, use.want)
+        for field in fields
+        for use, member in holdings.pieces(field)
+        if member is not None and any(storage.fault == MIXED_RECORDS for storage in holdings.column(use).storages)
+    )
+    return _scan(scanner, scope, fields, like, mixed) if mixed else (holdings, faults)
+
+
+def _scan(
+    scanner: Scanner, scope: Scope, fields: Sequence[Field], like: Index | None, mixed: frozenset[tuple[Any, Want]]
+) -> tuple[Holdings, list[Fault]]:
+    wants: dict[Any, dict[Want, None]] = {None: {}}
+    for field in fields:
+        for use, _ in uses_of(field, mixed):
+            wants.setdefault(use.partner, {})[use.want] = None
+    own_wants = tuple(wants.pop(None) | dict.fromkeys(() if scope.has_groups or like else repacked.WANTS))
+    if like is None:
+        own, faults = scanner.scan(scope, own_wants)
+    elif not like.columns.keys() >= set(own_wants):
+        own, faults = _aligned(scanner.scan(scope, own_wants), own_wants, like.paths, like.groups), []
+        for shard in np.flatnonzero((own.stamps != like.stamps).any(axis=1) & own.stamps.any(axis=1))[:1].tolist():
+            cause = "the file has changed since it was scanned; make new Samples to read it as it is"
+            raise error_for(Fault(own.paths[shard], None, None, cause))
+    else:
+        own, faults = replace(like, columns={want: like.columns[want] for want in own_wants}), []
+    indexes = {None: own}
+    for partner, wanted in wants.items() if len(own) else ():
+        found = {path: partner_of(partner, path) for path in dict.fromkeys(own.paths)}
+        paths = [found[path] for path in own.paths]
+        listed: dict[str, dict[str, None]] = {}
+        for path, group in zip(paths, own.groups, strict=True):
+            listed.setdefault(path, {})[group] = None
+        groups = {path: list(names) for path, names in listed.items()} if scope.has_groups else None
+        scanned = scanner.scan(Scope(list(listed), None, groups), tuple(wanted))
+        indexes[partner] = _aligned(scanned, tuple(wanted), paths, own.groups)
+    return Holdings(indexes, mixed if len(own) else frozenset()), faults
+
+
+def partner_of(rule: Any, path: str) -> str:
+    """The file that a field's `file` pairs with this one."""
+    if isinstance(rule, str):
+        return rule
+    if isinstance(rule, tuple):
+        before, found, after = path.rpartition(rule[0])
+        if not found:
+            raise ConfigError(f"file={rule} finds no {rule[0]!r} to replace in {path}.")
+        return f"{before}{rule[1]}{after}"
+    try:
+        return os.path.abspath(os.fsdecode(rule(path)))
+    except Exception as error:
+        raise ConfigError(f"file must give a path for {path}, but: {type(error).__name__}: {error}") from error
+
+
+def without_partners(files: list[str], fields: Sequence[Field]) -> list[str]:
+    """A folder or a glob finds the files of labels too, and those hold no samples of their own."""
+    partners = set()
+    for rule in {field._place.file for field in fields} - {None}:
+        for path in files:
+            if (not isinstance(rule, tuple) or rule[0] in path) and (other := partner_of(rule, path)) != path:
+                partners.add(other)
+    return [path for path in files if path not in partners] or files
+
+
+def _aligned(scanned: Scanned, wants: tuple[Want, ...], paths: list[str], groups: list[str]) -> Index:
+    """An index of just these shards. Those that were not found have nothing to read."""
+    index = scanned.shards
+    if index.paths == paths and index.groups == groups:
+        return index
+    place = {shard: number for number, shard in enumerate(zip(index.paths, index.groups, strict=True))}
+    absent = [shard for shard in dict.fromkeys(zip(paths, groups, strict=True)) if shard not in place]
+    place.update(zip(absent, range(len(index), len(index) + len(absent)), strict=True))
+    causes = {fault.file: fault.cause for fault in scanned.faults}
+    stamps = {index.paths[file]: index.stamps[file].tolist() for file in index.files.tolist()}
+    column = Column.of([Found(Storage.lacking(causes.get(path, NO_GROUP))) for path, _ in absent])
+    rest = Index(
+        [path for path, _ in absent],
+        [group for _, group in absent],
+        np.array([stamps.get(path, [0] * 4) for path, _ in absent], np.int64).reshape(-1, 4),
+        dict.fromkeys(wants, column),
+        {},
+    )
+    return Index.join([index, rest]).take([place[shard] for shard in zip(paths, groups, strict=True)])

@@ -1,0 +1,107 @@
+"""Getting the index of some files: from the cache where it can, and otherwise from the workers."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorgen.errors import Fault, error_for
+from tensorgen.hdf5.catalog import Catalog
+from tensorgen.hdf5.index import Index, Want
+from tensorgen.hdf5.index_cache import IndexCache
+from tensorgen.hdf5.opening import open_for_writing_here
+from tensorgen.hdf5.scan import ListFile, ScanFiles, ScanJob, Scanned
+from tensorgen.samples.file_set import Scope
+from tensorgen.storage.paths import common_folder
+from tensorgen.util.progress import ProgressBar
+from tensorgen_workers.engine import Engine
+
+_MOST_FILES_A_TASK = 64
+_TASKS_A_WORKER = 8
+# Each task that shares a file's groups lists them all first, so there are few of those.
+_STRIPES_A_WORKER = 2
+
+
+def refuse_if_being_written(files: Sequence[str]) -> None:
+    if writing := open_for_writing_here():
+        for path in files:
+            with contextlib.suppress(OSError):
+                status = os.stat(path)
+                if (status.st_dev, status.st_ino) in writing:
+                    cause = (
+                        "this program has the file open for writing, so what is on disk may lag behind h5py. "
+                        "Close it first, or open it with mode 'r'"
+                    )
+                    raise error_for(Fault(path, None, None, cause))
+
+
+class Scanner:
+    """`with_engine` calls a function with an engine, which need not start until then."""
+
+    def __init__(self, with_engine: Callable[[Callable[[Engine], Any]], Any]) -> None:
+        self._with_engine = with_engine
+
+    def catalog(self, path: str, group: str = "") -> Catalog | Fault:
+        def run(engine: Engine) -> Any:
+            engine.load(ScanJob())
+            return engine.wait(engine.submit(ListFile(path, group)))
+
+        outcome: Catalog | Fault = self._with_engine(run)
+        return outcome
+
+    def scan(self, scope: Scope, wants: tuple[Want, ...]) -> Scanned:
+        """The shards of the files that open, in the order of the files."""
+        refuse_if_being_written(scope.files)
+        listed = None if scope.listed is None else sorted(scope.listed.items())
+        cache = IndexCache(common_folder(scope.files), wants, [scope.parent, listed])
+        recalled = cache.recall(scope.files)
+        known = set(recalled.paths) if recalled else set()
+        indexes = [recalled] if recalled else []
+        faults: list[Fault] = []
+        if files := [path for path in scope.files if path not in known]:
+            scanned, faults = _joined(self._with_engine(lambda engine: _run(engine, scope, files, wants)))
+            cache.remember(scanned)
+            indexes.append(scanned)
+        index = Index.join(indexes)
+        place = {path: number for number, path in enumerate(scope.files)}
+        refuse_if_being_written([path for others in index.companions.values() for path, _ in others])
+        return Scanned(index.take(np.argsort([place[path] for path in index.paths], kind="stable")), faults)
+
+
+def _run(engine: Engine, scope: Scope, files: list[str], wants: tuple[Want, ...]) -> list[Scanned]:
+    engine.load(ScanJob())
+    width = max(engine.size, 1)
+    step = min(max(len(files) // (width * _TASKS_A_WORKER), 1), _MOST_FILES_A_TASK)
+    stripes = max(engine.size * _STRIPES_A_WORKER // len(files), 1) if scope.has_groups else 1
+    payloads = [
+        ScanFiles(paths, wants, scope.parent, scope.listed and [scope.listed[p] for p in paths], stripe, stripes)  # type: ignore[arg-type]
+        for paths in (files[low : low + step] for low in range(0, len(files), step))
+        for stripe in range(stripes)
+    ]
+    tasks = [engine.submit(payload) for payload in payloads[: 4 * width]]
+    results: list[Scanned] = []
+    with ProgressBar(f"Scanning {len(files):,} files", lambda: (len(results), len(payloads))) as bar:
+        while len(results) < len(payloads):
+            if tasks[len(results)].done:
+                results.append(tasks[len(results)].result)
+                # Handed out as others finish, so that a slow worker gets less.
+                tasks += [engine.submit(payload) for payload in payloads[len(tasks) : len(tasks) + 1]]
+            else:
+                engine.step()
+            bar.tick()
+    return results
+
+
+def _joined(results: list[Scanned]) -> Scanned:
+    """A file that several tasks shared is sound only if each found it so, and the same."""
+    index = Index.join([result.shards for result in results])
+    faults = {fault.file: fault for result in results for fault in result.faults}
+    for shard in np.flatnonzero((index.stamps != index.stamps[index.homes]).any(axis=1)).tolist():
+        path = index.paths[shard]
+        faults.setdefault(path, Fault(path, None, None, "the file changed while it was being scanned"))
+    sound = [shard for shard, path in enumerate(index.paths) if path not in faults]
+    return Scanned(index.take(sound), list(faults.values()))

@@ -1,0 +1,130 @@
+"""Finding the shape and the type that the shards agree on, and the shards that do not."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensorgen.errors import Unreadable
+from tensorgen.fields.array_spec import Outline, common_outline
+from tensorgen.fields.casting import TEXT, promote
+from tensorgen.hdf5.dataset import Source
+from tensorgen.hdf5.geometry import Geometry
+from tensorgen.hdf5.index import Column, Index, Want
+from tensorgen.hdf5.sample_slice import View
+from tensorgen.util.arrays import DType
+from tensorgen.util.sizes import KiB
+
+T = TypeVar("T", bound=Hashable)
+
+RAGGED_CURE = (
+    "Samples of different shapes need Field(..., shape=...) to pad or crop them, with None for an axis that is "
+    "padded to the batch's longest; or a transform; or batch_size=1"
+)
+# Reading less of a plain row than this saves nothing, and whole rows are gathered many at a time.
+_SMALLEST_CUT_ROW = 4 * KiB
+
+
+class Agreement:
+    """One dataset, seen through a view. Causes are keyed by the number of the storage that they apply to."""
+
+    def __init__(self, index: Index, want: Want, view: View) -> None:
+        self._index = index
+        self._want = want
+        self._column = column = index.columns[want]
+        self._causes: dict[int, str] = {}
+        self._outlines: dict[int, Outline] = {}
+        self.view = replace(view, part=()) if view.part and _is_better_read_whole(column, view) else view
+        for kind, storage in enumerate(column.storages):
+            try:
+                shape = Geometry(storage, self.view).row_shape
+            except Unreadable as error:
+                self._causes[kind] = str(error)
+                continue
+            if storage.variable and shape:
+                self._causes[kind] = "each sample holds several sequences of varying length, which do not make a tensor"
+            elif not storage.fault:
+                self._outlines[kind] = (None,) if storage.variable else shape
+
+    def misfits(self) -> dict[int, str]:
+        """What cannot be delivered, or not in one type with most shards."""
+        return self._common_type()[1] | self._causes
+
+    def odd_shapes(self) -> tuple[dict[int, str], bool]:
+        """The shapes that differ from the commonest, and whether most shards have that one."""
+        if varying := [kind for kind, outline in self._outlines.items() if None in outline]:
+            return dict.fromkeys(varying, f"its rows vary in length. {RAGGED_CURE}"), False
+        ranked = self._by_frequency(self._outlines)
+        if not ranked:
+            return {}, True
+        usual, count, example = ranked[0]
+        where = self._index.where(example)
+        causes = {
+            kind: f"its samples have shape {shape}, but those of {where} have {usual}. {RAGGED_CURE}"
+            for kind, shape in self._outlines.items()
+            if shape != usual
+        }
+        return causes, count * 2 >= sum(total for _, total, _ in ranked)
+
+    def source(self, fallback: Outline) -> tuple[Source, Outline | None]:
+        """The dataset and the shape of a row, once there are no misfits. `fallback` is for one that no shard has."""
+        outline = common_outline(set(self._outlines.values()) or {fallback})
+        dtype = self._common_type()[0]
+        dense = outline is not None and None not in outline and dtype != TEXT and bool(self._outlines)
+        shape: Any = outline if dense else None
+        return Source(self._want, self._column, self.view, dtype, shape), outline
+
+    def _by_frequency(self, values: Mapping[int, T]) -> list[tuple[T, int, int]]:
+        """Each value of the storages, with its number of shards and the first of them, commonest first."""
+        kinds, firsts, counts = np.unique(self._column.kind, return_index=True, return_counts=True)
+        totals: Counter[T] = Counter()
+        first: dict[T, int] = {}
+        for shard, kind, count in sorted(zip(firsts.tolist(), kinds.tolist(), counts.tolist(), strict=True)):
+            if kind in values:
+                totals[values[kind]] += count
+                first.setdefault(values[kind], shard)
+        return [(value, total, first[value]) for value, total in totals.most_common()]
+
+    def _common_type(self) -> tuple[DType, dict[int, str]]:
+        storages = self._column.storages
+        types = {kind: TEXT if storages[kind].text else _native(storages[kind].dtype) for kind in self._outlines}
+        ranked = self._by_frequency(types)
+        if not ranked:
+            return np.dtype(np.float32), {}
+        common, _, example = ranked[0]
+        held = [common]
+        causes: dict[int, str] = {}
+        for dtype, _, _ in ranked[1:]:
+            wider = promote([*held, dtype])
+            if wider is None:
+                where = self._index.where(example)
+                cause = f"it is {dtype}, but in {where} it is {held[0]}, and no type holds every value of both"
+                causes |= {kind: cause for kind, other in types.items() if other == dtype}
+            else:
+                common = wider
+                held.append(dtype)
+        return common, causes
+
+
+def _is_better_read_whole(column: Column, view: View) -> bool:
+    if any(storage.variable for storage in column.storages):
+        return True
+    try:
+        geometries = [Geometry(storage, replace(view, part=())) for storage in column.storages if not storage.fault]
+    except Unreadable:
+        return False
+    small = all(geometry.plain and geometry.row_bytes <= _SMALLEST_CUT_ROW for geometry in geometries)
+    return small and len({geometry.row_shape for geometry in geometries}) == 1
+
+
+def _native(dtype: DType) -> DType:
+    """In native byte order and, for records, with no gaps, whose bytes would be arbitrary."""
+    if dtype.subdtype is not None:
+        return np.dtype((_native(dtype.base), dtype.shape))
+    if dtype.names is not None:
+        return np.dtype([(name, _native(dtype[name])) for name in dtype.names])
+    return np.dtype(dtype.newbyteorder("=").str)

@@ -1,0 +1,157 @@
+"""The values of a field from a table, or from the files' names, for each sample."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorgen.errors import ConfigError
+from tensorgen.fields.field import Field, as_field
+from tensorgen.samples.range_set import Runs
+from tensorgen.samples.sample_index import Frame
+from tensorgen.samples.value_sources import Listed
+from tensorgen.tables.cells import as_key
+from tensorgen.tables.join import Finder, id_column, rows_of
+from tensorgen.tables.table import KEYS, Table, load_table, plain_name
+from tensorgen.util.arrays import Array, Integers
+
+_CURE = (
+    "Name the column of ids with on=, take the ids from a stored field with id= or by=, "
+    "or join by position with on='row'."
+)
+
+
+class Level(NamedTuple):
+    """Something that a table's ids may name. There is an id for each of the samples `among`, or for each shard."""
+
+    finder: Finder
+    among: Runs | None
+
+
+def levels_of(frame: Frame, among: Runs, *, with_samples: bool = True) -> list[Level]:
+    """The samples, then their episodes or volumes, and then their files."""
+    levels = [Level(Finder(frame.ids(among.numbers())), among)] if with_samples else []
+    if not frame.numbering.whole or frame.given_ids is not None or not with_samples:
+        levels.append(Level(Finder(frame.names), None))
+    if any(frame.shards.groups):
+        levels.append(Level(Finder([frame.naming.stems[path] for path in frame.shards.paths]), None))
+    return levels
+
+
+class Lister:
+    """Joins tables to the samples `among` a frame's. `read` gives a field's value for each of those."""
+
+    def __init__(self, frame: Frame, among: Runs, read: Callable[[Field], Array]) -> None:
+        self._frame = frame
+        self._among = among
+        self._read = read
+        self._tables: dict[Any, Table] = {}
+
+    def __call__(self, field: Field) -> list[Listed]:
+        place, steps, frame = field._place, field._steps, self._frame
+        if place.kind == "filename":
+            return [self._file_names(place.pattern)]
+        if place.table is None and frame.table is None:
+            raise ConfigError(f"The field of the column {place.name!r} needs table=.")
+        by_position = place.on == "row"
+        table = self._table(frame.table if place.table is None else place.table, field)
+        numbers = [table.number(name) for name in place.columns] or [_only_column(table, place.on)]
+        names = isinstance(steps.classes, tuple) and isinstance(steps.classes[0], str)
+        text = (steps.dtype is not None and steps.dtype.kind == "U") or any(isinstance(s, str) for s in steps.sentinels)
+        columns = [table.values(n, text=text or (names and table.has_any(n, steps.classes or ()))) for n in numbers]
+        entries, among = frame.table_rows, frame.population
+        if place.table is not None or entries is None:
+            levels = [] if by_position else self._levels(field, table)
+            hint = frame.given_ids.name if frame.given_ids else ""
+            hint = hint if place.by is None else as_field(place.by)._place.name
+            finders = [level.finder for level in levels]
+            match = (
+                None if by_position else id_column(table, place.on, numbers, finders, re.split("[/@]", hint)[-1], _CURE)
+            )
+            if match is None and place.by is not None:
+                raise ConfigError(f"No column of {table.title} holds the values of {hint!r}. Name it with on=.")
+            if match is None:
+                entries, among = self._by_position(table)  # type: ignore[assignment]
+            else:
+                finder, among = levels[match.level]  # type: ignore[assignment]
+                entries = rows_of(table, match, finder, columns)
+        assert entries is not None
+        return [
+            Listed.of(f"{table.names[number]} of {table.title}", *values, entries, among)
+            for number, values in zip(numbers, columns, strict=True)
+        ]
+
+    def _table(self, source: Any, field: Field) -> Table:
+        place = field._place
+        wanted = [*place.columns, *([place.on] if place.on not in (None, "row") else [])]
+        key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
+        if key not in self._tables or not all(map(self._tables[key].has, wanted)):
+            self._tables[key] = load_table(source, wanted)
+        return self._tables[key]
+
+    def _levels(self, field: Field, table: Table) -> list[Level]:
+        frame = self._frame
+        if field._place.by is not None:
+            return [Level(Finder(as_keys(self._read(as_field(field._place.by)), "by")), self._among)]
+        # There may be a billion rows, whose ids are not made for a table that has none like them.
+        plain = frame.numbering.whole or frame.given_ids is not None or frame.kept_ids is not None
+        possible = plain or any(":" in cell for column in table.columns for cell in column if isinstance(cell, str))
+        return levels_of(frame, frame.population, with_samples=possible)
+
+    def _by_position(self, table: Table) -> tuple[Integers, Runs | None]:
+        frame, files = self._frame, self._frame.naming.scope.files
+        shards = len(frame.shards)
+        if frame.table_rows is not None:
+            counts = {len(frame.table): (frame.table_rows, frame.population)}
+        elif frame.numbering.layout == "files":
+            place = {path: number for number, path in enumerate(files)}
+            counts = {len(files): (np.array([place[path] for path in frame.shards.paths]), None)}  # type: ignore[dict-item]
+        elif frame.left_out:
+            raise ConfigError(
+                f"{table.title} cannot be joined by position, since some samples are left out: "
+                f"{next(iter(frame.left_out.values()))}"
+            )
+        else:
+            counts = {len(frame.population): (np.arange(len(table)), frame.population)}
+            if frame.numbering.layout != "rows":
+                counts.setdefault(shards, (np.arange(shards), None))  # type: ignore[arg-type]
+        if len(table) not in counts:
+            raise ConfigError(
+                f"{table.title} is joined by position, since no column of ids is named or found. So it must have a "
+                f"row for each of the {next(iter(counts)):,} samples, but it has {len(table):,}. "
+                "If it has ids, name their column with on=."
+            )
+        return counts[len(table)]
+
+    def _file_names(self, pattern: str | None) -> Listed:
+        shards = self._frame.shards
+        names: list[str | None] = []
+        for path in (shards.paths[file] for file in shards.files.tolist()):
+            if pattern is None:
+                names.append(os.path.splitext(os.path.basename(path))[0])
+            else:
+                match = re.search(pattern, path if "/" in pattern else os.path.basename(path))
+                names.append(match and match[min(match.re.groups, 1)])
+        if all(name is None for name in names):
+            raise ConfigError(f"filename={pattern!r} matches no file's name, such as {shards.paths[0]}.")
+        values, absent = np.array([name or "" for name in names]), np.array([name is None for name in names])
+        return Listed.of("the file's name", values, absent, shards.files.searchsorted(shards.homes), None)
+
+
+def as_keys(values: Array, argument: str) -> list[str]:
+    """One value for each sample, as text."""
+    if values.size != len(values) or values.dtype.hasobject or values.dtype.names:
+        raise ConfigError(f"{argument} must have one number or string for each sample, not shape {values.shape[1:]}.")
+    return [as_key(value) for value in values.ravel().tolist()]
+
+
+def _only_column(table: Table, on: str | None) -> int:
+    """The column that is meant where none is named."""
+    others = [n for n, name in enumerate(table.names) if name != KEYS and plain_name(name) != plain_name(on or "\0")]
+    if len(others) != 1:
+        raise ConfigError(f"Name the column of {table.title} with column=. It has {', '.join(map(repr, table.names))}.")
+    return others[0]

@@ -1,0 +1,41 @@
+"""What is known of a value's shape and type before it is read."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from tensorgen.fields.casting import TEXT
+from tensorgen.util.arrays import DType, Shape
+
+
+class Form(NamedTuple):
+    """What is known beforehand of one sample's value. None is unknown."""
+
+    shape: Outline | None
+    dtype: DType | None
+
+    @property
+    def whole_shape(self) -> Shape | None:
+        return None if self.shape is None or None in self.shape else tuple(axis or 0 for axis in self.shape)
+
+    @property
+    def fixed(self) -> bool:
+        """Whether every sample takes the same, known number of bytes."""
+        return self.whole_shape is not None and self.dtype is not None and self.dtype != TEXT
+
+    def __str__(self) -> str:
+        shape = "(varying shape)" if self.shape is None else str(self.shape)
+        return f"{shape} {'of any type' if self.dtype is None else 'text' if self.dtype == TEXT else self.dtype}"
+
+
+def common_outline(shapes: Collection[Outline | None]) -> Outline | None:
+    """With None for each axis on which they differ. None if even their number of axes does."""
+    known = [shape for shape in shapes if shape is not None]
+    if len(known) < len(shapes) or len(set(map(len, known))) != 1:
+        return None
+    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*known, strict=True))
+
+
+#: A shape in which None marks an axis that varies.
+Outline = tuple[int | None, ...]

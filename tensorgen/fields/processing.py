@@ -1,0 +1,268 @@
+"""Making a tensor from its stored values, for many samples at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorgen.errors import Unreadable
+from tensorgen.fields.bound_field import Tensor
+from tensorgen.fields.casting import cast, holds
+from tensorgen.fields.classes import class_numbers, one_hot
+from tensorgen.fields.shapes import crop, padded, spread
+from tensorgen.fields.summary import observe_classes, observe_values
+from tensorgen.util.arrays import Array, Flags
+from tensorgen.util.positions import pick, select
+
+NO_VALUE = "it has no value. To deliver the sample all the same, give its Field missing="
+
+#: Runs the field's validator on the value at a place, and gives the cause if that is refused.
+Validator = Callable[[int, Array], str | None]
+
+
+class Stored(NamedTuple):
+    """One piece of a tensor, for some samples. Where those differ in shape, it is an array of objects."""
+
+    values: Array
+    #: For each sample, whether it has no value.
+    absent: Flags | None = None
+
+
+class Rows(NamedTuple):
+    """The rows of each sample's window that lie outside its episode, and whether they are to be blanked."""
+
+    outside: Flags
+    blank: bool
+
+    def within(self, values: Array) -> Flags:
+        """The flags for as many rows as are left of a window that was cropped."""
+        if self.outside.ndim == 1 or values.ndim == 1:
+            return self.outside.reshape(len(values), -1)[:, 0]
+        return self.outside[:, : values.shape[1]]
+
+
+def make(
+    tensor: Tensor, pieces: Sequence[Stored], rows: Rows | None, validator: Validator, out: Array | None, seen: Array
+) -> tuple[Array, dict[int, str]]:
+    """The tensor for each sample, in `out` if that is given, and why it failed at some places.
+
+    What the statistics need goes into `seen`. Samples that differ in shape come as an array of objects.
+    """
+    if not any(piece.values.dtype.hasobject for piece in pieces):
+        making = _Making(tensor, rows, validator, seen)
+        try:
+            return making.run(pieces, out), making.problems
+        except Unreadable:
+            pass  # Each sample is then made alone, to find those that are to blame.
+    result = np.empty(len(seen), object) if out is None else out
+    problems: dict[int, str] = {}
+    for place in range(len(seen)):
+        one = slice(place, place + 1)
+        window = rows and Rows(rows.outside[one], rows.blank)
+        making = _Making(tensor, window, lambda _, value, place=place: validator(place, value), seen[one])  # type: ignore[misc]
+        try:
+            result[place] = making.run(_alone(tensor, pieces, place), None)[0, ...]
+        except Unreadable as error:
+            making.problems.setdefault(0, str(error))
+        if making.problems:
+            problems[place] = making.problems[0]
+    return result, problems
+
+
+def _alone(tensor: Tensor, pieces: Sequence[Stored], place: int) -> list[Stored]:
+    """One sample as a batch of its own."""
+    values = [piece.values[place] if piece.values.dtype.hasobject else piece.values[place, ...] for piece in pieces]
+    absent = [
+        value is None or (piece.absent is not None and bool(piece.absent[place]))
+        for piece, value in zip(pieces, values, strict=True)
+    ]
+    return [
+        Stored(np.zeros(1) if value is None else value[np.newaxis], np.array([True]) if gone else None)
+        for value, gone in zip(values, absent, strict=True)
+    ]
+
+
+class _Making:
+    """The steps, on arrays whose first axis runs over the samples."""
+
+    def __init__(self, tensor: Tensor, rows: Rows | None, validator: Validator, seen: Array) -> None:
+        self.problems: dict[int, str] = {}
+        self._tensor = tensor
+        self._steps = tensor.steps
+        self._rows = rows
+        self._validator = validator
+        self._seen = seen
+
+    def run(self, pieces: Sequence[Stored], out: Array | None) -> Array:
+        tensor, steps = self._tensor, self._steps
+        values, absent = self._joined(pieces)
+        void = np.zeros(len(values), bool)
+        if absent is not None:
+            flags = absent.reshape(len(values), -1)
+            void[:] = flags.all(axis=1)
+            if steps.missing is None:
+                self.problems.update(dict.fromkeys(np.flatnonzero(flags.any(axis=1)).tolist(), NO_VALUE))
+        for place in np.flatnonzero(~void).tolist() if steps.validate and steps.gives == "values" else ():
+            if cause := self._validator(place, values[place, ...].copy()):
+                self.problems.setdefault(place, cause)
+        gone = self._gone(values, absent)
+        wanted = steps.shape if steps.shape is not None else tensor.fitted
+        values, gone = crop(values, wanted), None if gone is None else crop(gone, wanted)
+        outside = None if self._rows is None else spread(self._rows.within(values), values)
+        shape = [size if goal is None else goal for size, goal in zip(values.shape[1:], wanted or (), strict=False)]
+        shape = shape if wanted is not None else list(values.shape[1:])
+        if steps.gives != "values":
+            return padded(*self._extent(values, gone, outside, void, shape), None, out)
+        blank = outside if self._rows is not None and self._rows.blank else None
+        result = self._converted(values, gone, outside, _either(gone, blank))
+        if blank is not None:
+            result = np.where(spread(blank, result), np.array(steps.pad or 0).astype(result.dtype), result)
+        if out is None and np.may_share_memory(result, values):
+            result = result.copy()  # Another field may be made from the same values.
+        result = padded(result, [*shape, *result.shape[1 + len(shape) :]], tensor.padding, out)
+        if void.any() and steps.missing is not None and list(values.shape[1:]) != shape:
+            result[void] = self._filler(result)
+        return result
+
+    def _joined(self, pieces: Sequence[Stored]) -> tuple[Array, Flags | None]:
+        """The pieces side by side, and which of them are absent, in a shape that broadcasts to theirs."""
+        tensor = self._tensor
+        if len(self._seen) == 1 and all(piece.absent is not None and piece.absent[0] for piece in pieces):
+            outline = tensor.stored.shape if tensor.stored.shape is not None else tensor.fitted or ()
+            dtype = self._stand_in_type() if tensor.stored.dtype is None else tensor.stored.dtype
+            nothing = np.zeros((1, *(size or 0 for size in outline)), dtype)
+            return nothing, np.ones([1] * nothing.ndim, bool)
+        arrays = [self._piece(number, piece) for number, piece in enumerate(pieces)]
+        flags = [np.zeros(len(self._seen), bool) if piece.absent is None else piece.absent for piece in pieces]
+        if not tensor.stacked:
+            return arrays[0], flags[0].reshape(-1, *[1] * (arrays[0].ndim - 1)) if flags[0].any() else None
+        assert tensor.stored.dtype is not None
+        whole = [array for array, flag in zip(arrays, flags, strict=True) if not flag.all()] or arrays
+        shape: Any = tensor.stored.shape
+        shape = whole[0].shape[1:] if shape is None else whole[0].shape[1 : len(shape)]
+        if len({array.shape[1 : len(shape) + 1] for array in whole}) > 1 or any(a.size != whole[0].size for a in whole):
+            raise Unreadable(f"it cannot be stacked from the shapes {sorted({a.shape[1:] for a in whole})}")
+        columns = [
+            self._cast(array, tensor.stored.dtype, None).reshape(len(array), *shape)
+            if not flag.all()
+            else np.zeros((len(array), *shape), tensor.stored.dtype)
+            for array, flag in zip(arrays, flags, strict=True)
+        ]
+        absent = np.stack(flags, axis=-1).reshape(len(self._seen), *[1] * len(shape), -1)
+        return np.stack(columns, axis=-1), absent if absent.any() else None
+
+    def _stand_in_type(self) -> Any:
+        """Where a function gave nothing, and so no type."""
+        return np.asarray(0.0 if self._steps.missing is None else self._steps.missing).dtype
+
+    def _piece(self, number: int, piece: Stored) -> Array:
+        member, part = self._tensor.pieces[number][1], self._tensor.parts[number]
+        if self._tensor.stacked and piece.absent is not None and piece.absent.all():
+            return piece.values
+        values = piece.values if member is None else piece.values[member]
+        if not part:
+            return values
+        lead = 1 + self._tensor.windowed
+        box, shape = select([range(size) for size in values.shape[lead:]], part)
+        return pick(values, box, lead).reshape(values.shape[:lead] + shape)
+
+    def _gone(self, values: Array, absent: Flags | None) -> Flags | None:
+        """For each element, whether it is missing."""
+        gone = None if absent is None else np.broadcast_to(absent, values.shape)
+        for sentinel in self._steps.sentinels:
+            if values.dtype.kind in "SU":
+                gone = _either(gone, values == (str(sentinel).encode() if values.dtype.kind == "S" else str(sentinel)))
+            elif sentinel != sentinel:
+                gone = _either(gone, np.isnan(values))
+            elif holds(values.dtype, sentinel):
+                gone = _either(gone, values == np.array(sentinel).astype(values.dtype))
+        return gone if gone is not None and gone.any() else None
+
+    def _extent(
+        self, values: Array, gone: Flags | None, outside: Flags | None, void: Flags, shape: list[int]
+    ) -> tuple[Array, list[int]]:
+        """The mask or the lengths, and the shape to pad that to."""
+        if self._steps.gives == "lengths":
+            if values.ndim == 1:
+                raise Unreadable("it is a scalar, which has no length")
+            rows = self._rows
+            lengths = values.shape[1] - (rows.within(values).sum(axis=1) if rows and self._tensor.windowed else 0)
+            return np.where(void, 0, lengths).astype(np.int64), []
+        axes, unreal = min(self._steps.mask_axes, len(shape)), _either(gone, outside)
+        if unreal is None:
+            return spread(~void, np.empty(values.shape[: 1 + axes], bool)).copy(), shape[:axes]
+        return np.asarray(~unreal.all(axis=tuple(range(1 + axes, values.ndim)))), shape[:axes]
+
+    def _converted(self, values: Array, gone: Flags | None, outside: Flags | None, ignored: Flags | None) -> Array:
+        """In the delivered type, with what is missing filled in. Nothing is an error where it is `ignored`."""
+        tensor, steps = self._tensor, self._steps
+        dtype = tensor.dtype_for(values.dtype) if tensor.form.dtype is None else tensor.form.dtype
+        assert dtype is not None
+        if steps.classes is not None:
+            numbers, refusal = class_numbers(values, steps)
+            self._blame(numbers < 0, ignored, values, refusal)
+            if ignored is not None:
+                numbers[ignored] = -1
+            observe_classes(tensor.watch, numbers, gone, outside, self._seen)
+            result = (
+                one_hot(numbers, len(steps.classes), dtype) if steps.one_hot else self._cast(numbers, dtype, ignored)
+            )
+        else:
+            observe_values(tensor, values, gone, outside, self._seen)
+            if steps.standardize:
+                values = self._standardized(values, _either(gone, outside), dtype)
+            keeps_sentinels = steps.missing is None and not steps.standardize
+            result = self._cast(values, dtype, None if keeps_sentinels and ignored is gone else ignored)
+        if gone is not None and (steps.missing is not None or steps.standardize):
+            result = np.where(spread(gone, result), self._filler(result), result)
+        return result
+
+    def _filler(self, result: Array) -> Array:
+        steps = self._steps
+        if isinstance(steps.missing, str) and steps.classes is not None:
+            number = np.array(steps.classes.index(steps.missing))  # type: ignore[arg-type,unused-ignore]
+            return one_hot(number, len(steps.classes), result.dtype) if steps.one_hot else number.astype(result.dtype)
+        if steps.missing is not None and not holds(result.dtype, steps.missing):
+            raise Unreadable(f"it is {result.dtype}, which cannot hold missing={steps.missing!r}. Give it a dtype")
+        return np.array(
+            0 if steps.missing is None else steps.missing, str if result.dtype.kind == "U" else result.dtype
+        )
+
+    def _standardized(self, values: Array, ignored: Flags | None, dtype: np.dtype[Any]) -> Array:
+        if values.dtype.kind not in "biuf":
+            raise Unreadable(f"it holds {values.dtype}, but standardize needs real numbers")
+        working = np.result_type(values.dtype, dtype, np.float32)
+        mean: Any
+        if self._steps.figures is not None:
+            mean, deviation = self._steps.figures
+        else:
+            counted = np.isfinite(values) if ignored is None else np.isfinite(values) & ~ignored
+            over: dict[str, Any] = {"axis": tuple(range(1, values.ndim)), "keepdims": True, "dtype": np.float64}
+            count = np.maximum(counted.sum(**over), 1)
+            mean = values.sum(where=counted, **over) / count
+            deviation = np.sqrt(((values - mean) ** 2).sum(where=counted, **over) / count)
+            deviation[deviation == 0] = 1
+        with np.errstate(all="ignore"):
+            result: Array = np.subtract(values, mean, dtype=working)
+            result /= deviation.astype(working)
+        return result
+
+    def _cast(self, values: Array, dtype: np.dtype[Any], ignored: Flags | None) -> Array:
+        if values.dtype != dtype and values.dtype.kind not in "biufcSU":
+            raise Unreadable(f"it holds {values.dtype}, which cannot be cast to {dtype}")
+        result, changed = cast(values, dtype)
+        if changed is not None:
+            self._blame(changed, ignored, values, f"which a cast to {dtype} would change")
+        return result
+
+    def _blame(self, wrong: Flags, ignored: Flags | None, values: Array, why: str) -> None:
+        wrong = (wrong if ignored is None else wrong & ~ignored).reshape(len(values), -1)
+        for place in np.flatnonzero(wrong.any(axis=1)).tolist():
+            value = values[place, ...].flat[int(wrong[place].argmax())].item()
+            self.problems.setdefault(place, f"it holds {value!r}, {why}")
+
+
+def _either(first: Flags | None, second: Flags | None) -> Flags | None:
+    return first if second is None else second if first is None else first | second

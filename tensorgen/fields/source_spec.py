@@ -1,0 +1,184 @@
+"""Where a field's values come from, checked before any file is opened."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from tensorgen.errors import ConfigError
+from tensorgen.settings import flag, takes
+from tensorgen.util.positions import Part
+
+Kind = Literal["dataset", "filename", "table", "read"]
+
+# What each source can be given besides its own argument.
+_OPTIONS: dict[Kind, set[str]] = {
+    "dataset": {"first", "member", "axis", "offsets", "file"},
+    "filename": set(),
+    "table": {"on", "by"},
+    "read": {"cache"},
+}
+_DEFAULTS = {"first": False, "cache": False, "axis": 0}
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    kind: Kind
+    name: str
+    #: Whether the values of several datasets, members or columns go side by side.
+    stacked: bool = False
+    part: Part = ()
+    paths: tuple[str, ...] = ()
+    first: bool = False
+    attribute: str | None = None
+    members: tuple[str, ...] = ()
+    axis: int | None = 0
+    offsets: int | tuple[int, ...] | None = None
+    file: Any = None
+    pattern: str | None = None
+    table: Any = None
+    columns: tuple[str, ...] = ()
+    on: str | None = None
+    by: Any = None
+    read: Callable[..., Any] | None = None
+    cache: bool = False
+
+    @classmethod
+    def checked(cls, **given: Any) -> Place:
+        kind, part = _kind(given), _part(given["part"])
+        if kind == "read":
+            read = given["read"]
+            if not (takes(read, 1) or takes(read, 2)):
+                raise ConfigError(f"read must be a function of the sample's h5py file or group, not {read!r}.")
+            name = getattr(read, "__name__", type(read).__name__)
+            return cls(kind, name, part=part, read=read, cache=flag("cache", given["cache"]))
+        if kind == "filename":
+            return cls(kind, "filename", part=part, pattern=_pattern(given["filename"]))
+        if kind == "table":
+            columns, stacked = _names("column", given["column"])
+            if not isinstance(given["on"], str | None):
+                raise ConfigError(f"on must be the name of the table's column of ids, or 'row', not {given['on']!r}.")
+            joining = {name: given[name] for name in ("table", "on", "by")}
+            return cls(kind, _joined(columns) or "table", stacked, part, columns=columns, **joining)
+        return cls._of_datasets(given, part)
+
+    @classmethod
+    def _of_datasets(cls, given: dict[str, Any], part: Part) -> Place:
+        paths, several = _names("path", given["path"])
+        members, listed = _names("member", given["member"])
+        attribute, axis = given["attribute"], given["axis"]
+        if attribute is not None:
+            _names("attribute", [attribute])
+        elif not all(path.strip("/") for path in paths):
+            raise ConfigError(f"path must be a dataset's path, not {given['path']!r}.")
+        if several and listed:
+            raise ConfigError("A field stacks several datasets or several members, but not both.")
+        if axis is not None and not _is_whole(axis):
+            raise ConfigError(f"axis must be a whole number or None, not {axis!r}.")
+        if given["offsets"] is not None and (attribute is not None or axis is None):
+            raise ConfigError("offsets picks rows, which an attribute, or a dataset with axis=None, does not have.")
+        paths = tuple(posixpath.normpath(path.strip("/")) for path in paths) or (".",)
+        name = _joined(paths)
+        if attribute is not None:
+            name = f"{'' if name == '.' else name}@{attribute}"
+        return cls(
+            "dataset",
+            f"{name}[{_joined(members)}]" if members else name,
+            several or listed,
+            part,
+            paths,
+            flag("first", given["first"]),
+            attribute,
+            members,
+            None if axis is None or attribute is not None else int(axis),
+            _offsets(given["offsets"]),
+            _file(given["file"]),
+        )
+
+
+def _kind(given: dict[str, Any]) -> Kind:
+    sources: dict[Kind, bool] = {
+        "dataset": given["path"] is not None or given["attribute"] is not None,
+        "filename": given["filename"] is not False,
+        "table": given["table"] is not None or given["column"] is not None,
+        "read": given["read"] is not None,
+    }
+    kinds = [kind for kind, chosen in sources.items() if chosen]
+    if len(kinds) != 1:
+        found = f"both a {kinds[0]} and a {kinds[1]}" if kinds else "none"
+        raise ConfigError(f"A Field needs one source (path, attribute, filename, table or read), but has {found}.")
+    for owner, options in _OPTIONS.items():
+        for name in sorted(options) if owner != kinds[0] else ():
+            if given[name] is not None and not (name in _DEFAULTS and given[name] == _DEFAULTS[name]):
+                raise ConfigError(f"{name} belongs to a field from a {owner}, and this one is from a {kinds[0]}.")
+    return kinds[0]
+
+
+def _names(argument: str, value: Any) -> tuple[tuple[str, ...], bool]:
+    """The names, and whether they came as a list."""
+    if value is None:
+        return (), False
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
+    if not names or not all(isinstance(name, str) and name and "\0" not in name for name in names):
+        raise ConfigError(f"{argument} must be a name, or a list of names, not {value!r}.")
+    return tuple(map(str, names)), not isinstance(value, str)
+
+
+def _joined(names: tuple[str, ...]) -> str:
+    return ",".join(names) if len(names) <= 4 else f"{names[0]},{names[1]},...,{names[-1]}"
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _part(value: Any) -> Part:
+    entries: list[Any] = []
+    for entry in () if value is None else value if isinstance(value, tuple) else (value,):
+        ends = (entry.start, entry.stop, entry.step) if isinstance(entry, slice) else None
+        if _is_whole(entry):
+            entries.append(int(entry))
+        elif (entry is ... and ... not in entries) or (
+            ends and all(end is None or _is_whole(end) for end in ends) and ends[2] != 0
+        ):
+            entries.append(entry)
+        elif isinstance(entry, list | tuple | range | np.ndarray) and len(entry) and all(map(_is_whole, entry)):
+            entries.append(tuple(map(int, entry)))
+        else:
+            raise ConfigError(f"part must be an index of whole numbers, slices and lists, not {value!r}.")
+    return tuple(entries)
+
+
+def _offsets(value: Any) -> int | tuple[int, ...] | None:
+    if value is None or _is_whole(value):
+        return None if value is None else int(value)
+    offsets = tuple(value) if isinstance(value, Iterable) else ()
+    if not offsets or not all(map(_is_whole, offsets)):
+        raise ConfigError(f"offsets must be a whole number, or a range or list of them, not {value!r}.")
+    return tuple(map(int, offsets))
+
+
+def _file(value: Any) -> Any:
+    if value is None or takes(value, 1):
+        return value
+    if isinstance(value, str | os.PathLike):
+        return os.path.abspath(os.path.expanduser(value))
+    if isinstance(value, tuple | list) and len(value) == 2 and all(isinstance(v, str) for v in value) and value[0]:
+        return tuple(value)
+    raise ConfigError(f"file must be a pair such as ('_x', '_y'), a function of a path, or a path, not {value!r}.")
+
+
+def _pattern(value: Any) -> str | None:
+    if value is True:
+        return None
+    try:
+        return str(re.compile(value).pattern)
+    except (re.error, TypeError) as error:
+        raise ConfigError(f"filename must be True or a regular expression, not {value!r} ({error}).") from None

@@ -1,0 +1,129 @@
+"""Finding what is wanted in the shards of one open file: datasets, attributes and groups."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+from h5py import h5d, h5f, h5g, h5i, h5o, h5t
+
+from tensorgen.errors import READ_ERRORS, Unreadable, explain
+from tensorgen.hdf5.describe import describe
+from tensorgen.hdf5.index import Found, Storage, Want
+from tensorgen.hdf5.links import A_GROUP, NOT_THERE, NoSuchDataset, Trace, open_dataset
+from tensorgen.hdf5.repacked import IDS
+from tensorgen.util.string_arrays import as_text
+from tensorgen.util.text import natural_key
+
+NO_ATTRIBUTE = "the file has no such attribute"
+NO_GROUP = "the file has no such group"
+#: The causes that mean only that something is absent, and not that it is damaged.
+ABSENCES = frozenset({NOT_THERE, A_GROUP, NO_ATTRIBUTE, NO_GROUP})
+
+_DEEPEST_FIRST = 16
+_NO_IDS = Found(Storage.lacking(NOT_THERE))
+
+
+def children(file: h5py.File, path: str) -> list[str] | None:
+    """The names in a group, in natural order, or None if there is no group at `path`."""
+    try:
+        group = h5g.open(file.id, (path or "/").encode(errors="surrogateescape"))
+    except (KeyError, ValueError, RuntimeError):
+        return None
+    names: list[bytes] = []
+    group.links.iterate(names.append)
+    return sorted((name.decode(errors="surrogateescape") for name in names), key=natural_key)
+
+
+def is_dataset(file: h5py.File, path: str) -> bool:
+    with contextlib.suppress(*READ_ERRORS):
+        return bool(h5i.get_type(h5o.open(file.id, path.encode(errors="surrogateescape"))) == h5i.DATASET)
+    return False
+
+
+def dataset_path(file: h5py.File, group: str, want: Want) -> str:
+    path = want.within(group)
+    for _ in range(_DEEPEST_FIRST if want.first else 0):
+        names = children(file, path)
+        if names is None:
+            break
+        if not names:
+            raise NoSuchDataset(NOT_THERE)
+        path = f"{path}/{names[0]}"
+    return path
+
+
+class _Precedent(NamedTuple):
+    """A contiguous dataset that has been described, and its type as HDF5 has it."""
+
+    type: h5t.TypeID
+    dtype: np.dtype[Any]
+
+
+class Lookup:
+    def __init__(self, file: h5py.File, *, isolated: bool) -> None:
+        self.trace = Trace(file.filename, isolated=isolated)
+        self._file = file
+        self._name = h5f.get_name(file.id)
+        self._end = file.id.get_filesize()
+        self._user_block = file.userblock_size
+        self._precedents: dict[Want, _Precedent] = {}
+
+    def find(self, group: str, want: Want) -> Found:
+        try:
+            if want.path == IDS and not self._file.id.links.exists(IDS.encode()):  # As in nearly every file.
+                return _NO_IDS
+            path = dataset_path(self._file, group, want)
+            if want.attribute is not None:
+                return self._attribute(path, want.attribute)
+            return self._like_the_last(path, want) or self._dataset(path, want)
+        except READ_ERRORS as error:
+            return Found(Storage.lacking(explain(error)))
+
+    def _dataset(self, path: str, want: Want) -> Found:
+        dataset = open_dataset(self._file, path)
+        storage, table = describe(dataset, self._file, self.trace, want.member)
+        if storage.text and storage.shape in ((), (1,)) and want.member is None:
+            return _held(h5py.Dataset(dataset)[...])
+        if not (storage.needs_h5py or storage.chunks or self._user_block):
+            self._precedents[want] = _Precedent(dataset.get_type(), storage.dtype)
+        return Found(storage, table)
+
+    def _like_the_last(self, path: str, want: Want) -> Found | None:
+        """A written, contiguous dataset of a type seen before needs few questions. Most in groups are such."""
+        precedent = self._precedents.get(want)
+        if precedent is None:
+            return None
+        try:
+            dataset = h5d.open(self._file.id, path.encode())
+        except READ_ERRORS:
+            return None
+        # Only contiguous storage in an HDF5 file has an offset.
+        offset = dataset.get_offset()
+        if offset is None or h5f.get_name(dataset) != self._name or not dataset.get_type().equal(precedent.type):
+            return None
+        space, size = dataset.get_space(), dataset.get_storage_size()
+        if not 0 < size == space.get_simple_extent_npoints() * precedent.dtype.itemsize <= self._end - offset:
+            return None
+        return Found(Storage(space.shape, precedent.dtype, None), np.array([[offset, size, 0]], np.int64))
+
+    def _attribute(self, path: str, name: str) -> Found:
+        holder = self._file.get(path)
+        if holder is None or name not in holder.attrs:
+            raise NoSuchDataset(NO_ATTRIBUTE)
+        self.trace.note_home(holder.id)
+        value = holder.attrs[name]
+        if isinstance(value, h5py.Empty):
+            raise NoSuchDataset(NO_ATTRIBUTE)
+        return _held(np.asarray(value))
+
+
+def _held(values: np.ndarray[Any, Any]) -> Found:
+    if values.dtype.kind in "OS":
+        values = as_text(values)
+    if values.dtype.hasobject:
+        raise Unreadable("it holds references or sequences of varying length, which do not make a tensor")
+    dtype = np.lib.format.drop_metadata(values.dtype)  # type: ignore[attr-defined,unused-ignore]
+    return Found(Storage(values.shape, dtype, None, held=True), held=values.tobytes())

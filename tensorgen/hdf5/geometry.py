@@ -1,0 +1,70 @@
+"""How the rows of one dataset fall into its chunks."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from functools import cached_property
+
+from tensorgen.hdf5.describe import grid_of
+from tensorgen.hdf5.index import Storage
+from tensorgen.hdf5.sample_slice import View
+from tensorgen.util.positions import Positions
+from tensorgen.util.sizes import KiB, MiB
+
+Box = tuple[slice, ...]
+# Rows on a later axis of contiguous data lie in thin stripes. So many are read together that a stripe has the
+# first size, unless they would take more than the second.
+_STRIPE_BYTES, _STRIPED_BYTES = 4 * KiB, 4 * MiB
+
+
+class Geometry:
+    """How the rows of one storage fall into chunks. A slab is the chunks that hold the same rows."""
+
+    def __init__(self, storage: Storage, view: View) -> None:
+        if storage.fault:
+            view = View(None)
+        self.storage = storage
+        self.rows, self.stored_shape = view.split(storage.shape)
+        self.axis = None if view.axis is None else view.axis % len(storage.shape)
+        #: Whether a row is read as a box: it is less than a stored row, or lies along a later axis.
+        self.boxed = bool(self.axis or view.part or view.patch)
+        #: What is taken along each axis of a stored row.
+        self.box: list[Positions]
+        self.box, self.row_shape = view.box(self.stored_shape)
+        self.row_bytes = math.prod(self.row_shape) * storage.dtype.itemsize
+        chunk_rows, chunk_shape = view.split(storage.chunks or tuple(max(size, 1) for size in storage.shape))
+        if self.axis and not storage.chunks:
+            stripe = math.prod(storage.shape[self.axis + 1 :]) * storage.dtype.itemsize
+            chunk_rows = max(min(_STRIPE_BYTES // max(stripe, 1), _STRIPED_BYTES // max(self.row_bytes, 1)), 1)
+        self.chunks = (chunk_rows, *chunk_shape)
+        self.chunk_bytes = math.prod(self.chunks) * storage.dtype.itemsize
+        self.grid = grid_of(self.stored_shape, chunk_shape)
+        self.slab_chunks = math.prod(self.grid)
+        #: A slab can be decoded in this many pieces, cut along its second axis.
+        self.bands = self.grid[0] if self.grid and not self.boxed else 1
+        self.whole_rows = chunk_shape == self.stored_shape
+        #: Whether whole slabs are read through the chunk table.
+        self.direct = not (storage.needs_h5py or storage.held or storage.fault or self.boxed)
+        unfiltered = not storage.needs_h5py and not storage.filters and self.whole_rows
+        #: Whether each row is one run of plain bytes in the file.
+        self.plain = self.direct and unfiltered
+        shared = (bool(self.axis) or (storage.chunks is not None and not unfiltered)) and self.row_bytes > 0
+        #: How many rows must be decoded to get one.
+        self.rows_decoded_together = max(min(chunk_rows, self.rows), 1) if shared else 1
+
+    @cached_property
+    def tiles(self) -> list[tuple[Box, Box]]:
+        """For each chunk of a slab, where it goes in a row, and how much of it lies inside the dataset."""
+        axes = [
+            [(slice(at, min(at + step, size)), slice(min(step, size - at))) for at in range(0, size, step)]
+            for size, step in zip(self.row_shape, self.chunks[1:], strict=True)
+        ]
+        return [
+            (tuple(place for place, _ in tile), tuple(inside for _, inside in tile))
+            for tile in itertools.product(*axes)
+        ]
+
+    def band(self, part: int, parts: int) -> range:
+        """The bands of a slab that fall to one of several tasks."""
+        return range(self.bands * part // parts, self.bands * (part + 1) // parts)

@@ -1,0 +1,188 @@
+"""Reading rows through h5py, for whatever the direct reader does not fully understand."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import OrderedDict
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorgen.errors import Unreadable
+from tensorgen.hdf5.dataset import Source
+from tensorgen.hdf5.filters import load_plugins
+from tensorgen.hdf5.finder import dataset_path
+from tensorgen.hdf5.handles import Handles, descriptor_limit
+from tensorgen.hdf5.index import Want
+from tensorgen.hdf5.links import open_dataset
+from tensorgen.hdf5.opening import open_hdf5
+from tensorgen.util.counters import DECODE, OPEN, READ, Tally
+from tensorgen.util.positions import Positions, as_slice, bounds, pick
+from tensorgen.util.string_arrays import as_text
+
+_MOST_FILES = 32
+_MOST_DATASETS_A_FILE = 512
+_SPARE_DESCRIPTORS = 16
+
+_Datasets = dict[tuple[int, Want], h5py.Dataset]
+
+
+class LibraryReader:
+    def __init__(self, handles: Handles, tally: Tally, *, isolated: bool) -> None:
+        self._handles = handles
+        self._tally = tally
+        self._isolated = isolated
+        self._open: OrderedDict[int, tuple[h5py.File, _Datasets]] = OrderedDict()
+
+    def read(self, source: Source, shard: int, start: int, stop: int, bands: range | None = None) -> Any:
+        """Rows `start` to `stop`, or some bands of them."""
+        geometry = source.geometry(shard)
+        rest: tuple[slice, ...] = ()
+        if bands is not None:
+            rest = (slice(bands.start * geometry.chunks[1], bands.stop * geometry.chunks[1]),)
+        if geometry.axis is None:
+            rows = self._read(source, shard, (...,))[np.newaxis]
+        else:
+            rows = self._read_box(source, shard, [slice(start, stop), *rest])
+        chunks = 0
+        if geometry.storage.chunks:
+            slabs = (stop - 1) // geometry.chunks[0] - start // geometry.chunks[0] + 1
+            share = geometry.bands if bands is None else len(bands)
+            chunks = slabs * geometry.slab_chunks * share // geometry.bands
+        return self._counted(source, shard, rows, chunks)
+
+    def read_box(self, source: Source, shard: int, box: list[Positions]) -> Any:
+        """h5py takes one ascending list in a selection. Along any other axis with a list, all between is read."""
+        chunks = source.column.storage(shard).chunks
+        selection: list[Any] = []
+        within: list[Positions] = []
+        listed = False
+        for axis in box:
+            if isinstance(axis, range):
+                selection.append(as_slice(axis))
+                within.append(range(len(axis)))
+            elif not listed:
+                listed = True
+                distinct, places = np.unique(axis, return_inverse=True)
+                selection.append(distinct)
+                within.append(places)
+            else:
+                low, high = bounds(axis)
+                selection.append(slice(low, high + 1))
+                within.append(axis - low)
+        met = (
+            [len(np.unique(np.asarray(axis) // size)) for axis, size in zip(box, chunks, strict=True)]
+            if chunks
+            else [0]
+        )
+        return pick(self._counted(source, shard, self._read_box(source, shard, selection), math.prod(met)), within)
+
+    def group(self, shard: int) -> Any:
+        """The shard as h5py has it: its file, or a group or a dataset in that."""
+        stage = self._tally.enter(OPEN)
+        file, group = self._file(shard)[0], self._handles.index.groups[shard]
+        opened = file[group] if group else file
+        self._tally.enter(stage)
+        return opened
+
+    def forget(self, file: int) -> None:
+        if file in self._open:
+            self._open.pop(file)[0].close()
+
+    def close(self) -> None:
+        for file in list(self._open):
+            self.forget(file)
+
+    def _counted(self, source: Source, shard: int, values: NDArray[Any], chunks: int) -> NDArray[Any]:
+        storage = source.column.storage(shard)
+        self._tally.chunks_decoded += chunks
+        if storage.filters:
+            self._tally.inflation += max(chunks * source.geometry(shard).chunk_bytes - values.nbytes, 0)
+        values = as_text(values) if storage.text else values
+        self._tally.bytes_read += sum(each.nbytes for each in values.flat) if storage.variable else values.nbytes
+        return values
+
+    def _read_box(self, source: Source, shard: int, selection: list[Any]) -> NDArray[Any]:
+        try:
+            values: NDArray[Any] = self._read(source, shard, tuple(selection))
+        except _OutOfDescriptors:
+            first, *rest = selection
+            rows = range(first.start, first.stop, first.step or 1) if isinstance(first, slice) else range(0)
+            if len(rows) < 2:
+                raise
+            halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+            return np.concatenate([self._read_box(source, shard, [as_slice(half), *rest]) for half in halves])
+        return values
+
+    def _read(self, source: Source, shard: int, selection: tuple[Any, ...]) -> Any:
+        if source.geometry(shard).storage.needs_h5py != "virtual":
+            return self._timed(source, shard, selection)
+        # HDF5 keeps each source open, and silently reads fill values for one that it had no descriptor for.
+        limit = descriptor_limit()
+        for _ in range(2 if self._open else 1):
+            values = self._timed(source, shard, selection)
+            taken = _descriptors_taken(limit)
+            if taken > limit * 3 // 4 or taken > limit - _SPARE_DESCRIPTORS:
+                self.close()
+            if taken <= limit - _SPARE_DESCRIPTORS:
+                return values
+        raise _OutOfDescriptors(
+            f"it is virtual, and one sample needs more open files than the limit of {limit} (ulimit -n)"
+        )
+
+    def _timed(self, source: Source, shard: int, selection: tuple[Any, ...]) -> Any:
+        """h5py reads and decodes in one call, which counts as decoding if there is a filter."""
+        stage = self._tally.enter(OPEN)
+        dataset = self._dataset(source, shard)
+        self._tally.enter(DECODE if source.column.storage(shard).filters else READ)
+        values = _select(dataset, source.want.member, selection)
+        self._tally.enter(stage)
+        return values
+
+    def _file(self, shard: int) -> tuple[h5py.File, _Datasets]:
+        home = self._handles.index.homes.item(shard)
+        if home in self._open and self._open[home][0]:  # A user's function may have closed it.
+            self._open.move_to_end(home)
+        else:
+            if len(self._open) >= min(_MOST_FILES, self._handles.capacity):
+                self.forget(next(iter(self._open)))
+            self._handles.require_unchanged(home)
+            load_plugins()
+            self._open[home] = open_hdf5(self._handles.index.paths[home], isolated=self._isolated), {}
+        return self._open[home]
+
+    def _dataset(self, source: Source, shard: int) -> h5py.Dataset:
+        file, datasets = self._file(shard)
+        key = shard, source.want
+        if key not in datasets:
+            if len(datasets) >= _MOST_DATASETS_A_FILE:
+                del datasets[next(iter(datasets))]
+            path = dataset_path(file, self._handles.index.groups[shard], source.want)
+            datasets[key] = h5py.Dataset(open_dataset(file, path), readonly=True)
+        return datasets[key]
+
+
+def _select(dataset: h5py.Dataset, member: str | None, selection: tuple[Any, ...]) -> Any:
+    """The axes of an array type count as the dataset's last, but h5py cannot select along them."""
+    outer, inner = selection[: dataset.ndim], selection[dataset.ndim :]
+    if selection and selection[0] is ...:
+        outer, inner = selection, ()
+    values = dataset[outer or ...] if member is None else dataset[outer or ...][member]
+    return values[(*[slice(None)] * dataset.ndim, *inner)] if inner else values
+
+
+class _OutOfDescriptors(Unreadable):
+    pass
+
+
+def _descriptors_taken(limit: int) -> int:
+    """At least this many are in use, since they are given lowest first."""
+    try:
+        lowest_free = os.open(os.devnull, os.O_RDONLY)
+    except OSError:
+        return limit
+    os.close(lowest_free)
+    return lowest_free

@@ -1,0 +1,184 @@
+"""Keeping the index between runs. The cache is disposable: whatever goes wrong, the files are scanned."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import hashlib
+import io
+import json
+import logging
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import deflate
+import h5py
+import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr, read_array, write_array
+
+from tensorgen.errors import Unreadable
+from tensorgen.hdf5.describe import MIXED_RECORDS
+from tensorgen.hdf5.filters import Filter, is_available
+from tensorgen.hdf5.finder import ABSENCES
+from tensorgen.hdf5.index import Column, Index, Storage, Want
+from tensorgen.storage.local import Stamp, admit
+from tensorgen.util.sizes import GiB
+
+logger = logging.getLogger("tensorgen")
+
+# Raise this whenever a scan would record something else for the same file.
+_FORMAT = 2
+_MOST_BYTES = 2 * GiB
+_SECOND = 10**9
+# A file's times move in ticks, so one that changed within the last tick could change again unseen.
+_FINE_TICK, _COARSE_TICK = _SECOND // 100, 2 * _SECOND
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("TENSORGEN_CACHE"):
+        return Path(os.path.expanduser(chosen))
+    usual = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(usual), "tensorgen")
+
+
+class IndexCache:
+    """One cache file, for some datasets in the files below one folder. `scope` says what their shards are."""
+
+    def __init__(self, folder: str, wants: Sequence[Want], scope: object) -> None:
+        key = json.dumps([_FORMAT, h5py.version.hdf5_version, folder, sorted(map(repr, wants)), scope])
+        self._key = hashlib.sha256(key.encode()).hexdigest()[:32]
+        self._path = cache_folder() / f"{self._key}.index"
+        self._began = time.time_ns()
+        self._known: Index | None = None
+
+    def recall(self, paths: Sequence[str]) -> Index | None:
+        """The index of those among `paths` that are just as they were."""
+        try:
+            known = self._known = _parse(self._path.read_bytes(), self._key)
+        except (OSError, ValueError) as error:
+            logger.debug("No index from %s: %s", self._path, error)
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(self._path)
+        usable = _files_where(known, lambda storage: all(is_available(code) for code, _ in storage.filters))
+        numbers = {known.paths[file]: file for file in usable}
+        fresh = []
+        for path in paths:
+            with contextlib.suppress(OSError, Unreadable):
+                if path in numbers and list(admit(path)) == known.stamps[numbers[path]].tolist():
+                    fresh.append(numbers[path])
+        return _shards_of(known, fresh)
+
+    def remember(self, scanned: Index) -> None:
+        """Add newly scanned files, and drop those that are gone or changed."""
+        # Other faults can mend while the file stays as it is, as when a filter is installed.
+        sound = _files_where(scanned, lambda storage: storage.fault in {"", MIXED_RECORDS, *ABSENCES})
+        index = _shards_of(scanned, [file for file in sound if self._is_settled(scanned, file)])
+        if not len(index):
+            return
+        if self._known is not None:
+            known, again = self._known, set(scanned.paths)
+            keep = [file for file in known.files.tolist() if known.paths[file] not in again and not known.changed(file)]
+            index = Index.join([_shards_of(known, keep), index])
+        try:
+            self._write(_serialise(index, self._key))
+            self._prune()
+        except OSError as error:
+            logger.info("The index is not cached, since %s cannot be written: %s", self._path.parent, error)
+
+    def _is_settled(self, index: Index, file: int) -> bool:
+        # Where a link leads can depend on the working directory, and on files that appear later.
+        if index.paths[file] in index.companions:
+            return False
+        changed = Stamp(*index.stamps[file].tolist()).changed
+        return self._began - changed > (_FINE_TICK if changed % _SECOND else _COARSE_TICK)
+
+    def _write(self, content: bytes) -> None:
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, draft = tempfile.mkstemp(dir=self._path.parent, prefix=self._key, suffix=".index")
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(content)
+            os.replace(draft, self._path)
+        except BaseException:
+            os.unlink(draft)
+            raise
+
+    def _prune(self) -> None:
+        """Remove the least recently used cache files, past a total size."""
+        files = [(path.stat(), path) for path in self._path.parent.glob("[0-9a-f]" * 32 + "*.index")]
+        total = 0
+        for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+            total += status.st_size
+            if total > _MOST_BYTES and path != self._path:
+                path.unlink(missing_ok=True)
+
+
+def _files_where(index: Index, holds: Callable[[Storage], bool]) -> list[int]:
+    """The files in which something holds for every dataset of every shard."""
+    fine = np.ones(len(index), bool)
+    for column in index.columns.values():
+        fine &= column.per_shard(list(map(holds, column.storages))) > 0
+    files: list[int] = np.setdiff1d(index.files, index.homes[~fine]).tolist()
+    return files
+
+
+def _shards_of(index: Index, files: list[int]) -> Index:
+    return index.take(np.flatnonzero(np.isin(index.homes, files)))
+
+
+def _serialise(index: Index, key: str) -> bytes:
+    """A line with the key and a checksum, a line of JSON, and then arrays in NumPy's own format."""
+    storages = [(want, list(map(_storage_to_json, column.storages))) for want, column in index.columns.items()]
+    paths = [index.paths[file] for file in index.files.tolist()]
+    body = io.BytesIO()
+    body.write(json.dumps({"paths": paths, "groups": index.groups, "storages": storages}).encode() + b"\n")
+    write_array(body, index.files.searchsorted(index.homes), allow_pickle=False)
+    write_array(body, index.stamps, allow_pickle=False)
+    for column in index.columns.values():
+        for array in column.arrays:
+            write_array(body, array, allow_pickle=False)
+    return _seal(body.getbuffer(), key) + body.getbuffer()
+
+
+def _seal(body: memoryview, key: str) -> bytes:
+    return f"tensorgen index {key} {deflate.crc32(body):08x}\n".encode()
+
+
+def _parse(content: bytes, key: str) -> Index:
+    body = io.BytesIO(content)
+    if body.readline() != _seal(memoryview(content)[body.tell() :], key):
+        raise ValueError("it is damaged")
+    header = json.loads(body.readline())
+    files, stamps = (read_array(body, allow_pickle=False) for _ in range(2))
+    columns = {
+        Want(*want): Column(
+            tuple(map(_storage_from_json, storages)),
+            *(read_array(body, allow_pickle=False) for _ in range(5)),
+        )
+        for want, storages in header["storages"]
+    }
+    return Index([header["paths"][file] for file in files.tolist()], header["groups"], stamps, columns, {})
+
+
+def _storage_to_json(storage: Storage) -> dict[str, Any]:
+    return {**vars(storage), "dtype": repr(dtype_to_descr(storage.dtype)), "fill": storage.fill.hex()}
+
+
+def _storage_from_json(fields: dict[str, Any]) -> Storage:
+    return Storage(
+        tuple(fields["shape"]),
+        descr_to_dtype(ast.literal_eval(fields["dtype"])),
+        None if fields["chunks"] is None else tuple(fields["chunks"]),
+        tuple(Filter(*entry) for entry in fields["filters"]),
+        bytes.fromhex(fields["fill"]),
+        fields["needs_h5py"],
+        fields["variable"],
+        fields["held"],
+        fields["fault"],
+    )

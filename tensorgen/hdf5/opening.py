@@ -1,0 +1,64 @@
+"""Opening a user's file read-only, and knowing whether it can be trusted."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+import h5py
+
+from tensorgen.errors import READ_ERRORS, Unreadable
+
+_CHUNK_CACHE_BYTES = 1 << 20
+
+
+def has_hdf5_signature(path: str) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.isfile(path) and bool(h5py.is_hdf5(path))
+    return False
+
+
+def open_for_writing_here() -> set[tuple[int, int]]:
+    """The device and inode of each file that this program has open for writing through h5py."""
+    h5f = h5py.h5f
+    found = set()
+    for handle in h5f.get_obj_ids(types=h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET):
+        with contextlib.suppress(*READ_ERRORS):
+            file = h5py.h5i.get_file_id(handle)
+            if file.get_intent() & h5f.ACC_RDWR:
+                on_disk = file.get_access_plist().get_driver() == h5py.h5fd.SEC2
+                status = os.stat(file.get_vfd_handle() if on_disk else file.name)
+                found.add((status.st_dev, status.st_ino))
+    return found
+
+
+def open_hdf5(path: str, *, isolated: bool) -> h5py.File:
+    """Open a file read-only.
+
+    A worker takes no lock, so it never stands in a writer's way. In the user's own process HDF5 lets a file
+    be opened again only with the same locking, so there the usual setting comes first.
+    """
+    first_error = None
+    for locking in (False,) if isolated else (None, False, True, "best-effort"):
+        try:
+            return h5py.File(path, "r", locking=locking, rdcc_nbytes=_CHUNK_CACHE_BYTES)
+        except OSError as error:
+            first_error = first_error or error
+            if "lock" not in str(error):
+                break
+    assert first_error is not None
+    raise _why_not_opened(path, first_error)
+
+
+def _why_not_opened(path: str, error: OSError) -> Exception:
+    text = str(error)
+    if "file signature not found" in text:
+        return Unreadable("it is not an HDF5 file" if os.path.getsize(path) else "the file is empty")
+    if "truncated file" in text:
+        return Unreadable(f"the file is truncated ({text})")
+    if "already open for write" in text:
+        return Unreadable(
+            "another program has the file open for writing, or ended without closing it "
+            "(in that case, `h5clear -s` mends it)"
+        )
+    return error

@@ -1,0 +1,39 @@
+"""Which elements of a dataset make a sample."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorgen.errors import Unreadable
+from tensorgen.util.arrays import Shape
+from tensorgen.util.positions import Part, Positions, select
+
+
+@dataclass(frozen=True)
+class View:
+    #: The axis that runs over the rows, or None if the whole dataset is one row.
+    axis: int | None = 0
+    part: Part = ()
+    #: Where a row is cut into patches: for each axis a patch's size, or None if the axis is taken whole.
+    patch: tuple[int | None, ...] = ()
+
+    def split(self, shape: Shape) -> tuple[int, Shape]:
+        """The number of rows in a dataset, and the shape of one as it is stored."""
+        if self.axis is None:
+            return 1, shape
+        if not -len(shape) <= self.axis < len(shape):
+            raise Unreadable(f"it has shape {shape}, and so no axis {self.axis} to run over the samples")
+        axis = self.axis % len(shape)
+        return shape[axis], shape[:axis] + shape[axis + 1 :]
+
+    def box(self, row_shape: Shape, corner: Shape = ()) -> tuple[list[Positions], Shape]:
+        """What is taken along each axis of a row, and the shape that this is delivered in."""
+        axes = [range(size) for size in row_shape]
+        if self.patch:
+            if len(self.patch) != len(axes):
+                raise Unreadable(f"it has shape {row_shape}, where {len(self.patch)} axes are expected")
+            starts = iter(corner)
+            for axis, size in enumerate(self.patch):
+                if size is not None:
+                    axes[axis] = range(start := next(starts, 0), start + size)
+        return select(axes, self.part)

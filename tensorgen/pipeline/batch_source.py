@@ -1,0 +1,56 @@
+"""Where a loader's batches come from: its own workers, or a server."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any, NamedTuple, Protocol
+
+from tensorgen.errors import Fault
+from tensorgen.order.order import Position
+from tensorgen.pipeline.loaded_batch import Delivery
+from tensorgen.plan import checkpoint
+from tensorgen.plan.batch_spec import Manifest
+from tensorgen.plan.tasks import Mode
+
+
+class Course(Protocol):
+    """One order of batches."""
+
+    manifest: Manifest
+
+    def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> Delivery:
+        """A batch. With `ahead`, those after it are made meanwhile. With `named`, it has its ids."""
+
+
+class Legs(NamedTuple):
+    """Every sample once: how many there are, what is not among them, and the courses that give them."""
+
+    total: int
+    failed: list[Fault]
+    courses: Generator[Course]
+
+
+class Supply(Course, Protocol):
+    """Any thread may ask it for a batch, or close it. As a course, it is the loader's epochs."""
+
+    @property
+    def pids(self) -> list[int]:
+        """The live local workers."""
+
+    def describe(self) -> dict[str, Any]:
+        """The part of a state that is the same at every step."""
+
+    def resume(self, state: checkpoint.State, seed: int | None) -> None:
+        """Give the batches that a state was saved from, with another seed if there is one, or raise."""
+
+    def tour(self, mode: Mode) -> Legs: ...
+
+    def drain(self) -> None:
+        """Empty the statistics queue."""
+
+    def take_figures(self) -> tuple[int, dict[str, float]]:
+        """The restarts and the workers' seconds since the last call."""
+
+    def require_open(self) -> None: ...
+
+    def close(self) -> None: ...

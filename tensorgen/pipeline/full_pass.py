@@ -1,0 +1,94 @@
+"""Every sample of a loader once, in file order and with no augmentation, apart from its epochs."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorgen.errors import ConfigError, DataError, Fault
+from tensorgen.fields.shapes import padded
+from tensorgen.order.order import Position
+from tensorgen.pipeline.batch_source import Course, Supply
+from tensorgen.pipeline.loaded_batch import Delivery
+from tensorgen.pipeline.stats import FaultLog, Ledger
+from tensorgen.plan.tasks import Mode
+from tensorgen.util.arrays import Array
+from tensorgen.util.progress import ProgressBar
+from tensorgen.util.tree import Key, build, flatten, keyed_leaves, leaves_of
+
+logger = logging.getLogger("tensorgen")
+
+
+class Tour:
+    """Iterating gives each batch that has samples. The attributes grow as it goes."""
+
+    def __init__(self, supply: Supply, mode: Mode, label: str) -> None:
+        self.ids: list[str] = []
+        #: The samples and the files that are not among `ids`.
+        self.failed: list[Fault] = []
+        #: For each place in a batch, why some of `ids` have no output there.
+        self.unlabelled: dict[Key, list[Fault]] = {}
+        self._supply = supply
+        self._mode = mode
+        self._label = label
+
+    def __iter__(self) -> Iterator[Delivery]:
+        self._supply.require_open()
+        total, failed, courses = self._supply.tour(self._mode)
+        self.failed += failed
+        random = False
+        with ProgressBar(self._label, lambda: (len(self.ids), total)) as bar, contextlib.closing(courses):
+            for course in courses:
+                for delivery in self._deliveries(course):
+                    random |= delivery.random
+                    yield delivery
+                    bar.tick()
+        if not self.ids:
+            raise DataError(f"None of the {total:,} samples can be read. The first: {self.failed[-1]}")
+        if random:
+            logger.warning(
+                "These results are for randomly changed samples, since transform or batch_transform drew from its "
+                "rng. Use a generator that has no such transform."
+            )
+
+    def _deliveries(self, course: Course) -> Iterator[Delivery]:
+        keys = [key for key, _ in keyed_leaves(course.manifest.template)]
+        ledger = Ledger(course.manifest, 0, 0, FaultLog())
+        for index in range(course.manifest.batches):
+            delivery = course.fetch(Position(0, index), ahead=True, named=True)
+            ledger.enter(delivery)
+            self.failed += [lost.fault for lost in delivery.lost]
+            for leaf, fault in delivery.unlabelled:
+                self.unlabelled.setdefault(keys[leaf], []).append(fault)
+            if delivery.ids:
+                self.ids += delivery.ids
+                yield delivery
+
+
+def copied(batch: Any) -> Any:
+    """Out of shared memory, so that its slot can be used again."""
+    leaves: list[Array] = []
+    template = flatten(batch, leaves)
+    return build(template, [leaf.copy() for leaf in leaves])
+
+
+def concatenate(batches: Sequence[Any], padding: dict[Key, Any]) -> Any:
+    """Batches as one. Those places that are padded to a batch's longest are padded to the longest of all."""
+    template = flatten(batches[0], [])
+    keys = [key for key, _ in keyed_leaves(batches[0])]
+    joined = []
+    for key, parts in zip(keys, zip(*(leaves_of(template, batch) for batch in batches), strict=True), strict=True):
+        shapes = {part.shape[1:] for part in parts}
+        if len(shapes) > 1 and (key not in padding or len(set(map(len, shapes))) > 1):
+            raise ConfigError(
+                f"The batches do not make one array, since their samples have shapes {sorted(shapes)[:3]}. "
+                "Give that Field a shape, with None for an axis that is padded to the longest."
+            )
+        longest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+        arrays: list[Array] = [padded(part, longest, padding.get(key)) for part in parts]
+        joined.append(np.concatenate(arrays))
+    return build(template, joined)

@@ -1,0 +1,288 @@
+"""Keeping the workers ahead of the trainer, and handing their batches over."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorgen.order.order import Order, Planned, Position
+from tensorgen.pipeline.loaded_batch import Delivery, unpack
+from tensorgen.pipeline.shared_caches import Commons
+from tensorgen.pipeline.shuffle_buffer import Stage
+from tensorgen.plan.plan import Plan
+from tensorgen.plan.tasks import Made, MakeBatch, Mode, Piece
+from tensorgen.util.counters import Tally
+from tensorgen.util.progress import ProgressBar
+from tensorgen.util.sizes import GiB, MiB
+from tensorgen.util.tree import Template, build, leaves_of
+from tensorgen_workers.arena import Buffer
+from tensorgen_workers.engine import Engine, Task
+from tensorgen_workers.resources import usable_memory
+
+_BATCHES_A_WORKER = 16
+# Reading ahead stops at the first size, unless that would leave a worker without two batches.
+_USUAL_BYTES, _MOST_BYTES = 256 * MiB, 1 * GiB
+# Handling a task costs as much as copying a megabyte, so batches of a fixed form go several to a task.
+_BUNDLE_BATCHES, _BUNDLE_BYTES = 8, 16 * MiB
+_NO_WORK = Made(0, 0)
+
+
+class Pending(NamedTuple):
+    position: Position
+    batches: int
+    planned: Planned
+    task: Task
+    buffer: Buffer
+    tallies: list[Tally]
+
+
+class Feed:
+    """An engine's work on one plan, whose job it has loaded. `check` is called during every wait, and may raise.
+
+    With `commons`, it shares the lasting stores with other feeds. It reads at most `most_bytes` ahead, or two batches.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        plan: Plan,
+        check: Callable[[], None] = lambda: None,
+        commons: Commons | None = None,
+        most_bytes: int = _MOST_BYTES,
+    ) -> None:
+        recipe = plan.recipe
+        self._own_commons = None
+        if commons is None:
+            commons = self._own_commons = Commons(engine)
+        self._stages = [Stage(engine, commons, recipe, n, p.staging, p.cached) for n, p in enumerate(plan.parts)]
+        #: The CPU time that this process has spent on seeing whether files have changed.
+        self.checking_seconds = 0.0
+        self._engine = engine
+        self._plan = plan
+        self._check = check
+        self._caches = {
+            number: commons.row_cache(recipe, number, part.cached_origins, part.cached)
+            for number, part in enumerate(plan.parts)
+            if part.cached and part.cached_origins
+        }
+        self._queue: deque[Pending] = deque()
+        #: The rest of a bundle whose first batch has been taken.
+        self._unbundled: deque[tuple[Position, Delivery]] = deque()
+        self._order = plan.order
+        self._awaited: Task | None = None
+        #: The next batch to ask the workers for, and the last one that was.
+        self._cursor = Position(0, 0)
+        self._newest: Planned | None = None
+        self._most_bytes = min(most_bytes, _MOST_BYTES, usable_memory() // 8)
+        self._slot_bytes = recipe.batch_bytes
+        fit = min(_BUNDLE_BYTES, self._most_bytes // 4) // max(self._slot_bytes, 1) if recipe.fixed else 1
+        fit = 1 if any(base.calls_functions for base in recipe.samples.bases) else fit  # Those take any time.
+        if plan.order.blocks is not None:  # A bundle must not hold more windows open than its batches would.
+            fit = min(fit, plan.order.window // (4 * plan.order.batch_size))
+        self._bundle = max(min(fit, _BUNDLE_BATCHES, plan.order.full_batches), 1)
+        self._set_depth(known=recipe.fixed)
+
+    @property
+    def batches_a_task(self) -> int:
+        return self._bundle
+
+    @property
+    def batches_ahead(self) -> int:
+        return self._bundle * self._depth
+
+    @property
+    def batch_bytes(self) -> int:
+        """The most that a batch is known to take."""
+        return self._slot_bytes
+
+    @property
+    def bytes_ahead(self) -> int:
+        return self._slot_bytes * self._bundle * (self._depth_for(known=True) + 1)
+
+    def take(self, order: Order, position: Position) -> Delivery:
+        """That batch, with those after it made ahead."""
+        while (delivery := self.offer(order, position)) is None:
+            self._wait(self._queue[0].task)
+        return delivery
+
+    def offer(self, order: Order, position: Position) -> Delivery | None:
+        """The same if it is ready, and otherwise None. This never blocks."""
+        queue, unbundled = self._queue, self._unbundled
+        if unbundled and order is self._order and unbundled[0][0] == position:
+            self._engine.poll()
+            return unbundled.popleft()[1]
+        unbundled.clear()
+        if order is not self._order or not queue or queue[0].position != position:
+            self._seek(order, position)
+        elif position.batch == 0 and queue[0].task is not self._awaited and self._is_stale():
+            self.cancel()
+            self._seek(order, position)
+        self._top_up()
+        self._engine.poll()
+        if not queue[0].task.done:
+            self._awaited = queue[0].task
+            return None
+        pending, self._awaited = queue.popleft(), None
+        delivery = self.deliver(pending)
+        if pending.batches == 1:
+            return delivery
+        if delivery.made.refused:  # What becomes of a failed sample is decided batch by batch.
+            self._bundle = 1
+            self._set_depth(known=True)
+        else:
+            unbundled += _unbundle(pending, delivery, self._plan.recipe.samples.template)
+        return self.offer(order, position)
+
+    def peek(self, order: Order, position: Position) -> Delivery:
+        """That batch, leaving what is being made ahead as it is."""
+        pending = self.order_apart(order, position)
+        try:
+            self._wait(pending.task)
+        except BaseException:
+            if self._engine.at_rest:
+                self._engine.cancel([pending.task])
+            raise
+        return self.deliver(pending)
+
+    def order_apart(self, order: Order, position: Position) -> Pending:
+        """Begin a `peek`, which `deliver` ends once its task is done."""
+        planned = order.batch(*position)
+        idle = not self._queue and not self._cursor.batch  # Otherwise the windows belong to an epoch under way.
+        if idle:
+            self._make_room(order, planned, idle=True)
+        windows = idle or all(self._stages[p.part].holds(p.order, p.planned) for p in order.portions(planned))
+        return self._submit(order, position, 1, planned, windows=windows)
+
+    def cancel(self, count: int | None = None) -> None:
+        """Drop the first `count` batches that are being made ahead, or all."""
+        self._engine.cancel([self._queue.popleft().task for _ in range(count or len(self._queue))])
+        self._newest = None
+
+    def abandon(self) -> None:
+        """Drop all work, so that the engine can take another job."""
+        self.cancel()
+        for stage in self._stages:
+            stage.abandon()
+        if self._own_commons is not None:
+            self._own_commons.abandon()
+
+    def _seek(self, order: Order, position: Position) -> None:
+        positions = [pending.position for pending in self._queue] if order is self._order else []
+        if position in positions:
+            self.cancel(positions.index(position))
+        elif self._queue or order is not self._order or position != self._cursor:
+            self.cancel()
+            self._order, self._cursor = order, position
+
+    def _is_stale(self) -> bool:
+        """Whether a file has changed since the start of this epoch was read from it, in the last one."""
+        began, samples = time.thread_time(), np.concatenate([each.planned.samples for each in self._queue])
+        stale = self._plan.recipe.samples.has_changed(samples)
+        self.checking_seconds += time.thread_time() - began
+        return stale
+
+    def _depth_for(self, *, known: bool) -> int:
+        workers, size = self._engine.size, max(self._slot_bytes, 1) * self._bundle
+        depth = max(min(_USUAL_BYTES, self._most_bytes) // size, min(2 * workers, self._most_bytes // size), 2)
+        # Until a transform has shown how large its batches are, each worker makes only one.
+        return max(min(depth, _BATCHES_A_WORKER // self._bundle * workers if known else workers), 1)
+
+    def _set_depth(self, *, known: bool) -> None:
+        self._depth, workers = self._depth_for(known=known), self._engine.size
+        # Tasks go out several to a message, where the queue is deep enough to spare them.
+        self._low_water = self._depth - max((self._depth - 2 * workers) // 2, 1)
+        self._size_is_known = known
+
+    def _top_up(self) -> None:
+        order, queue = self._order, self._queue
+        once = order is not self._plan.order
+        if len(queue) <= self._low_water:
+            batches, full = len(order), order.full_batches
+            while len(queue) < self._depth and self._may_go_on(once):
+                position = self._cursor
+                count = max(min(self._bundle, full - position.batch), 1)
+                planned = order.batch(*position, count)
+                if not self._make_room(order, planned, idle=not queue) and queue:
+                    break
+                queue.append(self._submit(order, position, count, planned, windows=True))
+                self._cursor, self._newest = position.plus(count, batches), planned
+                self._fill_next(once)
+        self._fill_next(once)
+
+    def _make_room(self, order: Order, planned: Planned, *, idle: bool) -> bool:
+        room = [self._stages[p.part].make_room(p.order, p.planned, idle=idle) for p in order.portions(planned)]
+        return all(room)
+
+    def _fill_next(self, once: bool) -> None:
+        for portion in self._order.portions(self._newest) if self._newest is not None else ():
+            self._stages[portion.part].fill_next(
+                portion.order, portion.planned, last_epoch=once or not self._engine.size
+            )
+
+    def _may_go_on(self, once: bool) -> bool:
+        if self._cursor.batch or not self._queue:
+            return True
+        # The next epoch waits for rows that are on their way into the cache, so as not to read them again.
+        return not once and not any(cache.writers for cache in self._caches.values())
+
+    def _submit(self, order: Order, position: Position, count: int, planned: Planned, *, windows: bool) -> Pending:
+        mode, buffer = self._plan.mode_of(order), self._engine.arena.allocate(self._slot_bytes * count)
+        pieces, buffers, after, tallies, endings = [], [buffer], [], [], []
+        for part, places, source, drawn in order.portions(planned):
+            needs = self._stages[part].needs(source, drawn, windows=windows)
+            cache, ending = None, None
+            if part in self._caches and mode != Mode.PREDICT:  # There, a sample is delivered without all its fields.
+                cache, ending = self._caches[part].use(drawn.samples)
+            pieces.append(Piece(part, None if places is None else places.tobytes(), needs.draws, cache))
+            buffers += needs.buffers
+            after += needs.tasks
+            tallies += needs.tallies
+            endings += [ending] if ending else []
+        payload = MakeBatch.of(position, self._plan.recipe.settings, planned, buffer.slot, pieces, mode, count > 1)
+        task = self._engine.submit(payload, buffers, after, partial(_call_each, endings) if endings else None)
+        return Pending(position, count, planned, task, buffer, tallies)
+
+    def _progress(self) -> tuple[int, int]:
+        done, totals = zip(*(stage.progress() for stage in self._stages), strict=True)
+        return sum(done), sum(totals)
+
+    def _wait(self, task: Task) -> None:
+        with ProgressBar("Filling the shuffle buffer", self._progress) as bar:
+            while not task.done:
+                self._check()
+                if task.blockers:
+                    bar.tick()
+                self._engine.step()
+                if self._queue:
+                    self._top_up()
+
+    def deliver(self, pending: Pending) -> Delivery:
+        made: Made = pending.task.result
+        if made.contents is not None and (made.contents.packing.size > self._slot_bytes or not self._size_is_known):
+            self._slot_bytes = max(self._slot_bytes, made.contents.packing.size)
+            self._set_depth(known=True)
+        lend = partial(self._engine.arena.lend, pending.buffer)
+        return unpack(self._plan.recipe, pending.planned, made, pending.tallies, lend)
+
+
+def _call_each(functions: list[Callable[[Task], None]], task: Task) -> None:
+    for function in functions:
+        function(task)
+
+
+def _unbundle(pending: Pending, whole: Delivery, template: Template) -> Iterator[tuple[Position, Delivery]]:
+    leaves, size = leaves_of(template, whole.batch), len(whole.samples) // pending.batches
+    epoch, first = pending.position
+    for number in range(pending.batches):
+        rows = slice(number * size, (number + 1) * size)
+        batch = build(template, [leaf[rows] for leaf in leaves])
+        made = _NO_WORK if number else whole.made
+        yield (
+            Position(epoch, first + number),
+            Delivery(batch, whole.samples[rows], made, 0, whole.tallies, whole.seen[rows]),
+        )

@@ -1,0 +1,1 @@
+"""What follows from the samples and the settings before any batch is made, and the tasks that carry it out."""

@@ -1,0 +1,67 @@
+"""What the trainer's side knows of its batches. It is plain data, and so the same for files and for a server."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tensorgen.errors import Fault
+from tensorgen.fields.array_spec import Form
+from tensorgen.fields.summary import Watched
+from tensorgen.order.order import Order
+from tensorgen.plan.plan import Plan
+from tensorgen.util.tree import Key, Template
+
+
+@dataclass(frozen=True)
+class Manifest:
+    #: The samples, in a line.
+    summary: str
+    #: A batch before any transform: its structure, and the name and the form of each leaf.
+    template: Template
+    names: list[str]
+    forms: list[Form]
+    #: The places in a batch that are padded to its longest, and what with.
+    padding: dict[Key, Any]
+    transformed: bool
+    watched: list[Watched]
+    #: What was left out before any epoch.
+    faults: list[Fault]
+    #: This rank's epoch, and how many samples its first and its last batch are to have.
+    batches: int
+    samples: int
+    sizes: tuple[int, int]
+    #: The size of every batch, if that is sure to be the same in every epoch and on every rank.
+    even_size: int | None
+    world_size: int
+    max_errors: int | float | None
+
+    @cached_property
+    def fixed(self) -> bool:
+        """Whether a batch's shapes and types are known beforehand."""
+        return not self.transformed and all(form.fixed for form in self.forms)
+
+    @classmethod
+    def of(cls, plan: Plan, order: Order) -> Manifest:
+        samples, settings, batches = plan.recipe.samples, plan.recipe.settings, len(order)
+        even = order.drop_last or order.count % (order.world_size * order.batch_size) == 0
+        return cls(
+            summary=str(samples),
+            template=samples.template,
+            names=list(samples.bases[0].names),
+            forms=samples.forms,
+            padding=samples.padding,
+            transformed=plan.recipe.transformed,
+            watched=[
+                Watched.of(samples.bases[0].names[leaf], samples.tensors[leaf], stretch.start)
+                for leaf, stretch in samples.watched.items()
+            ],
+            faults=samples.faults,
+            batches=batches,
+            samples=len(order.share),
+            sizes=(order.size_of(0), order.size_of(batches - 1)),
+            even_size=order.batch_size if even and settings.on_error != "skip" else None,
+            world_size=order.world_size,
+            max_errors=settings.max_errors,
+        )

@@ -1,0 +1,68 @@
+"""Warnings about chunking that will be slow to read, or will mix poorly."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+
+from tensorgen.plan.plan import PartPlan, Plan
+from tensorgen.samples.value_sources import Dataset
+from tensorgen.util.sizes import format_size
+
+logger = logging.getLogger("tensorgen")
+
+_FEW_BLOCKS = 32
+_FEW_SOURCES = 4
+
+
+def warn_of_chunking(plan: Plan) -> None:
+    for base in plan.recipe.samples.bases:
+        for origin in (base.origins[number] for number in base.needed):
+            if isinstance(origin, Dataset) and not origin.dense and origin.source.dtype.itemsize:
+                rows = int(origin.source.rows_decoded_together.max())
+                if rows > 1 and not any(storage.variable for storage in origin.source.column.storages):
+                    logger.warning(
+                        "Reading %r will be slow: its samples differ in shape, so each batch decodes its chunks of "
+                        "up to %d rows again. Store it with one shape, or with one row a chunk.",
+                        *(origin.name, rows),
+                    )
+    decoding = Counter(part.selection.base for part in plan.parts if part.staging.windowed is not None)
+    if (most := max(decoding.values(), default=0)) > _FEW_SOURCES:
+        logger.warning(
+            "%d sources of the mix draw on the same chunks of many rows, and each decodes those for itself. "
+            "Raise shuffle_buffer until each source fits in its share, or use `tensorgen repack`.",
+            most,
+        )
+    warnings = (_of_blocks(part, plan.recipe.settings.shuffle_buffer) for part in plan.parts)
+    if warning := next(filter(None, warnings), None):
+        logger.warning("%s", warning)
+
+
+def _of_blocks(part: PartPlan, buffer: int) -> str | None:
+    blocks, order = part.staging.windowed, part.order
+    if blocks is None:
+        return None
+    names = ", ".join(repr(part.selection.base.origins[number].name) for number in blocks.fields[:3])
+    if order.arrangement is not None:
+        return (
+            f"Reading {names} will be slow: its chunks hold many rows each, and the samples are not in file order. "
+            "Select them in ascending order, or pass shuffle=True."
+        )
+    largest = int(part.sizes(blocks).max())
+    cures = (
+        f"Raise shuffle_buffer (now {format_size(buffer)}) to "
+        f"{format_size(4 * _FEW_BLOCKS * largest * buffer / part.buffer)}, "
+        "or give the files fewer rows in a chunk with `tensorgen repack`."
+    )
+    per_window = order.window * (len(blocks.starts) - 1) // order.count
+    if largest > part.buffer // 2:
+        return (
+            f"A block of {names} takes {format_size(largest)} decoded, which is over half of shuffle_buffer. "
+            f"Two are held all the same{', and a batch comes from one block' * order.shuffle}. {cures}"
+        )
+    if order.shuffle and per_window < _FEW_BLOCKS and order.window < len(order.share):
+        return (
+            f"The shuffle mixes poorly: the chunks of {names} hold many rows each, so a batch draws on only about "
+            f"{per_window} blocks of neighbouring rows. {cures}"
+        )
+    return None

@@ -1,0 +1,202 @@
+"""Everything about a run that follows from the samples and the settings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensorgen.errors import ConfigError
+from tensorgen.order.blocks import Blocks, Chunking, Staging, plan_staging
+from tensorgen.order.mixing import MixedOrder
+from tensorgen.order.order import Order
+from tensorgen.order.seeds import Purpose, stream
+from tensorgen.plan.job_spec import Recipe
+from tensorgen.plan.tasks import Mode
+from tensorgen.samples.mixture import Blend
+from tensorgen.samples.selection import Selection
+from tensorgen.samples.value_sources import Dataset, Listed
+from tensorgen.settings import Settings
+from tensorgen.util.arrays import Integers, starts_of
+from tensorgen.util.sizes import MiB, format_size
+from tensorgen_workers.resources import usable_memory
+
+# In file order, a window need only be large enough to keep the workers busy.
+_UNSHUFFLED_WINDOW = 32 * MiB
+
+
+@dataclass(frozen=True)
+class PartPlan:
+    """How one selection is read."""
+
+    selection: Selection
+    #: With blocks and windows counted in the selection's members.
+    staging: Staging
+    #: Its share of `shuffle_buffer`.
+    buffer: int
+    order: Order
+    #: Every member once, in file order, whatever the rank.
+    in_file_order: Order
+    #: The members that the cache holds, the origins that it holds sample by sample, and its size.
+    cached: range
+    cached_origins: tuple[int, ...]
+    cache_bytes: int
+
+    def sizes(self, blocks: Blocks) -> Integers:
+        """The bytes of each block, decoded."""
+        return shelf_rows(self.selection, blocks.starts[:-1], np.diff(blocks.starts)) * blocks.row_bytes
+
+    def window_bytes(self, order: Order) -> int:
+        """About the most that one window of an order takes, beside the cache."""
+        if self.staging.windowed is None or order.blocks is None or len(self.cached) == order.count:
+            return 0
+        sizes = self.sizes(self.staging.windowed)
+        return max(int(sizes.sum()) * min(order.window, len(order.share)) // order.count, int(sizes.max()))
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    parts: tuple[PartPlan, ...]
+    order: Order
+    #: For the other modes, unless this is a mix.
+    tours: dict[Mode, Order]
+
+    def mode_of(self, order: Order) -> Mode:
+        return next((mode for mode, tour in self.tours.items() if tour is order), Mode.TRAIN)
+
+
+def shelf_rows(selection: Selection, firsts: Integers, counts: Integers) -> Integers:
+    """How many decoded rows each run of members needs."""
+    return counts if selection.base.frame.numbering.windows is None else selection.hulls(firsts, counts)[2]
+
+
+def make_plan(samples: Blend, settings: Settings, *, staged: bool = True) -> Plan:
+    """Without `staged`, every sample is read by itself."""
+    drawing = {name: getattr(settings, name) for name in ("drop_last", "shuffle", "seed", "rank", "world_size")}
+    if samples.counts is None:
+        parts: tuple[PartPlan, ...] = (_plan_part(samples.parts[0], settings, staged),)
+        order, whole = parts[0].order, parts[0].in_file_order
+        tours = {Mode.WHOLE: whole, Mode.PREDICT: replace(whole)}
+    else:
+        parts = tuple(
+            _plan_part(part, _for_source(settings, samples, n), staged) for n, part in enumerate(samples.parts)
+        )
+        sources = tuple(part.order for part in parts)
+        order, tours = (
+            MixedOrder(len(samples), settings.batch_size, **drawing, sources=sources, counts=samples.counts),
+            {},
+        )
+    if not len(order):
+        whose = " on each rank" if settings.world_size > 1 else ""
+        raise ConfigError(
+            f"drop_last=True leaves no batch: batch_size is {settings.batch_size:,}, "
+            f"and there are {len(samples) // settings.world_size:,} samples{whose}."
+        )
+    plan = Plan(Recipe(samples, settings), parts, order, tours)
+    _require_memory(plan)
+    return plan
+
+
+def _for_source(settings: Settings, samples: Blend, number: int) -> Settings:
+    """Each source of a mix has an order of its own. Half of the memory is shared evenly, and half by size."""
+    total, size, sources = int(samples.starts[-1]), len(samples.parts[number]), len(samples.parts)
+    return replace(
+        settings,
+        seed=int(stream(settings.seed, Purpose.SOURCE, number).generate_state(1, np.uint64)[0]),
+        shuffle_buffer=max(settings.shuffle_buffer * (total + size * sources) // (2 * total * sources), 1),
+        cache_size=settings.cache_size * size // total,
+        rank=0,
+        world_size=1,
+    )
+
+
+def _plan_part(selection: Selection, settings: Settings, staged: bool) -> PartPlan:
+    count, origins = len(selection), selection.base.origins
+    arrangement = None if settings.shuffle else selection.arrangement
+    staging = _staging(selection, settings) if staged else Staging((), None, count)
+    windowed, window_bytes = staging.windowed, 0
+    in_file_order = Order(count, settings.batch_size)
+    if windowed is not None:
+        rows = int(shelf_rows(selection, windowed.starts[:-1], np.diff(windowed.starts)).sum())
+        window_bytes = -(-rows * windowed.row_bytes // count)
+        staging = replace(staging, window=max(staging.window * count // rows, 1))
+        window = min(staging.window, max(_UNSHUFFLED_WINDOW // window_bytes, 1))
+        in_file_order = replace(in_file_order, blocks=windowed.starts, window=window)
+    order = replace(
+        in_file_order,
+        drop_last=settings.drop_last,
+        shuffle=settings.shuffle,
+        seed=settings.seed,
+        rank=settings.rank,
+        world_size=settings.world_size,
+        window=staging.window if settings.shuffle else in_file_order.window,
+        arrangement=arrangement,
+        blocks=in_file_order.blocks if arrangement is None else None,
+    )
+    decoded = {number for blocks in (*staging.resident, windowed) if blocks for number in blocks.fields}
+    by_sample = tuple(
+        n for n in selection.base.needed if n not in decoded and origins[n].dense and not isinstance(origins[n], Listed)
+    )
+    sample_bytes = sum(origins[number].sample_bytes for number in by_sample) + window_bytes
+    first = 0 if settings.shuffle or settings.served or arrangement is not None else order.share.start
+    cached = range(first, min(first + (settings.cache_size // sample_bytes if sample_bytes else 0), count))
+    buffer = settings.shuffle_buffer
+    return PartPlan(selection, staging, buffer, order, in_file_order, cached, by_sample, len(cached) * sample_bytes)
+
+
+def _staging(selection: Selection, settings: Settings) -> Staging:
+    """Blocks are cut from the rows of the shards in use, and then counted in members."""
+    base, numbering, shards = selection.base, selection.base.frame.numbering, selection.shards
+    if not numbering.has_rows:
+        return Staging((), None, len(selection))
+    alone = np.ones(len(shards), np.int64)
+    chunkings = [Chunking(0, alone)] * len(base.origins)
+    for number in base.needed:
+        if isinstance(origin := base.origins[number], Dataset):
+            source = origin.source
+            chunkings[number] = Chunking(
+                source.row_bytes, source.rows_decoded_together[shards] if origin.dense else alone
+            )
+    starts = starts_of(numbering.extents[shards, 0])
+    staging = plan_staging(
+        chunkings,
+        starts,
+        settings.shuffle_buffer,
+        shared=settings.world_size > 1,
+        kept=0 if numbering.windows else len(selection),
+        overlap=numbering.reach[1] - numbering.reach[0],
+    )
+
+    def in_members(blocks: Blocks) -> Blocks:
+        places = starts.searchsorted(blocks.starts[:-1], "right") - 1
+        numbers = numbering.first_from(shards[places], blocks.starts[:-1] - starts[places])
+        return replace(blocks, starts=np.unique(np.append(selection.runs.rank(numbers), len(selection))))
+
+    return Staging(
+        tuple(map(in_members, staging.resident)), staging.windowed and in_members(staging.windowed), staging.window
+    )
+
+
+def _require_memory(plan: Plan) -> None:
+    samples = plan.recipe.samples
+    count = min(plan.recipe.settings.batch_size, len(samples))
+    staged = largest = 0
+    for part in plan.parts:
+        staged += sum(int(part.sizes(blocks).sum()) for blocks in part.staging.resident)
+        if part.staging.windowed is not None:
+            sizes = part.sizes(part.staging.windowed)
+            staged += int(sizes.sum() * min(2 * part.order.window / part.order.count, 1))
+            largest = max(largest, int(sizes.max()))
+    memory = usable_memory()
+    for what, size in (
+        (f"A batch of {count:,} (batch_size)", plan.recipe.batch_bytes),
+        ("One block of rows that share their chunks", largest),
+        ("The shuffle_buffer", staged),
+        ("The cache (cache_size)", sum(part.cache_bytes for part in plan.parts)),
+    ):
+        if size > memory:
+            raise ConfigError(
+                f"{what} takes {format_size(size)}, over the limit of {format_size(memory)}, which is all the "
+                f"memory that this process may use. There are {samples}."
+            )

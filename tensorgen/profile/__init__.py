@@ -1,1 +1,0 @@
-"""Measuring a loader, and saying what holds it back."""

@@ -1,0 +1,126 @@
+"""How shards fall into numbered samples, in each layout."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from tensorgen.errors import ConfigError
+from tensorgen.samples.layouts import Groups, Patches, Windows
+from tensorgen.util.arrays import Integers, starts_of
+
+MOST_SAMPLES = 1 << 40
+
+Chosen = Literal["rows", "files"] | Groups | Windows | Patches
+
+
+@dataclass(frozen=True, eq=False)
+class Numbering:
+    """Samples are numbered in file order: shard i has those from `starts[i]` up to `starts[i + 1]`.
+
+    In its shard, a sample is at a row: its own, the first of its window, the number of its patch, or 0.
+    """
+
+    layout: Chosen
+    #: For each shard: its rows, the shape of its volumes, or nothing.
+    extents: Integers
+    #: The lowest and the highest row that a window takes, counted from its start.
+    reach: tuple[int, int] = (0, 0)
+
+    def __post_init__(self) -> None:
+        self.extents.flags.writeable = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Numbering, (self.layout, self.extents, self.reach)
+
+    @cached_property
+    def whole(self) -> bool:
+        """Whether each shard is one sample."""
+        return self.layout == "files" or isinstance(self.layout, Groups)
+
+    @cached_property
+    def windows(self) -> Windows | None:
+        return self.layout if isinstance(self.layout, Windows) else None
+
+    @property
+    def has_rows(self) -> bool:
+        return self.layout == "rows" or self.windows is not None
+
+    @cached_property
+    def counts(self) -> Integers:
+        if isinstance(self.layout, Patches):
+            counts = [math.prod(grid) for grid in self._grids.tolist()]
+        elif self.windows is not None:
+            room = self.extents[:, 0] - (0 if self.windows.pad else self.reach[1] - self.reach[0])
+            counts = np.maximum(-(-room // self.windows.stride), 0).tolist()
+        else:
+            counts = [1] * len(self.extents) if self.whole else self.extents[:, 0].tolist()
+        if sum(counts) > MOST_SAMPLES:
+            raise ConfigError(f"The files declare {sum(counts):,} samples, and the limit is {MOST_SAMPLES:,}.")
+        return np.array(counts, np.int64)
+
+    @cached_property
+    def starts(self) -> Integers:
+        return starts_of(self.counts)
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def locate(self, numbers: Integers) -> tuple[Integers, Integers]:
+        """The shard and the row of each sample."""
+        shards = self.starts.searchsorted(numbers, "right")
+        shards -= 1
+        rows = numbers - self.starts[shards]
+        return shards, rows if self.windows is None else self._first_row + rows * self.windows.stride
+
+    def first_from(self, shards: Integers, rows: Integers) -> Integers:
+        """The number of the first sample at or after each row."""
+        if self.windows is not None:
+            rows = np.clip(-(-(rows - self._first_row) // self.windows.stride), 0, self.counts[shards])
+        return self.starts[shards] + rows
+
+    def inside(self, shards: Integers, rows: Integers) -> Integers:
+        """The nearest rows that exist, for a row or a window of rows in each shard."""
+        last = self.extents[shards, 0] - 1
+        return np.clip(rows, 0, last if rows.ndim == 1 else last[:, np.newaxis])
+
+    def corners(self, shards: Integers, patches: Integers) -> Integers:
+        grids, places = self._grids[shards], np.empty((len(shards), self.extents.shape[1]), np.int64)
+        for axis in reversed(range(places.shape[1])):
+            patches, places[:, axis] = np.divmod(patches, grids[:, axis])
+        sizes, strides = self._patch
+        return np.asarray(np.minimum(places * strides, self.extents[shards] - sizes))
+
+    def suffixes(self, shards: Integers, rows: Integers) -> list[str]:
+        """What follows the shard's name in each sample's id."""
+        if isinstance(self.layout, Patches):
+            return [":" + ",".join(map(str, corner)) for corner in self.corners(shards, rows).tolist()]
+        return [""] * len(rows) if self.whole else [f":{row}" for row in rows.tolist()]
+
+    def index(self, shard: int, row: int) -> Any:
+        """What takes a sample out of an h5py dataset."""
+        if isinstance(self.layout, Patches):
+            corner = self.corners(np.array([shard]), np.array([row]))[0].tolist()
+            return tuple(slice(at, at + size) for at, size in zip(corner, self.layout._sizes, strict=True))
+        return row if self.windows is None else slice(row, row + self.windows.length)
+
+    def take(self, shards: Integers) -> Numbering:
+        return Numbering(self.layout, self.extents[shards], self.reach)
+
+    @property
+    def _first_row(self) -> int:
+        return 0 if self.windows is None or self.windows.pad else -self.reach[0]
+
+    @cached_property
+    def _patch(self) -> tuple[Integers, Integers]:
+        assert isinstance(self.layout, Patches)
+        return np.array(self.layout._sizes), np.array(self.layout.stride)
+
+    @cached_property
+    def _grids(self) -> Integers:
+        sizes, strides = self._patch
+        return np.asarray(-(-(self.extents - sizes) // strides) + 1)

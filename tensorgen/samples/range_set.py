@@ -1,0 +1,86 @@
+"""A set of sample numbers as ascending runs, so that a billion in a row cost no more than one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tensorgen.util.arrays import Flags, Integers, ranges, starts_of
+
+
+@dataclass(frozen=True, eq=False)
+class Runs:
+    """Its members are counted from 0, in ascending order."""
+
+    firsts: Integers
+    #: How many members lie before each run, and then how many there are.
+    before: Integers
+
+    def __post_init__(self) -> None:
+        self.firsts.flags.writeable = self.before.flags.writeable = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runs, (self.firsts, self.before)
+
+    @classmethod
+    def between(cls, lows: Any, highs: Any) -> Runs:
+        """From ascending stretches that do not overlap."""
+        lows, highs = np.asarray(lows, np.int64), np.asarray(highs, np.int64)
+        lows, highs = lows[highs > lows], highs[highs > lows]
+        opens = np.ones(len(lows) + 1, bool)
+        opens[1:-1] = lows[1:] != highs[:-1]
+        return cls(lows[opens[:-1]], starts_of(highs[opens[1:]] - lows[opens[:-1]]))
+
+    @classmethod
+    def of(cls, ascending: Integers) -> Runs:
+        return cls.between(ascending, ascending + 1)
+
+    def __len__(self) -> int:
+        return self.before.item(-1)
+
+    @property
+    def ends(self) -> Integers:
+        return self.firsts + np.diff(self.before)
+
+    @cached_property
+    def _from_zero(self) -> bool:
+        return len(self.firsts) == 1 and not self.firsts[0]
+
+    def numbers(self) -> Integers:
+        return ranges(self.firsts, np.diff(self.before))
+
+    def at(self, members: Integers) -> Integers:
+        if self._from_zero:
+            return members
+        runs = self.before.searchsorted(members, "right") - 1
+        return self.firsts[runs] + members - self.before[runs]
+
+    def rank(self, numbers: Integers) -> Integers:
+        """How many members lie below each number."""
+        if not len(self):
+            return np.zeros_like(numbers)
+        runs = np.maximum(self.firsts.searchsorted(numbers, "right") - 1, 0)
+        return np.clip(self.before[runs] + numbers - self.firsts[runs], 0, self.before[runs + 1])
+
+    def contains(self, numbers: Integers) -> Flags:
+        return np.asarray(self.rank(numbers + 1) > self.rank(numbers))
+
+    def __sub__(self, other: Runs) -> Runs:
+        return self._combined(other, np.greater)
+
+    def __or__(self, other: Runs) -> Runs:
+        return self._combined(other, np.logical_or)
+
+    def __and__(self, other: Runs) -> Runs:
+        return self._combined(other, np.logical_and)
+
+    def _combined(self, other: Runs, rule: Any) -> Runs:
+        edges = np.unique(np.concatenate([self.firsts, self.ends, other.firsts, other.ends]))
+        kept = rule(self.contains(edges[:-1]), other.contains(edges[:-1]))
+        return Runs.between(edges[:-1][kept], edges[1:][kept])
+
+
+NOTHING = Runs.between([], [])

@@ -1,0 +1,72 @@
+"""Which samples some files hold, and what they are called, whatever is read of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tensorgen.errors import DataError, Fault
+from tensorgen.hdf5.index import Index
+from tensorgen.hdf5.repacked import KeptIds
+from tensorgen.samples.file_set import Naming, Scope
+from tensorgen.samples.locator import Numbering
+from tensorgen.samples.range_set import Runs
+from tensorgen.samples.value_sources import Listed
+from tensorgen.util.arrays import Integers
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    naming: Naming
+    #: With whatever datasets the first survey found.
+    shards: Index
+    numbering: Numbering
+    #: For each shard, its part of a sample's id.
+    names: list[str]
+    #: The shards and the files that are not here, by their keys.
+    left_out: dict[str, Fault]
+    #: Whether one of those failed in a way that another process might not see.
+    uncertain: Fault | None
+    #: The samples that the user described: all, unless a table lists them.
+    population: Runs
+    #: That table, and its row for each of those samples.
+    table: Any = None
+    table_rows: Integers | None = None
+    #: Ids that are stored, or come from the table, and what they are called there.
+    given_ids: Listed | None = None
+    #: Otherwise, those that repacked shards keep.
+    kept_ids: KeptIds | None = None
+    #: Every fault that the survey saw, where `left_out` has only the first of each shard.
+    noticed: tuple[Fault, ...] = ()
+
+    def ids(self, numbers: Integers) -> list[str]:
+        shards, rows = self.numbering.locate(numbers)
+        if self.given_ids is not None and ((entries := self.given_ids.find(numbers, shards)) >= 0).all():
+            return self.given_ids.values[entries].tolist()  # type: ignore[no-any-return]
+        if self.kept_ids is not None:
+            return self.kept_ids.at(shards, rows)
+        suffixes = self.numbering.suffixes(shards, rows)
+        return [self.names[shard] + suffix for shard, suffix in zip(shards.tolist(), suffixes, strict=True)]
+
+    def fault(self, number: int, dataset: str | None, cause: str, file: str | None = None) -> Fault:
+        numbers = np.array([number])
+        path = file or self.shards.paths[self.numbering.locate(numbers)[0].item()]
+        try:
+            return Fault(path, dataset, self.ids(numbers)[0], cause)
+        except DataError:  # The file that keeps its id may be the very one that is at fault.
+            return replace(self, kept_ids=None).fault(number, dataset, cause, file)
+
+    def keys(self) -> list[str]:
+        return list(map(self.naming.key, self.shards.paths, self.shards.groups))
+
+    def samples_of(self, shards: Any) -> Runs:
+        """All the samples of these shards, which ascend."""
+        starts, shards = self.numbering.starts, np.asarray(shards, np.int64)
+        return Runs.between(starts[shards], starts[shards + 1])
+
+    def for_workers(self) -> Frame:
+        """Without what only the parent needs."""
+        bare: dict[str, Any] = dict.fromkeys(["table", "table_rows", "given_ids", "kept_ids", "uncertain"])
+        return replace(self, naming=Naming(Scope([])), names=[], left_out={}, noticed=(), **bare)

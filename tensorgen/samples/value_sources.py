@@ -1,0 +1,121 @@
+"""The three kinds of thing that a sample's values are read from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorgen.fields.array_spec import Form, Outline
+from tensorgen.hdf5.dataset import Source
+from tensorgen.samples.locator import Numbering
+from tensorgen.samples.range_set import Runs
+from tensorgen.util.arrays import Array, Flags, Integers
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """A dataset or an attribute."""
+
+    source: Source
+    #: The number of its index: 0 for the samples' own files, and others for paired ones.
+    index: int
+    #: The shape of a row.
+    outline: Outline | None
+    #: In windows, the rows that it takes: one number, or an array of them.
+    offsets: Integers | None
+
+    @property
+    def name(self) -> str:
+        return self.source.want.name()
+
+    @property
+    def form(self) -> Form:
+        lead = () if self.offsets is None else self.offsets.shape
+        return Form(None if self.outline is None else lead + self.outline, self.source.dtype)
+
+    @property
+    def dense(self) -> bool:
+        return self.source.shape is not None
+
+    @property
+    def sample_bytes(self) -> int:
+        return self.source.row_bytes * (1 if self.offsets is None else self.offsets.size)
+
+    def rows(self, numbering: Numbering, shards: Integers, rows: Integers) -> Integers:
+        """What the reader is asked for, for the samples at these rows."""
+        if self.offsets is not None:
+            return numbering.inside(shards, np.add.outer(rows, self.offsets))
+        if self.source.view.patch:
+            return numbering.corners(shards, rows)
+        return rows if self.source.view.axis is not None or numbering.whole else np.zeros_like(rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Listed:
+    """Values that are known beforehand, from a table or from the files' names."""
+
+    name: str
+    #: The last entry stands for every sample that has none.
+    values: Array
+    absent: Flags
+    #: The entry of each shard or, if there is `among`, of each of those samples.
+    entries: Integers
+    among: Runs | None = None
+
+    dense = True
+
+    @classmethod
+    def of(cls, name: str, values: Array, absent: Flags, entries: Integers, among: Runs | None) -> Listed:
+        """An entry of -1 is none."""
+        arrays = np.concatenate([values, np.zeros((1, *values.shape[1:]), values.dtype)]), np.append(absent, True)
+        for array in *arrays, entries:
+            array.flags.writeable = False
+        return cls(name, *arrays, entries, among)
+
+    @property
+    def form(self) -> Form:
+        return Form(self.values.shape[1:], self.values.dtype)
+
+    @property
+    def sample_bytes(self) -> int:
+        return int(self.values[:1].nbytes)
+
+    def find(self, numbers: Integers, shards: Integers) -> Integers:
+        if self.among is None:
+            return self.entries[shards]
+        return np.where(self.among.contains(numbers), self.entries.take(self.among.rank(numbers), mode="clip"), -1)
+
+    def lacking(self, numbering: Numbering) -> Runs:
+        """The samples that have no value."""
+        places = np.flatnonzero(self.absent[self.entries])
+        if self.among is None:
+            return Runs.between(numbering.starts[places], numbering.starts[places + 1])
+        return Runs.of(self.among.at(places))
+
+
+@dataclass(frozen=True, eq=False)
+class Called:
+    """A function of the user's. Only if it may be cached is its result fitted to a form as it comes."""
+
+    name: str
+    function: Callable[..., Any]
+    #: Whether it takes the sample's index as well as its group.
+    indexed: bool
+    form: Form
+    pad: Any = None
+
+    @property
+    def dense(self) -> bool:
+        return self.form.fixed
+
+    @property
+    def sample_bytes(self) -> int:
+        shape, dtype = self.form.whole_shape, self.form.dtype
+        return 0 if shape is None or dtype is None else math.prod(shape) * dtype.itemsize
+
+
+Origin: TypeAlias = Dataset | Listed | Called

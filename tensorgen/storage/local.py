@@ -1,0 +1,48 @@
+"""Files on a file system of this machine."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import stat
+from typing import NamedTuple
+
+from tensorgen.errors import Unreadable
+
+
+class Stamp(NamedTuple):
+    """What changes whenever a file does. The change time is here because programs can set the other back."""
+
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+
+def _numbers(status: os.stat_result) -> tuple[int, int, int, int]:
+    return status.st_ino & 0x7FFF_FFFF_FFFF_FFFF, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def is_unchanged(path: str, stamp: tuple[int, ...]) -> bool:
+    try:
+        return _numbers(os.stat(path)) == stamp
+    except OSError:
+        return False
+
+
+def admit(path: str) -> Stamp:
+    """The stamp of a regular, readable file that no HDF5 program is writing."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise Unreadable("it is not a regular file")
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Unreadable("another program has the file open for writing; wait until it is closed") from None
+        except OSError:
+            pass  # This file system has no locks.
+        return Stamp(*_numbers(status))
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""`tensorgen profile`: timing a loader, and finding its bottleneck."""

@@ -1,0 +1,71 @@
+"""Positions along an array's axes, as ranges or lists, and taking them from arrays."""
+
+from __future__ import annotations
+
+from types import EllipsisType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorgen.errors import Unreadable
+from tensorgen.util.arrays import Integers, Shape
+
+#: The positions that are taken along one axis. A range always ascends.
+Positions = range | Integers
+#: An index as in NumPy, except that each list picks along its own axis.
+Part = tuple[int | slice | tuple[int, ...] | EllipsisType, ...]
+
+
+def select(axes: list[range], part: Part) -> tuple[list[Positions], Shape]:
+    """Narrow the axes to a part. In the shape, an axis that a single number picks from is gone."""
+    shape = tuple(map(len, axes))
+    entries: list[Any] = list(part) if ... in part else [*part, ...]
+    at = entries.index(...)
+    if len(entries) - 1 > len(axes):
+        raise Unreadable(f"a sample has shape {shape}, which has too few axes for its part")
+    entries[at : at + 1] = [slice(None)] * (len(axes) - len(entries) + 1)
+    taken: list[Positions] = []
+    for axis, entry in zip(axes, entries, strict=True):
+        try:
+            if isinstance(entry, slice):
+                taken.append(axis[entry] if axis[entry].step > 0 else np.array(axis[entry], np.int64))
+            else:
+                taken.append(positions(np.array([axis[i] for i in np.atleast_1d(entry).tolist()], np.int64)))
+        except IndexError:
+            raise Unreadable(f"a sample has shape {shape}, so its part cannot take position {entry}") from None
+    return taken, tuple(len(axis) for axis, entry in zip(taken, entries, strict=True) if not isinstance(entry, int))
+
+
+def positions(values: Integers) -> Positions:
+    """As a range, if they ascend evenly."""
+    if len(values) < 2:
+        return range(values.item(0), values.item(0) + 1) if len(values) else range(0)
+    step = values.item(1) - values.item(0)
+    if step > 0 and (np.diff(values) == step).all():
+        return range(values.item(0), values.item(-1) + 1, step)
+    return values
+
+
+def as_slice(axis: range) -> slice:
+    return slice(axis.start, axis.stop, axis.step)
+
+
+def pick(array: NDArray[Any], box: list[Positions], first_axis: int = 0) -> NDArray[Any]:
+    """The elements at these positions of the axes from `first_axis` on."""
+    slices = [as_slice(axis) if isinstance(axis, range) else slice(None) for axis in box]
+    index: tuple[Any, ...] = (*[slice(None)] * first_axis, *slices, ...)
+    array = np.asarray(array[index])
+    for number, axis in enumerate(box, first_axis):
+        if not isinstance(axis, range):
+            array = array.take(axis, number)
+    return array
+
+
+def bounds(axis: Positions) -> tuple[int, int]:
+    """The lowest and the highest position."""
+    return (axis[0], axis[-1]) if isinstance(axis, range) else (int(axis.min()), int(axis.max()))
+
+
+def shifted(axis: Positions, by: int) -> Positions:
+    return range(axis.start + by, axis.stop + by, axis.step) if isinstance(axis, range) else axis + by

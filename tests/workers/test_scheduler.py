@@ -1,0 +1,71 @@
+from tensorgen_workers import scheduler
+from tensorgen_workers.inline import InlineEngine
+from tensorgen_workers.scheduler import Lane, Sharing
+
+
+class Costing:
+    """Each task moves a simulated clock on by its payload."""
+
+    now = 0.0
+
+    def run(self, seconds, context):
+        Costing.now += seconds
+        context.report("seconds", seconds)
+        return seconds
+
+    def confirm(self):
+        return True
+
+    def close(self):
+        pass
+
+
+def test_lanes_get_equal_time_whatever_they_queue_and_idling_earns_nothing(monkeypatch):
+    monkeypatch.setattr(scheduler, "time", type("Clock", (), {"perf_counter": lambda: Costing.now}))
+    shared = Sharing(InlineEngine())
+    job = shared.add(Costing())
+    heavy, light, late = lanes = [Lane(shared, job) for _ in range(3)]
+
+    def shares(seconds):
+        end = Costing.now + seconds
+        while Costing.now < end:
+            heavy.step()
+        return [lane.drain_reports().get("seconds", 0) for lane in lanes]
+
+    for _ in range(1000):
+        heavy.submit(10)
+        light.submit(1)
+    first, second, third = shares(400)
+    assert abs(first - second) <= 10
+    assert third == 0
+    for _ in range(1000):
+        late.submit(2)
+    assert all(abs(share - 200) <= 20 for share in shares(600))
+
+
+def test_a_task_waits_for_another_lanes_and_another_jobs():
+    shared = Sharing(InlineEngine())
+    one, other = (Lane(shared, shared.add(Costing())) for _ in range(2))
+    ended = []
+    earlier = one.submit(1, on_done=ended.append)
+    dropped, later = (other.submit(n, after=[earlier], on_done=ended.append) for n in (2, 3))
+    other.cancel([dropped])
+    other.wait(later)
+    assert [task.result for task in ended] == [1, None, 3]
+    assert (one.drain_reports(), other.drain_reports()) == ({"seconds": 1}, {"seconds": 3})
+
+
+def test_only_short_tasks_are_queued_and_a_cancelled_one_is_recalled():
+    engine = InlineEngine()
+    engine.size = 2
+    shared = Sharing(engine)
+    lane = Lane(shared, shared.add(Costing()))
+    tasks = [lane.submit(0) for _ in range(20)]
+    shared.dispatch()
+    assert len(engine._ready) == 2
+    lane.wait(tasks[3])
+    shared.dispatch()
+    assert len(engine._ready) == 6
+    lane.cancel(tasks[:-1])
+    lane.wait(tasks[-1])
+    assert [task.result for task in tasks] == [0] * 4 + [None] * 15 + [0]

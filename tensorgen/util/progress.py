@@ -44,13 +44,17 @@ class ProgressBar:
             self._display.update(self._display.task_ids[0], completed=done, total=total, refresh=True)
 
     def _open(self) -> Progress | None:
-        if "ipykernel" not in sys.modules and not (sys.stderr and sys.stderr.isatty()):
+        on_terminal = sys.stderr is not None and sys.stderr.isatty()
+        if not on_terminal and "ipykernel" not in sys.modules:
             return None
         from rich.console import Console
         from rich.progress import Progress
 
+        console = Console(stderr=True)
+        if not (on_terminal or console.is_jupyter):  # A plain program may import ipykernel too.
+            return None
         display = Progress(
-            console=Console(stderr=True),
+            console=console,
             auto_refresh=False,
             transient=True,
             redirect_stdout=False,

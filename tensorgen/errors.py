@@ -78,16 +78,16 @@ def error_for(fault: Fault, kind: type[DataError] = DataError, preface: str = ""
 NO_FILE = "the file does not exist"
 
 
-class Unreadable(Exception):
+class ReadError(Exception):
     """A file or a dataset cannot be read. The message says why, and the catcher knows where."""
 
 
 # h5py turns HDF5's errors into any of these.
-READ_ERRORS = (Unreadable, OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, MemoryError)
+READ_ERRORS = (ReadError, OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, MemoryError)
 
 
 def explain(error: BaseException) -> str:
-    if isinstance(error, Unreadable):
+    if isinstance(error, ReadError):
         return str(error)
     if isinstance(error, FileNotFoundError):
         return NO_FILE

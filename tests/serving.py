@@ -11,7 +11,7 @@ import zmq
 import tensorgen
 from support import ROOT
 from tensorgen.service.keys import read_key
-from tensorgen.service.requests import Choice, Request, encode_request
+from tensorgen.service.requests import ClientSettings, Request, encode_request
 
 LOOPBACK = "tcp://127.0.0.1:0"
 
@@ -75,7 +75,7 @@ class Served:
 
 
 def request(**fields):
-    sound = json.loads(encode_request(Request(Choice(8, False, True, 1, 0, 1), "batch", ahead=True)))
+    sound = json.loads(encode_request(Request(ClientSettings(8, False, True, 1, 0, 1), "batch", ahead=True)))
     return json.dumps(sound | fields).encode()
 
 

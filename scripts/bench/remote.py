@@ -26,13 +26,13 @@ from bench.ours import loader_for, warm_rate
 from bench.timing import Effort, Rate, in_turns, isolated, steady_rate, timed_epoch
 from bench.workloads import SHUFFLE_BUFFER, WORKERS, WORKLOADS, Workload, warm_paths
 from tensorgen import Loader, connect
-from tensorgen.service.client import Server
+from tensorgen.service.client import ServerAddress
 
 _CLIENTS = 8
 
 
 @contextlib.contextmanager
-def _server(workload: Workload, paths: list[str], transport: str = "tcp") -> Iterator[tuple[Server, int]]:
+def _server(workload: Workload, paths: list[str], transport: str = "tcp") -> Iterator[tuple[ServerAddress, int]]:
     with tempfile.TemporaryDirectory() as folder:
         where = ["tcp://127.0.0.1:0", "--key", f"{folder}/key"] if transport == "tcp" else [f"ipc://{folder}/socket"]
         loader = f"Loader({paths}, {workload.inputs}, 'y', shuffle_buffer={SHUFFLE_BUFFER}, num_workers=0)"
@@ -76,7 +76,7 @@ def _served_costs(workload: Workload, paths: list[str], effort: Effort) -> Any:
         return _cpu_a_batch(loader, workload, effort, [pid, None])
 
 
-def _one_of_many(server: Server, batch_size: int, seed: int, barrier: Any, seconds: float) -> float:
+def _one_of_many(server: ServerAddress, batch_size: int, seed: int, barrier: Any, seconds: float) -> float:
     with Loader(server, batch_size=batch_size, seed=seed) as loader:
         sizes = (len(y) for _ in itertools.count() for _, y in loader)
         barrier.wait(60)
@@ -89,7 +89,7 @@ def _one_of_many(server: Server, batch_size: int, seed: int, barrier: Any, secon
     return count / seconds
 
 
-def _crowd(server: Server, batch_sizes: list[int], effort: Effort) -> list[float]:
+def _crowd(server: ServerAddress, batch_sizes: list[int], effort: Effort) -> list[float]:
     context, seconds = multiprocessing.get_context("spawn"), max(effort.rounds * effort.seconds, 0.5)
     with context.Manager() as manager, ProcessPoolExecutor(len(batch_sizes), context) as pool:
         barrier = manager.Barrier(len(batch_sizes))

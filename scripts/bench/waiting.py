@@ -16,7 +16,7 @@ from bench.ours import loader_for
 from bench.timing import Effort, isolated
 from bench.workloads import WORKLOADS, warm_paths
 from tensorgen import get_device
-from tensorgen.devices.probes import ask_apart
+from tensorgen.devices.probes import ask_in_subprocess
 
 
 def _shares(contender: str, paths: list[str], effort: Effort) -> tuple[list[float], float]:
@@ -68,7 +68,7 @@ def _shares(contender: str, paths: list[str], effort: Effort) -> tuple[list[floa
 
 def waits(data: Path, effort: Effort) -> Iterator[str]:
     paths = warm_paths(WORKLOADS["images"], data)
-    sight = ask_apart("torch")
+    sight = ask_in_subprocess("torch")
     gpus = () if isinstance(sight, str) else sight.gpus
     yield f"on {gpus[0]}" if gpus else "on the CPU, whose cores the workers share"
     for contender in "tensorgen", "DataLoader":

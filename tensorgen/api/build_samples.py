@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.api.field_reader import Workshop, without_values
+from tensorgen.api.field_reader import FieldReader, without_values
 from tensorgen.discovery.bind import bind
-from tensorgen.discovery.discover import Findings, Survey
-from tensorgen.discovery.requested import Fields, make_request
-from tensorgen.discovery.scanned_datasets import without_partners
+from tensorgen.discovery.discover import Discovery, DiscoveryResult
+from tensorgen.discovery.requested import Fields, request_fields
+from tensorgen.discovery.scanned_datasets import without_paired_files
 from tensorgen.discovery.table_fields import as_keys
-from tensorgen.discovery.table_samples import Lines
+from tensorgen.discovery.table_samples import TableSamples
 from tensorgen.errors import ConfigError, Fault, error_for
 from tensorgen.fields.field import Field, as_field
 from tensorgen.pipeline.stats import MOST_LISTED
-from tensorgen.samples.file_set import Scope
+from tensorgen.samples.file_set import FileSet
 from tensorgen.samples.layouts import Layout, parent_group
-from tensorgen.samples.range_set import Runs
+from tensorgen.samples.range_set import RangeSet
 from tensorgen.samples.selection import Selection
-from tensorgen.samples.value_sources import Listed
+from tensorgen.samples.value_sources import TableSource
 
 logger = logging.getLogger("tensorgen")
 
@@ -30,9 +30,9 @@ _LOGGED_FAULTS = 5
 
 
 @dataclass(frozen=True)
-class Description:
+class SamplesSpec:
     #: The files, or a table's lines.
-    source: list[str] | Lines
+    source: list[str] | TableSamples
     inputs: Fields | None
     outputs: Fields | None
     sample_weight: Fields | None
@@ -46,21 +46,21 @@ class Description:
     all_labels: bool = False
 
 
-def build(described: Description, workshop: Workshop) -> Selection:
+def build_selection(described: SamplesSpec, workshop: FieldReader) -> Selection:
     source, inputs, outputs = described.source, described.inputs, described.outputs
-    scope = source.scope if isinstance(source, Lines) else Scope(source, parent_group(described.layout))
+    scope = source.scope if isinstance(source, TableSamples) else FileSet(source, parent_group(described.layout))
     scanner = workshop.scanner(None if scope.has_groups else len(scope.files))
     if inputs is None:
-        inputs, outputs = Survey(scanner, scope, tolerant=described.tolerant, ragged=False).infer_fields()
-    request = make_request(inputs, outputs, described.sample_weight)
+        inputs, outputs = Discovery(scanner, scope, tolerant=described.tolerant, ragged=False).infer_fields()
+    request = request_fields(inputs, outputs, described.sample_weight)
     request = replace(request, inputs=0) if described.all_labels else request
-    if not isinstance(source, Lines):
-        scope = replace(scope, files=without_partners(scope.files, request.fields))
+    if not isinstance(source, TableSamples):
+        scope = replace(scope, files=without_paired_files(scope.files, request.fields))
     id_field = None if described.id is None else as_field(described.id)
-    survey = Survey(scanner, scope, tolerant=described.tolerant, ragged=described.ragged)
+    survey = Discovery(scanner, scope, tolerant=described.tolerant, ragged=described.ragged)
     findings = survey.run(request if id_field is None else request.plus_input(id_field), described.layout)
-    draft = _Draft(findings, described.tolerant)
-    if isinstance(source, Lines):
+    draft = _SelectionBuilder(findings, described.tolerant)
+    if isinstance(source, TableSamples):
         draft.keep_lines(source)
     if id_field is not None:
         draft.take_ids(id_field, workshop)
@@ -70,28 +70,28 @@ def build(described: Description, workshop: Workshop) -> Selection:
     )
 
 
-class _Draft:
+class _SelectionBuilder:
     """What is learnt of single samples, once the shards are known."""
 
-    def __init__(self, findings: Findings, tolerant: bool) -> None:
+    def __init__(self, findings: DiscoveryResult, tolerant: bool) -> None:
         self.findings = findings
         self._tolerant = tolerant
         self._order: Any = None
         self._faults: list[Fault] = []
-        self._dropped = Runs.between([], [])
+        self._dropped = RangeSet.between([], [])
 
-    def keep_lines(self, lines: Lines) -> None:
+    def keep_lines(self, lines: TableSamples) -> None:
         frame, self._order, faults = lines.applied_to(self.findings.frame)
         self.findings = self.findings._replace(frame=frame)
         self._note(faults)
         if not len(frame.population):
             raise error_for(faults[0])
 
-    def take_ids(self, field: Field, workshop: Workshop) -> None:
+    def take_ids(self, field: Field, workshop: FieldReader) -> None:
         frame = self.findings.frame
         if frame.numbering.windows is not None or not (frame.numbering.whole or frame.numbering.has_rows):
             raise ConfigError("Windows and patches are named by their place, so they take no id=.")
-        base = bind(self.findings, make_request(field), workshop.lister(frame, frame.population))
+        base = bind(self.findings, request_fields(field), workshop.lister(frame, frame.population))
         ids = np.array(as_keys(workshop.read(Selection(base, frame.population)), "id"))
         _, first, which, counts = np.unique(ids, return_index=True, return_inverse=True, return_counts=True)
         repeats = np.flatnonzero(counts[which] > 1)
@@ -106,8 +106,8 @@ class _Draft:
                 for twin, number, other in zip(twins, frame.population.at(twins).tolist(), others, strict=True)
             ]
         )
-        self._dropped = Runs.of(numbers)  # There is no telling which of them a table means.
-        given = Listed.of(name, ids, np.zeros(len(ids), bool), np.arange(len(ids)), frame.population)
+        self._dropped = RangeSet.of(numbers)  # There is no telling which of them a table means.
+        given = TableSource.of(name, ids, np.zeros(len(ids), bool), np.arange(len(ids)), frame.population)
         self.findings = self.findings._replace(frame=replace(frame, given_ids=given))
 
     def finished(self, selection: Selection) -> Selection:

@@ -9,24 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.api.field_reader import Workshop
+from tensorgen.api.field_reader import FieldReader
 from tensorgen.errors import ConfigError, DataError, Fault, error_for
-from tensorgen.fields.bound_field import Tensor
+from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field, as_field
-from tensorgen.fields.processing_spec import Steps
+from tensorgen.fields.processing_spec import ProcessingSpec
 from tensorgen.fields.tensor_maps import fields_of, is_tensor_map
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.samples.selection import Selection
-from tensorgen.samples.value_sources import Dataset
+from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.util.arrays import Array, Flags
 
 logger = logging.getLogger("tensorgen")
 
 
-class Lookups:
+class FieldLookup:
     """Values come in file order. `finished` gives a set with the figures that its fields need."""
 
-    def __init__(self, workshop: Workshop, finished: Callable[[SampleSet], SampleSet]) -> None:
+    def __init__(self, workshop: FieldReader, finished: Callable[[SampleSet], SampleSet]) -> None:
         self._workshop = workshop
         self._finished = finished
 
@@ -68,7 +68,11 @@ class Lookups:
             return replace(selection, base=base.giving([base.tensors[leaf]]))
         if (own := _own(base, field)) is not None and not _is_plain(base, own):
             steps = own.steps
-            raw = Steps() if steps.classes or steps.standardize else Steps(steps.dtype, missing=steps.missing)
+            raw = (
+                ProcessingSpec()
+                if steps.classes or steps.standardize
+                else ProcessingSpec(steps.dtype, missing=steps.missing)
+            )
             return replace(selection, base=base.giving([replace(own, steps=raw)]))
         if is_tensor_map(field):
             (field,) = fields_of([field])
@@ -79,16 +83,16 @@ class Lookups:
         return self._workshop.bound(base.frame, selection.runs, as_field(field), faults)
 
 
-def _own(base: SampleSet, field: Any) -> Tensor | None:
+def _own(base: SampleSet, field: Any) -> BoundField | None:
     pairs = zip(base.names, base.tensors, strict=True) if isinstance(field, str) else ()
     named = (tensor for key, tensor in pairs if field in (key, tensor.name, tensor.name.lstrip("@")))
     return next((tensor for tensor in named if tensor.steps.gives == "values"), None)
 
 
-def _is_plain(base: SampleSet, tensor: Tensor) -> bool:
+def _is_plain(base: SampleSet, tensor: BoundField) -> bool:
     """Whether its name alone finds its dataset."""
     origin = base.origins[tensor.pieces[0][0]]
-    if not isinstance(origin, Dataset):
+    if not isinstance(origin, Hdf5Source):
         return False
     want = origin.source.want
     return not (origin.index or origin.source.view.axis or want.first) and tensor.name == want.path

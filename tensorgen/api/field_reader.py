@@ -10,27 +10,27 @@ from typing import Any
 import numpy as np
 
 from tensorgen.discovery.bind import bind
-from tensorgen.discovery.discover import Survey
-from tensorgen.discovery.requested import make_request
+from tensorgen.discovery.discover import Discovery
+from tensorgen.discovery.requested import request_fields
 from tensorgen.discovery.scanner import Scanner
-from tensorgen.discovery.table_fields import Lister
+from tensorgen.discovery.table_fields import TableJoiner
 from tensorgen.errors import DataError, Fault, error_for
-from tensorgen.fields.bound_field import Tensor
+from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field
 from tensorgen.fields.processing_spec import Figures
 from tensorgen.fields.summary import Moments
 from tensorgen.order.order import Position
 from tensorgen.pipeline.full_pass import concatenate, copied
-from tensorgen.pipeline.loaded_batch import Delivery
-from tensorgen.pipeline.runner import Runtime
+from tensorgen.pipeline.loaded_batch import LoadedBatch
+from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan.plan import make_plan
 from tensorgen.plan.tasks import Mode
-from tensorgen.samples.mixture import Blend
-from tensorgen.samples.range_set import Runs
-from tensorgen.samples.sample_index import Frame
+from tensorgen.samples.mixture import Mixture
+from tensorgen.samples.range_set import RangeSet
+from tensorgen.samples.sample_index import SampleIndex
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.samples.selection import Selection
-from tensorgen.samples.value_sources import Called, Dataset
+from tensorgen.samples.value_sources import FunctionSource, Hdf5Source
 from tensorgen.settings import Settings
 from tensorgen.util.arrays import Array
 from tensorgen.util.progress import ProgressBar
@@ -46,15 +46,15 @@ _VARIABLE_SAMPLES = 128
 _FEW_BYTES, _FEW_SHARDS = 32 * MiB, 2000
 
 
-class Workshop:
+class FieldReader:
     """It starts workers only when it needs them, unless it is lent a loader's."""
 
-    def __init__(self, workers: int, lent: Runtime | None = None) -> None:
+    def __init__(self, workers: int, lent: PipelineRunner | None = None) -> None:
         self._workers = workers
         self._lent = lent
-        self._runtimes: dict[int, Runtime] = {}
+        self._runtimes: dict[int, PipelineRunner] = {}
 
-    def __enter__(self) -> Workshop:
+    def __enter__(self) -> FieldReader:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -65,19 +65,19 @@ class Workshop:
         """`tasks` is how many workers could be kept busy, if that is known."""
         return Scanner(self._runtime(self._workers if tasks is None else min(self._workers, tasks)).with_engine)
 
-    def lister(self, frame: Frame, among: Runs) -> Lister:
-        return Lister(frame, among, lambda field: self.values(frame, among, field))
+    def lister(self, frame: SampleIndex, among: RangeSet) -> TableJoiner:
+        return TableJoiner(frame, among, lambda field: self.values(frame, among, field))
 
-    def values(self, frame: Frame, among: Runs, field: Field) -> Array:
+    def values(self, frame: SampleIndex, among: RangeSet, field: Field) -> Array:
         """A field that need not be among the frame's own, for these samples in file order."""
         return self.read(self.bound(frame, among, field))
 
-    def bound(self, frame: Frame, among: Runs, field: Field, faults: list[Fault] | None = None) -> Selection:
+    def bound(self, frame: SampleIndex, among: RangeSet, field: Field, faults: list[Fault] | None = None) -> Selection:
         """These samples, giving that field. With `faults`, those of faulty shards are left out and noted there."""
-        scope, request = frame.naming.scope, make_request(field)
+        scope, request = frame.naming.scope, request_fields(field)
         used = np.diff(among.rank(frame.numbering.starts)) > 0
         scanner = self.scanner(None if scope.has_groups else len(scope.files))
-        findings = Survey(scanner, scope, tolerant=faults is not None, ragged=True).extend(frame, request, used)
+        findings = Discovery(scanner, scope, tolerant=faults is not None, ragged=True).extend(frame, request, used)
         if faults is not None:
             faults += findings.unlabelled.values()
             among -= frame.samples_of(sorted(findings.unlabelled))
@@ -91,30 +91,30 @@ class Workshop:
         tensor = selection.base.tensors[0]
         outline, label = tensor.form.shape, f"Reading {tensor.name}"
         if tensor.form.whole_shape is not None or tensor.steps.shape is not None:
-            blend = Blend((replace(selection, base=selection.base.giving([tensor])),))
+            blend = Mixture((replace(selection, base=selection.base.giving([tensor])),))
             (values,) = concatenate([copied(d.batch) for d in self._sweep(blend, label)], blend.padding)[0]
             return as_text(values) if values.dtype.kind == "S" else values
         if outline is not None and None not in outline[1:]:  # Padded, and cut again, they come many to a batch.
             tensor = tensor.with_steps(shape=tensor.fitted)
             base = selection.base.giving([tensor, tensor.with_steps(gives="lengths")])
-            batches = (d.batch[0] for d in self._sweep(Blend((replace(selection, base=base),)), label))
+            batches = (d.batch[0] for d in self._sweep(Mixture((replace(selection, base=base),)), label))
             rows = [row[:length].copy() for batch in batches for row, length in zip(*batch, strict=True)]
         else:
-            blend = Blend((replace(selection, base=selection.base.giving([tensor])),))
+            blend = Mixture((replace(selection, base=selection.base.giving([tensor])),))
             rows = [delivery.batch[0][0][0, ...].copy() for delivery in self._sweep(blend, label, batch_size=1)]
         rows = [as_text(row) if row.dtype.kind == "S" else row for row in rows]
         if len({row.shape for row in rows}) == 1:
             return np.stack(rows)
         return np.fromiter(rows, object, len(rows))
 
-    def readable(self, selection: Selection, faults: list[Fault]) -> Runs:
+    def readable(self, selection: Selection, faults: list[Fault]) -> RangeSet:
         """The samples whose tensor can be made. Why the others cannot is noted in `faults`."""
-        blend, members = Blend((selection,)), [np.empty(0, np.int64)]
+        blend, members = Mixture((selection,)), [np.empty(0, np.int64)]
         size = 1 if blend.forms[0].whole_shape is None else None
         for delivery in self._sweep(blend, "Reading", batch_size=size, on_error="skip") if len(selection) else ():
             members.append(delivery.samples)
             faults += [lost.fault for lost in delivery.lost]
-        return Runs.of(selection.runs.at(np.concatenate(members)))
+        return RangeSet.of(selection.runs.at(np.concatenate(members)))
 
     def figures(self, selections: list[Selection]) -> dict[str, Figures]:
         """The mean and the deviation of each field that needs them, over the samples that can be read."""
@@ -134,7 +134,7 @@ class Workshop:
         for selection in selections if leaves else ():
             raw = selection.base.giving([_as_stored(selection.base.tensors[leaf]) for leaf in leaves])
             size = 1 if any(tensor.form.shape is None for tensor in raw.tensors) else None
-            blend, label = Blend((replace(selection, base=raw),)), "Computing means and deviations"
+            blend, label = Mixture((replace(selection, base=raw),)), "Computing means and deviations"
             for delivery in self._sweep(blend, label, batch_size=size, batch_transform=moments, on_error="skip"):
                 for number, (figures, rank) in enumerate(zip(*delivery.batch, strict=True)):
                     totals.setdefault(number, Moments(figures.shape[1])).add(figures)
@@ -149,19 +149,21 @@ class Workshop:
             logger.info("Standardizing %r with mean %s and deviation %s.", name, *found[name])
         return found
 
-    def _sweep(self, blend: Blend, label: str, batch_size: int | None = None, **settings: Any) -> Iterator[Delivery]:
+    def _sweep(
+        self, blend: Mixture, label: str, batch_size: int | None = None, **settings: Any
+    ) -> Iterator[LoadedBatch]:
         (selection,) = blend.parts
         base = selection.base
         if fault := _first_without_value(selection) if "on_error" not in settings else None:
             raise error_for(fault)
         origins = [base.origins[number] for number in base.needed]
         size = sum(origin.sample_bytes for origin in origins)
-        if any(storage.variable for o in origins if isinstance(o, Dataset) for storage in o.source.column.storages):
+        if any(storage.variable for o in origins if isinstance(o, Hdf5Source) for storage in o.source.column.storages):
             size = _BATCH_BYTES // _VARIABLE_SAMPLES
         size = max(size, 1, sum(8 * int(np.prod(form.whole_shape or ())) for form in blend.forms))
-        called = any(isinstance(origin, Called) for origin in origins)
+        called = any(isinstance(origin, FunctionSource) for origin in origins)
         batch_size = batch_size or (_UNSIZED_SAMPLES if called else min(max(_BATCH_BYTES // size, 1), _MOST_SAMPLES))
-        storages = [s for o in origins if isinstance(o, Dataset) for s in o.source.column.storages]
+        storages = [s for o in origins if isinstance(o, Hdf5Source) for s in o.source.column.storages]
         read = [storage for storage in storages if not (storage.held or storage.fault)]
         few = (
             size * len(blend) <= _FEW_BYTES and len(np.unique(base.frame.shards.homes[selection.shards])) <= _FEW_SHARDS
@@ -175,22 +177,22 @@ class Workshop:
                 yield runtime.fetch(order, Position(0, index), ahead=True)
                 bar.tick()
 
-    def _runtime(self, workers: int) -> Runtime:
+    def _runtime(self, workers: int) -> PipelineRunner:
         if self._lent is not None and (workers or not self._workers):
             return self._lent
         if workers not in self._runtimes:
-            self._runtimes[workers] = Runtime(Settings(1, num_workers=workers))
+            self._runtimes[workers] = PipelineRunner(Settings(1, num_workers=workers))
         return self._runtimes[workers]
 
 
-def _channel_axis(tensor: Tensor) -> int | None:
+def _channel_axis(tensor: BoundField) -> int | None:
     """In a batch, the axis with a pair of figures for each position."""
     if tensor.steps.standardize == "channels_first":
         return 1
     return -1 if tensor.stacked or tensor.steps.standardize == "channels" else None
 
 
-def _as_stored(tensor: Tensor) -> Tensor:
+def _as_stored(tensor: BoundField) -> BoundField:
     """The values that would be standardized, with NaN for all that the figures leave out."""
     blanks = {"missing": np.nan, "pad": np.nan, "dtype": np.dtype(np.float64)}
     return tensor.with_steps(standardize="", augment=(), blanks_edges=True, shape=tensor.fitted, **blanks)
@@ -204,11 +206,11 @@ def _first_without_value(selection: Selection) -> Fault | None:
     return None
 
 
-def without_values(base: SampleSet) -> Iterator[tuple[Runs, Callable[[int], Fault], bool]]:
+def without_values(base: SampleSet) -> Iterator[tuple[RangeSet, Callable[[int], Fault], bool]]:
     """For each listed value that a field needs: the samples without it, their faults, and whether it is an input's."""
     for leaf, tensor in enumerate(base.tensors):
         for origin in (base.origins[number] for number, _ in tensor.pieces if tensor.steps.missing is None):
-            if not isinstance(origin, Dataset | Called):
+            if not isinstance(origin, Hdf5Source | FunctionSource):
 
                 def describe(number: int, origin: Any = origin, name: str = tensor.name) -> Fault:
                     numbers = np.array([number])

@@ -8,23 +8,23 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
-from tensorgen.api.open_loader import count_given, describe, own_supply, served_supply
+from tensorgen.api.open_loader import count_given, open_local_source, open_remote_source, samples_spec
 from tensorgen.api.samples import Samples
-from tensorgen.api.train_valid_test import three_parts, trio_arguments
+from tensorgen.api.train_valid_test import loader_arguments, three_subsets
 from tensorgen.devices.device import get_device, require_installed
 from tensorgen.discovery.requested import Fields
 from tensorgen.errors import ConfigError
 from tensorgen.fields.field import Field
 from tensorgen.order.order import Position
-from tensorgen.pipeline.batch_source import Supply
-from tensorgen.pipeline.epochs import Reading, Stream
-from tensorgen.pipeline.full_pass import Tour, concatenate, copied
-from tensorgen.pipeline.loaded_batch import Delivery
+from tensorgen.pipeline.batch_source import BatchSource
+from tensorgen.pipeline.epochs import EpochIterator, EpochTracker
+from tensorgen.pipeline.full_pass import EvaluationPass, concatenate, copied
+from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.pipeline.stats import Stats
 from tensorgen.plan import checkpoint
 from tensorgen.plan.tasks import Mode
 from tensorgen.samples.layouts import Layout
-from tensorgen.service.client import Server
+from tensorgen.service.client import ServerAddress
 from tensorgen.settings import MAX_ERRORS, ON_ERROR, SHUFFLE_BUFFER, OnError, Settings, Transform, whole_number
 from tensorgen.storage.paths import Path
 
@@ -74,7 +74,7 @@ class Loader:
 
     def __init__(
         self,
-        paths: Path | Iterable[Path] | Samples | Server,
+        paths: Path | Iterable[Path] | Samples | ServerAddress,
         inputs: Fields | None = None,
         outputs: Fields | None = None,
         *,
@@ -115,17 +115,17 @@ class Loader:
             timeout=timeout,
         )
         self._seed_was_drawn = seed is None
-        self._supply: Supply
-        if isinstance(paths, Server):
+        self._supply: BatchSource
+        if isinstance(paths, ServerAddress):
             given = {"inputs": inputs, "outputs": outputs, "sample_weight": sample_weight, "engine": engine}
             given |= {"layout": None if layout == "auto" else layout, "num_workers": count_given(num_workers)}
             given["shuffle_buffer"] = None if shuffle_buffer is SHUFFLE_BUFFER else shuffle_buffer
             policies = {"on_error": on_error is not ON_ERROR, "max_errors": max_errors is not MAX_ERRORS}
-            self._supply = served_supply(paths, settings, given, **policies)
+            self._supply = open_remote_source(paths, settings, given, **policies)
         else:
-            source = describe(paths, inputs, outputs, layout, sample_weight, settings)
-            self._supply = own_supply(source, settings, engine, count_given(num_workers))
-        self._stream = Stream(self._supply)
+            source = samples_spec(paths, inputs, outputs, layout, sample_weight, settings)
+            self._supply = open_local_source(source, settings, engine, count_given(num_workers))
+        self._stream = EpochTracker(self._supply)
         self._finalizer = weakref.finalize(self, self._supply.close)
 
     @classmethod
@@ -157,15 +157,15 @@ class Loader:
             training: Arguments for the training loader alone, such as a random `transform`.
             arguments: Any others of `Loader`. `num_workers` and `cache_size` are for all three together.
         """
-        if isinstance(paths, Server):
+        if isinstance(paths, ServerAddress):
             raise ConfigError(
                 "A server's samples cannot be split by a client. Serve each part from a recipe of its own."
             )
-        parts = three_parts(paths, inputs, outputs, arguments, split, by=by, stratify=stratify)
+        parts = three_subsets(paths, inputs, outputs, arguments, split, by=by, stratify=stratify)
         parts[0] = parts[0] if balance is None else parts[0].balanced(balance)
         with contextlib.ExitStack() as stack:
             loaders = []
-            for part, each in zip(parts, trio_arguments(parts, steps, training or {}, arguments), strict=True):
+            for part, each in zip(parts, loader_arguments(parts, steps, training or {}, arguments), strict=True):
                 loaders.append(cls(part, **each))
                 stack.callback(loaders[-1].close)
             stack.pop_all()
@@ -203,7 +203,7 @@ class Loader:
         >>> len(ids), x.shape
         (6, (6, 3))
         """
-        tour = Tour(self._supply, Mode.WHOLE, "Reading")
+        tour = EvaluationPass(self._supply, Mode.WHOLE, "Reading")
         batches = [copied(delivery.batch) for delivery in tour]
         return tour.ids, concatenate(batches, self._supply.manifest.padding)
 
@@ -294,10 +294,10 @@ class Loader:
             "Make one in each process, and save its position with state_dict()."
         )
 
-    def _begin(self) -> Reading:
+    def _begin(self) -> EpochIterator:
         return self._stream.begin()
 
-    def _epoch(self, *, named: bool = False) -> Iterator[Delivery]:
+    def _epoch(self, *, named: bool = False) -> Iterator[LoadedBatch]:
         reading = self._begin()
         reading.named = named
         yield reading.next()

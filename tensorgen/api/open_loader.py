@@ -7,21 +7,21 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from tensorgen.api.build_samples import Description, build
-from tensorgen.api.field_reader import Workshop
+from tensorgen.api.build_samples import SamplesSpec, build_selection
+from tensorgen.api.field_reader import FieldReader
 from tensorgen.api.samples import Samples
-from tensorgen.api.standardization import FigureSource
+from tensorgen.api.standardization import Standardization
 from tensorgen.discovery.requested import Fields, check_fields
 from tensorgen.discovery.scanner import refuse_if_being_written
 from tensorgen.errors import ConfigError
-from tensorgen.pipeline.local_source import OwnSupply
-from tensorgen.pipeline.runner import Runtime
+from tensorgen.pipeline.local_source import LocalBatchSource
+from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan.chunking_warnings import warn_of_chunking
 from tensorgen.plan.plan import make_plan
 from tensorgen.plan.requirements import is_lenient, require_fit
 from tensorgen.samples.layouts import Layout, check_layout
-from tensorgen.samples.mixture import Blend
-from tensorgen.service.client import ServedSupply, Server
+from tensorgen.samples.mixture import Mixture
+from tensorgen.service.client import RemoteBatchSource, ServerAddress
 from tensorgen.settings import Settings
 from tensorgen.storage.paths import find_files
 from tensorgen.util.text import counted
@@ -34,17 +34,19 @@ def count_given(num_workers: Any) -> int | None:
     return None if num_workers == "auto" else num_workers or None
 
 
-def own_supply(source: Description | Samples, settings: Settings, engine: Any, workers: int | None) -> OwnSupply:
+def open_local_source(
+    source: SamplesSpec | Samples, settings: Settings, engine: Any, workers: int | None
+) -> LocalBatchSource:
     if engine is not None:
         settings = _for_cluster(settings, engine, workers)
-    runtime = Runtime(settings, engine)
+    runtime = PipelineRunner(settings, engine)
     try:
-        samples = admit(source, settings, runtime)
+        samples = prepare_samples(source, settings, runtime)
         runtime.follow(make_plan(samples, settings))
         how = "on Dask" if engine is not None else f"with {counted(settings.num_workers, 'worker')}"
         logger.info("%s. Reading %s.", samples, how)
         warn_of_chunking(runtime.plan)
-        return OwnSupply(runtime)
+        return LocalBatchSource(runtime)
     except BaseException:
         runtime.close()
         raise
@@ -63,9 +65,9 @@ def _for_cluster(settings: Settings, engine: Any, workers: int | None) -> Settin
     return replace(settings, num_workers=0, cache_size=0)
 
 
-def served_supply(
-    server: Server, settings: Settings, given: dict[str, Any], *, on_error: bool, max_errors: bool
-) -> ServedSupply:
+def open_remote_source(
+    server: ServerAddress, settings: Settings, given: dict[str, Any], *, on_error: bool, max_errors: bool
+) -> RemoteBatchSource:
     """`given` has None for each argument that was left out. The flags say whether those two were given."""
     given = given | {name: getattr(settings, name) for name in ("transform", "batch_transform", "augment")}
     given["cache_size"] = settings.cache_size or None
@@ -74,7 +76,7 @@ def served_supply(
             f"The server sets {', '.join(names)}, so a client cannot. A client chooses batch_size, drop_last, "
             "shuffle, seed, rank, world_size, max_errors and timeout."
         )
-    supply = ServedSupply(server, settings)
+    supply = RemoteBatchSource(server, settings)
     if on_error and settings.on_error != (policy := supply.describe()["settings"]["on_error"]):
         supply.close()
         raise ConfigError(
@@ -86,14 +88,14 @@ def served_supply(
     return supply
 
 
-def describe(
+def samples_spec(
     paths: Any,
     inputs: Fields | None,
     outputs: Fields | None,
     layout: Layout,
     weights: Fields | None,
     settings: Settings,
-) -> Description | Samples:
+) -> SamplesSpec | Samples:
     """Check all that can be checked before workers start."""
     if isinstance(paths, Samples):
         if inputs is not None or outputs is not None or weights is not None or layout != "auto":
@@ -106,15 +108,15 @@ def describe(
     check_layout(layout)
     files = find_files(paths)
     refuse_if_being_written(files)
-    return Description(
+    return SamplesSpec(
         files, inputs, outputs, weights, layout, None, settings.on_error != "raise", is_lenient(settings)
     )
 
 
-def admit(source: Description | Samples, settings: Settings, runtime: Runtime) -> Blend:
+def prepare_samples(source: SamplesSpec | Samples, settings: Settings, runtime: PipelineRunner) -> Mixture:
     """The loader's own workers do whatever scanning and reading that takes."""
     runtime.with_engine(lambda _: None)  # They start meanwhile.
-    with Workshop(settings.num_workers, runtime) as workshop:
-        blend = source._blend if isinstance(source, Samples) else Blend((build(source, workshop),))
+    with FieldReader(settings.num_workers, runtime) as workshop:
+        blend = source._blend if isinstance(source, Samples) else Mixture((build_selection(source, workshop),))
         require_fit(blend, settings)
-        return (source._figures if isinstance(source, Samples) else FigureSource()).applied(blend, workshop)
+        return (source._figures if isinstance(source, Samples) else Standardization()).applied(blend, workshop)

@@ -15,21 +15,21 @@ from typing import Any, Literal
 import numpy as np
 
 from tensorgen.api import subsets
-from tensorgen.api.build_samples import Description, build
-from tensorgen.api.field_lookup import Lookups
-from tensorgen.api.field_reader import Workshop
-from tensorgen.api.standardization import FigureSource
+from tensorgen.api.build_samples import SamplesSpec, build_selection
+from tensorgen.api.field_lookup import FieldLookup
+from tensorgen.api.field_reader import FieldReader
+from tensorgen.api.standardization import Standardization
 from tensorgen.discovery.requested import Fields, check_fields
-from tensorgen.discovery.table_samples import Lines
+from tensorgen.discovery.table_samples import TableSamples
 from tensorgen.errors import ConfigError
 from tensorgen.fields.field import Field
 from tensorgen.order.mixing import MOST_MIXED
 from tensorgen.order.order import Position
-from tensorgen.order.splitting import apportion, members_of
-from tensorgen.pipeline.runner import Runtime
+from tensorgen.order.splitting import apportion, indices_by_label
+from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan.plan import make_plan
 from tensorgen.samples.layouts import Layout, check_layout
-from tensorgen.samples.mixture import Blend
+from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.selection import Selection
 from tensorgen.settings import OnError, Settings, error_policy, flag, whole_number, worker_count
 from tensorgen.storage.paths import Path, find_files
@@ -61,7 +61,7 @@ class Samples:
     """
 
     _ids: list[str] | None = None
-    _reader: Runtime | None = None
+    _reader: PipelineRunner | None = None
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Samples:
         check_fields(inputs, outputs, sample_weight)
         check_layout(layout)
         tolerant = error_policy(on_error) != "raise"
-        described = Description(find_files(paths), inputs, outputs, sample_weight, layout, id, tolerant)
+        described = SamplesSpec(find_files(paths), inputs, outputs, sample_weight, layout, id, tolerant)
         self._build(described, worker_count(num_workers), figures)
 
     @classmethod
@@ -116,11 +116,11 @@ class Samples:
             id: A column, or a `Field`.
         """
         check_fields(inputs, outputs, sample_weight)
-        lines = Lines.read(table, file, dataset, row, within, folder)
+        lines = TableSamples.read(table, file, dataset, row, within, folder)
         id = Field(column=id, dtype=str) if isinstance(id, str) and lines.table.has(id) else id
         tolerant = error_policy(on_error) != "raise"
         samples = cls.__new__(cls)
-        described = Description(lines, inputs, outputs, sample_weight, lines.layout, id, tolerant)
+        described = SamplesSpec(lines, inputs, outputs, sample_weight, lines.layout, id, tolerant)
         samples._build(described, worker_count(num_workers), figures)
         return samples
 
@@ -145,9 +145,9 @@ class Samples:
         length = sum(map(len, sources)) if length is None else whole_number("length", length, 1, "None or ")
         if length > MOST_MIXED:
             raise ConfigError(f"An epoch of a mix may have {MOST_MIXED:,} samples, not {length:,}. Pass a length.")
-        figures = FigureSource.common([source._figures for source in sources])
+        figures = Standardization.common([source._figures for source in sources])
         if figures is None:  # Each was split apart, and so must stay as its own validation part is.
-            sources, figures = [source._with(source._resolved()) for source in sources], FigureSource()
+            sources, figures = [source._with(source._resolved()) for source in sources], Standardization()
         shares = [
             (part, weight * count / len(source))
             for source, weight in zip(sources, given, strict=True)
@@ -157,7 +157,7 @@ class Samples:
         counts = apportion([share for _, share in shares], length).tolist()
         if 0 in counts:
             raise ConfigError(f"In {length:,} samples, source {counts.index(0)} would have none. Pass a larger length.")
-        blend = Blend(tuple(part for part, _ in shares), tuple(counts))
+        blend = Mixture(tuple(part for part, _ in shares), tuple(counts))
         blend.forms  # noqa: B018  (it refuses sources that cannot share a batch)
         mixed = sources[0]._with(blend.with_distinct_ids())
         mixed._figures = figures
@@ -177,7 +177,7 @@ class Samples:
         if not -len(self) <= number < len(self):
             raise SampleIndexError(f"There is no sample {number}: there are {len(self):,}.")
         if self._reader is None:
-            reader = Runtime(Settings(1))
+            reader = PipelineRunner(Settings(1))
             weakref.finalize(self, reader.close)
             reader.follow(make_plan(self._resolved(), Settings(1), staged=False))
             self._reader = reader
@@ -208,7 +208,7 @@ class Samples:
 
         They come from these samples or, once those have been split, from the split's first part.
         """
-        with Workshop(self._workers) as workshop:
+        with FieldReader(self._workers) as workshop:
             found = self._figures.of(self._blend, workshop)
         return {name: [mean.tolist(), deviation.tolist()] for name, (mean, deviation) in found.items()}
 
@@ -238,7 +238,7 @@ class Samples:
             chosen = selection.of(*subsets.IdLists(selection, self._tolerant).find(ids))
         if not len(chosen):
             raise ConfigError(f"The selection is empty: it has none of the {len(self):,} samples.")
-        return self._with(Blend((chosen,)))
+        return self._with(Mixture((chosen,)))
 
     def split(
         self,
@@ -271,7 +271,7 @@ class Samples:
                 return subsets.split(some, parts, values, by=by, stratify=stratify, tolerant=self._tolerant, **how)
 
             chosen = lookups.tolerantly(selection, [by, stratify], split) if self._tolerant else split(selection)
-        results = [self._with(Blend((part,))) for part in chosen]
+        results = [self._with(Mixture((part,))) for part in chosen]
         figures = self._figures.pinned_to(chosen[0])
         for result in results:
             result._figures = figures
@@ -297,23 +297,25 @@ class Samples:
         labels, distinct = subsets.labels_of(values, "by")
         if len(distinct) > max(len(self) // 2, 16):
             raise ConfigError(f"{by!r} has {len(distinct):,} different values. Divide it with Field(..., bins=[...]).")
-        sources = [self._with(Blend((selection.of(selection.runs.at(members)),))) for members in members_of(labels)]
+        sources = [
+            self._with(Mixture((selection.of(selection.runs.at(members)),))) for members in indices_by_label(labels)
+        ]
         return self.mix(sources, length=length)
 
-    def _build(self, described: Description, workers: int, figures: Mapping[str, Any] | None) -> None:
+    def _build(self, described: SamplesSpec, workers: int, figures: Mapping[str, Any] | None) -> None:
         if not isinstance(described.id, str | Field | None):
             raise ConfigError(f"id must be a dataset's path or a Field, not {described.id!r}.")
-        with Workshop(workers) as workshop:
-            self._start(Blend((build(described, workshop),)), workers, described.tolerant)
-        self._figures = FigureSource.given(figures, self._blend)
+        with FieldReader(workers) as workshop:
+            self._start(Mixture((build_selection(described, workshop),)), workers, described.tolerant)
+        self._figures = Standardization.given(figures, self._blend)
         logger.info("%s.", self._blend)
 
-    def _start(self, blend: Blend, workers: int, tolerant: bool) -> None:
+    def _start(self, blend: Mixture, workers: int, tolerant: bool) -> None:
         self._blend = blend
         self._workers = workers
         self._tolerant = tolerant
 
-    def _with(self, blend: Blend) -> Samples:
+    def _with(self, blend: Mixture) -> Samples:
         other = type(self).__new__(type(self))
         other._start(blend, self._workers, self._tolerant)
         other._figures = self._figures.for_others()
@@ -335,11 +337,11 @@ class Samples:
         return positions if arrangement is None else arrangement[positions]
 
     @contextlib.contextmanager
-    def _lookups(self) -> Iterator[Lookups]:
-        with Workshop(self._workers) as workshop:
-            yield Lookups(workshop, lambda base: self._resolved(workshop).bases[self._blend.bases.index(base)])
+    def _lookups(self) -> Iterator[FieldLookup]:
+        with FieldReader(self._workers) as workshop:
+            yield FieldLookup(workshop, lambda base: self._resolved(workshop).bases[self._blend.bases.index(base)])
 
-    def _resolved(self, workshop: Workshop | None = None) -> Blend:
+    def _resolved(self, workshop: FieldReader | None = None) -> Mixture:
         """With the figures that its fields need."""
-        with Workshop(self._workers) as own:
+        with FieldReader(self._workers) as own:
             return self._figures.applied(self._blend, workshop or own)

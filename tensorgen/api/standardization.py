@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorgen.api.field_reader import Workshop
+from tensorgen.api.field_reader import FieldReader
 from tensorgen.errors import ConfigError
 from tensorgen.fields.processing_spec import Figures, checked_figures
-from tensorgen.samples.mixture import Blend
+from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.selection import Selection
 
 
-class FigureSource:
+class Standardization:
     """Unless it is pinned, to given figures or to the first part of a split, the figures are the samples' own."""
 
     def __init__(self, origins: list[Selection] | None = None, figures: dict[str, Figures] | None = None) -> None:
@@ -21,7 +21,7 @@ class FigureSource:
         self._figures = figures
 
     @classmethod
-    def given(cls, figures: Mapping[str, Any] | None, blend: Blend) -> FigureSource:
+    def given(cls, figures: Mapping[str, Any] | None, blend: Mixture) -> Standardization:
         if figures is None:
             return cls()
         needed = _needed(blend)
@@ -32,34 +32,34 @@ class FigureSource:
         return cls(figures=checked)
 
     @classmethod
-    def common(cls, sources: Sequence[FigureSource]) -> FigureSource | None:
+    def common(cls, sources: Sequence[Standardization]) -> Standardization | None:
         """For a mix: what its sources share, or None if they are pinned to different figures."""
         if all(source is sources[0] for source in sources):
             return sources[0].for_others()
         return None if any(source._pinned for source in sources) else cls()
 
-    def for_others(self) -> FigureSource:
+    def for_others(self) -> Standardization:
         """For samples that are made from these."""
-        return self if self._pinned else FigureSource()
+        return self if self._pinned else Standardization()
 
-    def pinned_to(self, *selections: Selection) -> FigureSource:
+    def pinned_to(self, *selections: Selection) -> Standardization:
         """A second split changes nothing, or its parts would no longer agree with the first split's others."""
-        return self if self._pinned else FigureSource(list(selections))
+        return self if self._pinned else Standardization(list(selections))
 
-    def of(self, blend: Blend, workshop: Workshop) -> dict[str, Figures]:
+    def of(self, blend: Mixture, workshop: FieldReader) -> dict[str, Figures]:
         if self._figures is None:
-            if any(_needed(Blend((part,))) != _needed(blend) for part in blend.parts):
+            if any(_needed(Mixture((part,))) != _needed(blend) for part in blend.parts):
                 raise ConfigError("The sources of a mix must standardize the same fields, under the same names.")
             self._figures = workshop.figures(self._origins or list(blend.parts))
         if lacking := [name for name in _needed(blend) if name not in self._figures]:
             raise ConfigError(f"{lacking[0]!r} is standardized here, but the training samples have no figures for it.")
         return self._figures
 
-    def applied(self, blend: Blend, workshop: Workshop) -> Blend:
+    def applied(self, blend: Mixture, workshop: FieldReader) -> Mixture:
         figures = self.of(blend, workshop)
         return blend.rebased(lambda base: base.with_figures(figures)) if figures else blend
 
 
-def _needed(blend: Blend) -> list[str]:
+def _needed(blend: Mixture) -> list[str]:
     base = blend.bases[0]
     return [name for name, tensor in zip(base.names, base.tensors, strict=True) if tensor.steps.needs_figures]

@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.discovery.table_fields import Level, as_keys, levels_of
+from tensorgen.discovery.table_fields import IdLevel, as_keys, levels_of
 from tensorgen.errors import ConfigError
-from tensorgen.order.splitting import sides, sides_by_id
+from tensorgen.order.splitting import assign_subsets, assign_subsets_by_id
 from tensorgen.samples.layouts import Patches
-from tensorgen.samples.range_set import Runs
+from tensorgen.samples.range_set import RangeSet
 from tensorgen.samples.selection import Selection
 from tensorgen.tables.id_lists import is_id_list, read_ids
-from tensorgen.tables.join import NO_ROW, Finder
+from tensorgen.tables.join import NO_ROW, IdMatcher
 from tensorgen.util.arrays import Array, Flags, Integers
 
 logger = logging.getLogger("tensorgen")
@@ -59,10 +59,12 @@ class IdLists:
         self._tolerant = tolerant
         frame = selection.base.frame
         self._hint = re.split("[/@]", hint or (frame.given_ids.name if frame.given_ids else ""))[-1]
-        self._levels = levels_of(frame, frame.population) if keys is None else [Level(Finder(keys), selection.runs)]
+        self._levels = (
+            levels_of(frame, frame.population) if keys is None else [IdLevel(IdMatcher(keys), selection.runs)]
+        )
         self._complete = keys is None
 
-    def find(self, source: Any) -> tuple[Integers, Runs]:
+    def find(self, source: Any) -> tuple[Integers, RangeSet]:
         """The selection's samples, in the list's order, and those that it names which only lack a label."""
         selection, frame = self._selection, self._selection.base.frame
         keys = read_ids(source, [level.finder for level in self._levels], self._hint)
@@ -76,16 +78,16 @@ class IdLists:
         np.minimum.at(turn, found[found != NO_ROW], np.flatnonzero(found != NO_ROW))
         turn = turn[[finder.exact[name] for name in finder.ids]]
         named = np.flatnonzero(turn < len(keys))
-        runs = frame.samples_of(named) if among is None else Runs.of(among.at(named))
+        runs = frame.samples_of(named) if among is None else RangeSet.of(among.at(named))
         chosen = (runs & selection.runs).numbers()
         turns = turn[frame.numbering.locate(chosen)[0] if among is None else among.rank(chosen)]
         return chosen[np.argsort(turns, kind="stable")], runs & selection.unlabelled
 
-    def _judge_unknown(self, source: Any, unknown: list[str], keys: list[str], finder: Finder) -> None:
+    def _judge_unknown(self, source: Any, unknown: list[str], keys: list[str], finder: IdMatcher) -> None:
         frame = self._selection.base.frame
         lost = {name for key in frame.left_out for name in (key.rpartition("/")[2], key.rpartition(":")[2])}
         lost |= {frame.naming.stems[path] for path, key in frame.naming.relative.items() if key in frame.left_out}
-        excused = Finder(sorted(lost)).find([key.rpartition(":")[0] or key for key in unknown])
+        excused = IdMatcher(sorted(lost)).find([key.rpartition(":")[0] or key for key in unknown])
         unknown = [key for key, at in zip(unknown, excused, strict=True) if at == NO_ROW and key not in lost]
         if not unknown:
             return
@@ -132,7 +134,7 @@ def split(
         raise ConfigError("stable=True sets each side from an id alone, so it cannot also stratify.")
     groups, names = _groups(selection, by, values)
     side = np.full(len(selection), -1)
-    listed: dict[int, tuple[Integers, Runs]] = {}
+    listed: dict[int, tuple[Integers, RangeSet]] = {}
     if len(fractions) < len(parts):
         keys = None if by is None or by is False else [names[group] for group in groups.tolist()]  # type: ignore[union-attr]
         lists = IdLists(selection, tolerant, keys, by if isinstance(by, str) else "")
@@ -154,10 +156,10 @@ def split(
             ids = (
                 selection.base.frame.ids(selection.runs.numbers()[free]) if own is None else [names[g] for g in own[0]]
             )
-            drawn = sides_by_id(ids, shares, seed)[slice(None) if own is None else own[1]]
+            drawn = assign_subsets_by_id(ids, shares, seed)[slice(None) if own is None else own[1]]
         else:
             strata = None if stratify is None else _strata(values(stratify), free)
-            drawn = sides(int(free.sum()), shares, seed, None if own is None else own[1], strata)
+            drawn = assign_subsets(int(free.sum()), shares, seed, None if own is None else own[1], strata)
         side[free] = np.array(list(fractions))[drawn]
     if groups is not None and listed:
         for group in np.flatnonzero(np.bincount(np.unique(np.stack([groups, side])[:, side >= 0], axis=1)[0]) > 1)[:1]:

@@ -17,7 +17,7 @@ from tensorgen.settings import whole_number, worker_count
 from tensorgen.util.sizes import parse_size
 
 
-def three_parts(
+def three_subsets(
     paths: Any, inputs: Any, outputs: Any, arguments: dict[str, Any], split: Any, **how: Any
 ) -> list[Samples]:
     """What describes the samples is taken out of `arguments`."""
@@ -53,7 +53,7 @@ def _agreeing(parts: list[Samples]) -> list[Samples]:
     return parts
 
 
-def trio_arguments(
+def loader_arguments(
     parts: Sequence[Samples], steps: Sequence[int] | None, training: Mapping[str, Any], shared: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
     if {"num_workers", "cache_size"} & set(training):

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorgen.batching.field_builder import Maker, Tensors
-from tensorgen.batching.transform_runner import Transformer
-from tensorgen.batching.user_code import FunctionFailed, Keys
+from tensorgen.batching.field_builder import BuiltFields, FieldBuilder
+from tensorgen.batching.transform_runner import TransformRunner
+from tensorgen.batching.user_code import FunctionFailed, RngKeys
 from tensorgen.discovery.schema import RAGGED_CURE
-from tensorgen.fields.array_spec import Form
+from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.fields.shapes import stack_to_longest
-from tensorgen.order.seeds import Purpose, stream, words
-from tensorgen.plan.job_spec import Recipe
-from tensorgen.plan.tasks import VOID, Failure, MakeBatch, Mode, Piece
+from tensorgen.order.seeds import RngDomain, random_u64, seed_for
+from tensorgen.plan.job_spec import JobSpec
+from tensorgen.plan.tasks import VOID, BatchTask, ComponentRows, Mode, SampleFailure
 from tensorgen.util.arrays import Array
 from tensorgen.util.tree import build, flatten, keyed_leaves, leaves_of
 from tensorgen_workers.job import Context
@@ -27,35 +27,35 @@ _RANDOM_TRIES = 32
 _MOST_TRIES = 10_000
 
 
-class Refused(Exception):
+class BatchFailed(Exception):
     """No batch can be made."""
 
-    def __init__(self, failure: Failure) -> None:
+    def __init__(self, failure: SampleFailure) -> None:
         self.failure = failure
 
 
-class _Sample(NamedTuple):
+class _BuiltSample(NamedTuple):
     number: int
     value: Any
     seen: Array
 
 
-class Assembly:
+class Collator:
     """The making of one batch. Afterwards, its attributes say what went into it."""
 
-    def __init__(self, recipe: Recipe, maker: Maker, context: Context, task: MakeBatch) -> None:
+    def __init__(self, recipe: JobSpec, maker: FieldBuilder, context: Context, task: BatchTask) -> None:
         self.samples: list[int] = []
         self.seen: Array = np.empty(0)
-        self.failures: list[Failure] = []
+        self.failures: list[SampleFailure] = []
         self.repeated = 0
-        self.transformer = Transformer(maker.tally, watching=task.mode != Mode.TRAIN)
+        self.transformer = TransformRunner(maker.tally, watching=task.mode != Mode.TRAIN)
         self._blend = recipe.samples
         self._settings = recipe.settings
         self._maker = maker
         self._context = context
         self._task = task
 
-    def run(self, keys: Keys, made: Tensors) -> Any:
+    def run(self, keys: RngKeys, made: BuiltFields) -> Any:
         """The batch, or `()` where nothing may stand in for samples that have all failed."""
         self.samples = planned = keys.samples.tolist()
         self.seen = made.seen
@@ -76,41 +76,43 @@ class Assembly:
         except FunctionFailed as error:
             failed = {failure.sample for failure in self.failures}
             cause = f"in batch {self._task.batch}, {error}"
-            lost = [self._checked(Failure(sample, None, None, cause)) for sample in planned if sample not in failed]
+            lost = [
+                self._checked(SampleFailure(sample, None, None, cause)) for sample in planned if sample not in failed
+            ]
             outcomes, self.failures, self.repeated = [*self.failures, *lost], [], 0
             batch = self._stack(outcomes)
         try:
             return self._batch_transformed(batch) if self.samples else batch
         except FunctionFailed as error:
             cause = f"{cause}\nIt failed on other samples too, {len(self.samples)} in their place: {error}"
-            raise Refused(Failure(planned[0], None, None, cause)) from None
+            raise BatchFailed(SampleFailure(planned[0], None, None, cause)) from None
 
-    def _transformed(self, keys: Keys, made: Tensors, place: int) -> _Sample | Failure:
+    def _transformed(self, keys: RngKeys, made: BuiltFields, place: int) -> _BuiltSample | SampleFailure:
         sample, function = keys.samples.item(place), self._settings.transform
         if function is None:
             values = [leaf[place] if leaf.dtype.hasobject else leaf[place, ...] for leaf in made.leaves]
-            return _Sample(sample, build(self._blend.template, values), made.seen[place])
+            return _BuiltSample(sample, build(self._blend.template, values), made.seen[place])
         value = build(
             self._blend.template, [leaf[place][()] if leaf.dtype.hasobject else leaf[place] for leaf in made.leaves]
         )
         self._context.working_on(sample)
         try:
-            value = self.transformer.run("transform", function, value, keys.of(Purpose.TRANSFORM, place))
+            value = self.transformer.run("transform", function, value, keys.of(RngDomain.TRANSFORM, place))
         except FunctionFailed as error:
-            return Failure(sample, None, None, str(error))
+            return SampleFailure(sample, None, None, str(error))
         finally:
             self._context.working_on()
-        return _Sample(sample, value, made.seen[place])
+        return _BuiltSample(sample, value, made.seen[place])
 
     def _batch_transformed(self, batch: Any) -> Any:
         settings, task = self._settings, self._task
         assert settings.batch_transform is not None
-        key = stream(task.seed, Purpose.BATCH_TRANSFORM, task.epoch, task.rank, task.batch)
+        key = seed_for(task.seed, RngDomain.BATCH_TRANSFORM, task.epoch, task.rank, task.batch)
         return self.transformer.run("batch_transform", settings.batch_transform, batch, key)
 
-    def _checked(self, outcome: _Sample | Failure) -> _Sample | Failure:
-        if isinstance(outcome, Failure) and self._settings.on_error == "raise":
-            raise Refused(outcome)
+    def _checked(self, outcome: _BuiltSample | SampleFailure) -> _BuiltSample | SampleFailure:
+        if isinstance(outcome, SampleFailure) and self._settings.on_error == "raise":
+            raise BatchFailed(outcome)
         return outcome
 
     def _form(self, value: Any) -> Hashable:
@@ -121,9 +123,9 @@ class Assembly:
             for key, leaf in keyed_leaves(value)
         )
 
-    def _alike(self, outcomes: list[_Sample | Failure]) -> list[_Sample | Failure]:
+    def _alike(self, outcomes: list[_BuiltSample | SampleFailure]) -> list[_BuiltSample | SampleFailure]:
         """Fail the samples whose shapes differ from those of most."""
-        forms = [self._form(outcome.value) if isinstance(outcome, _Sample) else None for outcome in outcomes]
+        forms = [self._form(outcome.value) if isinstance(outcome, _BuiltSample) else None for outcome in outcomes]
         counts = Counter(form for form in forms if form is not None)
         if len(counts) > 1:
             usual = counts.most_common(1)[0][0]
@@ -131,20 +133,20 @@ class Assembly:
             transformed = self._settings.transform is not None
             cure = "Pad or crop every sample to the same shapes" if transformed else RAGGED_CURE
             for place, outcome in enumerate(outcomes):
-                if isinstance(outcome, _Sample) and forms[place] != usual:
+                if isinstance(outcome, _BuiltSample) and forms[place] != usual:
                     cause = (
                         f"{'after transform ' * transformed}it has shapes {_shapes(outcome.value)}, but others in its "
                         f"batch have {example}. {cure}"
                     )
-                    outcomes[place] = self._checked(Failure(outcome.number, None, None, cause))
+                    outcomes[place] = self._checked(SampleFailure(outcome.number, None, None, cause))
         return outcomes
 
-    def _stack(self, outcomes: list[_Sample | Failure]) -> Any:
+    def _stack(self, outcomes: list[_BuiltSample | SampleFailure]) -> Any:
         """Apply `on_error` to the failures, and join what remains."""
-        form = next((self._form(outcome.value) for outcome in outcomes if isinstance(outcome, _Sample)), None)
-        kept: list[_Sample] = []
+        form = next((self._form(outcome.value) for outcome in outcomes if isinstance(outcome, _BuiltSample)), None)
+        kept: list[_BuiltSample] = []
         for outcome in outcomes:
-            if isinstance(outcome, _Sample):
+            if isinstance(outcome, _BuiltSample):
                 kept.append(outcome)
                 continue
             self.failures.append(outcome)
@@ -164,23 +166,23 @@ class Assembly:
         ]
         return build(template, stacks)
 
-    def _replacement(self, failure: Failure, form: Hashable | None) -> _Sample:
+    def _replacement(self, failure: SampleFailure, form: Hashable | None) -> _BuiltSample:
         part = self._blend.part_of(failure.sample)
         for sample in self._candidates(failure.sample, part):
-            keys = Keys(self._task.seed, self._task.epoch, np.array([sample]))
-            made = self._maker.make(keys, [Piece(part, None, [], None)], Mode.TRAIN)
+            keys = RngKeys(self._task.seed, self._task.epoch, np.array([sample]))
+            made = self._maker.make(keys, [ComponentRows(part, None, [], None)], Mode.TRAIN)
             if not made.failures:
                 outcome = self._transformed(keys, made, 0)
-                if isinstance(outcome, _Sample) and form in (None, self._form(outcome.value)):
+                if isinstance(outcome, _BuiltSample) and form in (None, self._form(outcome.value)):
                     self.repeated += 1
                     return outcome
-        raise Refused(failure._replace(cause=f"{failure.cause}\nNo sample to replace it can be read either."))
+        raise BatchFailed(failure._replace(cause=f"{failure.cause}\nNo sample to replace it can be read either."))
 
     def _candidates(self, failed: int, part: int) -> Iterator[int]:
         """Other samples of the same source."""
         first, count = self._blend.starts.item(part), len(self._blend.parts[part])
-        key = stream(self._task.seed, Purpose.REPLACEMENT, self._task.epoch, failed)
-        drawn = (words(key, _RANDOM_TRIES) % np.uint64(count)).tolist()
+        key = seed_for(self._task.seed, RngDomain.REPLACEMENT, self._task.epoch, failed)
+        drawn = (random_u64(key, _RANDOM_TRIES) % np.uint64(count)).tolist()
         tries = min(count, _MOST_TRIES)
         spread = ((drawn[0] + step * count // tries) % count for step in range(tries))
         return (first + member for member in itertools.chain(drawn, spread) if first + member != failed)
@@ -191,7 +193,7 @@ def is_augmentation(function: object) -> bool:
     return getattr(function, "augments", None) is True
 
 
-def _fill_unlabelled(made: Tensors, forms: list[Form]) -> None:
+def _fill_unlabelled(made: BuiltFields, forms: list[ArraySpec]) -> None:
     """Outputs that could not be made become zeros, shaped like another sample's."""
     for place, number in (key for key, failure in made.unlabelled.items() if failure.cause != VOID):
         leaf, form = made.leaves[number], forms[number]

@@ -8,53 +8,55 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorgen.batching.source_reader import Gatherer, Lot
+from tensorgen.batching.source_reader import ReadState, SourceReader
 from tensorgen.batching.transform_runner import as_array
-from tensorgen.batching.user_code import FunctionFailed, Keys, call, seed_globals, seeded
-from tensorgen.fields.bound_field import Tensor
+from tensorgen.batching.user_code import FunctionFailed, RngKeys, call, seed_globals, seeded
+from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.casting import cast
-from tensorgen.fields.processing import Rows, Stored, make
+from tensorgen.fields.processing import RawValues, WindowPadding, process_field
 from tensorgen.fields.summary import observe_nothing, observe_values
-from tensorgen.hdf5.reader import Reader
-from tensorgen.order.seeds import Purpose
-from tensorgen.plan.job_spec import Recipe
-from tensorgen.plan.tasks import VOID, Failure, Mode, Piece
+from tensorgen.hdf5.reader import ShardReader
+from tensorgen.order.seeds import RngDomain
+from tensorgen.plan.job_spec import JobSpec
+from tensorgen.plan.tasks import VOID, ComponentRows, Mode, SampleFailure
 from tensorgen.samples.sample_set import SampleSet
-from tensorgen.samples.value_sources import Dataset
+from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.util.arrays import Array
-from tensorgen.util.counters import TRANSFORM, Tally
+from tensorgen.util.counters import TRANSFORM, ReadCounters
 from tensorgen_workers.job import Context
 
 
-class Tensors(NamedTuple):
+class BuiltFields(NamedTuple):
     #: An array for each leaf of the batch. Where its samples differ in shape, that is an array of objects.
     leaves: list[Array]
     #: A row for each sample, for the statistics.
     seen: Array
     #: By place. When predicting, an output that fails is `unlabelled` instead, by place and leaf.
-    failures: dict[int, Failure]
-    unlabelled: dict[tuple[int, int], Failure]
+    failures: dict[int, SampleFailure]
+    unlabelled: dict[tuple[int, int], SampleFailure]
 
 
-class Maker:
-    def __init__(self, recipe: Recipe, context: Context) -> None:
-        self.tally = Tally()
+class FieldBuilder:
+    def __init__(self, recipe: JobSpec, context: Context) -> None:
+        self.tally = ReadCounters()
         self._recipe = recipe
         self._samples = recipe.samples
         self._context = context
-        self._gatherers: dict[SampleSet, Gatherer] = {}
+        self._gatherers: dict[SampleSet, SourceReader] = {}
 
     @property
-    def readers(self) -> list[Reader]:
+    def readers(self) -> list[ShardReader]:
         return [reader for gatherer in self._gatherers.values() for reader in gatherer.readers]
 
-    def gatherer(self, part: int) -> Gatherer:
+    def gatherer(self, part: int) -> SourceReader:
         base = self._samples.parts[part].base
         if base not in self._gatherers:
-            self._gatherers[base] = Gatherer(self._recipe, base, self._context, self.tally)
+            self._gatherers[base] = SourceReader(self._recipe, base, self._context, self.tally)
         return self._gatherers[base]
 
-    def make(self, keys: Keys, pieces: Sequence[Piece], mode: Mode, outs: Sequence[Array] | None = None) -> Tensors:
+    def make(
+        self, keys: RngKeys, pieces: Sequence[ComponentRows], mode: Mode, outs: Sequence[Array] | None = None
+    ) -> BuiltFields:
         """In `outs`, if the batch's forms are fixed and there is room for it already."""
         if self._samples.counts is None:
             return self._part(keys, pieces[0], mode, outs)
@@ -63,7 +65,7 @@ class Maker:
             np.zeros((count, *(form.whole_shape or ())), form.dtype) if form.fixed else np.empty(count, object)
             for form in self._samples.forms
         ]
-        whole = Tensors(leaves, np.empty((count, self._samples.watched_width)), {}, {})
+        whole = BuiltFields(leaves, np.empty((count, self._samples.watched_width)), {}, {})
         for piece in pieces:
             places = np.arange(count) if piece.places is None else np.frombuffer(piece.places, np.int64)
             part = self._part(keys.at(places), piece, mode, None)
@@ -78,19 +80,19 @@ class Maker:
                     out[place] = value if value is None or form.dtype is None else value.astype(form.dtype, copy=False)
         return whole
 
-    def _part(self, keys: Keys, piece: Piece, mode: Mode, outs: Sequence[Array] | None) -> Tensors:
+    def _part(self, keys: RngKeys, piece: ComponentRows, mode: Mode, outs: Sequence[Array] | None) -> BuiltFields:
         selection = self._samples.parts[piece.part]
         base, members = selection.base, keys.samples - self._samples.starts[piece.part] if piece.part else keys.samples
         augment = mode == Mode.TRAIN and bool(self._recipe.settings.augment)
-        lot = Lot(base, members, selection.runs.at(members), keys, augment=augment)
+        lot = ReadState(base, members, selection.runs.at(members), keys, augment=augment)
         seen = np.empty((len(members), self._samples.watched_width))
         if mode != Mode.PREDICT:
-            return Tensors(self._leaves(lot, piece, range(len(base.tensors)), outs, seen), seen, lot.failures, {})
+            return BuiltFields(self._leaves(lot, piece, range(len(base.tensors)), outs, seen), seen, lot.failures, {})
         leaves = self._leaves(lot, piece, range(base.inputs), outs, seen)
         failures, outputs = dict(lot.failures), range(base.inputs, len(base.tensors))
         lot.void = []
         leaves += self._leaves(lot, piece, outputs, outs, seen)
-        unlabelled: dict[tuple[int, int], Failure] = {}
+        unlabelled: dict[tuple[int, int], SampleFailure] = {}
         for leaf in outputs if len(lot.failures) > len(failures) else ():  # One output's failure spoils no other.
             lot.failures = dict(failures)
             (leaves[leaf],) = self._leaves(lot, piece, range(leaf, leaf + 1), outs, seen)
@@ -101,11 +103,13 @@ class Maker:
         for place, leaf in lot.void:
             if place not in failures:
                 unlabelled.setdefault(
-                    (place, leaf), Failure(keys.samples.item(place), None, base.tensors[leaf].name, VOID)
+                    (place, leaf), SampleFailure(keys.samples.item(place), None, base.tensors[leaf].name, VOID)
                 )
-        return Tensors(leaves, seen, failures, unlabelled)
+        return BuiltFields(leaves, seen, failures, unlabelled)
 
-    def _leaves(self, lot: Lot, piece: Piece, wanted: range, outs: Sequence[Array] | None, seen: Array) -> list[Array]:
+    def _leaves(
+        self, lot: ReadState, piece: ComponentRows, wanted: range, outs: Sequence[Array] | None, seen: Array
+    ) -> list[Array]:
         base, gatherer = self._samples.parts[piece.part].base, self.gatherer(piece.part)
         stored: dict[int, Array] = {}
         owners: dict[int, int] = {}  # A tensor that is just its origin is read where it will be delivered.
@@ -138,9 +142,9 @@ class Maker:
 
     def _made(
         self,
-        lot: Lot,
+        lot: ReadState,
         base: SampleSet,
-        gatherer: Gatherer,
+        gatherer: SourceReader,
         leaf: int,
         stored: dict[int, Array],
         out: Array | None,
@@ -151,14 +155,25 @@ class Maker:
         if out is None and tensor.form.fixed:
             out = np.zeros((len(seen), *(tensor.form.whole_shape or ())), tensor.form.dtype)
         origin, rows = base.origins[tensor.pieces[0][0]], None
-        if numbering.windows and numbering.windows.pad and isinstance(origin, Dataset) and origin.offsets is not None:
+        if (
+            numbering.windows
+            and numbering.windows.pad
+            and isinstance(origin, Hdf5Source)
+            and origin.offsets is not None
+        ):
             asked = np.add.outer(lot.rows, origin.offsets)
             outside = asked != numbering.inside(lot.shards, asked)
-            rows = Rows(outside, numbering.windows.pad is True or tensor.steps.blanks_edges) if outside.any() else None
-        pieces = [Stored(stored[number], gatherer.absent(lot, number)) for number, _ in tensor.pieces]
-        result, problems = make(tensor, pieces, rows, partial(self._validate, lot, tensor, leaf), out, seen)
+            rows = (
+                WindowPadding(outside, numbering.windows.pad is True or tensor.steps.blanks_edges)
+                if outside.any()
+                else None
+            )
+        pieces = [RawValues(stored[number], gatherer.absent(lot, number)) for number, _ in tensor.pieces]
+        result, problems = process_field(tensor, pieces, rows, partial(self._validate, lot, tensor, leaf), out, seen)
         if lot.void is not None and (present := tensor.presence()) is not None:
-            flags = make(present, pieces, rows, lambda *_: None, np.ones(len(seen), bool), np.empty((len(seen), 0)))[0]
+            flags = process_field(
+                present, pieces, rows, lambda *_: None, np.ones(len(seen), bool), np.empty((len(seen), 0))
+            )[0]
             lot.void += [(place, leaf) for place in np.flatnonzero(~flags).tolist()]
         for place, cause in problems.items():
             lot.fail(place, (None, tensor.name, cause))
@@ -170,12 +185,12 @@ class Maker:
         self.tally.enter(stage)
         return result
 
-    def _validate(self, lot: Lot, tensor: Tensor, leaf: int, place: int, value: Array) -> str | None:
+    def _validate(self, lot: ReadState, tensor: BoundField, leaf: int, place: int, value: Array) -> str | None:
         assert tensor.steps.validate is not None
         if place in lot.failures:
             return None
         self._context.working_on(lot.keys.samples.item(place))
-        seed_globals(lot.keys.of(Purpose.VALIDATE, place, leaf))
+        seed_globals(lot.keys.of(RngDomain.VALIDATE, place, leaf))
         try:
             verdict = call("validate", tensor.steps.validate, value[()])
             return None if verdict is None or call("validate", np.all, verdict) else "validate refused its value"
@@ -184,9 +199,9 @@ class Maker:
         finally:
             self._context.working_on()
 
-    def _augment(self, lot: Lot, tensor: Tensor, leaf: int, place: int, result: Array) -> None:
+    def _augment(self, lot: ReadState, tensor: BoundField, leaf: int, place: int, result: Array) -> None:
         self._context.working_on(lot.keys.samples.item(place))
-        rng = seeded(lot.keys.of(Purpose.AUGMENT, place, leaf))
+        rng = seeded(lot.keys.of(RngDomain.AUGMENT, place, leaf))
         target = result[place] if result.dtype.hasobject else result[place, ...]
         try:
             value = target

@@ -8,12 +8,12 @@ import time
 
 import numpy as np
 
-from tensorgen.batching.collate import Assembly, Refused
-from tensorgen.batching.field_builder import Maker, Tensors
-from tensorgen.batching.stopwatch import Stopwatch, Worked
-from tensorgen.batching.user_code import Keys, global_generators_restored
-from tensorgen.plan.job_spec import Recipe
-from tensorgen.plan.tasks import Contents, Decode, Made, MakeBatch
+from tensorgen.batching.collate import BatchFailed, Collator
+from tensorgen.batching.field_builder import BuiltFields, FieldBuilder
+from tensorgen.batching.stopwatch import Stopwatch, WorkKey
+from tensorgen.batching.user_code import RngKeys, global_generators_restored
+from tensorgen.plan.job_spec import JobSpec
+from tensorgen.plan.tasks import BatchContents, BatchResult, BatchTask, DecodeTask
 from tensorgen.util.arrays import Array
 from tensorgen.util.counters import HANDOVER, OPEN, READ
 from tensorgen.util.packing import pack
@@ -22,29 +22,29 @@ from tensorgen_workers.job import Context
 
 
 class BatchJob:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: JobSpec) -> None:
         self._recipe = recipe
-        self._maker: Maker | None = None
+        self._maker: FieldBuilder | None = None
         self._stopwatch: Stopwatch | None = None
         self.seeds_globals = not recipe.fixed or any(base.calls_functions for base in recipe.samples.bases)
 
     @classmethod
-    def to_send(cls, recipe: Recipe) -> BatchJob:
-        return cls(Recipe(recipe.samples.for_workers(), recipe.settings))
+    def to_send(cls, recipe: JobSpec) -> BatchJob:
+        return cls(JobSpec(recipe.samples.for_workers(), recipe.settings))
 
-    def run(self, task: Decode | MakeBatch, context: Context) -> Made | tuple[int, int]:
-        maker = self._maker = self._maker or Maker(self._recipe, context)
+    def run(self, task: DecodeTask | BatchTask, context: Context) -> BatchResult | tuple[int, int]:
+        maker = self._maker = self._maker or FieldBuilder(self._recipe, context)
         if not self._recipe.settings.timed:
             return self._run(task, maker, context)
         self._stopwatch = self._stopwatch or Stopwatch(context)
         maker.tally.enter, inflation = self._stopwatch.enter, maker.tally.inflation
         with self._stopwatch.running(HANDOVER):
             result = self._run(task, maker, context)
-        shelf, count = None, len(task.samples) // 8 if isinstance(task, MakeBatch) else 0
-        if isinstance(task, Decode):
+        shelf, count = None, len(task.samples) // 8 if isinstance(task, BatchTask) else 0
+        if isinstance(task, DecodeTask):
             shelf, count = (task.shelf.part, task.shelf.origins), sum(run[1] for run in task.runs) * (not task.part)
-        context.report(Worked(shelf, "bytes"), result[0] + maker.tally.inflation - inflation)
-        context.report(Worked(shelf, "samples"), count)
+        context.report(WorkKey(shelf, "bytes"), result[0] + maker.tally.inflation - inflation)
+        context.report(WorkKey(shelf, "samples"), count)
         return result
 
     def confirm(self) -> bool:
@@ -52,8 +52,8 @@ class BatchJob:
             verdicts = [reader.confirm() for reader in self._maker.readers] if self._maker is not None else []
         return all(verdicts)
 
-    def unseen(self, result: Made | tuple[int, int]) -> list[str]:
-        if not isinstance(result, Made):  # A batch reads again what could not be decoded, and so tells.
+    def unseen(self, result: BatchResult | tuple[int, int]) -> list[str]:
+        if not isinstance(result, BatchResult):  # A batch reads again what could not be decoded, and so tells.
             return []
         unlabelled = result.contents.unlabelled if result.contents else ()
         failed = np.array([each.sample for each in (*result.failures, *(f for _, f in unlabelled))], np.int64)
@@ -70,8 +70,10 @@ class BatchJob:
         for reader in maker.readers if maker is not None else ():
             reader.close()
 
-    def _run(self, task: Decode | MakeBatch, maker: Maker, context: Context) -> Made | tuple[int, int]:
-        if isinstance(task, Decode):
+    def _run(
+        self, task: DecodeTask | BatchTask, maker: FieldBuilder, context: Context
+    ) -> BatchResult | tuple[int, int]:
+        if isinstance(task, DecodeTask):
             began = time.perf_counter()
             maker.tally.enter(READ)
             maker.gatherer(task.shelf.part).decode(task)
@@ -80,28 +82,30 @@ class BatchJob:
         with global_generators_restored() if self.seeds_globals and not context.isolated else contextlib.nullcontext():
             return self._make(task, maker, context)
 
-    def _make(self, task: MakeBatch, maker: Maker, context: Context) -> Made:
+    def _make(self, task: BatchTask, maker: FieldBuilder, context: Context) -> BatchResult:
         began, recipe = time.perf_counter(), self._recipe
         samples = np.frombuffer(task.samples, np.int64)
-        keys = Keys(task.seed, task.epoch, samples, task.turns and np.frombuffer(task.turns, np.int64))  # type: ignore[arg-type]
+        keys = RngKeys(task.seed, task.epoch, samples, task.turns and np.frombuffer(task.turns, np.int64))  # type: ignore[arg-type]
         outs = recipe.packing(len(samples)).arrays(context.output(task.slot)) if recipe.fixed else None
         tensors = maker.make(keys, task.pieces, task.mode, outs)
         read = time.perf_counter()
         context.report("read", read - began)
         if recipe.fixed and not tensors.failures and not tensors.unlabelled:
-            return Made(*maker.tally.take(), tensors.seen.tobytes())
+            return BatchResult(*maker.tally.take(), tensors.seen.tobytes())
         if task.bundle:
-            return Made(*maker.tally.take(), refused=True)
+            return BatchResult(*maker.tally.take(), refused=True)
         made = self._assemble(task, keys, tensors, maker, context)
         context.report("transform", time.perf_counter() - read)
         return made
 
-    def _assemble(self, task: MakeBatch, keys: Keys, tensors: Tensors, maker: Maker, context: Context) -> Made:
-        assembly = Assembly(self._recipe, maker, context, task)
+    def _assemble(
+        self, task: BatchTask, keys: RngKeys, tensors: BuiltFields, maker: FieldBuilder, context: Context
+    ) -> BatchResult:
+        assembly = Collator(self._recipe, maker, context, task)
         try:
             batch = assembly.run(keys, tensors)
-        except Refused as refusal:
-            return Made(*maker.tally.take(), failures=(refusal.failure,), refused=True)
+        except BatchFailed as refusal:
+            return BatchResult(*maker.tally.take(), failures=(refusal.failure,), refused=True)
         leaves: list[Array] = []
         template = flatten(batch, leaves)
         packing = pack((leaf.shape, leaf.dtype) for leaf in leaves)
@@ -110,7 +114,7 @@ class BatchJob:
             out[...] = leaf
         delivered = np.array(assembly.samples, np.int64).tobytes()
         unlabelled = tuple((leaf, failure) for (_, leaf), failure in tensors.unlabelled.items())
-        contents = Contents(
+        contents = BatchContents(
             template, packing, delivered, overflow, assembly.repeated, assembly.transformer.drew, unlabelled
         )
-        return Made(*maker.tally.take(), assembly.seen.tobytes(), contents, tuple(assembly.failures))
+        return BatchResult(*maker.tally.take(), assembly.seen.tobytes(), contents, tuple(assembly.failures))

@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorgen.util.counters import HANDOVER, STAGES
+from tensorgen.util.counters import HANDOVER, PHASES
 from tensorgen_workers.job import Context
 
 TICK_SECONDS = 0.02
 
 
-class Spent(NamedTuple):
+class TimeKey(NamedTuple):
     """The key of the seconds that a process gave to a stage, in one tick of the monotonic clock."""
 
     pid: int
@@ -22,7 +22,7 @@ class Spent(NamedTuple):
     stage: str
 
 
-class Worked(NamedTuple):
+class WorkKey(NamedTuple):
     """The key of how many "bytes" were decoded, or "samples" they were for, on a shelf or, with None, in batches."""
 
     shelf: tuple[int, tuple[int, ...]] | None
@@ -32,7 +32,7 @@ class Worked(NamedTuple):
 class Stopwatch:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._seconds = dict.fromkeys(STAGES, 0.0)
+        self._seconds = dict.fromkeys(PHASES, 0.0)
         self._stage = HANDOVER
         self._since = 0.0
         self._rested: float | None = None
@@ -47,7 +47,7 @@ class Stopwatch:
     def running(self, stage: str) -> Iterator[None]:
         """Time one piece of work. The CPU that a worker uses between two goes to their messages."""
         between = time.process_time() - self._rested if self._rested is not None else 0.0
-        self._seconds = dict.fromkeys(STAGES, 0.0) | {HANDOVER: between}
+        self._seconds = dict.fromkeys(PHASES, 0.0) | {HANDOVER: between}
         self._stage, self._since = stage, time.monotonic()
         began = self._since - between
         yield
@@ -56,5 +56,5 @@ class Stopwatch:
             overlap = min(self._since, (tick + 1) * TICK_SECONDS) - max(began, tick * TICK_SECONDS)
             for name, seconds in self._seconds.items():
                 if seconds and overlap > 0:
-                    self._context.report(Spent(os.getpid(), tick, name), seconds * overlap / (self._since - began))
+                    self._context.report(TimeKey(os.getpid(), tick, name), seconds * overlap / (self._since - began))
         self._rested = time.process_time() if self._context.isolated else None

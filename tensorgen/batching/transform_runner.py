@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from tensorgen.batching.user_code import FunctionFailed, call, seeded
-from tensorgen.errors import Unreadable
+from tensorgen.errors import ReadError
 from tensorgen.settings import Transform
 from tensorgen.util.arrays import Array
-from tensorgen.util.counters import TRANSFORM, Tally
+from tensorgen.util.counters import TRANSFORM, ReadCounters
 from tensorgen.util.string_arrays import as_text
 
 
-class Transformer:
+class TransformRunner:
     """Calls transforms with all their randomness set by a key. If `watching`, it notes whether they use it."""
 
-    def __init__(self, tally: Tally, *, watching: bool) -> None:
+    def __init__(self, tally: ReadCounters, *, watching: bool) -> None:
         self._tally = tally
         self.drew = False
         self._watching = watching
@@ -46,7 +46,7 @@ def as_array(name: str, value: Any) -> Array:
     if array.dtype.hasobject:
         try:
             return as_text(array)
-        except Unreadable:
+        except ReadError:
             raise FunctionFailed(
                 f"{name} must return arrays and numbers, not {type(value).__name__} of objects"
             ) from None

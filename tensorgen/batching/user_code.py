@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorgen.order.seeds import Purpose, stream
+from tensorgen.order.seeds import RngDomain, seed_for
 from tensorgen.util.arrays import Integers
 
 
@@ -18,7 +18,7 @@ class FunctionFailed(Exception):
     """A user's function raised, or returned something that cannot be used."""
 
 
-class Keys(NamedTuple):
+class RngKeys(NamedTuple):
     """What sets the randomness for the samples of a batch."""
 
     seed: int
@@ -27,15 +27,15 @@ class Keys(NamedTuple):
     #: In a mix, a sample can come several times in an epoch, and each time draws anew.
     turns: Integers | None = None
 
-    def of(self, purpose: Purpose, place: int, *more: int) -> np.random.SeedSequence:
+    def of(self, purpose: RngDomain, place: int, *more: int) -> np.random.SeedSequence:
         turn = () if self.turns is None else (self.turns.item(place),)
-        return stream(self.seed, purpose, self.epoch, self.samples.item(place), *turn, *more)
+        return seed_for(self.seed, purpose, self.epoch, self.samples.item(place), *turn, *more)
 
-    def lasting(self, purpose: Purpose, place: int, *more: int) -> np.random.SeedSequence:
+    def lasting(self, purpose: RngDomain, place: int, *more: int) -> np.random.SeedSequence:
         """The same in every epoch and for every seed, for what may be cached and shared."""
-        return stream(0, purpose, self.samples.item(place), *more)
+        return seed_for(0, purpose, self.samples.item(place), *more)
 
-    def at(self, places: Integers) -> Keys:
+    def at(self, places: Integers) -> RngKeys:
         return self._replace(samples=self.samples[places], turns=None if self.turns is None else self.turns[places])
 
 

@@ -6,18 +6,18 @@ import argparse
 import contextlib
 from typing import Any
 
-from tensorgen.cli.command_input import Source, quiet
+from tensorgen.cli.command_input import CommandInput, quiet
 from tensorgen.cli.recipes import output_set_aside
 from tensorgen.cli.terminal import Terminal, print_json
 from tensorgen.discovery.schema import RAGGED_CURE
 from tensorgen.errors import ConfigError, DataError, Fault
 from tensorgen.fields.field import Field
-from tensorgen.samples.mixture import Blend
+from tensorgen.samples.mixture import Mixture
 from tensorgen.tools import report_notes
-from tensorgen.tools.check import Reading, check
-from tensorgen.tools.guess import Choice, choose, fields_of, sets_of, unequal_rows
+from tensorgen.tools.check import CheckTarget, check
+from tensorgen.tools.guess import GuessedSamples, fields_of, guess_samples, sets_of, unequal_rows
 from tensorgen.tools.inventory import DANGLING, TOO_FAR, Name, shown
-from tensorgen.tools.ragged import mistaken, varieties
+from tensorgen.tools.ragged import mistaken, shape_counts
 from tensorgen.util.text import counted, listed
 
 _MOST_FIELDS, _MOST_FILES, _MOST_SAMPLES, _MOST_CLASSES = 30, 20, 5, 20
@@ -38,8 +38,8 @@ _TITLES = {
 
 def run(options: argparse.Namespace) -> int:
     with output_set_aside(), quiet():
-        with contextlib.closing(Source(options, options.workers)) as source:
-            agenda = _Agenda(source)
+        with contextlib.closing(CommandInput(options, options.workers)) as source:
+            agenda = _CheckPlan(source)
         timeout = 300 if source.recipe is None else source.recipe.settings.timeout
         report = check(agenda.readings, agenda.faults, source.workers, timeout)
     report |= {"files": len(source.files), "not_checked": agenda.not_checked, "notes": agenda.notes}
@@ -50,11 +50,11 @@ def run(options: argparse.Namespace) -> int:
     return 0 if report["ok"] else 1
 
 
-class _Agenda:
+class _CheckPlan:
     """What to read: a recipe's fields, the named ones, or every set of samples that the files hold."""
 
-    def __init__(self, source: Source) -> None:
-        self.readings: list[Reading] = []
+    def __init__(self, source: CommandInput) -> None:
+        self.readings: list[CheckTarget] = []
         self.faults: list[Fault] = []
         self.notes: list[str] = []
         self.not_checked: list[str] = []
@@ -69,13 +69,13 @@ class _Agenda:
             blend, choice = source.named(tolerant=True, all_labels=True)
             self.notes += report_notes.guess(choice) if choice else []
             blend = self._without_odd_shapes(blend, source.inputs + source.outputs, source.files)
-        self.readings.append(Reading(blend))
+        self.readings.append(CheckTarget(blend))
         self.notes += report_notes.unwritten(source.inventory_of(blend))
 
     def _everything(self) -> None:
         source = self._source
         inventory = source.inventory(thorough=True)
-        first = source.settled(choose(inventory, source.layout), daring=True)
+        first = source.settled(guess_samples(inventory, source.layout), daring=True)
         sets = sets_of(inventory, first, other_groups=source.layout == "auto")
         self.notes += report_notes.guess(first)
         if sets[1:]:
@@ -98,10 +98,10 @@ class _Agenda:
         self.faults += [fault for fault in inventory.faults if fault.cause not in (DANGLING, TOO_FAR)]
         self.not_checked = report_notes.passed_over(inventory, self._used)
 
-    def _add(self, choice: Choice, names: list[str], files: list[str], prefix: str, *, optional: bool) -> None:
+    def _add(self, choice: GuessedSamples, names: list[str], files: list[str], prefix: str, *, optional: bool) -> None:
         try:
             blend = self._source.samples(names, [], choice.layout, files, tolerant=True, all_labels=True)
-            self.readings.append(Reading(self._without_odd_shapes(blend, names, files), prefix, optional))
+            self.readings.append(CheckTarget(self._without_odd_shapes(blend, names, files), prefix, optional))
             self._used.update(map(choice.full_name, names))
         except (ConfigError, DataError) as error:
             if not self.readings:
@@ -110,9 +110,9 @@ class _Agenda:
                 path = error.path or files[0]
                 self.faults.append(Fault(path, error.dataset, None, str(error).split(f"{path}: ", 1)[-1]))
 
-    def _without_odd_shapes(self, blend: Blend, names: list[str], files: list[str]) -> Blend:
+    def _without_odd_shapes(self, blend: Mixture, names: list[str], files: list[str]) -> Mixture:
         """Shapes that are meant to vary are declared, so that only the others are faults."""
-        found = varieties(blend)
+        found = shape_counts(blend)
         odd = mistaken(found)
         self.notes += report_notes.variety({name: each for name, each in found.items() if name not in odd})
         if not odd:

@@ -9,24 +9,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tensorgen.api.build_samples import Description, build
-from tensorgen.api.field_reader import Workshop
+from tensorgen.api.build_samples import SamplesSpec, build_selection
+from tensorgen.api.field_reader import FieldReader
 from tensorgen.cli.recipes import recipe_in, run_recipe
 from tensorgen.cli.terminal import in_terms_of_flags
 from tensorgen.errors import ConfigError, DataError
 from tensorgen.fields.field import Field
-from tensorgen.pipeline.runner import Runtime
-from tensorgen.plan.job_spec import Recipe
+from tensorgen.pipeline.runner import PipelineRunner
+from tensorgen.plan.job_spec import JobSpec
 from tensorgen.samples.layouts import Groups, Layout, parent_group
-from tensorgen.samples.mixture import Blend
-from tensorgen.samples.value_sources import Dataset
+from tensorgen.samples.mixture import Mixture
+from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.settings import Settings, worker_count
 from tensorgen.storage.paths import find_files
-from tensorgen.tools.guess import Choice, choose
-from tensorgen.tools.inventory import EACH, Inventory, Name, Reach, name_of, take_inventory
+from tensorgen.tools.guess import GuessedSamples, guess_samples
+from tensorgen.tools.inventory import EACH, Inventory, Name, WalkLimits, name_of, take_inventory
 
 
-class Source:
+class CommandInput:
     """It holds workers for scanning until it is closed."""
 
     def __init__(self, options: argparse.Namespace, workers: int | None = None) -> None:
@@ -34,8 +34,8 @@ class Source:
         self.layout: Layout = options.layout if options.groups is None else Groups(options.groups)
         self.inputs: list[str] = options.inputs or []
         self.outputs: list[str] = options.outputs or []
-        self._runtime = Runtime(Settings(1, num_workers=self.workers))
-        self.recipe: Recipe | None = None
+        self._runtime = PipelineRunner(Settings(1, num_workers=self.workers))
+        self.recipe: JobSpec | None = None
         if named := recipe_in(options.paths):
             if self.inputs or self.outputs or self.layout != "auto":
                 raise ConfigError("A recipe sets its own inputs, outputs and layout.")
@@ -54,14 +54,14 @@ class Source:
     def inventory(self, *, thorough: bool = False) -> Inventory:
         """Of all that the files hold."""
         layout = self.layout if self.recipe is None else self.recipe.samples.bases[0].frame.numbering.layout
-        return self._inventory(Reach(thorough, _forced(layout), flat=self.layout in ("rows", "files")))
+        return self._inventory(WalkLimits(thorough, _forced(layout), flat=self.layout in ("rows", "files")))
 
-    def inventory_of(self, blend: Blend) -> Inventory:
+    def inventory_of(self, blend: Mixture) -> Inventory:
         """Of the datasets that these samples are read from, and the groups above them."""
         only = frozenset(name for name in dataset_paths(blend) if name is not None)
-        return self._inventory(Reach(True, _forced(blend.bases[0].frame.numbering.layout), only=only))
+        return self._inventory(WalkLimits(True, _forced(blend.bases[0].frame.numbering.layout), only=only))
 
-    def _inventory(self, reach: Reach) -> Inventory:
+    def _inventory(self, reach: WalkLimits) -> Inventory:
         return self._runtime.with_engine(lambda engine: take_inventory(engine, self.files, reach))
 
     def samples(
@@ -74,19 +74,19 @@ class Source:
         tolerant: bool,
         ragged: bool = True,
         all_labels: bool = False,
-    ) -> Blend:
+    ) -> Mixture:
         fields = _fields(inputs), _fields(outputs)
-        described = Description(files or self.files, *fields, None, layout, None, tolerant, ragged, all_labels)
-        with Workshop(self.workers, self._runtime) as workshop, _refusals_in_terms_of_flags():
-            return Blend((build(described, workshop),))
+        described = SamplesSpec(files or self.files, *fields, None, layout, None, tolerant, ragged, all_labels)
+        with FieldReader(self.workers, self._runtime) as workshop, _refusals_in_terms_of_flags():
+            return Mixture((build_selection(described, workshop),))
 
-    def named(self, **how: Any) -> tuple[Blend, Choice | None]:
+    def named(self, **how: Any) -> tuple[Mixture, GuessedSamples | None]:
         """The named fields, or those that a loader infers. If they are only found in groups, the choice says which."""
         try:
             return self.samples(self.inputs, self.outputs, self.layout, **how), None
         except ConfigError as refusal:
             try:
-                choice = choose(self.inventory(), self.layout, self.inputs)
+                choice = guess_samples(self.inventory(), self.layout, self.inputs)
             except (ConfigError, DataError):
                 raise refusal from None
             if self.layout != "auto" or not isinstance(choice.layout, Groups):
@@ -94,11 +94,11 @@ class Source:
         inputs, outputs = self.likeliest(choice)
         return self.samples(inputs, outputs, choice.layout, **how), choice
 
-    def likeliest(self, choice: Choice) -> tuple[list[str], list[str]]:
+    def likeliest(self, choice: GuessedSamples) -> tuple[list[str], list[str]]:
         """The named inputs and outputs, or else the likeliest pair."""
         return (self.inputs, self.outputs) if self.inputs else (choice.pair[:1], choice.pair[1:])
 
-    def settled(self, choice: Choice, *, daring: bool) -> Choice:
+    def settled(self, choice: GuessedSamples, *, daring: bool) -> GuessedSamples:
         """With the layout that a loader would infer. Where it would ask, `daring` takes rows for samples."""
         if choice.layout != "auto":
             return choice
@@ -114,14 +114,16 @@ class Source:
         return replace(choice, layout=blend.bases[0].frame.numbering.layout)
 
 
-def dataset_paths(blend: Blend) -> list[Name | None]:
+def dataset_paths(blend: Mixture) -> list[Name | None]:
     """For each origin, what an inventory calls its dataset or the holder of its attribute, if it has one there."""
     base = blend.bases[0]
     parent = parent_group(base.frame.numbering.layout)
     top = () if parent is None else (*name_of(parent), EACH)
     own = base.frame.naming.scope.listed is None
     return [
-        (*top, *name_of(origin.source.want.path)) if own and isinstance(origin, Dataset) and not origin.index else None
+        (*top, *name_of(origin.source.want.path))
+        if own and isinstance(origin, Hdf5Source) and not origin.index
+        else None
         for origin in base.origins
     ]
 

@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
 def _framework(name: str, driver: probes.Driver | None) -> dict[str, Any]:
     if find_spec(name) is None:
         return {"device": None, "state": "not installed", "gpus": [], "diagnosis": "It is not installed."}
-    sight = probes.ask_apart(name)
+    sight = probes.ask_in_subprocess(name)
     if isinstance(sight, str):
         return {"device": None, "state": "broken", "gpus": [], "diagnosis": f"It cannot be asked: {sight}"}
     state, words, _ = diagnose(name, sight, driver)

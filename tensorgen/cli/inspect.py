@@ -7,14 +7,14 @@ import contextlib
 import posixpath
 from typing import Any
 
-from tensorgen.cli.command_input import Source, quiet
+from tensorgen.cli.command_input import CommandInput, quiet
 from tensorgen.cli.recipes import output_set_aside
 from tensorgen.cli.terminal import Terminal, print_json
 from tensorgen.errors import ConfigError, DataError, Fault, error_for, fault_to_json
 from tensorgen.plan.plan import make_plan
 from tensorgen.settings import Settings
 from tensorgen.tools import report_notes
-from tensorgen.tools.guess import Choice, choose, unequal_rows
+from tensorgen.tools.guess import GuessedSamples, guess_samples, unequal_rows
 from tensorgen.tools.inspection import describe_files, describe_plan, loading_call
 from tensorgen.tools.inventory import Inventory
 from tensorgen.tools.read_costs import shuffle_in_words
@@ -25,7 +25,7 @@ _MOST_ROWS, _MOST_LINES, _NAMED_OF_A_KIND = 30, 10, 2
 
 
 def run(options: argparse.Namespace) -> int:
-    with output_set_aside(), contextlib.closing(Source(options)) as source:
+    with output_set_aside(), contextlib.closing(CommandInput(options)) as source:
         inventory = source.inventory()
         if not inventory.files:
             raise error_for(inventory.faults[0])
@@ -40,12 +40,14 @@ def run(options: argparse.Namespace) -> int:
     return int(any(fault.dataset is None for fault in inventory.faults))
 
 
-def _loading(source: Source, inventory: Inventory, paths: list[str]) -> tuple[Choice | None, dict[str, Any]]:
+def _loading(
+    source: CommandInput, inventory: Inventory, paths: list[str]
+) -> tuple[GuessedSamples | None, dict[str, Any]]:
     if source.recipe is not None:
         return None, describe_plan(make_plan(source.recipe.samples, source.recipe.settings))
     choice = None
     try:
-        choice = choose(inventory, source.layout, source.inputs + source.outputs)
+        choice = guess_samples(inventory, source.layout, source.inputs + source.outputs)
         inputs, outputs = source.likeliest(choice)
         choice = source.settled(choice, daring=True)
         with quiet():

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from tensorgen import ConfigError, TensorgenError
 from tensorgen.cli.arguments import parser
-from tensorgen.cli.terminal import Warnings, complain
+from tensorgen.cli.terminal import WarningPrinter, complain
 
 FAULTY_DATA, WRONG_CALL = 1, 2
 
@@ -46,7 +46,7 @@ def _as_a_program() -> Iterator[None]:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    logger, handler = logging.getLogger("tensorgen"), Warnings(logging.WARNING)
+    logger, handler = logging.getLogger("tensorgen"), WarningPrinter(logging.WARNING)
     with contextlib.ExitStack() as stack:
         logger.addHandler(handler)
         stack.callback(logger.removeHandler, handler)

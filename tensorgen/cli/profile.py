@@ -9,20 +9,20 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from tensorgen.cli.command_input import Source
+from tensorgen.cli.command_input import CommandInput
 from tensorgen.cli.recipes import output_set_aside
 from tensorgen.cli.terminal import Terminal, print_json
 from tensorgen.errors import ConfigError
 from tensorgen.hdf5.opening import has_hdf5_signature
 from tensorgen.plan.plan import make_plan
 from tensorgen.plan.requirements import require_fit
-from tensorgen.samples.mixture import Blend
+from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings
 from tensorgen.tools import report_notes
 from tensorgen.tools.profile import wording
 from tensorgen.tools.profile.compare import compare, load_profile
 from tensorgen.tools.profile.html import page
-from tensorgen.tools.profile.sweep import Options, profile
+from tensorgen.tools.profile.sweep import ProfileOptions, profile
 from tensorgen.tools.profile.verdict import workers_in_words
 from tensorgen.util.sizes import GiB, format_size
 from tensorgen.util.text import listed
@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
     began = time.monotonic()
     notes: list[str] = []
     with output_set_aside():
-        with contextlib.closing(Source(options)) as source:
+        with contextlib.closing(CommandInput(options)) as source:
             if source.recipe is None:
                 blend = _padded(_samples(source, notes), notes)
                 unpadded = any(form.shape is None for form in blend.forms)
@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
         settings = replace(settings, batch_size=options.batch_size or settings.batch_size)
         require_fit(blend, settings)
         step = options.step_ms and options.step_ms / 1000
-        chosen = Options(options.seconds, options.workers, step, options.cold, options.baseline)
+        chosen = ProfileOptions(options.seconds, options.workers, step, options.cold, options.baseline)
         report = profile(make_plan(blend, settings), chosen, time.monotonic() - began)
     report["verdict"] += notes
     if before is not None:
@@ -63,7 +63,7 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _samples(source: Source, notes: list[str]) -> Blend:
+def _samples(source: CommandInput, notes: list[str]) -> Mixture:
     blend, choice = source.named(tolerant=False)
     if choice is not None:
         notes += report_notes.guess(choice)
@@ -71,7 +71,7 @@ def _samples(source: Source, notes: list[str]) -> Blend:
     return blend
 
 
-def _padded(blend: Blend, notes: list[str]) -> Blend:
+def _padded(blend: Mixture, notes: list[str]) -> Mixture:
     """Samples that differ in shape are padded to their batch's longest, as `tensorgen inspect` would have it."""
     (selection,) = blend.parts
     ragged = [tensor for tensor in blend.tensors if None in (tensor.fitted or ())]
@@ -80,7 +80,7 @@ def _padded(blend: Blend, notes: list[str]) -> Blend:
     fields = listed([f"Field({tensor.name!r}, shape={tensor.fitted})" for tensor in ragged], 3)
     notes.append(f"The samples differ in shape, so they were padded to each batch's longest, as by {fields}.")
     tensors = tuple(tensor.with_steps(shape=tensor.fitted) if tensor in ragged else tensor for tensor in blend.tensors)
-    return Blend((replace(selection, base=replace(selection.base, tensors=tensors)),))
+    return Mixture((replace(selection, base=replace(selection.base, tensors=tensors)),))
 
 
 def _require_writable(path: str) -> None:

@@ -16,8 +16,8 @@ import cloudpickle
 from tensorgen.api.loader import Loader
 from tensorgen.api.samples import Samples
 from tensorgen.errors import ConfigError, TensorgenError
-from tensorgen.pipeline.local_source import OwnSupply
-from tensorgen.plan.job_spec import Recipe
+from tensorgen.pipeline.local_source import LocalBatchSource
+from tensorgen.plan.job_spec import JobSpec
 
 _MODULE = "__tensorgen_recipe__"
 
@@ -32,7 +32,7 @@ def recipe_in(paths: list[str]) -> tuple[str, str] | None:
     return None
 
 
-def run_recipe(path: str, name: str) -> Recipe:
+def run_recipe(path: str, name: str) -> JobSpec:
     """The samples and the settings of the loader that the function returns, or of the first of several."""
     try:
         with open(path, "rb") as file:
@@ -62,7 +62,7 @@ def run_recipe(path: str, name: str) -> Recipe:
             loader.close()
     if not isinstance(results[0], Loader):
         raise ConfigError(f"{path}:{name} must return a loader or Samples, not {type(results[0]).__name__}.")
-    if not isinstance(supply := results[0]._supply, OwnSupply):
+    if not isinstance(supply := results[0]._supply, LocalBatchSource):
         raise ConfigError(f"{path}:{name} returns a loader that reads from a server. Run this where the files are.")
     return supply.runtime.plan.recipe
 

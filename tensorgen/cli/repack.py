@@ -8,21 +8,21 @@ import glob
 import os
 from typing import Any
 
-from tensorgen.cli.command_input import Source, dataset_paths, quiet
+from tensorgen.cli.command_input import CommandInput, dataset_paths, quiet
 from tensorgen.cli.recipes import output_set_aside
 from tensorgen.cli.terminal import Terminal, print_json
 from tensorgen.errors import ConfigError, Fault, error_for, fault_to_json
 from tensorgen.hdf5.repacked import SAMPLES
-from tensorgen.samples.mixture import Blend
-from tensorgen.samples.value_sources import Dataset
+from tensorgen.samples.mixture import Mixture
+from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.storage.paths import common_folder
 from tensorgen.tools import report_notes
-from tensorgen.tools.guess import choose, fields_of, sets_of, unequal_rows
+from tensorgen.tools.guess import fields_of, guess_samples, sets_of, unequal_rows
 from tensorgen.tools.inventory import Inventory, Name, attribute_shown, shown
-from tensorgen.tools.ragged import varieties
+from tensorgen.tools.ragged import shape_counts
 from tensorgen.tools.read_costs import WELL_MIXED
-from tensorgen.tools.repack import Options, repack, require_free
-from tensorgen.tools.shard_writer import Keepsakes
+from tensorgen.tools.repack import RepackOptions, repack, require_free
+from tensorgen.tools.shard_writer import CopiedMetadata
 from tensorgen.util.sizes import format_size
 from tensorgen.util.text import counted, generator_to_paste
 from tensorgen.util.tree import build
@@ -40,10 +40,10 @@ def run(options: argparse.Namespace) -> int:
     _require_apart(options.paths, options.output)
     notes: list[str] = []
     with output_set_aside():
-        with contextlib.closing(Source(options, options.workers)) as source, quiet():
+        with contextlib.closing(CommandInput(options, options.workers)) as source, quiet():
             blend, inventory, pair = _samples(source, notes, tolerant=options.on_error == "skip")
-        keepsakes, not_copied = _keepsakes(blend, inventory)
-        chosen = Options(
+        keepsakes, not_copied = _copied_metadata(blend, inventory)
+        chosen = RepackOptions(
             options.output,
             options.compression,
             options.shard_size,
@@ -81,18 +81,18 @@ def _is_found_from(folder: str, output: str) -> bool:
     return any(way == "." or not any(step.startswith(".") for step in way.split(os.sep)) for way in ways)
 
 
-def _samples(source: Source, notes: list[str], *, tolerant: bool) -> tuple[Blend, Inventory, int | None]:
+def _samples(source: CommandInput, notes: list[str], *, tolerant: bool) -> tuple[Mixture, Inventory, int | None]:
     """With what could have been copied and, if no field was named, how many of the first make the likeliest pair."""
     if source.recipe is not None:
         return source.recipe.samples, source.inventory_of(source.recipe.samples), None
     if source.inputs:
         blend, found = source.named(tolerant=tolerant)
-        notes += (report_notes.guess(found) if found else []) + report_notes.variety(varieties(blend))
+        notes += (report_notes.guess(found) if found else []) + report_notes.variety(shape_counts(blend))
         return blend, source.inventory_of(blend), None
     inventory = source.inventory(thorough=True)
     if not tolerant and (unreadable := [fault for fault in inventory.faults if fault.dataset is None]):
         raise error_for(unreadable[0])
-    choice = source.settled(choose(inventory, source.layout), daring=False)
+    choice = source.settled(guess_samples(inventory, source.layout), daring=False)
     choice, *others = sets_of(inventory, choice, other_groups=source.layout == "auto")
     common, rare = fields_of(choice)
     blend = source.samples(common, [], choice.layout, choice.files, tolerant=tolerant)
@@ -101,18 +101,18 @@ def _samples(source: Source, notes: list[str], *, tolerant: bool) -> tuple[Blend
         flags = f"--groups /{shown(other.top[:-1])}" if other.top else f"--inputs {' '.join(fields_of(other)[0])}"
         notes.append(f"Another set of samples is not copied. To repack it into another folder, pass {flags}")
     notes += [f"{name!r}: {how}." for name, how in unequal_rows(choice).items()]
-    notes += report_notes.rarity(choice, rare) + report_notes.variety(varieties(blend))
+    notes += report_notes.rarity(choice, rare) + report_notes.variety(shape_counts(blend))
     return blend, inventory, len(choice.pair)
 
 
-def _keepsakes(blend: Blend, inventory: Inventory) -> tuple[list[Keepsakes], list[str]]:
+def _copied_metadata(blend: Mixture, inventory: Inventory) -> tuple[list[CopiedMetadata], list[str]]:
     """What each leaf takes along, and all in the inventory that is left behind."""
     base, paths = blend.bases[0], dataset_paths(blend)
     used = {path for path in paths if path is not None}
     kept: set[tuple[Name | None, str | None]] = {
         (path, origin.source.want.attribute)
         for path, origin in zip(paths, base.origins, strict=True)
-        if isinstance(origin, Dataset)
+        if isinstance(origin, Hdf5Source)
     }
     keepsakes, named = [], set()
     for tensor in base.tensors:
@@ -121,13 +121,15 @@ def _keepsakes(blend: Blend, inventory: Inventory) -> tuple[list[Keepsakes], lis
         listing = None if path is None else inventory.listings.get(path)
         # Units and names would be wrong for values that a field has changed.
         changed = steps.classes or steps.standardize or steps.gives != "values" or steps.missing is not None
-        plain = isinstance(origin, Dataset) and origin.source.want[2:] == (None, None) and not origin.source.view.part
+        plain = (
+            isinstance(origin, Hdf5Source) and origin.source.want[2:] == (None, None) and not origin.source.view.part
+        )
         if listing is None or changed or not plain or member is not None or tensor.stacked or tensor.parts[0]:
-            keepsakes.append(Keepsakes({}, {}))
+            keepsakes.append(CopiedMetadata({}, {}))
             continue
         enums = {(variant.dtype, variant.enum) for variant in listing.variants}
         enum = listing.usual.enum if len(enums) == 1 and steps.dtype is None else ()
-        keepsakes.append(Keepsakes(listing.constants, dict(enum)))
+        keepsakes.append(CopiedMetadata(listing.constants, dict(enum)))
         kept.update((path, attribute) for attribute in listing.constants)
         named |= {path} if enum else set()
     enums_left = [
@@ -143,7 +145,7 @@ def _keepsakes(blend: Blend, inventory: Inventory) -> tuple[list[Keepsakes], lis
     return keepsakes, report_notes.passed_over(inventory, used) + enums_left + attributes
 
 
-def _call(output: str, blend: Blend, names: list[str], pair: int | None, layout: str) -> str:
+def _call(output: str, blend: Mixture, names: list[str], pair: int | None, layout: str) -> str:
     """With the fields' own structure or, if every dataset was copied, with the likeliest `pair` of them."""
     ragged = [form.shape is not None and None in form.shape for form in blend.forms]
     fields = [

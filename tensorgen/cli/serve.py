@@ -8,11 +8,11 @@ import os
 import sys
 from dataclasses import replace
 
-from tensorgen.cli.command_input import Source
+from tensorgen.cli.command_input import CommandInput
 from tensorgen.cli.recipes import output_set_aside
 from tensorgen.errors import ConfigError
 from tensorgen.plan.chunking_warnings import warn_of_chunking
-from tensorgen.plan.job_spec import Recipe
+from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.plan import make_plan
 from tensorgen.service.address import checked_address, socket_path
 from tensorgen.service.keys import server_key
@@ -43,8 +43,8 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _recipe(options: argparse.Namespace) -> Recipe:
-    with contextlib.closing(Source(options, options.workers)) as source:
+def _recipe(options: argparse.Namespace) -> JobSpec:
+    with contextlib.closing(CommandInput(options, options.workers)) as source:
         if source.recipe is None:
             settings = Settings(1, shuffle_buffer=GiB, max_errors=MAX_ERRORS)
             tolerant = options.on_error not in (None, "raise")
@@ -55,6 +55,6 @@ def _recipe(options: argparse.Namespace) -> Recipe:
             samples, settings = source.recipe.samples, source.recipe.settings
     names = ("shuffle_buffer", "cache_size", "on_error")
     given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
-    return Recipe(
+    return JobSpec(
         samples, replace(settings, **given, num_workers=source.workers, drop_last=False, rank=0, world_size=1)
     )

@@ -90,7 +90,7 @@ def complain(message: str) -> None:
     print(f"tensorgen: {printable(without_traceback(message), chr(10))}", file=sys.stderr)
 
 
-class Warnings(logging.Handler):
+class WarningPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage().replace("stats.errors", "`tensorgen check`")
         complain(message.replace("are counted in stats, and not logged", "are not shown"))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from tensorgen.devices import probes
-from tensorgen.devices.probes import CUDA, FRAMEWORKS, METAL, ROCM, Driver, Sight
+from tensorgen.devices.probes import CUDA, FRAMEWORKS, METAL, ROCM, Driver, FrameworkGpuInfo
 from tensorgen.errors import ConfigError, DeviceError
 from tensorgen.settings import one_of, whole_number
 from tensorgen.util.text import counted
@@ -118,7 +118,7 @@ def _not_installed(framework: str, error: ImportError) -> ConfigError:
     return ConfigError(f'{TITLES[framework]} cannot be imported ({error}). Run: pip install "tensorgen[{framework}]"')
 
 
-def diagnose(framework: str, sight: Sight, driver: Driver | None) -> Diagnosis:
+def diagnose(framework: str, sight: FrameworkGpuInfo, driver: Driver | None) -> Diagnosis:
     title = f"{TITLES[framework]} {sight.version}"
     if sight.gpus:
         names = ", ".join(dict.fromkeys(sight.gpus))
@@ -164,7 +164,7 @@ def warn_if_idle(framework: str) -> None:
             logger.warning("Training will run on the CPU. %s", diagnosis.words)
 
 
-def _chosen(framework: str, sight: Sight) -> Device:
+def _chosen(framework: str, sight: FrameworkGpuInfo) -> Device:
     diagnosis = diagnose(framework, sight, None if sight.gpus else probes.ask_driver())
     device = Device("gpu", sight.current, framework, sight.build) if sight.gpus else Device("cpu", 0, framework)
     logger.log(logging.WARNING if diagnosis.wasteful else logging.INFO, "Using %s. %s", device, diagnosis.words)

@@ -24,7 +24,7 @@ CUDA, ROCM, METAL = "cuda", "rocm", "metal"
 _SMI_SECONDS, _IMPORT_SECONDS = 10, 120
 
 
-class Sight(NamedTuple):
+class FrameworkGpuInfo(NamedTuple):
     """What a framework says of itself."""
 
     version: str
@@ -46,12 +46,12 @@ class Driver(NamedTuple):
     cards: int
 
 
-def ask_framework(name: str) -> Sight:
+def ask_framework(name: str) -> FrameworkGpuInfo:
     """It raises ImportError if the framework is not installed."""
     return _ASK[name](importlib.import_module(name))
 
 
-def ask_apart(name: str) -> Sight | str:
+def ask_in_subprocess(name: str) -> FrameworkGpuInfo | str:
     """The same in another process, or else why there is no answer. Frameworks are loud, and may crash."""
     try:
         command = [sys.executable, "-m", "tensorgen.devices.probes", name]
@@ -61,7 +61,7 @@ def ask_apart(name: str) -> Sight | str:
     if result.returncode:
         return (result.stderr.strip().splitlines() or [f"it ended with status {result.returncode}"])[-1]
     version, build, gpus, *rest = json.loads(result.stdout.splitlines()[-1])
-    return Sight(version, build, tuple(gpus), *rest)
+    return FrameworkGpuInfo(version, build, tuple(gpus), *rest)
 
 
 def ask_driver() -> Driver | None:
@@ -95,20 +95,20 @@ def _installed(pattern: str) -> bool:
     return any(re.fullmatch(pattern, name) for name in names)
 
 
-def _ask_torch(torch: Any) -> Sight:
+def _ask_torch(torch: Any) -> FrameworkGpuInfo:
     if torch.backends.mps.is_built():
-        return Sight(torch.__version__, METAL, ("Apple GPU",) * torch.backends.mps.is_available())
+        return FrameworkGpuInfo(torch.__version__, METAL, ("Apple GPU",) * torch.backends.mps.is_available())
     # PyTorch reaches AMD's cards through torch.cuda too.
     build = ROCM if torch.version.hip else CUDA if torch.version.cuda else None
     try:
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
         names = tuple(map(torch.cuda.get_device_name, range(count)))
-        return Sight(torch.__version__, build, names, current=torch.cuda.current_device() if count else 0)
+        return FrameworkGpuInfo(torch.__version__, build, names, current=torch.cuda.current_device() if count else 0)
     except (RuntimeError, AssertionError) as error:
-        return Sight(torch.__version__, build, error=str(error))
+        return FrameworkGpuInfo(torch.__version__, build, error=str(error))
 
 
-def _ask_tensorflow(tf: Any) -> Sight:
+def _ask_tensorflow(tf: Any) -> FrameworkGpuInfo:
     build = ROCM if tf.test.is_built_with_rocm() else CUDA if tf.test.is_built_with_cuda() else None
     present, visible = tf.config.list_physical_devices("GPU"), tf.config.get_visible_devices("GPU")
     build = build or (METAL if present else None)  # A plugin adds Apple's GPU to a CPU-only build.
@@ -121,12 +121,12 @@ def _ask_tensorflow(tf: Any) -> Sight:
         ]
 
     hidden_by = "tf.config.set_visible_devices" if present and not visible else ""
-    return Sight(
+    return FrameworkGpuInfo(
         tf.__version__, build, tuple(logical(visible)), len(logical(tf.config.get_visible_devices("CPU"))), hidden_by
     )
 
 
-def _ask_jax(jax: Any) -> Sight:
+def _ask_jax(jax: Any) -> FrameworkGpuInfo:
     plugins = {CUDA: r"jax-cuda\d*-plugin", ROCM: r"jax-rocm\d*-plugin", METAL: "jax-metal"}
     build = next((kind for kind, pattern in plugins.items() if _installed(pattern)), None)
     hidden_by = "JAX_PLATFORMS=cpu" if jax.config.jax_platforms == "cpu" else ""
@@ -134,16 +134,20 @@ def _ask_jax(jax: Any) -> Sight:
         gpus = [each for each in jax.local_devices() if each.platform.lower() in ("gpu", CUDA, ROCM, METAL)]
     except (RuntimeError, AssertionError) as error:  # Then it has no CPU either.
         cause = str(error) or f"No back end starts with JAX_PLATFORMS={jax.config.jax_platforms}."
-        return Sight(jax.__version__, build, cpus=0, error=cause)
+        return FrameworkGpuInfo(jax.__version__, build, cpus=0, error=cause)
     cpus = 0
     with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
         cpus = len(jax.local_devices(backend="cpu"))
-    return Sight(
+    return FrameworkGpuInfo(
         jax.__version__, build or (CUDA if gpus else None), tuple(each.device_kind for each in gpus), cpus, hidden_by
     )
 
 
-_ASK: dict[str, Callable[[Any], Sight]] = {"tensorflow": _ask_tensorflow, "torch": _ask_torch, "jax": _ask_jax}
+_ASK: dict[str, Callable[[Any], FrameworkGpuInfo]] = {
+    "tensorflow": _ask_tensorflow,
+    "torch": _ask_torch,
+    "jax": _ask_jax,
+}
 FRAMEWORKS = tuple(_ASK)
 
 if __name__ == "__main__":

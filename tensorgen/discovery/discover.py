@@ -10,26 +10,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorgen.discovery.extents import extents_of, views_of
+from tensorgen.discovery.extents import extents_of, sample_slices_of
 from tensorgen.discovery.field_inference import infer_fields, no_such_dataset
 from tensorgen.discovery.layout_inference import infer_layout
-from tensorgen.discovery.requested import Request, Use
-from tensorgen.discovery.scanned_datasets import Holdings, gather_holdings
+from tensorgen.discovery.requested import DatasetAccess, RequestedFields
+from tensorgen.discovery.scanned_datasets import ScannedDatasets, scan_fields
 from tensorgen.discovery.scanner import Scanner
-from tensorgen.discovery.schema import Agreement
+from tensorgen.discovery.schema import DatasetSchema
 from tensorgen.errors import NO_FILE, ConfigError, DataError, Fault, error_for
 from tensorgen.fields.field import Field
-from tensorgen.fields.tensor_maps import MapReader
+from tensorgen.fields.tensor_maps import TensorMapReader
 from tensorgen.hdf5.catalog import Catalog
 from tensorgen.hdf5.finder import ABSENCES
-from tensorgen.hdf5.index import Index
-from tensorgen.hdf5.repacked import KeptIds, is_repacked
-from tensorgen.hdf5.sample_slice import View
-from tensorgen.samples.file_set import Naming, Scope
+from tensorgen.hdf5.index import ShardIndex
+from tensorgen.hdf5.repacked import RepackedIds, is_repacked
+from tensorgen.hdf5.sample_slice import SampleSlice
+from tensorgen.samples.file_set import FileSet, IdNames
 from tensorgen.samples.layouts import Layout, Windows
-from tensorgen.samples.locator import Chosen, Numbering
-from tensorgen.samples.range_set import Runs
-from tensorgen.samples.sample_index import Frame
+from tensorgen.samples.locator import ResolvedLayout, SampleLocator
+from tensorgen.samples.range_set import RangeSet
+from tensorgen.samples.sample_index import SampleIndex
 from tensorgen.util.arrays import Flags, Integers
 
 logger = logging.getLogger("tensorgen")
@@ -38,32 +38,32 @@ logger = logging.getLogger("tensorgen")
 _FILES_TO_INFER_FROM = 8
 
 
-class Findings(NamedTuple):
-    frame: Frame
-    holdings: Holdings
-    views: dict[Use, View]
+class DiscoveryResult(NamedTuple):
+    frame: SampleIndex
+    holdings: ScannedDatasets
+    views: dict[DatasetAccess, SampleSlice]
     #: The shards whose inputs are sound, but which lack an output.
     unlabelled: dict[int, Fault]
 
 
-class Survey:
+class Discovery:
     """`tolerant` lets faulty shards be left out. `ragged` says that something will make odd shapes alike."""
 
-    def __init__(self, scanner: Scanner, scope: Scope, *, tolerant: bool, ragged: bool) -> None:
+    def __init__(self, scanner: Scanner, scope: FileSet, *, tolerant: bool, ragged: bool) -> None:
         self._scanner = scanner
         self._scope = scope
-        self._naming = Naming(scope)
+        self._naming = IdNames(scope)
         self._tolerant = tolerant
         self._ragged = ragged
         self._left_out: dict[str, Fault] = {}
         self._uncertain: Fault | None = None
         self._noticed: dict[Fault, None] = {}
         #: For each use, the fields that read it, each with whether it is an input.
-        self._readers: dict[Use, list[tuple[Field, bool]]] = {}
-        self._holdings: Holdings
+        self._readers: dict[DatasetAccess, list[tuple[Field, bool]]] = {}
+        self._holdings: ScannedDatasets
 
-    def run(self, request: Request, layout: Layout) -> Findings:
-        self._holdings, faults = gather_holdings(self._scanner, self._scope, request.fields)
+    def run(self, request: RequestedFields, layout: Layout) -> DiscoveryResult:
+        self._holdings, faults = scan_fields(self._scanner, self._scope, request.fields)
         self._note_files(faults)
         names = dict(zip(_keys(self._holdings.own), self._naming.shard_names(self._holdings.own), strict=True))
         self._note_readers(request)
@@ -72,36 +72,36 @@ class Survey:
             raise error_for(faults[0])
         self._lacking(inputs_only=False)  # To notice them all, before any shard leaves.
         self._leave_out(self._lacking(inputs_only=self._tolerant))
-        maps = any(isinstance(field._place.read, MapReader) for field in request.fields)
+        maps = any(isinstance(field._place.read, TensorMapReader) for field in request.fields)
         chosen = layout if layout != "auto" else "files" if maps else self._inferred()
-        views = views_of(self._holdings, list(self._readers), chosen, None)
+        views = sample_slices_of(self._holdings, list(self._readers), chosen, None)
         self._leave_out(extents_of(self._holdings, views, chosen, None)[1])
         self._drop_empty(self._numbering(views, chosen))
         self._leave_out(self._misfits(views))
         numbering, own = self._numbering(views, chosen), self._holdings.own
         _warn_of_twins(own)
         unlabelled = self._lacking(inputs_only=False)
-        everything = Runs.between([0], [len(numbering)])
+        everything = RangeSet.between([0], [len(numbering)])
         shard_names = [names[key] for key in _keys(own)]
-        frame = Frame(self._naming, own, numbering, shard_names, self._left_out, self._uncertain, everything)
-        kept_ids = KeptIds.of(own, numbering.counts) if chosen == "rows" else None
+        frame = SampleIndex(self._naming, own, numbering, shard_names, self._left_out, self._uncertain, everything)
+        kept_ids = RepackedIds.of(own, numbering.counts) if chosen == "rows" else None
         frame = replace(frame, kept_ids=kept_ids, noticed=tuple(self._noticed))
-        return Findings(frame, self._holdings, views, unlabelled)
+        return DiscoveryResult(frame, self._holdings, views, unlabelled)
 
-    def extend(self, frame: Frame, request: Request, used: Flags) -> Findings:
+    def extend(self, frame: SampleIndex, request: RequestedFields, used: Flags) -> DiscoveryResult:
         """Find other fields for samples that are already numbered. Faulty `used` shards count as unlabelled."""
-        self._holdings = gather_holdings(self._scanner, self._scope, request.fields, frame.shards)[0]
+        self._holdings = scan_fields(self._scanner, self._scope, request.fields, frame.shards)[0]
         self._note_readers(request)
         self._require_seen()
         faults = {shard: fault for shard, fault in self._lacking(inputs_only=False).items() if used[shard]}
         self._holdings = self._holdings.only(used)
         layout, known = frame.numbering.layout, frame.numbering.extents
-        views = views_of(self._holdings, list(self._readers), layout, known)
+        views = sample_slices_of(self._holdings, list(self._readers), layout, known)
         faults = extents_of(self._holdings, views, layout, known)[1] | self._misfits(views) | faults
         if faults and not self._tolerant:
             raise error_for(faults[min(faults)])
         self._holdings = self._holdings.only(used & ~np.isin(np.arange(len(used)), list(faults)))
-        return Findings(frame, self._holdings, views, faults)
+        return DiscoveryResult(frame, self._holdings, views, faults)
 
     def infer_fields(self) -> tuple[str, str | None]:
         readings: list[tuple[str, str | None]] = []
@@ -138,7 +138,7 @@ class Survey:
         if not len(self._holdings):
             raise self._nothing_readable(faults)
 
-    def _note_readers(self, request: Request) -> None:
+    def _note_readers(self, request: RequestedFields) -> None:
         for leaf, field in enumerate(request.fields):
             for use, _ in self._holdings.pieces(field):
                 self._readers.setdefault(use, []).append((field, leaf < request.inputs))
@@ -170,10 +170,10 @@ class Survey:
                 self._uncertain = self._uncertain or (None if fault.cause in ABSENCES else fault)
         return faults
 
-    def _misfits(self, views: dict[Use, View]) -> dict[int, Fault]:
+    def _misfits(self, views: dict[DatasetAccess, SampleSlice]) -> dict[int, Fault]:
         faults: dict[int, Fault] = {}
         for use, view in views.items():
-            agreement = Agreement(self._holdings.indexes[use.partner], use.want, view)
+            agreement = DatasetSchema(self._holdings.indexes[use.partner], use.want, view)
             causes = agreement.misfits()
             # Odd shapes that are not left out here are refused by a loader that can do nothing with them.
             if self._tolerant and not self._ragged and any(f._steps.shape is None for f, _ in self._readers[use]):
@@ -182,14 +182,14 @@ class Survey:
             faults = self._faults(use, causes) | faults
         return faults
 
-    def _faults(self, use: Use, causes: dict[int, str]) -> dict[int, Fault]:
+    def _faults(self, use: DatasetAccess, causes: dict[int, str]) -> dict[int, Fault]:
         kinds = self._holdings.column(use).kind
         shards = np.flatnonzero(np.isin(kinds, list(causes))).tolist() if causes else []
         faults = {shard: self._holdings.fault(use, shard, causes[kinds.item(shard)]) for shard in shards}
         self._noticed.update(dict.fromkeys(faults.values()))
         return faults
 
-    def _inferred(self) -> Chosen:
+    def _inferred(self) -> ResolvedLayout:
         if is_repacked(self._holdings.own):
             return "rows"
         for use, readers in self._readers.items():
@@ -201,12 +201,12 @@ class Survey:
                     return "files"  # Its shape has an axis for each of the dataset's, and so none for rows.
         return infer_layout(self._holdings, list(self._readers), len(self._scope.files) > 1, self._catalog)
 
-    def _numbering(self, views: dict[Use, View], layout: Chosen) -> Numbering:
+    def _numbering(self, views: dict[DatasetAccess, SampleSlice], layout: ResolvedLayout) -> SampleLocator:
         offsets = [0, layout.length - 1] if isinstance(layout, Windows) else [0]
         offsets += [n for use in views if use.offsets is not None for n in np.atleast_1d(use.offsets).tolist()]
-        return Numbering(layout, extents_of(self._holdings, views, layout, None)[0], (min(offsets), max(offsets)))
+        return SampleLocator(layout, extents_of(self._holdings, views, layout, None)[0], (min(offsets), max(offsets)))
 
-    def _drop_empty(self, numbering: Numbering) -> None:
+    def _drop_empty(self, numbering: SampleLocator) -> None:
         span, longest = numbering.reach[1] - numbering.reach[0] + 1, int(numbering.extents.max(initial=0))
         if not len(numbering) and longest:
             raise ConfigError(
@@ -220,7 +220,7 @@ class Survey:
             logger.warning("%d episodes have fewer than the %d rows of a window, and give no samples.", short, span)
         self._holdings = self._holdings.take(np.flatnonzero(numbering.counts))
 
-    def _catalog(self, shard: int, index: Index | None = None) -> Catalog:
+    def _catalog(self, shard: int, index: ShardIndex | None = None) -> Catalog:
         index = self._holdings.own if index is None else index
         catalog = self._scanner.catalog(index.paths[shard], index.groups[shard])
         if isinstance(catalog, Fault):
@@ -246,11 +246,11 @@ class Survey:
         )
 
 
-def _keys(index: Index) -> list[tuple[str, str]]:
+def _keys(index: ShardIndex) -> list[tuple[str, str]]:
     return list(zip(index.paths, index.groups, strict=True))
 
 
-def _warn_of_twins(index: Index) -> None:
+def _warn_of_twins(index: ShardIndex) -> None:
     first: dict[tuple[int, ...], str] = {}
     for file, stamp in zip(index.files.tolist(), map(tuple, index.stamps[index.files].tolist()), strict=True):
         path = index.paths[file]

@@ -7,18 +7,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorgen.discovery.layout_inference import ABSENT, SCALAR, axis_lengths, shapes_in, shared
-from tensorgen.discovery.requested import Use
-from tensorgen.discovery.scanned_datasets import Holdings
+from tensorgen.discovery.requested import DatasetAccess
+from tensorgen.discovery.scanned_datasets import ScannedDatasets
 from tensorgen.errors import ConfigError, Fault
-from tensorgen.hdf5.sample_slice import View
+from tensorgen.hdf5.sample_slice import SampleSlice
 from tensorgen.samples.layouts import Groups, Patches, Windows
-from tensorgen.samples.locator import Chosen
+from tensorgen.samples.locator import ResolvedLayout
 from tensorgen.util.arrays import Integers, Shape
 
 _Patch = tuple[int | None, ...]
 
 
-def views_of(holdings: Holdings, uses: Sequence[Use], layout: Chosen, known: Integers | None) -> dict[Use, View]:
+def sample_slices_of(
+    holdings: ScannedDatasets, uses: Sequence[DatasetAccess], layout: ResolvedLayout, known: Integers | None
+) -> dict[DatasetAccess, SampleSlice]:
     """`known` is the shards' extents, if other fields have settled them."""
     for use in uses:
         name = use.want.name()
@@ -28,20 +30,20 @@ def views_of(holdings: Holdings, uses: Sequence[Use], layout: Chosen, known: Int
             raise ConfigError(f"{name!r} has axis={use.axis}, which needs the layout 'rows' or Windows(...).")
     if isinstance(layout, Patches):
         patches = _patches(holdings, uses, layout, known)
-        return {use: View(None, use.part, patches.get(use, ())) for use in uses}
+        return {use: SampleSlice(None, use.part, patches.get(use, ())) for use in uses}
 
-    def axis(use: Use) -> int | None:
+    def axis(use: DatasetAccess) -> int | None:
         if layout == "files" or isinstance(layout, Groups):
             return None
         # A scalar belongs to every sample of its shard. Among rows that it is asked for with, it is a mistake.
         scalar = not any(storage.shape for storage in holdings.column(use).storages)
         return None if scalar and use.offsets is None and (layout != "rows" or known is not None) else use.axis
 
-    return {use: View(axis(use), use.part) for use in uses}
+    return {use: SampleSlice(axis(use), use.part) for use in uses}
 
 
 def extents_of(
-    holdings: Holdings, views: dict[Use, View], layout: Chosen, known: Integers | None
+    holdings: ScannedDatasets, views: dict[DatasetAccess, SampleSlice], layout: ResolvedLayout, known: Integers | None
 ) -> tuple[Integers, dict[int, Fault]]:
     """Each shard's rows or the shape of its volumes, and the shards whose datasets disagree on that."""
     if layout == "files" or isinstance(layout, Groups):
@@ -79,7 +81,9 @@ def extents_of(
     return extents, faults
 
 
-def _patches(holdings: Holdings, uses: Sequence[Use], layout: Patches, known: Integers | None) -> dict[Use, _Patch]:
+def _patches(
+    holdings: ScannedDatasets, uses: Sequence[DatasetAccess], layout: Patches, known: Integers | None
+) -> dict[DatasetAccess, _Patch]:
     """For each volume, the axes that are cut. Datasets with too few axes belong to every patch."""
     sizes = layout._sizes
     volumes = [
@@ -88,7 +92,7 @@ def _patches(holdings: Holdings, uses: Sequence[Use], layout: Patches, known: In
     if not volumes:
         return {}
     shard = int(np.argmin(sum(holdings.column(use).lacking.astype(int) for use in volumes)))
-    choices: dict[Use, list[tuple[Shape, _Patch]]] = {}
+    choices: dict[DatasetAccess, list[tuple[Shape, _Patch]]] = {}
     for use in volumes:
         column = holdings.column(use)
         shape = column.storage(shard).shape

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tensorgen.errors import ConfigError
-from tensorgen.hdf5.catalog import Catalog, Entry
-from tensorgen.hdf5.index import Want
+from tensorgen.hdf5.catalog import Catalog, CatalogEntry
+from tensorgen.hdf5.index import DatasetKey
 
 _LISTED = 30
 _INPUT_WORDS = {"data", "image", "images"}
@@ -68,7 +68,7 @@ def infer_fields(catalog: Catalog) -> tuple[str, str | None]:
 def guess_fields(catalog: Catalog) -> list[str]:
     """The widest dataset and, of those that could be its labels, the narrowest."""
 
-    def width(entry: Entry) -> tuple[int, ...]:
+    def width(entry: CatalogEntry) -> tuple[int, ...]:
         return len(entry.shape or ()), math.prod((entry.shape or ())[1:]), entry.dtype != "bool"
 
     entries = [
@@ -92,7 +92,7 @@ def listing(catalog: Catalog) -> str:
     return "\n".join([f"{catalog.path} holds:", *lines])
 
 
-def no_such_dataset(want: Want, catalog: Catalog) -> ConfigError:
+def no_such_dataset(want: DatasetKey, catalog: Catalog) -> ConfigError:
     name, names = want.path, [entry.name for entry in catalog.entries]
     if want.attribute is not None:
         has = f" {catalog.path} has {_quoted(catalog.attributes[:_LISTED]) or 'none'}." if name == "." else ""

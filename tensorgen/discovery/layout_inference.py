@@ -9,11 +9,11 @@ from typing import Literal
 import numpy as np
 
 from tensorgen.discovery.field_inference import is_pair
-from tensorgen.discovery.requested import Use
-from tensorgen.discovery.scanned_datasets import Holdings
+from tensorgen.discovery.requested import DatasetAccess
+from tensorgen.discovery.scanned_datasets import ScannedDatasets
 from tensorgen.errors import ConfigError
 from tensorgen.hdf5.catalog import Catalog
-from tensorgen.hdf5.index import Column
+from tensorgen.hdf5.index import DatasetIndex
 from tensorgen.util.arrays import Flags, Integers, Shape
 
 logger = logging.getLogger("tensorgen")
@@ -22,7 +22,7 @@ logger = logging.getLogger("tensorgen")
 SCALAR, ABSENT = -1, -2
 
 
-def axis_lengths(column: Column, axis: int) -> Integers:
+def axis_lengths(column: DatasetIndex, axis: int) -> Integers:
     return column.per_shard(
         [
             ABSENT if s.fault else s.shape[axis] if -len(s.shape) <= axis < len(s.shape) else SCALAR
@@ -38,14 +38,14 @@ def shared(lengths: Integers) -> Flags:
     )
 
 
-def shapes_in(holdings: Holdings, uses: Sequence[Use], shard: int) -> str:
+def shapes_in(holdings: ScannedDatasets, uses: Sequence[DatasetAccess], shard: int) -> str:
     storages = [(use.want.name(), holdings.column(use).storage(shard)) for use in uses]
     shown = list(dict.fromkeys(f"{name!r} is {storage.shape}" for name, storage in storages if not storage.fault))
     return ", ".join(shown[:20]) + ", ..." * (len(shown) > 20)
 
 
 def infer_layout(
-    holdings: Holdings, uses: Sequence[Use], several: bool, catalog: Callable[[int], Catalog]
+    holdings: ScannedDatasets, uses: Sequence[DatasetAccess], several: bool, catalog: Callable[[int], Catalog]
 ) -> Literal["rows", "files"]:
     if any(use.axis not in (0, None) for use in uses):
         return "rows"

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from tensorgen.errors import ConfigError
 from tensorgen.fields.field import Field, as_field
 from tensorgen.fields.tensor_maps import fields_of, is_tensor_map
-from tensorgen.hdf5.index import Want
+from tensorgen.hdf5.index import DatasetKey
 from tensorgen.util.positions import Part
 from tensorgen.util.tree import Template, flatten, keyed_leaves
 
@@ -19,7 +19,7 @@ Fields: TypeAlias = "str | Field | Sequence[Any] | Mapping[Any, Any]"
 
 
 @dataclass(frozen=True)
-class Request:
+class RequestedFields:
     #: The structure of a batch: `(x,)`, `(x, y)` or `(x, y, w)`. All else has an entry for each of its leaves.
     template: Template
     fields: tuple[Field, ...]
@@ -28,18 +28,18 @@ class Request:
     #: How many are inputs. Those come first.
     inputs: int
 
-    def plus_input(self, extra: Field) -> Request:
+    def plus_input(self, extra: Field) -> RequestedFields:
         """For a survey, which must also find a field that is in no batch."""
-        return Request((), (extra, *self.fields), ("", *self.names), self.inputs + 1)
+        return RequestedFields((), (extra, *self.fields), ("", *self.names), self.inputs + 1)
 
 
 @dataclass(frozen=True)
-class Use:
+class DatasetAccess:
     """One way in which a dataset is read. Fields that read it alike share one."""
 
     #: The field's `file`.
     partner: Any
-    want: Want
+    want: DatasetKey
     axis: int | None
     offsets: int | tuple[int, ...] | None
     #: Slices cannot be hashed, so `part` is compared by its text.
@@ -47,16 +47,16 @@ class Use:
     part: Part = field(compare=False)
 
 
-def uses_of(given: Field, mixed: Collection[tuple[Any, Want]]) -> list[tuple[Use, str | None]]:
+def accesses_of(given: Field, mixed: Collection[tuple[Any, DatasetKey]]) -> list[tuple[DatasetAccess, str | None]]:
     """Each piece of a field, with the member to take from it. Records in `mixed` must be read by member."""
     place, pieces = given._place, []
     for path in place.paths:
         for member in place.members or [None]:
-            want = Want(path, place.first, place.attribute)
+            want = DatasetKey(path, place.first, place.attribute)
             if member is not None and (place.file, want) in mixed:
                 want, member = want._replace(member=member), None
             part = place.part if member is None and place.attribute is None else ()
-            pieces.append((Use(place.file, want, place.axis, place.offsets, repr(part), part), member))
+            pieces.append((DatasetAccess(place.file, want, place.axis, place.offsets, repr(part), part), member))
     return pieces
 
 
@@ -81,7 +81,9 @@ def _check(argument: str, fields: object) -> None:
         _check(argument, member)
 
 
-def make_request(inputs: Fields, outputs: Fields | None = None, sample_weight: Fields | None = None) -> Request:
+def request_fields(
+    inputs: Fields, outputs: Fields | None = None, sample_weight: Fields | None = None
+) -> RequestedFields:
     check_fields(inputs, outputs, sample_weight)
     given = zip((inputs, outputs, sample_weight), ("input_name", "output_name", "output_name"), strict=True)
     parts = [_keyed(part, naming) for part, naming in given if part is not None]
@@ -97,7 +99,7 @@ def make_request(inputs: Fields, outputs: Fields | None = None, sample_weight: F
         name += "" if each._steps.gives == "values" or isinstance(key[-1], str) else f".{each._steps.gives}"
         seen[name] += 1
         names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
-    return Request(template, fields, tuple(names), sum(key[0] == 0 for key in keys))
+    return RequestedFields(template, fields, tuple(names), sum(key[0] == 0 for key in keys))
 
 
 def _keyed(part: Any, naming: str) -> Any:

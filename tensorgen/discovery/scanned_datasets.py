@@ -9,47 +9,47 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.discovery.requested import Use, uses_of
+from tensorgen.discovery.requested import DatasetAccess, accesses_of
 from tensorgen.discovery.scanner import Scanner
 from tensorgen.errors import ConfigError, Fault, error_for
 from tensorgen.fields.field import Field
 from tensorgen.hdf5 import repacked
 from tensorgen.hdf5.describe import MIXED_RECORDS
 from tensorgen.hdf5.finder import NO_GROUP
-from tensorgen.hdf5.index import Column, Found, Index, Storage, Want
-from tensorgen.hdf5.scan import Scanned
-from tensorgen.samples.file_set import Scope
+from tensorgen.hdf5.index import DatasetFormat, DatasetIndex, DatasetKey, ScannedDataset, ShardIndex
+from tensorgen.hdf5.scan import ScanResult
+from tensorgen.samples.file_set import FileSet
 from tensorgen.util.arrays import Flags, Integers
 
 
 @dataclass(frozen=True)
-class Holdings:
+class ScannedDatasets:
     #: By a field's `file`, which is None for the samples' own. All have the same shards, in the same order.
-    indexes: dict[Any, Index]
+    indexes: dict[Any, ShardIndex]
     #: The datasets whose records cannot be read whole.
-    mixed: frozenset[tuple[Any, Want]]
+    mixed: frozenset[tuple[Any, DatasetKey]]
 
     def __len__(self) -> int:
         return len(self.own)
 
     @property
-    def own(self) -> Index:
+    def own(self) -> ShardIndex:
         return self.indexes[None]
 
-    def pieces(self, field: Field) -> list[tuple[Use, str | None]]:
-        return uses_of(field, self.mixed)
+    def pieces(self, field: Field) -> list[tuple[DatasetAccess, str | None]]:
+        return accesses_of(field, self.mixed)
 
-    def column(self, use: Use) -> Column:
+    def column(self, use: DatasetAccess) -> DatasetIndex:
         return self.indexes[use.partner].columns[use.want]
 
-    def fault(self, use: Use, shard: int, cause: str) -> Fault:
+    def fault(self, use: DatasetAccess, shard: int, cause: str) -> Fault:
         index = self.indexes[use.partner]
         return Fault(index.paths[shard], use.want.name(index.groups[shard]), None, cause)
 
-    def take(self, shards: Integers) -> Holdings:
+    def take(self, shards: Integers) -> ScannedDatasets:
         return replace(self, indexes={partner: index.take(shards) for partner, index in self.indexes.items()})
 
-    def only(self, used: Flags) -> Holdings:
+    def only(self, used: Flags) -> ScannedDatasets:
         """With nothing to read in the other shards."""
         indexes = {
             partner: replace(index, columns={want: c.without(~used, NO_GROUP) for want, c in index.columns.items()})
@@ -58,9 +58,9 @@ class Holdings:
         return replace(self, indexes=indexes)
 
 
-def gather_holdings(
-    scanner: Scanner, scope: Scope, fields: Sequence[Field], like: Index | None = None
-) -> tuple[Holdings, list[Fault]]:
+def scan_fields(
+    scanner: Scanner, scope: FileSet, fields: Sequence[Field], like: ShardIndex | None = None
+) -> tuple[ScannedDatasets, list[Fault]]:
     """Scan for the fields. The faults are of files that do not open, unless the shards are given by `like`."""
     holdings, faults = _scan(scanner, scope, fields, like, frozenset())
     mixed = frozenset(
@@ -73,13 +73,17 @@ def gather_holdings(
 
 
 def _scan(
-    scanner: Scanner, scope: Scope, fields: Sequence[Field], like: Index | None, mixed: frozenset[tuple[Any, Want]]
-) -> tuple[Holdings, list[Fault]]:
-    wants: dict[Any, dict[Want, None]] = {None: {}}
+    scanner: Scanner,
+    scope: FileSet,
+    fields: Sequence[Field],
+    like: ShardIndex | None,
+    mixed: frozenset[tuple[Any, DatasetKey]],
+) -> tuple[ScannedDatasets, list[Fault]]:
+    wants: dict[Any, dict[DatasetKey, None]] = {None: {}}
     for field in fields:
-        for use, _ in uses_of(field, mixed):
+        for use, _ in accesses_of(field, mixed):
             wants.setdefault(use.partner, {})[use.want] = None
-    own_wants = tuple(wants.pop(None) | dict.fromkeys(() if scope.has_groups or like else repacked.WANTS))
+    own_wants = tuple(wants.pop(None) | dict.fromkeys(() if scope.has_groups or like else repacked.DATASET_KEYS))
     if like is None:
         own, faults = scanner.scan(scope, own_wants)
     elif not like.columns.keys() >= set(own_wants):
@@ -91,18 +95,18 @@ def _scan(
         own, faults = replace(like, columns={want: like.columns[want] for want in own_wants}), []
     indexes = {None: own}
     for partner, wanted in wants.items() if len(own) else ():
-        found = {path: partner_of(partner, path) for path in dict.fromkeys(own.paths)}
+        found = {path: paired_file(partner, path) for path in dict.fromkeys(own.paths)}
         paths = [found[path] for path in own.paths]
         listed: dict[str, dict[str, None]] = {}
         for path, group in zip(paths, own.groups, strict=True):
             listed.setdefault(path, {})[group] = None
         groups = {path: list(names) for path, names in listed.items()} if scope.has_groups else None
-        scanned = scanner.scan(Scope(list(listed), None, groups), tuple(wanted))
+        scanned = scanner.scan(FileSet(list(listed), None, groups), tuple(wanted))
         indexes[partner] = _aligned(scanned, tuple(wanted), paths, own.groups)
-    return Holdings(indexes, mixed if len(own) else frozenset()), faults
+    return ScannedDatasets(indexes, mixed if len(own) else frozenset()), faults
 
 
-def partner_of(rule: Any, path: str) -> str:
+def paired_file(rule: Any, path: str) -> str:
     """The file that a field's `file` pairs with this one."""
     if isinstance(rule, str):
         return rule
@@ -117,17 +121,17 @@ def partner_of(rule: Any, path: str) -> str:
         raise ConfigError(f"file must give a path for {path}, but: {type(error).__name__}: {error}") from error
 
 
-def without_partners(files: list[str], fields: Sequence[Field]) -> list[str]:
+def without_paired_files(files: list[str], fields: Sequence[Field]) -> list[str]:
     """A folder or a glob finds the files of labels too, and those hold no samples of their own."""
     partners = set()
     for rule in {field._place.file for field in fields} - {None}:
         for path in files:
-            if (not isinstance(rule, tuple) or rule[0] in path) and (other := partner_of(rule, path)) != path:
+            if (not isinstance(rule, tuple) or rule[0] in path) and (other := paired_file(rule, path)) != path:
                 partners.add(other)
     return [path for path in files if path not in partners] or files
 
 
-def _aligned(scanned: Scanned, wants: tuple[Want, ...], paths: list[str], groups: list[str]) -> Index:
+def _aligned(scanned: ScanResult, wants: tuple[DatasetKey, ...], paths: list[str], groups: list[str]) -> ShardIndex:
     """An index of just these shards. Those that were not found have nothing to read."""
     index = scanned.shards
     if index.paths == paths and index.groups == groups:
@@ -137,12 +141,12 @@ def _aligned(scanned: Scanned, wants: tuple[Want, ...], paths: list[str], groups
     place.update(zip(absent, range(len(index), len(index) + len(absent)), strict=True))
     causes = {fault.file: fault.cause for fault in scanned.faults}
     stamps = {index.paths[file]: index.stamps[file].tolist() for file in index.files.tolist()}
-    column = Column.of([Found(Storage.lacking(causes.get(path, NO_GROUP))) for path, _ in absent])
-    rest = Index(
+    column = DatasetIndex.of([ScannedDataset(DatasetFormat.lacking(causes.get(path, NO_GROUP))) for path, _ in absent])
+    rest = ShardIndex(
         [path for path, _ in absent],
         [group for _, group in absent],
         np.array([stamps.get(path, [0] * 4) for path, _ in absent], np.int64).reshape(-1, 4),
         dict.fromkeys(wants, column),
         {},
     )
-    return Index.join([index, rest]).take([place[shard] for shard in zip(paths, groups, strict=True)])
+    return ShardIndex.join([index, rest]).take([place[shard] for shard in zip(paths, groups, strict=True)])

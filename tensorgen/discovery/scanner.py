@@ -11,11 +11,11 @@ import numpy as np
 
 from tensorgen.errors import Fault, error_for
 from tensorgen.hdf5.catalog import Catalog
-from tensorgen.hdf5.index import Index, Want
+from tensorgen.hdf5.index import DatasetKey, ShardIndex
 from tensorgen.hdf5.index_cache import IndexCache
 from tensorgen.hdf5.opening import open_for_writing_here
-from tensorgen.hdf5.scan import ListFile, ScanFiles, ScanJob, Scanned
-from tensorgen.samples.file_set import Scope
+from tensorgen.hdf5.scan import CatalogTask, ScanJob, ScanResult, ScanTask
+from tensorgen.samples.file_set import FileSet
 from tensorgen.storage.paths import common_folder
 from tensorgen.util.progress import ProgressBar
 from tensorgen_workers.engine import Engine
@@ -48,12 +48,12 @@ class Scanner:
     def catalog(self, path: str, group: str = "") -> Catalog | Fault:
         def run(engine: Engine) -> Any:
             engine.load(ScanJob())
-            return engine.wait(engine.submit(ListFile(path, group)))
+            return engine.wait(engine.submit(CatalogTask(path, group)))
 
         outcome: Catalog | Fault = self._with_engine(run)
         return outcome
 
-    def scan(self, scope: Scope, wants: tuple[Want, ...]) -> Scanned:
+    def scan(self, scope: FileSet, wants: tuple[DatasetKey, ...]) -> ScanResult:
         """The shards of the files that open, in the order of the files."""
         refuse_if_being_written(scope.files)
         listed = None if scope.listed is None else sorted(scope.listed.items())
@@ -66,24 +66,24 @@ class Scanner:
             scanned, faults = _joined(self._with_engine(lambda engine: _run(engine, scope, files, wants)))
             cache.remember(scanned)
             indexes.append(scanned)
-        index = Index.join(indexes)
+        index = ShardIndex.join(indexes)
         place = {path: number for number, path in enumerate(scope.files)}
         refuse_if_being_written([path for others in index.companions.values() for path, _ in others])
-        return Scanned(index.take(np.argsort([place[path] for path in index.paths], kind="stable")), faults)
+        return ScanResult(index.take(np.argsort([place[path] for path in index.paths], kind="stable")), faults)
 
 
-def _run(engine: Engine, scope: Scope, files: list[str], wants: tuple[Want, ...]) -> list[Scanned]:
+def _run(engine: Engine, scope: FileSet, files: list[str], wants: tuple[DatasetKey, ...]) -> list[ScanResult]:
     engine.load(ScanJob())
     width = max(engine.size, 1)
     step = min(max(len(files) // (width * _TASKS_A_WORKER), 1), _MOST_FILES_A_TASK)
     stripes = max(engine.size * _STRIPES_A_WORKER // len(files), 1) if scope.has_groups else 1
     payloads = [
-        ScanFiles(paths, wants, scope.parent, scope.listed and [scope.listed[p] for p in paths], stripe, stripes)  # type: ignore[arg-type]
+        ScanTask(paths, wants, scope.parent, scope.listed and [scope.listed[p] for p in paths], stripe, stripes)  # type: ignore[arg-type]
         for paths in (files[low : low + step] for low in range(0, len(files), step))
         for stripe in range(stripes)
     ]
     tasks = [engine.submit(payload) for payload in payloads[: 4 * width]]
-    results: list[Scanned] = []
+    results: list[ScanResult] = []
     with ProgressBar(f"Scanning {len(files):,} files", lambda: (len(results), len(payloads))) as bar:
         while len(results) < len(payloads):
             if tasks[len(results)].done:
@@ -96,12 +96,12 @@ def _run(engine: Engine, scope: Scope, files: list[str], wants: tuple[Want, ...]
     return results
 
 
-def _joined(results: list[Scanned]) -> Scanned:
+def _joined(results: list[ScanResult]) -> ScanResult:
     """A file that several tasks shared is sound only if each found it so, and the same."""
-    index = Index.join([result.shards for result in results])
+    index = ShardIndex.join([result.shards for result in results])
     faults = {fault.file: fault for result in results for fault in result.faults}
     for shard in np.flatnonzero((index.stamps != index.stamps[index.homes]).any(axis=1)).tolist():
         path = index.paths[shard]
         faults.setdefault(path, Fault(path, None, None, "the file changed while it was being scanned"))
     sound = [shard for shard, path in enumerate(index.paths) if path not in faults]
-    return Scanned(index.take(sound), list(faults.values()))
+    return ScanResult(index.take(sound), list(faults.values()))

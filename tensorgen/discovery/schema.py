@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensorgen.errors import Unreadable
-from tensorgen.fields.array_spec import Outline, common_outline
+from tensorgen.errors import ReadError
+from tensorgen.fields.array_spec import PartialShape, common_shape
 from tensorgen.fields.casting import TEXT, promote
-from tensorgen.hdf5.dataset import Source
-from tensorgen.hdf5.geometry import Geometry
-from tensorgen.hdf5.index import Column, Index, Want
-from tensorgen.hdf5.sample_slice import View
+from tensorgen.hdf5.dataset import ShardedDataset
+from tensorgen.hdf5.geometry import ChunkGeometry
+from tensorgen.hdf5.index import DatasetIndex, DatasetKey, ShardIndex
+from tensorgen.hdf5.sample_slice import SampleSlice
 from tensorgen.util.arrays import DType
 from tensorgen.util.sizes import KiB
 
@@ -29,20 +29,20 @@ RAGGED_CURE = (
 _SMALLEST_CUT_ROW = 4 * KiB
 
 
-class Agreement:
+class DatasetSchema:
     """One dataset, seen through a view. Causes are keyed by the number of the storage that they apply to."""
 
-    def __init__(self, index: Index, want: Want, view: View) -> None:
+    def __init__(self, index: ShardIndex, want: DatasetKey, view: SampleSlice) -> None:
         self._index = index
         self._want = want
         self._column = column = index.columns[want]
         self._causes: dict[int, str] = {}
-        self._outlines: dict[int, Outline] = {}
+        self._outlines: dict[int, PartialShape] = {}
         self.view = replace(view, part=()) if view.part and _is_better_read_whole(column, view) else view
         for kind, storage in enumerate(column.storages):
             try:
-                shape = Geometry(storage, self.view).row_shape
-            except Unreadable as error:
+                shape = ChunkGeometry(storage, self.view).row_shape
+            except ReadError as error:
                 self._causes[kind] = str(error)
                 continue
             if storage.variable and shape:
@@ -70,13 +70,13 @@ class Agreement:
         }
         return causes, count * 2 >= sum(total for _, total, _ in ranked)
 
-    def source(self, fallback: Outline) -> tuple[Source, Outline | None]:
+    def source(self, fallback: PartialShape) -> tuple[ShardedDataset, PartialShape | None]:
         """The dataset and the shape of a row, once there are no misfits. `fallback` is for one that no shard has."""
-        outline = common_outline(set(self._outlines.values()) or {fallback})
+        outline = common_shape(set(self._outlines.values()) or {fallback})
         dtype = self._common_type()[0]
         dense = outline is not None and None not in outline and dtype != TEXT and bool(self._outlines)
         shape: Any = outline if dense else None
-        return Source(self._want, self._column, self.view, dtype, shape), outline
+        return ShardedDataset(self._want, self._column, self.view, dtype, shape), outline
 
     def _by_frequency(self, values: Mapping[int, T]) -> list[tuple[T, int, int]]:
         """Each value of the storages, with its number of shards and the first of them, commonest first."""
@@ -110,12 +110,14 @@ class Agreement:
         return common, causes
 
 
-def _is_better_read_whole(column: Column, view: View) -> bool:
+def _is_better_read_whole(column: DatasetIndex, view: SampleSlice) -> bool:
     if any(storage.variable for storage in column.storages):
         return True
     try:
-        geometries = [Geometry(storage, replace(view, part=())) for storage in column.storages if not storage.fault]
-    except Unreadable:
+        geometries = [
+            ChunkGeometry(storage, replace(view, part=())) for storage in column.storages if not storage.fault
+        ]
+    except ReadError:
         return False
     small = all(geometry.plain and geometry.row_bytes <= _SMALLEST_CUT_ROW for geometry in geometries)
     return small and len({geometry.row_shape for geometry in geometries}) == 1

@@ -11,11 +11,11 @@ import numpy as np
 
 from tensorgen.errors import ConfigError
 from tensorgen.fields.field import Field, as_field
-from tensorgen.samples.range_set import Runs
-from tensorgen.samples.sample_index import Frame
-from tensorgen.samples.value_sources import Listed
+from tensorgen.samples.range_set import RangeSet
+from tensorgen.samples.sample_index import SampleIndex
+from tensorgen.samples.value_sources import TableSource
 from tensorgen.tables.cells import as_key
-from tensorgen.tables.join import Finder, id_column, rows_of
+from tensorgen.tables.join import IdMatcher, id_column, rows_of
 from tensorgen.tables.table import KEYS, Table, load_table, plain_name
 from tensorgen.util.arrays import Array, Integers
 
@@ -25,33 +25,33 @@ _CURE = (
 )
 
 
-class Level(NamedTuple):
+class IdLevel(NamedTuple):
     """Something that a table's ids may name. There is an id for each of the samples `among`, or for each shard."""
 
-    finder: Finder
-    among: Runs | None
+    finder: IdMatcher
+    among: RangeSet | None
 
 
-def levels_of(frame: Frame, among: Runs, *, with_samples: bool = True) -> list[Level]:
+def levels_of(frame: SampleIndex, among: RangeSet, *, with_samples: bool = True) -> list[IdLevel]:
     """The samples, then their episodes or volumes, and then their files."""
-    levels = [Level(Finder(frame.ids(among.numbers())), among)] if with_samples else []
+    levels = [IdLevel(IdMatcher(frame.ids(among.numbers())), among)] if with_samples else []
     if not frame.numbering.whole or frame.given_ids is not None or not with_samples:
-        levels.append(Level(Finder(frame.names), None))
+        levels.append(IdLevel(IdMatcher(frame.names), None))
     if any(frame.shards.groups):
-        levels.append(Level(Finder([frame.naming.stems[path] for path in frame.shards.paths]), None))
+        levels.append(IdLevel(IdMatcher([frame.naming.stems[path] for path in frame.shards.paths]), None))
     return levels
 
 
-class Lister:
+class TableJoiner:
     """Joins tables to the samples `among` a frame's. `read` gives a field's value for each of those."""
 
-    def __init__(self, frame: Frame, among: Runs, read: Callable[[Field], Array]) -> None:
+    def __init__(self, frame: SampleIndex, among: RangeSet, read: Callable[[Field], Array]) -> None:
         self._frame = frame
         self._among = among
         self._read = read
         self._tables: dict[Any, Table] = {}
 
-    def __call__(self, field: Field) -> list[Listed]:
+    def __call__(self, field: Field) -> list[TableSource]:
         place, steps, frame = field._place, field._steps, self._frame
         if place.kind == "filename":
             return [self._file_names(place.pattern)]
@@ -81,7 +81,7 @@ class Lister:
                 entries = rows_of(table, match, finder, columns)
         assert entries is not None
         return [
-            Listed.of(f"{table.names[number]} of {table.title}", *values, entries, among)
+            TableSource.of(f"{table.names[number]} of {table.title}", *values, entries, among)
             for number, values in zip(numbers, columns, strict=True)
         ]
 
@@ -93,16 +93,16 @@ class Lister:
             self._tables[key] = load_table(source, wanted)
         return self._tables[key]
 
-    def _levels(self, field: Field, table: Table) -> list[Level]:
+    def _levels(self, field: Field, table: Table) -> list[IdLevel]:
         frame = self._frame
         if field._place.by is not None:
-            return [Level(Finder(as_keys(self._read(as_field(field._place.by)), "by")), self._among)]
+            return [IdLevel(IdMatcher(as_keys(self._read(as_field(field._place.by)), "by")), self._among)]
         # There may be a billion rows, whose ids are not made for a table that has none like them.
         plain = frame.numbering.whole or frame.given_ids is not None or frame.kept_ids is not None
         possible = plain or any(":" in cell for column in table.columns for cell in column if isinstance(cell, str))
         return levels_of(frame, frame.population, with_samples=possible)
 
-    def _by_position(self, table: Table) -> tuple[Integers, Runs | None]:
+    def _by_position(self, table: Table) -> tuple[Integers, RangeSet | None]:
         frame, files = self._frame, self._frame.naming.scope.files
         shards = len(frame.shards)
         if frame.table_rows is not None:
@@ -127,7 +127,7 @@ class Lister:
             )
         return counts[len(table)]
 
-    def _file_names(self, pattern: str | None) -> Listed:
+    def _file_names(self, pattern: str | None) -> TableSource:
         shards = self._frame.shards
         names: list[str | None] = []
         for path in (shards.paths[file] for file in shards.files.tolist()):
@@ -139,7 +139,7 @@ class Lister:
         if all(name is None for name in names):
             raise ConfigError(f"filename={pattern!r} matches no file's name, such as {shards.paths[0]}.")
         values, absent = np.array([name or "" for name in names]), np.array([name is None for name in names])
-        return Listed.of("the file's name", values, absent, shards.files.searchsorted(shards.homes), None)
+        return TableSource.of("the file's name", values, absent, shards.files.searchsorted(shards.homes), None)
 
 
 def as_keys(values: Array, argument: str) -> list[str]:

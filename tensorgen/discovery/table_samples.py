@@ -11,11 +11,11 @@ import numpy as np
 
 from tensorgen.errors import ConfigError, Fault
 from tensorgen.fields.casting import cast
-from tensorgen.samples.file_set import Scope
+from tensorgen.samples.file_set import FileSet
 from tensorgen.samples.layouts import Groups, group_path
-from tensorgen.samples.locator import Chosen
-from tensorgen.samples.range_set import Runs
-from tensorgen.samples.sample_index import Frame
+from tensorgen.samples.locator import ResolvedLayout
+from tensorgen.samples.range_set import RangeSet
+from tensorgen.samples.sample_index import SampleIndex
 from tensorgen.tables.table import Table, load_table
 from tensorgen.util.arrays import Integers
 
@@ -23,14 +23,16 @@ _USUAL_NAMES = {"file": ("file", "filename", "file_name", "path"), "dataset": ("
 
 
 @dataclass(frozen=True)
-class Lines:
+class TableSamples:
     table: Table
     files: list[str]
     groups: list[str]
     rows: Integers | None
 
     @classmethod
-    def read(cls, source: Any, file: Any, dataset: str | None, row: str | None, within: str, folder: Any) -> Lines:
+    def read(
+        cls, source: Any, file: Any, dataset: str | None, row: str | None, within: str, folder: Any
+    ) -> TableSamples:
         given = {"file": None if file is None else os.fspath(file), "dataset": dataset, "row": row}
         table = load_table(
             source, [name for key, value in given.items() for name in ([value] if value else _USUAL_NAMES[key])]
@@ -55,19 +57,19 @@ class Lines:
         return lines
 
     @property
-    def scope(self) -> Scope:
+    def scope(self) -> FileSet:
         listed: dict[str, dict[str, None]] = {}
         for file, group in zip(self.files, self.groups, strict=True):
             listed.setdefault(file, {})[group] = None
-        return Scope(
+        return FileSet(
             list(listed), None, {file: list(groups) for file, groups in listed.items()} if any(self.groups) else None
         )
 
     @property
-    def layout(self) -> Chosen:
+    def layout(self) -> ResolvedLayout:
         return "rows" if self.rows is not None else Groups() if any(self.groups) else "files"
 
-    def applied_to(self, frame: Frame) -> tuple[Frame, Integers, list[Fault]]:
+    def applied_to(self, frame: SampleIndex) -> tuple[SampleIndex, Integers, list[Fault]]:
         """The frame with only these samples, their numbers in the table's order, and the lines past a dataset's end."""
         place = {
             shard: number for number, shard in enumerate(zip(frame.shards.paths, frame.shards.groups, strict=True))
@@ -87,7 +89,7 @@ class Lines:
         numbers = frame.numbering.starts[shards[kept]] + rows[kept]
         order = np.argsort(numbers)
         return (
-            replace(frame, population=Runs.of(numbers[order]), table=self.table, table_rows=kept[order]),
+            replace(frame, population=RangeSet.of(numbers[order]), table=self.table, table_rows=kept[order]),
             numbers,
             faults,
         )

@@ -9,10 +9,10 @@ from tensorgen.fields.casting import TEXT
 from tensorgen.util.arrays import DType, Shape
 
 
-class Form(NamedTuple):
+class ArraySpec(NamedTuple):
     """What is known beforehand of one sample's value. None is unknown."""
 
-    shape: Outline | None
+    shape: PartialShape | None
     dtype: DType | None
 
     @property
@@ -29,7 +29,7 @@ class Form(NamedTuple):
         return f"{shape} {'of any type' if self.dtype is None else 'text' if self.dtype == TEXT else self.dtype}"
 
 
-def common_outline(shapes: Collection[Outline | None]) -> Outline | None:
+def common_shape(shapes: Collection[PartialShape | None]) -> PartialShape | None:
     """With None for each axis on which they differ. None if even their number of axes does."""
     known = [shape for shape in shapes if shape is not None]
     if len(known) < len(shapes) or len(set(map(len, known))) != 1:
@@ -38,4 +38,4 @@ def common_outline(shapes: Collection[Outline | None]) -> Outline | None:
 
 
 #: A shape in which None marks an axis that varies.
-Outline = tuple[int | None, ...]
+PartialShape = tuple[int | None, ...]

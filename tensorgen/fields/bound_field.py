@@ -10,18 +10,18 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tensorgen.errors import ConfigError, Unreadable
-from tensorgen.fields.array_spec import Form, Outline, common_outline
+from tensorgen.errors import ConfigError, ReadError
+from tensorgen.fields.array_spec import ArraySpec, PartialShape, common_shape
 from tensorgen.fields.casting import TEXT, holds, promote
-from tensorgen.fields.processing_spec import Steps
+from tensorgen.fields.processing_spec import ProcessingSpec
 from tensorgen.util.arrays import DType, Shape
-from tensorgen.util.positions import Part, select
+from tensorgen.util.positions import Part, narrow_to_part
 
 # A field with up to so many values in a sample, or with up to so many classes, is summed up each epoch.
 _SMALL, _FEW_CLASSES = 16, 256
 
 
-class Watch(NamedTuple):
+class SummarySpec(NamedTuple):
     """What the statistics are told of each sample: its values, its class, or its count of each class."""
 
     kind: Literal["values", "class", "counts"]
@@ -33,16 +33,16 @@ class Watch(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class BoundField:
     name: str
-    steps: Steps
+    steps: ProcessingSpec
     #: The origins that it is made from, and the member of each if they are records.
     pieces: tuple[tuple[int, str | None], ...]
     stacked: bool
     #: What is left to take of each piece, where the reader has not done so.
     parts: tuple[Part, ...]
     #: The stored values, side by side.
-    stored: Form
+    stored: ArraySpec
     #: Whether a sample's first axis is the rows of a window.
     windowed: bool = False
     #: Whether every piece is one array for a whole batch, with a value for each sample.
@@ -52,14 +52,14 @@ class Tensor:
     def of(
         cls,
         name: str,
-        steps: Steps,
-        pieces: Sequence[tuple[int, str | None, Form]],
+        steps: ProcessingSpec,
+        pieces: Sequence[tuple[int, str | None, ArraySpec]],
         *,
         stacked: bool,
         parts: Sequence[Part],
         windowed: bool,
         complete: bool,
-    ) -> Tensor:
+    ) -> BoundField:
         forms = [
             _part_of(name, _member_of(name, form, member), part, windowed)
             for (_, member, form), part in zip(pieces, parts, strict=True)
@@ -71,12 +71,12 @@ class Tensor:
         tensor._require_sense()
         return tensor
 
-    def with_steps(self, **changes: Any) -> Tensor:
+    def with_steps(self, **changes: Any) -> BoundField:
         tensor = replace(self, steps=replace(self.steps, **changes))
         tensor._require_sense()
         return tensor
 
-    def presence(self) -> Tensor | None:
+    def presence(self) -> BoundField | None:
         """A flag for each sample that has any value, or None if one that has none fails."""
         if self.steps.gives != "values" or (self.steps.missing is None and not self.steps.sentinels):
             return None
@@ -91,7 +91,7 @@ class Tensor:
         return idle and alone and steps.gives == "values" and self.form.fixed and self.form == self.stored
 
     @cached_property
-    def fitted(self) -> Outline | None:
+    def fitted(self) -> PartialShape | None:
         """The shape of the stored values once they are padded or cropped."""
         stored, wanted = self.stored.shape, self.steps.shape
         if wanted is None:
@@ -108,15 +108,15 @@ class Tensor:
         return tuple(stored[axis] if size is None else size for axis, size in enumerate(wanted))
 
     @cached_property
-    def form(self) -> Form:
+    def form(self) -> ArraySpec:
         steps, shape = self.steps, self.fitted
         if steps.gives == "lengths":
-            return Form((), np.dtype(np.int64))
+            return ArraySpec((), np.dtype(np.int64))
         if steps.gives == "mask":
-            return Form(shape if shape is None else shape[: steps.mask_axes], np.dtype(bool))
+            return ArraySpec(shape if shape is None else shape[: steps.mask_axes], np.dtype(bool))
         if steps.classes is not None and steps.one_hot and shape is not None:
             shape = (*shape, len(steps.classes))
-        return Form(shape, self.dtype_for(self.stored.dtype))
+        return ArraySpec(shape, self.dtype_for(self.stored.dtype))
 
     @property
     def to_longest(self) -> bool:
@@ -124,17 +124,19 @@ class Tensor:
         return None in (self.steps.shape or ()) and self.steps.gives != "lengths"
 
     @cached_property
-    def watch(self) -> Watch | None:
-        steps, shape, dtype = self.steps, Form(self.fitted, None).whole_shape, self.stored.dtype
+    def watch(self) -> SummarySpec | None:
+        steps, shape, dtype = self.steps, ArraySpec(self.fitted, None).whole_shape, self.stored.dtype
         if steps.gives != "values":
             return None
         if steps.channels is not None or (steps.classes is not None and shape is not None and math.prod(shape) == 1):
-            return Watch("class", ())
+            return SummarySpec("class", ())
         if steps.classes is not None:
-            return Watch("counts", (len(steps.classes) + 1,)) if len(steps.classes) <= _FEW_CLASSES else None
+            return SummarySpec("counts", (len(steps.classes) + 1,)) if len(steps.classes) <= _FEW_CLASSES else None
         dtype = steps.dtype if dtype is None else dtype
         numeric = dtype is not None and dtype.kind in "biuf"
-        return Watch("values", shape) if numeric and shape is not None and 0 < math.prod(shape) <= _SMALL else None
+        return (
+            SummarySpec("values", shape) if numeric and shape is not None and 0 < math.prod(shape) <= _SMALL else None
+        )
 
     @property
     def padding(self) -> Any:
@@ -194,42 +196,42 @@ class Tensor:
                 raise ConfigError(f"{self.name!r} is {stored}, which figures of shape {figure.shape} do not fit.")
 
 
-def _member_of(name: str, form: Form, member: str | None) -> Form:
+def _member_of(name: str, form: ArraySpec, member: str | None) -> ArraySpec:
     if member is None or form.dtype is None:
         return form
     if member not in (form.dtype.names or ()):
         has = ", ".join(map(repr, form.dtype.names)) if form.dtype.names else f"plain values of {form.dtype}"
         raise ConfigError(f"{name!r}: there is no member {member!r}. It has {has}.")
     dtype = form.dtype[member]
-    return Form(None if form.shape is None else form.shape + dtype.shape, dtype.base)
+    return ArraySpec(None if form.shape is None else form.shape + dtype.shape, dtype.base)
 
 
-def _part_of(name: str, form: Form, part: Part, windowed: bool) -> Form:
+def _part_of(name: str, form: ArraySpec, part: Part, windowed: bool) -> ArraySpec:
     if not part or form.shape is None:
         return form
     axes = [range(size or 0) for size in form.shape[windowed:]]
     try:
-        shape = select(axes, part)[1] if None not in form.shape else None
-    except Unreadable as error:
+        shape = narrow_to_part(axes, part)[1] if None not in form.shape else None
+    except ReadError as error:
         raise ConfigError(f"{name!r}: {error}.") from None
-    return Form(None if shape is None else form.shape[:windowed] + shape, form.dtype)
+    return ArraySpec(None if shape is None else form.shape[:windowed] + shape, form.dtype)
 
 
-def _column_shape(shape: Outline, windowed: bool) -> Outline:
+def _column_shape(shape: PartialShape, windowed: bool) -> PartialShape:
     """Without a last axis of one, which a dataset of one column has."""
     return shape[:-1] if shape[windowed:][-1:] == (1,) else shape
 
 
-def _side_by_side(name: str, forms: list[Form], windowed: bool) -> Form:
+def _side_by_side(name: str, forms: list[ArraySpec], windowed: bool) -> ArraySpec:
     shapes = [None if form.shape is None else _column_shape(form.shape, windowed) for form in forms]
     types = [TEXT if form.dtype is None else form.dtype for form in forms]
     dtype = promote(types)
     if dtype is None and all(each.kind in "biuf" for each in types):
         dtype = np.dtype(np.float64)  # Each integer is checked as it is cast.
-    outline = common_outline(shapes)
+    outline = common_shape(shapes)
     clash = outline is not None and any(
         len(set(sizes) - {None}) > 1 for sizes in zip(*filter(None, shapes), strict=True)
     )
     if clash or dtype is None or (outline is None and None not in shapes):
         raise ConfigError(f"{name!r} cannot be stacked, since it is made of {', '.join(sorted(set(map(str, forms))))}.")
-    return Form(None if outline is None else (*outline, len(forms)), dtype)
+    return ArraySpec(None if outline is None else (*outline, len(forms)), dtype)

@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.errors import Unreadable
+from tensorgen.errors import ReadError
 from tensorgen.fields.casting import cast
-from tensorgen.fields.processing_spec import Steps
+from tensorgen.fields.processing_spec import ProcessingSpec
 from tensorgen.util.arrays import Array, Integers
 from tensorgen.util.string_arrays import as_text
 
 _LISTED = 12
 
 
-def class_numbers(values: Array, steps: Steps) -> tuple[Integers, str]:
+def class_numbers(values: Array, steps: ProcessingSpec) -> tuple[Integers, str]:
     """Each value's class, or -1 if it has none, and the words that say why not."""
     classes = steps.classes
     assert classes is not None
     if values.dtype.kind not in ("biuf" if steps.bins is not None else "biufSU"):
-        raise Unreadable(f"it holds {values.dtype}, which cannot be divided into classes")
+        raise ReadError(f"it holds {values.dtype}, which cannot be divided into classes")
     if steps.bins is not None:
         return np.where(np.isnan(values), -1, np.digitize(values, steps.bins)), "which lies in no bin"
     hint = "If it means that the label is missing, pass it as sentinel="

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tensorgen.fields.processing_spec import Steps
-from tensorgen.fields.source_spec import Place
+from tensorgen.fields.processing_spec import ProcessingSpec
+from tensorgen.fields.source_spec import SourceSpec
 from tensorgen.settings import whole_number
 
 
@@ -93,8 +93,8 @@ class Field:
         cache: bool = False,
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
-        self._place = Place.checked(**given)
-        self._steps = Steps.checked(**given)
+        self._place = SourceSpec.checked(**given)
+        self._steps = ProcessingSpec.checked(**given)
         if cache:
             self._steps.require_cacheable()
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorgen.errors import Unreadable
-from tensorgen.fields.bound_field import Tensor
+from tensorgen.errors import ReadError
+from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.casting import cast, holds
 from tensorgen.fields.classes import class_numbers, one_hot
 from tensorgen.fields.shapes import crop, padded, spread
 from tensorgen.fields.summary import observe_classes, observe_values
 from tensorgen.util.arrays import Array, Flags
-from tensorgen.util.positions import pick, select
+from tensorgen.util.positions import narrow_to_part, pick
 
 NO_VALUE = "it has no value. To deliver the sample all the same, give its Field missing="
 
@@ -22,7 +22,7 @@ NO_VALUE = "it has no value. To deliver the sample all the same, give its Field 
 Validator = Callable[[int, Array], str | None]
 
 
-class Stored(NamedTuple):
+class RawValues(NamedTuple):
     """One piece of a tensor, for some samples. Where those differ in shape, it is an array of objects."""
 
     values: Array
@@ -30,7 +30,7 @@ class Stored(NamedTuple):
     absent: Flags | None = None
 
 
-class Rows(NamedTuple):
+class WindowPadding(NamedTuple):
     """The rows of each sample's window that lie outside its episode, and whether they are to be blanked."""
 
     outside: Flags
@@ -43,35 +43,40 @@ class Rows(NamedTuple):
         return self.outside[:, : values.shape[1]]
 
 
-def make(
-    tensor: Tensor, pieces: Sequence[Stored], rows: Rows | None, validator: Validator, out: Array | None, seen: Array
+def process_field(
+    tensor: BoundField,
+    pieces: Sequence[RawValues],
+    rows: WindowPadding | None,
+    validator: Validator,
+    out: Array | None,
+    seen: Array,
 ) -> tuple[Array, dict[int, str]]:
     """The tensor for each sample, in `out` if that is given, and why it failed at some places.
 
     What the statistics need goes into `seen`. Samples that differ in shape come as an array of objects.
     """
     if not any(piece.values.dtype.hasobject for piece in pieces):
-        making = _Making(tensor, rows, validator, seen)
+        making = _FieldProcessor(tensor, rows, validator, seen)
         try:
             return making.run(pieces, out), making.problems
-        except Unreadable:
+        except ReadError:
             pass  # Each sample is then made alone, to find those that are to blame.
     result = np.empty(len(seen), object) if out is None else out
     problems: dict[int, str] = {}
     for place in range(len(seen)):
         one = slice(place, place + 1)
-        window = rows and Rows(rows.outside[one], rows.blank)
-        making = _Making(tensor, window, lambda _, value, place=place: validator(place, value), seen[one])  # type: ignore[misc]
+        window = rows and WindowPadding(rows.outside[one], rows.blank)
+        making = _FieldProcessor(tensor, window, lambda _, value, place=place: validator(place, value), seen[one])  # type: ignore[misc]
         try:
             result[place] = making.run(_alone(tensor, pieces, place), None)[0, ...]
-        except Unreadable as error:
+        except ReadError as error:
             making.problems.setdefault(0, str(error))
         if making.problems:
             problems[place] = making.problems[0]
     return result, problems
 
 
-def _alone(tensor: Tensor, pieces: Sequence[Stored], place: int) -> list[Stored]:
+def _alone(tensor: BoundField, pieces: Sequence[RawValues], place: int) -> list[RawValues]:
     """One sample as a batch of its own."""
     values = [piece.values[place] if piece.values.dtype.hasobject else piece.values[place, ...] for piece in pieces]
     absent = [
@@ -79,15 +84,15 @@ def _alone(tensor: Tensor, pieces: Sequence[Stored], place: int) -> list[Stored]
         for piece, value in zip(pieces, values, strict=True)
     ]
     return [
-        Stored(np.zeros(1) if value is None else value[np.newaxis], np.array([True]) if gone else None)
+        RawValues(np.zeros(1) if value is None else value[np.newaxis], np.array([True]) if gone else None)
         for value, gone in zip(values, absent, strict=True)
     ]
 
 
-class _Making:
+class _FieldProcessor:
     """The steps, on arrays whose first axis runs over the samples."""
 
-    def __init__(self, tensor: Tensor, rows: Rows | None, validator: Validator, seen: Array) -> None:
+    def __init__(self, tensor: BoundField, rows: WindowPadding | None, validator: Validator, seen: Array) -> None:
         self.problems: dict[int, str] = {}
         self._tensor = tensor
         self._steps = tensor.steps
@@ -95,7 +100,7 @@ class _Making:
         self._validator = validator
         self._seen = seen
 
-    def run(self, pieces: Sequence[Stored], out: Array | None) -> Array:
+    def run(self, pieces: Sequence[RawValues], out: Array | None) -> Array:
         tensor, steps = self._tensor, self._steps
         values, absent = self._joined(pieces)
         void = np.zeros(len(values), bool)
@@ -126,7 +131,7 @@ class _Making:
             result[void] = self._filler(result)
         return result
 
-    def _joined(self, pieces: Sequence[Stored]) -> tuple[Array, Flags | None]:
+    def _joined(self, pieces: Sequence[RawValues]) -> tuple[Array, Flags | None]:
         """The pieces side by side, and which of them are absent, in a shape that broadcasts to theirs."""
         tensor = self._tensor
         if len(self._seen) == 1 and all(piece.absent is not None and piece.absent[0] for piece in pieces):
@@ -143,7 +148,7 @@ class _Making:
         shape: Any = tensor.stored.shape
         shape = whole[0].shape[1:] if shape is None else whole[0].shape[1 : len(shape)]
         if len({array.shape[1 : len(shape) + 1] for array in whole}) > 1 or any(a.size != whole[0].size for a in whole):
-            raise Unreadable(f"it cannot be stacked from the shapes {sorted({a.shape[1:] for a in whole})}")
+            raise ReadError(f"it cannot be stacked from the shapes {sorted({a.shape[1:] for a in whole})}")
         columns = [
             self._cast(array, tensor.stored.dtype, None).reshape(len(array), *shape)
             if not flag.all()
@@ -157,7 +162,7 @@ class _Making:
         """Where a function gave nothing, and so no type."""
         return np.asarray(0.0 if self._steps.missing is None else self._steps.missing).dtype
 
-    def _piece(self, number: int, piece: Stored) -> Array:
+    def _piece(self, number: int, piece: RawValues) -> Array:
         member, part = self._tensor.pieces[number][1], self._tensor.parts[number]
         if self._tensor.stacked and piece.absent is not None and piece.absent.all():
             return piece.values
@@ -165,7 +170,7 @@ class _Making:
         if not part:
             return values
         lead = 1 + self._tensor.windowed
-        box, shape = select([range(size) for size in values.shape[lead:]], part)
+        box, shape = narrow_to_part([range(size) for size in values.shape[lead:]], part)
         return pick(values, box, lead).reshape(values.shape[:lead] + shape)
 
     def _gone(self, values: Array, absent: Flags | None) -> Flags | None:
@@ -186,7 +191,7 @@ class _Making:
         """The mask or the lengths, and the shape to pad that to."""
         if self._steps.gives == "lengths":
             if values.ndim == 1:
-                raise Unreadable("it is a scalar, which has no length")
+                raise ReadError("it is a scalar, which has no length")
             rows = self._rows
             lengths = values.shape[1] - (rows.within(values).sum(axis=1) if rows and self._tensor.windowed else 0)
             return np.where(void, 0, lengths).astype(np.int64), []
@@ -225,14 +230,14 @@ class _Making:
             number = np.array(steps.classes.index(steps.missing))  # type: ignore[arg-type,unused-ignore]
             return one_hot(number, len(steps.classes), result.dtype) if steps.one_hot else number.astype(result.dtype)
         if steps.missing is not None and not holds(result.dtype, steps.missing):
-            raise Unreadable(f"it is {result.dtype}, which cannot hold missing={steps.missing!r}. Give it a dtype")
+            raise ReadError(f"it is {result.dtype}, which cannot hold missing={steps.missing!r}. Give it a dtype")
         return np.array(
             0 if steps.missing is None else steps.missing, str if result.dtype.kind == "U" else result.dtype
         )
 
     def _standardized(self, values: Array, ignored: Flags | None, dtype: np.dtype[Any]) -> Array:
         if values.dtype.kind not in "biuf":
-            raise Unreadable(f"it holds {values.dtype}, but standardize needs real numbers")
+            raise ReadError(f"it holds {values.dtype}, but standardize needs real numbers")
         working = np.result_type(values.dtype, dtype, np.float32)
         mean: Any
         if self._steps.figures is not None:
@@ -251,7 +256,7 @@ class _Making:
 
     def _cast(self, values: Array, dtype: np.dtype[Any], ignored: Flags | None) -> Array:
         if values.dtype != dtype and values.dtype.kind not in "biufcSU":
-            raise Unreadable(f"it holds {values.dtype}, which cannot be cast to {dtype}")
+            raise ReadError(f"it holds {values.dtype}, which cannot be cast to {dtype}")
         result, changed = cast(values, dtype)
         if changed is not None:
             self._blame(changed, ignored, values, f"which a cast to {dtype} would change")

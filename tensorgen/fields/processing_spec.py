@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgen.errors import ConfigError
-from tensorgen.fields.array_spec import Outline
+from tensorgen.fields.array_spec import PartialShape
 from tensorgen.settings import flag, takes, whole_number
 
 #: A mean and a standard deviation, which broadcast against a sample.
@@ -19,9 +19,9 @@ Figures = tuple[NDArray[np.float64], NDArray[np.float64]]
 
 
 @dataclass(frozen=True, eq=False)
-class Steps:
+class ProcessingSpec:
     dtype: np.dtype[Any] | None = None
-    shape: Outline | None = None
+    shape: PartialShape | None = None
     #: The name or the stored value of each class.
     classes: tuple[Any, ...] | range | None = None
     one_hot: bool = True
@@ -42,7 +42,7 @@ class Steps:
     channels: tuple[Any, ...] | None = None
 
     @classmethod
-    def checked(cls, **given: Any) -> Steps:
+    def checked(cls, **given: Any) -> ProcessingSpec:
         chosen = [n for n in ("classes", "bins", "standardize") if given[n] is not None and given[n] is not False]
         if len(chosen) > 1:
             raise ConfigError(f"A field has {chosen[0]} or {chosen[1]}, but not both.")
@@ -99,7 +99,7 @@ def _dtype(value: Any) -> np.dtype[Any] | None:
     return dtype if dtype is None or dtype.isnative else dtype.newbyteorder("=")
 
 
-def _shape(value: Any) -> Outline | None:
+def _shape(value: Any) -> PartialShape | None:
     if value is None:
         return None
     axes = value if isinstance(value, tuple | list) else [value]

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.errors import Unreadable
-from tensorgen.fields.array_spec import Outline
+from tensorgen.errors import ReadError
+from tensorgen.fields.array_spec import PartialShape
 from tensorgen.util.arrays import Array
 
 
-def crop(values: Array, shape: Outline | None) -> Array:
+def crop(values: Array, shape: PartialShape | None) -> Array:
     """Cut each axis at its end. Last axes of length one come and go as `shape` has them."""
     if shape is None or values.shape[1:] == shape:
         return values
     stored = values.shape[1:]
     if any(size != 1 for size in (*stored[len(shape) :], *shape[len(stored) :])):
-        raise Unreadable(f"it has shape {stored}, which cannot be padded or cropped to {shape}")
+        raise ReadError(f"it has shape {stored}, which cannot be padded or cropped to {shape}")
     values = values.reshape(len(values), *stored[: len(shape)], *shape[len(stored) :])
     return values[(slice(None), *map(slice, shape))]
 

@@ -29,7 +29,7 @@ _DEFAULTS = {"first": False, "cache": False, "axis": 0}
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
+class SourceSpec:
     kind: Kind
     name: str
     #: Whether the values of several datasets, members or columns go side by side.
@@ -51,7 +51,7 @@ class Place:
     cache: bool = False
 
     @classmethod
-    def checked(cls, **given: Any) -> Place:
+    def checked(cls, **given: Any) -> SourceSpec:
         kind, part = _kind(given), _part(given["part"])
         if kind == "read":
             read = given["read"]
@@ -70,7 +70,7 @@ class Place:
         return cls._of_datasets(given, part)
 
     @classmethod
-    def _of_datasets(cls, given: dict[str, Any], part: Part) -> Place:
+    def _of_datasets(cls, given: dict[str, Any], part: Part) -> SourceSpec:
         paths, several = _names("path", given["path"])
         members, listed = _names("member", given["member"])
         attribute, axis = given["attribute"], given["axis"]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorgen.fields.bound_field import Tensor, Watch
+from tensorgen.fields.bound_field import BoundField, SummarySpec
 from tensorgen.fields.casting import cast
 from tensorgen.fields.shapes import padded
 from tensorgen.util.arrays import Array, Flags, Integers
@@ -44,7 +44,7 @@ class Summary:
     nans: int = 0
 
 
-def observe_values(tensor: Tensor, values: Array, gone: Flags | None, outside: Flags | None, seen: Array) -> None:
+def observe_values(tensor: BoundField, values: Array, gone: Flags | None, outside: Flags | None, seen: Array) -> None:
     watch = tensor.watch
     if watch is None:
         return
@@ -61,7 +61,7 @@ def observe_values(tensor: Tensor, values: Array, gone: Flags | None, outside: F
 
 
 def observe_classes(
-    watch: Watch | None, numbers: Integers, gone: Flags | None, outside: Flags | None, seen: Array
+    watch: SummarySpec | None, numbers: Integers, gone: Flags | None, outside: Flags | None, seen: Array
 ) -> None:
     if watch is None:
         return
@@ -80,7 +80,7 @@ def observe_classes(
     seen[...] = np.bincount(cells.ravel(), minlength=len(seen) * count).reshape(-1, count)[:, :-1]
 
 
-def observe_nothing(tensor: Tensor, seen: Array) -> None:
+def observe_nothing(tensor: BoundField, seen: Array) -> None:
     seen[...] = 0 if tensor.watch is not None and tensor.watch.kind == "counts" else _PADDING
 
 
@@ -115,28 +115,28 @@ def _are_whole(values: Array) -> bool:
     return bool((np.isfinite(values) & (np.floor(values) == values)).all())
 
 
-class Watched(NamedTuple):
+class SummaryColumn(NamedTuple):
     """A field that is summed up, and where its stretch of a sample's row starts."""
 
     name: str
     start: int
-    watch: Watch
+    watch: SummarySpec
     classes: Any
     #: Whether its values may be labels, and so are counted.
     counted: bool
 
     @classmethod
-    def of(cls, name: str, tensor: Tensor, start: int) -> Watched:
+    def of(cls, name: str, tensor: BoundField, start: int) -> SummaryColumn:
         watch, stored = tensor.watch, tensor.stored.dtype
         assert watch is not None
         counted = watch.kind != "values" or (watch.width == 1 and stored is not None and stored.kind in "biuf")
         return cls(name, start, watch, tensor.steps.channels or tensor.steps.classes, counted)
 
 
-class Summing:
+class SummaryAccumulator:
     """The running summary of one field."""
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: SummaryColumn) -> None:
         self._watch = watch = watched.watch
         self._stretch = slice(watched.start, watched.start + watch.width)
         self._names = watched.classes

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.errors import Unreadable
+from tensorgen.errors import ReadError
 from tensorgen.fields.field import Field
 
 _METHODS = ("tensor_from_file", "postprocess_tensor", "input_name", "output_name")
@@ -19,7 +19,7 @@ def is_tensor_map(value: object) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class MapReader:
+class TensorMapReader:
     """Gives one map's tensor. `dependents` is shared by all the maps of a sample, in their order."""
 
     map: Any
@@ -38,7 +38,7 @@ class MapReader:
         tensor = own.postprocess_tensor(own.tensor_from_file(own, group, dependents), augment=augment, hd5=group)
         for other in self.strangers if caching else ():
             if other in dependents and other not in known:
-                raise Unreadable(
+                raise ReadError(
                     f"it is cached, but sets the map {other.name!r}, which is not. Name that map as its dependent_map"
                 )
         return self._fitted(tensor)
@@ -78,7 +78,7 @@ def _field(tensor_map: Any, cached: bool, strangers: list[Any]) -> Field:
     field._place = replace(
         field._place,
         name=str(getattr(tensor_map, "name", tensor_map.input_name())),
-        read=MapReader(tensor_map, shape, tuple(strangers)),
+        read=TensorMapReader(tensor_map, shape, tuple(strangers)),
         cache=cached and not text and None not in shape,
     )
     if _says(tensor_map, "is_categorical") and len(shape) == 1 and shape[0] and shape[0] > 1:

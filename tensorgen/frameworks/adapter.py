@@ -8,24 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 from tensorgen.errors import TensorgenError
 from tensorgen.order.order import Position
-from tensorgen.pipeline.loaded_batch import Delivery
-from tensorgen.plan.batch_spec import Manifest
+from tensorgen.pipeline.loaded_batch import LoadedBatch
+from tensorgen.plan.batch_spec import BatchSpec
 from tensorgen.util.arrays import Array, DType
-from tensorgen.util.tree import Key, build, flatten, keyed_leaves, place_name
+from tensorgen.util.tree import LeafPath, build, flatten, keyed_leaves, leaf_path_text
 
 if TYPE_CHECKING:
     from tensorgen.api.loader import Loader
 
 
-def leaf_name(manifest: Manifest, key: Key) -> str:
+def leaf_name(manifest: BatchSpec, key: LeafPath) -> str:
     """A place in a batch, in the user's words."""
     leaves = dict(keyed_leaves(manifest.template))
     if key in leaves:
         return repr(manifest.names[leaves[key]])
-    return place_name(key)
+    return leaf_path_text(key)
 
 
-def known_types(manifest: Manifest) -> list[tuple[str, DType]]:
+def known_types(manifest: BatchSpec) -> list[tuple[str, DType]]:
     """The types that batches are sure to have, so that a refusal can come before the first."""
     pairs = zip(manifest.names, manifest.forms, strict=True)
     return [(repr(name), form.dtype) for name, form in pairs if form.dtype is not None and not manifest.transformed]
@@ -55,13 +55,13 @@ class Adapter(ABC):
     def _send(self, batch: Any) -> Callable[[], Any]:
         """Start copying a batch. The result gives the copy, fit for use."""
 
-    def _mapped(self, function: Callable[[Key, Array], Any], batch: Any) -> Any:
+    def _mapped(self, function: Callable[[LeafPath, Array], Any], batch: Any) -> Any:
         return build(flatten(batch, []), [function(key, leaf) for key, leaf in keyed_leaves(batch)])
 
     def _epoch(self) -> Iterator[Any]:
         reading = self._loader._begin()
 
-        def start(position: Position) -> tuple[Delivery, Callable[[], Any]] | TensorgenError:
+        def start(position: Position) -> tuple[LoadedBatch, Callable[[], Any]] | TensorgenError:
             try:
                 delivery = reading.fetch(position)
                 return delivery, self._send(delivery.batch)

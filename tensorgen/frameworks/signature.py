@@ -12,19 +12,19 @@ from typing import Any
 import numpy as np
 
 from tensorgen.errors import ConfigError, DataError
-from tensorgen.fields.array_spec import Outline, common_outline
+from tensorgen.fields.array_spec import PartialShape, common_shape
 from tensorgen.fields.casting import promote
-from tensorgen.plan.batch_spec import Manifest
+from tensorgen.plan.batch_spec import BatchSpec
 from tensorgen.util.tree import build, flatten, keyed_leaves, leaves_of
 
 SAMPLED_BATCHES = 8
 
 
-def sampled_outlines(batches: Iterator[Any], manifest: Manifest) -> tuple[Any, list[Outline]]:
+def sampled_outlines(batches: Iterator[Any], manifest: BatchSpec) -> tuple[Any, list[PartialShape]]:
     """The first batch, and the shape of each of its leaves, with None for each axis that is known or seen to vary."""
     first, leaves = next(batches), list[Any]()
     template = flatten(first, leaves)
-    shapes: list[list[Outline]] = [[leaf.shape] for leaf in leaves]
+    shapes: list[list[PartialShape]] = [[leaf.shape] for leaf in leaves]
     for batch in batches:
         for seen, leaf in zip(shapes, leaves_of(template, batch), strict=True):
             seen.append(leaf.shape)
@@ -35,10 +35,10 @@ def sampled_outlines(batches: Iterator[Any], manifest: Manifest) -> tuple[Any, l
             seen.append(
                 (None, *(None if axis is None else size for axis, size in zip(outline, seen[0][1:], strict=True)))
             )
-    return first, [common_outline(seen) or (None,) * len(seen[0]) for seen in shapes]
+    return first, [common_shape(seen) or (None,) * len(seen[0]) for seen in shapes]
 
 
-def contrasting_batch(batches: Iterator[Any], manifest: Manifest) -> Any:
+def contrasting_batch(batches: Iterator[Any], manifest: BatchSpec) -> Any:
     """Zeros, whose shapes differ from the first batch's on each axis that varies."""
     first, outlines = sampled_outlines(batches, manifest)
     zeros = [
@@ -50,7 +50,7 @@ def contrasting_batch(batches: Iterator[Any], manifest: Manifest) -> Any:
     return build(flatten(first, []), zeros)
 
 
-def refuse_text(manifest: Manifest) -> None:
+def refuse_text(manifest: BatchSpec) -> None:
     """Keras's adapter for a PyDataset knows no array of strings."""
     for name, form in () if manifest.transformed else zip(manifest.names, manifest.forms, strict=True):
         if form.dtype is not None and form.dtype.kind in "SU":

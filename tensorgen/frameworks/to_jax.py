@@ -14,7 +14,7 @@ from tensorgen.errors import ConfigError, DataError
 from tensorgen.fields.casting import cast
 from tensorgen.frameworks.adapter import Adapter, known_types, leaf_name
 from tensorgen.util.arrays import Array, DType
-from tensorgen.util.tree import Key
+from tensorgen.util.tree import LeafPath
 
 if TYPE_CHECKING:
     from tensorgen.api.loader import Loader
@@ -43,7 +43,7 @@ class JaxBatches(Adapter):
         copies = self._mapped(self._put, batch)
         return lambda: jax.block_until_ready(copies)
 
-    def _put(self, key: Key, leaf: Array) -> Any:
+    def _put(self, key: LeafPath, leaf: Array) -> Any:
         name = self._name_of(key)
         values, changed = cast(leaf, _held_as(name, leaf.dtype))
         if changed is not None:

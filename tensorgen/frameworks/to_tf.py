@@ -11,12 +11,12 @@ import tensorflow as tf
 
 from tensorgen.devices.device import Device, get_device
 from tensorgen.errors import ConfigError, DataError, TensorgenError
-from tensorgen.fields.array_spec import Outline
+from tensorgen.fields.array_spec import PartialShape
 from tensorgen.fields.casting import is_safe
 from tensorgen.frameworks.adapter import leaf_name
 from tensorgen.frameworks.signature import SAMPLED_BATCHES, sampled_outlines
 from tensorgen.order.order import Position
-from tensorgen.pipeline.epochs import Passing
+from tensorgen.pipeline.epochs import FrameworkQueueCount
 from tensorgen.util.arrays import Array, DType
 from tensorgen.util.tree import Template, build, flatten, keyed_leaves, leaves_of
 
@@ -31,7 +31,7 @@ _MOST_AHEAD = _PREFETCHED + 2
 def make_dataset(loader: Loader, device: Any) -> Any:
     loader._supply.require_open()
     chosen = get_device("tensorflow", device)
-    source = _Source(loader, None if chosen == Device("cpu", 0, "tensorflow") else chosen.native)
+    source = _TfGenerator(loader, None if chosen == Device("cpu", 0, "tensorflow") else chosen.native)
     batches, nothing = (
         tf.data.Dataset.from_generator(each, output_signature=source.signature) for each in (source.epoch, tuple)
     )
@@ -44,14 +44,14 @@ def make_dataset(loader: Loader, device: Any) -> Any:
     return _own(dataset.with_options(options), source)
 
 
-class _Source:
+class _TfGenerator:
     """The generator's side, which TensorFlow calls from threads of its own."""
 
     def __init__(self, loader: Loader, device: str | None) -> None:
         manifest = loader._supply.manifest
         self.world_size = manifest.world_size
         self.device = device
-        self.passing: Passing | None = None
+        self.passing: FrameworkQueueCount | None = None
         self.error: TensorgenError | None = None
         self._loader = loader
         self._template, self._outlines, self._types = _forms(loader)
@@ -81,10 +81,10 @@ class _Source:
             raise
 
 
-def _forms(loader: Loader) -> tuple[Template, list[Outline], list[DType]]:
+def _forms(loader: Loader) -> tuple[Template, list[PartialShape], list[DType]]:
     manifest = loader._supply.manifest
     if manifest.fixed:
-        outlines: list[Outline] = [(manifest.even_size, *(form.shape or ())) for form in manifest.forms]
+        outlines: list[PartialShape] = [(manifest.even_size, *(form.shape or ())) for form in manifest.forms]
         return manifest.template, outlines, [np.dtype(form.dtype) for form in manifest.forms]
     batches = (loader._stream.peek(Position(0, 0).plus(i, len(loader))).batch for i in range(SAMPLED_BATCHES))
     first, outlines = sampled_outlines(batches, manifest)
@@ -99,7 +99,7 @@ def _tf_type(name: str, dtype: DType) -> Any:
     return tf.string if dtype.kind in "SU" else tf.as_dtype(dtype)
 
 
-def _converted(leaf: Array, name: str, dtype: DType, outline: Outline) -> Array:
+def _converted(leaf: Array, name: str, dtype: DType, outline: PartialShape) -> Array:
     if leaf.ndim != len(outline) or any(
         axis not in (None, size) for axis, size in zip(outline, leaf.shape, strict=True)
     ):
@@ -117,7 +117,7 @@ def _converted(leaf: Array, name: str, dtype: DType, outline: Outline) -> Array:
     return leaf.astype(dtype, copy=False)
 
 
-def _own(dataset: Any, source: _Source) -> Any:
+def _own(dataset: Any, source: _TfGenerator) -> Any:
     """Have the dataset's own iterators copy to the device, count, and raise the loader's errors as themselves.
 
     The dataset itself stays on the host, since one that has been through `prefetch_to_device` loses its length and
@@ -143,7 +143,7 @@ def _own(dataset: Any, source: _Source) -> Any:
     return dataset
 
 
-_sources: weakref.WeakKeyDictionary[Any, _Source] = weakref.WeakKeyDictionary()
+_sources: weakref.WeakKeyDictionary[Any, _TfGenerator] = weakref.WeakKeyDictionary()
 _iterators: dict[type, type] = {}
 
 

@@ -12,13 +12,13 @@ from tensorgen.devices.probes import METAL
 from tensorgen.errors import ConfigError
 from tensorgen.frameworks.adapter import Adapter, known_types, leaf_name
 from tensorgen.util.arrays import Array, DType
-from tensorgen.util.tree import Key, keyed_leaves
+from tensorgen.util.tree import LeafPath, keyed_leaves
 
 if TYPE_CHECKING:
     from tensorgen.api.loader import Loader
 
 
-class _Sampler:
+class _EpochSetter:
     """Lightning tells `sampler.set_epoch` each epoch's number, and restores nothing else at an epoch's end."""
 
     def __init__(self, loader: Loader) -> None:
@@ -36,7 +36,7 @@ class TorchBatches(Adapter, torch.utils.data.IterableDataset):  # type: ignore[m
     def __init__(self, loader: Loader, device: Device) -> None:
         super().__init__(loader)
         self.device = device
-        self.sampler, self.batch_sampler = _Sampler(loader), None
+        self.sampler, self.batch_sampler = _EpochSetter(loader), None
         self._copying: Any = None
         for name, dtype in known_types(loader._supply.manifest):
             self._require_held(name, dtype)
@@ -71,7 +71,7 @@ class TorchBatches(Adapter, torch.utils.data.IterableDataset):  # type: ignore[m
 
         return receive
 
-    def _tensor(self, key: Key, leaf: Array) -> Any:
+    def _tensor(self, key: LeafPath, leaf: Array) -> Any:
         if leaf.dtype.kind in "SU":
             return leaf
         if not self._holds(leaf.dtype):

@@ -13,12 +13,12 @@ import numpy as np
 from tensorgen.hdf5.describe import grid_of
 from tensorgen.hdf5.direct import read_fully
 from tensorgen.hdf5.filters import decode
-from tensorgen.hdf5.handles import Handles
-from tensorgen.hdf5.index import OFFSET, UNWRITTEN, Column
-from tensorgen.hdf5.maps import Maps
+from tensorgen.hdf5.handles import OpenFiles
+from tensorgen.hdf5.index import OFFSET, UNWRITTEN, DatasetIndex
+from tensorgen.hdf5.maps import MappedFiles
 from tensorgen.util.arrays import Array, Shape
-from tensorgen.util.counters import DECODE, READ, Tally
-from tensorgen.util.positions import Positions, as_slice, bounds, pick, positions, shifted
+from tensorgen.util.counters import DECODE, READ, ReadCounters
+from tensorgen.util.positions import Positions, as_positions, as_slice, bounds, pick, shifted
 from tensorgen.util.sizes import KiB, MiB
 
 # One more read costs about as much as this many more bytes.
@@ -27,19 +27,21 @@ _SCRATCH_BYTES = 8 * MiB
 
 
 class BoxReader:
-    def __init__(self, handles: Handles, maps: Maps | None, tally: Tally, beat: Callable[[], None]) -> None:
+    def __init__(
+        self, handles: OpenFiles, maps: MappedFiles | None, tally: ReadCounters, beat: Callable[[], None]
+    ) -> None:
         self._handles = handles
         self._maps = maps
         self._tally = tally
         self._beat = beat
 
-    def read(self, column: Column, shard: int, box: list[Positions], out: Array) -> None:
+    def read(self, column: DatasetIndex, shard: int, box: list[Positions], out: Array) -> None:
         """Fill `out`, which has an axis for each of the dataset's."""
         stage = self._tally.enter(READ)
         self._read(column, shard, box, out)
         self._tally.enter(stage)
 
-    def _read(self, column: Column, shard: int, box: list[Positions], out: Array) -> None:
+    def _read(self, column: DatasetIndex, shard: int, box: list[Positions], out: Array) -> None:
         storage, first = column.storage(shard), column.first.item(shard)
         if storage.chunks is None:
             offset = column.table.item(first, OFFSET)
@@ -122,7 +124,7 @@ def _by_chunk(axis: Positions, size: int, lines: int) -> Iterator[tuple[int, Pos
         chunks = axis // size
         for chunk in np.unique(chunks).tolist():
             places = np.flatnonzero(chunks == chunk)
-            yield chunk * lines, positions(places), positions(axis[places] - chunk * size)
+            yield chunk * lines, as_positions(places), as_positions(axis[places] - chunk * size)
         return
     low = 0
     while low < len(axis):

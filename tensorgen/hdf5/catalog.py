@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import h5py
 
-from tensorgen.errors import READ_ERRORS, Unreadable
+from tensorgen.errors import READ_ERRORS, ReadError
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.util.arrays import Shape
 
 MOST_LINKS = 5000
 
 
-class Entry(NamedTuple):
+class CatalogEntry(NamedTuple):
     name: str
     shape: Shape | None
     dtype: str
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
 class Catalog(NamedTuple):
     #: The file, or a group in it, in words.
     path: str
-    entries: list[Entry]
+    entries: list[CatalogEntry]
     #: False if the file has more than `MOST_LINKS` links, of which the shallowest are listed.
     complete: bool
     attributes: tuple[str, ...]
@@ -34,7 +34,7 @@ def list_datasets(file: h5py.File, top: str = "") -> Catalog:
     """Walk the file below `top`, breadth first. Each group is entered once, so links in a cycle do no harm."""
     entries = []
     if top and top not in file:
-        raise Unreadable("the file has no such group or dataset")
+        raise ReadError("the file has no such group or dataset")
     root, where = file[top or "/"], f"{top!r} in {file.filename}" if top else file.filename
     if isinstance(root, h5py.Dataset):
         return Catalog(where, [_entry(".", root)], True, tuple(root.attrs))
@@ -57,5 +57,7 @@ def list_datasets(file: h5py.File, top: str = "") -> Catalog:
     return Catalog(where, entries, budget > 0, tuple(root.attrs))
 
 
-def _entry(name: str, dataset: h5py.Dataset) -> Entry:
-    return Entry(name, None if dataset.shape is None else dataset.shape + dataset.dtype.shape, dataset.dtype.base.name)
+def _entry(name: str, dataset: h5py.Dataset) -> CatalogEntry:
+    return CatalogEntry(
+        name, None if dataset.shape is None else dataset.shape + dataset.dtype.shape, dataset.dtype.base.name
+    )

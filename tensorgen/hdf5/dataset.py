@@ -10,28 +10,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgen.hdf5.geometry import Geometry
-from tensorgen.hdf5.index import OFFSET, UNWRITTEN, Column, Want
-from tensorgen.hdf5.sample_slice import View
+from tensorgen.hdf5.geometry import ChunkGeometry
+from tensorgen.hdf5.index import OFFSET, UNWRITTEN, DatasetIndex, DatasetKey
+from tensorgen.hdf5.sample_slice import SampleSlice
 from tensorgen.util.arrays import Flags, Integers, Shape
 
 
 @dataclass(frozen=True)
-class Source:
-    want: Want
-    column: Column
-    view: View
+class ShardedDataset:
+    want: DatasetKey
+    column: DatasetIndex
+    view: SampleSlice
     #: The type that is delivered: native, and able to hold every shard's values. `str` for text of any length.
     dtype: np.dtype[Any]
     #: The shape of a row, or None if rows differ in shape or in the length of their text.
     shape: Shape | None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Source, tuple(getattr(self, field.name) for field in fields(self))
+        return ShardedDataset, tuple(getattr(self, field.name) for field in fields(self))
 
     @cached_property
-    def geometries(self) -> list[Geometry]:
-        return [Geometry(storage, self.view) for storage in self.column.storages]
+    def geometries(self) -> list[ChunkGeometry]:
+        return [ChunkGeometry(storage, self.view) for storage in self.column.storages]
 
     @cached_property
     def lacking(self) -> Flags | None:
@@ -42,7 +42,7 @@ class Source:
     def held(self) -> NDArray[Any] | None:
         """Every shard's one row, if the scan took them all and they are alike."""
         column = self.column
-        if self.shape is None or self.view != View(None) or not all(s.held or s.fault for s in column.storages):
+        if self.shape is None or self.view != SampleSlice(None) or not all(s.held or s.fault for s in column.storages):
             return None
         rows = np.zeros((len(column.kind), *self.shape), self.dtype)
         for kind, storage in enumerate(column.storages):
@@ -73,7 +73,7 @@ class Source:
         return self.column.per_shard([g.row_bytes if g.plain else 0 for g in self.geometries])
 
     @cached_property
-    def plain_types(self) -> list[tuple[Geometry, Integers]]:
+    def plain_types(self) -> list[tuple[ChunkGeometry, Integers]]:
         """For each type that plain rows are stored in: one such geometry, and a flag for each shard."""
         examples = {geometry.storage.dtype: geometry for geometry in self.geometries if geometry.plain}
         return [
@@ -104,5 +104,5 @@ class Source:
     def rows_decoded_together(self) -> Integers:
         return self.column.per_shard([geometry.rows_decoded_together for geometry in self.geometries])
 
-    def geometry(self, shard: int) -> Geometry:
+    def geometry(self, shard: int) -> ChunkGeometry:
         return self.geometries[self.column.kind.item(shard)]

@@ -12,10 +12,10 @@ import h5py
 import numpy as np
 from h5py import h5d, h5p, h5s, h5t
 
-from tensorgen.errors import Unreadable
+from tensorgen.errors import ReadError
 from tensorgen.hdf5.filters import DIRECT_FILTERS, GZIP, SHUFFLE, Filter
-from tensorgen.hdf5.index import NO_TABLE, OFFSET, SIZE, SKIPPED, UNWRITTEN, Storage
-from tensorgen.hdf5.links import Trace, home_of, pipeline
+from tensorgen.hdf5.index import FILTER_MASK, NO_TABLE, OFFSET, SIZE, UNWRITTEN, DatasetFormat
+from tensorgen.hdf5.links import LinkResolver, file_of, filter_pipeline
 from tensorgen.util.arrays import Integers, Shape
 from tensorgen.util.sizes import GiB, format_size
 
@@ -31,7 +31,9 @@ class _NeedsH5py(Exception):
     """The direct reader does not fully understand the dataset."""
 
 
-def describe(dataset: h5d.DatasetID, file: h5py.File, trace: Trace, member: str | None) -> tuple[Storage, Integers]:
+def describe(
+    dataset: h5d.DatasetID, file: h5py.File, trace: LinkResolver, member: str | None
+) -> tuple[DatasetFormat, Integers]:
     """A dataset's storage, and its chunk table if it can be read directly."""
     creation = dataset.get_create_plist()
     storage = _outline(dataset, creation, member)
@@ -45,7 +47,7 @@ def describe(dataset: h5d.DatasetID, file: h5py.File, trace: Trace, member: str 
         table = _chunk_table(dataset, storage, file) if storage.chunks else _extent(dataset, storage)
         end = file.id.get_filesize() + file.userblock_size
         if ((table[:, OFFSET] > end - table[:, SIZE]) | (table[:, SIZE] < 0)).any():
-            raise Unreadable("the file is damaged: some of the dataset lies past its end")
+            raise ReadError("the file is damaged: some of the dataset lies past its end")
         if (table[:, OFFSET] == UNWRITTEN).any():
             storage = replace(storage, fill=_fill(dataset, creation, storage))
     except _NeedsH5py as reason:
@@ -53,39 +55,40 @@ def describe(dataset: h5d.DatasetID, file: h5py.File, trace: Trace, member: str 
     return storage, table
 
 
-def _outline(dataset: h5d.DatasetID, creation: h5p.PropDCID, member: str | None) -> Storage:
+def _outline(dataset: h5d.DatasetID, creation: h5p.PropDCID, member: str | None) -> DatasetFormat:
     shape, dtype = dataset.shape, dataset.dtype
     if shape is None:
-        raise Unreadable("it is empty: it has no shape and no values")
+        raise ReadError("it is empty: it has no shape and no values")
     if member is not None:
         if member not in (dtype.names or ()):
-            raise Unreadable(f"it has no member {member!r}, only {', '.join(map(repr, dtype.names or ['one value']))}")
+            raise ReadError(f"it has no member {member!r}, only {', '.join(map(repr, dtype.names or ['one value']))}")
         dtype = dtype[member]
     element = h5py.check_vlen_dtype(dtype.base)
     variable = isinstance(element, np.dtype)
     if element is not None:
         dtype = np.dtype((element if variable else "U1", dtype.shape))
     if dtype.hasobject:
-        raise Unreadable(MIXED_RECORDS if dtype.names else "it holds references, which do not make a tensor")
+        raise ReadError(MIXED_RECORDS if dtype.names else "it holds references, which do not make a tensor")
     chunks = creation.get_chunk() + dtype.shape if creation.get_layout() == h5d.CHUNKED else None
-    storage = Storage(
+    storage = DatasetFormat(
         shape + dtype.shape,  # h5py delivers an array type as further axes.
         np.lib.format.drop_metadata(dtype.base),  # type: ignore[attr-defined,unused-ignore]
         chunks,
         tuple(
-            Filter(code, values[0] if code == SHUFFLE and values else 0) for code, _, values, _ in pipeline(creation)
+            Filter(code, values[0] if code == SHUFFLE and values else 0)
+            for code, _, values, _ in filter_pipeline(creation)
         ),
         variable=variable,
     )
     for what, size, limit in ("", storage.shape, MOST_BYTES), ("chunks of ", chunks or (), MOST_CHUNK_BYTES):
         if math.prod(max(length, 1) for length in size) * storage.dtype.itemsize > limit:
-            raise Unreadable(f"it declares {what}shape {size}, which is over the limit of {format_size(limit)}")
+            raise ReadError(f"it declares {what}shape {size}, which is over the limit of {format_size(limit)}")
     if chunks and (len(chunks) != len(storage.shape) or 0 in chunks):
-        raise Unreadable(f"the file is damaged: chunks of {chunks} do not fit the shape {storage.shape}")
+        raise ReadError(f"the file is damaged: chunks of {chunks} do not fit the shape {storage.shape}")
     if chunks and (count := math.prod(grid_of(storage.shape, chunks))) > MOST_UNWRITTEN_CHUNKS:
         unwritten = count - dataset.get_num_chunks()
         if unwritten > MOST_UNWRITTEN_CHUNKS:
-            raise Unreadable(
+            raise ReadError(
                 f"it declares shape {shape}, of which {unwritten:,} chunks were never written; "
                 f"the limit is {MOST_UNWRITTEN_CHUNKS:,}"
             )
@@ -96,12 +99,14 @@ def grid_of(shape: Shape, chunks: Shape) -> Shape:
     return tuple(-(-size // step) for size, step in zip(shape, chunks, strict=True))
 
 
-def _require_understood(dataset: h5d.DatasetID, creation: h5p.PropDCID, storage: Storage, file: h5py.File) -> None:
+def _require_understood(
+    dataset: h5d.DatasetID, creation: h5p.PropDCID, storage: DatasetFormat, file: h5py.File
+) -> None:
     layout = creation.get_layout()
     codes = [code for code, _ in storage.filters]
     if layout not in (h5d.CONTIGUOUS, h5d.CHUNKED):
         raise _NeedsH5py("virtual" if layout == h5d.VIRTUAL else "compact")
-    if creation.get_external_count() or home_of(dataset) != file.filename:
+    if creation.get_external_count() or file_of(dataset) != file.filename:
         raise _NeedsH5py("stored in another file")
     if not DIRECT_FILTERS.issuperset(codes) or codes.count(GZIP) > 1 or (codes and not storage.chunks):
         raise _NeedsH5py("filters")
@@ -112,7 +117,7 @@ def _require_understood(dataset: h5d.DatasetID, creation: h5p.PropDCID, storage:
         raise _NeedsH5py("type")
 
 
-def _extent(dataset: h5d.DatasetID, storage: Storage) -> Integers:
+def _extent(dataset: h5d.DatasetID, storage: DatasetFormat) -> Integers:
     # Behind a user block, even an unwritten dataset has an offset.
     stored, offset = dataset.get_storage_size(), dataset.get_offset()
     if not stored:
@@ -122,7 +127,7 @@ def _extent(dataset: h5d.DatasetID, storage: Storage) -> Integers:
     return np.array([[offset, stored, 0]], np.int64)
 
 
-def _chunk_table(dataset: h5d.DatasetID, storage: Storage, file: h5py.File) -> Integers:
+def _chunk_table(dataset: h5d.DatasetID, storage: DatasetFormat, file: h5py.File) -> Integers:
     assert storage.chunks
     limits = dataset.get_space().get_simple_extent_dims(True)
     if limits.count(h5s.UNLIMITED) == 1 and limits[0] != h5s.UNLIMITED:
@@ -146,11 +151,11 @@ def _chunk_table(dataset: h5d.DatasetID, storage: Storage, file: h5py.File) -> I
         raise _NeedsH5py("unusual chunk index")
     as_is = lines[:, SIZE] == math.prod(storage.chunks) * storage.dtype.itemsize
     if not storage.filters and not as_is.all():
-        raise Unreadable("the file is damaged: a chunk has the wrong size")
+        raise ReadError("the file is damaged: a chunk has the wrong size")
     if storage.filters and as_is.any():
         # A file may leave its edge chunks unfiltered, and h5py cannot ask whether it does.
         at_edge = (corners + storage.chunks > storage.shape).any(axis=1)
-        if (as_is & at_edge & (lines[:, SKIPPED] == 0)).any():
+        if (as_is & at_edge & (lines[:, FILTER_MASK] == 0)).any():
             raise _NeedsH5py("edge chunks may be unfiltered")
     if file.userblock_size:
         # Whether these offsets count the user block depends on HDF5's version.
@@ -160,7 +165,7 @@ def _chunk_table(dataset: h5d.DatasetID, storage: Storage, file: h5py.File) -> I
     return table
 
 
-def _fill(dataset: h5d.DatasetID, creation: h5p.PropDCID, storage: Storage) -> bytes:
+def _fill(dataset: h5d.DatasetID, creation: h5p.PropDCID, storage: DatasetFormat) -> bytes:
     if creation.get_fill_time() == h5d.FILL_TIME_NEVER or storage.dtype.kind not in "biufc":
         raise _NeedsH5py("fill value")
     if creation.fill_value_defined() == h5d.FILL_VALUE_UNDEFINED:

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.errors import Unreadable
-from tensorgen.hdf5.dataset import Source
+from tensorgen.errors import ReadError
+from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.filters import Bytes, decode
-from tensorgen.hdf5.geometry import Geometry
-from tensorgen.hdf5.handles import Handles
+from tensorgen.hdf5.geometry import ChunkGeometry
+from tensorgen.hdf5.handles import OpenFiles
 from tensorgen.hdf5.index import OFFSET, UNWRITTEN
-from tensorgen.hdf5.maps import Maps
+from tensorgen.hdf5.maps import MappedFiles
 from tensorgen.util.arrays import Array, Integers
-from tensorgen.util.counters import DECODE, READ, Tally
+from tensorgen.util.counters import DECODE, READ, ReadCounters
 from tensorgen.util.sizes import GiB, KiB
 
 # Larger rows are copied one by one, which is never more than once.
@@ -24,7 +24,7 @@ _LARGEST_GATHERED_ROW = 16 * KiB
 _LARGEST_READ = 1 * GiB
 
 
-def plain_offsets(source: Source, shards: Integers, rows: Integers, size: int | Integers) -> Integers:
+def plain_offsets(source: ShardedDataset, shards: Integers, rows: Integers, size: int | Integers) -> Integers:
     """Where each of these plain rows of `size` bytes lies in its file, or `UNWRITTEN`."""
     if source.origins is not None:
         return source.origins[shards] + rows * size
@@ -34,12 +34,12 @@ def plain_offsets(source: Source, shards: Integers, rows: Integers, size: int | 
 
 
 class DirectReader:
-    def __init__(self, handles: Handles, maps: Maps | None, tally: Tally) -> None:
+    def __init__(self, handles: OpenFiles, maps: MappedFiles | None, tally: ReadCounters) -> None:
         self._handles = handles
         self._maps = maps
         self._tally = tally
 
-    def gather(self, source: Source, like: Geometry, shards: Integers, rows: Integers, out: Array) -> bool:
+    def gather(self, source: ShardedDataset, like: ChunkGeometry, shards: Integers, rows: Integers, out: Array) -> bool:
         """Small plain rows, all stored as `like` is, from memory maps. False if that cannot be done."""
         size, stored = like.row_bytes, like.storage.dtype
         if self._maps is None or not 0 < size <= _LARGEST_GATHERED_ROW:
@@ -57,7 +57,7 @@ class DirectReader:
         return True
 
     def read_row_chunks(
-        self, source: Source, shards: Integers, rows: Integers, out: Array, note: Callable[[int], None]
+        self, source: ShardedDataset, shards: Integers, rows: Integers, out: Array, note: Callable[[int], None]
     ) -> list[int]:
         """Rows that are a chunk each. `note` is told each place as it is begun.
 
@@ -78,7 +78,7 @@ class DirectReader:
                 data: Bytes = os.pread(descriptor(shard), stored, offset)
                 enter(DECODE)
                 data = decode(data, pipelines[place], skipped, size)
-            except (Unreadable, OSError):
+            except (ReadError, OSError):
                 left.append(place)
                 continue
             target[place * size : (place + 1) * size] = data
@@ -88,7 +88,7 @@ class DirectReader:
         enter(stage)
         return left
 
-    def read_plain(self, geometry: Geometry, shard: int, offset: int, out: Array) -> None:
+    def read_plain(self, geometry: ChunkGeometry, shard: int, offset: int, out: Array) -> None:
         """Consecutive plain rows, straight into `out` if it has the stored type."""
         storage = geometry.storage
         if offset == UNWRITTEN:
@@ -110,7 +110,7 @@ class DirectReader:
             out[...] = target
 
     def read_slab(
-        self, source: Source, shard: int, slab: int, rows: slice | Integers, out: Array, bands: range | None
+        self, source: ShardedDataset, shard: int, slab: int, rows: slice | Integers, out: Array, bands: range | None
     ) -> None:
         """Decode a slab's chunks, or those of some bands, and put its `rows` into `out`."""
         geometry = source.geometry(shard)
@@ -150,7 +150,7 @@ def read_fully(descriptor: int, offset: int, into: memoryview) -> memoryview:
     while done < len(into):
         count = os.preadv(descriptor, [into[done : done + _LARGEST_READ]], offset + done)
         if not count:
-            raise Unreadable("the file is truncated")
+            raise ReadError("the file is truncated")
         done += count
     return into
 

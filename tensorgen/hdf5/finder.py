@@ -9,10 +9,10 @@ import h5py
 import numpy as np
 from h5py import h5d, h5f, h5g, h5i, h5o, h5t
 
-from tensorgen.errors import READ_ERRORS, Unreadable, explain
+from tensorgen.errors import READ_ERRORS, ReadError, explain
 from tensorgen.hdf5.describe import describe
-from tensorgen.hdf5.index import Found, Storage, Want
-from tensorgen.hdf5.links import A_GROUP, NOT_THERE, NoSuchDataset, Trace, open_dataset
+from tensorgen.hdf5.index import DatasetFormat, DatasetKey, ScannedDataset
+from tensorgen.hdf5.links import A_GROUP, NOT_THERE, LinkResolver, NoSuchDataset, open_dataset
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.util.string_arrays import as_text
 from tensorgen.util.text import natural_key
@@ -23,7 +23,7 @@ NO_GROUP = "the file has no such group"
 ABSENCES = frozenset({NOT_THERE, A_GROUP, NO_ATTRIBUTE, NO_GROUP})
 
 _DEEPEST_FIRST = 16
-_NO_IDS = Found(Storage.lacking(NOT_THERE))
+_NO_IDS = ScannedDataset(DatasetFormat.lacking(NOT_THERE))
 
 
 def children(file: h5py.File, path: str) -> list[str] | None:
@@ -43,7 +43,7 @@ def is_dataset(file: h5py.File, path: str) -> bool:
     return False
 
 
-def dataset_path(file: h5py.File, group: str, want: Want) -> str:
+def dataset_path(file: h5py.File, group: str, want: DatasetKey) -> str:
     path = want.within(group)
     for _ in range(_DEEPEST_FIRST if want.first else 0):
         names = children(file, path)
@@ -55,23 +55,23 @@ def dataset_path(file: h5py.File, group: str, want: Want) -> str:
     return path
 
 
-class _Precedent(NamedTuple):
+class _LastSeenType(NamedTuple):
     """A contiguous dataset that has been described, and its type as HDF5 has it."""
 
     type: h5t.TypeID
     dtype: np.dtype[Any]
 
 
-class Lookup:
+class DatasetFinder:
     def __init__(self, file: h5py.File, *, isolated: bool) -> None:
-        self.trace = Trace(file.filename, isolated=isolated)
+        self.trace = LinkResolver(file.filename, isolated=isolated)
         self._file = file
         self._name = h5f.get_name(file.id)
         self._end = file.id.get_filesize()
         self._user_block = file.userblock_size
-        self._precedents: dict[Want, _Precedent] = {}
+        self._precedents: dict[DatasetKey, _LastSeenType] = {}
 
-    def find(self, group: str, want: Want) -> Found:
+    def find(self, group: str, want: DatasetKey) -> ScannedDataset:
         try:
             if want.path == IDS and not self._file.id.links.exists(IDS.encode()):  # As in nearly every file.
                 return _NO_IDS
@@ -80,18 +80,18 @@ class Lookup:
                 return self._attribute(path, want.attribute)
             return self._like_the_last(path, want) or self._dataset(path, want)
         except READ_ERRORS as error:
-            return Found(Storage.lacking(explain(error)))
+            return ScannedDataset(DatasetFormat.lacking(explain(error)))
 
-    def _dataset(self, path: str, want: Want) -> Found:
+    def _dataset(self, path: str, want: DatasetKey) -> ScannedDataset:
         dataset = open_dataset(self._file, path)
         storage, table = describe(dataset, self._file, self.trace, want.member)
         if storage.text and storage.shape in ((), (1,)) and want.member is None:
-            return _held(h5py.Dataset(dataset)[...])
+            return _inline(h5py.Dataset(dataset)[...])
         if not (storage.needs_h5py or storage.chunks or self._user_block):
-            self._precedents[want] = _Precedent(dataset.get_type(), storage.dtype)
-        return Found(storage, table)
+            self._precedents[want] = _LastSeenType(dataset.get_type(), storage.dtype)
+        return ScannedDataset(storage, table)
 
-    def _like_the_last(self, path: str, want: Want) -> Found | None:
+    def _like_the_last(self, path: str, want: DatasetKey) -> ScannedDataset | None:
         """A written, contiguous dataset of a type seen before needs few questions. Most in groups are such."""
         precedent = self._precedents.get(want)
         if precedent is None:
@@ -107,9 +107,11 @@ class Lookup:
         space, size = dataset.get_space(), dataset.get_storage_size()
         if not 0 < size == space.get_simple_extent_npoints() * precedent.dtype.itemsize <= self._end - offset:
             return None
-        return Found(Storage(space.shape, precedent.dtype, None), np.array([[offset, size, 0]], np.int64))
+        return ScannedDataset(
+            DatasetFormat(space.shape, precedent.dtype, None), np.array([[offset, size, 0]], np.int64)
+        )
 
-    def _attribute(self, path: str, name: str) -> Found:
+    def _attribute(self, path: str, name: str) -> ScannedDataset:
         holder = self._file.get(path)
         if holder is None or name not in holder.attrs:
             raise NoSuchDataset(NO_ATTRIBUTE)
@@ -117,13 +119,13 @@ class Lookup:
         value = holder.attrs[name]
         if isinstance(value, h5py.Empty):
             raise NoSuchDataset(NO_ATTRIBUTE)
-        return _held(np.asarray(value))
+        return _inline(np.asarray(value))
 
 
-def _held(values: np.ndarray[Any, Any]) -> Found:
+def _inline(values: np.ndarray[Any, Any]) -> ScannedDataset:
     if values.dtype.kind in "OS":
         values = as_text(values)
     if values.dtype.hasobject:
-        raise Unreadable("it holds references or sequences of varying length, which do not make a tensor")
+        raise ReadError("it holds references or sequences of varying length, which do not make a tensor")
     dtype = np.lib.format.drop_metadata(values.dtype)  # type: ignore[attr-defined,unused-ignore]
-    return Found(Storage(values.shape, dtype, None, held=True), held=values.tobytes())
+    return ScannedDataset(DatasetFormat(values.shape, dtype, None, held=True), held=values.tobytes())

@@ -7,8 +7,8 @@ import math
 from functools import cached_property
 
 from tensorgen.hdf5.describe import grid_of
-from tensorgen.hdf5.index import Storage
-from tensorgen.hdf5.sample_slice import View
+from tensorgen.hdf5.index import DatasetFormat
+from tensorgen.hdf5.sample_slice import SampleSlice
 from tensorgen.util.positions import Positions
 from tensorgen.util.sizes import KiB, MiB
 
@@ -18,12 +18,12 @@ Box = tuple[slice, ...]
 _STRIPE_BYTES, _STRIPED_BYTES = 4 * KiB, 4 * MiB
 
 
-class Geometry:
+class ChunkGeometry:
     """How the rows of one storage fall into chunks. A slab is the chunks that hold the same rows."""
 
-    def __init__(self, storage: Storage, view: View) -> None:
+    def __init__(self, storage: DatasetFormat, view: SampleSlice) -> None:
         if storage.fault:
-            view = View(None)
+            view = SampleSlice(None)
         self.storage = storage
         self.rows, self.stored_shape = view.split(storage.shape)
         self.axis = None if view.axis is None else view.axis % len(storage.shape)

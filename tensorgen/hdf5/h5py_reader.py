@@ -11,15 +11,15 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgen.errors import Unreadable
-from tensorgen.hdf5.dataset import Source
+from tensorgen.errors import ReadError
+from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.filters import load_plugins
 from tensorgen.hdf5.finder import dataset_path
-from tensorgen.hdf5.handles import Handles, descriptor_limit
-from tensorgen.hdf5.index import Want
+from tensorgen.hdf5.handles import OpenFiles, descriptor_limit
+from tensorgen.hdf5.index import DatasetKey
 from tensorgen.hdf5.links import open_dataset
 from tensorgen.hdf5.opening import open_hdf5
-from tensorgen.util.counters import DECODE, OPEN, READ, Tally
+from tensorgen.util.counters import DECODE, OPEN, READ, ReadCounters
 from tensorgen.util.positions import Positions, as_slice, bounds, pick
 from tensorgen.util.string_arrays import as_text
 
@@ -27,17 +27,17 @@ _MOST_FILES = 32
 _MOST_DATASETS_A_FILE = 512
 _SPARE_DESCRIPTORS = 16
 
-_Datasets = dict[tuple[int, Want], h5py.Dataset]
+_Datasets = dict[tuple[int, DatasetKey], h5py.Dataset]
 
 
-class LibraryReader:
-    def __init__(self, handles: Handles, tally: Tally, *, isolated: bool) -> None:
+class H5pyReader:
+    def __init__(self, handles: OpenFiles, tally: ReadCounters, *, isolated: bool) -> None:
         self._handles = handles
         self._tally = tally
         self._isolated = isolated
         self._open: OrderedDict[int, tuple[h5py.File, _Datasets]] = OrderedDict()
 
-    def read(self, source: Source, shard: int, start: int, stop: int, bands: range | None = None) -> Any:
+    def read(self, source: ShardedDataset, shard: int, start: int, stop: int, bands: range | None = None) -> Any:
         """Rows `start` to `stop`, or some bands of them."""
         geometry = source.geometry(shard)
         rest: tuple[slice, ...] = ()
@@ -54,7 +54,7 @@ class LibraryReader:
             chunks = slabs * geometry.slab_chunks * share // geometry.bands
         return self._counted(source, shard, rows, chunks)
 
-    def read_box(self, source: Source, shard: int, box: list[Positions]) -> Any:
+    def read_box(self, source: ShardedDataset, shard: int, box: list[Positions]) -> Any:
         """h5py takes one ascending list in a selection. Along any other axis with a list, all between is read."""
         chunks = source.column.storage(shard).chunks
         selection: list[Any] = []
@@ -96,7 +96,7 @@ class LibraryReader:
         for file in list(self._open):
             self.forget(file)
 
-    def _counted(self, source: Source, shard: int, values: NDArray[Any], chunks: int) -> NDArray[Any]:
+    def _counted(self, source: ShardedDataset, shard: int, values: NDArray[Any], chunks: int) -> NDArray[Any]:
         storage = source.column.storage(shard)
         self._tally.chunks_decoded += chunks
         if storage.filters:
@@ -105,7 +105,7 @@ class LibraryReader:
         self._tally.bytes_read += sum(each.nbytes for each in values.flat) if storage.variable else values.nbytes
         return values
 
-    def _read_box(self, source: Source, shard: int, selection: list[Any]) -> NDArray[Any]:
+    def _read_box(self, source: ShardedDataset, shard: int, selection: list[Any]) -> NDArray[Any]:
         try:
             values: NDArray[Any] = self._read(source, shard, tuple(selection))
         except _OutOfDescriptors:
@@ -117,7 +117,7 @@ class LibraryReader:
             return np.concatenate([self._read_box(source, shard, [as_slice(half), *rest]) for half in halves])
         return values
 
-    def _read(self, source: Source, shard: int, selection: tuple[Any, ...]) -> Any:
+    def _read(self, source: ShardedDataset, shard: int, selection: tuple[Any, ...]) -> Any:
         if source.geometry(shard).storage.needs_h5py != "virtual":
             return self._timed(source, shard, selection)
         # HDF5 keeps each source open, and silently reads fill values for one that it had no descriptor for.
@@ -133,7 +133,7 @@ class LibraryReader:
             f"it is virtual, and one sample needs more open files than the limit of {limit} (ulimit -n)"
         )
 
-    def _timed(self, source: Source, shard: int, selection: tuple[Any, ...]) -> Any:
+    def _timed(self, source: ShardedDataset, shard: int, selection: tuple[Any, ...]) -> Any:
         """h5py reads and decodes in one call, which counts as decoding if there is a filter."""
         stage = self._tally.enter(OPEN)
         dataset = self._dataset(source, shard)
@@ -154,7 +154,7 @@ class LibraryReader:
             self._open[home] = open_hdf5(self._handles.index.paths[home], isolated=self._isolated), {}
         return self._open[home]
 
-    def _dataset(self, source: Source, shard: int) -> h5py.Dataset:
+    def _dataset(self, source: ShardedDataset, shard: int) -> h5py.Dataset:
         file, datasets = self._file(shard)
         key = shard, source.want
         if key not in datasets:
@@ -174,7 +174,7 @@ def _select(dataset: h5py.Dataset, member: str | None, selection: tuple[Any, ...
     return values[(*[slice(None)] * dataset.ndim, *inner)] if inner else values
 
 
-class _OutOfDescriptors(Unreadable):
+class _OutOfDescriptors(ReadError):
     pass
 
 

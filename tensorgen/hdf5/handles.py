@@ -6,9 +6,9 @@ import os
 import resource
 from collections import OrderedDict
 
-from tensorgen.errors import Unreadable
-from tensorgen.hdf5.index import Index
-from tensorgen.util.counters import OPEN, Tally
+from tensorgen.errors import ReadError
+from tensorgen.hdf5.index import ShardIndex
+from tensorgen.util.counters import OPEN, ReadCounters
 
 
 def descriptor_limit() -> int:
@@ -16,13 +16,13 @@ def descriptor_limit() -> int:
     return soft if soft > 0 else 1 << 20
 
 
-class Handles:
+class OpenFiles:
     """Descriptors of the shards' files, with the least recently used closed first.
 
     `sharers` is how many of these divide the process's descriptors among them.
     """
 
-    def __init__(self, index: Index, sharers: int, tally: Tally, *, isolated: bool) -> None:
+    def __init__(self, index: ShardIndex, sharers: int, tally: ReadCounters, *, isolated: bool) -> None:
         self.index = index
         self._tally = tally
         self._home = index.homes.item
@@ -35,9 +35,9 @@ class Handles:
         if path is not None:
             what = "the file" if path == self.index.paths[shard] else f"{path}, which it draws on,"
             if not os.path.exists(path):
-                raise Unreadable(f"{what} has been removed since it was scanned")
+                raise ReadError(f"{what} has been removed since it was scanned")
             cure = "make a new loader, or start its server again, to read it as it is"
-            raise Unreadable(f"{what} has changed since it was scanned; {cure}")
+            raise ReadError(f"{what} has changed since it was scanned; {cure}")
 
     def descriptor(self, shard: int) -> int:
         """A descriptor that stays open until `capacity` other files have been asked for."""

@@ -16,19 +16,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgen.hdf5.filters import Filter
-from tensorgen.storage.local import Stamp, is_unchanged
+from tensorgen.storage.local import FileVersion, is_unchanged
 from tensorgen.util.arrays import Flags, Integers, Shape, ranges, starts_of
 
 #: Other files that a file's datasets draw on, through links, virtual sources or external storage.
-Companions = tuple[tuple[str, Stamp], ...]
+LinkedFiles = tuple[tuple[str, FileVersion], ...]
 
 #: The columns of a chunk table, which has a line for each chunk of the grid, in C order.
-OFFSET, SIZE, SKIPPED = range(3)
+OFFSET, SIZE, FILTER_MASK = range(3)
 UNWRITTEN = -1
 NO_TABLE = np.empty((0, 3), np.int64)
 
 
-class Want(NamedTuple):
+class DatasetKey(NamedTuple):
     """What to look for in each shard."""
 
     #: Below the shard's group. "." is the group itself.
@@ -49,7 +49,7 @@ class Want(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Storage:
+class DatasetFormat:
     """How one dataset is stored in one shard. Shards that store it alike share one of these."""
 
     shape: Shape
@@ -69,7 +69,7 @@ class Storage:
     fault: str = ""
 
     @classmethod
-    def lacking(cls, cause: str) -> Storage:
+    def lacking(cls, cause: str) -> DatasetFormat:
         return cls((), np.dtype("u1"), None, fault=cause)
 
     @property
@@ -78,22 +78,22 @@ class Storage:
         return self.dtype.kind == "U" and not self.held
 
 
-class Found(NamedTuple):
+class ScannedDataset(NamedTuple):
     """One dataset in one shard."""
 
-    storage: Storage
+    storage: DatasetFormat
     table: Integers = NO_TABLE
     held: bytes = b""
 
 
 @dataclass(frozen=True)
-class Column:
+class DatasetIndex:
     """One dataset in every shard. Shard i stores it as `storages[kind[i]]`, with table lines from `first[i]`.
 
     Any values that the scan took are the bytes of `held` from `held_first[i]`.
     """
 
-    storages: tuple[Storage, ...]
+    storages: tuple[DatasetFormat, ...]
     kind: Integers
     first: Integers
     table: Integers
@@ -109,8 +109,8 @@ class Column:
         return self.kind, self.first, self.table, self.held_first, self.held
 
     @classmethod
-    def of(cls, shards: Sequence[Found]) -> Column:
-        numbers: dict[Storage, int] = {}
+    def of(cls, shards: Sequence[ScannedDataset]) -> DatasetIndex:
+        numbers: dict[DatasetFormat, int] = {}
         kind = np.array([numbers.setdefault(found.storage, len(numbers)) for found in shards], np.int64)
         tables, held = [found.table for found in shards], [found.held for found in shards]
         return cls(
@@ -123,8 +123,8 @@ class Column:
         )
 
     @classmethod
-    def join(cls, columns: Sequence[Column]) -> Column:
-        numbers: dict[Storage, int] = {}
+    def join(cls, columns: Sequence[DatasetIndex]) -> DatasetIndex:
+        numbers: dict[DatasetFormat, int] = {}
         kinds = [
             np.array([numbers.setdefault(storage, len(numbers)) for storage in c.storages], np.int64)[c.kind]
             for c in columns
@@ -138,10 +138,10 @@ class Column:
             np.concatenate([column.held for column in columns]),
         )
 
-    def take(self, shards: Integers) -> Column:
+    def take(self, shards: Integers) -> DatasetIndex:
         used, kind = np.unique(self.kind[shards], return_inverse=True)
         lines, sizes = np.diff(self.first)[shards], np.diff(self.held_first)[shards]
-        return Column(
+        return DatasetIndex(
             tuple(self.storages[number] for number in used),
             kind,
             starts_of(lines),
@@ -150,12 +150,12 @@ class Column:
             self.held[ranges(self.held_first[shards], sizes)],
         )
 
-    def without(self, shards: Flags, cause: str) -> Column:
+    def without(self, shards: Flags, cause: str) -> DatasetIndex:
         """The same, with nothing to read in these shards."""
         if not shards.any():
             return self
-        lacking = Column.of([Found(Storage.lacking(cause))])
-        return Column.join([self, lacking]).take(np.where(shards, len(shards), np.arange(len(shards))))
+        lacking = DatasetIndex.of([ScannedDataset(DatasetFormat.lacking(cause))])
+        return DatasetIndex.join([self, lacking]).take(np.where(shards, len(shards), np.arange(len(shards))))
 
     def per_shard(self, values: Sequence[int]) -> Integers:
         """Spread a value for each storage over the shards."""
@@ -165,7 +165,7 @@ class Column:
     def lacking(self) -> Flags:
         return self.per_shard([bool(storage.fault) for storage in self.storages]) > 0
 
-    def storage(self, shard: int) -> Storage:
+    def storage(self, shard: int) -> DatasetFormat:
         return self.storages[self.kind.item(shard)]
 
     def values(self, shard: int) -> NDArray[Any]:
@@ -175,15 +175,15 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Index:
+class ShardIndex:
     """Every list and array has an entry for each shard. Those of one file are neighbours."""
 
     paths: list[str]
     #: The shard's path in its file, or "" if it is the whole file.
     groups: list[str]
     stamps: Integers
-    columns: dict[Want, Column]
-    companions: dict[str, Companions]
+    columns: dict[DatasetKey, DatasetIndex]
+    companions: dict[str, LinkedFiles]
 
     def __post_init__(self) -> None:
         self.stamps.flags.writeable = False
@@ -192,7 +192,7 @@ class Index:
         return len(self.paths)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Index, (self.paths, self.groups, self.stamps, self.columns, self.companions)
+        return ShardIndex, (self.paths, self.groups, self.stamps, self.columns, self.companions)
 
     @cached_property
     def homes(self) -> Integers:
@@ -206,10 +206,10 @@ class Index:
         return np.flatnonzero(self.homes == np.arange(len(self)))
 
     @classmethod
-    def join(cls, indexes: Sequence[Index]) -> Index:
+    def join(cls, indexes: Sequence[ShardIndex]) -> ShardIndex:
         if len(indexes) == 1:
             return indexes[0]
-        companions: dict[str, Companions] = {}
+        companions: dict[str, LinkedFiles] = {}
         for index in indexes:
             for path, others in index.companions.items():
                 companions[path] = tuple(dict.fromkeys(companions.get(path, ()) + others))
@@ -217,17 +217,17 @@ class Index:
             [path for index in indexes for path in index.paths],
             [group for index in indexes for group in index.groups],
             np.concatenate([index.stamps for index in indexes]),
-            {want: Column.join([index.columns[want] for index in indexes]) for want in indexes[0].columns},
+            {want: DatasetIndex.join([index.columns[want] for index in indexes]) for want in indexes[0].columns},
             companions,
         )
 
-    def take(self, shards: Sequence[int] | Integers) -> Index:
+    def take(self, shards: Sequence[int] | Integers) -> ShardIndex:
         chosen = np.asarray(shards, np.int64)
         if np.array_equal(chosen, np.arange(len(self))):
             return self
         numbers = chosen.tolist()
         paths = [self.paths[shard] for shard in numbers]
-        return Index(
+        return ShardIndex(
             paths,
             [self.groups[shard] for shard in numbers],
             self.stamps[chosen],

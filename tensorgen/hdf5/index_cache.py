@@ -21,12 +21,12 @@ import h5py
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr, read_array, write_array
 
-from tensorgen.errors import Unreadable
+from tensorgen.errors import ReadError
 from tensorgen.hdf5.describe import MIXED_RECORDS
 from tensorgen.hdf5.filters import Filter, is_available
 from tensorgen.hdf5.finder import ABSENCES
-from tensorgen.hdf5.index import Column, Index, Storage, Want
-from tensorgen.storage.local import Stamp, admit
+from tensorgen.hdf5.index import DatasetFormat, DatasetIndex, DatasetKey, ShardIndex
+from tensorgen.storage.local import FileVersion, check_readable
 from tensorgen.util.sizes import GiB
 
 logger = logging.getLogger("tensorgen")
@@ -49,14 +49,14 @@ def cache_folder() -> Path:
 class IndexCache:
     """One cache file, for some datasets in the files below one folder. `scope` says what their shards are."""
 
-    def __init__(self, folder: str, wants: Sequence[Want], scope: object) -> None:
+    def __init__(self, folder: str, wants: Sequence[DatasetKey], scope: object) -> None:
         key = json.dumps([_FORMAT, h5py.version.hdf5_version, folder, sorted(map(repr, wants)), scope])
         self._key = hashlib.sha256(key.encode()).hexdigest()[:32]
         self._path = cache_folder() / f"{self._key}.index"
         self._began = time.time_ns()
-        self._known: Index | None = None
+        self._known: ShardIndex | None = None
 
-    def recall(self, paths: Sequence[str]) -> Index | None:
+    def recall(self, paths: Sequence[str]) -> ShardIndex | None:
         """The index of those among `paths` that are just as they were."""
         try:
             known = self._known = _parse(self._path.read_bytes(), self._key)
@@ -69,12 +69,12 @@ class IndexCache:
         numbers = {known.paths[file]: file for file in usable}
         fresh = []
         for path in paths:
-            with contextlib.suppress(OSError, Unreadable):
-                if path in numbers and list(admit(path)) == known.stamps[numbers[path]].tolist():
+            with contextlib.suppress(OSError, ReadError):
+                if path in numbers and list(check_readable(path)) == known.stamps[numbers[path]].tolist():
                     fresh.append(numbers[path])
         return _shards_of(known, fresh)
 
-    def remember(self, scanned: Index) -> None:
+    def remember(self, scanned: ShardIndex) -> None:
         """Add newly scanned files, and drop those that are gone or changed."""
         # Other faults can mend while the file stays as it is, as when a filter is installed.
         sound = _files_where(scanned, lambda storage: storage.fault in {"", MIXED_RECORDS, *ABSENCES})
@@ -84,18 +84,18 @@ class IndexCache:
         if self._known is not None:
             known, again = self._known, set(scanned.paths)
             keep = [file for file in known.files.tolist() if known.paths[file] not in again and not known.changed(file)]
-            index = Index.join([_shards_of(known, keep), index])
+            index = ShardIndex.join([_shards_of(known, keep), index])
         try:
             self._write(_serialise(index, self._key))
             self._prune()
         except OSError as error:
             logger.info("The index is not cached, since %s cannot be written: %s", self._path.parent, error)
 
-    def _is_settled(self, index: Index, file: int) -> bool:
+    def _is_settled(self, index: ShardIndex, file: int) -> bool:
         # Where a link leads can depend on the working directory, and on files that appear later.
         if index.paths[file] in index.companions:
             return False
-        changed = Stamp(*index.stamps[file].tolist()).changed
+        changed = FileVersion(*index.stamps[file].tolist()).changed
         return self._began - changed > (_FINE_TICK if changed % _SECOND else _COARSE_TICK)
 
     def _write(self, content: bytes) -> None:
@@ -119,7 +119,7 @@ class IndexCache:
                 path.unlink(missing_ok=True)
 
 
-def _files_where(index: Index, holds: Callable[[Storage], bool]) -> list[int]:
+def _files_where(index: ShardIndex, holds: Callable[[DatasetFormat], bool]) -> list[int]:
     """The files in which something holds for every dataset of every shard."""
     fine = np.ones(len(index), bool)
     for column in index.columns.values():
@@ -128,11 +128,11 @@ def _files_where(index: Index, holds: Callable[[Storage], bool]) -> list[int]:
     return files
 
 
-def _shards_of(index: Index, files: list[int]) -> Index:
+def _shards_of(index: ShardIndex, files: list[int]) -> ShardIndex:
     return index.take(np.flatnonzero(np.isin(index.homes, files)))
 
 
-def _serialise(index: Index, key: str) -> bytes:
+def _serialise(index: ShardIndex, key: str) -> bytes:
     """A line with the key and a checksum, a line of JSON, and then arrays in NumPy's own format."""
     storages = [(want, list(map(_storage_to_json, column.storages))) for want, column in index.columns.items()]
     paths = [index.paths[file] for file in index.files.tolist()]
@@ -150,28 +150,28 @@ def _seal(body: memoryview, key: str) -> bytes:
     return f"tensorgen index {key} {deflate.crc32(body):08x}\n".encode()
 
 
-def _parse(content: bytes, key: str) -> Index:
+def _parse(content: bytes, key: str) -> ShardIndex:
     body = io.BytesIO(content)
     if body.readline() != _seal(memoryview(content)[body.tell() :], key):
         raise ValueError("it is damaged")
     header = json.loads(body.readline())
     files, stamps = (read_array(body, allow_pickle=False) for _ in range(2))
     columns = {
-        Want(*want): Column(
+        DatasetKey(*want): DatasetIndex(
             tuple(map(_storage_from_json, storages)),
             *(read_array(body, allow_pickle=False) for _ in range(5)),
         )
         for want, storages in header["storages"]
     }
-    return Index([header["paths"][file] for file in files.tolist()], header["groups"], stamps, columns, {})
+    return ShardIndex([header["paths"][file] for file in files.tolist()], header["groups"], stamps, columns, {})
 
 
-def _storage_to_json(storage: Storage) -> dict[str, Any]:
+def _storage_to_json(storage: DatasetFormat) -> dict[str, Any]:
     return {**vars(storage), "dtype": repr(dtype_to_descr(storage.dtype)), "fill": storage.fill.hex()}
 
 
-def _storage_from_json(fields: dict[str, Any]) -> Storage:
-    return Storage(
+def _storage_from_json(fields: dict[str, Any]) -> DatasetFormat:
+    return DatasetFormat(
         tuple(fields["shape"]),
         descr_to_dtype(ast.literal_eval(fields["dtype"])),
         None if fields["chunks"] is None else tuple(fields["chunks"]),

@@ -14,10 +14,10 @@ from typing import Any
 import h5py
 from h5py import h5d, h5p, h5s
 
-from tensorgen.errors import Unreadable
+from tensorgen.errors import ReadError
 from tensorgen.hdf5 import filters
 from tensorgen.hdf5.opening import open_hdf5
-from tensorgen.storage.local import Stamp, admit
+from tensorgen.storage.local import FileVersion, check_readable
 
 NOT_THERE, A_GROUP = "the file has no such dataset", "it is a group, not a dataset"
 
@@ -26,7 +26,7 @@ _DEEPEST_VIRTUAL = 8
 _CHUNKS_OUT_OF_STEP = 8
 
 
-class NoSuchDataset(Unreadable):
+class NoSuchDataset(ReadError):
     """The file has nothing by that name, or has a group."""
 
 
@@ -36,7 +36,7 @@ def open_dataset(file: h5py.File, name: str) -> h5d.DatasetID:
     except (KeyError, ValueError, RuntimeError, OSError) as error:
         raise _why_no_dataset(file, name, error) from None
     externals = _externals(dataset, dataset.get_create_plist())
-    folder = os.path.dirname(home_of(dataset))
+    folder = os.path.dirname(file_of(dataset))
     if externals and all(os.path.exists(os.path.join(folder, path)) for path, _ in externals):
         # Left alone, HDF5 would look only in the working directory.
         dataset.close()
@@ -46,9 +46,9 @@ def open_dataset(file: h5py.File, name: str) -> h5d.DatasetID:
     return dataset
 
 
-def _why_no_dataset(file: h5py.File, name: str, error: Exception) -> Unreadable:
+def _why_no_dataset(file: h5py.File, name: str, error: Exception) -> ReadError:
     if "too many links" in str(error):
-        return Unreadable("its links go round in a cycle, or are more than 16 deep")
+        return ReadError("its links go round in a cycle, or are more than 16 deep")
     link = None
     with contextlib.suppress(KeyError, RuntimeError, OSError):
         link = file.get(name, getlink=True)
@@ -57,24 +57,24 @@ def _why_no_dataset(file: h5py.File, name: str, error: Exception) -> Unreadable:
     if isinstance(file.get(name), h5py.Group):
         return NoSuchDataset(A_GROUP)
     if isinstance(link, h5py.ExternalLink):
-        return Unreadable(f"it is a link to {link.path!r} in {link.filename}, which cannot be opened")
+        return ReadError(f"it is a link to {link.path!r} in {link.filename}, which cannot be opened")
     if isinstance(link, h5py.SoftLink):
-        return Unreadable(f"it is a link to {link.path!r}, which does not exist")
-    return Unreadable(f"it cannot be opened ({error})")
+        return ReadError(f"it is a link to {link.path!r}, which does not exist")
+    return ReadError(f"it cannot be opened ({error})")
 
 
-def home_of(dataset: h5d.DatasetID) -> str:
+def file_of(dataset: h5d.DatasetID) -> str:
     """The path of the file that really holds a dataset."""
     return os.path.abspath(os.fsdecode(h5py.h5f.get_name(dataset)))
 
 
-def pipeline(creation: h5p.PropDCID) -> list[tuple[int, int, tuple[int, ...], bytes]]:
+def filter_pipeline(creation: h5p.PropDCID) -> list[tuple[int, int, tuple[int, ...], bytes]]:
     return [creation.get_filter(number) for number in range(creation.get_nfilters())]
 
 
 def require_filters(dataset: h5d.DatasetID, creation: h5p.PropDCID) -> None:
     """Raise if a chunk needs a filter that is not installed."""
-    for number, (code, _, _, name) in enumerate(pipeline(creation)):
+    for number, (code, _, _, name) in enumerate(filter_pipeline(creation)):
         if filters.is_available(code):
             continue
         # An optional filter may have been left out of every chunk. The walk stops at the first true answer.
@@ -82,36 +82,36 @@ def require_filters(dataset: h5d.DatasetID, creation: h5p.PropDCID) -> None:
             raise filters.missing_filter(code, name.decode(errors="replace").split(";")[0].strip())
 
 
-class Trace:
+class LinkResolver:
     """Collects the files that some datasets draw on, with their stamps."""
 
     def __init__(self, path: str, *, isolated: bool) -> None:
-        self.companions: dict[str, Stamp] = {}
+        self.companions: dict[str, FileVersion] = {}
         self._path = path
         self._isolated = isolated
         self._sources: dict[tuple[str, str], tuple[tuple[int, ...], int]] = {}
 
     def note_home(self, thing: Any) -> None:
         """Note the file that really holds a group or a dataset."""
-        self._note(home_of(thing))
+        self._note(file_of(thing))
 
     def follow(self, dataset: h5d.DatasetID, creation: h5p.PropDCID, depth: int = 0) -> int:
         """Check all that a dataset draws on. The result is how many rows are best read together."""
-        home = home_of(dataset)
+        home = file_of(dataset)
         self._note(home)
         require_filters(dataset, creation)
         for name, needed in _externals(dataset, creation):
             prefix = os.fsdecode(dataset.get_access_plist().get_efile_prefix())
             path = os.path.abspath(os.path.join(_prefixes("HDF5_EXTFILE_PREFIX", home, prefix)[0], name))
             if not os.path.exists(path):
-                raise Unreadable(f"its values are in {name}, which is not beside the file")
+                raise ReadError(f"its values are in {name}, which is not beside the file")
             self._note(path)
             if os.path.getsize(path) < needed:
-                raise Unreadable(f"its values are in {path}, which is truncated")
+                raise ReadError(f"its values are in {path}, which is truncated")
         if creation.get_layout() != h5d.VIRTUAL:
             return 1
         if depth >= _DEEPEST_VIRTUAL:
-            raise Unreadable(f"its virtual sources go round in a cycle, or are over {_DEEPEST_VIRTUAL} deep")
+            raise ReadError(f"its virtual sources go round in a cycle, or are over {_DEEPEST_VIRTUAL} deep")
         numbers = range(creation.get_virtual_count())
         return max((self._follow_source(creation, number, home, depth) for number in numbers), default=1)
 
@@ -121,10 +121,10 @@ class Trace:
         for file_name, name in _source_names(creation, number, home):
             path = _find_source(file_name, home)
             if path is None:
-                raise Unreadable(f"it is virtual, and its source {file_name} is missing")
+                raise ReadError(f"it is virtual, and its source {file_name} is missing")
             shape, rows = self._source(path, name, depth)
             if not _is_unlimited(wanted) and not _covers(shape, creation.get_virtual_srcspace(number), wanted):
-                raise Unreadable(f"it is virtual, and its source {name!r} in {path} is too small: {shape}")
+                raise ReadError(f"it is virtual, and its source {name!r} in {path} is too small: {shape}")
         spaces = wanted, creation.get_virtual_srcspace(number)
         in_step = rows == 1 or (_first_row(spaces[0]) - _first_row(spaces[1])) % rows == 0
         return rows if in_step else rows * _CHUNKS_OUT_OF_STEP
@@ -140,8 +140,8 @@ class Trace:
                     if creation.get_layout() == h5d.CHUNKED:
                         rows = min(creation.get_chunk()[0], source.shape[0])
                     self._sources[path, name] = source.shape, rows
-            except (Unreadable, OSError) as error:
-                raise Unreadable(
+            except (ReadError, OSError) as error:
+                raise ReadError(
                     f"it is virtual, and its source {name!r} in {path} cannot be read: {error}"
                     if depth == 0
                     else str(error)
@@ -151,9 +151,9 @@ class Trace:
     def _note(self, path: str) -> None:
         if path != self._path and path not in self.companions:
             try:
-                self.companions[path] = admit(path)
-            except Unreadable as error:
-                raise Unreadable(
+                self.companions[path] = check_readable(path)
+            except ReadError as error:
+                raise ReadError(
                     f"it draws on {path}, and {str(error).replace('another program', 'a program')}"
                 ) from None
 

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgen.hdf5.handles import Handles, descriptor_limit
-from tensorgen.storage.local import Stamp
+from tensorgen.hdf5.handles import OpenFiles, descriptor_limit
+from tensorgen.storage.local import FileVersion
 from tensorgen.util.arrays import Array, Integers
 
 _MOST_MAPS = 8192
@@ -25,7 +25,7 @@ def most_maps() -> int:
     return min(descriptor_limit() // 2, _MOST_MAPS)  # Each map holds a descriptor.
 
 
-class Maps:
+class MappedFiles:
     """Maps each file when it is first needed.
 
     Views that span all the maps make a batch one NumPy call, however many shards it touches. They also span
@@ -33,7 +33,7 @@ class Maps:
     file's size.
     """
 
-    def __init__(self, handles: Handles) -> None:
+    def __init__(self, handles: OpenFiles) -> None:
         #: Whether every file is mapped.
         self.complete = False
         self._handles = handles
@@ -42,7 +42,7 @@ class Maps:
         self._addresses = np.zeros(len(handles.index), np.int64)
         self._tried = np.zeros(len(handles.index), bool)
         self._low = self._high = 0
-        self._lattices: dict[int, _Lattice | None] = {}
+        self._lattices: dict[int, _StridedGather | None] = {}
 
     def of(self, shard: int) -> NDArray[np.uint8] | None:
         file = self._homes.item(shard)
@@ -74,7 +74,7 @@ class Maps:
             starts, size = self._addresses[self._homes] + origins, out.nbytes // len(out)
             cell = math.gcd(size, *(starts - starts.min()).tolist())
             usable = cell >= min(size, _SMALLEST_CELL)
-            self._lattices[id(origins)] = _Lattice(starts, self._high, size, cell) if usable else None
+            self._lattices[id(origins)] = _StridedGather(starts, self._high, size, cell) if usable else None
         lattice = self._lattices[id(origins)]
         if lattice is not None:
             lattice.take(shards, rows, out)
@@ -90,7 +90,7 @@ class Maps:
 
     def _map(self, file: int) -> None:
         self._tried[file] = True
-        size = Stamp(*self._handles.index.stamps[file].tolist()).size
+        size = FileVersion(*self._handles.index.stamps[file].tolist()).size
         with contextlib.suppress(OSError, ValueError):  # It is then read with pread, which will say why not.
             mapped = mmap.mmap(self._handles.descriptor(file), size, access=mmap.ACCESS_READ)
             self._maps[file] = np.frombuffer(mapped, np.uint8)
@@ -99,7 +99,7 @@ class Maps:
             self.complete = len(self._maps) == len(self._handles.index.files)
 
 
-class _Lattice:
+class _StridedGather:
     """Memory as cells of one size, such that every row of a dataset is a whole number of them."""
 
     def __init__(self, starts: Integers, end: int, row_bytes: int, cell: int) -> None:

@@ -7,7 +7,7 @@ import os
 
 import h5py
 
-from tensorgen.errors import READ_ERRORS, Unreadable
+from tensorgen.errors import READ_ERRORS, ReadError
 
 _CHUNK_CACHE_BYTES = 1 << 20
 
@@ -53,11 +53,11 @@ def open_hdf5(path: str, *, isolated: bool) -> h5py.File:
 def _why_not_opened(path: str, error: OSError) -> Exception:
     text = str(error)
     if "file signature not found" in text:
-        return Unreadable("it is not an HDF5 file" if os.path.getsize(path) else "the file is empty")
+        return ReadError("it is not an HDF5 file" if os.path.getsize(path) else "the file is empty")
     if "truncated file" in text:
-        return Unreadable(f"the file is truncated ({text})")
+        return ReadError(f"the file is truncated ({text})")
     if "already open for write" in text:
-        return Unreadable(
+        return ReadError(
             "another program has the file open for writing, or ended without closing it "
             "(in that case, `h5clear -s` mends it)"
         )

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorgen.hdf5.dataset import Source
+from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.direct import plain_offsets
-from tensorgen.hdf5.handles import Handles
+from tensorgen.hdf5.handles import OpenFiles
 from tensorgen.hdf5.index import OFFSET, SIZE, UNWRITTEN
 from tensorgen.util.arrays import Integers, ranges
 from tensorgen.util.sizes import KiB
@@ -29,7 +29,7 @@ _WARM_READS = 4
 _MOST_ROWS = 1 << 16
 
 
-def row_extents(source: Source, shards: Integers, rows: Integers) -> Extents:
+def row_extents(source: ShardedDataset, shards: Integers, rows: Integers) -> Extents:
     """The shard, offset and size of each stretch that these rows need. Boxes are not foreseen."""
     if rows.ndim > 1:
         shards, rows = shards.repeat(rows.shape[1]), rows.ravel()
@@ -42,7 +42,7 @@ def row_extents(source: Source, shards: Integers, rows: Integers) -> Extents:
     return _join([(shards[plain], offsets, sizes[plain]), chunks])
 
 
-def slab_extents(source: Source, shards: Integers, starts: Integers, stops: Integers) -> Extents:
+def slab_extents(source: ShardedDataset, shards: Integers, starts: Integers, stops: Integers) -> Extents:
     """The same for runs of rows, where they are not plain."""
     step = source.chunk_rows[shards]
     per_slab = np.where(source.plain[shards] > 0, 0, source.slab_chunks[shards])
@@ -73,7 +73,7 @@ def _join(extents: Sequence[Extents]) -> Extents:
 class ReadAhead:
     """Advises while reads have to wait for storage. On cached data, advice would cost more than reading."""
 
-    def __init__(self, handles: Handles, *, fits_in_memory: bool) -> None:
+    def __init__(self, handles: OpenFiles, *, fits_in_memory: bool) -> None:
         self._handles = handles
         self._grain = _GRAIN if fits_in_memory else 1
         self._possible = hasattr(os, "posix_fadvise") and hasattr(resource, "RUSAGE_THREAD")

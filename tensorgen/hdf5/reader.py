@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorgen.errors import READ_ERRORS, Unreadable, explain
+from tensorgen.errors import READ_ERRORS, ReadError, explain
 from tensorgen.hdf5.boxes import BoxReader
-from tensorgen.hdf5.dataset import Source
+from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.direct import DirectReader, plain_offsets
-from tensorgen.hdf5.geometry import Geometry
-from tensorgen.hdf5.h5py_reader import LibraryReader
-from tensorgen.hdf5.handles import Handles
-from tensorgen.hdf5.index import Index
-from tensorgen.hdf5.maps import Maps, most_maps
+from tensorgen.hdf5.geometry import ChunkGeometry
+from tensorgen.hdf5.h5py_reader import H5pyReader
+from tensorgen.hdf5.handles import OpenFiles
+from tensorgen.hdf5.index import ShardIndex
+from tensorgen.hdf5.maps import MappedFiles, most_maps
 from tensorgen.hdf5.readahead import ReadAhead, row_extents, slab_extents
-from tensorgen.storage.local import Stamp
+from tensorgen.storage.local import FileVersion
 from tensorgen.util.arrays import Array, Integers
-from tensorgen.util.counters import OPEN, READ, Tally
-from tensorgen.util.positions import Positions, pick, positions
+from tensorgen.util.counters import OPEN, READ, ReadCounters
+from tensorgen.util.positions import Positions, as_positions, pick
 from tensorgen.util.string_arrays import as_text
 from tensorgen_workers.job import Context
 from tensorgen_workers.resources import usable_memory
@@ -30,7 +30,7 @@ from tensorgen_workers.resources import usable_memory
 _MOST_GATHERED_ROWS = 128
 
 
-class Problem(NamedTuple):
+class ReadFailure(NamedTuple):
     """Why a row could not be read."""
 
     file: str
@@ -38,24 +38,26 @@ class Problem(NamedTuple):
     cause: str
 
 
-class Take(NamedTuple):
+class RowRequest(NamedTuple):
     """Some samples of one source, and where they go. Where they differ in shape, `out` is an array of objects."""
 
-    source: Source
+    source: ShardedDataset
     #: For each sample its row, its rows (a window), or its corner (a patch).
     rows: Integers
     out: Array
 
 
-class Reader:
+class ShardReader:
     """One process's access to the shards of an index. `sharers` readers divide the open files among them.
 
     Offsets from the scan give garbage in a file that has changed since. So each file that is used is noted,
     and nothing that was read may leave before `confirm` has found those files unchanged.
     """
 
-    def __init__(self, index: Index, context: Context, tally: Tally, sharers: int, *, whole_files: bool) -> None:
-        fits = int(index.stamps[index.files, Stamp._fields.index("size")].sum()) <= usable_memory() // 2
+    def __init__(
+        self, index: ShardIndex, context: Context, tally: ReadCounters, sharers: int, *, whole_files: bool
+    ) -> None:
+        fits = int(index.stamps[index.files, FileVersion._fields.index("size")].sum()) <= usable_memory() // 2
         # A map pays only where it is used many times, and its pages stay in memory.
         mapping = context.isolated and fits and not whole_files and len(index.files) <= most_maps() // sharers
         self._index = index
@@ -63,27 +65,27 @@ class Reader:
         # With a file for each sample, all but the reading and decoding itself is the cost of having so many files.
         self._stage = OPEN if whole_files else READ
         self._context = context
-        self._handles = Handles(index, sharers, tally, isolated=context.isolated)
-        self._maps = Maps(self._handles) if mapping else None
+        self._handles = OpenFiles(index, sharers, tally, isolated=context.isolated)
+        self._maps = MappedFiles(self._handles) if mapping else None
         self._direct = DirectReader(self._handles, self._maps, tally)
         self._boxes = BoxReader(self._handles, self._maps, tally, context.beat)
-        self._library = LibraryReader(self._handles, tally, isolated=context.isolated)
+        self._library = H5pyReader(self._handles, tally, isolated=context.isolated)
         self._ahead = ReadAhead(self._handles, fits_in_memory=fits)
         self._used: set[int] = set()
         self._changed: set[int] = set()
 
-    def vouch(self, shards: Integers) -> dict[int, Problem]:
+    def vouch(self, shards: Integers) -> dict[int, ReadFailure]:
         """Note that these shards' samples are in use. The result has the places of those known to be stale."""
         files = shards if len(self._index.files) == len(self._index) else self._index.homes[shards]
         self._used.update(files.tolist())
-        problems: dict[int, Problem] = {}
+        problems: dict[int, ReadFailure] = {}
         for file in self._changed.intersection(self._used):
             try:
                 self._handles.require_unchanged(file)
                 self._changed.discard(file)  # The file system was away for a moment.
-            except Unreadable as error:
+            except ReadError as error:
                 places = np.flatnonzero(files == file).tolist()
-                problems.update(dict.fromkeys(places, Problem(self._index.paths[file], None, str(error))))
+                problems.update(dict.fromkeys(places, ReadFailure(self._index.paths[file], None, str(error))))
         return problems
 
     def confirm(self) -> bool:
@@ -104,12 +106,12 @@ class Reader:
         """The shard, open in h5py."""
         return self._library.group(shard)
 
-    def read_rows(self, takes: Sequence[Take], shards: Integers, items: Integers) -> dict[int, Problem]:
+    def read_rows(self, takes: Sequence[RowRequest], shards: Integers, items: Integers) -> dict[int, ReadFailure]:
         """Fill each `out`, and give the places of the samples that failed. `items` name them to the engine.
 
         Where a shard lacks the dataset, `out` gets zeros, or None.
         """
-        problems: dict[int, Problem] = {}
+        problems: dict[int, ReadFailure] = {}
         stage = self._tally.enter(self._stage)
         # In steps, so that a file stays open from its first dataset to its last.
         step = self._handles.capacity if len(self._index.files) > self._handles.capacity else len(shards)
@@ -122,12 +124,14 @@ class Reader:
                 for place, cause in read(source, shards[run], rows[run], items[run], out[run]).items():
                     shard = shards.item(low + place)
                     name = source.want.name(self._index.groups[shard])
-                    problems.setdefault(low + place, Problem(self._index.paths[shard], name, cause))
+                    problems.setdefault(low + place, ReadFailure(self._index.paths[shard], name, cause))
             self._ahead.end()
         self._tally.enter(stage)
         return problems
 
-    def begin_runs(self, sources: Sequence[Source], shards: Integers, starts: Integers, stops: Integers) -> None:
+    def begin_runs(
+        self, sources: Sequence[ShardedDataset], shards: Integers, starts: Integers, stops: Integers
+    ) -> None:
         """Announce calls of `read_run`, which `end_runs` follows."""
         if self._ahead.begin():
             self._ahead.advise([slab_extents(source, shards, starts, stops) for source in sources])
@@ -136,7 +140,7 @@ class Reader:
         self._ahead.end()
 
     def read_run(
-        self, source: Source, shard: int, rows: Positions, item: int, out: Array, part: int, parts: int
+        self, source: ShardedDataset, shard: int, rows: Positions, item: int, out: Array, part: int, parts: int
     ) -> list[tuple[slice, bool]]:
         """Fill one part of `out` with these ascending rows, the first of which is `item` to the engine.
 
@@ -172,7 +176,7 @@ class Reader:
         self._handles.close()
 
     def _read_source(
-        self, source: Source, shards: Integers, rows: Integers, items: Integers, out: Array
+        self, source: ShardedDataset, shards: Integers, rows: Integers, items: Integers, out: Array
     ) -> dict[int, str]:
         if source.shape is not None and not source.row_bytes:
             return {}
@@ -191,7 +195,7 @@ class Reader:
             working_on()
         return self._read_each(source, shards, rows, items, out, places) if places else {}
 
-    def _gather_each_type(self, source: Source, shards: Integers, rows: Integers, out: Array) -> list[int]:
+    def _gather_each_type(self, source: ShardedDataset, shards: Integers, rows: Integers, out: Array) -> list[int]:
         """Gather the plain rows of each stored type, and give the places of all other rows."""
         left = np.ones(len(rows), bool)
         for like, member in source.plain_types:
@@ -205,7 +209,7 @@ class Reader:
 
     def _read_each(
         self,
-        source: Source,
+        source: ShardedDataset,
         shards: Integers,
         rows: Integers,
         items: Integers,
@@ -234,7 +238,7 @@ class Reader:
                 elif len(members) > 1 or source.shape is None:
                     distinct, which = np.unique(rows[members], return_inverse=True)
                     into = _room(source, geometry, len(distinct))
-                    self._read_slab(source, geometry, shard, positions(distinct), into, None)
+                    self._read_slab(source, geometry, shard, as_positions(distinct), into, None)
                     for member, row in zip(members, which.tolist(), strict=True):
                         out[member] = into[row] if source.shape is not None else _sample(source, into[row, ...])
                 elif geometry.plain:
@@ -248,7 +252,13 @@ class Reader:
         return failed
 
     def _read_slab(
-        self, source: Source, geometry: Geometry, shard: int, rows: Positions, out: Array, bands: range | None
+        self,
+        source: ShardedDataset,
+        geometry: ChunkGeometry,
+        shard: int,
+        rows: Positions,
+        out: Array,
+        bands: range | None,
     ) -> None:
         """Read ascending rows of one slab, or some bands of them."""
         low, high = int(rows[0]), int(rows[-1]) + 1
@@ -271,7 +281,7 @@ class Reader:
             self._direct.read_slab(source, shard, slab, wanted, out, bands)
 
     def _read_boxes(
-        self, source: Source, shards: Integers, rows: Integers, items: Integers, out: Array
+        self, source: ShardedDataset, shards: Integers, rows: Integers, items: Integers, out: Array
     ) -> dict[int, str]:
         """Windows or patches."""
         count, length = rows.shape
@@ -287,7 +297,7 @@ class Reader:
                 continue
             self._context.working_on(items.item(place))
             patch = bool(source.view.patch)
-            wanted = range(1) if patch else positions(rows[place])
+            wanted = range(1) if patch else as_positions(rows[place])
             box = source.view.box(geometry.stored_shape, rows[place].tolist())[0] if patch else geometry.box
             if source.shape is None:
                 into = _room(source, geometry, len(wanted))
@@ -303,7 +313,13 @@ class Reader:
         return failed
 
     def _read_box(
-        self, source: Source, geometry: Geometry, shard: int, rows: Positions, box: list[Positions], out: Array
+        self,
+        source: ShardedDataset,
+        geometry: ChunkGeometry,
+        shard: int,
+        rows: Positions,
+        box: list[Positions],
+        out: Array,
     ) -> None:
         if not out.size:
             return
@@ -321,12 +337,12 @@ class Reader:
             self._boxes.read(source.column, shard, box, out)
 
 
-def _room(source: Source, geometry: Geometry, rows: int) -> Array:
+def _room(source: ShardedDataset, geometry: ChunkGeometry, rows: int) -> Array:
     unsized = geometry.storage.variable or not source.dtype.itemsize
     return np.empty((rows, *geometry.row_shape), object if unsized else source.dtype)
 
 
-def _sample(source: Source, row: Array) -> Array:
+def _sample(source: ShardedDataset, row: Array) -> Array:
     """An array of its own, from a row of `_room`."""
     if not source.dtype.itemsize:
         return as_text(row)

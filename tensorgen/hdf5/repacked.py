@@ -12,38 +12,38 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorgen.errors import READ_ERRORS, Fault, Unreadable, error_for, explain
+from tensorgen.errors import READ_ERRORS, Fault, ReadError, error_for, explain
 from tensorgen.hdf5.direct import read_fully
-from tensorgen.hdf5.index import OFFSET, Index, Want
+from tensorgen.hdf5.index import OFFSET, DatasetKey, ShardIndex
 from tensorgen.util.arrays import Integers
 from tensorgen.util.string_arrays import as_text
 
 FORMAT = 1
 IDS, MARK, SAMPLES = "tensorgen_ids", "repack", "samples"
 #: Every scan of whole files looks for these as well.
-WANTS = Want(IDS), Want(IDS, attribute=MARK)
+DATASET_KEYS = DatasetKey(IDS), DatasetKey(IDS, attribute=MARK)
 
 # Rows that lie nearer together than this are read in one go.
 _GAP_ROWS = 256
 
 
-def is_repacked(index: Index) -> bool:
-    marks = index.columns.get(WANTS[1])
+def is_repacked(index: ShardIndex) -> bool:
+    marks = index.columns.get(DATASET_KEYS[1])
     return marks is not None and not marks.lacking.any()
 
 
 @dataclass(frozen=True, eq=False)
-class KeptIds:
+class RepackedIds:
     """They are read when they are asked for, so that a start does not depend on how many there are."""
 
-    index: Index
+    index: ShardIndex
 
     @classmethod
-    def of(cls, index: Index, rows: Integers) -> KeptIds | None:
+    def of(cls, index: ShardIndex, rows: Integers) -> RepackedIds | None:
         """None unless all the shards are from one run, and are as it left them. Only then are the ids unique."""
         if not is_repacked(index):
             return None
-        ids, marks = (index.columns[want] for want in WANTS)
+        ids, marks = (index.columns[want] for want in DATASET_KEYS)
         runs = {str(marks.values(shard)) for shard in range(len(index))}
         plain = all(s.dtype.kind == "S" and len(s.shape) == 1 and not (s.chunks or s.needs_h5py) for s in ids.storages)
         if len(runs) > 1 or not runs.pop().startswith(f"{FORMAT}:") or not plain:
@@ -61,7 +61,7 @@ class KeptIds:
         return ids.tolist()  # type: ignore[no-any-return,unused-ignore]
 
     def _read(self, shard: int, rows: Integers) -> list[str]:
-        column, found = self.index.columns[WANTS[0]], []
+        column, found = self.index.columns[DATASET_KEYS[0]], []
         dtype, origin = column.storage(shard).dtype, column.table.item(column.first.item(shard), OFFSET)
         descriptor = os.open(self.index.paths[shard], os.O_RDONLY | os.O_NONBLOCK)
         try:
@@ -72,5 +72,5 @@ class KeptIds:
         finally:
             os.close(descriptor)
         if self.index.changed(shard):
-            raise Unreadable("the file has changed since it was scanned; make a new loader to read it as it is")
+            raise ReadError("the file has changed since it was scanned; make a new loader to read it as it is")
         return as_text(np.concatenate(found)).tolist()  # type: ignore[no-any-return,unused-ignore]

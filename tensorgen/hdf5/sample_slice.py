@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorgen.errors import Unreadable
+from tensorgen.errors import ReadError
 from tensorgen.util.arrays import Shape
-from tensorgen.util.positions import Part, Positions, select
+from tensorgen.util.positions import Part, Positions, narrow_to_part
 
 
 @dataclass(frozen=True)
-class View:
+class SampleSlice:
     #: The axis that runs over the rows, or None if the whole dataset is one row.
     axis: int | None = 0
     part: Part = ()
@@ -22,7 +22,7 @@ class View:
         if self.axis is None:
             return 1, shape
         if not -len(shape) <= self.axis < len(shape):
-            raise Unreadable(f"it has shape {shape}, and so no axis {self.axis} to run over the samples")
+            raise ReadError(f"it has shape {shape}, and so no axis {self.axis} to run over the samples")
         axis = self.axis % len(shape)
         return shape[axis], shape[:axis] + shape[axis + 1 :]
 
@@ -31,9 +31,9 @@ class View:
         axes = [range(size) for size in row_shape]
         if self.patch:
             if len(self.patch) != len(axes):
-                raise Unreadable(f"it has shape {row_shape}, where {len(self.patch)} axes are expected")
+                raise ReadError(f"it has shape {row_shape}, where {len(self.patch)} axes are expected")
             starts = iter(corner)
             for axis, size in enumerate(self.patch):
                 if size is not None:
                     axes[axis] = range(start := next(starts, 0), start + size)
-        return select(axes, self.part)
+        return narrow_to_part(axes, self.part)

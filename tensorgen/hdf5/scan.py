@@ -10,18 +10,18 @@ from typing import NamedTuple, TypeVar
 import h5py
 import numpy as np
 
-from tensorgen.errors import READ_ERRORS, Fault, Unreadable, explain
+from tensorgen.errors import READ_ERRORS, Fault, ReadError, explain
 from tensorgen.hdf5.catalog import Catalog, list_datasets
-from tensorgen.hdf5.finder import NO_GROUP, Lookup, children, is_dataset
-from tensorgen.hdf5.index import Column, Companions, Found, Index, Want
+from tensorgen.hdf5.finder import NO_GROUP, DatasetFinder, children, is_dataset
+from tensorgen.hdf5.index import DatasetIndex, DatasetKey, LinkedFiles, ScannedDataset, ShardIndex
 from tensorgen.hdf5.opening import open_hdf5
-from tensorgen.storage.local import Stamp, admit, is_unchanged
+from tensorgen.storage.local import FileVersion, check_readable, is_unchanged
 from tensorgen_workers.job import Context
 
 T = TypeVar("T")
 
 
-class ListFile(NamedTuple):
+class CatalogTask(NamedTuple):
     """A task whose result is a `Catalog` of what lies below a group, or a `Fault`."""
 
     path: str
@@ -31,11 +31,11 @@ class ListFile(NamedTuple):
         return f"the listing of {self.path}"
 
 
-class ScanFiles(NamedTuple):
-    """A task whose result is `Scanned`."""
+class ScanTask(NamedTuple):
+    """A task whose result is `ScanResult`."""
 
     paths: list[str]
-    wants: tuple[Want, ...]
+    wants: tuple[DatasetKey, ...]
     #: The shards of each file are the children of this group, or else those listed for it, or else the file.
     parent: str | None = None
     listed: list[list[str]] | None = None
@@ -47,42 +47,42 @@ class ScanFiles(NamedTuple):
         return f"the scan of {self.paths[0]}"
 
 
-class Scanned(NamedTuple):
+class ScanResult(NamedTuple):
     #: The shards of the files that open.
-    shards: Index
+    shards: ShardIndex
     #: One for each of the other files.
     faults: list[Fault]
 
 
-class _File(NamedTuple):
-    stamp: Stamp
-    shards: dict[str, list[Found]]
-    companions: Companions
+class _ScannedFile(NamedTuple):
+    stamp: FileVersion
+    shards: dict[str, list[ScannedDataset]]
+    companions: LinkedFiles
 
 
 class ScanJob:
-    def run(self, task: ListFile | ScanFiles, context: Context) -> Catalog | Fault | Scanned:
-        if isinstance(task, ListFile):
+    def run(self, task: CatalogTask | ScanTask, context: Context) -> Catalog | Fault | ScanResult:
+        if isinstance(task, CatalogTask):
             return visit(task.path, 0, context, lambda file, _: list_datasets(file, task.group))
 
-        def scan(number: int, path: str) -> _File | Fault:
+        def scan(number: int, path: str) -> _ScannedFile | Fault:
             return visit(path, number, context, lambda file, stamp: _scan_file(file, stamp, task, number, context))
 
         outcomes = {path: scan(number, path) for number, path in enumerate(task.paths)}
-        files = {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, _File)}
+        files = {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, _ScannedFile)}
         shards = [found for file in files.values() for found in file.shards.values()]
         stamps = [file.stamp for file in files.values() for _ in file.shards]
-        index = Index(
+        index = ShardIndex(
             [path for path, file in files.items() for _ in file.shards],
             [group for file in files.values() for group in file.shards],
-            np.array(stamps, np.int64).reshape(-1, len(Stamp._fields)),
-            {want: Column.of([found[i] for found in shards]) for i, want in enumerate(task.wants)},
+            np.array(stamps, np.int64).reshape(-1, len(FileVersion._fields)),
+            {want: DatasetIndex.of([found[i] for found in shards]) for i, want in enumerate(task.wants)},
             {path: file.companions for path, file in files.items() if file.companions},
         )
-        return Scanned(index, [outcome for outcome in outcomes.values() if isinstance(outcome, Fault)])
+        return ScanResult(index, [outcome for outcome in outcomes.values() if isinstance(outcome, Fault)])
 
-    def unseen(self, result: Catalog | Fault | Scanned) -> list[str]:
-        faults = result.faults if isinstance(result, Scanned) else [result] if isinstance(result, Fault) else []
+    def unseen(self, result: Catalog | Fault | ScanResult) -> list[str]:
+        faults = result.faults if isinstance(result, ScanResult) else [result] if isinstance(result, Fault) else []
         return [fault.file for fault in faults if fault.file is not None and not os.access(fault.file, os.R_OK)]
 
     def confirm(self) -> bool:
@@ -92,22 +92,24 @@ class ScanJob:
         """A scan leaves nothing open."""
 
 
-def visit(path: str, item: int, context: Context, look: Callable[[h5py.File, Stamp], T]) -> T | Fault:
+def visit(path: str, item: int, context: Context, look: Callable[[h5py.File, FileVersion], T]) -> T | Fault:
     if item in context.fatal:
         return Fault(path, None, None, f"each worker that opened the file {context.fatal[item].cause}")
     context.working_on(item)
     try:
-        stamp = admit(path)
+        stamp = check_readable(path)
         with open_hdf5(path, isolated=context.isolated) as file:
             result = look(file, stamp)
         if not is_unchanged(path, stamp):
-            raise Unreadable("the file changed while it was being scanned")
+            raise ReadError("the file changed while it was being scanned")
     except READ_ERRORS as error:
         return Fault(path, None, None, explain(error))
     return result
 
 
-def _scan_file(file: h5py.File, stamp: Stamp, task: ScanFiles, number: int, context: Context) -> _File | Fault:
+def _scan_file(
+    file: h5py.File, stamp: FileVersion, task: ScanTask, number: int, context: Context
+) -> _ScannedFile | Fault:
     groups = [""] if task.listed is None else task.listed[number]
     if task.parent is not None:
         names = children(file, task.parent)
@@ -115,7 +117,7 @@ def _scan_file(file: h5py.File, stamp: Stamp, task: ScanFiles, number: int, cont
             return Fault(file.filename, task.parent, None, NO_GROUP)
         groups = [posixpath.join(task.parent, name) for name in names]
     low, high = (len(groups) * edge // task.stripes for edge in (task.stripe, task.stripe + 1))
-    lookup = Lookup(file, isolated=context.isolated)
+    lookup = DatasetFinder(file, isolated=context.isolated)
     # Where the fields lie below the children, a dataset among those is no sample.
     below = task.parent is not None and all(want.path != "." for want in task.wants)
     shards = {}
@@ -126,4 +128,4 @@ def _scan_file(file: h5py.File, stamp: Stamp, task: ScanFiles, number: int, cont
             found.append(lookup.find(group, want))
         if not (below and task.wants and all(each.storage.fault for each in found) and is_dataset(file, group)):
             shards[group] = found
-    return _File(stamp, shards, tuple(lookup.trace.companions.items()))
+    return _ScannedFile(stamp, shards, tuple(lookup.trace.companions.items()))

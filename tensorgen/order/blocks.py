@@ -45,7 +45,7 @@ class Blocks:
 
 
 @dataclass(frozen=True)
-class Staging:
+class BlockPlan:
     #: Decoded once and kept. These have no say in the order.
     resident: tuple[Blocks, ...]
     #: Decoded each epoch, a window at a time.
@@ -54,9 +54,9 @@ class Staging:
     window: int
 
 
-def plan_staging(
+def plan_blocks(
     fields: Sequence[Chunking], shard_starts: Integers, buffer: int, *, shared: bool, kept: int = 0, overlap: int = 0
-) -> Staging:
+) -> BlockPlan:
     """Blocks and windows of rows.
 
     `shared` says that several ranks divide each epoch, so that none should decode all of a large field. `kept` is
@@ -78,9 +78,9 @@ def plan_staging(
         alike.setdefault(fields[number].together.tobytes(), []).append(number)
     resident = tuple(_cut(fields, group, shard_starts, buffer // 2, overlap) for group in alike.values())
     if small == len(staged):
-        return Staging(resident, None, count)
+        return BlockPlan(resident, None, count)
     windowed = _cut(fields, sorted(staged[small:]), shard_starts, min(buffer // 2, totals[-1] * count), overlap)
-    return Staging(resident, windowed, max(buffer // 2 // windowed.row_bytes, 1))
+    return BlockPlan(resident, windowed, max(buffer // 2 // windowed.row_bytes, 1))
 
 
 def _cut(

@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from tensorgen.order.order import Order, Planned, Portion
-from tensorgen.order.seeds import Purpose, stream, words
+from tensorgen.order.order import BatchIndices, ComponentIndices, Order
+from tensorgen.order.seeds import RngDomain, random_u64, seed_for
 from tensorgen.util.arrays import Integers
 
 #: Positions are multiplied by counts in 64 bits.
@@ -31,11 +31,11 @@ class MixedOrder(Order):
     def full_batches(self) -> int:
         return 0  # Each batch is shuffled in itself, so several are not one longer one.
 
-    def stretch(self, epoch: int, start: int, stop: int) -> Planned:
+    def stretch(self, epoch: int, start: int, stop: int) -> BatchIndices:
         start, stop = self.share.start + start, self.share.start + stop
         drawn = list(self._interleave(0, len(self.counts), np.arange(start, stop), np.arange(stop - start)))
         if self.shuffle:
-            moved = np.argsort(words(stream(self.seed, Purpose.MIX, epoch, start), stop - start))
+            moved = np.argsort(random_u64(seed_for(self.seed, RngDomain.MIX, epoch, start), stop - start))
             drawn = [(source, first, np.sort(moved[places])) for source, first, places in drawn]
         samples, turns, portions = np.empty(stop - start, np.int64), np.empty(stop - start, np.int64), []
         for source, first, places in drawn:
@@ -44,12 +44,12 @@ class MixedOrder(Order):
             planned = self._draws(self.sources[source], first, len(places))
             samples[places] = planned.samples + self._offsets[source]
             turns[places] = (first + np.arange(len(places))) // self.sources[source].count
-            portions.append(Portion(source, places, self.sources[source], planned))
-        return Planned(samples, [], portions=tuple(portions), turns=turns)
+            portions.append(ComponentIndices(source, places, self.sources[source], planned))
+        return BatchIndices(samples, [], portions=tuple(portions), turns=turns)
 
-    def spare(self) -> Planned:
-        planned = Planned(np.zeros(1, np.int64), [])
-        return planned._replace(padding=True, portions=(Portion(0, None, self.sources[0], planned),))
+    def spare(self) -> BatchIndices:
+        planned = BatchIndices(np.zeros(1, np.int64), [])
+        return planned._replace(padding=True, portions=(ComponentIndices(0, None, self.sources[0], planned),))
 
     @cached_property
     def _offsets(self) -> list[int]:
@@ -71,7 +71,7 @@ class MixedOrder(Order):
             yield from self._interleave(low, middle, earlier[goes_left], places[goes_left])
             yield from self._interleave(middle, high, (at - earlier)[~goes_left], places[~goes_left])
 
-    def _draws(self, source: Order, first: int, count: int) -> Planned:
+    def _draws(self, source: Order, first: int, count: int) -> BatchIndices:
         parts, spans, done = [], [], 0
         while done < count:
             turn, start = divmod(first + done, source.count)
@@ -79,4 +79,4 @@ class MixedOrder(Order):
             parts.append(planned.samples)
             spans += [(e, window, slice(s.start + done, s.stop + done)) for e, window, s in planned.spans]
             done += len(planned.samples)
-        return Planned(np.concatenate(parts), spans, planned.drawn)
+        return BatchIndices(np.concatenate(parts), spans, planned.drawn)

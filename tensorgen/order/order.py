@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tensorgen.order.permutation import Permutation
-from tensorgen.order.seeds import Purpose, stream
-from tensorgen.order.shuffle_groups import Windows, deal
+from tensorgen.order.seeds import RngDomain, seed_for
+from tensorgen.order.shuffle_groups import ShuffleGroups, deal
 from tensorgen.util.arrays import Integers
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class Position(NamedTuple):
         return Position(self.epoch + epochs, batch)
 
 
-class Planned(NamedTuple):
+class BatchIndices(NamedTuple):
     samples: Integers
     #: Which epoch and window each stretch of `samples` comes from. Empty if there are no windows.
     spans: list[tuple[int, int, slice]]
@@ -41,13 +41,13 @@ class Planned(NamedTuple):
     turns: Integers | None = None
 
 
-class Portion(NamedTuple):
+class ComponentIndices(NamedTuple):
     """What one source gives to a batch, and at which places. With no places, at all of them."""
 
     part: int
     places: Integers | None
     order: Order
-    planned: Planned
+    planned: BatchIndices
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +80,7 @@ class Order:
         """This rank's positions in the epoch's whole order."""
         return range(self.count * self.rank // self.world_size, self.count * (self.rank + 1) // self.world_size)
 
-    def batch(self, epoch: int, index: int, count: int = 1) -> Planned:
+    def batch(self, epoch: int, index: int, count: int = 1) -> BatchIndices:
         """The samples of a batch, or of `count` in a row."""
         share, batches = self.share, len(self)
         if index >= len(share):
@@ -94,19 +94,19 @@ class Order:
         size, batches = len(self.share), len(self)
         return self._edge(index + 1, size, batches) - self._edge(index, size, batches) if index < size else 1
 
-    def spare(self) -> Planned:
+    def spare(self) -> BatchIndices:
         """A batch for a rank that has run out of samples."""
-        return Planned(np.array([self.share.start % self.count]), [], padding=True)
+        return BatchIndices(np.array([self.share.start % self.count]), [], padding=True)
 
-    def portions(self, planned: Planned) -> tuple[Portion, ...]:
-        return planned.portions or (Portion(0, None, self, planned),)
+    def portions(self, planned: BatchIndices) -> tuple[ComponentIndices, ...]:
+        return planned.portions or (ComponentIndices(0, None, self, planned),)
 
-    def stretch(self, epoch: int, start: int, stop: int) -> Planned:
+    def stretch(self, epoch: int, start: int, stop: int) -> BatchIndices:
         """The samples at these positions of the rank's share."""
         if self.blocks is None:
             low = self.share.start
             samples = self._draw(epoch, 0, self.count, low + start, low + stop)
-            return Planned(samples if self.arrangement is None else self.arrangement[samples], [])
+            return BatchIndices(samples if self.arrangement is None else self.arrangement[samples], [])
         bounds = self.windows(epoch).bounds
         parts, spans, at = [], [], start
         while at < stop:
@@ -118,7 +118,7 @@ class Order:
             parts.append(rows + shifts[np.searchsorted(ends, rows, side="right")])
             spans.append((epoch, window, slice(at - start, end - start)))
             at = end
-        return Planned(parts[0] if len(parts) == 1 else np.concatenate(parts), spans, (stop - base) / size)
+        return BatchIndices(parts[0] if len(parts) == 1 else np.concatenate(parts), spans, (stop - base) / size)
 
     @property
     def full_batches(self) -> int:
@@ -126,15 +126,15 @@ class Order:
         size, batches = len(self.share), len(self)
         return batches if size >= batches * self.batch_size else max(min(batches - 2, size), 0)
 
-    def windows(self, epoch: int) -> Windows:
-        def make() -> Windows:
+    def windows(self, epoch: int) -> ShuffleGroups:
+        def make() -> ShuffleGroups:
             assert self.blocks is not None
             count = len(self.blocks) - 1
             order = np.arange(count)
             if self.shuffle:
                 per_window = min(self.window, self.count // self.world_size) * count // self.count
-                order = deal(count, per_window, stream(self.seed, Purpose.BLOCKS, epoch))
-            return Windows(self.blocks, order, self.share.start, self.share.stop, self.window)
+                order = deal(count, per_window, seed_for(self.seed, RngDomain.BLOCKS, epoch))
+            return ShuffleGroups(self.blocks, order, self.share.start, self.share.stop, self.window)
 
         return self._remember(("windows", epoch if self.shuffle else 0), make)
 
@@ -148,7 +148,7 @@ class Order:
 
         def make() -> Permutation:
             rank = 0 if self.blocks is None else self.rank  # Without windows, ranks share one permutation.
-            return Permutation(size, stream(self.seed, Purpose.SAMPLES, epoch, rank, window))
+            return Permutation(size, seed_for(self.seed, RngDomain.SAMPLES, epoch, rank, window))
 
         return self._remember(("permutation", epoch, window), make).between(start, stop)
 

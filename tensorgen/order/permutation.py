@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorgen.order.seeds import words
+from tensorgen.order.seeds import random_u64
 from tensorgen.util.arrays import Integers
 
 _LARGEST_SORTED = 1 << 14
@@ -25,12 +25,12 @@ class Permutation:
         self._page_start = 0
         self._page: Integers = np.empty(0, np.int64)
         if size <= _LARGEST_SORTED:
-            self._page = np.argsort(words(source, size))
+            self._page = np.argsort(random_u64(source, size))
             return
         self._bits = size.bit_length() // 2
         lows = 1 << self._bits
         self._highs = -(-size // lows)
-        table = words(source, _ROUNDS * (lows + self._highs)).reshape(_ROUNDS, -1)
+        table = random_u64(source, _ROUNDS * (lows + self._highs)).reshape(_ROUNDS, -1)
         self._high_shifts = (table[:, :lows] % np.uint64(self._highs)).astype(np.int64)
         self._low_shifts = (table[:, lows:] % np.uint64(lows)).astype(np.int64)
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Purpose(IntEnum):
+class RngDomain(IntEnum):
     """These numbers are part of the checkpoint format."""
 
     SAMPLES = 0
@@ -24,11 +24,11 @@ class Purpose(IntEnum):
     SOURCE = 10
 
 
-def stream(seed: int, purpose: Purpose, *place: int) -> np.random.SeedSequence:
+def seed_for(seed: int, purpose: RngDomain, *place: int) -> np.random.SeedSequence:
     return np.random.SeedSequence(seed, spawn_key=(int(purpose), *place))
 
 
-def words(source: np.random.SeedSequence, count: int) -> NDArray[np.uint64]:
+def random_u64(source: np.random.SeedSequence, count: int) -> NDArray[np.uint64]:
     """Distinct random words, by SplitMix64.
 
     NumPy keeps `SeedSequence` stable between versions, but not what a `Generator` draws. So whatever shapes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorgen.order.seeds import words
+from tensorgen.order.seeds import random_u64
 from tensorgen.util.arrays import Integers
 
 
@@ -15,7 +15,7 @@ def deal(count: int, per_window: int, source: np.random.SeedSequence) -> Integer
     from a random start, and dealt in rounds of one from each. No window is then unlucky.
     """
     strata = min(max(per_window, 1), count)
-    random = words(source, count + strata + 1)
+    random = random_u64(source, count + strata + 1)
     stratum = (np.arange(count) + int(random[-1]) % count) % count * strata // count
     by_stratum = np.lexsort((random[:count], stratum))
     sizes = np.bincount(stratum)
@@ -24,7 +24,7 @@ def deal(count: int, per_window: int, source: np.random.SeedSequence) -> Integer
     return np.lexsort((random[count:][stratum], turn))
 
 
-class Windows:
+class ShuffleGroups:
     """One rank's share of an epoch, as windows of whole blocks that are about even in size.
 
     `order` lists the blocks, and the share is the positions `low` to `high` of their samples, end to end.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgen.order.seeds import Purpose, stream, words
+from tensorgen.order.seeds import RngDomain, random_u64, seed_for
 from tensorgen.util.arrays import Floats, Integers
 
 # With no more ways than this to place the groups, every one is tried.
@@ -25,14 +25,14 @@ def apportion(weights: Sequence[float] | Floats, total: int) -> Integers:
     return counts
 
 
-def sides_by_id(ids: Sequence[str], fractions: Sequence[float], seed: int) -> Integers:
+def assign_subsets_by_id(ids: Sequence[str], fractions: Sequence[float], seed: int) -> Integers:
     """A side for each id that depends on nothing else. This is a promise to users: it must never change."""
     digests = b"".join(hashlib.sha256(f"{seed}:{name}".encode(errors="surrogateescape")).digest()[:6] for name in ids)
     points = np.frombuffer(digests, np.uint8).reshape(-1, 6) @ 256.0 ** -np.arange(1, 7)
     return np.searchsorted(np.cumsum(fractions)[:-1] / np.sum(fractions), points, "right")
 
 
-def sides(
+def assign_subsets(
     count: int, fractions: Sequence[float], seed: int, groups: Integers | None, strata: Integers | None
 ) -> Integers:
     """A side for each sample. `groups` and `strata` number theirs from 0, with no gaps.
@@ -42,10 +42,10 @@ def sides(
     shares = np.asarray(fractions, np.float64) / np.sum(fractions)
     group_of = np.arange(count) if groups is None else groups
     sizes = np.bincount(group_of)
-    turns = words(stream(seed, Purpose.SPLIT), len(sizes))
+    turns = random_u64(seed_for(seed, RngDomain.SPLIT), len(sizes))
     side = np.full(len(sizes), -1)
     placed = np.zeros(len(shares))
-    by_stratum = [np.arange(count)] if strata is None else sorted(members_of(strata), key=len)
+    by_stratum = [np.arange(count)] if strata is None else sorted(indices_by_label(strata), key=len)
     for members in by_stratum:
         own, weights = np.unique(group_of[members], return_counts=True)
         free = side[own] < 0
@@ -64,7 +64,7 @@ def sides(
     return side[group_of]
 
 
-def members_of(labels: Integers) -> list[Integers]:
+def indices_by_label(labels: Integers) -> list[Integers]:
     """The places that have each label."""
     return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
 

@@ -7,30 +7,30 @@ from typing import Any, NamedTuple, Protocol
 
 from tensorgen.errors import Fault
 from tensorgen.order.order import Position
-from tensorgen.pipeline.loaded_batch import Delivery
+from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.plan import checkpoint
-from tensorgen.plan.batch_spec import Manifest
+from tensorgen.plan.batch_spec import BatchSpec
 from tensorgen.plan.tasks import Mode
 
 
-class Course(Protocol):
+class BatchSequence(Protocol):
     """One order of batches."""
 
-    manifest: Manifest
+    manifest: BatchSpec
 
-    def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> Delivery:
+    def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
         """A batch. With `ahead`, those after it are made meanwhile. With `named`, it has its ids."""
 
 
-class Legs(NamedTuple):
+class FullPassSegments(NamedTuple):
     """Every sample once: how many there are, what is not among them, and the courses that give them."""
 
     total: int
     failed: list[Fault]
-    courses: Generator[Course]
+    courses: Generator[BatchSequence]
 
 
-class Supply(Course, Protocol):
+class BatchSource(BatchSequence, Protocol):
     """Any thread may ask it for a batch, or close it. As a course, it is the loader's epochs."""
 
     @property
@@ -40,10 +40,10 @@ class Supply(Course, Protocol):
     def describe(self) -> dict[str, Any]:
         """The part of a state that is the same at every step."""
 
-    def resume(self, state: checkpoint.State, seed: int | None) -> None:
+    def resume(self, state: checkpoint.SavedState, seed: int | None) -> None:
         """Give the batches that a state was saved from, with another seed if there is one, or raise."""
 
-    def tour(self, mode: Mode) -> Legs: ...
+    def tour(self, mode: Mode) -> FullPassSegments: ...
 
     def drain(self) -> None:
         """Empty the statistics queue."""

@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 
 from tensorgen.order.blocks import Blocks
-from tensorgen.plan.job_spec import Recipe
-from tensorgen.plan.tasks import Decode, Draw, Shelf
-from tensorgen.samples.value_sources import Dataset
+from tensorgen.plan.job_spec import JobSpec
+from tensorgen.plan.tasks import BlockBufferRef, BufferRows, DecodeTask
+from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.util.arrays import Integers, starts_of
-from tensorgen.util.counters import Tally
+from tensorgen.util.counters import ReadCounters
 from tensorgen.util.sizes import MiB
 from tensorgen_workers.engine import Engine, Task
 from tensorgen_workers.job import Slot
@@ -22,10 +22,10 @@ _TASK_BYTES = 1 * MiB
 _MOST_RUNS_A_TASK = 64
 
 
-class Shelving:
+class BlockPlacement:
     """Where some runs of a selection's members lie on a shelf, in file order."""
 
-    def __init__(self, recipe: Recipe, part: int, blocks: Blocks, starts: Integers, sizes: Integers) -> None:
+    def __init__(self, recipe: JobSpec, part: int, blocks: Blocks, starts: Integers, sizes: Integers) -> None:
         self.blocks = blocks
         self.selection = selection = recipe.samples.parts[part]
         self._part = part
@@ -39,8 +39,8 @@ class Shelving:
         self._one_stretch = bool((self._shifts == self._shifts[0]).all())
         self.packing = recipe.shelving(part, blocks.fields, int(self.rows[-1]), by_row=True)
 
-    def shelf(self, slot: Slot) -> Shelf:
-        return Shelf(slot, self._part, self.blocks.fields, int(self.rows[-1]), by_row=True)
+    def shelf(self, slot: Slot) -> BlockBufferRef:
+        return BlockBufferRef(slot, self._part, self.blocks.fields, int(self.rows[-1]), by_row=True)
 
     def runs(self, chosen: slice) -> list[tuple[int, int, int]]:
         """For a task that decodes them."""
@@ -52,17 +52,19 @@ class Shelving:
         return rows
 
 
-class Store:
+class BlockBuffer:
     """A shelf in shared memory. Each run is decoded when it is first asked for."""
 
-    def __init__(self, engine: Engine, shelving: Shelving) -> None:
+    def __init__(self, engine: Engine, shelving: BlockPlacement) -> None:
         self._engine = engine
         self._shelving = shelving
         blocks, rows = shelving.blocks, shelving.rows
         self.buffer = engine.arena.allocate(shelving.packing.size)
         shelving.packing.arrays(np.asarray(self.buffer))[-1][:] = 0
         self._shelf = shelving.shelf(self.buffer.slot)
-        origins = [origin for n in blocks.fields if isinstance(origin := shelving.selection.base.origins[n], Dataset)]
+        origins = [
+            origin for n in blocks.fields if isinstance(origin := shelving.selection.base.origins[n], Hdf5Source)
+        ]
         self._bands = max(geometry.bands for origin in origins for geometry in origin.source.geometries)
         # A unit is the runs that are decoded together.
         group = rows[:-1] * blocks.row_bytes // _TASK_BYTES + np.arange(len(rows) - 1) // _MOST_RUNS_A_TASK
@@ -73,13 +75,13 @@ class Store:
         self._unfinished: deque[Task] = deque()
         self._advanced = 0
         #: The work done for it that no epoch has counted yet.
-        self.tally = Tally()
+        self.tally = ReadCounters()
         self._count = partial(_add_result, self.tally)
 
-    def draw(self, samples: Integers, places: Integers | None) -> tuple[Draw, list[Task]]:
+    def draw(self, samples: Integers, places: Integers | None) -> tuple[BufferRows, list[Task]]:
         """How a worker gets these samples, and the tasks that must finish first."""
         rows = self._shelving.rows_of(samples)
-        draw = Draw(self._shelf, rows.tobytes(), None if places is None else places.tobytes())
+        draw = BufferRows(self._shelf, rows.tobytes(), None if places is None else places.tobytes())
         while self._unfinished and self._unfinished[0].done:
             self._unfinished.popleft()
         if len(self._tasks) == self._units and not self._unfinished:
@@ -106,14 +108,14 @@ class Store:
             size = int(self._unit_rows[unit + 1] - self._unit_rows[unit]) * self._shelving.blocks.row_bytes
             parts = max(min(size // _TASK_BYTES, self._bands), 1)
             self._tasks[unit] = [
-                self._engine.submit(Decode(self._shelf, runs, part, parts), [self.buffer], on_done=self._count)
+                self._engine.submit(DecodeTask(self._shelf, runs, part, parts), [self.buffer], on_done=self._count)
                 for part in range(parts)
             ]
             self._unfinished += self._tasks[unit]
         return self._tasks[unit]
 
 
-def _add_result(tally: Tally, task: Task) -> None:
+def _add_result(tally: ReadCounters, task: Task) -> None:
     if task.result is not None:
         tally.bytes_read += task.result[0]
         tally.chunks_decoded += task.result[1]

@@ -16,18 +16,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tensorgen.batching.job import BatchJob
-from tensorgen.order.order import Order, Planned, Position
-from tensorgen.pipeline.block_buffer import Shelving
-from tensorgen.pipeline.loaded_batch import Delivery, unpack
+from tensorgen.order.order import BatchIndices, Order, Position
+from tensorgen.pipeline.block_buffer import BlockPlacement
+from tensorgen.pipeline.loaded_batch import LoadedBatch, unpack
 from tensorgen.plan.plan import Plan
-from tensorgen.plan.tasks import Decode, Draw, Made, MakeBatch, Piece
+from tensorgen.plan.tasks import BatchResult, BatchTask, BufferRows, ComponentRows, DecodeTask
 from tensorgen.util.arrays import Array, Integers
-from tensorgen.util.counters import Tally
+from tensorgen.util.counters import ReadCounters
 from tensorgen.util.sizes import MiB
 from tensorgen_workers.job import Slot
 
 if TYPE_CHECKING:
-    from tensorgen_workers.dask_engine import Call, DaskEngine
+    from tensorgen_workers.dask_engine import DaskCall, DaskEngine
 
 # Dask spends about a millisecond on a task, so batches are grouped up to the first of these.
 _GROUP_BYTES, _GROUP_SECONDS, _GROUP_BATCHES = 16 * MiB, 0.25, 64
@@ -38,28 +38,30 @@ _GROUPS_A_TURN = 16
 _ALIGNMENT = 16
 
 
-class _Shelved:
+class _DaskBlockBuffer:
     """Decoded blocks on the cluster. With no call, each worker has decoded them for itself."""
 
-    def __init__(self, shelving: Shelving, slot: Slot) -> None:
+    def __init__(self, shelving: BlockPlacement, slot: Slot) -> None:
         self.shelving = shelving
         self.shelf = shelving.shelf(slot)
-        self.decode = Decode(self.shelf, shelving.runs(slice(None)), 0, 1)
-        self.call: Call | None = None
+        self.decode = DecodeTask(self.shelf, shelving.runs(slice(None)), 0, 1)
+        self.call: DaskCall | None = None
         self.counted = False
 
-    def draw(self, members: Integers, places: Integers | None) -> Draw:
-        return Draw(self.shelf, self.shelving.rows_of(members).tobytes(), None if places is None else places.tobytes())
+    def draw(self, members: Integers, places: Integers | None) -> BufferRows:
+        return BufferRows(
+            self.shelf, self.shelving.rows_of(members).tobytes(), None if places is None else places.tobytes()
+        )
 
 
-class _Group(NamedTuple):
+class _BatchCall(NamedTuple):
     position: Position
-    planned: list[Planned]
-    call: Call
-    windows: list[_Shelved]
+    planned: list[BatchIndices]
+    call: DaskCall
+    windows: list[_DaskBlockBuffer]
 
 
-class ClusterFeed:
+class DaskPrefetcher:
     def __init__(self, engine: DaskEngine, plan: Plan) -> None:
         recipe = plan.recipe
         self._engine = engine
@@ -67,22 +69,22 @@ class ClusterFeed:
         self._numbers = itertools.count()
         self._resident = [
             [
-                self._shelved(Shelving(recipe, number, blocks, blocks.starts[:-1], np.diff(blocks.starts)))
+                self._shelved(BlockPlacement(recipe, number, blocks, blocks.starts[:-1], np.diff(blocks.starts)))
                 for blocks in part.staging.resident
             ]
             for number, part in enumerate(plan.parts)
         ]
         engine.load(BatchJob.to_send(recipe), {s.shelf.slot: s.decode for each in self._resident for s in each})
-        self._windows: weakref.WeakValueDictionary[Hashable, _Shelved] = weakref.WeakValueDictionary()
-        self._queue: deque[_Group] = deque()
-        self._arrived: deque[tuple[Position, Delivery]] = deque()
+        self._windows: weakref.WeakValueDictionary[Hashable, _DaskBlockBuffer] = weakref.WeakValueDictionary()
+        self._queue: deque[_BatchCall] = deque()
+        self._arrived: deque[tuple[Position, LoadedBatch]] = deque()
         self._bytes_ahead = 0
         self._follow(plan.order, Position(0, 0))
         self._batch_bytes = max(recipe.batch_bytes, 1)
         #: How long a batch takes. Until that is known, and how large a transform makes it, each goes by itself.
         self._seconds: float | None = None
 
-    def take(self, order: Order, position: Position) -> Delivery:
+    def take(self, order: Order, position: Position) -> LoadedBatch:
         """That batch, with those after it made ahead."""
         if order is not self._order or not self._arrived or self._arrived[0][0] != position:
             self._arrived.clear()
@@ -96,7 +98,7 @@ class ClusterFeed:
             self._top_up()
         return self._arrived.popleft()[1]
 
-    def peek(self, order: Order, position: Position) -> Delivery:
+    def peek(self, order: Order, position: Position) -> LoadedBatch:
         """That batch, leaving what is being made ahead as it is."""
         planned = order.batch(*position)
         keys = _window_keys(order, planned)
@@ -150,7 +152,7 @@ class ClusterFeed:
         near = self._seconds is not None and self._cursor.epoch <= queue[0].position.epoch + 1
         return near and self._bytes_ahead < (threads + 1) * self._window_bytes
 
-    def _next_group(self) -> _Group:
+    def _next_group(self) -> _BatchCall:
         """Consecutive batches of one epoch, which need no window that the first does not."""
         order, (epoch, first) = self._order, self._cursor
         most = min(_GROUP_BYTES // self._batch_bytes, int(_GROUP_SECONDS / (self._seconds or 1)), _GROUP_BATCHES)
@@ -164,23 +166,25 @@ class ClusterFeed:
         self._cursor = self._cursor.plus(len(planned), len(order))
         return group
 
-    def _window(self, key: tuple[int, Order, int, int]) -> _Shelved:
+    def _window(self, key: tuple[int, Order, int, int]) -> _DaskBlockBuffer:
         if (window := self._windows.get(key)) is None:
             part, order, epoch, number = key
             blocks = self._plan.parts[part].staging.windowed
             assert blocks is not None
-            window = self._shelved(Shelving(self._plan.recipe, part, blocks, *order.windows(epoch).runs(number)))
+            window = self._shelved(BlockPlacement(self._plan.recipe, part, blocks, *order.windows(epoch).runs(number)))
             window.call = self._engine.call([window.decode], [window.shelf.slot])
             self._windows[key] = window
         return window
 
-    def _shelved(self, shelving: Shelving) -> _Shelved:
-        return _Shelved(shelving, self._slot(shelving.packing.size))
+    def _shelved(self, shelving: BlockPlacement) -> _DaskBlockBuffer:
+        return _DaskBlockBuffer(shelving, self._slot(shelving.packing.size))
 
     def _slot(self, size: int) -> Slot:
         return Slot(next(self._numbers), size, 0, size)
 
-    def _submit(self, order: Order, first: Position, planned: list[Planned], windows: dict[Any, _Shelved]) -> _Group:
+    def _submit(
+        self, order: Order, first: Position, planned: list[BatchIndices], windows: dict[Any, _DaskBlockBuffer]
+    ) -> _BatchCall:
         recipe, mode, tasks = self._plan.recipe, self._plan.mode_of(order), []
         for index, each in enumerate(planned, first.batch):
             pieces = []
@@ -189,23 +193,23 @@ class ClusterFeed:
                 for epoch, number, span in drawn.spans if windows else ():
                     some = None if len(drawn.spans) == 1 else np.arange(span.start, span.stop)
                     draws.append(windows[part, source, epoch, number].draw(drawn.samples[span], some))
-                pieces.append(Piece(part, None if places is None else places.tobytes(), draws, None))
+                pieces.append(ComponentRows(part, None if places is None else places.tobytes(), draws, None))
             # A batch of unknown size comes back in its result, with no byte to spare.
             slot = self._slot(recipe.packing(len(each.samples)).size if recipe.fixed else 0)
-            tasks.append(MakeBatch.of(Position(first.epoch, index), recipe.settings, each, slot, pieces, mode))
+            tasks.append(BatchTask.of(Position(first.epoch, index), recipe.settings, each, slot, pieces, mode))
         inputs = {window.shelf.slot: window.call for window in windows.values() if window.call is not None}
         call = self._engine.call(tasks, [task.slot for task in tasks], inputs)
         call.size = self._batch_bytes * len(tasks)  # A transform's output is in no slot.
-        return _Group(first, planned, call, [*windows.values()])
+        return _BatchCall(first, planned, call, [*windows.values()])
 
-    def _deliveries(self, group: _Group, *, topping_up: bool) -> list[Delivery]:
+    def _deliveries(self, group: _BatchCall, *, topping_up: bool) -> list[LoadedBatch]:
         outcome = self._engine.outcome(group.call, self._top_up if topping_up else lambda: None)
         decoded = list(outcome.standing)
         for window, results in zip(group.windows, outcome.inherited, strict=True):
             decoded += [] if window.counted else results
             window.counted = True
-        tallies = [Tally(*result) for result in decoded]
-        made: list[Made] = outcome.results
+        tallies = [ReadCounters(*result) for result in decoded]
+        made: list[BatchResult] = outcome.results
         seconds = max(outcome.seconds / len(made), 1e-6)
         self._seconds = seconds if self._seconds is None else (3 * self._seconds + seconds) / 4
         self._batch_bytes = max([self._batch_bytes, *(each.contents.packing.size for each in made if each.contents)])
@@ -215,7 +219,7 @@ class ClusterFeed:
         ]
 
 
-def _window_keys(order: Order, planned: Planned) -> list[tuple[int, Order, int, int]]:
+def _window_keys(order: Order, planned: BatchIndices) -> list[tuple[int, Order, int, int]]:
     return [(p.part, p.order, epoch, window) for p in order.portions(planned) for epoch, window, _ in p.planned.spans]
 
 

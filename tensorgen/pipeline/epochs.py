@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from tensorgen.errors import ConfigError
 from tensorgen.order.order import Position
-from tensorgen.pipeline.batch_source import Supply
-from tensorgen.pipeline.loaded_batch import Delivery
-from tensorgen.pipeline.stats import FaultLog, Ledger, Stats
+from tensorgen.pipeline.batch_source import BatchSource
+from tensorgen.pipeline.loaded_batch import LoadedBatch
+from tensorgen.pipeline.stats import EpochCounter, FaultLog, Stats
 
 logger = logging.getLogger("tensorgen")
 
@@ -21,7 +21,7 @@ _RUN_TO_READ_AHEAD = 3
 _REMEMBERED_EPOCHS = 256
 
 
-class Place(NamedTuple):
+class Cursor(NamedTuple):
     #: The batch after the last one delivered, and how many samples of its epoch have failed so far.
     position: Position
     failed: int
@@ -32,7 +32,7 @@ class Place(NamedTuple):
 
 
 @dataclass
-class Passing:
+class FrameworkQueueCount:
     """An iteration that feeds a framework's own queue, and so runs ahead of the trainer."""
 
     start: Position
@@ -43,10 +43,10 @@ class Passing:
     received: int = 0
 
 
-class Stream:
-    def __init__(self, supply: Supply) -> None:
+class EpochTracker:
+    def __init__(self, supply: BatchSource) -> None:
         self.supply = supply
-        self.place = Place(Position(0, 0), 0, Position(0, 0))
+        self.place = Cursor(Position(0, 0), 0, Position(0, 0))
         self.stats = Stats()
         #: All the time that has been spent waiting for batches.
         self.wait_seconds = 0.0
@@ -55,16 +55,16 @@ class Stream:
         self.moves = 0
         #: For recent epochs in which samples failed: how many had, before each batch at which that changed.
         self.failures: dict[int, dict[int, int]] = {}
-        self._passing: Passing | None = None
+        self._passing: FrameworkQueueCount | None = None
         self._run: tuple[Position | None, int] = None, 0
 
     def __len__(self) -> int:
         return self.supply.manifest.batches
 
     def move_to(self, position: Position, failed: int = 0) -> None:
-        self.put(Place(position, failed, position, chosen=True))
+        self.put(Cursor(position, failed, position, chosen=True))
 
-    def put(self, place: Place) -> None:
+    def put(self, place: Cursor) -> None:
         self.place = place
         self.moves += 1
         self._passing = None
@@ -74,15 +74,15 @@ class Stream:
         counts = self.failures.get(position.epoch, {})
         return max((count for batch, count in list(counts.items()) if batch <= position.batch), default=0)
 
-    def begin(self) -> Reading:
+    def begin(self) -> EpochIterator:
         """Start an iteration, after which the next one begins with the next epoch."""
         place, self._passing = self.place, None
         failed = place.failed if place.start == place.position else 0
-        self.place = Place(place.start, failed, Position(place.start.epoch + 1, 0))
-        return Reading(self, place.start, failed)
+        self.place = Cursor(place.start, failed, Position(place.start.epoch + 1, 0))
+        return EpochIterator(self, place.start, failed)
 
-    def hand_on(self, reading: Reading, most_ahead: int) -> Passing:
-        self._passing = Passing(reading.position, most_ahead)
+    def hand_on(self, reading: EpochIterator, most_ahead: int) -> FrameworkQueueCount:
+        self._passing = FrameworkQueueCount(reading.position, most_ahead)
         return self._passing
 
     def received(self) -> tuple[Position, int]:
@@ -99,7 +99,7 @@ class Stream:
             )
         return place.position, place.failed
 
-    def peek(self, position: Position) -> Delivery:
+    def peek(self, position: Position) -> LoadedBatch:
         expected, run = self._run
         run = run + 1 if position == expected else 1
         self._run = position.plus(1, len(self)), run
@@ -108,17 +108,17 @@ class Stream:
         return self.supply.fetch(position, ahead=ahead)
 
 
-class Reading:
+class EpochIterator:
     """Consecutive batches from some position on, counted in the statistics of their epochs."""
 
-    def __init__(self, stream: Stream, position: Position, failed: int) -> None:
+    def __init__(self, stream: EpochTracker, position: Position, failed: int) -> None:
         self.position = position
         #: Whether its batches come with their ids.
         self.named = False
         self._stream = stream
         self._batches = len(stream)
         self._failed = failed
-        self._ledger: Ledger | None = None
+        self._ledger: EpochCounter | None = None
         self._moves = stream.moves
 
     @property
@@ -126,12 +126,12 @@ class Reading:
         """Whether the stream's position follows this iteration."""
         return self._moves == self._stream.moves
 
-    def next(self) -> Delivery:
+    def next(self) -> LoadedBatch:
         delivery = self.fetch(self.position)
         self.accept(delivery)
         return delivery
 
-    def fetch(self, position: Position) -> Delivery:
+    def fetch(self, position: Position) -> LoadedBatch:
         """The next batch or a later one of its epoch, which counts for nothing until it is accepted."""
         stream, ledger = self._stream, self._opened()
         began = time.perf_counter()
@@ -141,7 +141,7 @@ class Reading:
         stream.wait_seconds += waited
         return delivery
 
-    def accept(self, delivery: Delivery) -> None:
+    def accept(self, delivery: LoadedBatch) -> None:
         """Count the next batch as delivered."""
         stream, position, ledger = self._stream, self.position, self._opened()
         ledger.enter(delivery)
@@ -151,16 +151,16 @@ class Reading:
         self._failed = ledger.failed if self.position.batch else 0
         if self.leads:
             start = max(stream.place.start, Position(position.epoch + 1, 0))
-            stream.place = Place(self.position, self._failed, start)
+            stream.place = Cursor(self.position, self._failed, start)
         if not self.position.batch:
             self._ledger = None
             stream.stats = ledger.close(*stream.supply.take_figures())
             logger.info("%s", stream.stats)
 
-    def _opened(self) -> Ledger:
+    def _opened(self) -> EpochCounter:
         if self._ledger is None:
             stream, position = self._stream, self.position
-            self._ledger = Ledger(stream.supply.manifest, position.epoch, self._failed, stream.fault_log)
+            self._ledger = EpochCounter(stream.supply.manifest, position.epoch, self._failed, stream.fault_log)
             stream.failures.pop(position.epoch, None)
             stream.failures.pop(position.epoch - _REMEMBERED_EPOCHS, None)
             if self._failed:

@@ -12,31 +12,31 @@ import numpy as np
 from tensorgen.errors import ConfigError, DataError, Fault
 from tensorgen.fields.shapes import padded
 from tensorgen.order.order import Position
-from tensorgen.pipeline.batch_source import Course, Supply
-from tensorgen.pipeline.loaded_batch import Delivery
-from tensorgen.pipeline.stats import FaultLog, Ledger
+from tensorgen.pipeline.batch_source import BatchSequence, BatchSource
+from tensorgen.pipeline.loaded_batch import LoadedBatch
+from tensorgen.pipeline.stats import EpochCounter, FaultLog
 from tensorgen.plan.tasks import Mode
 from tensorgen.util.arrays import Array
 from tensorgen.util.progress import ProgressBar
-from tensorgen.util.tree import Key, build, flatten, keyed_leaves, leaves_of
+from tensorgen.util.tree import LeafPath, build, flatten, keyed_leaves, leaves_of
 
 logger = logging.getLogger("tensorgen")
 
 
-class Tour:
+class EvaluationPass:
     """Iterating gives each batch that has samples. The attributes grow as it goes."""
 
-    def __init__(self, supply: Supply, mode: Mode, label: str) -> None:
+    def __init__(self, supply: BatchSource, mode: Mode, label: str) -> None:
         self.ids: list[str] = []
         #: The samples and the files that are not among `ids`.
         self.failed: list[Fault] = []
         #: For each place in a batch, why some of `ids` have no output there.
-        self.unlabelled: dict[Key, list[Fault]] = {}
+        self.unlabelled: dict[LeafPath, list[Fault]] = {}
         self._supply = supply
         self._mode = mode
         self._label = label
 
-    def __iter__(self) -> Iterator[Delivery]:
+    def __iter__(self) -> Iterator[LoadedBatch]:
         self._supply.require_open()
         total, failed, courses = self._supply.tour(self._mode)
         self.failed += failed
@@ -55,9 +55,9 @@ class Tour:
                 "rng. Use a generator that has no such transform."
             )
 
-    def _deliveries(self, course: Course) -> Iterator[Delivery]:
+    def _deliveries(self, course: BatchSequence) -> Iterator[LoadedBatch]:
         keys = [key for key, _ in keyed_leaves(course.manifest.template)]
-        ledger = Ledger(course.manifest, 0, 0, FaultLog())
+        ledger = EpochCounter(course.manifest, 0, 0, FaultLog())
         for index in range(course.manifest.batches):
             delivery = course.fetch(Position(0, index), ahead=True, named=True)
             ledger.enter(delivery)
@@ -76,7 +76,7 @@ def copied(batch: Any) -> Any:
     return build(template, [leaf.copy() for leaf in leaves])
 
 
-def concatenate(batches: Sequence[Any], padding: dict[Key, Any]) -> Any:
+def concatenate(batches: Sequence[Any], padding: dict[LeafPath, Any]) -> Any:
     """Batches as one. Those places that are padded to a batch's longest are padded to the longest of all."""
     template = flatten(batches[0], [])
     keys = [key for key, _ in keyed_leaves(batches[0])]

@@ -8,36 +8,36 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorgen.errors import DataError, DeadlySample, Fault, StallingSample, error_for
-from tensorgen.order.order import Planned
-from tensorgen.plan.job_spec import Recipe
-from tensorgen.plan.tasks import Failure, Made
-from tensorgen.samples.mixture import Blend
+from tensorgen.order.order import BatchIndices
+from tensorgen.plan.job_spec import JobSpec
+from tensorgen.plan.tasks import BatchResult, SampleFailure
+from tensorgen.samples.mixture import Mixture
 from tensorgen.util.arrays import Array, Integers
-from tensorgen.util.counters import Tally
+from tensorgen.util.counters import ReadCounters
 from tensorgen.util.tree import build
 
-NOTHING_SEEN = np.empty((0, 0))
+NO_SUMMARY_ROWS = np.empty((0, 0))
 
 
-class Lost(NamedTuple):
+class LostSample(NamedTuple):
     """A sample that failed, and the error that it is if it is not passed over."""
 
     fault: Fault
     kind: type[DataError]
 
 
-class Delivery(NamedTuple):
+class LoadedBatch(NamedTuple):
     batch: Any
     samples: Integers
-    made: Made
+    made: BatchResult
     #: How many of the samples are there in place of others.
     repeated: int
     #: The work done for the stores that it drew on.
-    tallies: Sequence[Tally] = ()
+    tallies: Sequence[ReadCounters] = ()
     #: A row for each sample, for the statistics.
-    seen: Array = NOTHING_SEEN
+    seen: Array = NO_SUMMARY_ROWS
     #: The rest is what `made` says, in the user's terms. `unlabelled` is by leaf, and `ids` come on request.
-    lost: Sequence[Lost] = ()
+    lost: Sequence[LostSample] = ()
     unlabelled: Sequence[tuple[int, Fault]] = ()
     random: bool = False
     ids: list[str] | None = None
@@ -52,23 +52,27 @@ class Delivery(NamedTuple):
 
 
 def unpack(
-    recipe: Recipe, planned: Planned, made: Made, tallies: Sequence[Tally], slot: Callable[[int], Any]
-) -> Delivery:
+    recipe: JobSpec,
+    planned: BatchIndices,
+    made: BatchResult,
+    tallies: Sequence[ReadCounters],
+    slot: Callable[[int], Any],
+) -> LoadedBatch:
     """A task's result as a batch. `slot` gives so many bytes of what the task wrote."""
     samples, contents, repeated = planned.samples, made.contents, int(planned.padding)
     if made.refused:
-        return Delivery(None, samples, made, 0)
+        return LoadedBatch(None, samples, made, 0)
     if contents is None:
         template, packing = recipe.samples.template, recipe.packing(len(samples))
     else:
         template, packing = contents.template, contents.packing
         samples, repeated = np.frombuffer(contents.samples, np.int64), max(repeated, contents.repeated)
     memory = slot(packing.size) if contents is None or contents.overflow is None else contents.overflow
-    seen = np.frombuffer(made.seen).reshape(len(samples), -1) if made.seen else NOTHING_SEEN
-    return Delivery(build(template, packing.arrays(memory)), samples, made, repeated, tallies, seen)
+    seen = np.frombuffer(made.seen).reshape(len(samples), -1) if made.seen else NO_SUMMARY_ROWS
+    return LoadedBatch(build(template, packing.arrays(memory)), samples, made, repeated, tallies, seen)
 
 
-def explained(delivery: Delivery, samples: Blend, *, named: bool = False) -> Delivery:
+def with_ids_and_faults(delivery: LoadedBatch, samples: Mixture, *, named: bool = False) -> LoadedBatch:
     """The same, with files and ids for its numbers. Raises if there is no batch."""
     made, contents = delivery.made, delivery.made.contents
     if made.refused:
@@ -83,8 +87,8 @@ def explained(delivery: Delivery, samples: Blend, *, named: bool = False) -> Del
     )
 
 
-def _lost(failure: Failure, samples: Blend) -> Lost:
+def _lost(failure: SampleFailure, samples: Mixture) -> LostSample:
     death = failure.death
-    return Lost(
+    return LostSample(
         failure.fault(samples), DataError if death is None else StallingSample if death.stalled else DeadlySample
     )

@@ -8,32 +8,32 @@ from dataclasses import replace
 from typing import Any
 
 from tensorgen.order.order import Order, Position
-from tensorgen.pipeline.batch_source import Course, Legs
-from tensorgen.pipeline.loaded_batch import Delivery
-from tensorgen.pipeline.runner import Runtime
+from tensorgen.pipeline.batch_source import BatchSequence, FullPassSegments
+from tensorgen.pipeline.loaded_batch import LoadedBatch
+from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan import checkpoint
-from tensorgen.plan.batch_spec import Manifest
+from tensorgen.plan.batch_spec import BatchSpec
 from tensorgen.plan.plan import make_plan
-from tensorgen.plan.segments import Itinerary
+from tensorgen.plan.segments import FullPassPlan
 from tensorgen.plan.tasks import Mode
 
 
-class _OwnCourse:
-    def __init__(self, runtime: Runtime, order: Order) -> None:
+class LocalSequence:
+    def __init__(self, runtime: PipelineRunner, order: Order) -> None:
         self.runtime = runtime
         self._follow(order)
 
-    def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> Delivery:
+    def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
         return self.runtime.fetch(self._order, position, ahead=ahead, named=named)
 
     def _follow(self, order: Order) -> None:
-        self._order, self.manifest = order, Manifest.of(self.runtime.plan, order)
+        self._order, self.manifest = order, BatchSpec.of(self.runtime.plan, order)
 
 
-class OwnSupply(_OwnCourse):
+class LocalBatchSource(LocalSequence):
     """The batches of a runtime's plan."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: PipelineRunner) -> None:
         super().__init__(runtime, runtime.plan.order)
         self._description: dict[str, Any] | None = None
 
@@ -46,7 +46,7 @@ class OwnSupply(_OwnCourse):
             self._description = checkpoint.describe(self.runtime.plan)
         return self._description
 
-    def resume(self, state: checkpoint.State, seed: int | None) -> None:
+    def resume(self, state: checkpoint.SavedState, seed: int | None) -> None:
         plan, description = self.runtime.plan, self.describe()
         samples = plan.recipe.samples.without(state.left_out, "it was left out when the state was saved")
         settings = plan.recipe.settings if seed is None else replace(plan.recipe.settings, seed=seed)
@@ -59,9 +59,9 @@ class OwnSupply(_OwnCourse):
             self._follow(plan.order)
             self._description = description
 
-    def tour(self, mode: Mode) -> Legs:
-        itinerary = Itinerary(self.runtime.plan.recipe.samples, mode)
-        return Legs(itinerary.total, itinerary.failed, self._courses(itinerary, mode))
+    def tour(self, mode: Mode) -> FullPassSegments:
+        itinerary = FullPassPlan(self.runtime.plan.recipe.samples, mode)
+        return FullPassSegments(itinerary.total, itinerary.failed, self._courses(itinerary, mode))
 
     def drain(self) -> None:
         self.runtime.drain()
@@ -75,11 +75,11 @@ class OwnSupply(_OwnCourse):
     def close(self) -> None:
         self.runtime.close()
 
-    def _courses(self, itinerary: Itinerary, mode: Mode) -> Generator[Course]:
+    def _courses(self, itinerary: FullPassPlan, mode: Mode) -> Generator[BatchSequence]:
         if itinerary.is_own:
-            yield _OwnCourse(self.runtime, self.runtime.plan.tours[mode])
+            yield LocalSequence(self.runtime, self.runtime.plan.tours[mode])
             return
         with contextlib.closing(self.runtime.another()) as runtime:
             for leg in range(len(itinerary)):
                 runtime.follow(itinerary.plan(leg, self.runtime.plan.recipe.settings))
-                yield _OwnCourse(runtime, runtime.plan.tours[mode])
+                yield LocalSequence(runtime, runtime.plan.tours[mode])

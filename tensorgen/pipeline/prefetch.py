@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorgen.order.order import Order, Planned, Position
-from tensorgen.pipeline.loaded_batch import Delivery, unpack
-from tensorgen.pipeline.shared_caches import Commons
-from tensorgen.pipeline.shuffle_buffer import Stage
+from tensorgen.order.order import BatchIndices, Order, Position
+from tensorgen.pipeline.loaded_batch import LoadedBatch, unpack
+from tensorgen.pipeline.shared_caches import SharedCaches
+from tensorgen.pipeline.shuffle_buffer import ShuffleBuffer
 from tensorgen.plan.plan import Plan
-from tensorgen.plan.tasks import Made, MakeBatch, Mode, Piece
-from tensorgen.util.counters import Tally
+from tensorgen.plan.tasks import BatchResult, BatchTask, ComponentRows, Mode
+from tensorgen.util.counters import ReadCounters
 from tensorgen.util.progress import ProgressBar
 from tensorgen.util.sizes import GiB, MiB
 from tensorgen.util.tree import Template, build, leaves_of
@@ -29,19 +29,19 @@ _BATCHES_A_WORKER = 16
 _USUAL_BYTES, _MOST_BYTES = 256 * MiB, 1 * GiB
 # Handling a task costs as much as copying a megabyte, so batches of a fixed form go several to a task.
 _BUNDLE_BATCHES, _BUNDLE_BYTES = 8, 16 * MiB
-_NO_WORK = Made(0, 0)
+_NO_WORK = BatchResult(0, 0)
 
 
-class Pending(NamedTuple):
+class InFlightBatch(NamedTuple):
     position: Position
     batches: int
-    planned: Planned
+    planned: BatchIndices
     task: Task
     buffer: Buffer
-    tallies: list[Tally]
+    tallies: list[ReadCounters]
 
 
-class Feed:
+class Prefetcher:
     """An engine's work on one plan, whose job it has loaded. `check` is called during every wait, and may raise.
 
     With `commons`, it shares the lasting stores with other feeds. It reads at most `most_bytes` ahead, or two batches.
@@ -52,14 +52,16 @@ class Feed:
         engine: Engine,
         plan: Plan,
         check: Callable[[], None] = lambda: None,
-        commons: Commons | None = None,
+        commons: SharedCaches | None = None,
         most_bytes: int = _MOST_BYTES,
     ) -> None:
         recipe = plan.recipe
         self._own_commons = None
         if commons is None:
-            commons = self._own_commons = Commons(engine)
-        self._stages = [Stage(engine, commons, recipe, n, p.staging, p.cached) for n, p in enumerate(plan.parts)]
+            commons = self._own_commons = SharedCaches(engine)
+        self._stages = [
+            ShuffleBuffer(engine, commons, recipe, n, p.staging, p.cached) for n, p in enumerate(plan.parts)
+        ]
         #: The CPU time that this process has spent on seeing whether files have changed.
         self.checking_seconds = 0.0
         self._engine = engine
@@ -70,14 +72,14 @@ class Feed:
             for number, part in enumerate(plan.parts)
             if part.cached and part.cached_origins
         }
-        self._queue: deque[Pending] = deque()
+        self._queue: deque[InFlightBatch] = deque()
         #: The rest of a bundle whose first batch has been taken.
-        self._unbundled: deque[tuple[Position, Delivery]] = deque()
+        self._unbundled: deque[tuple[Position, LoadedBatch]] = deque()
         self._order = plan.order
         self._awaited: Task | None = None
         #: The next batch to ask the workers for, and the last one that was.
         self._cursor = Position(0, 0)
-        self._newest: Planned | None = None
+        self._newest: BatchIndices | None = None
         self._most_bytes = min(most_bytes, _MOST_BYTES, usable_memory() // 8)
         self._slot_bytes = recipe.batch_bytes
         fit = min(_BUNDLE_BYTES, self._most_bytes // 4) // max(self._slot_bytes, 1) if recipe.fixed else 1
@@ -104,13 +106,13 @@ class Feed:
     def bytes_ahead(self) -> int:
         return self._slot_bytes * self._bundle * (self._depth_for(known=True) + 1)
 
-    def take(self, order: Order, position: Position) -> Delivery:
+    def take(self, order: Order, position: Position) -> LoadedBatch:
         """That batch, with those after it made ahead."""
         while (delivery := self.offer(order, position)) is None:
             self._wait(self._queue[0].task)
         return delivery
 
-    def offer(self, order: Order, position: Position) -> Delivery | None:
+    def offer(self, order: Order, position: Position) -> LoadedBatch | None:
         """The same if it is ready, and otherwise None. This never blocks."""
         queue, unbundled = self._queue, self._unbundled
         if unbundled and order is self._order and unbundled[0][0] == position:
@@ -138,7 +140,7 @@ class Feed:
             unbundled += _unbundle(pending, delivery, self._plan.recipe.samples.template)
         return self.offer(order, position)
 
-    def peek(self, order: Order, position: Position) -> Delivery:
+    def peek(self, order: Order, position: Position) -> LoadedBatch:
         """That batch, leaving what is being made ahead as it is."""
         pending = self.order_apart(order, position)
         try:
@@ -149,7 +151,7 @@ class Feed:
             raise
         return self.deliver(pending)
 
-    def order_apart(self, order: Order, position: Position) -> Pending:
+    def order_apart(self, order: Order, position: Position) -> InFlightBatch:
         """Begin a `peek`, which `deliver` ends once its task is done."""
         planned = order.batch(*position)
         idle = not self._queue and not self._cursor.batch  # Otherwise the windows belong to an epoch under way.
@@ -214,7 +216,7 @@ class Feed:
                 self._fill_next(once)
         self._fill_next(once)
 
-    def _make_room(self, order: Order, planned: Planned, *, idle: bool) -> bool:
+    def _make_room(self, order: Order, planned: BatchIndices, *, idle: bool) -> bool:
         room = [self._stages[p.part].make_room(p.order, p.planned, idle=idle) for p in order.portions(planned)]
         return all(room)
 
@@ -230,7 +232,9 @@ class Feed:
         # The next epoch waits for rows that are on their way into the cache, so as not to read them again.
         return not once and not any(cache.writers for cache in self._caches.values())
 
-    def _submit(self, order: Order, position: Position, count: int, planned: Planned, *, windows: bool) -> Pending:
+    def _submit(
+        self, order: Order, position: Position, count: int, planned: BatchIndices, *, windows: bool
+    ) -> InFlightBatch:
         mode, buffer = self._plan.mode_of(order), self._engine.arena.allocate(self._slot_bytes * count)
         pieces, buffers, after, tallies, endings = [], [buffer], [], [], []
         for part, places, source, drawn in order.portions(planned):
@@ -238,14 +242,14 @@ class Feed:
             cache, ending = None, None
             if part in self._caches and mode != Mode.PREDICT:  # There, a sample is delivered without all its fields.
                 cache, ending = self._caches[part].use(drawn.samples)
-            pieces.append(Piece(part, None if places is None else places.tobytes(), needs.draws, cache))
+            pieces.append(ComponentRows(part, None if places is None else places.tobytes(), needs.draws, cache))
             buffers += needs.buffers
             after += needs.tasks
             tallies += needs.tallies
             endings += [ending] if ending else []
-        payload = MakeBatch.of(position, self._plan.recipe.settings, planned, buffer.slot, pieces, mode, count > 1)
+        payload = BatchTask.of(position, self._plan.recipe.settings, planned, buffer.slot, pieces, mode, count > 1)
         task = self._engine.submit(payload, buffers, after, partial(_call_each, endings) if endings else None)
-        return Pending(position, count, planned, task, buffer, tallies)
+        return InFlightBatch(position, count, planned, task, buffer, tallies)
 
     def _progress(self) -> tuple[int, int]:
         done, totals = zip(*(stage.progress() for stage in self._stages), strict=True)
@@ -261,8 +265,8 @@ class Feed:
                 if self._queue:
                     self._top_up()
 
-    def deliver(self, pending: Pending) -> Delivery:
-        made: Made = pending.task.result
+    def deliver(self, pending: InFlightBatch) -> LoadedBatch:
+        made: BatchResult = pending.task.result
         if made.contents is not None and (made.contents.packing.size > self._slot_bytes or not self._size_is_known):
             self._slot_bytes = max(self._slot_bytes, made.contents.packing.size)
             self._set_depth(known=True)
@@ -275,7 +279,7 @@ def _call_each(functions: list[Callable[[Task], None]], task: Task) -> None:
         function(task)
 
 
-def _unbundle(pending: Pending, whole: Delivery, template: Template) -> Iterator[tuple[Position, Delivery]]:
+def _unbundle(pending: InFlightBatch, whole: LoadedBatch, template: Template) -> Iterator[tuple[Position, LoadedBatch]]:
     leaves, size = leaves_of(template, whole.batch), len(whole.samples) // pending.batches
     epoch, first = pending.position
     for number in range(pending.batches):
@@ -284,5 +288,5 @@ def _unbundle(pending: Pending, whole: Delivery, template: Template) -> Iterator
         made = _NO_WORK if number else whole.made
         yield (
             Position(epoch, first + number),
-            Delivery(batch, whole.samples[rows], made, 0, whole.tallies, whole.seen[rows]),
+            LoadedBatch(batch, whole.samples[rows], made, 0, whole.tallies, whole.seen[rows]),
         )

@@ -12,8 +12,8 @@ from functools import partial
 
 import numpy as np
 
-from tensorgen.plan.job_spec import Recipe
-from tensorgen.plan.tasks import Cache, CacheUse, Made, Shelf
+from tensorgen.plan.job_spec import JobSpec
+from tensorgen.plan.tasks import BatchResult, BlockBufferRef, CacheRequest, CacheUse
 from tensorgen.util.arrays import Integers
 from tensorgen_workers.arena import Arena
 from tensorgen_workers.engine import Task
@@ -22,18 +22,18 @@ from tensorgen_workers.engine import Task
 class RowCache:
     """It holds a range of one selection's members."""
 
-    def __init__(self, arena: Arena, recipe: Recipe, part: int, origins: tuple[int, ...], samples: range) -> None:
+    def __init__(self, arena: Arena, recipe: JobSpec, part: int, origins: tuple[int, ...], samples: range) -> None:
         self.buffer = arena.allocate(recipe.shelving(part, origins, len(samples), by_row=False).size)
         #: How many tasks are writing to it.
         self.writers = 0
-        self._shelf = Shelf(self.buffer.slot, part, origins, len(samples), by_row=False)
+        self._shelf = BlockBufferRef(self.buffer.slot, part, origins, len(samples), by_row=False)
         self._offset = recipe.samples.starts.item(part)
         self._first = samples.start
         # What the next batch with that sample does. The last entry stands for all samples outside the range.
         self._uses = np.full(len(samples) + 1, CacheUse.WRITE, np.uint8)
         self._uses[-1] = CacheUse.NONE
 
-    def use(self, samples: Integers) -> tuple[Cache, Callable[[Task], None] | None]:
+    def use(self, samples: Integers) -> tuple[CacheRequest, Callable[[Task], None] | None]:
         """What a batch's task is told of the cache, and what must be called when that task ends."""
         rows = samples - self._first
         rows[(rows < 0) | (rows > self._shelf.capacity)] = self._shelf.capacity
@@ -41,10 +41,12 @@ class RowCache:
         claimed = rows[uses == CacheUse.WRITE]
         self._uses[claimed] = CacheUse.NONE
         self.writers += bool(len(claimed))
-        return Cache(self._shelf, self._first, uses.tobytes()), partial(self._settle, claimed) if len(claimed) else None
+        return CacheRequest(self._shelf, self._first, uses.tobytes()), partial(self._settle, claimed) if len(
+            claimed
+        ) else None
 
     def _settle(self, claimed: Integers, task: Task) -> None:
-        made: Made | None = task.result
+        made: BatchResult | None = task.result
         self.writers -= 1
         self._uses[claimed] = CacheUse.WRITE
         if made is not None and not made.refused:

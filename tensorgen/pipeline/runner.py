@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 from tensorgen.batching.job import BatchJob
 from tensorgen.errors import ConfigError, TensorgenError, WorkerError, WorkerTimeout
 from tensorgen.order.order import Order, Position
-from tensorgen.pipeline.dask_prefetch import ClusterFeed
-from tensorgen.pipeline.loaded_batch import Delivery, explained
-from tensorgen.pipeline.prefetch import Feed
+from tensorgen.pipeline.dask_prefetch import DaskPrefetcher
+from tensorgen.pipeline.loaded_batch import LoadedBatch, with_ids_and_faults
+from tensorgen.pipeline.prefetch import Prefetcher
 from tensorgen.plan.plan import Plan
 from tensorgen.settings import Settings
-from tensorgen.util.single_user import Guarded
+from tensorgen.util.single_user import SingleUserResource
 from tensorgen_workers.engine import Engine, EngineError
 from tensorgen_workers.inline import InlineEngine
 from tensorgen_workers.job import UnpicklableJob
@@ -37,7 +37,7 @@ def local_engine(settings: Settings) -> Engine:
     return ProcessPool(settings.num_workers, settings.timeout) if settings.num_workers else InlineEngine()
 
 
-class Runtime(Guarded):
+class PipelineRunner(SingleUserResource):
     """Any thread may ask for a batch or close it. It does not refer to its loader, which can be collected."""
 
     _CLOSED = "This loader is closed. Make a new one to read the files again."
@@ -57,7 +57,7 @@ class Runtime(Guarded):
         self.timings: Counter[Any] = Counter()
         self._settings = settings
         self._engine: Engine | None = None
-        self._feed: Feed | ClusterFeed | None = None
+        self._feed: Prefetcher | DaskPrefetcher | None = None
         self._restarts = 0
         self._work: Counter[Any] = Counter()
 
@@ -67,15 +67,15 @@ class Runtime(Guarded):
         return engine.pids if engine is not None and os.getpid() == self._owner else []
 
     @property
-    def feed(self) -> Feed:
+    def feed(self) -> Prefetcher:
         """For the profiler to look at."""
         feed = self._guarded(self._fed)
-        assert isinstance(feed, Feed)
+        assert isinstance(feed, Prefetcher)
         return feed
 
-    def another(self) -> Runtime:
+    def another(self) -> PipelineRunner:
         """One with an engine of its own, of the same kind."""
-        return Runtime(self._settings, self._cluster)
+        return PipelineRunner(self._settings, self._cluster)
 
     def with_engine(self, work: Callable[[Engine], T]) -> T:
         """Lend the engine for another job."""
@@ -96,16 +96,16 @@ class Runtime(Guarded):
 
         self._guarded(switch)
 
-    def fetch(self, order: Order, position: Position, *, ahead: bool, named: bool = False) -> Delivery:
+    def fetch(self, order: Order, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
         """A batch. With `ahead`, those after it are made meanwhile. With `named`, it has its ids."""
 
-        def fetch() -> Delivery:
+        def fetch() -> LoadedBatch:
             feed = self._fed()
             delivery = feed.take(order, position) if ahead else feed.peek(order, position)
             self._drain()
             return delivery
 
-        return explained(self._guarded(fetch), self.plan.recipe.samples, named=named)
+        return with_ids_and_faults(self._guarded(fetch), self.plan.recipe.samples, named=named)
 
     def drain(self) -> None:
         """Empty the statistics queue, unless another thread is taking a batch and so will."""
@@ -143,13 +143,13 @@ class Runtime(Guarded):
             self._engine = local_engine(self._settings)
         return self._engine
 
-    def _fed(self) -> Feed | ClusterFeed:
+    def _fed(self) -> Prefetcher | DaskPrefetcher:
         engine: Any = self._started()
         if self._feed is None and self._cluster is not None:
-            self._feed = ClusterFeed(engine, self.plan)
+            self._feed = DaskPrefetcher(engine, self.plan)
         elif self._feed is None:
             engine.load(BatchJob.to_send(self.plan.recipe))
-            self._feed = Feed(engine, self.plan, self.require_open)
+            self._feed = Prefetcher(engine, self.plan, self.require_open)
         return self._feed
 
     def _drop_feed(self) -> None:

@@ -7,37 +7,37 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensorgen.order.blocks import Staging
-from tensorgen.order.order import Order, Planned
-from tensorgen.pipeline.block_buffer import Shelving, Store
-from tensorgen.pipeline.shared_caches import Commons
-from tensorgen.plan.job_spec import Recipe
-from tensorgen.plan.tasks import Draw
+from tensorgen.order.blocks import BlockPlan
+from tensorgen.order.order import BatchIndices, Order
+from tensorgen.pipeline.block_buffer import BlockBuffer, BlockPlacement
+from tensorgen.pipeline.shared_caches import SharedCaches
+from tensorgen.plan.job_spec import JobSpec
+from tensorgen.plan.tasks import BufferRows
 from tensorgen.util.arrays import Integers
-from tensorgen.util.counters import Tally
+from tensorgen.util.counters import ReadCounters
 from tensorgen_workers.arena import Buffer
 from tensorgen_workers.engine import Engine, Task
 
-_Window = tuple[Order, int, int]
+_GroupKey = tuple[Order, int, int]
 
-_WINDOWS = 2
+_GROUPS_HELD = 2
 # The next window is asked for bit by bit, and wholly once this share of the present one has been drawn.
 _FILLED_BY = 0.8
 
 
 @dataclass
-class Needs:
+class BatchDependencies:
     """What a batch takes from the stores."""
 
-    draws: list[Draw] = field(default_factory=list)
+    draws: list[BufferRows] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
     tasks: list[Task] = field(default_factory=list)
-    tallies: list[Tally] = field(default_factory=list)
+    tallies: list[ReadCounters] = field(default_factory=list)
 
 
-class Stage:
+class ShuffleBuffer:
     def __init__(
-        self, engine: Engine, commons: Commons, recipe: Recipe, part: int, staging: Staging, cached: range
+        self, engine: Engine, commons: SharedCaches, recipe: JobSpec, part: int, staging: BlockPlan, cached: range
     ) -> None:
         """It serves one selection. `cached` is the members whose windowed fields may be kept between epochs."""
         self._engine = engine
@@ -47,16 +47,16 @@ class Stage:
         everything = range(len(recipe.samples.parts[part]))
         self._resident = [commons.store(recipe, part, blocks, everything) for blocks in staging.resident]
         self._cached = range(0)
-        self._cache: Store | None = None
+        self._cache: BlockBuffer | None = None
         if self._blocks is not None and cached:
             starts = self._blocks.starts
             self._cached = range(cached.start, int(starts[starts.searchsorted(cached.stop, "right") - 1]))
             self._cache = commons.store(recipe, part, self._blocks, self._cached) if self._cached else None
-        self._windows: dict[_Window, Store | None] = {}
+        self._windows: dict[_GroupKey, BlockBuffer | None] = {}
         # A window's memory is free only once the last task that uses it has finished.
         self._occupied: weakref.WeakSet[Buffer] = weakref.WeakSet()
 
-    def make_room(self, order: Order, planned: Planned, *, idle: bool) -> bool:
+    def make_room(self, order: Order, planned: BatchIndices, *, idle: bool) -> bool:
         """Let go of the windows before this batch, and say whether there is room for those that it needs.
 
         `idle` says that no batch is waiting for any window, so that their decoding can be stopped.
@@ -70,19 +70,19 @@ class Stage:
                 store.abandon()
             del store
         missing = sum(key not in self._windows for key in needed)
-        return not missing or len(self._occupied) + missing <= _WINDOWS
+        return not missing or len(self._occupied) + missing <= _GROUPS_HELD
 
-    def holds(self, order: Order, planned: Planned) -> bool:
+    def holds(self, order: Order, planned: BatchIndices) -> bool:
         return all((order, epoch, window) in self._windows for epoch, window, _ in planned.spans)
 
-    def needs(self, order: Order, planned: Planned, *, windows: bool) -> Needs:
+    def needs(self, order: Order, planned: BatchIndices, *, windows: bool) -> BatchDependencies:
         """Have this batch's blocks decoded. Without `windows`, it is left to read those fields itself."""
-        needs = Needs()
+        needs = BatchDependencies()
         if not self._resident and self._blocks is None:
             return needs
         samples = planned.samples
 
-        def draw(store: Store | None, places: Integers | None) -> None:
+        def draw(store: BlockBuffer | None, places: Integers | None) -> None:
             if store is not None and (places is None or len(places)):
                 places = None if places is None or len(places) == len(samples) else places
                 drawn, tasks = store.draw(samples if places is None else samples[places], places)
@@ -100,13 +100,13 @@ class Stage:
                 draw(self._window((order, epoch, window)), span.start + np.flatnonzero(outside[span]))
         return needs
 
-    def fill_next(self, order: Order, planned: Planned, *, last_epoch: bool) -> None:
+    def fill_next(self, order: Order, planned: BatchIndices, *, last_epoch: bool) -> None:
         """Decode the next window in step with the drawing of this one, so that neither waits for the other."""
         if not planned.spans:
             return
         epoch, window, _ = planned.spans[-1]
         key = _following((order, epoch, window))
-        if (key in self._windows or len(self._occupied) < _WINDOWS) and not (last_epoch and key[1] > epoch):
+        if (key in self._windows or len(self._occupied) < _GROUPS_HELD) and not (last_epoch and key[1] > epoch):
             store = self._window(key)
             if store is not None:
                 store.advance(planned.drawn / _FILLED_BY)
@@ -120,10 +120,10 @@ class Stage:
         for store in filter(None, self._windows.values()):
             store.abandon()
 
-    def _stores(self) -> list[Store]:
+    def _stores(self) -> list[BlockBuffer]:
         return [store for store in (*self._resident, self._cache, *self._windows.values()) if store is not None]
 
-    def _window(self, key: _Window) -> Store | None:
+    def _window(self, key: _GroupKey) -> BlockBuffer | None:
         """A window's store, or None if all its blocks are in the cache."""
         if key not in self._windows:
             assert self._blocks is not None
@@ -132,13 +132,13 @@ class Stage:
             outside = (starts < self._cached.start) | (starts + sizes > self._cached.stop)
             self._windows[key] = None
             if outside.any():
-                shelving = Shelving(self._recipe, self._part, self._blocks, starts[outside], sizes[outside])
-                store = Store(self._engine, shelving)
+                shelving = BlockPlacement(self._recipe, self._part, self._blocks, starts[outside], sizes[outside])
+                store = BlockBuffer(self._engine, shelving)
                 self._windows[key] = store
                 self._occupied.add(store.buffer)
         return self._windows[key]
 
 
-def _following(key: _Window) -> _Window:
+def _following(key: _GroupKey) -> _GroupKey:
     order, epoch, window = key
     return (order, epoch, window + 1) if window + 1 < len(order.windows(epoch)) else (order, epoch + 1, 0)

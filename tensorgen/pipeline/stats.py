@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tensorgen.errors import Fault, error_for
-from tensorgen.fields.summary import Summary, Summing
-from tensorgen.pipeline.loaded_batch import Delivery
-from tensorgen.plan.batch_spec import Manifest
+from tensorgen.fields.summary import Summary, SummaryAccumulator
+from tensorgen.pipeline.loaded_batch import LoadedBatch
+from tensorgen.plan.batch_spec import BatchSpec
 from tensorgen.util.arrays import Array
 from tensorgen.util.sizes import format_size
 
@@ -75,10 +75,10 @@ class FaultLog:
             logger.warning("Skipping %s\nMore like it are counted in stats, and not logged.", fault)
 
 
-class Ledger:
+class EpochCounter:
     """The running count of one epoch. A batch is entered only when it is delivered."""
 
-    def __init__(self, manifest: Manifest, epoch: int, failed_before: int, log: FaultLog) -> None:
+    def __init__(self, manifest: BatchSpec, epoch: int, failed_before: int, log: FaultLog) -> None:
         self.epoch = epoch
         #: How many samples have failed in this epoch, including those before a resume.
         self.failed = self._failed_before = failed_before
@@ -90,11 +90,11 @@ class Ledger:
         self._began = time.perf_counter()
         self._errors: list[Fault] = []
         self._count = self._batches = self._repeated = self._bytes = self._chunks = 0
-        self._sums = {watched.name: Summing(watched) for watched in manifest.watched}
+        self._sums = {watched.name: SummaryAccumulator(watched) for watched in manifest.watched}
         self._seen: list[Array] = []
         self._unsummed = 0
 
-    def enter(self, delivery: Delivery) -> None:
+    def enter(self, delivery: LoadedBatch) -> None:
         """Count a batch, and the blocks that were decoded for it. Raises past `max_errors`."""
         for fault, kind in delivery.lost:
             self.failed += 1

@@ -7,25 +7,25 @@ from functools import cached_property
 from typing import Any
 
 from tensorgen.errors import Fault
-from tensorgen.fields.array_spec import Form
-from tensorgen.fields.summary import Watched
+from tensorgen.fields.array_spec import ArraySpec
+from tensorgen.fields.summary import SummaryColumn
 from tensorgen.order.order import Order
 from tensorgen.plan.plan import Plan
-from tensorgen.util.tree import Key, Template
+from tensorgen.util.tree import LeafPath, Template
 
 
 @dataclass(frozen=True)
-class Manifest:
+class BatchSpec:
     #: The samples, in a line.
     summary: str
     #: A batch before any transform: its structure, and the name and the form of each leaf.
     template: Template
     names: list[str]
-    forms: list[Form]
+    forms: list[ArraySpec]
     #: The places in a batch that are padded to its longest, and what with.
-    padding: dict[Key, Any]
+    padding: dict[LeafPath, Any]
     transformed: bool
-    watched: list[Watched]
+    watched: list[SummaryColumn]
     #: What was left out before any epoch.
     faults: list[Fault]
     #: This rank's epoch, and how many samples its first and its last batch are to have.
@@ -43,7 +43,7 @@ class Manifest:
         return not self.transformed and all(form.fixed for form in self.forms)
 
     @classmethod
-    def of(cls, plan: Plan, order: Order) -> Manifest:
+    def of(cls, plan: Plan, order: Order) -> BatchSpec:
         samples, settings, batches = plan.recipe.samples, plan.recipe.settings, len(order)
         even = order.drop_last or order.count % (order.world_size * order.batch_size) == 0
         return cls(
@@ -54,7 +54,7 @@ class Manifest:
             padding=samples.padding,
             transformed=plan.recipe.transformed,
             watched=[
-                Watched.of(samples.bases[0].names[leaf], samples.tensors[leaf], stretch.start)
+                SummaryColumn.of(samples.bases[0].names[leaf], samples.tensors[leaf], stretch.start)
                 for leaf, stretch in samples.watched.items()
             ],
             faults=samples.faults,

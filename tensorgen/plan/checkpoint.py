@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorgen.errors import ConfigError, Fault
-from tensorgen.fields.array_spec import Form
+from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.fields.casting import TEXT
 from tensorgen.order.order import Position
-from tensorgen.plan.plan import PartPlan, Plan
+from tensorgen.plan.plan import ComponentPlan, Plan
 from tensorgen.samples.layouts import Groups, Patches, Windows
-from tensorgen.samples.locator import Chosen
-from tensorgen.samples.range_set import Runs
+from tensorgen.samples.locator import ResolvedLayout
+from tensorgen.samples.range_set import RangeSet
 from tensorgen.samples.selection import Selection
 from tensorgen.settings import Settings
 from tensorgen.storage.paths import common_folder, relative_paths
@@ -37,7 +37,7 @@ _selection_digests: weakref.WeakKeyDictionary[Selection, dict[bool, str]] = weak
 
 
 @dataclass(frozen=True)
-class State:
+class SavedState:
     position: Position
     failed: int
     settings: Mapping[str, Any]
@@ -48,7 +48,7 @@ class State:
 def describe(plan: Plan) -> dict[str, Any]:
     """The part of a state that is the same at every step."""
     samples, settings = plan.recipe.samples, plan.recipe.settings
-    parts = list(map(_describe_part, plan.parts))
+    parts = list(map(_describe_component, plan.parts))
     data = parts[0]
     if samples.counts is not None:
         sources = _digest(json.dumps([parts, samples.counts]).encode())
@@ -72,7 +72,7 @@ def _describe_settings(settings: Settings) -> dict[str, Any]:
     return described
 
 
-def _describe_part(part: PartPlan) -> dict[str, Any]:
+def _describe_component(part: ComponentPlan) -> dict[str, Any]:
     selection, order = part.selection, part.order
     frame, used = selection.base.frame, selection.shards
     paths = [frame.shards.paths[shard] for shard in used.tolist()]
@@ -95,7 +95,7 @@ def _describe_part(part: PartPlan) -> dict[str, Any]:
     return data
 
 
-def layout_text(layout: Chosen) -> str:
+def layout_text(layout: ResolvedLayout) -> str:
     """A layout as states and reports name it. A new argument must appear only where it is not at its default."""
     if isinstance(layout, Groups):
         return f"Groups(path={layout.path!r})"
@@ -106,7 +106,7 @@ def layout_text(layout: Chosen) -> str:
     return str(layout)
 
 
-def _form_text(form: Form) -> str:
+def _form_text(form: ArraySpec) -> str:
     """A field's shape and type as states have them. Messages have their own wording, which may change."""
     shape = "(varying shape)" if form.shape is None else str(form.shape)
     if form.dtype is None:
@@ -119,7 +119,7 @@ def _selection_digest(selection: Selection, *, arranged: bool) -> str:
     known = _selection_digests.setdefault(selection, {})
     if arranged not in known:
         whole = selection.base.frame.samples_of(selection.shards)
-        runs = Runs.between(whole.rank(selection.runs.firsts), whole.rank(selection.runs.ends))
+        runs = RangeSet.between(whole.rank(selection.runs.firsts), whole.rank(selection.runs.ends))
         arrangement = _bytes(selection.arrangement) if arranged and selection.arrangement is not None else b""
         known[arranged] = _digest(_bytes(runs.firsts) + _bytes(runs.before) + arrangement)
     return known[arranged]
@@ -138,7 +138,7 @@ def save(description: Mapping[str, Any], position: Position, failed: int) -> dic
     return place | {key: part.copy() for key, part in description.items()}
 
 
-def parse(state: object) -> State:
+def parse(state: object) -> SavedState:
     if not isinstance(state, Mapping) or "version" not in state:
         raise ConfigError(f"This is not a state from state_dict(): {state!r:.200}")
     if state["version"] != VERSION:
@@ -159,10 +159,12 @@ def parse(state: object) -> State:
         if not isinstance(value, kind) or isinstance(value, bool) or (isinstance(value, int) and value < 0):
             raise ConfigError(f"The state is damaged: its {key!r} is {value!r:.200}.")
     left_out = frozenset(map(str, state["left_out"]))
-    return State(Position(state["epoch"], state["batch"]), state["failed"], state["settings"], state["data"], left_out)
+    return SavedState(
+        Position(state["epoch"], state["batch"]), state["failed"], state["settings"], state["data"], left_out
+    )
 
 
-def require_fit(state: State, description: Mapping[str, Any], batches: int, left_out: Mapping[str, Fault]) -> None:
+def require_fit(state: SavedState, description: Mapping[str, Any], batches: int, left_out: Mapping[str, Fault]) -> None:
     differences = [
         f"{_LABELS.get(key, key)}: {saved.get(key)!r} in the state, {present.get(key)!r} here"
         for saved, present in ((state.settings, description["settings"]), (state.data, description["data"]))

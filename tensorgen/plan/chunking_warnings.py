@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 from collections import Counter
 
-from tensorgen.plan.plan import PartPlan, Plan
-from tensorgen.samples.value_sources import Dataset
+from tensorgen.plan.plan import ComponentPlan, Plan
+from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.util.sizes import format_size
 
 logger = logging.getLogger("tensorgen")
@@ -18,7 +18,7 @@ _FEW_SOURCES = 4
 def warn_of_chunking(plan: Plan) -> None:
     for base in plan.recipe.samples.bases:
         for origin in (base.origins[number] for number in base.needed):
-            if isinstance(origin, Dataset) and not origin.dense and origin.source.dtype.itemsize:
+            if isinstance(origin, Hdf5Source) and not origin.dense and origin.source.dtype.itemsize:
                 rows = int(origin.source.rows_decoded_together.max())
                 if rows > 1 and not any(storage.variable for storage in origin.source.column.storages):
                     logger.warning(
@@ -38,7 +38,7 @@ def warn_of_chunking(plan: Plan) -> None:
         logger.warning("%s", warning)
 
 
-def _of_blocks(part: PartPlan, buffer: int) -> str | None:
+def _of_blocks(part: ComponentPlan, buffer: int) -> str | None:
     blocks, order = part.staging.windowed, part.order
     if blocks is None:
         return None

@@ -8,19 +8,19 @@ from functools import cached_property
 
 import numpy as np
 
-from tensorgen.samples.mixture import Blend
-from tensorgen.samples.value_sources import Dataset
+from tensorgen.samples.mixture import Mixture
+from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.settings import Settings
-from tensorgen.util.packing import Packing, pack
+from tensorgen.util.packing import ArrayPacking, pack
 
 _BYTE = np.dtype("u1")
 
 
 @dataclass(frozen=True)
-class Recipe:
-    samples: Blend
+class JobSpec:
+    samples: Mixture
     settings: Settings
-    _packings: dict[int, Packing] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _packings: dict[int, ArrayPacking] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def transformed(self) -> bool:
@@ -36,7 +36,7 @@ class Recipe:
         """Whether a batch's shapes and types are known beforehand, so that it is made in its slot."""
         return not self.transformed and all(form.fixed for form in self.samples.forms)
 
-    def packing(self, count: int) -> Packing:
+    def packing(self, count: int) -> ArrayPacking:
         """The arrays of a batch of so many samples, before any transform. Where shapes differ, room for the largest."""
         if count not in self._packings:
             self._packings[count] = pack(
@@ -47,11 +47,11 @@ class Recipe:
             )
         return self._packings[count]
 
-    def shelving(self, part: int, origins: tuple[int, ...], capacity: int, *, by_row: bool) -> Packing:
+    def shelving(self, part: int, origins: tuple[int, ...], capacity: int, *, by_row: bool) -> ArrayPacking:
         """The arrays of a shelf of rows or of samples: one for each origin, and then the marks."""
         arrays = []
         for origin in (self.samples.parts[part].base.origins[number] for number in origins):
-            shape = origin.source.shape if by_row and isinstance(origin, Dataset) else origin.form.whole_shape
+            shape = origin.source.shape if by_row and isinstance(origin, Hdf5Source) else origin.form.whole_shape
             arrays.append(((capacity, *(shape or ())), np.dtype(origin.form.dtype)))
         return pack([*arrays, ((capacity,), _BYTE)])
 

@@ -7,31 +7,31 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tensorgen.errors import ConfigError
-from tensorgen.order.blocks import Blocks, Chunking, Staging, plan_staging
+from tensorgen.order.blocks import BlockPlan, Blocks, Chunking, plan_blocks
 from tensorgen.order.mixing import MixedOrder
 from tensorgen.order.order import Order
-from tensorgen.order.seeds import Purpose, stream
-from tensorgen.plan.job_spec import Recipe
+from tensorgen.order.seeds import RngDomain, seed_for
+from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.tasks import Mode
-from tensorgen.samples.mixture import Blend
+from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.selection import Selection
-from tensorgen.samples.value_sources import Dataset, Listed
+from tensorgen.samples.value_sources import Hdf5Source, TableSource
 from tensorgen.settings import Settings
 from tensorgen.util.arrays import Integers, starts_of
 from tensorgen.util.sizes import MiB, format_size
 from tensorgen_workers.resources import usable_memory
 
 # In file order, a window need only be large enough to keep the workers busy.
-_UNSHUFFLED_WINDOW = 32 * MiB
+_UNSHUFFLED_GROUP_BYTES = 32 * MiB
 
 
 @dataclass(frozen=True)
-class PartPlan:
+class ComponentPlan:
     """How one selection is read."""
 
     selection: Selection
     #: With blocks and windows counted in the selection's members.
-    staging: Staging
+    staging: BlockPlan
     #: Its share of `shuffle_buffer`.
     buffer: int
     order: Order
@@ -44,7 +44,7 @@ class PartPlan:
 
     def sizes(self, blocks: Blocks) -> Integers:
         """The bytes of each block, decoded."""
-        return shelf_rows(self.selection, blocks.starts[:-1], np.diff(blocks.starts)) * blocks.row_bytes
+        return decoded_rows(self.selection, blocks.starts[:-1], np.diff(blocks.starts)) * blocks.row_bytes
 
     def window_bytes(self, order: Order) -> int:
         """About the most that one window of an order takes, beside the cache."""
@@ -56,8 +56,8 @@ class PartPlan:
 
 @dataclass(frozen=True)
 class Plan:
-    recipe: Recipe
-    parts: tuple[PartPlan, ...]
+    recipe: JobSpec
+    parts: tuple[ComponentPlan, ...]
     order: Order
     #: For the other modes, unless this is a mix.
     tours: dict[Mode, Order]
@@ -66,21 +66,22 @@ class Plan:
         return next((mode for mode, tour in self.tours.items() if tour is order), Mode.TRAIN)
 
 
-def shelf_rows(selection: Selection, firsts: Integers, counts: Integers) -> Integers:
+def decoded_rows(selection: Selection, firsts: Integers, counts: Integers) -> Integers:
     """How many decoded rows each run of members needs."""
     return counts if selection.base.frame.numbering.windows is None else selection.hulls(firsts, counts)[2]
 
 
-def make_plan(samples: Blend, settings: Settings, *, staged: bool = True) -> Plan:
+def make_plan(samples: Mixture, settings: Settings, *, staged: bool = True) -> Plan:
     """Without `staged`, every sample is read by itself."""
     drawing = {name: getattr(settings, name) for name in ("drop_last", "shuffle", "seed", "rank", "world_size")}
     if samples.counts is None:
-        parts: tuple[PartPlan, ...] = (_plan_part(samples.parts[0], settings, staged),)
+        parts: tuple[ComponentPlan, ...] = (_plan_component(samples.parts[0], settings, staged),)
         order, whole = parts[0].order, parts[0].in_file_order
         tours = {Mode.WHOLE: whole, Mode.PREDICT: replace(whole)}
     else:
         parts = tuple(
-            _plan_part(part, _for_source(settings, samples, n), staged) for n, part in enumerate(samples.parts)
+            _plan_component(part, _component_settings(settings, samples, n), staged)
+            for n, part in enumerate(samples.parts)
         )
         sources = tuple(part.order for part in parts)
         order, tours = (
@@ -93,17 +94,17 @@ def make_plan(samples: Blend, settings: Settings, *, staged: bool = True) -> Pla
             f"drop_last=True leaves no batch: batch_size is {settings.batch_size:,}, "
             f"and there are {len(samples) // settings.world_size:,} samples{whose}."
         )
-    plan = Plan(Recipe(samples, settings), parts, order, tours)
+    plan = Plan(JobSpec(samples, settings), parts, order, tours)
     _require_memory(plan)
     return plan
 
 
-def _for_source(settings: Settings, samples: Blend, number: int) -> Settings:
+def _component_settings(settings: Settings, samples: Mixture, number: int) -> Settings:
     """Each source of a mix has an order of its own. Half of the memory is shared evenly, and half by size."""
     total, size, sources = int(samples.starts[-1]), len(samples.parts[number]), len(samples.parts)
     return replace(
         settings,
-        seed=int(stream(settings.seed, Purpose.SOURCE, number).generate_state(1, np.uint64)[0]),
+        seed=int(seed_for(settings.seed, RngDomain.SOURCE, number).generate_state(1, np.uint64)[0]),
         shuffle_buffer=max(settings.shuffle_buffer * (total + size * sources) // (2 * total * sources), 1),
         cache_size=settings.cache_size * size // total,
         rank=0,
@@ -111,17 +112,17 @@ def _for_source(settings: Settings, samples: Blend, number: int) -> Settings:
     )
 
 
-def _plan_part(selection: Selection, settings: Settings, staged: bool) -> PartPlan:
+def _plan_component(selection: Selection, settings: Settings, staged: bool) -> ComponentPlan:
     count, origins = len(selection), selection.base.origins
     arrangement = None if settings.shuffle else selection.arrangement
-    staging = _staging(selection, settings) if staged else Staging((), None, count)
+    staging = _block_plan(selection, settings) if staged else BlockPlan((), None, count)
     windowed, window_bytes = staging.windowed, 0
     in_file_order = Order(count, settings.batch_size)
     if windowed is not None:
-        rows = int(shelf_rows(selection, windowed.starts[:-1], np.diff(windowed.starts)).sum())
+        rows = int(decoded_rows(selection, windowed.starts[:-1], np.diff(windowed.starts)).sum())
         window_bytes = -(-rows * windowed.row_bytes // count)
         staging = replace(staging, window=max(staging.window * count // rows, 1))
-        window = min(staging.window, max(_UNSHUFFLED_WINDOW // window_bytes, 1))
+        window = min(staging.window, max(_UNSHUFFLED_GROUP_BYTES // window_bytes, 1))
         in_file_order = replace(in_file_order, blocks=windowed.starts, window=window)
     order = replace(
         in_file_order,
@@ -136,30 +137,34 @@ def _plan_part(selection: Selection, settings: Settings, staged: bool) -> PartPl
     )
     decoded = {number for blocks in (*staging.resident, windowed) if blocks for number in blocks.fields}
     by_sample = tuple(
-        n for n in selection.base.needed if n not in decoded and origins[n].dense and not isinstance(origins[n], Listed)
+        n
+        for n in selection.base.needed
+        if n not in decoded and origins[n].dense and not isinstance(origins[n], TableSource)
     )
     sample_bytes = sum(origins[number].sample_bytes for number in by_sample) + window_bytes
     first = 0 if settings.shuffle or settings.served or arrangement is not None else order.share.start
     cached = range(first, min(first + (settings.cache_size // sample_bytes if sample_bytes else 0), count))
     buffer = settings.shuffle_buffer
-    return PartPlan(selection, staging, buffer, order, in_file_order, cached, by_sample, len(cached) * sample_bytes)
+    return ComponentPlan(
+        selection, staging, buffer, order, in_file_order, cached, by_sample, len(cached) * sample_bytes
+    )
 
 
-def _staging(selection: Selection, settings: Settings) -> Staging:
+def _block_plan(selection: Selection, settings: Settings) -> BlockPlan:
     """Blocks are cut from the rows of the shards in use, and then counted in members."""
     base, numbering, shards = selection.base, selection.base.frame.numbering, selection.shards
     if not numbering.has_rows:
-        return Staging((), None, len(selection))
+        return BlockPlan((), None, len(selection))
     alone = np.ones(len(shards), np.int64)
     chunkings = [Chunking(0, alone)] * len(base.origins)
     for number in base.needed:
-        if isinstance(origin := base.origins[number], Dataset):
+        if isinstance(origin := base.origins[number], Hdf5Source):
             source = origin.source
             chunkings[number] = Chunking(
                 source.row_bytes, source.rows_decoded_together[shards] if origin.dense else alone
             )
     starts = starts_of(numbering.extents[shards, 0])
-    staging = plan_staging(
+    staging = plan_blocks(
         chunkings,
         starts,
         settings.shuffle_buffer,
@@ -173,7 +178,7 @@ def _staging(selection: Selection, settings: Settings) -> Staging:
         numbers = numbering.first_from(shards[places], blocks.starts[:-1] - starts[places])
         return replace(blocks, starts=np.unique(np.append(selection.runs.rank(numbers), len(selection))))
 
-    return Staging(
+    return BlockPlan(
         tuple(map(in_members, staging.resident)), staging.windowed and in_members(staging.windowed), staging.window
     )
 

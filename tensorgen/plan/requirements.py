@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorgen.discovery.bind import ragged_fault
 from tensorgen.discovery.schema import RAGGED_CURE
 from tensorgen.errors import ConfigError, error_for
-from tensorgen.samples.mixture import Blend
+from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings
 
 
@@ -14,7 +14,7 @@ def is_lenient(settings: Settings) -> bool:
     return settings.transform is not None or settings.batch_size == 1
 
 
-def require_fit(blend: Blend, settings: Settings) -> None:
+def require_fit(blend: Mixture, settings: Settings) -> None:
     for base in blend.bases:
         if base.augments and settings.augment is None:
             raise ConfigError(

@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from tensorgen.plan.plan import Plan, make_plan
 from tensorgen.plan.tasks import Mode
-from tensorgen.samples.mixture import Blend
+from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings
 
 
-class Itinerary:
+class FullPassPlan:
     """A leg for each source of a mix. When predicting, it takes in the samples that were left out for their labels."""
 
-    def __init__(self, whole: Blend, mode: Mode) -> None:
+    def __init__(self, whole: Mixture, mode: Mode) -> None:
         predicting = mode == Mode.PREDICT
-        self._legs = [Blend((part.in_file_order(unlabelled=predicting),)) for part in whole.parts]
+        self._legs = [Mixture((part.in_file_order(unlabelled=predicting),)) for part in whole.parts]
         self.total = sum(map(len, self._legs))
         regained = {f for part in whole.parts if predicting and len(part.unlabelled) for f in part.unlabelled_faults}
         #: What is left out all the same.

@@ -6,19 +6,19 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from tensorgen.errors import Fault
-from tensorgen.order.order import Planned, Position
-from tensorgen.samples.mixture import Blend
+from tensorgen.order.order import BatchIndices, Position
+from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings
-from tensorgen.util.packing import Packing
+from tensorgen.util.packing import ArrayPacking
 from tensorgen.util.tree import Template
-from tensorgen_workers.job import Death, Slot
+from tensorgen_workers.job import Slot, WorkerLoss
 
 #: The cause for an output that is missing in a way that its field allows, and so has been made all the same.
 VOID = "it is missing"
 
 
-class Shelf(NamedTuple):
-    """A buffer of `capacity` decoded rows, or samples, of each of some origins, and a `Mark` for each."""
+class BlockBufferRef(NamedTuple):
+    """A buffer of `capacity` decoded rows, or samples, of each of some origins, and a `RowStatus` for each."""
 
     slot: Slot
     #: The number of the selection that they belong to.
@@ -36,7 +36,7 @@ class Mode(IntEnum):
     PREDICT = 2
 
 
-class Mark(IntEnum):
+class RowStatus(IntEnum):
     SOUND = 0
     #: Decoding failed. A batch that needs the row reads it again, and so learns why.
     FAILED = 1
@@ -49,10 +49,10 @@ class CacheUse(IntEnum):
     READ = 2
 
 
-class Decode(NamedTuple):
+class DecodeTask(NamedTuple):
     """Fill one part of some rows of a shelf. The result is the bytes read and the chunks decoded."""
 
-    shelf: Shelf
+    shelf: BlockBufferRef
     #: Each is a first member, a number of members, and a first row of the shelf.
     runs: list[tuple[int, int, int]]
     part: int
@@ -62,33 +62,33 @@ class Decode(NamedTuple):
         return f"decoding the block at sample number {self.runs[0][0]}"
 
 
-class Draw(NamedTuple):
+class BufferRows(NamedTuple):
     """Rows of a shelf, or the rows at which windows start, for some places of a piece. With no places, for all."""
 
-    shelf: Shelf
+    shelf: BlockBufferRef
     rows: bytes
     places: bytes | None
 
 
-class Cache(NamedTuple):
-    shelf: Shelf
+class CacheRequest(NamedTuple):
+    shelf: BlockBufferRef
     #: The member in the shelf's first row, and a `CacheUse` for each place of a piece.
     first: int
     uses: bytes
 
 
-class Piece(NamedTuple):
+class ComponentRows(NamedTuple):
     """What one selection gives to a batch. Origins that no draw covers are read from the files, or the cache."""
 
     part: int
     #: Its places in the batch, unless it has them all.
     places: bytes | None
-    draws: list[Draw]
-    cache: Cache | None
+    draws: list[BufferRows]
+    cache: CacheRequest | None
 
 
-class MakeBatch(NamedTuple):
-    """The result is `Made`."""
+class BatchTask(NamedTuple):
+    """The result is `BatchResult`."""
 
     epoch: int
     batch: int
@@ -98,7 +98,7 @@ class MakeBatch(NamedTuple):
     samples: bytes
     turns: bytes | None
     slot: Slot
-    pieces: list[Piece]
+    pieces: list[ComponentRows]
     mode: Mode
     #: Whether it is several batches as one. If any sample fails, that is refused whatever `on_error` says.
     bundle: bool
@@ -108,12 +108,12 @@ class MakeBatch(NamedTuple):
         cls,
         at: Position,
         settings: Settings,
-        planned: Planned,
+        planned: BatchIndices,
         slot: Slot,
-        pieces: list[Piece],
+        pieces: list[ComponentRows],
         mode: Mode,
         bundle: bool = False,
-    ) -> MakeBatch:
+    ) -> BatchTask:
         turns = None if planned.turns is None else planned.turns.tobytes()
         return cls(*at, settings.seed, settings.rank, planned.samples.tobytes(), turns, slot, pieces, mode, bundle)
 
@@ -121,23 +121,23 @@ class MakeBatch(NamedTuple):
         return f"batch {self.batch} of epoch {self.epoch}"
 
 
-class Failure(NamedTuple):
+class SampleFailure(NamedTuple):
     sample: int
     #: None for the sample's own.
     file: str | None
     dataset: str | None
     cause: str
-    death: Death | None = None
+    death: WorkerLoss | None = None
 
-    def fault(self, samples: Blend) -> Fault:
+    def fault(self, samples: Mixture) -> Fault:
         return samples.fault(self.sample, self.dataset, self.cause, self.file)
 
 
-class Contents(NamedTuple):
+class BatchContents(NamedTuple):
     """What a batch turned out to be, where that does not follow from its plan."""
 
     template: Template
-    packing: Packing
+    packing: ArrayPacking
     samples: bytes
     #: The packed arrays, if they did not fit their slot.
     overflow: bytearray | None
@@ -145,15 +145,15 @@ class Contents(NamedTuple):
     #: Whether a user's function drew from its generator. It is not looked at in training.
     random: bool
     #: When predicting: the outputs that could not be made, by their leaves before any transform.
-    unlabelled: tuple[tuple[int, Failure], ...]
+    unlabelled: tuple[tuple[int, SampleFailure], ...]
 
 
-class Made(NamedTuple):
+class BatchResult(NamedTuple):
     bytes_read: int
     chunks_decoded: int
     #: The samples' rows for the statistics.
     seen: bytes = b""
-    contents: Contents | None = None
-    failures: tuple[Failure, ...] = ()
+    contents: BatchContents | None = None
+    failures: tuple[SampleFailure, ...] = ()
     #: Whether there is no batch, because of the first failure.
     refused: bool = False

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tensorgen.hdf5.index import Index
+from tensorgen.hdf5.index import ShardIndex
 from tensorgen.storage.paths import common_folder, relative_paths, unique_names
 
 
 @dataclass(frozen=True)
-class Scope:
+class FileSet:
     """Some files, whose shards are the children of `parent`, or the groups `listed` for each, or themselves."""
 
     files: list[str]
@@ -25,10 +25,10 @@ class Scope:
 
 
 @dataclass(frozen=True, eq=False)
-class Naming:
+class IdNames:
     """Names come from all the files, so that an id does not depend on which of them can be read."""
 
-    scope: Scope
+    scope: FileSet
 
     @cached_property
     def relative(self) -> dict[str, str]:
@@ -44,7 +44,7 @@ class Naming:
         """What a shard that is left out is recorded as."""
         return f"{self.relative[path]}:{group}" if group else self.relative[path]
 
-    def shard_names(self, index: Index) -> list[str]:
+    def shard_names(self, index: ShardIndex) -> list[str]:
         if not any(index.groups):
             return [self.stems[path] for path in index.paths]
         short = list(map(posixpath.basename, index.groups))

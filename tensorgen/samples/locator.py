@@ -15,17 +15,17 @@ from tensorgen.util.arrays import Integers, starts_of
 
 MOST_SAMPLES = 1 << 40
 
-Chosen = Literal["rows", "files"] | Groups | Windows | Patches
+ResolvedLayout = Literal["rows", "files"] | Groups | Windows | Patches
 
 
 @dataclass(frozen=True, eq=False)
-class Numbering:
+class SampleLocator:
     """Samples are numbered in file order: shard i has those from `starts[i]` up to `starts[i + 1]`.
 
     In its shard, a sample is at a row: its own, the first of its window, the number of its patch, or 0.
     """
 
-    layout: Chosen
+    layout: ResolvedLayout
     #: For each shard: its rows, the shape of its volumes, or nothing.
     extents: Integers
     #: The lowest and the highest row that a window takes, counted from its start.
@@ -35,7 +35,7 @@ class Numbering:
         self.extents.flags.writeable = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Numbering, (self.layout, self.extents, self.reach)
+        return SampleLocator, (self.layout, self.extents, self.reach)
 
     @cached_property
     def whole(self) -> bool:
@@ -108,8 +108,8 @@ class Numbering:
             return tuple(slice(at, at + size) for at, size in zip(corner, self.layout._sizes, strict=True))
         return row if self.windows is None else slice(row, row + self.windows.length)
 
-    def take(self, shards: Integers) -> Numbering:
-        return Numbering(self.layout, self.extents[shards], self.reach)
+    def take(self, shards: Integers) -> SampleLocator:
+        return SampleLocator(self.layout, self.extents[shards], self.reach)
 
     @property
     def _first_row(self) -> int:

@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 
 from tensorgen.errors import ConfigError, Fault
-from tensorgen.fields.array_spec import Form, common_outline
-from tensorgen.fields.bound_field import Tensor
+from tensorgen.fields.array_spec import ArraySpec, common_shape
+from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.casting import promote
-from tensorgen.hdf5.index import Index
-from tensorgen.samples.file_set import Naming, Scope
-from tensorgen.samples.range_set import NOTHING
+from tensorgen.hdf5.index import ShardIndex
+from tensorgen.samples.file_set import FileSet, IdNames
+from tensorgen.samples.range_set import EMPTY_SET
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.samples.selection import Selection
 from tensorgen.util.arrays import Integers, starts_of
-from tensorgen.util.tree import Key, Template, keyed_leaves
+from tensorgen.util.tree import LeafPath, Template, keyed_leaves
 
 
 @dataclass(frozen=True, eq=False)
-class Blend:
+class Mixture:
     """A sample's number here is its number among the members of all the parts, end to end."""
 
     parts: tuple[Selection, ...]
@@ -32,7 +32,7 @@ class Blend:
     counts: tuple[int, ...] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Blend, (self.parts, self.counts)
+        return Mixture, (self.parts, self.counts)
 
     def __len__(self) -> int:
         """The samples of an epoch."""
@@ -62,11 +62,11 @@ class Blend:
         return self.bases[0].template
 
     @property
-    def tensors(self) -> tuple[Tensor, ...]:
+    def tensors(self) -> tuple[BoundField, ...]:
         return self.bases[0].tensors
 
     @cached_property
-    def forms(self) -> list[Form]:
+    def forms(self) -> list[ArraySpec]:
         """What each leaf is in every part. Raises where the parts cannot share a batch."""
         for base in self.bases[1:]:
             if list(keyed_leaves(base.template)) != list(keyed_leaves(self.template)):
@@ -77,7 +77,7 @@ class Blend:
         return [_common_form(tensors) for tensors in zip(*(base.tensors for base in self.bases), strict=True)]
 
     @cached_property
-    def padding(self) -> dict[Key, Any]:
+    def padding(self) -> dict[LeafPath, Any]:
         """The places in a batch that are padded to its longest, and what with."""
         leaves = keyed_leaves(self.template)
         return {key: self.tensors[leaf].padding for key, leaf in leaves if self.tensors[leaf].to_longest}
@@ -86,7 +86,7 @@ class Blend:
     def watched(self) -> dict[int, slice]:
         """For each leaf that the statistics sum up, its stretch of a sample's row."""
 
-        def watch(tensor: Tensor) -> Any:
+        def watch(tensor: BoundField) -> Any:
             return tensor.watch, tensor.steps.classes, tensor.steps.channels
 
         found, width = {}, 0
@@ -125,7 +125,7 @@ class Blend:
         part = self.parts[number]
         return part.base.frame.fault(part.runs.at(sample - self.starts[[number]]).item(), dataset, cause, file)
 
-    def files_of(self, samples: Integers) -> Iterator[tuple[Index, int]]:
+    def files_of(self, samples: Integers) -> Iterator[tuple[ShardIndex, int]]:
         """The files that these samples come from, each as an index and its first shard there."""
         parts = self.starts.searchsorted(samples, "right") - 1
         for number in np.unique(parts).tolist():
@@ -139,7 +139,7 @@ class Blend:
         """Whether a file that these samples come from is no longer as it was scanned."""
         return any(index.changed(shard) for index, shard in self.files_of(samples))
 
-    def without(self, keys: Collection[str], cause: str) -> Blend:
+    def without(self, keys: Collection[str], cause: str) -> Mixture:
         """The same, with what these keys of `left_out` name left out too."""
         parts = tuple(
             part.without_shards({key[len(prefix) :] for key in keys if key.startswith(prefix)}, cause)
@@ -147,7 +147,7 @@ class Blend:
         )
         return self if parts == self.parts else replace(self, parts=parts)
 
-    def with_distinct_ids(self) -> Blend:
+    def with_distinct_ids(self) -> Mixture:
         """Where shards of different sources have one name, all gain their paths below the folder of all the files."""
         shards = {
             (name, path, group)
@@ -156,7 +156,7 @@ class Blend:
         }
         if len({name for name, _, _ in shards}) == len(shards):
             return self
-        stems = Naming(Scope(sorted({path for _, path, _ in shards}))).stems
+        stems = IdNames(FileSet(sorted({path for _, path, _ in shards}))).stems
 
         def renamed(base: SampleSet) -> SampleSet:
             index = base.frame.shards
@@ -168,20 +168,20 @@ class Blend:
 
         return self.rebased(renamed)
 
-    def rebased(self, change: Callable[[SampleSet], SampleSet]) -> Blend:
+    def rebased(self, change: Callable[[SampleSet], SampleSet]) -> Mixture:
         changed = {base: change(base) for base in self.bases}
         return replace(self, parts=tuple(replace(part, base=changed[part.base]) for part in self.parts))
 
-    def for_workers(self) -> Blend:
+    def for_workers(self) -> Mixture:
         """Without what only the parent needs."""
         blend = self.rebased(lambda base: replace(base, frame=base.frame.for_workers()))
-        return replace(blend, parts=tuple(Selection(part.base, part.runs, None, NOTHING) for part in blend.parts))
+        return replace(blend, parts=tuple(Selection(part.base, part.runs, None, EMPTY_SET) for part in blend.parts))
 
     def _prefix(self, part: int) -> str:
         return "" if self.counts is None else f"{part}|"
 
 
-def _common_form(tensors: tuple[Tensor, ...]) -> Form:
+def _common_form(tensors: tuple[BoundField, ...]) -> ArraySpec:
     first, forms = tensors[0], [tensor.form for tensor in tensors]
     if len(listed := {tensor.steps.classes for tensor in tensors if isinstance(tensor.steps.classes, tuple)}) > 1:
         pairs = {(name, number) for classes in listed for number, name in enumerate(classes) if isinstance(name, str)}
@@ -196,4 +196,4 @@ def _common_form(tensors: tuple[Tensor, ...]) -> Form:
     if ranks_differ or (dtype is None and len(types) == len(forms)):
         found = " and ".join(dict.fromkeys(map(str, forms)))
         raise ConfigError(f"In the sources of a mix, {first.name!r} is {found}. Give each Field one shape and dtype.")
-    return Form(common_outline([form.shape for form in forms]), dtype)
+    return ArraySpec(common_shape([form.shape for form in forms]), dtype)

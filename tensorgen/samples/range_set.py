@@ -12,7 +12,7 @@ from tensorgen.util.arrays import Flags, Integers, ranges, starts_of
 
 
 @dataclass(frozen=True, eq=False)
-class Runs:
+class RangeSet:
     """Its members are counted from 0, in ascending order."""
 
     firsts: Integers
@@ -23,10 +23,10 @@ class Runs:
         self.firsts.flags.writeable = self.before.flags.writeable = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Runs, (self.firsts, self.before)
+        return RangeSet, (self.firsts, self.before)
 
     @classmethod
-    def between(cls, lows: Any, highs: Any) -> Runs:
+    def between(cls, lows: Any, highs: Any) -> RangeSet:
         """From ascending stretches that do not overlap."""
         lows, highs = np.asarray(lows, np.int64), np.asarray(highs, np.int64)
         lows, highs = lows[highs > lows], highs[highs > lows]
@@ -35,7 +35,7 @@ class Runs:
         return cls(lows[opens[:-1]], starts_of(highs[opens[1:]] - lows[opens[:-1]]))
 
     @classmethod
-    def of(cls, ascending: Integers) -> Runs:
+    def of(cls, ascending: Integers) -> RangeSet:
         return cls.between(ascending, ascending + 1)
 
     def __len__(self) -> int:
@@ -68,19 +68,19 @@ class Runs:
     def contains(self, numbers: Integers) -> Flags:
         return np.asarray(self.rank(numbers + 1) > self.rank(numbers))
 
-    def __sub__(self, other: Runs) -> Runs:
+    def __sub__(self, other: RangeSet) -> RangeSet:
         return self._combined(other, np.greater)
 
-    def __or__(self, other: Runs) -> Runs:
+    def __or__(self, other: RangeSet) -> RangeSet:
         return self._combined(other, np.logical_or)
 
-    def __and__(self, other: Runs) -> Runs:
+    def __and__(self, other: RangeSet) -> RangeSet:
         return self._combined(other, np.logical_and)
 
-    def _combined(self, other: Runs, rule: Any) -> Runs:
+    def _combined(self, other: RangeSet, rule: Any) -> RangeSet:
         edges = np.unique(np.concatenate([self.firsts, self.ends, other.firsts, other.ends]))
         kept = rule(self.contains(edges[:-1]), other.contains(edges[:-1]))
-        return Runs.between(edges[:-1][kept], edges[1:][kept])
+        return RangeSet.between(edges[:-1][kept], edges[1:][kept])
 
 
-NOTHING = Runs.between([], [])
+EMPTY_SET = RangeSet.between([], [])

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 from tensorgen.errors import DataError, Fault
-from tensorgen.hdf5.index import Index
-from tensorgen.hdf5.repacked import KeptIds
-from tensorgen.samples.file_set import Naming, Scope
-from tensorgen.samples.locator import Numbering
-from tensorgen.samples.range_set import Runs
-from tensorgen.samples.value_sources import Listed
+from tensorgen.hdf5.index import ShardIndex
+from tensorgen.hdf5.repacked import RepackedIds
+from tensorgen.samples.file_set import FileSet, IdNames
+from tensorgen.samples.locator import SampleLocator
+from tensorgen.samples.range_set import RangeSet
+from tensorgen.samples.value_sources import TableSource
 from tensorgen.util.arrays import Integers
 
 
 @dataclass(frozen=True, eq=False)
-class Frame:
-    naming: Naming
+class SampleIndex:
+    naming: IdNames
     #: With whatever datasets the first survey found.
-    shards: Index
-    numbering: Numbering
+    shards: ShardIndex
+    numbering: SampleLocator
     #: For each shard, its part of a sample's id.
     names: list[str]
     #: The shards and the files that are not here, by their keys.
@@ -30,14 +30,14 @@ class Frame:
     #: Whether one of those failed in a way that another process might not see.
     uncertain: Fault | None
     #: The samples that the user described: all, unless a table lists them.
-    population: Runs
+    population: RangeSet
     #: That table, and its row for each of those samples.
     table: Any = None
     table_rows: Integers | None = None
     #: Ids that are stored, or come from the table, and what they are called there.
-    given_ids: Listed | None = None
+    given_ids: TableSource | None = None
     #: Otherwise, those that repacked shards keep.
-    kept_ids: KeptIds | None = None
+    kept_ids: RepackedIds | None = None
     #: Every fault that the survey saw, where `left_out` has only the first of each shard.
     noticed: tuple[Fault, ...] = ()
 
@@ -61,12 +61,12 @@ class Frame:
     def keys(self) -> list[str]:
         return list(map(self.naming.key, self.shards.paths, self.shards.groups))
 
-    def samples_of(self, shards: Any) -> Runs:
+    def samples_of(self, shards: Any) -> RangeSet:
         """All the samples of these shards, which ascend."""
         starts, shards = self.numbering.starts, np.asarray(shards, np.int64)
-        return Runs.between(starts[shards], starts[shards + 1])
+        return RangeSet.between(starts[shards], starts[shards + 1])
 
-    def for_workers(self) -> Frame:
+    def for_workers(self) -> SampleIndex:
         """Without what only the parent needs."""
         bare: dict[str, Any] = dict.fromkeys(["table", "table_rows", "given_ids", "kept_ids", "uncertain"])
-        return replace(self, naming=Naming(Scope([])), names=[], left_out={}, noticed=(), **bare)
+        return replace(self, naming=IdNames(FileSet([])), names=[], left_out={}, noticed=(), **bare)

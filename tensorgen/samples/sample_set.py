@@ -6,23 +6,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tensorgen.fields.bound_field import Tensor
+from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.processing_spec import Figures
-from tensorgen.fields.tensor_maps import MapReader
-from tensorgen.hdf5.index import Index
-from tensorgen.samples.sample_index import Frame
-from tensorgen.samples.value_sources import Called, Origin
+from tensorgen.fields.tensor_maps import TensorMapReader
+from tensorgen.hdf5.index import ShardIndex
+from tensorgen.samples.sample_index import SampleIndex
+from tensorgen.samples.value_sources import FunctionSource, ValueSource
 from tensorgen.util.tree import Template
 
 
 @dataclass(frozen=True, eq=False)
 class SampleSet:
-    frame: Frame
-    indexes: tuple[Index, ...]
-    origins: tuple[Origin, ...]
+    frame: SampleIndex
+    indexes: tuple[ShardIndex, ...]
+    origins: tuple[ValueSource, ...]
     #: The structure of a batch. The rest has an entry for each of its leaves, of which the inputs come first.
     template: Template
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[BoundField, ...]
     names: tuple[str, ...]
     inputs: int
 
@@ -39,12 +39,12 @@ class SampleSet:
             name
             for name, tensor, function in zip(self.names, self.tensors, functions, strict=True)
             if tensor.steps.gives == "values"
-            and (tensor.steps.augment or (isinstance(function, MapReader) and function.augments))
+            and (tensor.steps.augment or (isinstance(function, TensorMapReader) and function.augments))
         ]
 
     @cached_property
     def calls_functions(self) -> bool:
-        called = any(isinstance(self.origins[number], Called) for number in self.needed)
+        called = any(isinstance(self.origins[number], FunctionSource) for number in self.needed)
         return called or any(tensor.steps.validate or tensor.steps.augment for tensor in self.tensors)
 
     def with_figures(self, figures: Mapping[str, Figures]) -> SampleSet:
@@ -54,7 +54,7 @@ class SampleSet:
         )
         return replace(self, tensors=tensors)
 
-    def giving(self, tensors: Sequence[Tensor]) -> SampleSet:
+    def giving(self, tensors: Sequence[BoundField]) -> SampleSet:
         """The same samples, as a tuple of other tensors from the same origins."""
         names = tuple(tensor.name for tensor in tensors)
         template = (tuple(range(len(tensors))),)

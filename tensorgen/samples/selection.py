@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from tensorgen.errors import Fault
-from tensorgen.samples.range_set import NOTHING, Runs
+from tensorgen.samples.range_set import EMPTY_SET, RangeSet
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.util.arrays import Integers
 
@@ -19,11 +19,11 @@ class Selection:
     """Its members are counted from 0 in file order, which is what the order and the workers go by."""
 
     base: SampleSet
-    runs: Runs
+    runs: RangeSet
     #: The members in the order that the user gave them in, unless that is file order.
     arrangement: Integers | None = None
     #: Samples that are not members only because they lack an output, and so can still be predicted.
-    unlabelled: Runs = NOTHING
+    unlabelled: RangeSet = EMPTY_SET
     #: The shards that were left out, by their keys, and the first single samples that were.
     left_out: Mapping[str, Fault] = field(default_factory=dict)
     excluded: tuple[Fault, ...] = ()
@@ -60,14 +60,14 @@ class Selection:
         )
         return shards, lows, highs - lows + 1
 
-    def of(self, numbers: Integers, unlabelled: Runs = NOTHING) -> Selection:
+    def of(self, numbers: Integers, unlabelled: RangeSet = EMPTY_SET) -> Selection:
         """These distinct samples of the same set instead, in this order."""
         if (numbers[1:] > numbers[:-1]).all():
-            return replace(self, runs=Runs.of(numbers), arrangement=None, unlabelled=unlabelled)
-        runs = Runs.of(np.sort(numbers))
+            return replace(self, runs=RangeSet.of(numbers), arrangement=None, unlabelled=unlabelled)
+        runs = RangeSet.of(np.sort(numbers))
         return replace(self, runs=runs, arrangement=runs.rank(numbers), unlabelled=unlabelled)
 
-    def minus(self, others: Runs) -> Selection:
+    def minus(self, others: RangeSet) -> Selection:
         if self.arrangement is None:
             return replace(self, runs=self.runs - others, unlabelled=self.unlabelled - others)
         numbers = self.numbers()

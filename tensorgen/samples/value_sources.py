@@ -9,22 +9,22 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorgen.fields.array_spec import Form, Outline
-from tensorgen.hdf5.dataset import Source
-from tensorgen.samples.locator import Numbering
-from tensorgen.samples.range_set import Runs
+from tensorgen.fields.array_spec import ArraySpec, PartialShape
+from tensorgen.hdf5.dataset import ShardedDataset
+from tensorgen.samples.locator import SampleLocator
+from tensorgen.samples.range_set import RangeSet
 from tensorgen.util.arrays import Array, Flags, Integers
 
 
 @dataclass(frozen=True, eq=False)
-class Dataset:
+class Hdf5Source:
     """A dataset or an attribute."""
 
-    source: Source
+    source: ShardedDataset
     #: The number of its index: 0 for the samples' own files, and others for paired ones.
     index: int
     #: The shape of a row.
-    outline: Outline | None
+    outline: PartialShape | None
     #: In windows, the rows that it takes: one number, or an array of them.
     offsets: Integers | None
 
@@ -33,9 +33,9 @@ class Dataset:
         return self.source.want.name()
 
     @property
-    def form(self) -> Form:
+    def form(self) -> ArraySpec:
         lead = () if self.offsets is None else self.offsets.shape
-        return Form(None if self.outline is None else lead + self.outline, self.source.dtype)
+        return ArraySpec(None if self.outline is None else lead + self.outline, self.source.dtype)
 
     @property
     def dense(self) -> bool:
@@ -45,7 +45,7 @@ class Dataset:
     def sample_bytes(self) -> int:
         return self.source.row_bytes * (1 if self.offsets is None else self.offsets.size)
 
-    def rows(self, numbering: Numbering, shards: Integers, rows: Integers) -> Integers:
+    def rows(self, numbering: SampleLocator, shards: Integers, rows: Integers) -> Integers:
         """What the reader is asked for, for the samples at these rows."""
         if self.offsets is not None:
             return numbering.inside(shards, np.add.outer(rows, self.offsets))
@@ -55,7 +55,7 @@ class Dataset:
 
 
 @dataclass(frozen=True, eq=False)
-class Listed:
+class TableSource:
     """Values that are known beforehand, from a table or from the files' names."""
 
     name: str
@@ -64,12 +64,12 @@ class Listed:
     absent: Flags
     #: The entry of each shard or, if there is `among`, of each of those samples.
     entries: Integers
-    among: Runs | None = None
+    among: RangeSet | None = None
 
     dense = True
 
     @classmethod
-    def of(cls, name: str, values: Array, absent: Flags, entries: Integers, among: Runs | None) -> Listed:
+    def of(cls, name: str, values: Array, absent: Flags, entries: Integers, among: RangeSet | None) -> TableSource:
         """An entry of -1 is none."""
         arrays = np.concatenate([values, np.zeros((1, *values.shape[1:]), values.dtype)]), np.append(absent, True)
         for array in *arrays, entries:
@@ -77,8 +77,8 @@ class Listed:
         return cls(name, *arrays, entries, among)
 
     @property
-    def form(self) -> Form:
-        return Form(self.values.shape[1:], self.values.dtype)
+    def form(self) -> ArraySpec:
+        return ArraySpec(self.values.shape[1:], self.values.dtype)
 
     @property
     def sample_bytes(self) -> int:
@@ -89,23 +89,23 @@ class Listed:
             return self.entries[shards]
         return np.where(self.among.contains(numbers), self.entries.take(self.among.rank(numbers), mode="clip"), -1)
 
-    def lacking(self, numbering: Numbering) -> Runs:
+    def lacking(self, numbering: SampleLocator) -> RangeSet:
         """The samples that have no value."""
         places = np.flatnonzero(self.absent[self.entries])
         if self.among is None:
-            return Runs.between(numbering.starts[places], numbering.starts[places + 1])
-        return Runs.of(self.among.at(places))
+            return RangeSet.between(numbering.starts[places], numbering.starts[places + 1])
+        return RangeSet.of(self.among.at(places))
 
 
 @dataclass(frozen=True, eq=False)
-class Called:
+class FunctionSource:
     """A function of the user's. Only if it may be cached is its result fitted to a form as it comes."""
 
     name: str
     function: Callable[..., Any]
     #: Whether it takes the sample's index as well as its group.
     indexed: bool
-    form: Form
+    form: ArraySpec
     pad: Any = None
 
     @property
@@ -118,4 +118,4 @@ class Called:
         return 0 if shape is None or dtype is None else math.prod(shape) * dtype.itemsize
 
 
-Origin: TypeAlias = Dataset | Listed | Called
+ValueSource: TypeAlias = Hdf5Source | TableSource | FunctionSource

@@ -10,28 +10,28 @@ from typing import Any
 
 from tensorgen.errors import ConfigError
 from tensorgen.order.order import Position
-from tensorgen.pipeline.batch_source import Course, Legs
-from tensorgen.pipeline.loaded_batch import Delivery
+from tensorgen.pipeline.batch_source import BatchSequence, FullPassSegments
+from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.plan import checkpoint
 from tensorgen.plan.tasks import Mode
 from tensorgen.service.address import checked_address, socket_path
-from tensorgen.service.client_socket import Broken, Link
-from tensorgen.service.keys import Key, read_key
-from tensorgen.service.replies import Described, Reply, decode_batch, decode_description, raise_if_error
-from tensorgen.service.requests import MOST_WAITING, VIEWS, Choice, Request, encode_request
+from tensorgen.service.client_socket import ClientSocket, ConnectionLost
+from tensorgen.service.keys import CurveKey, read_key
+from tensorgen.service.replies import DescribeReply, Reply, decode_batch, decode_description, raise_if_error
+from tensorgen.service.requests import MOST_WAITING, VIEWS, ClientSettings, Request, encode_request
 from tensorgen.settings import Settings
-from tensorgen.util.single_user import Guarded
+from tensorgen.util.single_user import SingleUserResource
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerAddress:
     """What `connect` returns. Each loader that is given it makes a connection of its own."""
 
     address: str
-    key: Key | None
+    key: CurveKey | None
 
 
-def connect(address: str, key_file: str | os.PathLike[str] | None = None) -> Server:
+def connect(address: str, key_file: str | os.PathLike[str] | None = None) -> ServerAddress:
     """A running `tensorgen serve`, to pass to a loader in place of its paths.
 
     `key_file` is the file ending in `.client` that the server made. Only an `ipc://` server can do without.
@@ -44,10 +44,10 @@ def connect(address: str, key_file: str | os.PathLike[str] | None = None) -> Ser
         raise ConfigError(f"{address} needs a key: pass key_file, the file ending in .client that the server made.")
     if key_file is not None and not isinstance(key_file, str | os.PathLike):
         raise ConfigError(f"key_file must be the path of a key file, not {type(key_file).__name__}.")
-    return Server(address, None if key_file is None else read_key(os.path.expanduser(key_file), "client"))
+    return ServerAddress(address, None if key_file is None else read_key(os.path.expanduser(key_file), "client"))
 
 
-class _Conversation(Guarded):
+class _RpcClient(SingleUserResource):
     """Requests and their answers. Each request says all about itself, so any server with the same data can answer."""
 
     _CLOSED = "This loader is closed. Make a new one to connect again."
@@ -57,16 +57,16 @@ class _Conversation(Guarded):
     )
     _REENTERED = "The loader was asked for a batch while it was waiting for one, in the same thread."
 
-    def __init__(self, server: Server, timeout: float) -> None:
+    def __init__(self, server: ServerAddress, timeout: float) -> None:
         super().__init__(forkable=False)
         self.data = ""
-        self._link = Link(server.address, server.key, timeout, self.require_open)
+        self._link = ClientSocket(server.address, server.key, timeout, self.require_open)
         self._ids = 0
         #: What has been asked for ahead, and the answers that have come before they are due.
         self._ahead: deque[tuple[Request, int]] = deque()
         self._early: dict[int, Reply] = {}
 
-    def ask(self, request: Request, described: Described | None = None) -> Reply:
+    def ask(self, request: Request, described: DescribeReply | None = None) -> Reply:
         """With `described`, the batches that follow are asked for too."""
         return self._guarded(lambda: self._persist(request, described))
 
@@ -75,17 +75,17 @@ class _Conversation(Guarded):
         if not self._link.at_rest:  # An interrupt may have landed halfway through a message.
             self._link.hang_up()
 
-    def _persist(self, request: Request, described: Described | None) -> Reply:
+    def _persist(self, request: Request, described: DescribeReply | None) -> Reply:
         self._link.begin_wait()
         if request.op == "describe":  # The server keeps to one choice at a time.
             self._forget()
         while True:
             try:
                 return self._await(self._send(request) if described is None else self._keep_ahead(request, described))
-            except Broken:
+            except ConnectionLost:
                 self._forget()
 
-    def _keep_ahead(self, request: Request, described: Described) -> int:
+    def _keep_ahead(self, request: Request, described: DescribeReply) -> int:
         ahead, batches = self._ahead, described.manifest.batches
         if not ahead or ahead[0][0] != request:
             self._forget()
@@ -122,8 +122,8 @@ class _Conversation(Guarded):
         self._link.close()
 
 
-class _ServedCourse:
-    def __init__(self, conversation: _Conversation, choice: Choice) -> None:
+class _RemoteSequence:
+    def __init__(self, conversation: _RpcClient, choice: ClientSettings) -> None:
         self.choice = choice
         self.described = decode_description(conversation.ask(Request(choice, "describe")))
         self.manifest = self.described.manifest
@@ -132,7 +132,7 @@ class _ServedCourse:
         self._conversation = conversation
         conversation.data = self.described.data
 
-    def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> Delivery:
+    def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
         request = Request(self.choice, "batch", *position, ahead, named)
         delivery, restarts, work = decode_batch(self._conversation.ask(request, self.described if ahead else None))
         self.restarts += restarts
@@ -140,12 +140,12 @@ class _ServedCourse:
         return delivery
 
 
-class ServedSupply:
-    def __init__(self, server: Server, settings: Settings) -> None:
-        self._conversation = _Conversation(server, settings.timeout)
+class RemoteBatchSource:
+    def __init__(self, server: ServerAddress, settings: Settings) -> None:
+        self._conversation = _RpcClient(server, settings.timeout)
         self._max_errors: dict[str, Any] = {}
         try:
-            self._follow(_ServedCourse(self._conversation, Choice.of(settings)))
+            self._follow(_RemoteSequence(self._conversation, ClientSettings.of(settings)))
         except BaseException:
             self.close()
             raise
@@ -159,30 +159,30 @@ class ServedSupply:
         self._max_errors = {"max_errors": max_errors}
         self._follow(self._epochs)
 
-    def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> Delivery:
+    def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
         return self._epochs.fetch(position, ahead=ahead, named=named)
 
     def describe(self) -> dict[str, Any]:
         return self._epochs.described.state
 
-    def resume(self, state: checkpoint.State, seed: int | None) -> None:
+    def resume(self, state: checkpoint.SavedState, seed: int | None) -> None:
         epochs = self._epochs
         if seed is not None and seed != epochs.choice.seed:
-            epochs = _ServedCourse(self._conversation, epochs.choice._replace(seed=seed))
+            epochs = _RemoteSequence(self._conversation, epochs.choice._replace(seed=seed))
         checkpoint.require_fit(state, epochs.described.state, epochs.manifest.batches, {})
         self._follow(epochs)
 
-    def tour(self, mode: Mode) -> Legs:
+    def tour(self, mode: Mode) -> FullPassSegments:
         view = next(name for name, each in VIEWS.items() if each == mode)
-        first = _ServedCourse(self._conversation, self._epochs.choice._replace(view=view))
+        first = _RemoteSequence(self._conversation, self._epochs.choice._replace(view=view))
 
-        def courses() -> Generator[Course]:
+        def courses() -> Generator[BatchSequence]:
             for leg in range(first.described.legs):
-                course = _ServedCourse(self._conversation, first.choice._replace(leg=leg)) if leg else first
+                course = _RemoteSequence(self._conversation, first.choice._replace(leg=leg)) if leg else first
                 course.manifest = replace(course.manifest, **self._max_errors)
                 yield course
 
-        return Legs(first.described.total, list(first.described.failed), courses())
+        return FullPassSegments(first.described.total, list(first.described.failed), courses())
 
     def drain(self) -> None:
         """The server drains its own queue, and the figures ride on the batches."""
@@ -199,5 +199,5 @@ class ServedSupply:
     def close(self) -> None:
         self._conversation.close()
 
-    def _follow(self, epochs: _ServedCourse) -> None:
+    def _follow(self, epochs: _RemoteSequence) -> None:
         self._epochs, self.manifest = epochs, replace(epochs.manifest, **self._max_errors)

@@ -12,7 +12,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from tensorgen.errors import ConfigError, WorkerError, WorkerTimeout
 from tensorgen.service.address import configure
-from tensorgen.service.keys import Key
+from tensorgen.service.keys import CurveKey
 from tensorgen.service.replies import Reply, parse_reply
 from tensorgen_workers.process import prepare_descriptors
 from tensorgen_workers.protocol import has_message
@@ -32,14 +32,14 @@ _REFUSED = zmq.Event.HANDSHAKE_FAILED_AUTH | zmq.Event.HANDSHAKE_FAILED_PROTOCOL
 _EVENTS = _REFUSED | zmq.Event.HANDSHAKE_SUCCEEDED | zmq.Event.DISCONNECTED
 
 
-class Broken(Exception):
+class ConnectionLost(Exception):
     """The connection has ended, and with it all that was asked over it."""
 
 
-class Link:
+class ClientSocket:
     """One thread uses it at a time. `check` is called during every wait, and may raise to end it."""
 
-    def __init__(self, address: str, key: Key | None, timeout: float, check: Callable[[], None]) -> None:
+    def __init__(self, address: str, key: CurveKey | None, timeout: float, check: Callable[[], None]) -> None:
         try:
             prepare_descriptors()
         except OSError as error:
@@ -128,7 +128,7 @@ class Link:
             self._mentioned = True
         self.hang_up()
         time.sleep(_RETRY_SECONDS)
-        raise Broken
+        raise ConnectionLost
 
     def _count_silence(self) -> None:
         now = time.monotonic()

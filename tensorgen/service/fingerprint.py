@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from tensorgen.order.order import Position
-from tensorgen.pipeline.loaded_batch import Delivery
-from tensorgen.pipeline.prefetch import Feed
+from tensorgen.pipeline.loaded_batch import LoadedBatch
+from tensorgen.pipeline.prefetch import Prefetcher
 from tensorgen.plan import checkpoint
-from tensorgen.plan.job_spec import Recipe
+from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.plan import make_plan
-from tensorgen.samples.mixture import Blend
-from tensorgen.samples.value_sources import Listed
+from tensorgen.samples.mixture import Mixture
+from tensorgen.samples.value_sources import TableSource
 from tensorgen.util.sizes import MiB
 from tensorgen.util.tree import keyed_leaves
 from tensorgen_workers.engine import Engine
@@ -27,7 +27,7 @@ logger = logging.getLogger("tensorgen")
 _PROBED_SAMPLES, _PROBED_BYTES = 8, 64 * MiB
 
 
-def fingerprint(recipe: Recipe, engine: Engine) -> str:
+def fingerprint(recipe: JobSpec, engine: Engine) -> str:
     """It covers the selection, each file's size and times, the tables' values, and one small batch.
 
     Functions cannot be compared, so that batch stands for them.
@@ -49,10 +49,10 @@ def fingerprint(recipe: Recipe, engine: Engine) -> str:
             add(index.stamps)
             add(sorted(index.companions.items()))
         for origin in base.origins:
-            for array in (origin.values, origin.absent, origin.entries) if isinstance(origin, Listed) else ():
+            for array in (origin.values, origin.absent, origin.entries) if isinstance(origin, TableSource) else ():
                 add(array)
     plan = make_plan(samples, replace(settings, cache_size=0), staged=False)
-    feed = Feed(engine, plan)
+    feed = Prefetcher(engine, plan)
     first, second = (_digest_of(feed.peek(plan.order, Position(0, 0)), samples) for _ in range(2))
     if first != second:
         logger.warning(
@@ -63,7 +63,7 @@ def fingerprint(recipe: Recipe, engine: Engine) -> str:
     return digest.hexdigest()[:32]
 
 
-def _digest_of(delivery: Delivery, samples: Blend) -> str:
+def _digest_of(delivery: LoadedBatch, samples: Mixture) -> str:
     digest = hashlib.sha256(json.dumps(samples.ids(delivery.samples)).encode())
     for key, leaf in keyed_leaves(delivery.batch) if delivery.batch is not None else ():
         digest.update(f"{key} {leaf.dtype} {leaf.shape}".encode())

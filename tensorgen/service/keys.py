@@ -26,7 +26,7 @@ _MOST_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class Key:
+class CurveKey:
     """One end's secret, and the public key of the only other end that it will talk to."""
 
     path: str
@@ -38,7 +38,7 @@ class Key:
         return _raw(zmq.curve_public(z85.encode(self.secret)))
 
 
-def server_key(path: str) -> Key:
+def server_key(path: str) -> CurveKey:
     """The key in that file. Where there is none, it is made, with the clients' beside it."""
     _require_curve()
     if not os.path.lexists(path):
@@ -53,7 +53,7 @@ def server_key(path: str) -> Key:
     return read_key(path, "server")
 
 
-def read_key(path: str, role: str) -> Key:
+def read_key(path: str, role: str) -> CurveKey:
     _require_curve()
     try:
         with open(path, "rb") as file:
@@ -66,7 +66,7 @@ def read_key(path: str, role: str) -> Key:
         raise ConfigError(f"The key file {path} is not a {role}'s. {cure}.")
     if stat.S_ISREG(status.st_mode) and status.st_mode & 0o077:
         logger.warning("Other users can read the key file %s. Run: chmod 600 %s", path, path)
-    return Key(path, bytes.fromhex(fields["secret"]), bytes.fromhex(fields["peer"]))
+    return CurveKey(path, bytes.fromhex(fields["secret"]), bytes.fromhex(fields["peer"]))
 
 
 def _parse(path: str, content: bytes) -> dict[str, Any]:

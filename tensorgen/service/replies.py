@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from tensorgen import errors
 from tensorgen.errors import DataError, Fault, TensorgenError, WorkerError
-from tensorgen.fields.array_spec import Form
-from tensorgen.fields.bound_field import Watch
-from tensorgen.fields.summary import Watched
-from tensorgen.pipeline.loaded_batch import Delivery, Lost
-from tensorgen.plan.batch_spec import Manifest
-from tensorgen.plan.tasks import Made
+from tensorgen.fields.array_spec import ArraySpec
+from tensorgen.fields.bound_field import SummarySpec
+from tensorgen.fields.summary import SummaryColumn
+from tensorgen.pipeline.loaded_batch import LoadedBatch, LostSample
+from tensorgen.plan.batch_spec import BatchSpec
+from tensorgen.plan.tasks import BatchResult
 from tensorgen.service.encoding import decode_array, decode_type, decode_value, encode_array, encode_type, encode_value
 from tensorgen.service.requests import VERSION
 from tensorgen.util.arrays import Array
@@ -36,8 +36,8 @@ _ERRORS: dict[str, type[TensorgenError]] = {
 }
 
 
-class Described(NamedTuple):
-    manifest: Manifest
+class DescribeReply(NamedTuple):
+    manifest: BatchSpec
     #: The fingerprint of the server's data.
     data: str
     #: The part of a checkpoint that is the same at every step.
@@ -85,11 +85,11 @@ def _decode_fault(encoded: list[Any]) -> Fault:
     return Fault(file, dataset, sample, cause)
 
 
-def encode_description(id: int, described: Described) -> Frames:
+def encode_description(id: int, described: DescribeReply) -> Frames:
     header = _header(
         "description",
         id,
-        manifest=_encode_manifest(described.manifest),
+        manifest=_encode_batch_spec(described.manifest),
         data=described.data,
         state=described.state,
         in_flight=described.in_flight,
@@ -100,7 +100,7 @@ def encode_description(id: int, described: Described) -> Frames:
     return [header]
 
 
-def _encode_manifest(manifest: Manifest) -> dict[str, Any]:
+def _encode_batch_spec(manifest: BatchSpec) -> dict[str, Any]:
     return {
         "summary": manifest.summary,
         "template": encode_value(manifest.template),
@@ -122,19 +122,19 @@ def _encode_manifest(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def _decode_manifest(encoded: dict[str, Any]) -> Manifest:
-    return Manifest(
+def _decode_batch_spec(encoded: dict[str, Any]) -> BatchSpec:
+    return BatchSpec(
         summary=encoded["summary"],
         template=decode_value(encoded["template"]),
         names=encoded["names"],
         forms=[
-            Form(decode_value(shape), None if dtype is None else decode_type(dtype))
+            ArraySpec(decode_value(shape), None if dtype is None else decode_type(dtype))
             for shape, dtype in encoded["forms"]
         ],
         padding=decode_value(encoded["padding"]),
         transformed=encoded["transformed"],
         watched=[
-            Watched(name, start, Watch(kind, shape), classes, counted)
+            SummaryColumn(name, start, SummarySpec(kind, shape), classes, counted)
             for name, start, (kind, shape), classes, counted in decode_value(encoded["watched"])
         ],
         faults=[_decode_fault(fault) for fault in encoded["faults"]],
@@ -147,7 +147,7 @@ def _decode_manifest(encoded: dict[str, Any]) -> Manifest:
     )
 
 
-def encode_batch(id: int, delivery: Delivery, restarts: int, work: dict[Any, float]) -> Frames:
+def encode_batch(id: int, delivery: LoadedBatch, restarts: int, work: dict[Any, float]) -> Frames:
     leaves: list[Array] = []
     template = flatten(delivery.batch, leaves)
     arrays, contents = zip(*map(encode_array, [delivery.samples, delivery.seen, *leaves]), strict=True)
@@ -201,12 +201,12 @@ def raise_if_error(reply: Reply) -> None:
             raise _ERRORS.get(name, WorkerError)(message)
 
 
-def decode_description(reply: Reply) -> Described:
+def decode_description(reply: Reply) -> DescribeReply:
     raise_if_error(reply)
     with _reading():
         header = reply.header
-        return Described(
-            manifest=_decode_manifest(header["manifest"]),
+        return DescribeReply(
+            manifest=_decode_batch_spec(header["manifest"]),
             data=str(header["data"]),
             state=dict(header["state"]),
             in_flight=int(header["in_flight"]),
@@ -216,19 +216,19 @@ def decode_description(reply: Reply) -> Described:
         )
 
 
-def decode_batch(reply: Reply) -> tuple[Delivery, int, dict[str, float]]:
+def decode_batch(reply: Reply) -> tuple[LoadedBatch, int, dict[str, float]]:
     """With the server's restarts and its workers' seconds since the batch before."""
     raise_if_error(reply)
     with _reading():
         header = reply.header
         samples, seen, *leaves = (decode_array(*each) for each in zip(header["arrays"], reply.frames, strict=True))
-        delivery = Delivery(
+        delivery = LoadedBatch(
             build(decode_value(header["template"]), leaves),
             samples,
-            Made(int(header["bytes_read"]), int(header["chunks_decoded"])),
+            BatchResult(int(header["bytes_read"]), int(header["chunks_decoded"])),
             int(header["repeated"]),
             seen=seen,
-            lost=[Lost(_decode_fault(fault), _DATA_ERRORS[kind]) for *fault, kind in header["lost"]],
+            lost=[LostSample(_decode_fault(fault), _DATA_ERRORS[kind]) for *fault, kind in header["lost"]],
             unlabelled=[(int(leaf), _decode_fault(fault)) for *fault, leaf in header["unlabelled"]],
             random=bool(header["random"]),
             ids=header["ids"],

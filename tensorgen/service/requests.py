@@ -38,7 +38,7 @@ _FLAGS = ("drop_last", "shuffle", "ahead", "ids", "restart")
 _KEYS = {"version", "data", *_NUMBERS, *_WORDS, *_FLAGS}
 
 
-class Choice(NamedTuple):
+class ClientSettings(NamedTuple):
     """What a client chooses. With the data, it sets every byte of every batch."""
 
     batch_size: int
@@ -51,7 +51,7 @@ class Choice(NamedTuple):
     leg: int = 0
 
     @classmethod
-    def of(cls, settings: Settings) -> Choice:
+    def of(cls, settings: Settings) -> ClientSettings:
         return cls(
             settings.batch_size, settings.drop_last, settings.shuffle, settings.seed, settings.rank, settings.world_size
         )
@@ -69,7 +69,7 @@ class Choice(NamedTuple):
 
 
 class Request(NamedTuple):
-    choice: Choice
+    choice: ClientSettings
     op: str
     epoch: int = 0
     batch: int = 0
@@ -83,7 +83,7 @@ class Request(NamedTuple):
     restart: bool = False
 
 
-class Malformed(Exception):
+class MalformedRequest(Exception):
     """`id` is the request's, if it has a sound one."""
 
     def __init__(self, message: str, id: int | None = None) -> None:
@@ -116,29 +116,31 @@ def encode_request(request: Request) -> bytes:
 
 
 def parse_request(frames: Sequence[bytes]) -> Request:
-    """Raises `Malformed`, and nothing else. The message repeats nothing that was sent."""
+    """Raises `MalformedRequest`, and nothing else. The message repeats nothing that was sent."""
     if len(frames) != 1:
-        raise Malformed("A request is one frame.")
+        raise MalformedRequest("A request is one frame.")
     if len(frames[0]) > MOST_REQUEST_BYTES:
-        raise Malformed(f"A request may have {MOST_REQUEST_BYTES:,} bytes.")
+        raise MalformedRequest(f"A request may have {MOST_REQUEST_BYTES:,} bytes.")
     try:
         fields = json.loads(frames[0].decode())
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict):
-        raise Malformed("A request is a JSON object, in UTF-8.")
+        raise MalformedRequest("A request is a JSON object, in UTF-8.")
     id = fields["id"] if _fault("id", fields.get("id")) is None else None
     if type(fields.get("version")) is not int or fields["version"] != VERSION:
-        raise Malformed(f"This server speaks version {VERSION} of the protocol. Use one tensorgen at both ends.", id)
+        raise MalformedRequest(
+            f"This server speaks version {VERSION} of the protocol. Use one tensorgen at both ends.", id
+        )
     if fields.keys() != _KEYS:
-        raise Malformed(f"A request has exactly these keys: {', '.join(sorted(_KEYS))}.", id)
+        raise MalformedRequest(f"A request has exactly these keys: {', '.join(sorted(_KEYS))}.", id)
     del fields["version"]
     for name, value in fields.items():
         if wanted := _fault(name, value):
-            raise Malformed(f"{name} must be {wanted}.", id)
+            raise MalformedRequest(f"{name} must be {wanted}.", id)
     if fields["rank"] >= fields["world_size"]:
-        raise Malformed("rank must be below world_size.", id)
-    choice = Choice(
+        raise MalformedRequest("rank must be below world_size.", id)
+    choice = ClientSettings(
         batch_size=fields["batch_size"],
         drop_last=fields["drop_last"],
         shuffle=fields["shuffle"],

@@ -11,18 +11,25 @@ from typing import NoReturn
 
 from tensorgen.errors import ConfigError, DataError, TensorgenError, WorkerError
 from tensorgen.pipeline.runner import public_error
-from tensorgen.plan.job_spec import Recipe
+from tensorgen.plan.job_spec import JobSpec
 from tensorgen.service.fingerprint import fingerprint
-from tensorgen.service.keys import Key
+from tensorgen.service.keys import CurveKey
 from tensorgen.service.replies import PULSE, Frames, encode_batch, encode_description, encode_error
-from tensorgen.service.requests import MOST_CLIENTS, MOST_WAITING, Choice, Malformed, Request, parse_request
-from tensorgen.service.server_socket import Door, Gone
+from tensorgen.service.requests import (
+    MOST_CLIENTS,
+    MOST_WAITING,
+    ClientSettings,
+    MalformedRequest,
+    Request,
+    parse_request,
+)
+from tensorgen.service.server_socket import ClientGone, ServerSocket
 from tensorgen.service.session import Session
-from tensorgen.service.shared_workers import Workforce
+from tensorgen.service.shared_workers import SharedWorkers
 from tensorgen.util.sizes import format_size
 from tensorgen_workers.engine import EngineError
 from tensorgen_workers.job import UnpicklableJob
-from tensorgen_workers.scheduler import Lane
+from tensorgen_workers.scheduler import ClientQueue
 
 logger = logging.getLogger("tensorgen")
 
@@ -42,7 +49,7 @@ class _NoMemory(ConfigError):
 
 
 @dataclass(eq=False)
-class _Client:
+class _ClientState:
     route: bytes
     requests: deque[Request] = field(default_factory=deque)
     unsent: deque[Frames] = field(default_factory=deque)
@@ -60,21 +67,21 @@ class _Client:
 class BatchServer:
     """It is ready, and listening at `address`, once it is made."""
 
-    def __init__(self, recipe: Recipe, address: str, key: Key | None, memory: int) -> None:
-        self._recipe = Recipe(recipe.samples, replace(recipe.settings, served=True))
+    def __init__(self, recipe: JobSpec, address: str, key: CurveKey | None, memory: int) -> None:
+        self._recipe = JobSpec(recipe.samples, replace(recipe.settings, served=True))
         self._memory = memory
-        self._clients: dict[bytes, _Client] = {}
+        self._clients: dict[bytes, _ClientState] = {}
         self._restarts = 0
         #: When to look for clients that have gone, and to give back the memory of those that have.
         self._settle_at: float | None = None
         with contextlib.ExitStack() as stack:
             try:
-                self._workforce = Workforce(self._recipe)
+                self._workforce = SharedWorkers(self._recipe)
                 stack.callback(self._workforce.engine.close)
-                self._data = fingerprint(self._recipe, Lane(self._workforce.sharing, 0))
+                self._data = fingerprint(self._recipe, ClientQueue(self._workforce.sharing, 0))
             except (EngineError, UnpicklableJob) as error:
                 raise public_error(error) from None
-            self._door = Door(address, key)
+            self._door = ServerSocket(address, key)
             stack.pop_all()
         self.address = self._door.address
 
@@ -105,7 +112,7 @@ class BatchServer:
             try:
                 if client.route in self._clients:
                     self._serve(client)
-            except Gone:
+            except ClientGone:
                 self._dismiss(client)
         if self._door.has_lost_somebody():
             self._settle_soon()
@@ -118,27 +125,27 @@ class BatchServer:
         if route not in self._clients and len(self._clients) >= MOST_CLIENTS:
             self._dismiss_the_gone()
         if route not in self._clients and len(self._clients) >= MOST_CLIENTS:
-            with contextlib.suppress(Gone):
+            with contextlib.suppress(ClientGone):
                 self._door.send(
                     route, encode_error(None, ConfigError(f"The server has {MOST_CLIENTS} clients already."))
                 )
             return
         if (client := self._clients.get(route)) is None:
-            client = self._clients[route] = _Client(route, restarts_told=self._restarts)
+            client = self._clients[route] = _ClientState(route, restarts_told=self._restarts)
         try:
             request = parse_request(frames)
             if request.restart:
                 client.requests.clear()
             if len(client.requests) >= MOST_WAITING:
-                raise Malformed(f"A client may have {MOST_WAITING} requests waiting.", request.id)
+                raise MalformedRequest(f"A client may have {MOST_WAITING} requests waiting.", request.id)
             # One batch that is wanted now does not wait for those that were asked for ahead.
             place = len(client.requests) if request.ahead else sum(not each.ahead for each in client.requests)
             client.requests.insert(place, request)
-        except Malformed as error:
+        except MalformedRequest as error:
             if len(client.unsent) < _MOST_UNSENT:
                 client.unsent.append(encode_error(error.id, ConfigError(f"The server refuses the request. {error}")))
 
-    def _serve(self, client: _Client) -> None:
+    def _serve(self, client: _ClientState) -> None:
         """Answer its requests in order, as far as they are ready and it has room."""
         while self._flush(client) and client.requests:
             request = client.requests[0]
@@ -164,13 +171,13 @@ class BatchServer:
             client.last_sent = time.monotonic()
             self._door.send(client.route, PULSE)
 
-    def _flush(self, client: _Client) -> bool:
+    def _flush(self, client: _ClientState) -> bool:
         while client.unsent and self._door.send(client.route, client.unsent[0]):
             client.unsent.popleft()
             client.last_sent = time.monotonic()
         return not client.unsent
 
-    def _answer(self, client: _Client, request: Request) -> Frames | None:
+    def _answer(self, client: _ClientState, request: Request) -> Frames | None:
         if request.data not in ("", self._data):
             raise DataError(
                 "The server's data has changed since this loader connected: it was started again with other files, "
@@ -187,14 +194,14 @@ class BatchServer:
         restarts, client.restarts_told = self._restarts - client.restarts_told, self._restarts
         return encode_batch(request.id, delivery, restarts, session.lane.drain_reports())
 
-    def _begin_session(self, client: _Client, choice: Choice) -> Session:
+    def _begin_session(self, client: _ClientState, choice: ClientSettings) -> Session:
         self._end_session(client)
         client.session = Session(choice, self._workforce.assign(choice), self._memory // _AHEAD_SHARE)
         self._reserve(client, client.session, new=True)
         self._workforce.keep()
         return client.session
 
-    def _reserve(self, client: _Client, session: Session, *, new: bool = False) -> None:
+    def _reserve(self, client: _ClientState, session: Session, *, new: bool = False) -> None:
         def taken() -> int:
             others = sum(other.reserved for other in self._clients.values() if other is not client)
             return others + self._workforce.lasting_bytes
@@ -213,21 +220,21 @@ class BatchServer:
             )
         client.reserved = max(client.reserved, session.bytes)
 
-    def _end_session(self, client: _Client) -> None:
+    def _end_session(self, client: _ClientState) -> None:
         session, client.session = client.session, None
         if session is not None:
             session.close()
             self._settle_soon()
 
-    def _dismiss(self, client: _Client) -> None:
+    def _dismiss(self, client: _ClientState) -> None:
         self._end_session(client)
         del self._clients[client.route]
 
-    def _dismiss_the_gone(self, but: _Client | None = None) -> None:
+    def _dismiss_the_gone(self, but: _ClientState | None = None) -> None:
         for client in [client for client in self._clients.values() if client is not but]:
             try:
                 self._door.send(client.route, PULSE)
-            except Gone:
+            except ClientGone:
                 self._dismiss(client)
 
     def _settle_soon(self) -> None:
@@ -243,6 +250,6 @@ class BatchServer:
             client.session = None
         self._workforce.engine.close()
         try:
-            self._workforce = Workforce(self._recipe)
+            self._workforce = SharedWorkers(self._recipe)
         except EngineError as failure:
             raise public_error(failure) from None

@@ -16,7 +16,7 @@ import zmq
 
 from tensorgen.errors import ConfigError
 from tensorgen.service.address import configure, socket_path
-from tensorgen.service.keys import Key
+from tensorgen.service.keys import CurveKey
 from tensorgen.service.replies import Frames
 from tensorgen.service.requests import MOST_FRAME_BYTES, MOST_WAITING
 from tensorgen_workers.protocol import has_message
@@ -33,14 +33,14 @@ _SECONDS_BETWEEN_COMPLAINTS = 60.0
 _MORE, _LAST = int(zmq.NOBLOCK | zmq.SNDMORE), int(zmq.NOBLOCK)
 
 
-class Gone(Exception):
+class ClientGone(Exception):
     """That client is no longer connected."""
 
 
-class Door:
+class ServerSocket:
     """With a key, only its holder gets past the handshake. Without, only this user can open the socket's file."""
 
-    def __init__(self, address: str, key: Key | None) -> None:
+    def __init__(self, address: str, key: CurveKey | None) -> None:
         self._key = key
         self._file: tuple[str, os.stat_result] | None = None
         self._complained = -_SECONDS_BETWEEN_COMPLAINTS
@@ -87,7 +87,7 @@ class Door:
         except zmq.ZMQError as error:
             if error.errno == errno.EAGAIN:
                 return False
-            raise Gone from None
+            raise ClientGone from None
         for frame in frames[:-1]:
             self._router.send(frame, _MORE, copy=False)
         self._router.send(frames[-1], _LAST, copy=False)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from tensorgen.errors import ConfigError
 from tensorgen.order.order import Position
-from tensorgen.pipeline.loaded_batch import Delivery, explained
-from tensorgen.pipeline.prefetch import Feed, Pending
+from tensorgen.pipeline.loaded_batch import LoadedBatch, with_ids_and_faults
+from tensorgen.pipeline.prefetch import InFlightBatch, Prefetcher
 from tensorgen.plan import checkpoint
-from tensorgen.plan.batch_spec import Manifest
+from tensorgen.plan.batch_spec import BatchSpec
 from tensorgen.plan.tasks import Mode
-from tensorgen.service.replies import Described
-from tensorgen.service.requests import MOST_WAITING, Choice, Request
+from tensorgen.service.replies import DescribeReply
+from tensorgen.service.requests import MOST_WAITING, ClientSettings, Request
 from tensorgen.service.server_socket import HELD_ANSWERS
-from tensorgen.service.shared_workers import Assignment
+from tensorgen.service.shared_workers import SessionPlan
 from tensorgen.util.sizes import MiB
 
 # A client asks ahead for about this much, and for two batches at least.
@@ -24,14 +24,14 @@ _BYTES_A_SAMPLE = 32
 
 
 class Session:
-    def __init__(self, choice: Choice, assignment: Assignment, most_bytes_ahead: int) -> None:
+    def __init__(self, choice: ClientSettings, assignment: SessionPlan, most_bytes_ahead: int) -> None:
         self.choice = choice
         self.lane = assignment.lane
         self._assignment = assignment
         self._plan = plan = assignment.plan
         self._order = plan.order if assignment.mode == Mode.TRAIN else plan.tours[assignment.mode]
-        self._feed = Feed(self.lane, plan, commons=assignment.commons, most_bytes=most_bytes_ahead)
-        self._apart: tuple[Position, Pending] | None = None
+        self._feed = Prefetcher(self.lane, plan, commons=assignment.commons, most_bytes=most_bytes_ahead)
+        self._apart: tuple[Position, InFlightBatch] | None = None
         self._window_bytes = sum(
             2 * part.window_bytes(part.order if assignment.mode == Mode.TRAIN else part.in_file_order)
             for part in plan.parts
@@ -45,14 +45,16 @@ class Session:
         answers = (_ANSWERS_UNDER_WAY + 2 * (feed.batches_a_task - 1)) * (feed.batch_bytes + count * _BYTES_A_SAMPLE)
         return self._window_bytes + feed.bytes_ahead + answers
 
-    def describe(self, data: str) -> Described:
+    def describe(self, data: str) -> DescribeReply:
         in_flight = min(max(_BYTES_IN_FLIGHT // max(self._feed.batch_bytes, 1), 2), MOST_WAITING // 2)
-        described = Described(Manifest.of(self._plan, self._order), data, checkpoint.describe(self._plan), in_flight)
+        described = DescribeReply(
+            BatchSpec.of(self._plan, self._order), data, checkpoint.describe(self._plan), in_flight
+        )
         if (tour := self._assignment.itinerary) is None:
             return described
         return described._replace(legs=len(tour), total=tour.total, failed=tour.failed)
 
-    def offer(self, request: Request) -> Delivery | None:
+    def offer(self, request: Request) -> LoadedBatch | None:
         """The batch if it is ready. Otherwise it is being made."""
         position = Position(request.epoch, request.batch)
         if request.batch >= len(self._order):
@@ -66,7 +68,7 @@ class Session:
             if not self._apart[1].task.done:
                 return None
             delivery, self._apart = self._feed.deliver(self._apart[1]), None
-        return delivery and explained(delivery, self._plan.recipe.samples, named=request.ids)
+        return delivery and with_ids_and_faults(delivery, self._plan.recipe.samples, named=request.ids)
 
     def close(self) -> None:
         self._drop_apart()

@@ -7,10 +7,10 @@ import os
 import stat
 from typing import NamedTuple
 
-from tensorgen.errors import Unreadable
+from tensorgen.errors import ReadError
 
 
-class Stamp(NamedTuple):
+class FileVersion(NamedTuple):
     """What changes whenever a file does. The change time is here because programs can set the other back."""
 
     inode: int
@@ -30,19 +30,19 @@ def is_unchanged(path: str, stamp: tuple[int, ...]) -> bool:
         return False
 
 
-def admit(path: str) -> Stamp:
+def check_readable(path: str) -> FileVersion:
     """The stamp of a regular, readable file that no HDF5 program is writing."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
-            raise Unreadable("it is not a regular file")
+            raise ReadError("it is not a regular file")
         try:
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Unreadable("another program has the file open for writing; wait until it is closed") from None
+            raise ReadError("another program has the file open for writing; wait until it is closed") from None
         except OSError:
             pass  # This file system has no locks.
-        return Stamp(*_numbers(status))
+        return FileVersion(*_numbers(status))
     finally:
         os.close(descriptor)

@@ -35,7 +35,7 @@ class BadCell(Exception):
         self.row = row
 
 
-class Values(NamedTuple):
+class ColumnValues(NamedTuple):
     array: NDArray[Any]
     absent: Flags
 
@@ -74,7 +74,7 @@ def decimal_marks(cells: Sequence[Any]) -> set[str]:
     return marks
 
 
-def as_values(cells: Sequence[Any], mark: str | None, *, text: bool) -> Values:
+def as_values(cells: Sequence[Any], mark: str | None, *, text: bool) -> ColumnValues:
     """A column as truths, integers, floats or text. `mark` is its decimal mark, if that is known."""
     cells = [cell.item() if isinstance(cell, np.generic) else cell for cell in cells]
     if any(isinstance(cell, list | tuple | np.ndarray) for cell in cells):
@@ -86,11 +86,11 @@ def as_values(cells: Sequence[Any], mark: str | None, *, text: bool) -> Values:
         wordy = [row for row, value in enumerate(parsed) if value is None]
         if not wordy:
             _require_one_reading(cells, mark)
-            return Values(_array(parsed, absent), np.array(absent, bool))
+            return ColumnValues(_array(parsed, absent), np.array(absent, bool))
         if len(wordy) * 2 < len(cells) - sum(absent):
             cause = f"{cells[wordy[0]]!r} is no number, unlike most of its column. If they are names, pass dtype=str"
             raise BadCell(wordy[0], cause)
-    return Values(np.array([as_key(cell) for cell in cells], str), np.array(blank, bool))
+    return ColumnValues(np.array([as_key(cell) for cell in cells], str), np.array(blank, bool))
 
 
 def _number(cell: Any, mark: str) -> Any:
@@ -130,7 +130,7 @@ def _array(parsed: list[Any], absent: list[bool]) -> NDArray[Any]:
     return np.array(parsed, np.int64 if whole else np.float64)
 
 
-def _vectors(cells: Sequence[Any]) -> Values:
+def _vectors(cells: Sequence[Any]) -> ColumnValues:
     absent = np.array([not isinstance(cell, list | tuple | np.ndarray) and is_blank(cell) for cell in cells])
     rows = np.flatnonzero(~absent).tolist()
     arrays = [np.asarray(cells[row]) for row in rows]
@@ -140,4 +140,4 @@ def _vectors(cells: Sequence[Any]) -> Values:
     given = np.stack(arrays)
     values = np.zeros((len(cells), *given.shape[1:]), given.dtype)
     values[rows] = given
-    return Values(values, absent)
+    return ColumnValues(values, absent)

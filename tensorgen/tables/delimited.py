@@ -17,18 +17,18 @@ _DELIMITERS = "\t;,|"
 _SAMPLED_ROWS = 200
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     line: int
     cells: list[str]
 
 
-class Sheet(NamedTuple):
+class CsvRows(NamedTuple):
     #: Without the empty ones.
-    rows: list[Row]
+    rows: list[CsvRow]
     delimiter: str
 
 
-def read_sheet(path: str, is_anchor: Callable[[list[str]], bool]) -> Sheet:
+def read_csv(path: str, is_anchor: Callable[[list[str]], bool]) -> CsvRows:
     """`is_anchor` knows a row that has been split rightly, such as the header."""
     text = _decoded(path)
     delimiters = _DELIMITERS
@@ -46,7 +46,7 @@ def read_sheet(path: str, is_anchor: Callable[[list[str]], bool]) -> Sheet:
     rows = _rows(path, text, delimiter, None)
     if rows and text.count('"') % 2 and any("\n" in cell or "\r" in cell for cell in rows[-1].cells):
         raise ConfigError(f"{path}, line {rows[-1].line}: a quotation mark is opened and never closed.")
-    return Sheet(rows, delimiter)
+    return CsvRows(rows, delimiter)
 
 
 def _decoded(path: str) -> str:
@@ -70,13 +70,13 @@ def _decoded(path: str) -> str:
     raise ConfigError(f"The table {path} is not text. Save it as CSV, or pass it as a DataFrame.")
 
 
-def _rows(path: str, text: str, delimiter: str, most: int | None) -> list[Row]:
+def _rows(path: str, text: str, delimiter: str, most: int | None) -> list[CsvRow]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     rows, line = [], 1
     try:
         for cells in itertools.islice(reader, most):
             if any(cells := [cell.strip().lstrip("\ufeff") for cell in cells]):
-                rows.append(Row(line, cells))
+                rows.append(CsvRow(line, cells))
             line = reader.line_num + 1
     except csv.Error as error:
         if most is None:

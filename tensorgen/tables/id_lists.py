@@ -11,8 +11,8 @@ import numpy as np
 
 from tensorgen.errors import ConfigError
 from tensorgen.tables.cells import as_key, without_point
-from tensorgen.tables.delimited import read_sheet
-from tensorgen.tables.join import NO_ROW, Finder, id_column, names_ids
+from tensorgen.tables.delimited import read_csv
+from tensorgen.tables.join import NO_ROW, IdMatcher, id_column, names_ids
 from tensorgen.tables.table import Table, load_table
 
 
@@ -20,7 +20,7 @@ def is_id_list(value: Any) -> bool:
     return isinstance(value, os.PathLike | Iterable) and not isinstance(value, bytes)
 
 
-def read_ids(source: Any, levels: Sequence[Finder], hint: str) -> list[str]:
+def read_ids(source: Any, levels: Sequence[IdMatcher], hint: str) -> list[str]:
     """The ids as they are written. `levels` has the known ones, by which their column is found."""
     if isinstance(source, str | os.PathLike):
         table = _from_file(os.path.expanduser(os.fspath(source)), levels)
@@ -37,11 +37,11 @@ def read_ids(source: Any, levels: Sequence[Finder], hint: str) -> list[str]:
     return [key for key in table.keys(match.column if match else 0) if key] if table.names else []
 
 
-def _from_file(path: str, levels: Sequence[Finder]) -> Table:
+def _from_file(path: str, levels: Sequence[IdMatcher]) -> Table:
     def known(cells: list[str]) -> list[int]:
         return np.flatnonzero(np.any([finder.find(cells) != NO_ROW for finder in levels], axis=0)).tolist()  # type: ignore[no-any-return,unused-ignore]
 
-    rows = read_sheet(path, lambda cells: bool(known(cells))).rows
+    rows = read_csv(path, lambda cells: bool(known(cells))).rows
     rows = [row for row in rows if not row.cells[0].startswith("# ")]
     first = next((number for number, row in enumerate(rows) if known(row.cells)), None)
     if first is None:

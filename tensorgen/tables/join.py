@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorgen.errors import ConfigError
-from tensorgen.tables.cells import Values, without_point
+from tensorgen.tables.cells import ColumnValues, without_point
 from tensorgen.tables.table import KEYS, Table, plain_name
 from tensorgen.util.arrays import Integers
 
@@ -33,7 +33,7 @@ def names_ids(name: str) -> bool:
     return name == KEYS or bool(_ID_NAME.fullmatch(plain_name(name)) or re.search("[a-z]I[Dd]$", name))
 
 
-class Finder:
+class IdMatcher:
     """Finds ids as a table has them. A spreadsheet adds `.0` and drops leading zeros, and people write paths."""
 
     def __init__(self, ids: Sequence[str]) -> None:
@@ -67,7 +67,7 @@ def _loosened(name: str) -> str:
     return name.lstrip("0") or "0" if name.isdigit() else name
 
 
-class Match(NamedTuple):
+class IdColumnMatch(NamedTuple):
     column: int
     #: Which of the lists of ids it matches, and for each row the number of its id there.
     level: int
@@ -84,25 +84,25 @@ class Match(NamedTuple):
 
 
 def id_column(
-    table: Table, on: str | None, values: Sequence[int], levels: Sequence[Finder], hint: str, cure: str
-) -> Match | None:
+    table: Table, on: str | None, values: Sequence[int], levels: Sequence[IdMatcher], hint: str, cure: str
+) -> IdColumnMatch | None:
     """The column that holds ids of one of these levels, or None if no column could be meant to.
 
     `values` is the columns that are delivered, and `hint` the name that the ids have in the files. A wrong guess
     would give samples one another's labels, so any doubt is an error, which ends with `cure`.
     """
 
-    def match(column: int) -> Match:
+    def match(column: int) -> IdColumnMatch:
         keys = table.keys(column)
         for level, finder in enumerate(levels):
             if ((found := finder.find(keys)) != NO_ROW).any():
-                return Match(column, level, found)
-        return Match(column, 0, np.full(len(keys), NO_ROW))
+                return IdColumnMatch(column, level, found)
+        return IdColumnMatch(column, 0, np.full(len(keys), NO_ROW))
 
-    def covers(each: Match) -> bool:
+    def covers(each: IdColumnMatch) -> bool:
         return 2 * each.hits > min(len(table), len(levels[each.level].exact))
 
-    def refusal(each: Match) -> ConfigError:
+    def refusal(each: IdColumnMatch) -> ConfigError:
         return ConfigError(
             f"In {table.title}, the column {table.label(each.column)} holds {_some(table.keys(each.column))}, and "
             f"the samples' ids are {_some(levels[0].ids)}: {'few' if each.hits else 'none'} match. {cure}"
@@ -142,22 +142,22 @@ def id_column(
     return None
 
 
-def _is_distinct(table: Table, match: Match) -> bool:
+def _is_distinct(table: Table, match: IdColumnMatch) -> bool:
     """Whether every row has another value, in a table long enough for that to say something."""
     return len(set(table.keys(match.column))) == len(table) > 2
 
 
-def _reads_like_ids(table: Table, match: Match) -> bool:
+def _reads_like_ids(table: Table, match: IdColumnMatch) -> bool:
     """Text that differs in every row. In a short table, so may plain words."""
     coded = all(re.search(r"[0-9_./]", key) for key in table.keys(match.column))
     return _is_text(table, match) and (coded or len(table) > _SHORT_TABLE)
 
 
-def _is_text(table: Table, match: Match) -> bool:
+def _is_text(table: Table, match: IdColumnMatch) -> bool:
     return all(re.search("[^-+.,0-9eE]", key) for key in table.keys(match.column) if key)
 
 
-def _warn_if_by_chance(table: Table, match: Match, finder: Finder) -> None:
+def _warn_if_by_chance(table: Table, match: IdColumnMatch, finder: IdMatcher) -> None:
     small = all(name.isdigit() and int(name) <= len(table) for name in finder.ids)
     in_order = np.array_equal(match.found, np.arange(len(finder.ids)))
     if small and len(table) == len(finder.ids) and not in_order and not names_ids(table.names[match.column]):
@@ -179,7 +179,7 @@ def _some(ids: Sequence[str]) -> str:
     return ", ".join(map(repr, ids[:3])) + ", ..." * (len(ids) > 3)
 
 
-def rows_of(table: Table, match: Match, finder: Finder, columns: Sequence[Values]) -> Integers:
+def rows_of(table: Table, match: IdColumnMatch, finder: IdMatcher, columns: Sequence[ColumnValues]) -> Integers:
     """For each id its row, or `NO_ROW`. An id may come twice only with the same values."""
     used = np.flatnonzero(match.found != NO_ROW)
     rows = np.full(len(finder.ids), NO_ROW)

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from tensorgen.errors import ConfigError
-from tensorgen.tables.cells import BadCell, Values, as_key, as_values, decimal_marks, require_no_thousands
-from tensorgen.tables.delimited import Row, read_sheet
+from tensorgen.tables.cells import BadCell, ColumnValues, as_key, as_values, decimal_marks, require_no_thousands
+from tensorgen.tables.delimited import CsvRow, read_csv
 
 #: The name of the column that holds a mapping's keys, and of that which holds its plain values.
 KEYS, VALUES = "(key)", "(value)"
@@ -67,7 +67,7 @@ class Table:
     def keys(self, column: int) -> list[str]:
         return [as_key(cell) for cell in self.columns[column]]
 
-    def values(self, column: int, *, text: bool = False) -> Values:
+    def values(self, column: int, *, text: bool = False) -> ColumnValues:
         marks = decimal_marks(self.columns[column]) or self._marks
         mark = next(iter(marks)) if len(marks) == 1 else None
         # Semicolons are what spreadsheets write where the comma marks decimals.
@@ -104,7 +104,7 @@ def _from_file(path: str, wanted: Sequence[str]) -> Table:
     def hits(cells: list[str]) -> int:
         return len(names.intersection(map(plain_name, cells)))
 
-    rows, delimiter = read_sheet(path, lambda cells: hits(cells) > 0)
+    rows, delimiter = read_csv(path, lambda cells: hits(cells) > 0)
     if not rows:
         raise ConfigError(f"The table {path} is empty.")
     top = _header_row(rows[:_HIGHEST_HEADER], hits)
@@ -126,7 +126,7 @@ def _from_file(path: str, wanted: Sequence[str]) -> Table:
     return Table(path, header, columns, [row.line for row in body], delimiter)
 
 
-def _header_row(rows: list[Row], hits: Callable[[list[str]], int]) -> int:
+def _header_row(rows: list[CsvRow], hits: Callable[[list[str]], int]) -> int:
     """A title may name a column too. It is then narrower than the header, or above it with no data between."""
     merits = [(hits(row.cells), _filled(row)) for row in rows]
     if not max(merits)[0]:
@@ -139,11 +139,11 @@ def _header_row(rows: list[Row], hits: Callable[[list[str]], int]) -> int:
     return top
 
 
-def _filled(row: Row) -> int:
+def _filled(row: CsvRow) -> int:
     return sum(map(bool, row.cells))
 
 
-def _is_remark(row: Row, width: int) -> bool:
+def _is_remark(row: CsvRow, width: int) -> bool:
     return row.cells[0].startswith("# ") and (width == 1 or len(row.cells) != width or _filled(row) == 1)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from tensorgen.fields.casting import promote
 from tensorgen.util.arrays import Array
 from tensorgen.util.string_arrays import as_text
-from tensorgen.util.tree import build, flatten, keyed_leaves, place_name
+from tensorgen.util.tree import build, flatten, keyed_leaves, leaf_path_text
 
 
 def to_numpy(batch: Any) -> Any:
@@ -33,23 +33,23 @@ def assert_batches_equal(
     found, wanted = (dict(keyed_leaves(to_numpy(each))) for each in (actual, expected))
     if found.keys() != wanted.keys():
         raise AssertionError(
-            f"The batch has {', '.join(map(place_name, found))}, but should have {', '.join(map(place_name, wanted))}."
+            f"The batch has {', '.join(map(leaf_path_text, found))}, but should have {', '.join(map(leaf_path_text, wanted))}."
         )
     if _outline(actual) != _outline(expected):
         raise AssertionError(f"The batch is made as {_outline(actual)}, but should be as {_outline(expected)}.")
     narrow = [{key for key, leaf in keyed_leaves(each) if _is_widened(leaf)} for each in (actual, expected)]
     if check_dtype and (keys := narrow[0] ^ narrow[1]):
-        raise AssertionError(f"{place_name(keys.pop())} is in a float that NumPy lacks on one side only.")
+        raise AssertionError(f"{leaf_path_text(keys.pop())} is in a float that NumPy lacks on one side only.")
     for key, other in wanted.items():
         ours = found[key]
         if ours.shape != other.shape:
-            raise AssertionError(f"{place_name(key)} has shape {ours.shape}, but should have {other.shape}.")
+            raise AssertionError(f"{leaf_path_text(key)} has shape {ours.shape}, but should have {other.shape}.")
         if check_dtype and ours.dtype != other.dtype and not {ours.dtype.kind, other.dtype.kind} <= set("SU"):
-            raise AssertionError(f"{place_name(key)} is {ours.dtype}, but should be {other.dtype}.")
+            raise AssertionError(f"{leaf_path_text(key)} is {ours.dtype}, but should be {other.dtype}.")
         if (wrong := _differences(ours, other, rtol, atol)).any():
             at = tuple(map(int, np.argwhere(wrong)[0]))
             raise AssertionError(
-                f"{place_name(key)} differs in {int(wrong.sum()):,} of {wrong.size:,} values. "
+                f"{leaf_path_text(key)} differs in {int(wrong.sum()):,} of {wrong.size:,} values. "
                 f"At {at} it is {ours[at].item()!r} ({ours.dtype}), but should be {other[at].item()!r} ({other.dtype})."
             )
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from unittest import mock
 
 from tensorgen.devices import device, probes
-from tensorgen.devices.probes import Driver, Sight
+from tensorgen.devices.probes import Driver, FrameworkGpuInfo
 
 
 @contextlib.contextmanager
@@ -20,13 +20,13 @@ def simulated_gpus(cards: int = 1, platform: str = "cuda", **frameworks: int | N
     if unknown := frameworks.keys() - set(probes.FRAMEWORKS):
         raise TypeError(f"simulated_gpus knows no framework {min(unknown)!r}.")
 
-    def sight(name: str) -> Sight:
+    def sight(name: str) -> FrameworkGpuInfo:
         count = (
             0
             if device.hidden_by(platform, cards) and frameworks.get(name, 0) is not None
             else frameworks.get(name, cards)
         )
-        return Sight("(simulated)", None if count is None else platform, ("simulated GPU",) * (count or 0))
+        return FrameworkGpuInfo("(simulated)", None if count is None else platform, ("simulated GPU",) * (count or 0))
 
     with (
         mock.patch.multiple(

@@ -17,7 +17,7 @@ _MOST_BYTES = 60 * KiB
 _STRUCTURAL = "CLASS", "NAME", "_Netcdf4Dimid", "_Netcdf4Coordinates"
 
 
-class Value(NamedTuple):
+class AttributeValue(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     #: The bytes, or each of the strings if those vary in length.
@@ -36,7 +36,7 @@ def names_of(holder: Any) -> list[str]:
     return [name.decode(errors="surrogateescape") for name in names]
 
 
-def value_of(dataset: h5d.DatasetID, name: str) -> Value | None:
+def value_of(dataset: h5d.DatasetID, name: str) -> AttributeValue | None:
     """None unless it is numbers or text that can be written elsewhere as it is."""
     try:
         attribute = h5a.open(dataset, name.encode())
@@ -50,4 +50,4 @@ def value_of(dataset: h5d.DatasetID, name: str) -> Value | None:
         attribute.read(values)
     except READ_ERRORS:
         return None
-    return Value(dtype, shape, tuple(values.ravel().tolist()) if dtype.hasobject else values.tobytes())
+    return AttributeValue(dtype, shape, tuple(values.ravel().tolist()) if dtype.hasobject else values.tobytes())

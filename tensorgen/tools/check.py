@@ -12,15 +12,15 @@ import numpy as np
 from tensorgen.errors import NO_FILE, Fault
 from tensorgen.hdf5.finder import ABSENCES
 from tensorgen.order.order import Position
-from tensorgen.pipeline.runner import Runtime
-from tensorgen.pipeline.stats import FaultLog, Ledger
-from tensorgen.plan.batch_spec import Manifest
+from tensorgen.pipeline.runner import PipelineRunner
+from tensorgen.pipeline.stats import EpochCounter, FaultLog
+from tensorgen.plan.batch_spec import BatchSpec
 from tensorgen.plan.plan import make_plan
 from tensorgen.plan.tasks import VOID, Mode
-from tensorgen.samples.mixture import Blend
+from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.selection import Selection
 from tensorgen.settings import Settings
-from tensorgen.tools.class_counts import Classes, labels_in
+from tensorgen.tools.class_counts import ClassCounter, labels_in
 from tensorgen.tools.ragged import sample_bytes
 from tensorgen.util.arrays import Array
 from tensorgen.util.progress import ProgressBar
@@ -34,10 +34,10 @@ _NOT_UTF8 = "its text is not UTF-8"
 _NANS, _INFINITIES, _LOW, _HIGH = range(4)
 
 
-class Reading(NamedTuple):
+class CheckTarget(NamedTuple):
     """Some fields of one set of samples."""
 
-    blend: Blend
+    blend: Mixture
     #: What goes before its fields' names, to tell them from those of another set.
     prefix: str = ""
     #: Whether the samples are counted with other fields, and may well lack these.
@@ -45,9 +45,9 @@ class Reading(NamedTuple):
 
 
 @dataclass
-class _Field:
+class _FieldTotals:
     form: str
-    classes: Classes
+    classes: ClassCounter
     low: float = np.inf
     high: float = -np.inf
     nans: int = 0
@@ -55,7 +55,7 @@ class _Field:
 
 
 @dataclass
-class _Problem:
+class _ReportedProblem:
     kind: str
     file: str | None
     dataset: str | None
@@ -75,13 +75,13 @@ class _Problem:
         }
 
 
-def check(readings: Iterable[Reading], faults: Iterable[Fault], workers: int, timeout: float) -> dict[str, Any]:
+def check(readings: Iterable[CheckTarget], faults: Iterable[Fault], workers: int, timeout: float) -> dict[str, Any]:
     """No transform and no augmentation runs. `faults` are those that are known already."""
-    findings, readings = _Findings(), list(readings)
+    findings, readings = _CheckReport(), list(readings)
     total = sum(len(part.in_file_order(unlabelled=True)) for each in readings for part in each.blend.parts)
     settings = Settings(1, num_workers=workers, timeout=timeout, on_error="skip")
     with (
-        contextlib.closing(Runtime(settings)) as runtime,
+        contextlib.closing(PipelineRunner(settings)) as runtime,
         ProgressBar("Checking", lambda: (findings.read, total)) as bar,
     ):
         for reading in readings:
@@ -93,11 +93,11 @@ def check(readings: Iterable[Reading], faults: Iterable[Fault], workers: int, ti
 
 
 def _check_part(
-    selection: Selection, runtime: Runtime, settings: Settings, findings: _Findings, bar: ProgressBar
+    selection: Selection, runtime: PipelineRunner, settings: Settings, findings: _CheckReport, bar: ProgressBar
 ) -> None:
     # With no field an input, each fails by itself, and the others of its sample are still read.
     base = replace(selection.base, template=(tuple(range(len(selection.base.tensors))),), inputs=0)
-    blend = Blend((replace(selection, base=base),))
+    blend = Mixture((replace(selection, base=base),))
     size = min(max(_BATCH_BYTES // sample_bytes(blend), 1), _UNSIZED_SAMPLES if base.calls_functions else _MOST_SAMPLES)
     if all(form.whole_shape is not None for form in blend.forms):
         settings = replace(settings, batch_size=size, batch_transform=_measure)
@@ -107,7 +107,7 @@ def _check_part(
         settings = replace(settings, batch_transform=_measure)
     runtime.follow(make_plan(blend, settings))
     order = runtime.plan.tours[Mode.PREDICT]
-    ledger = Ledger(Manifest.of(runtime.plan, order), 0, 0, FaultLog())
+    ledger = EpochCounter(BatchSpec.of(runtime.plan, order), 0, 0, FaultLog())
     for index in range(len(order)):
         delivery = runtime.fetch(order, Position(0, index), ahead=True)
         ledger.enter(delivery)
@@ -163,20 +163,22 @@ def _figures(leaf: Array) -> Array:
     return figures
 
 
-class _Findings:
+class _CheckReport:
     def __init__(self) -> None:
         self.read = 0
         #: The fields of the reading that is under way.
-        self.current: list[_Field] = []
-        self._fields: dict[str, _Field] = {}
-        self._problems: dict[tuple[Any, ...], _Problem] = {}
+        self.current: list[_FieldTotals] = []
+        self._fields: dict[str, _FieldTotals] = {}
+        self._problems: dict[tuple[Any, ...], _ReportedProblem] = {}
         self._samples = 0
         self._optional = self._lacking = False
         self._known: set[str] = set()
 
-    def begin(self, reading: Reading) -> None:
+    def begin(self, reading: CheckTarget) -> None:
         blend, self._optional = reading.blend, reading.optional
-        self.current = [_Field(str(form), Classes(t)) for form, t in zip(blend.forms, blend.tensors, strict=True)]
+        self.current = [
+            _FieldTotals(str(form), ClassCounter(t)) for form, t in zip(blend.forms, blend.tensors, strict=True)
+        ]
         self._fields.update(zip((reading.prefix + name for name in blend.bases[0].names), self.current, strict=True))
         noticed = [fault for base in blend.bases for fault in base.frame.noticed]
         self._known, self._lacking = {fault.sample for fault in blend.faults if fault.sample}, bool(noticed)
@@ -203,13 +205,13 @@ class _Findings:
             return
         cause = _NOT_UTF8 if cause.startswith(_NOT_UTF8) and fault.sample is not None else cause  # It quotes the text.
         problem = self._problems.setdefault(
-            (fault.file, fault.dataset, cause), _Problem(kind, fault.file, fault.dataset, cause)
+            (fault.file, fault.dataset, cause), _ReportedProblem(kind, fault.file, fault.dataset, cause)
         )
         if fault.sample is not None:
             problem.count += 1
             problem.samples += [fault.sample] * (len(problem.samples) < MOST_IDS)
 
-    def measured(self, blend: Blend, leaf: int, samples: Array, figures: Array) -> None:
+    def measured(self, blend: Mixture, leaf: int, samples: Array, figures: Array) -> None:
         base = blend.bases[0]
         totals, tensor = self.current[leaf], base.tensors[leaf]
         totals.low, totals.high = figures[:, _LOW].min(initial=totals.low), figures[:, _HIGH].max(initial=totals.high)

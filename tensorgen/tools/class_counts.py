@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.fields.bound_field import Tensor
+from tensorgen.fields.bound_field import BoundField
 from tensorgen.util.arrays import Array
 
 _FEW, _MOST, _LONGEST_NAME = 20, 1000, 100
@@ -29,10 +29,10 @@ def labels_in(leaf: Array) -> Array:
     return np.where(hot, leaf.argmax(axis=1), -1)
 
 
-class Classes:
+class ClassCounter:
     """The running counts of one field."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: BoundField) -> None:
         self._name = tensor.name
         self._declared = tensor.steps.classes is not None or tensor.steps.channels is not None
         self._numbers: Counter[Any] | None = Counter()

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 
 from tensorgen.discovery.field_inference import guess_fields, infer_fields, is_held_out, is_pair
 from tensorgen.errors import ConfigError, error_for
-from tensorgen.hdf5.catalog import Catalog, Entry
+from tensorgen.hdf5.catalog import Catalog, CatalogEntry
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.samples.layouts import Groups, Layout
-from tensorgen.tools.inventory import EACH, Inventory, Listing, Name, name_of, shown
+from tensorgen.tools.inventory import EACH, DatasetSummary, Inventory, Name, name_of, shown
 from tensorgen.util.text import counted
 
 _NO_TENSORS = ("references", "mixed records")
@@ -26,7 +26,7 @@ _NEAR = 0.9
 
 
 @dataclass(frozen=True)
-class Choice:
+class GuessedSamples:
     """One set of samples."""
 
     layout: Layout
@@ -34,7 +34,7 @@ class Choice:
     top: Name
     files: list[str]
     #: The datasets that could be fields, by their paths below a shard.
-    listings: dict[str, Listing]
+    listings: dict[str, DatasetSummary]
     #: The likeliest input and output, and whether a loader would infer those by itself.
     pair: list[str]
     inferred: bool
@@ -42,14 +42,14 @@ class Choice:
     guessed: bool
 
     @property
-    def lead(self) -> Listing:
+    def lead(self) -> DatasetSummary:
         return self.listings[self.pair[0]]
 
     def full_name(self, name: str) -> Name:
         return (*self.top, *name_of(name))
 
 
-def choose(inventory: Inventory, layout: Layout, named: Sequence[str] = ()) -> Choice:
+def guess_samples(inventory: Inventory, layout: Layout, named: Sequence[str] = ()) -> GuessedSamples:
     """The likeliest set: the one that has the `named` datasets, or else the largest that is not held out."""
     if not inventory.files:
         raise error_for(inventory.faults[0])
@@ -65,7 +65,7 @@ def choose(inventory: Inventory, layout: Layout, named: Sequence[str] = ()) -> C
     return _choice(inventory, max(sizes, key=rank, default=()), layout, named)
 
 
-def sets_of(inventory: Inventory, first: Choice, *, other_groups: bool) -> list[Choice]:
+def sets_of(inventory: Inventory, first: GuessedSamples, *, other_groups: bool) -> list[GuessedSamples]:
     """`first`, whose layout is settled, and the other sets beside it, such as those for validation and test."""
     sets = [first]
     for top in _sizes(inventory) if other_groups else ():
@@ -84,14 +84,14 @@ def sets_of(inventory: Inventory, first: Choice, *, other_groups: bool) -> list[
     return [replace(each, files=[p for p in each.files if p in each.lead.files or p not in held]) for each in sets]
 
 
-def fields_of(choice: Choice) -> tuple[list[str], list[str]]:
+def fields_of(choice: GuessedSamples) -> tuple[list[str], list[str]]:
     """The datasets with something for each sample: those of most shards, the likeliest pair first, and rare ones."""
     names = [name for name in choice.listings if name not in choice.pair and _belongs(choice, name)]
     rare = {name for name in names if 2 * choice.listings[name].variants.total() < choice.lead.variants.total()}
     return [*choice.pair, *(name for name in names if name not in rare)], [name for name in names if name in rare]
 
 
-def unequal_rows(choice: Choice) -> dict[str, str]:
+def unequal_rows(choice: GuessedSamples) -> dict[str, str]:
     """The datasets that seem meant to have the rows of the input and do not, each with how they differ."""
     found, lead = {}, choice.pair[0]
     for name, listing in choice.listings.items() if not choice.top else ():
@@ -114,7 +114,7 @@ def _sizes(inventory: Inventory) -> Counter[Name]:
     return sizes
 
 
-def _choice(inventory: Inventory, top: Name, layout: Layout, named: Sequence[str]) -> Choice:
+def _choice(inventory: Inventory, top: Name, layout: Layout, named: Sequence[str]) -> GuessedSamples:
     listings = {
         shown(name[len(top) :]) or ".": listing
         for name, listing in inventory.listings.items()
@@ -129,11 +129,11 @@ def _choice(inventory: Inventory, top: Name, layout: Layout, named: Sequence[str
         pair, inferred = _pair(listings, by_row=by_row)
     known = top[:-1] in inventory.marked if top else inferred or (IDS,) in inventory.listings
     settled = Groups("/" + "/".join(top[:-1])) if top and layout == "auto" else layout
-    return Choice(settled, top, inventory.files, listings, pair, inferred, layout == "auto" and not known)
+    return GuessedSamples(settled, top, inventory.files, listings, pair, inferred, layout == "auto" and not known)
 
 
-def _pair(listings: dict[str, Listing], *, by_row: bool) -> tuple[list[str], bool]:
-    entries = [Entry(name, each.usual.shape, each.usual.dtype) for name, each in listings.items()]
+def _pair(listings: dict[str, DatasetSummary], *, by_row: bool) -> tuple[list[str], bool]:
+    entries = [CatalogEntry(name, each.usual.shape, each.usual.dtype) for name, each in listings.items()]
     with contextlib.suppress(ConfigError):
         return list(filter(None, infer_fields(Catalog("", entries, True, ())))), True
     most = max(each.variants.total() for each in listings.values())
@@ -159,17 +159,17 @@ def _bare(name: str) -> str:
     return "/".join(filter(None, (step.strip("_-. ") for step in _SPLIT.sub("", name).split("/"))))
 
 
-def _is_of_another_split(choice: Choice, name: str) -> bool:
+def _is_of_another_split(choice: GuessedSamples, name: str) -> bool:
     return bool(_split(choice.pair[0])) and _split(name) not in ("", _split(choice.pair[0]))
 
 
-def _belongs(choice: Choice, name: str) -> bool:
+def _belongs(choice: GuessedSamples, name: str) -> bool:
     if choice.layout != "rows":
         return True
     return not _is_of_another_split(choice, name) and _has_the_rows(choice.lead, choice.listings[name])
 
 
-def _is_counterpart(choice: Choice, name: str) -> bool:
+def _is_counterpart(choice: GuessedSamples, name: str) -> bool:
     """Whether a dataset that is no field of these rows is named or shaped as their input is."""
     ours, theirs = choice.lead.usual, choice.listings[name].usual
     if not theirs.shape or not theirs.shape[0]:
@@ -179,13 +179,13 @@ def _is_counterpart(choice: Choice, name: str) -> bool:
     return _bare(name) == _bare(choice.pair[0]) or (shaped and bool(_rows_beside(choice.lead, choice.listings[name])))
 
 
-def _rows_beside(lead: Listing, other: Listing) -> dict[str, tuple[int, int]]:
+def _rows_beside(lead: DatasetSummary, other: DatasetSummary) -> dict[str, tuple[int, int]]:
     """For each file in which both have rows, how many."""
     both = ((path, lead.files.get(path), rows) for path, rows in other.files.items())
     return {path: (wanted, rows) for path, wanted, rows in both if wanted is not None and rows is not None}
 
 
-def _has_the_rows(lead: Listing, other: Listing) -> bool:
+def _has_the_rows(lead: DatasetSummary, other: DatasetSummary) -> bool:
     """A table with one length in every file may match a few of them by chance."""
     pairs = _rows_beside(lead, other).values()
     equal = sum(wanted == rows for wanted, rows in pairs)

@@ -11,8 +11,8 @@ from tensorgen.hdf5.repacked import IDS
 from tensorgen.plan.checkpoint import layout_text
 from tensorgen.plan.plan import Plan
 from tensorgen.samples.layouts import Groups
-from tensorgen.samples.mixture import Blend
-from tensorgen.tools.inventory import EACH, Inventory, Listing, Name, Variant, attribute_shown, shown
+from tensorgen.samples.mixture import Mixture
+from tensorgen.tools.inventory import EACH, DatasetSummary, DatasetVariant, Inventory, Name, attribute_shown, shown
 from tensorgen.tools.read_costs import field_facts, shuffle_facts
 from tensorgen.util.text import counted, generator_to_paste
 
@@ -51,7 +51,7 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
     }
 
 
-def loading_call(paths: Sequence[str], inputs: Sequence[str], outputs: Sequence[str], blend: Blend) -> str:
+def loading_call(paths: Sequence[str], inputs: Sequence[str], outputs: Sequence[str], blend: Mixture) -> str:
     """Code that loads these plain datasets, padding those whose samples differ in shape."""
     layout, imports = blend.bases[0].frame.numbering.layout, set()
     fields = {}
@@ -71,8 +71,8 @@ def loading_call(paths: Sequence[str], inputs: Sequence[str], outputs: Sequence[
     return generator_to_paste(imports, arguments)
 
 
-def _dataset(name: Name, listing: Listing) -> dict[str, Any]:
-    def distinct(part: Callable[[Variant], Any]) -> list[Any]:
+def _dataset(name: Name, listing: DatasetSummary) -> dict[str, Any]:
+    def distinct(part: Callable[[DatasetVariant], Any]) -> list[Any]:
         return list(dict.fromkeys(part(variant) for variant, _ in listing.variants.most_common()))
 
     return {
@@ -101,7 +101,7 @@ def _spans(shapes: list[tuple[int, ...] | None], nothing: str) -> str:
     return "|".join(texts)
 
 
-def _disagreements(inventory: Inventory, name: Name, listing: Listing, by_row: bool) -> list[tuple[str, str]]:
+def _disagreements(inventory: Inventory, name: Name, listing: DatasetSummary, by_row: bool) -> list[tuple[str, str]]:
     unit, found = "group" if EACH in name else "file", []
     if len(listing.files) < len(inventory.files):
         lacking = [path for path in inventory.files if path not in listing.files]
@@ -109,11 +109,11 @@ def _disagreements(inventory: Inventory, name: Name, listing: Listing, by_row: b
     elif EACH in name and (absent := inventory.looked_at[name[: name.index(EACH)]] - listing.variants.total()) > 0:
         found.append(("missing", f"missing from {counted(absent, 'group')}"))
 
-    def shape(variant: Variant) -> str:
+    def shape(variant: DatasetVariant) -> str:
         axes = list(map(str, variant.shape or ()))
         return f"({', '.join(['n', *axes[1:]] if by_row and axes else axes)})"
 
-    aspects: dict[str, Callable[[Variant], str]] = {
+    aspects: dict[str, Callable[[DatasetVariant], str]] = {
         "shape": shape,
         "type": lambda variant: variant.dtype + f" {dict(variant.enum)}" * bool(variant.enum),
         "storage": lambda variant: variant.filters or ("chunked" if variant.chunks else "contiguous"),

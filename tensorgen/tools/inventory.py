@@ -15,10 +15,10 @@ from h5py import h5d, h5g, h5l, h5o
 
 from tensorgen.errors import READ_ERRORS, Fault, explain
 from tensorgen.hdf5.describe import grid_of
-from tensorgen.hdf5.links import pipeline
+from tensorgen.hdf5.links import filter_pipeline
 from tensorgen.hdf5.repacked import IDS, MARK, SAMPLES
 from tensorgen.hdf5.scan import visit
-from tensorgen.tools.attributes import Value, names_of, value_of
+from tensorgen.tools.attributes import AttributeValue, names_of, value_of
 from tensorgen.util.arrays import Shape
 from tensorgen.util.progress import ProgressBar
 from tensorgen.util.text import natural_key
@@ -39,7 +39,7 @@ _CHILDREN_OF_ALL_FILES, _LEAST_CHILDREN = 2000, 20
 Name = tuple[str, ...]
 
 
-class Variant(NamedTuple):
+class DatasetVariant(NamedTuple):
     #: None for a dataset with no values at all.
     shape: Shape | None
     dtype: str
@@ -50,27 +50,27 @@ class Variant(NamedTuple):
 
 
 @dataclass
-class Listing:
+class DatasetSummary:
     """One name, in every file."""
 
     #: How many datasets have each variant, and the first file that has it.
-    variants: Counter[Variant] = field(default_factory=Counter)
-    examples: dict[Variant, str] = field(default_factory=dict)
+    variants: Counter[DatasetVariant] = field(default_factory=Counter)
+    examples: dict[DatasetVariant, str] = field(default_factory=dict)
     #: The files that have it, each with the length of its first axis there, or None if it has none.
     files: dict[str, int | None] = field(default_factory=dict)
     #: Under `*`, these are scaled up from the children that were looked at.
     size: float = 0
     stored_size: float = 0
     #: The attributes that all of its datasets have, with one value.
-    constants: dict[str, Value] = field(default_factory=dict)
+    constants: dict[str, AttributeValue] = field(default_factory=dict)
     #: By file, how many chunks were never written. A contiguous dataset counts as one.
     unwritten: Counter[str] = field(default_factory=Counter)
 
     @property
-    def usual(self) -> Variant:
+    def usual(self) -> DatasetVariant:
         return self.variants.most_common(1)[0][0]
 
-    def add(self, other: Listing) -> None:
+    def add(self, other: DatasetSummary) -> None:
         self.variants.update(other.variants)
         for variant, path in other.examples.items():
             self.examples.setdefault(variant, path)
@@ -83,7 +83,7 @@ class Listing:
 
 @dataclass
 class Inventory:
-    listings: dict[Name, Listing] = field(default_factory=dict)
+    listings: dict[Name, DatasetSummary] = field(default_factory=dict)
     #: For each group whose children are listed as one: how many it has, and how many were looked at.
     children: Counter[Name] = field(default_factory=Counter)
     looked_at: Counter[Name] = field(default_factory=Counter)
@@ -109,7 +109,7 @@ class Inventory:
 
 
 @dataclass(frozen=True)
-class Reach:
+class WalkLimits:
     """How much of each file to look at."""
 
     #: Whether to look at every child of a group whose children are alike, and not at a spread of them.
@@ -134,10 +134,10 @@ def attribute_shown(holder: Name, attribute: str) -> str:
     return f"{shown(holder)}@{attribute}" if holder else attribute
 
 
-def take_inventory(engine: Engine, files: list[str], reach: Reach) -> Inventory:
+def take_inventory(engine: Engine, files: list[str], reach: WalkLimits) -> Inventory:
     children = None if reach.thorough else max(_CHILDREN_OF_ALL_FILES // len(files), _LEAST_CHILDREN)
     step = min(max(len(files) // (8 * max(engine.size, 1)), 1), 64)
-    engine.load(_Job())
+    engine.load(_InventoryJob())
     while True:
         tasks = [engine.submit((files[low : low + step], children, reach)) for low in range(0, len(files), step)]
         whole = Inventory()
@@ -153,12 +153,12 @@ def take_inventory(engine: Engine, files: list[str], reach: Reach) -> Inventory:
         reach = replace(reach, forced=reach.forced | missed)
 
 
-class _Job:
-    def run(self, task: tuple[list[str], int | None, Reach], context: Context) -> Inventory:
+class _InventoryJob:
+    def run(self, task: tuple[list[str], int | None, WalkLimits], context: Context) -> Inventory:
         paths, children, reach = task
         whole = Inventory()
         for number, path in enumerate(paths):
-            found = visit(path, number, context, lambda file, _: _Walk(file, children, reach, context).found)
+            found = visit(path, number, context, lambda file, _: _FileWalk(file, children, reach, context).found)
             whole.add(Inventory(faults=[found]) if isinstance(found, Fault) else found)
         return whole
 
@@ -169,8 +169,8 @@ class _Job:
         """It leaves nothing open."""
 
 
-class _Walk:
-    def __init__(self, file: h5py.File, children: int | None, reach: Reach, context: Context) -> None:
+class _FileWalk:
+    def __init__(self, file: h5py.File, children: int | None, reach: WalkLimits, context: Context) -> None:
         self.found = Inventory(files=[file.filename])
         self._path = file.filename
         self._most_children = children
@@ -244,9 +244,9 @@ class _Walk:
 
     def _note(self, dataset: h5d.DatasetID, name: Name, weight: float) -> None:
         creation, dtype, shape = dataset.get_create_plist(), dataset.dtype, dataset.shape
-        filters = [_FILTERS.get(code, f"filter {code}") for code, *_ in pipeline(creation)]
+        filters = [_FILTERS.get(code, f"filter {code}") for code, *_ in filter_pipeline(creation)]
         layout = creation.get_layout()
-        variant = Variant(
+        variant = DatasetVariant(
             None if shape is None else shape + dtype.shape,
             _type_name(dtype.base),
             creation.get_chunk() if layout == h5d.CHUNKED else None,
@@ -260,7 +260,7 @@ class _Walk:
         attributes, listing = names_of(dataset), self.found.listings.get(name)
         self.found.attributes.update((name, each) for each in attributes if name != (IDS,))
         if listing is None:
-            listing = self.found.listings[name] = Listing(files={self._path: (variant.shape or (None,))[0]})
+            listing = self.found.listings[name] = DatasetSummary(files={self._path: (variant.shape or (None,))[0]})
             listing.constants = {each: value for each in attributes if (value := value_of(dataset, each))}
         else:
             listing.constants = {each: v for each, v in listing.constants.items() if value_of(dataset, each) == v}

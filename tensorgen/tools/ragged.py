@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorgen.plan.job_spec import Recipe
-from tensorgen.samples.mixture import Blend
-from tensorgen.samples.value_sources import Dataset
+from tensorgen.plan.job_spec import JobSpec
+from tensorgen.samples.mixture import Mixture
+from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.settings import Settings
 from tensorgen.util.arrays import Shape
 
@@ -19,7 +19,7 @@ from tensorgen.util.arrays import Shape
 _FEW_SHAPES, _RARE = 3, 0.1
 
 
-class Variety(NamedTuple):
+class ShapeCounts(NamedTuple):
     """The shapes of one dataset's samples, each with its number of shards."""
 
     shapes: Counter[Shape]
@@ -50,36 +50,36 @@ class Variety(NamedTuple):
         return ", ".join(f"{shape} in {count:,}" for shape, count in ranked[:_FEW_SHAPES]) + rest
 
 
-def varieties(blend: Blend) -> dict[str, Variety]:
+def shape_counts(blend: Mixture) -> dict[str, ShapeCounts]:
     """For plain datasets, those whose shards disagree on the shape of a sample."""
     base, found = blend.bases[0], {}
     for origin in (base.origins[number] for number in base.needed):
-        if isinstance(origin, Dataset):
+        if isinstance(origin, Hdf5Source):
             column, by_row = origin.source.column, origin.source.view.axis is not None
             shapes: Counter[Shape] = Counter()
             for storage, count in zip(column.storages, np.bincount(column.kind).tolist(), strict=False):
                 if count and not storage.fault:
                     shapes[storage.shape[by_row:]] += count
             if len(shapes) > 1:
-                found[origin.name] = Variety(shapes, by_row)
+                found[origin.name] = ShapeCounts(shapes, by_row)
     return found
 
 
-def mistaken(found: dict[str, Variety]) -> set[str]:
+def mistaken(found: dict[str, ShapeCounts]) -> set[str]:
     """Where the samples plainly differ in size, any dataset's length may go with that."""
     sized = any(each.is_meant for each in found.values())
     return {name for name, each in found.items() if not (each.is_meant or (sized and each.is_in_length_alone))}
 
 
-def has_sequences(blend: Blend, leaf: int) -> bool:
+def has_sequences(blend: Mixture, leaf: int) -> bool:
     """Whether a leaf is made of HDF5's variable-length rows."""
     origins = [base.origins[number] for base in blend.bases for number, _ in base.tensors[leaf].pieces]
-    return any(each.variable for o in origins if isinstance(o, Dataset) for each in o.source.column.storages)
+    return any(each.variable for o in origins if isinstance(o, Hdf5Source) for each in o.source.column.storages)
 
 
-def sample_bytes(blend: Blend) -> int:
+def sample_bytes(blend: Mixture) -> int:
     """The length of a sequence is not known until it is read. It is never compressed, so its file's size bounds it."""
-    size = max(Recipe(blend, Settings(1)).packing(64).size // 64, 1)
+    size = max(JobSpec(blend, Settings(1)).packing(64).size // 64, 1)
     if not any(has_sequences(blend, leaf) for leaf in range(len(blend.forms))):
         return size
     stored = 0

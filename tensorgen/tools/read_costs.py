@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from tensorgen.order.order import Order
-from tensorgen.plan.plan import PartPlan, Plan
-from tensorgen.samples.value_sources import Called, Dataset
+from tensorgen.plan.plan import ComponentPlan, Plan
+from tensorgen.samples.value_sources import FunctionSource, Hdf5Source
 from tensorgen.util.sizes import format_size
 
 #: Below this share of a full shuffle's entropy, the mixing is called poor.
@@ -34,16 +34,16 @@ def field_facts(plan: Plan) -> list[dict[str, Any]]:
         base = part.selection.base
         for number in base.needed:
             origin, why, cost = base.origins[number], None, "It is held in memory."
-            if isinstance(origin, Called):
+            if isinstance(origin, FunctionSource):
                 why, cost = "it is read by a function", "Its function opens each sample with h5py."
-            elif isinstance(origin, Dataset):
+            elif isinstance(origin, Hdf5Source):
                 why, cost = _why_not_direct(origin, part), _cost(origin, number, part)
             fact = {"name": origin.name, "direct": why is None, "why_not": why, "cost": cost}
             facts.setdefault((id(base), number), fact)
     return list(facts.values())
 
 
-def _why_not_direct(origin: Dataset, part: PartPlan) -> str | None:
+def _why_not_direct(origin: Hdf5Source, part: ComponentPlan) -> str | None:
     column, shards = origin.source.column, part.selection.shards
     counts = np.bincount(column.kind[shards], minlength=len(column.storages)).tolist()
     reasons: Counter[str] = Counter()
@@ -54,7 +54,7 @@ def _why_not_direct(origin: Dataset, part: PartPlan) -> str | None:
     return f"{_WHY_H5PY.get(reason, f'h5py must read it ({reason})')}{where}" if count else None
 
 
-def _cost(origin: Dataset, number: int, part: PartPlan) -> str:
+def _cost(origin: Hdf5Source, number: int, part: ComponentPlan) -> str:
     source, staging = origin.source, part.staging
     geometries = [geometry for geometry in source.geometries if not geometry.storage.fault]
     together = int(source.rows_decoded_together[part.selection.shards].max())

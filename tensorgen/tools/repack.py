@@ -17,17 +17,17 @@ import numpy as np
 from tensorgen.errors import ConfigError, DataError, Fault, TensorgenError, error_for, fault_to_json
 from tensorgen.hdf5.repacked import FORMAT, IDS, SAMPLES
 from tensorgen.order.order import Position
-from tensorgen.pipeline.runner import Runtime
+from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan.plan import make_plan
 from tensorgen.plan.tasks import Mode
-from tensorgen.samples.mixture import Blend
+from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.sample_set import SampleSet
-from tensorgen.samples.value_sources import Dataset
+from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.settings import OnError, Settings
 from tensorgen.storage.paths import SUFFIXES
 from tensorgen.tools.ragged import has_sequences, sample_bytes
 from tensorgen.tools.read_costs import shuffle_facts
-from tensorgen.tools.shard_writer import Keepsakes, Style, write_shard
+from tensorgen.tools.shard_writer import CopiedMetadata, ShardFormat, write_shard
 from tensorgen.util.arrays import Array
 from tensorgen.util.progress import ProgressBar
 from tensorgen.util.sizes import MiB, format_size
@@ -43,7 +43,7 @@ class OutputError(TensorgenError):
 
 
 @dataclass(frozen=True)
-class Options:
+class RepackOptions:
     output: str
     #: "none", "gzip", "lzf", or "auto" for gzip where the sources are compressed.
     compression: str
@@ -66,19 +66,19 @@ def require_free(output: str) -> None:
         raise ConfigError(f"{output} already holds {min(found)}, and nothing is overwritten. Choose another folder.")
 
 
-def repack(blend: Blend, keepsakes: Sequence[Keepsakes], options: Options) -> dict[str, Any]:
+def repack(blend: Mixture, keepsakes: Sequence[CopiedMetadata], options: RepackOptions) -> dict[str, Any]:
     """Each field is written as it is made, with no augmentation and no transform, and with its `keepsakes`."""
     if blend.counts is not None:
         raise ConfigError("A mix repeats samples, so it cannot be repacked. Repack its sources.")
     (selection,) = blend.parts
     names = dataset_names(selection.base)
     leaves = [names.index(name) for name in dict.fromkeys(names)]
-    flat = Blend((replace(selection, base=selection.base.giving([selection.base.tensors[leaf] for leaf in leaves])),))
+    flat = Mixture((replace(selection, base=selection.base.giving([selection.base.tensors[leaf] for leaf in leaves])),))
     compression = _compression(flat.bases[0]) if options.compression == "auto" else options.compression
     faults = list(blend.faults)
-    with _staging(options.output) as folder, ThreadPoolExecutor(usable_cores()) as pool:
-        reading = _Reading(flat, list(dict.fromkeys(names)), options)
-        style = Style(f"{FORMAT}:{secrets.token_hex(8)}", compression, {names[n]: keepsakes[n] for n in leaves})
+    with _temporary_folder(options.output) as folder, ThreadPoolExecutor(usable_cores()) as pool:
+        reading = _ShardFiller(flat, list(dict.fromkeys(names)), options)
+        style = ShardFormat(f"{FORMAT}:{secrets.token_hex(8)}", compression, {names[n]: keepsakes[n] for n in leaves})
         if compression == "none" and reading.known_bytes > (free := shutil.disk_usage(folder).free):
             needed = format_size(reading.known_bytes)
             raise OutputError(f"The shards would take {needed}, and {options.output} has {format_size(free)} free.")
@@ -110,7 +110,9 @@ def dataset_names(base: SampleSet) -> list[str]:
     for key, tensor in zip(base.names, base.tensors, strict=True):
         identity = tensor.pieces if tensor.untouched else (tensor.pieces, id(tensor.steps))
         origin = base.origins[tensor.pieces[0][0]]
-        own = isinstance(origin, Dataset) and tensor.name == origin.source.want.path and tensor.steps.gives == "values"
+        own = (
+            isinstance(origin, Hdf5Source) and tensor.name == origin.source.want.path and tensor.steps.gives == "values"
+        )
         flat = key.replace("/", "_").lstrip("@.") or "data"
         choices = (
             [tensor.name] * (own and tensor.name[0] != ".") + [flat] + [f"{flat}_{n}" for n in range(2, len(names) + 3)]
@@ -123,28 +125,28 @@ def dataset_names(base: SampleSet) -> list[str]:
 
 def _compression(base: SampleSet) -> str:
     largest = max((base.origins[number] for number in base.needed), key=lambda origin: origin.sample_bytes)
-    filtered = isinstance(largest, Dataset) and any(storage.filters for storage in largest.source.column.storages)
+    filtered = isinstance(largest, Hdf5Source) and any(storage.filters for storage in largest.source.column.storages)
     return "gzip" if filtered else "none"
 
 
-def _is_sequence(blend: Blend, leaf: int) -> bool:
+def _is_sequence(blend: Mixture, leaf: int) -> bool:
     """Whether it is stored as rows of numbers that vary in length, and can be so again."""
     shape, dtype = blend.forms[leaf]
     return shape == (None,) and dtype is not None and dtype.kind in "iuf" and has_sequences(blend, leaf)
 
 
-def _with_lengths(blend: Blend, leaves: list[int]) -> Blend:
+def _with_lengths(blend: Mixture, leaves: list[int]) -> Mixture:
     """Padded, and followed by their lengths, these leaves come many to a batch."""
     (selection,) = blend.parts
     tensors = [each.with_steps(shape=each.fitted) if n in leaves else each for n, each in enumerate(blend.tensors)]
     lengths = [tensors[leaf].with_steps(gives="lengths") for leaf in leaves]
-    return Blend((replace(selection, base=selection.base.giving([*tensors, *lengths])),))
+    return Mixture((replace(selection, base=selection.base.giving([*tensors, *lengths])),))
 
 
-class _Reading:
+class _ShardFiller:
     """The samples in a shuffled order, a shard's worth at a time."""
 
-    def __init__(self, blend: Blend, names: list[str], options: Options) -> None:
+    def __init__(self, blend: Mixture, names: list[str], options: RepackOptions) -> None:
         self.names = names
         self.done = 0
         self.mixing = 1.0
@@ -177,7 +179,7 @@ class _Reading:
         plan = make_plan(blend, settings)
         order, self.mixing = replace(plan.order), shuffle_facts(plan)["mixing"]
         with (
-            contextlib.closing(Runtime(settings)) as runtime,
+            contextlib.closing(PipelineRunner(settings)) as runtime,
             ProgressBar("Repacking", lambda: (self.done, len(blend))) as bar,
         ):
             runtime.follow(replace(plan, tours={Mode.WHOLE: order}))  # So that no sample stands in for another.
@@ -246,7 +248,7 @@ class _Reading:
 
 
 @contextlib.contextmanager
-def _staging(output: str) -> Iterator[str]:
+def _temporary_folder(output: str) -> Iterator[str]:
     """A hidden folder for shards until all are whole. A loader passes over it, should a kill leave it behind."""
     require_free(output)
     existed = os.path.isdir(output)

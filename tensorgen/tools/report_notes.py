@@ -6,15 +6,15 @@ from collections.abc import Collection
 
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.samples.layouts import Groups
-from tensorgen.tools.guess import Choice
+from tensorgen.tools.guess import GuessedSamples
 from tensorgen.tools.inventory import Inventory, Name, shown
-from tensorgen.tools.ragged import Variety
+from tensorgen.tools.ragged import ShapeCounts
 from tensorgen.util.text import counted, listed
 
 _NAMED = 3
 
 
-def guess(choice: Choice) -> list[str]:
+def guess(choice: GuessedSamples) -> list[str]:
     layout = choice.layout
     if not choice.guessed or layout == "auto":
         return []
@@ -27,7 +27,7 @@ def guess(choice: Choice) -> list[str]:
     return [f"The layout is a guess: each {taken} is taken as a sample. --layout or --groups sets another."]
 
 
-def rarity(choice: Choice, names: list[str]) -> list[str]:
+def rarity(choice: GuessedSamples, names: list[str]) -> list[str]:
     whole = counted(choice.lead.variants.total(), "group" if choice.top else "file")
     alike: dict[tuple[int, str], list[str]] = {}
     for name in names:
@@ -39,7 +39,7 @@ def rarity(choice: Choice, names: list[str]) -> list[str]:
     ]
 
 
-def variety(found: dict[str, Variety]) -> list[str]:
+def variety(found: dict[str, ShapeCounts]) -> list[str]:
     if not found:
         return []
     name, first = next(iter(found.items()))

@@ -18,7 +18,7 @@ import numpy as np
 
 from tensorgen.errors import READ_ERRORS, Fault, error_for
 from tensorgen.hdf5.repacked import IDS, MARK, SAMPLES
-from tensorgen.tools.attributes import Value
+from tensorgen.tools.attributes import AttributeValue
 from tensorgen.util.arrays import Array
 from tensorgen.util.sizes import KiB, MiB
 
@@ -28,23 +28,25 @@ _GZIP_LEVEL = 4
 _COMPARED_BYTES = 16 * MiB
 
 
-class Keepsakes(NamedTuple):
+class CopiedMetadata(NamedTuple):
     """What a dataset takes along from its source, besides its values."""
 
-    attributes: Mapping[str, Value]
+    attributes: Mapping[str, AttributeValue]
     enum: Mapping[str, int]
 
 
-class Style(NamedTuple):
+class ShardFormat(NamedTuple):
     """What the shards of one run share."""
 
     mark: str
     compression: str
     #: By a dataset's path in a shard, or below a sample's group.
-    keepsakes: Mapping[str, Keepsakes]
+    keepsakes: Mapping[str, CopiedMetadata]
 
 
-def write_shard(path: str, datasets: Mapping[str, Array], ids: Array | None, style: Style, pool: Executor) -> None:
+def write_shard(
+    path: str, datasets: Mapping[str, Array], ids: Array | None, style: ShardFormat, pool: Executor
+) -> None:
     """With `ids`, each dataset has a row for each of those. Without, each is a whole sample's.
 
     An array of objects holds rows of numbers that vary in length.

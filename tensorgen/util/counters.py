@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 #: What a job's time goes to.
-OPEN, READ, DECODE, TRANSFORM, HANDOVER = STAGES = "open", "read", "decode", "transform", "handover"
+OPEN, READ, DECODE, TRANSFORM, HANDOVER = PHASES = "open", "read", "decode", "transform", "handover"
 
 
 @dataclass(slots=True)
-class Tally:
+class ReadCounters:
     bytes_read: int = 0
     chunks_decoded: int = 0
     #: How many more bytes were decoded than read. It only grows.

@@ -14,7 +14,7 @@ from tensorgen.util.arrays import Array, Shape
 _ALIGNMENT = 64
 
 
-class Packing(NamedTuple):
+class ArrayPacking(NamedTuple):
     size: int
     places: tuple[tuple[Shape, np.dtype[Any], int], ...]
 
@@ -22,9 +22,9 @@ class Packing(NamedTuple):
         return [np.ndarray(shape, dtype, buffer, offset) for shape, dtype, offset in self.places]
 
 
-def pack(arrays: Iterable[tuple[Shape, np.dtype[Any]]]) -> Packing:
+def pack(arrays: Iterable[tuple[Shape, np.dtype[Any]]]) -> ArrayPacking:
     places, size = [], 0
     for shape, dtype in arrays:
         places.append((shape, dtype, size))
         size += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-    return Packing(size, tuple(places))
+    return ArrayPacking(size, tuple(places))

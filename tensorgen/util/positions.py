@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgen.errors import Unreadable
+from tensorgen.errors import ReadError
 from tensorgen.util.arrays import Integers, Shape
 
 #: The positions that are taken along one axis. A range always ascends.
@@ -17,13 +17,13 @@ Positions = range | Integers
 Part = tuple[int | slice | tuple[int, ...] | EllipsisType, ...]
 
 
-def select(axes: list[range], part: Part) -> tuple[list[Positions], Shape]:
+def narrow_to_part(axes: list[range], part: Part) -> tuple[list[Positions], Shape]:
     """Narrow the axes to a part. In the shape, an axis that a single number picks from is gone."""
     shape = tuple(map(len, axes))
     entries: list[Any] = list(part) if ... in part else [*part, ...]
     at = entries.index(...)
     if len(entries) - 1 > len(axes):
-        raise Unreadable(f"a sample has shape {shape}, which has too few axes for its part")
+        raise ReadError(f"a sample has shape {shape}, which has too few axes for its part")
     entries[at : at + 1] = [slice(None)] * (len(axes) - len(entries) + 1)
     taken: list[Positions] = []
     for axis, entry in zip(axes, entries, strict=True):
@@ -31,13 +31,13 @@ def select(axes: list[range], part: Part) -> tuple[list[Positions], Shape]:
             if isinstance(entry, slice):
                 taken.append(axis[entry] if axis[entry].step > 0 else np.array(axis[entry], np.int64))
             else:
-                taken.append(positions(np.array([axis[i] for i in np.atleast_1d(entry).tolist()], np.int64)))
+                taken.append(as_positions(np.array([axis[i] for i in np.atleast_1d(entry).tolist()], np.int64)))
         except IndexError:
-            raise Unreadable(f"a sample has shape {shape}, so its part cannot take position {entry}") from None
+            raise ReadError(f"a sample has shape {shape}, so its part cannot take position {entry}") from None
     return taken, tuple(len(axis) for axis, entry in zip(taken, entries, strict=True) if not isinstance(entry, int))
 
 
-def positions(values: Integers) -> Positions:
+def as_positions(values: Integers) -> Positions:
     """As a range, if they ascend evenly."""
     if len(values) < 2:
         return range(values.item(0), values.item(0) + 1) if len(values) else range(0)

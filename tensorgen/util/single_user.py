@@ -15,7 +15,7 @@ T = TypeVar("T")
 _CLOSE_SECONDS = 2.0
 
 
-class Guarded(ABC):
+class SingleUserResource(ABC):
     """Unless it is `forkable`, only the process that made it may use it."""
 
     #: What a user is told who uses it after its end, from a fork, or from inside a use.

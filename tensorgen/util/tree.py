@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 Template: TypeAlias = "int | tuple[Template, ...] | dict[Any, Template]"
-Key: TypeAlias = tuple[Any, ...]
+LeafPath: TypeAlias = tuple[Any, ...]
 
 
 def flatten(value: Any, leaves: list[Any]) -> Template:
@@ -35,7 +35,7 @@ def leaves_of(template: Template, value: Any) -> list[Any]:
     return [leaf for key, member in members for leaf in leaves_of(member, value[key])]
 
 
-def keyed_leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+def keyed_leaves(value: Any, key: LeafPath = ()) -> Iterator[tuple[LeafPath, Any]]:
     """Each leaf, with the indices and keys that lead to it."""
     if isinstance(value, tuple | list | Mapping):
         for step, member in value.items() if isinstance(value, Mapping) else enumerate(value):
@@ -44,5 +44,5 @@ def keyed_leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
         yield key, value
 
 
-def place_name(key: Key) -> str:
+def leaf_path_text(key: LeafPath) -> str:
     return "batch" + "".join(f"[{step!r}]" for step in key)

@@ -19,8 +19,8 @@ from support import (
     x_of,
 )
 from tensorgen import ConfigError, DataError, Field, Patches, Samples, Windows
-from tensorgen.order.splitting import sides, sides_by_id
-from tensorgen.samples.range_set import Runs
+from tensorgen.order.splitting import assign_subsets, assign_subsets_by_id
+from tensorgen.samples.range_set import RangeSet
 
 
 def test_a_sample_by_its_index_and_after_pickling(shards):
@@ -113,7 +113,7 @@ def test_a_split_by_fraction_is_exact_disjoint_and_follows_its_seed(shards):
 )
 def test_strata_and_totals_are_in_proportion(sizes, fractions, seed):
     strata = np.repeat(np.arange(len(sizes)), sizes)
-    side = sides(len(strata), fractions, seed, None, strata)
+    side = assign_subsets(len(strata), fractions, seed, None, strata)
     for stratum, size in enumerate(sizes):
         counts = np.bincount(side[strata == stratum], minlength=len(fractions))
         assert np.abs(counts - np.multiply(fractions, size)).max() < 1.25
@@ -123,7 +123,7 @@ def test_strata_and_totals_are_in_proportion(sizes, fractions, seed):
 @given(st.lists(st.integers(1, 50), min_size=3, max_size=7), st.integers(0, 9))
 def test_few_groups_come_as_near_as_any_division(sizes, seed):
     targets, groups = np.multiply([0.6, 0.3, 0.1], sum(sizes)), np.repeat(np.arange(len(sizes)), sizes)
-    side = sides(len(groups), [0.6, 0.3, 0.1], seed, groups, None)
+    side = assign_subsets(len(groups), [0.6, 0.3, 0.1], seed, groups, None)
     ways = [way for way in itertools.product(range(3), repeat=len(sizes)) if len(set(way)) == 3]
     best = min(np.square(np.bincount(way, sizes) - targets).sum() for way in ways)
     assert np.square(np.bincount(side) - targets).sum() == pytest.approx(best)
@@ -151,8 +151,10 @@ def test_a_stable_side_does_not_move_as_files_are_added(tmp_path):
     for by in None, Field(filename=r"(\d+)\d\."), "y":
         few, many = (samples_of(some).split([0.5, 0.5], by=by, stable=True) for some in (paths[20:], paths))
         assert all(set(part.ids) <= set(later.ids) for part, later in zip(few, many, strict=True))
-    assert sides_by_id(list("abcdefgh"), [0.5, 0.3, 0.2], 0).tolist() == [1, 2, 1, 0, 2, 0, 0, 0]
-    assert np.bincount(sides_by_id(list(map(str, range(5000))), [0.8, 0.2], 3))[1] == pytest.approx(1000, abs=90)
+    assert assign_subsets_by_id(list("abcdefgh"), [0.5, 0.3, 0.2], 0).tolist() == [1, 2, 1, 0, 2, 0, 0, 0]
+    assert np.bincount(assign_subsets_by_id(list(map(str, range(5000))), [0.8, 0.2], 3))[1] == pytest.approx(
+        1000, abs=90
+    )
 
 
 def test_a_split_by_lists_of_ids(tmp_path):
@@ -209,7 +211,7 @@ def test_a_state_does_not_fit_another_selection(shards):
 
 @given(st.sets(st.integers(0, 30)), st.sets(st.integers(0, 30)))
 def test_runs_are_sets(first, second):
-    a, b = (Runs.of(np.array(sorted(numbers), np.int64)) for numbers in (first, second))
+    a, b = (RangeSet.of(np.array(sorted(numbers), np.int64)) for numbers in (first, second))
     for runs, right in (a - b, first - second), (a | b, first | second), (a & b, first & second):
         assert runs.numbers().tolist() == runs.at(np.arange(len(runs))).tolist() == sorted(right)
         assert runs.rank(np.arange(32)).tolist() == [sum(n < limit for n in right) for limit in range(32)]

@@ -9,7 +9,7 @@ import pytest
 from support import command, report
 from tensorgen import ConfigError, Device, DeviceError, get_device
 from tensorgen.devices import probes
-from tensorgen.devices.probes import Driver, Sight
+from tensorgen.devices.probes import Driver, FrameworkGpuInfo
 from tensorgen.testing import simulated_gpus
 
 
@@ -64,7 +64,7 @@ def test_why_there_is_no_gpu(machine, environment, cause, warns, monkeypatch, ca
 
 
 def test_the_programs_own_gpu_is_the_default_and_the_cpu_leaves_cuda_alone(monkeypatch):
-    monkeypatch.setattr(probes, "ask_framework", lambda _: Sight("1", "cuda", ("a", "b"), current=1))
+    monkeypatch.setattr(probes, "ask_framework", lambda _: FrameworkGpuInfo("1", "cuda", ("a", "b"), current=1))
     assert [get_device("torch", name).index for name in ("auto", "gpu", "cuda", "gpu:0")] == [1, 1, 1, 0]
     for name in "mps", "rocm":
         with pytest.raises(DeviceError, match="through CUDA"):
@@ -130,17 +130,21 @@ def broken(_):
 @pytest.mark.parametrize(
     ("framework", "fake", "sight"),
     [
-        ("torch", fake_torch(), Sight("1", None)),
-        ("torch", fake_torch(cuda="12", count=2), Sight("1", "cuda", ("card 0", "card 1"), current=1)),
-        ("torch", fake_torch(hip="6", count=1), Sight("1", "rocm", ("card 0",))),
-        ("torch", fake_torch(mps=True, count=1), Sight("1", "metal", ("Apple GPU",))),
-        ("torch", fake_torch(cuda="12", count=1, name=broken), Sight("1", "cuda", error="too old")),
-        ("tensorflow", fake_tensorflow(rocm=True, present=1, visible=1), Sight("1", "rocm", ("card",))),
-        ("tensorflow", fake_tensorflow(present=1, visible=1), Sight("1", "metal", ("card",))),
-        ("tensorflow", fake_tensorflow(True, present=1), Sight("1", "cuda", hidden_by="tf.config.set_visible_devices")),
-        ("jax", fake_jax("gpu"), Sight("1", "rocm", ("card",))),
-        ("jax", fake_jax(platforms="cpu"), Sight("1", "rocm", hidden_by="JAX_PLATFORMS=cpu")),
-        ("jax", fake_jax(None), Sight("1", "rocm", cpus=0, error="too old")),
+        ("torch", fake_torch(), FrameworkGpuInfo("1", None)),
+        ("torch", fake_torch(cuda="12", count=2), FrameworkGpuInfo("1", "cuda", ("card 0", "card 1"), current=1)),
+        ("torch", fake_torch(hip="6", count=1), FrameworkGpuInfo("1", "rocm", ("card 0",))),
+        ("torch", fake_torch(mps=True, count=1), FrameworkGpuInfo("1", "metal", ("Apple GPU",))),
+        ("torch", fake_torch(cuda="12", count=1, name=broken), FrameworkGpuInfo("1", "cuda", error="too old")),
+        ("tensorflow", fake_tensorflow(rocm=True, present=1, visible=1), FrameworkGpuInfo("1", "rocm", ("card",))),
+        ("tensorflow", fake_tensorflow(present=1, visible=1), FrameworkGpuInfo("1", "metal", ("card",))),
+        (
+            "tensorflow",
+            fake_tensorflow(True, present=1),
+            FrameworkGpuInfo("1", "cuda", hidden_by="tf.config.set_visible_devices"),
+        ),
+        ("jax", fake_jax("gpu"), FrameworkGpuInfo("1", "rocm", ("card",))),
+        ("jax", fake_jax(platforms="cpu"), FrameworkGpuInfo("1", "rocm", hidden_by="JAX_PLATFORMS=cpu")),
+        ("jax", fake_jax(None), FrameworkGpuInfo("1", "rocm", cpus=0, error="too old")),
     ],
 )
 def test_the_probes_on_simulated_frameworks(framework, fake, sight, monkeypatch):

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorgen.order.blocks import Chunking, block_rows, plan_staging
+from tensorgen.order.blocks import Chunking, block_rows, plan_blocks
 from tensorgen.order.order import Order
 from tensorgen.order.permutation import Permutation
-from tensorgen.order.seeds import Purpose, stream
+from tensorgen.order.seeds import RngDomain, seed_for
 
 
 def samples_of(order, epoch=0):
@@ -18,9 +18,9 @@ def samples_of(order, epoch=0):
 
 @pytest.mark.parametrize("size", [1, 2, 1000, 16384, 16385, 65536, 100_003])
 def test_a_permutation_is_one_whatever_stretches_are_asked_for(size):
-    whole = Permutation(size, stream(0, Purpose.SAMPLES)).between(0, size)
+    whole = Permutation(size, seed_for(0, RngDomain.SAMPLES)).between(0, size)
     assert np.array_equal(np.sort(whole), np.arange(size))
-    piecemeal = Permutation(size, stream(0, Purpose.SAMPLES))
+    piecemeal = Permutation(size, seed_for(0, RngDomain.SAMPLES))
     for start in range(size - 1, -1, -997):
         stop = min(start + 50, size)
         assert np.array_equal(piecemeal.between(start, stop), whole[start:stop])
@@ -28,7 +28,7 @@ def test_a_permutation_is_one_whatever_stretches_are_asked_for(size):
 
 def test_a_large_permutation_shows_no_pattern():
     size, bins = 200_000, 20
-    values = Permutation(size, stream(3, Purpose.SAMPLES)).between(0, size)
+    values = Permutation(size, seed_for(3, RngDomain.SAMPLES)).between(0, size)
     coarse, fine = values * bins // size, values % bins
     for a, b in (np.arange(size) * bins // size, coarse), (coarse[1:], coarse[:-1]), (fine[1:], fine[:-1]):
         counts = np.bincount(a * bins + b, minlength=bins**2)
@@ -123,7 +123,7 @@ def mean_entropy(order, classes):
 @pytest.mark.parametrize("blocks", [300, 2048])
 def test_with_room_for_256_blocks_sorted_data_mixes_nearly_as_well_as_in_a_full_shuffle(classes, blocks):
     count = blocks * 32
-    staging = plan_staging([Chunking(100, np.array([32]))], np.array([0, count]), 256 * 32 * 100, shared=False)
+    staging = plan_blocks([Chunking(100, np.array([32]))], np.array([0, count]), 256 * 32 * 100, shared=False)
     full = Order(count, 64, shuffle=True)
     windowed = replace(full, blocks=staging.windowed.starts, window=staging.window)
     assert mean_entropy(windowed, classes) >= 0.95 * mean_entropy(full, classes)
@@ -139,10 +139,10 @@ def test_block_ends_cut_few_chunks_of_any_field(steps, least):
 
 def test_small_fields_stay_resident_and_do_not_shape_the_order():
     starts, images, labels = np.array([0, 5000]), Chunking(1000, np.array([50])), Chunking(8, np.array([1024]))
-    alone, both = (plan_staging(fields, starts, 1 << 20, shared=False) for fields in ([images], [images, labels]))
+    alone, both = (plan_blocks(fields, starts, 1 << 20, shared=False) for fields in ([images], [images, labels]))
     assert [blocks.fields for blocks in both.resident] == [(1,)]
     assert (both.window, both.windowed.starts.tolist()) == (alone.window, alone.windowed.starts.tolist())
-    assert plan_staging([Chunking(1000, np.array([1])), labels], starts, 1 << 20, shared=False).windowed is None
+    assert plan_blocks([Chunking(1000, np.array([1])), labels], starts, 1 << 20, shared=False).windowed is None
 
 
 @pytest.mark.parametrize(

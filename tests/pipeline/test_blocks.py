@@ -72,11 +72,11 @@ def test_shards_stored_in_different_ways(tmp_path):
 
 
 def test_the_next_window_fills_while_this_one_drains(tmp_path, monkeypatch):
-    from tensorgen.batching.source_reader import Gatherer
+    from tensorgen.batching.source_reader import SourceReader
 
     paths = write_shards(tmp_path, (768,), (128, 128), chunks=(16, 128, 128), compression="lzf")
-    decoded, decode = [], Gatherer.decode
-    monkeypatch.setattr(Gatherer, "decode", lambda self, task: decoded.append(task) or decode(self, task))
+    decoded, decode = [], SourceReader.decode
+    monkeypatch.setattr(SourceReader, "decode", lambda self, task: decoded.append(task) or decode(self, task))
     arguments = {"batch_size": 8, "shuffle_buffer": "32MiB", "transform": lambda s, rng: s, "num_workers": 0}
     counts = [len(decoded) for _ in Loader(paths, **arguments)]
     assert counts[-1] == 48

@@ -24,7 +24,7 @@ from tensorgen.service.requests import (
     MOST_FRAME_BYTES,
     MOST_REQUEST_BYTES,
     MOST_WAITING,
-    Malformed,
+    MalformedRequest,
     encode_request,
     parse_request,
 )
@@ -127,7 +127,7 @@ def test_nothing_crosses_the_wire_in_the_clear(served):
 def test_the_parser_gives_a_sound_request_or_refuses(frames):
     try:
         parsed = parse_request(frames)
-    except Malformed:
+    except MalformedRequest:
         return
     assert json.loads(encode_request(parsed)) == json.loads(frames[0])
 

@@ -1,6 +1,6 @@
 from tensorgen_workers import scheduler
 from tensorgen_workers.inline import InlineEngine
-from tensorgen_workers.scheduler import Lane, Sharing
+from tensorgen_workers.scheduler import ClientQueue, FairScheduler
 
 
 class Costing:
@@ -22,9 +22,9 @@ class Costing:
 
 def test_lanes_get_equal_time_whatever_they_queue_and_idling_earns_nothing(monkeypatch):
     monkeypatch.setattr(scheduler, "time", type("Clock", (), {"perf_counter": lambda: Costing.now}))
-    shared = Sharing(InlineEngine())
+    shared = FairScheduler(InlineEngine())
     job = shared.add(Costing())
-    heavy, light, late = lanes = [Lane(shared, job) for _ in range(3)]
+    heavy, light, late = lanes = [ClientQueue(shared, job) for _ in range(3)]
 
     def shares(seconds):
         end = Costing.now + seconds
@@ -44,8 +44,8 @@ def test_lanes_get_equal_time_whatever_they_queue_and_idling_earns_nothing(monke
 
 
 def test_a_task_waits_for_another_lanes_and_another_jobs():
-    shared = Sharing(InlineEngine())
-    one, other = (Lane(shared, shared.add(Costing())) for _ in range(2))
+    shared = FairScheduler(InlineEngine())
+    one, other = (ClientQueue(shared, shared.add(Costing())) for _ in range(2))
     ended = []
     earlier = one.submit(1, on_done=ended.append)
     dropped, later = (other.submit(n, after=[earlier], on_done=ended.append) for n in (2, 3))
@@ -58,8 +58,8 @@ def test_a_task_waits_for_another_lanes_and_another_jobs():
 def test_only_short_tasks_are_queued_and_a_cancelled_one_is_recalled():
     engine = InlineEngine()
     engine.size = 2
-    shared = Sharing(engine)
-    lane = Lane(shared, shared.add(Costing()))
+    shared = FairScheduler(engine)
+    lane = ClientQueue(shared, shared.add(Costing()))
     tasks = [lane.submit(0) for _ in range(20)]
     shared.dispatch()
     assert len(engine._ready) == 2

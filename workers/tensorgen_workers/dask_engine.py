@@ -19,9 +19,9 @@ import distributed
 
 from tensorgen_workers import dask_worker
 from tensorgen_workers.arena import Arena
-from tensorgen_workers.dask_worker import JobPlugin, Outcome, Work, this_process
+from tensorgen_workers.dask_worker import DaskPayload, DaskResult, JobPlugin, this_process
 from tensorgen_workers.engine import Engine, EngineError, Task
-from tensorgen_workers.job import Job, Reports, Slot, pickle_job, unseen_files
+from tensorgen_workers.job import Job, Reports, Slot, pickle_job, unreachable_files
 
 logger = logging.getLogger("tensorgen.workers")
 
@@ -36,7 +36,7 @@ _DIRECT_SECONDS, _DIRECT_BYTES_A_SECOND = 2.0, 5e6
 Pending = concurrent.futures.Future[Any]
 
 
-class Call:
+class DaskCall:
     """One Dask task. Its outcome stays on the cluster until it is fetched, and goes when this does."""
 
     def __init__(self, future: Any, label: str, size: int) -> None:
@@ -64,8 +64,8 @@ class DaskEngine(Engine):
         self._job: Job | None = None
         self._name = ""
         self._warned = False
-        self._unfinished: weakref.WeakSet[Call] = weakref.WeakSet()
-        self._sent: dict[Task, Call] = {}
+        self._unfinished: weakref.WeakSet[DaskCall] = weakref.WeakSet()
+        self._sent: dict[Task, DaskCall] = {}
         self._reports: Counter[Any] = Counter()
         self._quiet_seconds, self._looked = 0.0, time.monotonic()
         self._direct, self._direct_has_worked = client.direct_to_workers is not False, False
@@ -89,28 +89,28 @@ class DaskEngine(Engine):
                 if not tries_left or not isinstance(error.__cause__, OSError):
                     raise
 
-    def call(self, payloads: list[Any], outputs: Sequence[Slot] = (), inputs: Mapping[Slot, Call] = {}) -> Call:
+    def call(self, payloads: list[Any], outputs: Sequence[Slot] = (), inputs: Mapping[Slot, DaskCall] = {}) -> DaskCall:
         """Run some tasks together. Each of `inputs` is the one output of an earlier call."""
-        work = pickle.dumps(Work(payloads, [*outputs], [*inputs]), pickle.HIGHEST_PROTOCOL)
+        work = pickle.dumps(DaskPayload(payloads, [*outputs], [*inputs]), pickle.HIGHEST_PROTOCOL)
         earlier = [call.future for call in inputs.values()]
         key = f"tensorgen-{type(payloads[0]).__name__.lower()}-{uuid.uuid4().hex}"
         self._require_running()
         future = self._client.submit(dask_worker.run, self._name, work, *earlier, key=key, fifo_timeout="0 ms")
-        call = Call(future, str(payloads[0]), sum(slot.size for slot in outputs))
+        call = DaskCall(future, str(payloads[0]), sum(slot.size for slot in outputs))
         self._unfinished.add(call)
         return call
 
-    def fetch(self, call: Call) -> Pending:
+    def fetch(self, call: DaskCall) -> Pending:
         """Have its outcome brought here as soon as there is one."""
         call.fetching = call.fetching or self._begin(partial(self._bring, call.future, call.size))
         return call.fetching
 
-    def outcome(self, call: Call, meanwhile: Callable[[], None] = lambda: None) -> Outcome:
-        outcome: Outcome | None = self._wait(self.fetch(call), call.label, meanwhile)
+    def outcome(self, call: DaskCall, meanwhile: Callable[[], None] = lambda: None) -> DaskResult:
+        outcome: DaskResult | None = self._wait(self.fetch(call), call.label, meanwhile)
         if outcome is None or self._job is None:
             raise EngineError("A Dask worker has lost the job. The cluster may have been restarted.")
         for result, files in zip(outcome.results, outcome.unseen, strict=True):
-            if files and (hidden := sorted(set(files) - set(unseen_files(self._job, result)))):
+            if files and (hidden := sorted(set(files) - set(unreachable_files(self._job, result)))):
                 raise EngineError(
                     f"The Dask worker {outcome.worker} cannot see the file {hidden[0]} as this machine does. Every "
                     "worker needs to read the same files at the same paths, on a shared file system."

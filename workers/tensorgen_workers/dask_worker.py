@@ -16,7 +16,7 @@ import numpy as np
 from distributed import WorkerPlugin, get_worker
 from numpy.typing import NDArray
 
-from tensorgen_workers.job import CELL_BYTES, Context, Job, Reports, Slot, unseen_files
+from tensorgen_workers.job import CELL_BYTES, Context, Job, Reports, Slot, unreachable_files
 
 Bytes = NDArray[np.uint8]
 
@@ -28,7 +28,7 @@ def this_process() -> str:
     return f"(process {os.getpid()} on {socket.gethostname()})"
 
 
-class Work(NamedTuple):
+class DaskPayload(NamedTuple):
     """One Dask task: some of a job's, the buffers that they fill, and those that earlier work has filled."""
 
     payloads: list[Any]
@@ -36,7 +36,7 @@ class Work(NamedTuple):
     inputs: list[Slot]
 
 
-class Outcome(NamedTuple):
+class DaskResult(NamedTuple):
     results: list[Any]
     buffers: list[Bytes]
     #: The results of the tasks that filled its inputs, and of the standing tasks if those ran just before it.
@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
     unseen: list[list[str]]
 
 
-class _Runner:
+class _ThreadJob:
     """A job for one thread."""
 
     def __init__(self, pickled: bytes, arrays: list[bytes]) -> None:
@@ -81,7 +81,7 @@ class JobPlugin(WorkerPlugin):  # type: ignore[misc]
 
     def setup(self, worker: Any) -> None:
         self._worker = f"{worker.address} {this_process()}"
-        self._idle: list[_Runner] = []
+        self._idle: list[_ThreadJob] = []
         self._filled: dict[Slot, Bytes] | None = None
         self._filling = threading.Lock()
         self._ended = False
@@ -90,9 +90,9 @@ class JobPlugin(WorkerPlugin):  # type: ignore[misc]
         self._ended = True
         self._close_idle()
 
-    def run(self, pickled: bytes, earlier: tuple[Outcome, ...]) -> Outcome:
+    def run(self, pickled: bytes, earlier: tuple[DaskResult, ...]) -> DaskResult:
         try:
-            work: Work = pickle.loads(pickled)
+            work: DaskPayload = pickle.loads(pickled)
             with self._runner() as runner:
                 filled, standing = self._fill(runner)
                 outputs = {slot: np.zeros(slot.size, np.uint8) for slot in work.outputs}
@@ -101,13 +101,13 @@ class JobPlugin(WorkerPlugin):  # type: ignore[misc]
                 results = runner.run(work.payloads, filled | inputs | outputs)
                 seconds = time.perf_counter() - began
                 reports, runner.context.reports = runner.context.reports, {}
-                unseen = [unseen_files(runner.job, result) for result in results]
+                unseen = [unreachable_files(runner.job, result) for result in results]
         except Exception:
             raise RuntimeError(f"The Dask worker {self._worker} failed:\n{traceback.format_exc()}") from None
         inherited = [outcome.results for outcome in earlier]
-        return Outcome(results, [*outputs.values()], inherited, standing, seconds, reports, self._worker, unseen)
+        return DaskResult(results, [*outputs.values()], inherited, standing, seconds, reports, self._worker, unseen)
 
-    def _fill(self, runner: _Runner) -> tuple[dict[Slot, Bytes], list[Any]]:
+    def _fill(self, runner: _ThreadJob) -> tuple[dict[Slot, Bytes], list[Any]]:
         with self._filling:
             if self._filled is not None:
                 return self._filled, []
@@ -118,11 +118,11 @@ class JobPlugin(WorkerPlugin):  # type: ignore[misc]
             return buffers, results
 
     @contextlib.contextmanager
-    def _runner(self) -> Iterator[_Runner]:
+    def _runner(self) -> Iterator[_ThreadJob]:
         try:
             runner = self._idle.pop()
         except IndexError:
-            runner = _Runner(*self._job)
+            runner = _ThreadJob(*self._job)
         try:
             with _ONE_AT_A_TIME if getattr(runner.job, "seeds_globals", False) else contextlib.nullcontext():
                 yield runner
@@ -137,7 +137,7 @@ class JobPlugin(WorkerPlugin):  # type: ignore[misc]
                 self._idle.pop().job.close()
 
 
-def run(name: str, work: bytes, *earlier: Outcome | None) -> Outcome | None:
+def run(name: str, work: bytes, *earlier: DaskResult | None) -> DaskResult | None:
     """None if the job has been taken away meanwhile."""
     plugin: JobPlugin | None = get_worker().plugins.get(name)
     outcomes = tuple(outcome for outcome in earlier if outcome is not None)

@@ -11,7 +11,7 @@ from typing import Any
 import zmq
 
 from tensorgen_workers.arena import Arena, Buffer
-from tensorgen_workers.job import Death, Job, Reports
+from tensorgen_workers.job import Job, Reports, WorkerLoss
 
 
 class EngineError(Exception):
@@ -56,7 +56,7 @@ class Task:
         self.blockers = 0
         self.dependents: list[Task] = []
         self.deaths: Counter[int] | None = None
-        self.fatal: dict[int, Death] = {}
+        self.fatal: dict[int, WorkerLoss] = {}
 
 
 class Engine(ABC):

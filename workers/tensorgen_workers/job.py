@@ -32,7 +32,7 @@ class Slot(NamedTuple):
     size: int
 
 
-class Death(NamedTuple):
+class WorkerLoss(NamedTuple):
     """Why a worker was lost."""
 
     cause: str
@@ -48,7 +48,7 @@ class Context:
         #: Whether buffers outlast their tasks anyway, so that keeping a view of one holds no memory.
         self.lasting = True
         #: The items of the running task that have killed a worker every time. The job must avoid them.
-        self.fatal: Mapping[int, Death] = {}
+        self.fatal: Mapping[int, WorkerLoss] = {}
         self.reports: Reports = {}
         self._segment = segment
         self._cell = cell
@@ -120,5 +120,5 @@ def pickle_job(job: Job) -> tuple[bytes, list[memoryview]]:
         raise UnpicklableJob(f"{type(error).__name__}: {error}") from error
 
 
-def unseen_files(job: Job, result: Any) -> list[str]:
+def unreachable_files(job: Job, result: Any) -> list[str]:
     return list(job.unseen(result)) if hasattr(job, "unseen") else []

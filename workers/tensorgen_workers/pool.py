@@ -14,7 +14,7 @@ import zmq
 
 from tensorgen_workers.arena import Arena, Buffer
 from tensorgen_workers.engine import Engine, EngineError, Task
-from tensorgen_workers.job import NO_ITEM, Death, Job, Reports, pickle_job
+from tensorgen_workers.job import NO_ITEM, Job, Reports, WorkerLoss, pickle_job
 from tensorgen_workers.process import WorkerProcess, prepare_descriptors, search_path
 from tensorgen_workers.protocol import Cancel, Done, Hello, Load, Raised, Run, has_message
 
@@ -193,7 +193,7 @@ class ProcessPool(Engine):
         else:
             raise EngineError(f"Worker {worker.pid} failed while {message.doing}:\n{message.traceback}")
 
-    def _replace(self, worker: WorkerProcess, death: Death) -> None:
+    def _replace(self, worker: WorkerProcess, death: WorkerLoss) -> None:
         self._workers.remove(worker)
         for socket in worker.channel, worker.statistics:
             self._poller.unregister(socket)
@@ -214,7 +214,7 @@ class ProcessPool(Engine):
         self._start_worker()
         self._ready.extendleft(reversed(worker.tasks.values()))
 
-    def _blame(self, task: Task | None, item: int, death: Death) -> None:
+    def _blame(self, task: Task | None, item: int, death: WorkerLoss) -> None:
         if task is None or task.cancelled:
             return
         task.deaths = task.deaths or Counter()

@@ -20,7 +20,7 @@ import zmq
 from tensorgen_workers import lifeline
 from tensorgen_workers.arena import Arena, nameless_file
 from tensorgen_workers.engine import Task
-from tensorgen_workers.job import BEAT, CELL_BYTES, ITEM, NO_ITEM, READY, TASK, Death
+from tensorgen_workers.job import BEAT, CELL_BYTES, ITEM, NO_ITEM, READY, TASK, WorkerLoss
 from tensorgen_workers.protocol import STATISTICS_SOCKET, TASK_SOCKET, Cancel, Launch, Load, Run
 
 _ONE_THREAD = (
@@ -136,10 +136,10 @@ class WorkerProcess:
             with contextlib.suppress(zmq.Again):  # It has died, which `examine` will find.
                 self.channel.send(pickle.dumps(message, pickle.HIGHEST_PROTOCOL), zmq.NOBLOCK)
 
-    def examine(self, elapsed: float, timeout: float) -> Death | None:
+    def examine(self, elapsed: float, timeout: float) -> WorkerLoss | None:
         """Whether it has died, or has now owed an answer for `timeout` seconds with no progress."""
         if not self.alive:
-            return Death(_describe_exit(self._process.returncode) + self._stack(), stalled=False)
+            return WorkerLoss(_describe_exit(self._process.returncode) + self._stack(), stalled=False)
         progress = int(self._cell[BEAT]), self._import_progress(elapsed)
         if progress != self._progress or not self.tasks:
             self._progress, self._quiet_seconds = progress, 0.0
@@ -147,7 +147,7 @@ class WorkerProcess:
         self._quiet_seconds += elapsed
         if self._quiet_seconds < timeout:
             return None
-        return Death(f"made no progress for {timeout:g} s{self._where_stalled()}", stalled=True)
+        return WorkerLoss(f"made no progress for {timeout:g} s{self._where_stalled()}", stalled=True)
 
     def kill(self) -> None:
         self._process.kill()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 
 import zmq
 
-from tensorgen_workers.job import Death, Slot
+from tensorgen_workers.job import Slot, WorkerLoss
 
 TASK_SOCKET = "tasks"
 STATISTICS_SOCKET = "stats"
@@ -40,7 +40,7 @@ class Load(NamedTuple):
 class Run(NamedTuple):
     """Tasks, each as its key, its payload and its fatal items."""
 
-    tasks: list[tuple[int, Any, dict[int, Death]]]
+    tasks: list[tuple[int, Any, dict[int, WorkerLoss]]]
 
 
 class Cancel(NamedTuple):

@@ -19,7 +19,7 @@ _LONG_SECONDS = 0.05
 _OTHER_OPEN_JOBS = 1
 
 
-class _Routed(NamedTuple):
+class _RoutedTask(NamedTuple):
     job: int
     payload: Any
 
@@ -27,14 +27,14 @@ class _Routed(NamedTuple):
         return str(self.payload)
 
 
-class _Jobs:
+class _JobRouter:
     """Several jobs as one. Each result comes with the seconds that it took, and with what it reported."""
 
     def __init__(self, jobs: list[Job]) -> None:
         self._jobs = jobs
         self._open: dict[int, Job] = {}
 
-    def run(self, task: _Routed, context: Context) -> tuple[Any, float, Reports]:
+    def run(self, task: _RoutedTask, context: Context) -> tuple[Any, float, Reports]:
         self._open.pop(task.job, None)
         job = self._open[task.job] = self._jobs[task.job]
         began = time.perf_counter()
@@ -53,10 +53,10 @@ class _Jobs:
             self._open.popitem()[1].close()
 
 
-class Lane(Engine):
+class ClientQueue(Engine):
     """One user's tasks, for one job. They may come after tasks of other lanes."""
 
-    def __init__(self, sharing: Sharing, job: int) -> None:
+    def __init__(self, sharing: FairScheduler, job: int) -> None:
         super().__init__(sharing.engine.arena)
         self.size = sharing.engine.size
         self.job = job
@@ -100,13 +100,13 @@ class Lane(Engine):
         self._finish(task, result)
 
 
-class Sharing:
+class FairScheduler:
     """Of the lanes that have work, the next task comes from the one that has had least of the workers' time."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._jobs: list[Job] = []
-        self._waiting: dict[Lane, None] = {}
+        self._waiting: dict[ClientQueue, None] = {}
         #: For each task of a lane, the engine's, and how many of those are expected to be long.
         self._running: dict[Task, Task] = {}
         self._long = 0
@@ -114,11 +114,11 @@ class Sharing:
 
     def add(self, job: Job) -> int:
         """Earlier jobs' tasks go on meanwhile. The result is the job's number, for its lanes."""
-        self.engine.load(_Jobs([*self._jobs, job]))
+        self.engine.load(_JobRouter([*self._jobs, job]))
         self._jobs.append(job)
         return len(self._jobs) - 1
 
-    def wake(self, lane: Lane) -> None:
+    def wake(self, lane: ClientQueue) -> None:
         if lane not in self._waiting:  # Idling earns no claim on the workers later.
             lane.spent = max(lane.spent, self._served)
             self._waiting[lane] = None
@@ -136,7 +136,7 @@ class Sharing:
             lane.spent += lane.estimate
             self._long += lane.estimate >= _LONG_SECONDS
             ending = partial(self._ended, lane, task, lane.estimate)
-            self._running[task] = self.engine.submit(_Routed(lane.job, task.payload), task.buffers, on_done=ending)
+            self._running[task] = self.engine.submit(_RoutedTask(lane.job, task.payload), task.buffers, on_done=ending)
 
     def recall(self, tasks: list[Task]) -> None:
         """Drop those that the engine has been given but has not begun."""
@@ -146,7 +146,7 @@ class Sharing:
         """The lane whose task brought the engine down, if that is known."""
         return next((task.engine for task, sent in self._running.items() if sent is error.task), None)
 
-    def _ended(self, lane: Lane, task: Task, charged: float, sent: Task) -> None:
+    def _ended(self, lane: ClientQueue, task: Task, charged: float, sent: Task) -> None:
         del self._running[task]
         self._long -= charged >= _LONG_SECONDS
         lane._ended(task, charged, sent)

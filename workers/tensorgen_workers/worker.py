@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 import zmq
 
 from tensorgen_workers import lifeline
-from tensorgen_workers.job import NO_ITEM, READY, TASK, Context, Death, Job, Slot
+from tensorgen_workers.job import NO_ITEM, READY, TASK, Context, Job, Slot, WorkerLoss
 from tensorgen_workers.protocol import (
     STATISTICS_SOCKET,
     TASK_SOCKET,
@@ -39,7 +39,7 @@ _HOLD_SECONDS = 0.01
 _REPORT_SECONDS = 0.1
 _WANTED_DESCRIPTORS = 16384
 
-_Task = tuple[int, Any, dict[int, Death]]
+_Task = tuple[int, Any, dict[int, WorkerLoss]]
 
 
 def main(argument: str) -> NoReturn:

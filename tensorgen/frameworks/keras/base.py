@@ -10,7 +10,7 @@ from tensorgen.errors import ConfigError
 logger = logging.getLogger("tensorgen")
 
 
-class _Absent:
+class _MissingKerasClass:
     pass
 
 
@@ -22,7 +22,7 @@ try:
     PyDataset: Any = keras.utils.PyDataset
     Callback: Any = keras.callbacks.Callback
 except (ImportError, AttributeError) as error:
-    keras, PyDataset, Callback = None, _Absent, _Absent
+    keras, PyDataset, Callback = None, _MissingKerasClass, _MissingKerasClass
     if getattr(error, "name", None) != "keras":
         logger.warning(
             "Keras 3 cannot be imported (%s), so TensorGenerator iterates but cannot feed fit(). "

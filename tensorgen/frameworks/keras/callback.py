@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from tensorgen.frameworks.keras.base import Callback
-from tensorgen.frameworks.keras.passes import Passes
+from tensorgen.frameworks.keras.passes import KerasPassTracker
 from tensorgen.order.order import Position
-from tensorgen.pipeline.epochs import Place, Stream
+from tensorgen.pipeline.epochs import Cursor, EpochTracker
 
 Logs = dict[str, Any] | None
 
 
-class Follower(Callback):  # type: ignore[misc]
+class PositionCallback(Callback):  # type: ignore[misc]
     """What `TensorGenerator.callback` returns."""
 
-    def __init__(self, stream: Stream, passes: Passes) -> None:
+    def __init__(self, stream: EpochTracker, passes: KerasPassTracker) -> None:
         super().__init__()
         self._stream = stream
         self._passes = passes
@@ -66,7 +66,7 @@ class Follower(Callback):  # type: ignore[misc]
         if not self._starting and not stream.place.chosen:
             position = self._pass_start.plus(self._trained, len(stream))
             start = Position(position.epoch + 1, 0) if position.batch else position
-            stream.put(Place(position, stream.failed_before(position), start))
+            stream.put(Cursor(position, stream.failed_before(position), start))
         self._passes.step_aside()
         self._starting = True
 

@@ -10,15 +10,15 @@ from tensorgen.api.loader import Batch, Loader
 from tensorgen.devices.device import warn_if_idle
 from tensorgen.errors import ConfigError
 from tensorgen.frameworks.keras.base import PyDataset, keras, refuse_automatic_sharding
-from tensorgen.frameworks.keras.callback import Follower
-from tensorgen.frameworks.keras.passes import Passes, is_end_of_step, is_signature_probe
+from tensorgen.frameworks.keras.callback import PositionCallback
+from tensorgen.frameworks.keras.passes import KerasPassTracker, is_end_of_step, is_signature_probe
 from tensorgen.frameworks.signature import SAMPLED_BATCHES, contrasting_batch, refuse_text, require_types
 from tensorgen.order.order import Position
-from tensorgen.pipeline.epochs import Reading
+from tensorgen.pipeline.epochs import EpochIterator
 from tensorgen.settings import whole_number
 
 
-class _Dataset(PyDataset):  # type: ignore[misc]
+class _SerialPyDataset(PyDataset):  # type: ignore[misc]
     """Keras's own parallelism would ask for batches out of turn, or from forks, so it cannot be switched on."""
 
     @property
@@ -39,7 +39,7 @@ class _Dataset(PyDataset):  # type: ignore[misc]
         self.workers = 1 + value
 
 
-class TensorGenerator(Loader, _Dataset):
+class TensorGenerator(Loader, _SerialPyDataset):
     """A `Loader` that is also a `keras.utils.PyDataset`, for `fit`, `evaluate` and `predict`.
 
     >>> history = model.fit(TensorGenerator("shards/*.h5", num_workers=2), epochs=2, verbose=0)
@@ -53,13 +53,13 @@ class TensorGenerator(Loader, _Dataset):
         @functools.wraps(Loader.__init__, assigned=())
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             Loader.__init__(self, *args, **kwargs)
-            _Dataset.__init__(self)
-            self._passes = Passes(self._stream)
+            _SerialPyDataset.__init__(self)
+            self._passes = KerasPassTracker(self._stream)
             # Asking JAX starts its back end, which the program may have yet to set up. It is asked at the first pass.
             if keras is not None and keras.backend.backend() != "jax":
                 warn_if_idle(keras.backend.backend())
 
-    _passes: Passes
+    _passes: KerasPassTracker
     _epoch_for_indexing = 0
     _contrast: Batch | None = None
 
@@ -92,7 +92,7 @@ class TensorGenerator(Loader, _Dataset):
         """
         return Repeated(self)
 
-    def callback(self) -> Follower:
+    def callback(self) -> PositionCallback:
         """A Keras callback that keeps this generator in step with `fit`.
 
         It follows `initial_epoch` and `BackupAndRestore`, lets `state_dict` be called at any step, and adds
@@ -103,7 +103,7 @@ class TensorGenerator(Loader, _Dataset):
         >>> train.stats.epoch
         3
         """
-        return Follower(self._stream, self._passes)
+        return PositionCallback(self._stream, self._passes)
 
     def set_epoch(self, n: int) -> None:
         super().set_epoch(n)
@@ -126,7 +126,7 @@ class TensorGenerator(Loader, _Dataset):
         super().load_state_dict(state)
         self._passes.step_aside()
 
-    def _begin(self) -> Reading:
+    def _begin(self) -> EpochIterator:
         self._passes.step_aside()
         return super()._begin()
 
@@ -154,7 +154,7 @@ class TensorGenerator(Loader, _Dataset):
         return self._contrast
 
 
-class Repeated(_Dataset):
+class Repeated(_SerialPyDataset):
     """What `TensorGenerator.repeat` returns."""
 
     def __init__(self, generator: TensorGenerator) -> None:

@@ -21,7 +21,7 @@ from types import FrameType
 from typing import Any
 
 from tensorgen.order.order import Position
-from tensorgen.pipeline.epochs import Place, Reading, Stream
+from tensorgen.pipeline.epochs import Cursor, EpochIterator, EpochTracker
 
 # A pass that is broken off after no more batches than this was a probe.
 _PROBE_BATCHES = 2
@@ -52,11 +52,11 @@ def is_end_of_step() -> bool:
 
 
 @dataclass
-class _Pass:
+class _KerasPass:
     endless: bool
     start: Position
-    before: Place
-    reading: Reading
+    before: Cursor
+    reading: EpochIterator
     given: int = 0
     #: Which of the pass's batches each index got.
     turns: dict[int, int] = field(default_factory=dict)
@@ -71,11 +71,11 @@ class _Caller:
     steps_left_over: bool = False
     #: None, or whether the pass that the next request will begin is endless.
     opened: bool | None = None
-    current: _Pass | None = None
+    current: _KerasPass | None = None
 
 
-class Passes:
-    def __init__(self, stream: Stream) -> None:
+class KerasPassTracker:
+    def __init__(self, stream: EpochTracker) -> None:
         #: Whether Keras last asked the endless view, and not the generator itself, for its length.
         self.endless = False
         #: While a callback follows `fit`: the batch after the last finished step, and after the one under way.
@@ -127,7 +127,7 @@ class Passes:
         with self._lock:
             if caller.opened == endless:
                 before = stream.place
-                caller.opened, caller.current = None, _Pass(endless, before.start, before, stream.begin())
+                caller.opened, caller.current = None, _KerasPass(endless, before.start, before, stream.begin())
             current = caller.current
             if current is None or current.endless != endless or self._is_finished(current):
                 return None
@@ -157,5 +157,5 @@ class Passes:
             return _Caller()
         return self._adapters.get(adapter) or self._adapters.setdefault(adapter, _Caller())
 
-    def _is_finished(self, current: _Pass) -> bool:
+    def _is_finished(self, current: _KerasPass) -> bool:
         return not current.endless and current.given == len(self._stream)

@@ -10,10 +10,10 @@ import numpy as np
 from tensorgen.api.loader import Loader
 from tensorgen.errors import ConfigError, Fault
 from tensorgen.fields.shapes import spread
-from tensorgen.pipeline.full_pass import Tour, concatenate, copied
+from tensorgen.pipeline.full_pass import EvaluationPass, concatenate, copied
 from tensorgen.plan.tasks import Mode
 from tensorgen.settings import flag
-from tensorgen.util.tree import Key, build, flatten, keyed_leaves, leaves_of
+from tensorgen.util.tree import LeafPath, build, flatten, keyed_leaves, leaves_of
 
 logger = logging.getLogger("tensorgen")
 
@@ -41,7 +41,7 @@ def predict(model: Any, generator: Loader, *, targets: bool = False) -> Predicti
             "predict takes a Keras model and a TensorGenerator or Loader, "
             f"not {type(model).__name__} and {type(generator).__name__}."
         )
-    tour = Tour(generator._supply, Mode.PREDICT, "Predicting")
+    tour = EvaluationPass(generator._supply, Mode.PREDICT, "Predicting")
     results, labels = [], []
     for delivery in tour:
         if flag("targets", targets) and len(delivery.batch) < 2:
@@ -68,7 +68,7 @@ def _joined(results: list[Any], count: int) -> Any:
     return list(joined) if isinstance(results[0], list) else joined
 
 
-def _masked(labels: list[Any], tour: Tour, padding: dict[Key, Any]) -> Any:
+def _masked(labels: list[Any], tour: EvaluationPass, padding: dict[LeafPath, Any]) -> Any:
     template, keys = flatten(labels[0], []), [(1, *key) for key, _ in keyed_leaves(labels[0])]
     lacking = {key: faults for key, faults in tour.unlabelled.items() if key[0] == 1}
     anywhere = [fault for faults in lacking.values() for fault in faults]

@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tensorgen.fields.tensor_maps import MapReader
+from tensorgen.fields.tensor_maps import TensorMapReader
 from tensorgen.hdf5.filters import load_plugins
 from tensorgen.hdf5.finder import dataset_path
 from tensorgen.hdf5.handles import descriptor_limit
@@ -19,7 +19,7 @@ from tensorgen.hdf5.opening import open_hdf5
 from tensorgen.order.order import Order
 from tensorgen.plan.plan import Plan
 from tensorgen.samples.sample_set import SampleSet
-from tensorgen.samples.value_sources import Called, Dataset
+from tensorgen.samples.value_sources import FunctionSource, Hdf5Source
 
 _MOST_FILES = 512
 
@@ -29,7 +29,7 @@ def baseline_rate(plan: Plan, seconds: float, *, one_epoch: bool) -> float:
     blend, settings = plan.recipe.samples, plan.recipe.settings
     order = Order(int(blend.starts[-1]), settings.batch_size, shuffle=settings.shuffle, seed=settings.seed)
     count, began = 0, time.monotonic()
-    with contextlib.closing(_Files()) as files:
+    with contextlib.closing(_BaselineReader()) as files:
         for step in range(len(order) if one_epoch else 1 << 62):
             batch = []
             for sample in order.batch(*divmod(step, len(order))).samples.tolist():
@@ -46,7 +46,7 @@ def baseline_rate(plan: Plan, seconds: float, *, one_epoch: bool) -> float:
     return count / (time.monotonic() - began)
 
 
-class _Files:
+class _BaselineReader:
     def __init__(self) -> None:
         load_plugins()
         self._open: OrderedDict[str, tuple[h5py.File, dict[Any, h5py.Dataset]]] = OrderedDict()
@@ -55,14 +55,14 @@ class _Files:
         numbering, values = base.frame.numbering, []
         dependents: dict[Any, Any] = {}
         for origin in (base.origins[number] for number in base.needed):
-            index = base.indexes[origin.index if isinstance(origin, Dataset) else 0]
+            index = base.indexes[origin.index if isinstance(origin, Hdf5Source) else 0]
             group = index.groups[shard]
-            if isinstance(origin, Called):
+            if isinstance(origin, FunctionSource):
                 more = [numbering.index(shard, row)] if origin.indexed else []
-                more = [dependents, False, False] if isinstance(origin.function, MapReader) else more
+                more = [dependents, False, False] if isinstance(origin.function, TensorMapReader) else more
                 file = self._file(index.paths[shard])[0]
                 values.append(origin.function(file[group] if group else file, *more))
-            elif isinstance(origin, Dataset) and not origin.source.column.storage(shard).fault:
+            elif isinstance(origin, Hdf5Source) and not origin.source.column.storage(shard).fault:
                 (file, datasets), want = self._file(index.paths[shard]), origin.source.want
                 if want.attribute is not None:
                     values.append(file[dataset_path(file, group, want)].attrs[want.attribute])
@@ -86,7 +86,7 @@ class _Files:
         return self._open[path]
 
 
-def _selection(origin: Dataset, index: Any, row: int, shard: int) -> Any:
+def _selection(origin: Hdf5Source, index: Any, row: int, shard: int) -> Any:
     axis, patch = origin.source.geometry(shard).axis, origin.source.view.patch
     if patch:
         cuts = iter(index)

@@ -31,7 +31,7 @@ _LONGEST, _LONGEST_WAITING = 1.25, 2
 
 
 @dataclass(frozen=True)
-class Options:
+class ProfileOptions:
     seconds: float
     #: None has them chosen.
     workers: Sequence[int] | None = None
@@ -40,7 +40,7 @@ class Options:
     baseline: bool = False
 
 
-def profile(plan: Plan, options: Options, open_seconds: float) -> dict[str, Any]:
+def profile(plan: Plan, options: ProfileOptions, open_seconds: float) -> dict[str, Any]:
     """`open_seconds` is how long the loader took to make, with its scan."""
     blend, settings, began = plan.recipe.samples, plan.recipe.settings, time.monotonic()
     planned = _usual_counts(usable_cores()) if options.workers is None else sorted(set(options.workers))

@@ -14,16 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from tensorgen.batching.stopwatch import TICK_SECONDS, Spent, Worked
+from tensorgen.batching.stopwatch import TICK_SECONDS, TimeKey, WorkKey
 from tensorgen.errors import ConfigError
-from tensorgen.hdf5.scan import ScanFiles, ScanJob
-from tensorgen.pipeline.epochs import Stream
-from tensorgen.pipeline.local_source import OwnSupply
-from tensorgen.pipeline.runner import Runtime
+from tensorgen.hdf5.scan import ScanJob, ScanTask
+from tensorgen.pipeline.epochs import EpochTracker
+from tensorgen.pipeline.local_source import LocalBatchSource
+from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan.plan import Plan, make_plan
-from tensorgen.samples.mixture import Blend
+from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings
-from tensorgen.util.counters import HANDOVER, OPEN, STAGES
+from tensorgen.util.counters import HANDOVER, OPEN, PHASES
 from tensorgen.util.tree import keyed_leaves
 from tensorgen_workers.engine import Engine
 from tensorgen_workers.resources import usable_cores
@@ -98,7 +98,7 @@ class Trial:
         return wait / (wait + step)
 
 
-def files_of(blend: Blend) -> set[str]:
+def files_of(blend: Mixture) -> set[str]:
     indexes = [index for base in blend.bases for index in base.indexes]
     companions = {path for index in indexes for others in index.companions.values() for path, _ in others}
     return {path for index in indexes for path in index.paths} | companions
@@ -114,16 +114,16 @@ def drop_from_page_cache(paths: set[str]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def run_trial(blend: Blend, settings: Settings, seconds: float, tick: Callable[[], None], *, cold: bool) -> Trial:
+def run_trial(blend: Mixture, settings: Settings, seconds: float, tick: Callable[[], None], *, cold: bool) -> Trial:
     """A cold trial times its first epoch at most, since the next would be warm. Others warm up first."""
     settings = replace(settings, timed=True)
     plan, began = make_plan(blend, settings), time.monotonic()
-    with contextlib.closing(Runtime(settings)) as runtime:
+    with contextlib.closing(PipelineRunner(settings)) as runtime:
         runtime.with_engine(_wake)
         startup = time.monotonic() - began
         if cold:
             drop_from_page_cache(files_of(blend))
-        log = _Log(runtime, plan)
+        log = _BatchLog(runtime, plan)
         log.take()
         startup += log.waits[0]
         feed, workers = runtime.feed, max(settings.num_workers, 1)
@@ -135,7 +135,7 @@ def run_trial(blend: Blend, settings: Settings, seconds: float, tick: Callable[[
             log.take()
         round_size, checking = workers * feed.batches_a_task, feed.checking_seconds
         first, start = (0, log.ends[0] - log.waits[0]) if cold else (len(log.ends), log.ends[-1])
-        meter = _Meter(runtime.pids, log.cpu_at_start if cold else None)
+        meter = _CpuMeter(runtime.pids, log.cpu_at_start if cold else None)
         while not (cold and len(log.ends) == len(plan.order)):
             count, elapsed = len(log.ends) - first, log.ends[-1] - start
             whole = count >= 2 * round_size and not count % round_size
@@ -148,18 +148,18 @@ def run_trial(blend: Blend, settings: Settings, seconds: float, tick: Callable[[
         if settings.num_workers:
             time.sleep(_LAST_REPORT_SECONDS)
         runtime.drain()
-        stretch = _Stretch(first, start, round_size, checking)
+        stretch = _MeasuredPeriod(first, start, round_size, checking)
         return _summed_up(log, startup, stretch, settings.num_workers, cpu, memory, runtime.timings)
 
 
 def _wake(engine: Engine) -> None:
     """Wait for every worker to have started."""
     engine.load(ScanJob())
-    for task in [engine.submit(ScanFiles([], ())) for _ in range(engine.size)]:
+    for task in [engine.submit(ScanTask([], ())) for _ in range(engine.size)]:
         engine.wait(task)
 
 
-class _Meter:
+class _CpuMeter:
     """The CPU seconds of this process and of its workers, from now or from an earlier reading."""
 
     def __init__(self, pids: list[int], earlier: list[float] | None = None) -> None:
@@ -179,14 +179,14 @@ class _Meter:
         return [max(now - then, 0) for now, then in zip(self.read(), self._start, strict=False)]
 
 
-class _Log:
+class _BatchLog:
     """Each batch's arrival, wait, samples and bytes."""
 
-    def __init__(self, runtime: Runtime, plan: Plan) -> None:
+    def __init__(self, runtime: PipelineRunner, plan: Plan) -> None:
         self.ends, self.waits, self.samples, self.sizes = array("d"), array("d"), array("q"), array("q")
-        self.cpu_at_start = _Meter(runtime.pids).read()
+        self.cpu_at_start = _CpuMeter(runtime.pids).read()
         runtime.follow(plan)
-        self._reading = Stream(OwnSupply(runtime)).begin()
+        self._reading = EpochTracker(LocalBatchSource(runtime)).begin()
         self._sample_bytes = 0
         self._fixed = plan.recipe.fixed
 
@@ -215,7 +215,7 @@ def _memory(pid: int, files: set[str]) -> int:
         return 0
 
 
-class _Stretch(NamedTuple):
+class _MeasuredPeriod(NamedTuple):
     """The measured part of a trial."""
 
     first_batch: int
@@ -227,9 +227,9 @@ class _Stretch(NamedTuple):
 
 
 def _summed_up(
-    log: _Log,
+    log: _BatchLog,
     startup: float,
-    stretch: _Stretch,
+    stretch: _MeasuredPeriod,
     workers: int,
     cpu: list[float],
     memory: list[int],
@@ -268,20 +268,20 @@ def _timeline(
 ) -> tuple[dict[str, float], list[list[list[float]]]]:
     """The seconds of each stage between two moments, and each process's shares of short stretches."""
     low, high = int(start / TICK_SECONDS), int(end / TICK_SECONDS) + 1
-    spent = {key: seconds for key, seconds in work.items() if isinstance(key, Spent) and low <= key.tick < high}
+    spent = {key: seconds for key, seconds in work.items() if isinstance(key, TimeKey) and low <= key.tick < high}
     pids = sorted({key.pid for key in spent})
     step = -(-(high - low) // _TIMELINE_COLUMNS)
-    grid = np.zeros((max(len(pids), workers, 1), -(-(high - low) // step), len(STAGES)))
+    grid = np.zeros((max(len(pids), workers, 1), -(-(high - low) // step), len(PHASES)))
     for key, seconds in spent.items():
-        grid[pids.index(key.pid), (key.tick - low) // step, STAGES.index(key.stage)] += seconds
-    totals = dict(zip(STAGES, grid.sum(axis=(0, 1)).tolist(), strict=True))
+        grid[pids.index(key.pid), (key.tick - low) // step, PHASES.index(key.stage)] += seconds
+    totals = dict(zip(PHASES, grid.sum(axis=(0, 1)).tolist(), strict=True))
     return totals, np.round(grid / (step * TICK_SECONDS), 2).tolist()
 
 
 def _decoded_per_sample(work: Mapping[Any, float]) -> float:
     """Blocks that were decoded ahead count only for the samples that have been drawn from them."""
-    counts = Counter({key: amount for key, amount in work.items() if isinstance(key, Worked)})
-    made = max(counts[Worked(None, "samples")], 1)
+    counts = Counter({key: amount for key, amount in work.items() if isinstance(key, WorkKey)})
+    made = max(counts[WorkKey(None, "samples")], 1)
     return float(
         sum(
             size / max(counts[key._replace(unit="samples")], made)

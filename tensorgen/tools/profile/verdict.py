@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorgen.errors import ConfigError
 from tensorgen.plan.plan import Plan, make_plan
-from tensorgen.samples.value_sources import Called, Listed
+from tensorgen.samples.value_sources import FunctionSource, TableSource
 from tensorgen.tools.profile.trial import Trial
 from tensorgen.tools.profile.wording import rate
 from tensorgen.tools.ragged import has_sequences
@@ -116,7 +116,7 @@ def _pacing(trial: Trial, step: float, *, fed: bool) -> str:
 
 def _has_functions(plan: Plan, *, cached: bool = False) -> bool:
     origins = [origin for base in plan.recipe.samples.bases for origin in base.origins]
-    return any(isinstance(origin, Called) and (origin.dense or not cached) for origin in origins)
+    return any(isinstance(origin, FunctionSource) and (origin.dense or not cached) for origin in origins)
 
 
 def _cures(stage: str, plan: Plan, best: Trial, fields: list[dict[str, Any]], *, cold: bool) -> list[str]:
@@ -217,7 +217,7 @@ def _cache(plan: Plan, verdict: list[str]) -> dict[str, str]:
     needed = 0
     for part in plan.parts:
         origins = [part.selection.base.origins[number] for number in part.cached_origins]
-        needed += len(part.selection) * sum(o.sample_bytes for o in origins if not isinstance(o, Listed))
+        needed += len(part.selection) * sum(o.sample_bytes for o in origins if not isinstance(o, TableSource))
         needed += 0 if part.staging.windowed is None else int(part.sizes(part.staging.windowed).sum())
     size = needed + needed // 50
     if needed <= plan.recipe.settings.cache_size or size > usable_memory() // 2:

@@ -76,9 +76,9 @@ def epochs(paths, count=2, **arguments):
         return [as_bytes(loader) for _ in range(count)]
 
 
-def sources_of(loader):
+def datasets_of(loader):
     """The datasets that a loader reads, as its readers see them."""
-    return [origin.source for origin in loader._supply.runtime.plan.recipe.samples.bases[0].origins]
+    return [source.dataset for source in loader._batch_source.runner.plan.job_spec.mixture.sample_sets[0].sources]
 
 
 def noisy(sample, rng):

@@ -46,78 +46,89 @@ class SamplesSpec:
     all_labels: bool = False
 
 
-def build_selection(described: SamplesSpec, workshop: FieldReader) -> Selection:
+def build_selection(described: SamplesSpec, field_reader: FieldReader) -> Selection:
     source, inputs, outputs = described.source, described.inputs, described.outputs
-    scope = source.scope if isinstance(source, TableSamples) else FileSet(source, parent_group(described.layout))
-    scanner = workshop.scanner(None if scope.has_groups else len(scope.files))
+    file_set = source.file_set if isinstance(source, TableSamples) else FileSet(source, parent_group(described.layout))
+    scanner = field_reader.scanner(None if file_set.has_groups else len(file_set.files))
     if inputs is None:
-        inputs, outputs = Discovery(scanner, scope, tolerant=described.tolerant, ragged=False).infer_fields()
+        inputs, outputs = Discovery(scanner, file_set, tolerant=described.tolerant, ragged=False).infer_fields()
     request = request_fields(inputs, outputs, described.sample_weight)
-    request = replace(request, inputs=0) if described.all_labels else request
+    request = replace(request, input_count=0) if described.all_labels else request
     if not isinstance(source, TableSamples):
-        scope = replace(scope, files=without_paired_files(scope.files, request.fields))
+        file_set = replace(file_set, files=without_paired_files(file_set.files, request.fields))
     id_field = None if described.id is None else as_field(described.id)
-    survey = Discovery(scanner, scope, tolerant=described.tolerant, ragged=described.ragged)
-    findings = survey.run(request if id_field is None else request.plus_input(id_field), described.layout)
-    draft = _SelectionBuilder(findings, described.tolerant)
+    discovery = Discovery(scanner, file_set, tolerant=described.tolerant, ragged=described.ragged)
+    discovered = discovery.run(request if id_field is None else request.plus_input(id_field), described.layout)
+    draft = _SelectionBuilder(discovered, described.tolerant)
     if isinstance(source, TableSamples):
         draft.keep_lines(source)
     if id_field is not None:
-        draft.take_ids(id_field, workshop)
-    frame = draft.findings.frame
+        draft.take_ids(id_field, field_reader)
+    sample_index = draft.discovered.sample_index
     return draft.finished(
-        Selection(bind(draft.findings, request, workshop.lister(frame, frame.population)), frame.population)
+        Selection(
+            bind(draft.discovered, request, field_reader.table_joiner(sample_index, sample_index.population)),
+            sample_index.population,
+        )
     )
 
 
 class _SelectionBuilder:
     """What is learnt of single samples, once the shards are known."""
 
-    def __init__(self, findings: DiscoveryResult, tolerant: bool) -> None:
-        self.findings = findings
+    def __init__(self, discovered: DiscoveryResult, tolerant: bool) -> None:
+        self.discovered = discovered
         self._tolerant = tolerant
         self._order: Any = None
         self._faults: list[Fault] = []
         self._dropped = RangeSet.between([], [])
 
     def keep_lines(self, lines: TableSamples) -> None:
-        frame, self._order, faults = lines.applied_to(self.findings.frame)
-        self.findings = self.findings._replace(frame=frame)
+        sample_index, self._order, faults = lines.applied_to(self.discovered.sample_index)
+        self.discovered = self.discovered._replace(sample_index=sample_index)
         self._note(faults)
-        if not len(frame.population):
+        if not len(sample_index.population):
             raise error_for(faults[0])
 
-    def take_ids(self, field: Field, workshop: FieldReader) -> None:
-        frame = self.findings.frame
-        if frame.numbering.windows is not None or not (frame.numbering.whole or frame.numbering.has_rows):
+    def take_ids(self, field: Field, field_reader: FieldReader) -> None:
+        sample_index = self.discovered.sample_index
+        if sample_index.locator.windows is not None or not (
+            sample_index.locator.one_sample_per_shard or sample_index.locator.has_rows
+        ):
             raise ConfigError("Windows and patches are named by their place, so they take no id=.")
-        base = bind(self.findings, request_fields(field), workshop.lister(frame, frame.population))
-        ids = np.array(as_keys(workshop.read(Selection(base, frame.population)), "id"))
+        sample_set = bind(
+            self.discovered, request_fields(field), field_reader.table_joiner(sample_index, sample_index.population)
+        )
+        ids = np.array(as_keys(field_reader.read(Selection(sample_set, sample_index.population)), "id"))
         _, first, which, counts = np.unique(ids, return_index=True, return_inverse=True, return_counts=True)
         repeats = np.flatnonzero(counts[which] > 1)
-        numbers, name = frame.population.at(repeats), field._place.name
+        numbers, name = sample_index.population.at(repeats), field._source_spec.name
         twins = np.flatnonzero(first[which] != np.arange(len(ids)))[:MOST_LISTED]
-        others = frame.ids(frame.population.at(first[which[twins]]))
+        others = sample_index.ids(sample_index.population.at(first[which[twins]]))
         self._note(
             [
-                frame.fault(
+                sample_index.fault(
                     number, name, f"its id, {str(ids[twin])!r}, is also that of {other!r}, and ids must be unique"
                 )
-                for twin, number, other in zip(twins, frame.population.at(twins).tolist(), others, strict=True)
+                for twin, number, other in zip(twins, sample_index.population.at(twins).tolist(), others, strict=True)
             ]
         )
         self._dropped = RangeSet.of(numbers)  # There is no telling which of them a table means.
-        given = TableSource.of(name, ids, np.zeros(len(ids), bool), np.arange(len(ids)), frame.population)
-        self.findings = self.findings._replace(frame=replace(frame, given_ids=given))
+        given = TableSource.of(name, ids, np.zeros(len(ids), bool), np.arange(len(ids)), sample_index.population)
+        self.discovered = self.discovered._replace(sample_index=replace(sample_index, given_ids=given))
 
     def finished(self, selection: Selection) -> Selection:
-        frame, lacking = self.findings.frame, self.findings.unlabelled
-        keys = frame.keys() if lacking else []
-        left_out = frame.left_out | {keys[shard]: lacking[shard] for shard in sorted(lacking)}
-        dropped, unlabelled = self._dropped, frame.samples_of(sorted(lacking)) & selection.runs
+        sample_index, lacking = self.discovered.sample_index, self.discovered.unlabelled
+        keys = sample_index.keys() if lacking else []
+        left_out = sample_index.left_out | {keys[shard]: lacking[shard] for shard in sorted(lacking)}
+        dropped, unlabelled = self._dropped, sample_index.samples_of(sorted(lacking)) & selection.numbers
         label_faults = set(lacking.values())
-        for runs, describe, is_input in without_values(selection.base):
-            runs = (runs & selection.runs) - dropped - unlabelled if not is_input else (runs & selection.runs) - dropped
+        for runs, describe, is_input in without_values(selection.sample_set):
+            runs = (
+                (runs & selection.numbers) - dropped - unlabelled
+                if not is_input
+                else (runs & selection.numbers) - dropped
+            )
             faults = [describe(number) for number in runs.at(np.arange(min(len(runs), MOST_LISTED))).tolist()]
             self._note(faults)
             label_faults.update(() if is_input else faults)
@@ -125,10 +136,14 @@ class _SelectionBuilder:
         whole = len(selection)
         selection = (selection if self._order is None else selection.of(self._order)).minus(dropped | unlabelled)
         faults = [*left_out.values(), *self._faults]
-        if not len(selection) and (selection.base.inputs or not len(unlabelled)):
+        if not len(selection) and (selection.sample_set.input_count or not len(unlabelled)):
             raise error_for(faults[-1] if self._faults else faults[0], preface="No sample has all of its fields. ")
         if faults:
-            what = "groups" if frame.naming.scope.has_groups else f"of {len(frame.naming.scope.files):,} files"
+            what = (
+                "groups"
+                if sample_index.id_names.file_set.has_groups
+                else f"of {len(sample_index.id_names.file_set.files):,} files"
+            )
             counts = [f"{len(left_out):,} {what}"] if left_out else []
             counts += [f"{max(whole - len(selection), len(self._faults)):,} samples"] if self._faults else []
             listed = "".join(f"\n  {fault}" for fault in faults[:_LOGGED_FAULTS])

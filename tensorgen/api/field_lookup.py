@@ -26,30 +26,32 @@ logger = logging.getLogger("tensorgen")
 class FieldLookup:
     """Values come in file order. `finished` gives a set with the figures that its fields need."""
 
-    def __init__(self, workshop: FieldReader, finished: Callable[[SampleSet], SampleSet]) -> None:
-        self._workshop = workshop
+    def __init__(self, field_reader: FieldReader, finished: Callable[[SampleSet], SampleSet]) -> None:
+        self._field_reader = field_reader
         self._finished = finished
 
     def values(self, selection: Selection, field: Any) -> Array:
-        return self._workshop.read(self._giving(selection, field, None))
+        return self._field_reader.read(self._giving(selection, field, None))
 
     def present(self, selection: Selection, field: Any) -> Flags:
         """Which samples have a value, by that field or by the selection's own of that name."""
-        own = _own(selection.base, field)
-        base = self._giving(selection, field, None).base if own is None else selection.base.giving([own])
-        if (tensor := base.tensors[0].presence()) is None:
+        own = _own(selection.sample_set, field)
+        sample_set = (
+            self._giving(selection, field, None).sample_set if own is None else selection.sample_set.with_fields([own])
+        )
+        if (bound_field := sample_set.fields[0].presence()) is None:
             return np.ones(len(selection), bool)
-        return self._workshop.read(replace(selection, base=base.giving([tensor])))
+        return self._field_reader.read(replace(selection, sample_set=sample_set.with_fields([bound_field])))
 
     def having(self, selection: Selection, field: Any) -> Selection:
         """Without the samples for which a field cannot be read."""
         faults: list[Fault] = []
-        kept = self._workshop.readable(self._giving(selection, field, faults), faults)
+        kept = self._field_reader.readable(self._giving(selection, field, faults), faults)
         if not len(kept):
             raise error_for(faults[0])
         if faults:
             logger.warning("Leaving out %s samples. The first: %s", f"{len(selection) - len(kept):,}", faults[0])
-        return replace(selection.minus(selection.runs - kept), excluded=(*selection.excluded, *faults[:1000]))
+        return replace(selection.minus(selection.numbers - kept), excluded=(*selection.excluded, *faults[:1000]))
 
     def tolerantly(self, selection: Selection, fields: list[Any], work: Callable[[Selection], Any]) -> Any:
         """Do something that reads these fields, and if that fails, do it without the samples that are to blame."""
@@ -61,38 +63,47 @@ class FieldLookup:
             return work(selection)
 
     def _giving(self, selection: Selection, field: Any, faults: list[Fault] | None) -> Selection:
-        base, table = selection.base, selection.base.frame.table
-        if isinstance(field, str) and field in base.names and all(field != tensor.name for tensor in base.tensors):
-            leaf = base.names.index(field)  # A key of the batch gives what the batch has.
-            base = self._finished(base) if base.tensors[leaf].steps.needs_figures else base
-            return replace(selection, base=base.giving([base.tensors[leaf]]))
-        if (own := _own(base, field)) is not None and not _is_plain(base, own):
-            steps = own.steps
+        sample_set, table = selection.sample_set, selection.sample_set.sample_index.table
+        if (
+            isinstance(field, str)
+            and field in sample_set.names
+            and all(field != bound_field.name for bound_field in sample_set.fields)
+        ):
+            leaf = sample_set.names.index(field)  # A key of the batch gives what the batch has.
+            sample_set = self._finished(sample_set) if sample_set.fields[leaf].processing.needs_figures else sample_set
+            return replace(selection, sample_set=sample_set.with_fields([sample_set.fields[leaf]]))
+        if (own := _own(sample_set, field)) is not None and not _is_plain(sample_set, own):
+            processing = own.processing
             raw = (
                 ProcessingSpec()
-                if steps.classes or steps.standardize
-                else ProcessingSpec(steps.dtype, missing=steps.missing)
+                if processing.classes or processing.standardize
+                else ProcessingSpec(processing.dtype, missing=processing.missing)
             )
-            return replace(selection, base=base.giving([replace(own, steps=raw)]))
+            return replace(selection, sample_set=sample_set.with_fields([replace(own, processing=raw)]))
         if is_tensor_map(field):
             (field,) = fields_of([field])
         elif not isinstance(field, str | Field):
             raise ConfigError(f"Expected a dataset's path or a Field, not {field!r:.100}.")
         elif isinstance(field, str) and table is not None and table.has(field):
             field = Field(column=field)
-        return self._workshop.bound(base.frame, selection.runs, as_field(field), faults)
+        return self._field_reader.bound(sample_set.sample_index, selection.numbers, as_field(field), faults)
 
 
-def _own(base: SampleSet, field: Any) -> BoundField | None:
-    pairs = zip(base.names, base.tensors, strict=True) if isinstance(field, str) else ()
-    named = (tensor for key, tensor in pairs if field in (key, tensor.name, tensor.name.lstrip("@")))
-    return next((tensor for tensor in named if tensor.steps.gives == "values"), None)
+def _own(sample_set: SampleSet, field: Any) -> BoundField | None:
+    pairs = zip(sample_set.names, sample_set.fields, strict=True) if isinstance(field, str) else ()
+    named = (
+        bound_field for key, bound_field in pairs if field in (key, bound_field.name, bound_field.name.lstrip("@"))
+    )
+    return next((bound_field for bound_field in named if bound_field.processing.gives == "values"), None)
 
 
-def _is_plain(base: SampleSet, tensor: BoundField) -> bool:
+def _is_plain(sample_set: SampleSet, bound_field: BoundField) -> bool:
     """Whether its name alone finds its dataset."""
-    origin = base.origins[tensor.pieces[0][0]]
-    if not isinstance(origin, Hdf5Source):
+    source = sample_set.sources[bound_field.source_refs[0][0]]
+    if not isinstance(source, Hdf5Source):
         return False
-    want = origin.source.want
-    return not (origin.index or origin.source.view.axis or want.first) and tensor.name == want.path
+    dataset_key = source.dataset.key
+    return (
+        not (source.index_number or source.dataset.sample_slice.axis or dataset_key.first)
+        and bound_field.name == dataset_key.path
+    )

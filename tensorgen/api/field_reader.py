@@ -52,56 +52,62 @@ class FieldReader:
     def __init__(self, workers: int, lent: PipelineRunner | None = None) -> None:
         self._workers = workers
         self._lent = lent
-        self._runtimes: dict[int, PipelineRunner] = {}
+        self._runners: dict[int, PipelineRunner] = {}
 
     def __enter__(self) -> FieldReader:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for runtime in self._runtimes.values():
-            runtime.close()
+        for runner in self._runners.values():
+            runner.close()
 
     def scanner(self, tasks: int | None) -> Scanner:
         """`tasks` is how many workers could be kept busy, if that is known."""
-        return Scanner(self._runtime(self._workers if tasks is None else min(self._workers, tasks)).with_engine)
+        return Scanner(self._runner(self._workers if tasks is None else min(self._workers, tasks)).with_engine)
 
-    def lister(self, frame: SampleIndex, among: RangeSet) -> TableJoiner:
-        return TableJoiner(frame, among, lambda field: self.values(frame, among, field))
+    def table_joiner(self, sample_index: SampleIndex, among: RangeSet) -> TableJoiner:
+        return TableJoiner(sample_index, among, lambda field: self.values(sample_index, among, field))
 
-    def values(self, frame: SampleIndex, among: RangeSet, field: Field) -> Array:
+    def values(self, sample_index: SampleIndex, among: RangeSet, field: Field) -> Array:
         """A field that need not be among the frame's own, for these samples in file order."""
-        return self.read(self.bound(frame, among, field))
+        return self.read(self.bound(sample_index, among, field))
 
-    def bound(self, frame: SampleIndex, among: RangeSet, field: Field, faults: list[Fault] | None = None) -> Selection:
+    def bound(
+        self, sample_index: SampleIndex, among: RangeSet, field: Field, faults: list[Fault] | None = None
+    ) -> Selection:
         """These samples, giving that field. With `faults`, those of faulty shards are left out and noted there."""
-        scope, request = frame.naming.scope, request_fields(field)
-        used = np.diff(among.rank(frame.numbering.starts)) > 0
-        scanner = self.scanner(None if scope.has_groups else len(scope.files))
-        findings = Discovery(scanner, scope, tolerant=faults is not None, ragged=True).extend(frame, request, used)
+        file_set, request = sample_index.id_names.file_set, request_fields(field)
+        used = np.diff(among.rank(sample_index.locator.starts)) > 0
+        scanner = self.scanner(None if file_set.has_groups else len(file_set.files))
+        discovered = Discovery(scanner, file_set, tolerant=faults is not None, ragged=True).extend(
+            sample_index, request, used
+        )
         if faults is not None:
-            faults += findings.unlabelled.values()
-            among -= frame.samples_of(sorted(findings.unlabelled))
-        selection = Selection(bind(findings, request, self.lister(frame, among)), among)
-        if selection.base.tensors[0].steps.needs_figures:
-            selection = replace(selection, base=selection.base.with_figures(self.figures([selection])))
+            faults += discovered.unlabelled.values()
+            among -= sample_index.samples_of(sorted(discovered.unlabelled))
+        selection = Selection(bind(discovered, request, self.table_joiner(sample_index, among)), among)
+        if selection.sample_set.fields[0].processing.needs_figures:
+            selection = replace(selection, sample_set=selection.sample_set.with_figures(self.figures([selection])))
         return selection
 
     def read(self, selection: Selection) -> Array:
         """A selection's first tensor. Samples that differ in shape come as an array of objects."""
-        tensor = selection.base.tensors[0]
-        outline, label = tensor.form.shape, f"Reading {tensor.name}"
-        if tensor.form.whole_shape is not None or tensor.steps.shape is not None:
-            blend = Mixture((replace(selection, base=selection.base.giving([tensor])),))
-            (values,) = concatenate([copied(d.batch) for d in self._sweep(blend, label)], blend.padding)[0]
+        bound_field = selection.sample_set.fields[0]
+        partial_shape, label = bound_field.spec.shape, f"Reading {bound_field.name}"
+        if bound_field.spec.whole_shape is not None or bound_field.processing.shape is not None:
+            mixture = Mixture((replace(selection, sample_set=selection.sample_set.with_fields([bound_field])),))
+            (values,) = concatenate([copied(d.batch) for d in self._sweep(mixture, label)], mixture.padding)[0]
             return as_text(values) if values.dtype.kind == "S" else values
-        if outline is not None and None not in outline[1:]:  # Padded, and cut again, they come many to a batch.
-            tensor = tensor.with_steps(shape=tensor.fitted)
-            base = selection.base.giving([tensor, tensor.with_steps(gives="lengths")])
-            batches = (d.batch[0] for d in self._sweep(Mixture((replace(selection, base=base),)), label))
+        if (
+            partial_shape is not None and None not in partial_shape[1:]
+        ):  # Padded, and cut again, they come many to a batch.
+            bound_field = bound_field.with_processing(shape=bound_field.fitted)
+            sample_set = selection.sample_set.with_fields([bound_field, bound_field.with_processing(gives="lengths")])
+            batches = (d.batch[0] for d in self._sweep(Mixture((replace(selection, sample_set=sample_set),)), label))
             rows = [row[:length].copy() for batch in batches for row, length in zip(*batch, strict=True)]
         else:
-            blend = Mixture((replace(selection, base=selection.base.giving([tensor])),))
-            rows = [delivery.batch[0][0][0, ...].copy() for delivery in self._sweep(blend, label, batch_size=1)]
+            mixture = Mixture((replace(selection, sample_set=selection.sample_set.with_fields([bound_field])),))
+            rows = [loaded.batch[0][0][0, ...].copy() for loaded in self._sweep(mixture, label, batch_size=1)]
         rows = [as_text(row) if row.dtype.kind == "S" else row for row in rows]
         if len({row.shape for row in rows}) == 1:
             return np.stack(rows)
@@ -109,18 +115,18 @@ class FieldReader:
 
     def readable(self, selection: Selection, faults: list[Fault]) -> RangeSet:
         """The samples whose tensor can be made. Why the others cannot is noted in `faults`."""
-        blend, members = Mixture((selection,)), [np.empty(0, np.int64)]
-        size = 1 if blend.forms[0].whole_shape is None else None
-        for delivery in self._sweep(blend, "Reading", batch_size=size, on_error="skip") if len(selection) else ():
-            members.append(delivery.samples)
-            faults += [lost.fault for lost in delivery.lost]
-        return RangeSet.of(selection.runs.at(np.concatenate(members)))
+        mixture, members = Mixture((selection,)), [np.empty(0, np.int64)]
+        size = 1 if mixture.specs[0].whole_shape is None else None
+        for loaded in self._sweep(mixture, "Reading", batch_size=size, on_error="skip") if len(selection) else ():
+            members.append(loaded.samples)
+            faults += [lost.fault for lost in loaded.lost]
+        return RangeSet.of(selection.numbers.at(np.concatenate(members)))
 
     def figures(self, selections: list[Selection]) -> dict[str, Figures]:
         """The mean and the deviation of each field that needs them, over the samples that can be read."""
-        base = selections[0].base
-        leaves = [leaf for leaf, tensor in enumerate(base.tensors) if tensor.steps.needs_figures]
-        axes = [_channel_axis(base.tensors[leaf]) for leaf in leaves]
+        sample_set = selections[0].sample_set
+        leaves = [leaf for leaf, bound_field in enumerate(sample_set.fields) if bound_field.processing.needs_figures]
+        axes = [_channel_axis(sample_set.fields[leaf]) for leaf in leaves]
         totals: dict[int, Moments] = {}
         ranks: dict[int, int] = {}
 
@@ -132,16 +138,16 @@ class FieldReader:
             return tuple(Moments.of(each, np.isfinite(each)) for each in columns), [each.ndim for each in batch[0]]
 
         for selection in selections if leaves else ():
-            raw = selection.base.giving([_as_stored(selection.base.tensors[leaf]) for leaf in leaves])
-            size = 1 if any(tensor.form.shape is None for tensor in raw.tensors) else None
-            blend, label = Mixture((replace(selection, base=raw),)), "Computing means and deviations"
-            for delivery in self._sweep(blend, label, batch_size=size, batch_transform=moments, on_error="skip"):
-                for number, (figures, rank) in enumerate(zip(*delivery.batch, strict=True)):
+            raw = selection.sample_set.with_fields([_as_stored(selection.sample_set.fields[leaf]) for leaf in leaves])
+            size = 1 if any(bound_field.spec.shape is None for bound_field in raw.fields) else None
+            mixture, label = Mixture((replace(selection, sample_set=raw),)), "Computing means and deviations"
+            for loaded in self._sweep(mixture, label, batch_size=size, batch_transform=moments, on_error="skip"):
+                for number, (figures, rank) in enumerate(zip(*loaded.batch, strict=True)):
                     totals.setdefault(number, Moments(figures.shape[1])).add(figures)
                     ranks[number] = int(rank)
         found = {}
         for number, (leaf, axis) in enumerate(zip(leaves, axes, strict=True)):
-            name = base.names[leaf]
+            name = sample_set.names[leaf]
             if number not in totals or not (total := totals[number]).count.any():
                 raise DataError(f"{name!r} cannot be standardized: no sample has a value that can be read.")
             shape = () if axis is None else (-1,) if axis < 0 else (-1, *[1] * (ranks[number] - 2))
@@ -150,72 +156,90 @@ class FieldReader:
         return found
 
     def _sweep(
-        self, blend: Mixture, label: str, batch_size: int | None = None, **settings: Any
+        self, mixture: Mixture, label: str, batch_size: int | None = None, **settings: Any
     ) -> Iterator[LoadedBatch]:
-        (selection,) = blend.parts
-        base = selection.base
+        (selection,) = mixture.components
+        sample_set = selection.sample_set
         if fault := _first_without_value(selection) if "on_error" not in settings else None:
             raise error_for(fault)
-        origins = [base.origins[number] for number in base.needed]
-        size = sum(origin.sample_bytes for origin in origins)
-        if any(storage.variable for o in origins if isinstance(o, Hdf5Source) for storage in o.source.column.storages):
+        sources = [sample_set.sources[number] for number in sample_set.used_sources]
+        size = sum(source.sample_bytes for source in sources)
+        if any(
+            dataset_format.variable_length
+            for o in sources
+            if isinstance(o, Hdf5Source)
+            for dataset_format in o.dataset.index.formats
+        ):
             size = _BATCH_BYTES // _VARIABLE_SAMPLES
-        size = max(size, 1, sum(8 * int(np.prod(form.whole_shape or ())) for form in blend.forms))
-        called = any(isinstance(origin, FunctionSource) for origin in origins)
+        size = max(size, 1, sum(8 * int(np.prod(spec.whole_shape or ())) for spec in mixture.specs))
+        called = any(isinstance(source, FunctionSource) for source in sources)
         batch_size = batch_size or (_UNSIZED_SAMPLES if called else min(max(_BATCH_BYTES // size, 1), _MOST_SAMPLES))
-        storages = [s for o in origins if isinstance(o, Hdf5Source) for s in o.source.column.storages]
-        read = [storage for storage in storages if not (storage.held or storage.fault)]
+        formats = [s for o in sources if isinstance(o, Hdf5Source) for s in o.dataset.index.formats]
+        read = [dataset_format for dataset_format in formats if not (dataset_format.inline or dataset_format.fault)]
         few = (
-            size * len(blend) <= _FEW_BYTES and len(np.unique(base.frame.shards.homes[selection.shards])) <= _FEW_SHARDS
+            size * len(mixture) <= _FEW_BYTES
+            and len(np.unique(sample_set.sample_index.shards.file_of_shard[selection.shards])) <= _FEW_SHARDS
         )
-        simple = not base.calls_functions and not any(storage.needs_h5py for storage in read)
-        runtime = self._runtime(0 if simple and (few or not read) else self._workers)
-        runtime.follow(make_plan(blend, Settings(batch_size, **settings)))
-        order, index = runtime.plan.tours[Mode.WHOLE], 0
+        simple = not sample_set.calls_functions and not any(dataset_format.needs_h5py for dataset_format in read)
+        runner = self._runner(0 if simple and (few or not read) else self._workers)
+        runner.use_plan(make_plan(mixture, Settings(batch_size, **settings)))
+        order, index = runner.plan.tours[Mode.EVAL], 0
         with ProgressBar(label, lambda: (index, len(order))) as bar:
             for index in range(len(order)):
-                yield runtime.fetch(order, Position(0, index), ahead=True)
+                yield runner.fetch(order, Position(0, index), ahead=True)
                 bar.tick()
 
-    def _runtime(self, workers: int) -> PipelineRunner:
+    def _runner(self, workers: int) -> PipelineRunner:
         if self._lent is not None and (workers or not self._workers):
             return self._lent
-        if workers not in self._runtimes:
-            self._runtimes[workers] = PipelineRunner(Settings(1, num_workers=workers))
-        return self._runtimes[workers]
+        if workers not in self._runners:
+            self._runners[workers] = PipelineRunner(Settings(1, num_workers=workers))
+        return self._runners[workers]
 
 
-def _channel_axis(tensor: BoundField) -> int | None:
+def _channel_axis(bound_field: BoundField) -> int | None:
     """In a batch, the axis with a pair of figures for each position."""
-    if tensor.steps.standardize == "channels_first":
+    if bound_field.processing.standardize == "channels_first":
         return 1
-    return -1 if tensor.stacked or tensor.steps.standardize == "channels" else None
+    return -1 if bound_field.stacked or bound_field.processing.standardize == "channels" else None
 
 
-def _as_stored(tensor: BoundField) -> BoundField:
+def _as_stored(bound_field: BoundField) -> BoundField:
     """The values that would be standardized, with NaN for all that the figures leave out."""
     blanks = {"missing": np.nan, "pad": np.nan, "dtype": np.dtype(np.float64)}
-    return tensor.with_steps(standardize="", augment=(), blanks_edges=True, shape=tensor.fitted, **blanks)
+    return bound_field.with_processing(
+        standardize="", augment=(), blanks_edges=True, shape=bound_field.fitted, **blanks
+    )
 
 
 def _first_without_value(selection: Selection) -> Fault | None:
     """A table's missing row is known without reading, and has a better explanation than reading would give."""
-    for runs, describe, _ in without_values(selection.base):
-        if len(lacking := runs & selection.runs):
+    for runs, describe, _ in without_values(selection.sample_set):
+        if len(lacking := runs & selection.numbers):
             return describe(lacking.firsts.item(0))
     return None
 
 
-def without_values(base: SampleSet) -> Iterator[tuple[RangeSet, Callable[[int], Fault], bool]]:
+def without_values(sample_set: SampleSet) -> Iterator[tuple[RangeSet, Callable[[int], Fault], bool]]:
     """For each listed value that a field needs: the samples without it, their faults, and whether it is an input's."""
-    for leaf, tensor in enumerate(base.tensors):
-        for origin in (base.origins[number] for number, _ in tensor.pieces if tensor.steps.missing is None):
-            if not isinstance(origin, Hdf5Source | FunctionSource):
+    for leaf, bound_field in enumerate(sample_set.fields):
+        for source in (
+            sample_set.sources[number]
+            for number, _ in bound_field.source_refs
+            if bound_field.processing.missing is None
+        ):
+            if not isinstance(source, Hdf5Source | FunctionSource):
 
-                def describe(number: int, origin: Any = origin, name: str = tensor.name) -> Fault:
+                def describe(number: int, source: Any = source, name: str = bound_field.name) -> Fault:
                     numbers = np.array([number])
-                    no_row = origin.find(numbers, base.frame.numbering.locate(numbers)[0]).item() < 0
-                    cause = f"it has no {'row' if no_row else 'value'} in {origin.name}"
-                    return base.frame.fault(number, name, f"{cause}. To keep such samples, give the Field missing=")
+                    no_row = source.find(numbers, sample_set.sample_index.locator.locate(numbers)[0]).item() < 0
+                    cause = f"it has no {'row' if no_row else 'value'} in {source.name}"
+                    return sample_set.sample_index.fault(
+                        number, name, f"{cause}. To keep such samples, give the Field missing="
+                    )
 
-                yield origin.lacking(base.frame.numbering), describe, leaf < base.inputs
+                yield (
+                    source.samples_without_value(sample_set.sample_index.locator),
+                    describe,
+                    leaf < sample_set.input_count,
+                )

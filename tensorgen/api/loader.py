@@ -115,18 +115,18 @@ class Loader:
             timeout=timeout,
         )
         self._seed_was_drawn = seed is None
-        self._supply: BatchSource
+        self._batch_source: BatchSource
         if isinstance(paths, ServerAddress):
             given = {"inputs": inputs, "outputs": outputs, "sample_weight": sample_weight, "engine": engine}
             given |= {"layout": None if layout == "auto" else layout, "num_workers": count_given(num_workers)}
             given["shuffle_buffer"] = None if shuffle_buffer is SHUFFLE_BUFFER else shuffle_buffer
             policies = {"on_error": on_error is not ON_ERROR, "max_errors": max_errors is not MAX_ERRORS}
-            self._supply = open_remote_source(paths, settings, given, **policies)
+            self._batch_source = open_remote_source(paths, settings, given, **policies)
         else:
             source = samples_spec(paths, inputs, outputs, layout, sample_weight, settings)
-            self._supply = open_local_source(source, settings, engine, count_given(num_workers))
-        self._stream = EpochTracker(self._supply)
-        self._finalizer = weakref.finalize(self, self._supply.close)
+            self._batch_source = open_local_source(source, settings, engine, count_given(num_workers))
+        self._tracker = EpochTracker(self._batch_source)
+        self._finalizer = weakref.finalize(self, self._batch_source.close)
 
     @classmethod
     def train_valid_test(
@@ -173,12 +173,12 @@ class Loader:
 
     def __len__(self) -> int:
         """Batches in an epoch, the same on every rank."""
-        return len(self._stream)
+        return len(self._tracker)
 
     def __iter__(self) -> Iterator[Batch]:
         """One epoch. Each iterator begins the next epoch at its first `next()`."""
-        self._supply.require_open()
-        return (delivery.batch for delivery in self._epoch())
+        self._batch_source.require_open()
+        return (loaded.batch for loaded in self._epoch())
 
     def with_ids(self) -> Iterator[tuple[list[str], Batch]]:
         """One epoch of `(ids, batch)`, with the ids of the samples that the batch really holds.
@@ -187,13 +187,13 @@ class Loader:
         >>> ids
         ['a:0', 'a:1', 'a:2', 'b:0']
         """
-        self._supply.require_open()
-        return ((delivery.ids or [], delivery.batch) for delivery in self._epoch(named=True))
+        self._batch_source.require_open()
+        return ((loaded.ids or [], loaded.batch) for loaded in self._epoch(named=True))
 
     def batch(self, i: int, epoch: int = 0) -> Batch:
         """Batch `i` of that epoch. The loader's position and statistics stay as they are."""
         position = Position(whole_number("epoch", epoch, 0), self._batch_number(i))
-        batch: Batch = self._stream.peek(position).batch
+        batch: Batch = self._tracker.peek(position).batch
         return batch
 
     def arrays(self) -> tuple[list[str], Batch]:
@@ -203,9 +203,9 @@ class Loader:
         >>> len(ids), x.shape
         (6, (6, 3))
         """
-        tour = EvaluationPass(self._supply, Mode.WHOLE, "Reading")
-        batches = [copied(delivery.batch) for delivery in tour]
-        return tour.ids, concatenate(batches, self._supply.manifest.padding)
+        full_pass = EvaluationPass(self._batch_source, Mode.EVAL, "Reading")
+        batches = [copied(loaded.batch) for loaded in full_pass]
+        return full_pass.ids, concatenate(batches, self._batch_source.batch_spec.padding)
 
     def to_torch(self, device: Any = "auto") -> Any:
         """An iterable of epochs of PyTorch tensors, each batch copied to `device` during the step before it.
@@ -242,7 +242,7 @@ class Loader:
 
     def set_epoch(self, n: int) -> None:
         """Make the next iteration epoch `n`."""
-        self._stream.move_to(Position(whole_number("The epoch", n, 0), 0))
+        self._tracker.move_to(Position(whole_number("The epoch", n, 0), 0))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, ready for JSON.
@@ -254,25 +254,25 @@ class Loader:
         >>> [len(x) for x, y in resumed]
         [2]
         """
-        return self._state_at(*self._stream.received())
+        return self._state_at(*self._tracker.received())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a `state_dict`. A loader that was given no seed takes its seed."""
-        self._supply.require_open()
+        self._batch_source.require_open()
         saved = checkpoint.parse(state)
         seed = whole_number("The state's seed", saved.settings.get("seed"), 0) if self._seed_was_drawn else None
-        self._supply.resume(saved, seed)
-        self._stream.move_to(saved.position, saved.failed)
+        self._batch_source.resume(saved, seed)
+        self._tracker.move_to(saved.position, saved.failed)
 
     @property
     def stats(self) -> Stats:
         """What happened in the last finished epoch."""
-        return self._stream.stats
+        return self._tracker.stats
 
     @property
     def worker_pids(self) -> list[int]:
         """The process ids of the live workers."""
-        return self._supply.pids
+        return self._batch_source.pids
 
     def close(self) -> None:
         """Stop the workers and close every file. Batches already delivered stay valid."""
@@ -285,8 +285,10 @@ class Loader:
         self.close()
 
     def __repr__(self) -> str:
-        supply = getattr(self, "_supply", None)
-        return f"<{type(self).__name__} of {supply.manifest.summary}>" if supply else object.__repr__(self)
+        batch_source = getattr(self, "_batch_source", None)
+        return (
+            f"<{type(self).__name__} of {batch_source.batch_spec.summary}>" if batch_source else object.__repr__(self)
+        )
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -295,14 +297,14 @@ class Loader:
         )
 
     def _begin(self) -> EpochIterator:
-        return self._stream.begin()
+        return self._tracker.begin()
 
     def _epoch(self, *, named: bool = False) -> Iterator[LoadedBatch]:
-        reading = self._begin()
-        reading.named = named
-        yield reading.next()
-        while reading.position.batch:
-            yield reading.next()
+        iterator = self._begin()
+        iterator.named = named
+        yield iterator.next()
+        while iterator.position.batch:
+            yield iterator.next()
 
     def _batch_number(self, i: int) -> int:
         try:
@@ -314,4 +316,4 @@ class Loader:
         return number % len(self)
 
     def _state_at(self, position: Position, failed: int) -> dict[str, Any]:
-        return checkpoint.save(self._supply.describe(), position, failed)
+        return checkpoint.save(self._batch_source.describe(), position, failed)

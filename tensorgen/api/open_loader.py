@@ -39,16 +39,16 @@ def open_local_source(
 ) -> LocalBatchSource:
     if engine is not None:
         settings = _for_cluster(settings, engine, workers)
-    runtime = PipelineRunner(settings, engine)
+    runner = PipelineRunner(settings, engine)
     try:
-        samples = prepare_samples(source, settings, runtime)
-        runtime.follow(make_plan(samples, settings))
+        samples = prepare_samples(source, settings, runner)
+        runner.use_plan(make_plan(samples, settings))
         how = "on Dask" if engine is not None else f"with {counted(settings.num_workers, 'worker')}"
         logger.info("%s. Reading %s.", samples, how)
-        warn_of_chunking(runtime.plan)
-        return LocalBatchSource(runtime)
+        warn_of_chunking(runner.plan)
+        return LocalBatchSource(runner)
     except BaseException:
-        runtime.close()
+        runner.close()
         raise
 
 
@@ -76,16 +76,16 @@ def open_remote_source(
             f"The server sets {', '.join(names)}, so a client cannot. A client chooses batch_size, drop_last, "
             "shuffle, seed, rank, world_size, max_errors and timeout."
         )
-    supply = RemoteBatchSource(server, settings)
-    if on_error and settings.on_error != (policy := supply.describe()["settings"]["on_error"]):
-        supply.close()
+    batch_source = RemoteBatchSource(server, settings)
+    if on_error and settings.on_error != (policy := batch_source.describe()["settings"]["on_error"]):
+        batch_source.close()
         raise ConfigError(
             f"The server sets on_error, and has {policy!r}. Start it with --on-error {settings.on_error}."
         )
     if max_errors:
-        supply.limit_errors(settings.max_errors)
-    logger.info("%s. Reading from %s.", supply.manifest.summary, server.address)
-    return supply
+        batch_source.limit_errors(settings.max_errors)
+    logger.info("%s. Reading from %s.", batch_source.batch_spec.summary, server.address)
+    return batch_source
 
 
 def samples_spec(
@@ -100,7 +100,9 @@ def samples_spec(
     if isinstance(paths, Samples):
         if inputs is not None or outputs is not None or weights is not None or layout != "auto":
             raise ConfigError("Samples already have their inputs, outputs, layout and sample_weight. Pass them there.")
-        refuse_if_being_written(list({p: None for base in paths._blend.bases for i in base.indexes for p in i.paths}))
+        refuse_if_being_written(
+            list({p: None for sample_set in paths._mixture.sample_sets for i in sample_set.indexes for p in i.paths})
+        )
         return paths
     if isinstance(paths, list | tuple) and any(isinstance(each, Samples) for each in paths):
         raise ConfigError("A loader takes one Samples. To draw on several, pass Samples.mix([...]).")
@@ -113,10 +115,10 @@ def samples_spec(
     )
 
 
-def prepare_samples(source: SamplesSpec | Samples, settings: Settings, runtime: PipelineRunner) -> Mixture:
+def prepare_samples(source: SamplesSpec | Samples, settings: Settings, runner: PipelineRunner) -> Mixture:
     """The loader's own workers do whatever scanning and reading that takes."""
-    runtime.with_engine(lambda _: None)  # They start meanwhile.
-    with FieldReader(settings.num_workers, runtime) as workshop:
-        blend = source._blend if isinstance(source, Samples) else Mixture((build_selection(source, workshop),))
-        require_fit(blend, settings)
-        return (source._figures if isinstance(source, Samples) else Standardization()).applied(blend, workshop)
+    runner.with_engine(lambda _: None)  # They start meanwhile.
+    with FieldReader(settings.num_workers, runner) as field_reader:
+        mixture = source._mixture if isinstance(source, Samples) else Mixture((build_selection(source, field_reader),))
+        require_fit(mixture, settings)
+        return (source._figures if isinstance(source, Samples) else Standardization()).applied(mixture, field_reader)

@@ -151,20 +151,20 @@ class Samples:
         shares = [
             (part, weight * count / len(source))
             for source, weight in zip(sources, given, strict=True)
-            for part, count in zip(source._blend.parts, source._blend.counts or [len(source)], strict=True)
+            for part, count in zip(source._mixture.components, source._mixture.counts or [len(source)], strict=True)
             if weight
         ]
         counts = apportion([share for _, share in shares], length).tolist()
         if 0 in counts:
             raise ConfigError(f"In {length:,} samples, source {counts.index(0)} would have none. Pass a larger length.")
-        blend = Mixture(tuple(part for part, _ in shares), tuple(counts))
-        blend.forms  # noqa: B018  (it refuses sources that cannot share a batch)
-        mixed = sources[0]._with(blend.with_distinct_ids())
+        mixture = Mixture(tuple(part for part, _ in shares), tuple(counts))
+        mixture.specs  # noqa: B018  (it refuses sources that cannot share a batch)
+        mixed = sources[0]._with(mixture.with_distinct_ids())
         mixed._figures = figures
         return mixed
 
     def __len__(self) -> int:
-        return len(self._blend)
+        return len(self._mixture)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         """One sample, with a batch's structure and no batch axis. It is read in this process, unaugmented."""
@@ -179,7 +179,7 @@ class Samples:
         if self._reader is None:
             reader = PipelineRunner(Settings(1))
             weakref.finalize(self, reader.close)
-            reader.follow(make_plan(self._resolved(), Settings(1), staged=False))
+            reader.use_plan(make_plan(self._resolved(), Settings(1), staged=False))
             self._reader = reader
         leaves: list[Array] = []
         batch = self._reader.fetch(self._reader.plan.order, Position(0, number % len(self)), ahead=False).batch
@@ -190,7 +190,7 @@ class Samples:
         return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
-        return f"<Samples: {self._blend}>"
+        return f"<Samples: {self._mixture}>"
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_reader": None}
@@ -199,7 +199,7 @@ class Samples:
     def ids(self) -> list[str]:
         """Each sample's id. Those of a mix are its first epoch's, unshuffled."""
         if self._ids is None:
-            self._ids = self._blend.ids(self._order())
+            self._ids = self._mixture.ids(self._order())
         return list(self._ids)
 
     @property
@@ -208,8 +208,8 @@ class Samples:
 
         They come from these samples or, once those have been split, from the split's first part.
         """
-        with FieldReader(self._workers) as workshop:
-            found = self._figures.of(self._blend, workshop)
+        with FieldReader(self._workers) as field_reader:
+            found = self._figures.of(self._mixture, field_reader)
         return {name: [mean.tolist(), deviation.tolist()] for name, (mean, deviation) in found.items()}
 
     def values(self, field: str | Field) -> Array:
@@ -219,7 +219,7 @@ class Samples:
         array([0, 1, 0, 0, 1, 0])
         """
         with self._lookups() as lookups:
-            parts = [lookups.values(part, field) for part in self._blend.parts]
+            parts = [lookups.values(part, field) for part in self._mixture.components]
         return np.concatenate(parts)[self._order()]  # type: ignore[no-any-return,unused-ignore]
 
     def select(self, which: Any = None, *, ids: Any = None) -> Samples:
@@ -233,7 +233,7 @@ class Samples:
         if (which is None) == (ids is None):
             raise ConfigError("select takes either a mask or indices, or ids=.")
         if ids is None:
-            chosen = selection.of(selection.runs.at(self._order(subsets.positions_of(which, len(self)))))
+            chosen = selection.of(selection.numbers.at(self._order(subsets.positions_of(which, len(self)))))
         else:
             chosen = selection.of(*subsets.IdLists(selection, self._tolerant).find(ids))
         if not len(chosen):
@@ -290,7 +290,7 @@ class Samples:
                 present = lookups.present(some, by)
                 if not present.any():
                     raise ConfigError(f"{by!r} is missing from every sample, so there is nothing to balance.")
-                some = some if present.all() else some.of(some.runs.at(np.flatnonzero(present)))
+                some = some if present.all() else some.of(some.numbers.at(np.flatnonzero(present)))
                 return some, lookups.values(some, by)
 
             selection, values = lookups.tolerantly(selection, [by], labelled) if self._tolerant else labelled(selection)
@@ -298,50 +298,55 @@ class Samples:
         if len(distinct) > max(len(self) // 2, 16):
             raise ConfigError(f"{by!r} has {len(distinct):,} different values. Divide it with Field(..., bins=[...]).")
         sources = [
-            self._with(Mixture((selection.of(selection.runs.at(members)),))) for members in indices_by_label(labels)
+            self._with(Mixture((selection.of(selection.numbers.at(members)),))) for members in indices_by_label(labels)
         ]
         return self.mix(sources, length=length)
 
     def _build(self, described: SamplesSpec, workers: int, figures: Mapping[str, Any] | None) -> None:
         if not isinstance(described.id, str | Field | None):
             raise ConfigError(f"id must be a dataset's path or a Field, not {described.id!r}.")
-        with FieldReader(workers) as workshop:
-            self._start(Mixture((build_selection(described, workshop),)), workers, described.tolerant)
-        self._figures = Standardization.given(figures, self._blend)
-        logger.info("%s.", self._blend)
+        with FieldReader(workers) as field_reader:
+            self._start(Mixture((build_selection(described, field_reader),)), workers, described.tolerant)
+        self._figures = Standardization.given(figures, self._mixture)
+        logger.info("%s.", self._mixture)
 
-    def _start(self, blend: Mixture, workers: int, tolerant: bool) -> None:
-        self._blend = blend
+    def _start(self, mixture: Mixture, workers: int, tolerant: bool) -> None:
+        self._mixture = mixture
         self._workers = workers
         self._tolerant = tolerant
 
-    def _with(self, blend: Mixture) -> Samples:
+    def _with(self, mixture: Mixture) -> Samples:
         other = type(self).__new__(type(self))
-        other._start(blend, self._workers, self._tolerant)
+        other._start(mixture, self._workers, self._tolerant)
         other._figures = self._figures.for_others()
         return other
 
     def _single(self, action: str) -> Selection:
-        if self._blend.counts is not None:
+        if self._mixture.counts is not None:
             raise ConfigError(f"A mix repeats samples, so one cannot {action} it. Do that to its sources first.")
-        return self._blend.parts[0]
+        return self._mixture.components[0]
 
     def _order(self, positions: Any = None) -> Any:
         """The blend's numbers for the samples at these positions, or at all."""
-        if self._blend.counts is not None:
-            return make_plan(self._blend, Settings(1), staged=False).order.stretch(0, 0, len(self)).samples
+        if self._mixture.counts is not None:
+            return make_plan(self._mixture, Settings(1), staged=False).order.stretch(0, 0, len(self)).samples
         positions, arrangement = (
             np.arange(len(self)) if positions is None else positions,
-            self._blend.parts[0].arrangement,
+            self._mixture.components[0].arrangement,
         )
         return positions if arrangement is None else arrangement[positions]
 
     @contextlib.contextmanager
     def _lookups(self) -> Iterator[FieldLookup]:
-        with FieldReader(self._workers) as workshop:
-            yield FieldLookup(workshop, lambda base: self._resolved(workshop).bases[self._blend.bases.index(base)])
+        with FieldReader(self._workers) as field_reader:
+            yield FieldLookup(
+                field_reader,
+                lambda sample_set: self._resolved(field_reader).sample_sets[
+                    self._mixture.sample_sets.index(sample_set)
+                ],
+            )
 
-    def _resolved(self, workshop: FieldReader | None = None) -> Mixture:
+    def _resolved(self, field_reader: FieldReader | None = None) -> Mixture:
         """With the figures that its fields need."""
         with FieldReader(self._workers) as own:
-            return self._figures.applied(self._blend, workshop or own)
+            return self._figures.applied(self._mixture, field_reader or own)

@@ -15,20 +15,20 @@ from tensorgen.samples.selection import Selection
 class Standardization:
     """Unless it is pinned, to given figures or to the first part of a split, the figures are the samples' own."""
 
-    def __init__(self, origins: list[Selection] | None = None, figures: dict[str, Figures] | None = None) -> None:
-        self._pinned = origins is not None or figures is not None
-        self._origins = origins
+    def __init__(self, fitted_on: list[Selection] | None = None, figures: dict[str, Figures] | None = None) -> None:
+        self._pinned = fitted_on is not None or figures is not None
+        self._fitted_on = fitted_on
         self._figures = figures
 
     @classmethod
-    def given(cls, figures: Mapping[str, Any] | None, blend: Mixture) -> Standardization:
+    def given(cls, figures: Mapping[str, Any] | None, mixture: Mixture) -> Standardization:
         if figures is None:
             return cls()
-        needed = _needed(blend)
+        needed = _needed(mixture)
         if not isinstance(figures, Mapping) or not set(needed) <= set(figures):
             raise ConfigError(f"figures must be another Samples's figures, with {needed}, not {figures!r:.200}.")
         checked = {name: checked_figures(f"The figures of {name!r} must be", figures[name]) for name in needed}
-        blend.bases[0].with_figures(checked)
+        mixture.sample_sets[0].with_figures(checked)
         return cls(figures=checked)
 
     @classmethod
@@ -46,20 +46,22 @@ class Standardization:
         """A second split changes nothing, or its parts would no longer agree with the first split's others."""
         return self if self._pinned else Standardization(list(selections))
 
-    def of(self, blend: Mixture, workshop: FieldReader) -> dict[str, Figures]:
+    def of(self, mixture: Mixture, field_reader: FieldReader) -> dict[str, Figures]:
         if self._figures is None:
-            if any(_needed(Mixture((part,))) != _needed(blend) for part in blend.parts):
+            if any(_needed(Mixture((component,))) != _needed(mixture) for component in mixture.components):
                 raise ConfigError("The sources of a mix must standardize the same fields, under the same names.")
-            self._figures = workshop.figures(self._origins or list(blend.parts))
-        if lacking := [name for name in _needed(blend) if name not in self._figures]:
+            self._figures = field_reader.figures(self._fitted_on or list(mixture.components))
+        if lacking := [name for name in _needed(mixture) if name not in self._figures]:
             raise ConfigError(f"{lacking[0]!r} is standardized here, but the training samples have no figures for it.")
         return self._figures
 
-    def applied(self, blend: Mixture, workshop: FieldReader) -> Mixture:
-        figures = self.of(blend, workshop)
-        return blend.rebased(lambda base: base.with_figures(figures)) if figures else blend
+    def applied(self, mixture: Mixture, field_reader: FieldReader) -> Mixture:
+        figures = self.of(mixture, field_reader)
+        return mixture.with_sample_sets(lambda sample_set: sample_set.with_figures(figures)) if figures else mixture
 
 
-def _needed(blend: Mixture) -> list[str]:
-    base = blend.bases[0]
-    return [name for name, tensor in zip(base.names, base.tensors, strict=True) if tensor.steps.needs_figures]
+def _needed(mixture: Mixture) -> list[str]:
+    sample_set = mixture.sample_sets[0]
+    return [
+        name for name, field in zip(sample_set.names, sample_set.fields, strict=True) if field.processing.needs_figures
+    ]

@@ -57,43 +57,49 @@ class IdLists:
     def __init__(self, selection: Selection, tolerant: bool, keys: list[str] | None = None, hint: str = "") -> None:
         self._selection = selection
         self._tolerant = tolerant
-        frame = selection.base.frame
-        self._hint = re.split("[/@]", hint or (frame.given_ids.name if frame.given_ids else ""))[-1]
+        sample_index = selection.sample_set.sample_index
+        self._hint = re.split("[/@]", hint or (sample_index.given_ids.name if sample_index.given_ids else ""))[-1]
         self._levels = (
-            levels_of(frame, frame.population) if keys is None else [IdLevel(IdMatcher(keys), selection.runs)]
+            levels_of(sample_index, sample_index.population)
+            if keys is None
+            else [IdLevel(IdMatcher(keys), selection.numbers)]
         )
         self._complete = keys is None
 
     def find(self, source: Any) -> tuple[Integers, RangeSet]:
         """The selection's samples, in the list's order, and those that it names which only lack a label."""
-        selection, frame = self._selection, self._selection.base.frame
-        keys = read_ids(source, [level.finder for level in self._levels], self._hint)
+        selection, sample_index = self._selection, self._selection.sample_set.sample_index
+        keys = read_ids(source, [level.matcher for level in self._levels], self._hint)
         if not keys:
             raise ConfigError(f"{_title(source)} has no ids.")
-        matches = [level.finder.find(keys) for level in self._levels]
+        matches = [level.matcher.find(keys) for level in self._levels]
         best = int(np.argmax([(found != NO_ROW).sum() for found in matches]))
-        (finder, among), found = self._levels[best], matches[best]
-        self._judge_unknown(source, [key for key, at in zip(keys, found, strict=True) if at == NO_ROW], keys, finder)
-        turn = np.full(len(finder.ids), len(keys))
+        (matcher, among), found = self._levels[best], matches[best]
+        self._judge_unknown(source, [key for key, at in zip(keys, found, strict=True) if at == NO_ROW], keys, matcher)
+        turn = np.full(len(matcher.ids), len(keys))
         np.minimum.at(turn, found[found != NO_ROW], np.flatnonzero(found != NO_ROW))
-        turn = turn[[finder.exact[name] for name in finder.ids]]
+        turn = turn[[matcher.exact[name] for name in matcher.ids]]
         named = np.flatnonzero(turn < len(keys))
-        runs = frame.samples_of(named) if among is None else RangeSet.of(among.at(named))
-        chosen = (runs & selection.runs).numbers()
-        turns = turn[frame.numbering.locate(chosen)[0] if among is None else among.rank(chosen)]
+        runs = sample_index.samples_of(named) if among is None else RangeSet.of(among.at(named))
+        chosen = (runs & selection.numbers).to_array()
+        turns = turn[sample_index.locator.locate(chosen)[0] if among is None else among.rank(chosen)]
         return chosen[np.argsort(turns, kind="stable")], runs & selection.unlabelled
 
-    def _judge_unknown(self, source: Any, unknown: list[str], keys: list[str], finder: IdMatcher) -> None:
-        frame = self._selection.base.frame
-        lost = {name for key in frame.left_out for name in (key.rpartition("/")[2], key.rpartition(":")[2])}
-        lost |= {frame.naming.stems[path] for path, key in frame.naming.relative.items() if key in frame.left_out}
+    def _judge_unknown(self, source: Any, unknown: list[str], keys: list[str], matcher: IdMatcher) -> None:
+        sample_index = self._selection.sample_set.sample_index
+        lost = {name for key in sample_index.left_out for name in (key.rpartition("/")[2], key.rpartition(":")[2])}
+        lost |= {
+            sample_index.id_names.stems[path]
+            for path, key in sample_index.id_names.relative.items()
+            if key in sample_index.left_out
+        }
         excused = IdMatcher(sorted(lost)).find([key.rpartition(":")[0] or key for key in unknown])
         unknown = [key for key, at in zip(unknown, excused, strict=True) if at == NO_ROW and key not in lost]
         if not unknown:
             return
         message = (
             f"{_title(source)} names {len(unknown):,} ids that no sample has, such as {unknown[0]!r}. "
-            f"The samples' are like {finder.ids[0]!r}."
+            f"The samples' are like {matcher.ids[0]!r}."
         )
         if len(unknown) == len(keys) or (self._complete and not self._tolerant):
             raise ConfigError(
@@ -140,12 +146,12 @@ def split(
         lists = IdLists(selection, tolerant, keys, by if isinstance(by, str) else "")
         listed = {number: lists.find(part) for number, part in enumerate(parts) if number not in fractions}
     for number, (chosen, _) in listed.items():
-        members = selection.runs.rank(chosen)
+        members = selection.numbers.rank(chosen)
         for member in members[side[members] >= 0][:1].tolist():
             name = (
                 names[groups[member]]
                 if by and groups is not None
-                else selection.base.frame.ids(selection.runs.at(np.array([member])))[0]
+                else selection.sample_set.sample_index.ids(selection.numbers.at(np.array([member])))[0]
             )
             raise ConfigError(f"The lists of parts {side[member]} and {number} overlap: both have {name!r}.")
         side[members] = number
@@ -154,7 +160,9 @@ def split(
         shares, own = list(fractions.values()), None if groups is None else np.unique(groups[free], return_inverse=True)
         if stable:
             ids = (
-                selection.base.frame.ids(selection.runs.numbers()[free]) if own is None else [names[g] for g in own[0]]
+                selection.sample_set.sample_index.ids(selection.numbers.to_array()[free])
+                if own is None
+                else [names[g] for g in own[0]]
             )
             drawn = assign_subsets_by_id(ids, shares, seed)[slice(None) if own is None else own[1]]
         else:
@@ -170,7 +178,7 @@ def split(
             raise ConfigError(f"Part {number} of the split ({parts[number]!r:.60}) would be empty: there are {among}.")
     members = np.arange(len(selection)) if selection.arrangement is None else selection.arrangement
     return [
-        selection.of(*listed[n]) if n in listed else selection.of(selection.runs.at(members[side[members] == n]))
+        selection.of(*listed[n]) if n in listed else selection.of(selection.numbers.at(members[side[members] == n]))
         for n in range(len(parts))
     ]
 
@@ -190,10 +198,10 @@ def _fractions(parts: Any) -> dict[int, float]:
 
 def _groups(selection: Selection, by: Any, values: Callable[[Any], Array]) -> tuple[Integers | None, list[str]]:
     """Each member's group, and the groups' ids, or None if each sample goes by itself."""
-    frame = selection.base.frame
+    sample_index = selection.sample_set.sample_index
     if by is not None and by is not False:
         found = values(by)
-        if frame.numbering.windows and found.ndim > 1:  # An id in every row of a window.
+        if sample_index.locator.windows and found.ndim > 1:  # An id in every row of a window.
             if (found != found[:, :1]).any():
                 raise ConfigError("by changes within a window, so such windows belong to no one group.")
             found = found[:, 0]
@@ -205,9 +213,11 @@ def _groups(selection: Selection, by: Any, values: Callable[[Any], Array]) -> tu
         keys = as_keys(np.array(distinct), "by")
         merged = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         return np.array([merged[key] for key in keys])[groups], list(merged)
-    if by is None and (frame.numbering.windows or isinstance(frame.numbering.layout, Patches)):
+    if by is None and (sample_index.locator.windows or isinstance(sample_index.locator.layout, Patches)):
         sizes = np.diff(selection.starts)[selection.shards]
-        return np.repeat(np.arange(len(sizes)), sizes), [frame.names[shard] for shard in selection.shards.tolist()]
+        return np.repeat(np.arange(len(sizes)), sizes), [
+            sample_index.names[shard] for shard in selection.shards.tolist()
+        ]
     return None, []
 
 

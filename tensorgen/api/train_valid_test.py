@@ -41,13 +41,14 @@ def three_subsets(
 def _agreeing(parts: list[Samples]) -> list[Samples]:
     """The user's own three, standardized as the first is, and with no sample in two of them."""
     for first, second in itertools.combinations(range(3), 2):
-        for one, other in itertools.product(parts[first]._blend.parts, parts[second]._blend.parts):
-            if one.base.frame is other.base.frame and len(both := one.runs & other.runs):
-                raise ConfigError(
-                    f"Parts {first} and {second} overlap: both have {one.base.frame.ids(both.firsts[:1])[0]!r}."
-                )
-    figures = parts[0]._figures.pinned_to(*parts[0]._blend.parts)
-    parts = [part._with(part._blend) for part in parts]
+        for one, other in itertools.product(parts[first]._mixture.components, parts[second]._mixture.components):
+            if one.sample_set.sample_index is other.sample_set.sample_index and len(
+                both := one.numbers & other.numbers
+            ):
+                (shared,) = one.sample_set.sample_index.ids(both.firsts[:1])
+                raise ConfigError(f"Parts {first} and {second} overlap: both have {shared!r}.")
+    figures = parts[0]._figures.pinned_to(*parts[0]._mixture.components)
+    parts = [part._with(part._mixture) for part in parts]
     for part in parts:
         part._figures = figures
     return parts

@@ -37,37 +37,37 @@ class BatchFailed(Exception):
 class _BuiltSample(NamedTuple):
     number: int
     value: Any
-    seen: Array
+    summary_row: Array
 
 
 class Collator:
     """The making of one batch. Afterwards, its attributes say what went into it."""
 
-    def __init__(self, recipe: JobSpec, maker: FieldBuilder, context: Context, task: BatchTask) -> None:
+    def __init__(self, job_spec: JobSpec, builder: FieldBuilder, context: Context, task: BatchTask) -> None:
         self.samples: list[int] = []
-        self.seen: Array = np.empty(0)
+        self.summary_rows: Array = np.empty(0)
         self.failures: list[SampleFailure] = []
         self.repeated = 0
-        self.transformer = TransformRunner(maker.tally, watching=task.mode != Mode.TRAIN)
-        self._blend = recipe.samples
-        self._settings = recipe.settings
-        self._maker = maker
+        self.transform_runner = TransformRunner(builder.counters, watching=task.mode != Mode.TRAIN)
+        self._mixture = job_spec.mixture
+        self._settings = job_spec.settings
+        self._builder = builder
         self._context = context
         self._task = task
 
-    def run(self, keys: RngKeys, made: BuiltFields) -> Any:
+    def run(self, keys: RngKeys, built: BuiltFields) -> Any:
         """The batch, or `()` where nothing may stand in for samples that have all failed."""
-        self.samples = planned = keys.samples.tolist()
-        self.seen = made.seen
-        _fill_unlabelled(made, self._blend.forms)
-        if made.failures or self._settings.transform is not None or any(leaf.dtype.hasobject for leaf in made.leaves):
+        self.samples = indices = keys.samples.tolist()
+        self.summary_rows = built.summary_rows
+        _fill_unlabelled(built, self._mixture.specs)
+        if built.failures or self._settings.transform is not None or any(leaf.dtype.hasobject for leaf in built.leaves):
             outcomes = [
-                self._checked(made.failures.get(place) or self._transformed(keys, made, place))
-                for place in range(len(planned))
+                self._checked(built.failures.get(batch_row) or self._transformed(keys, built, batch_row))
+                for batch_row in range(len(indices))
             ]
             batch = self._stack(self._alike(outcomes))
         else:
-            batch = build(self._blend.template, made.leaves)
+            batch = build(self._mixture.template, built.leaves)
         function = self._settings.batch_transform
         if function is None or not self.samples or (self._task.mode != Mode.TRAIN and is_augmentation(function)):
             return batch
@@ -77,7 +77,7 @@ class Collator:
             failed = {failure.sample for failure in self.failures}
             cause = f"in batch {self._task.batch}, {error}"
             lost = [
-                self._checked(SampleFailure(sample, None, None, cause)) for sample in planned if sample not in failed
+                self._checked(SampleFailure(sample, None, None, cause)) for sample in indices if sample not in failed
             ]
             outcomes, self.failures, self.repeated = [*self.failures, *lost], [], 0
             batch = self._stack(outcomes)
@@ -85,30 +85,31 @@ class Collator:
             return self._batch_transformed(batch) if self.samples else batch
         except FunctionFailed as error:
             cause = f"{cause}\nIt failed on other samples too, {len(self.samples)} in their place: {error}"
-            raise BatchFailed(SampleFailure(planned[0], None, None, cause)) from None
+            raise BatchFailed(SampleFailure(indices[0], None, None, cause)) from None
 
-    def _transformed(self, keys: RngKeys, made: BuiltFields, place: int) -> _BuiltSample | SampleFailure:
-        sample, function = keys.samples.item(place), self._settings.transform
+    def _transformed(self, keys: RngKeys, built: BuiltFields, batch_row: int) -> _BuiltSample | SampleFailure:
+        sample, function = keys.samples.item(batch_row), self._settings.transform
         if function is None:
-            values = [leaf[place] if leaf.dtype.hasobject else leaf[place, ...] for leaf in made.leaves]
-            return _BuiltSample(sample, build(self._blend.template, values), made.seen[place])
+            values = [leaf[batch_row] if leaf.dtype.hasobject else leaf[batch_row, ...] for leaf in built.leaves]
+            return _BuiltSample(sample, build(self._mixture.template, values), built.summary_rows[batch_row])
         value = build(
-            self._blend.template, [leaf[place][()] if leaf.dtype.hasobject else leaf[place] for leaf in made.leaves]
+            self._mixture.template,
+            [leaf[batch_row][()] if leaf.dtype.hasobject else leaf[batch_row] for leaf in built.leaves],
         )
         self._context.working_on(sample)
         try:
-            value = self.transformer.run("transform", function, value, keys.of(RngDomain.TRANSFORM, place))
+            value = self.transform_runner.run("transform", function, value, keys.of(RngDomain.TRANSFORM, batch_row))
         except FunctionFailed as error:
             return SampleFailure(sample, None, None, str(error))
         finally:
             self._context.working_on()
-        return _BuiltSample(sample, value, made.seen[place])
+        return _BuiltSample(sample, value, built.summary_rows[batch_row])
 
     def _batch_transformed(self, batch: Any) -> Any:
         settings, task = self._settings, self._task
         assert settings.batch_transform is not None
         key = seed_for(task.seed, RngDomain.BATCH_TRANSFORM, task.epoch, task.rank, task.batch)
-        return self.transformer.run("batch_transform", settings.batch_transform, batch, key)
+        return self.transform_runner.run("batch_transform", settings.batch_transform, batch, key)
 
     def _checked(self, outcome: _BuiltSample | SampleFailure) -> _BuiltSample | SampleFailure:
         if isinstance(outcome, SampleFailure) and self._settings.on_error == "raise":
@@ -117,7 +118,7 @@ class Collator:
 
     def _form(self, value: Any) -> Hashable:
         """What samples must share to be stacked: structure, shapes, and whether each part is numbers."""
-        padding = self._blend.padding
+        padding = self._mixture.padding
         return frozenset(
             (key, leaf.ndim if key in padding else leaf.shape, leaf.dtype.kind in "biufc")
             for key, leaf in keyed_leaves(value)
@@ -132,13 +133,13 @@ class Collator:
             example = _shapes(outcomes[forms.index(usual)][1])
             transformed = self._settings.transform is not None
             cure = "Pad or crop every sample to the same shapes" if transformed else RAGGED_CURE
-            for place, outcome in enumerate(outcomes):
-                if isinstance(outcome, _BuiltSample) and forms[place] != usual:
+            for batch_row, outcome in enumerate(outcomes):
+                if isinstance(outcome, _BuiltSample) and forms[batch_row] != usual:
                     cause = (
                         f"{'after transform ' * transformed}it has shapes {_shapes(outcome.value)}, but others in its "
                         f"batch have {example}. {cure}"
                     )
-                    outcomes[place] = self._checked(SampleFailure(outcome.number, None, None, cause))
+                    outcomes[batch_row] = self._checked(SampleFailure(outcome.number, None, None, cause))
         return outcomes
 
     def _stack(self, outcomes: list[_BuiltSample | SampleFailure]) -> Any:
@@ -154,10 +155,10 @@ class Collator:
                 kept.append(self._replacement(outcome, form))
                 form = self._form(kept[-1].value)
         self.samples = [sample.number for sample in kept]
-        self.seen = np.array([sample.seen for sample in kept])
+        self.summary_rows = np.array([sample.summary_row for sample in kept])
         if not kept:
             return ()
-        template, padding = flatten(kept[0].value, []), self._blend.padding
+        template, padding = flatten(kept[0].value, []), self._mixture.padding
         columns = zip(*(leaves_of(template, sample.value) for sample in kept), strict=True)
         keys = [key for key, _ in keyed_leaves(kept[0].value)]
         stacks = [
@@ -167,20 +168,20 @@ class Collator:
         return build(template, stacks)
 
     def _replacement(self, failure: SampleFailure, form: Hashable | None) -> _BuiltSample:
-        part = self._blend.part_of(failure.sample)
-        for sample in self._candidates(failure.sample, part):
+        component = self._mixture.component_of(failure.sample)
+        for sample in self._candidates(failure.sample, component):
             keys = RngKeys(self._task.seed, self._task.epoch, np.array([sample]))
-            made = self._maker.make(keys, [ComponentRows(part, None, [], None)], Mode.TRAIN)
-            if not made.failures:
-                outcome = self._transformed(keys, made, 0)
+            built = self._builder.build(keys, [ComponentRows(component, None, [], None)], Mode.TRAIN)
+            if not built.failures:
+                outcome = self._transformed(keys, built, 0)
                 if isinstance(outcome, _BuiltSample) and form in (None, self._form(outcome.value)):
                     self.repeated += 1
                     return outcome
         raise BatchFailed(failure._replace(cause=f"{failure.cause}\nNo sample to replace it can be read either."))
 
-    def _candidates(self, failed: int, part: int) -> Iterator[int]:
+    def _candidates(self, failed: int, component: int) -> Iterator[int]:
         """Other samples of the same source."""
-        first, count = self._blend.starts.item(part), len(self._blend.parts[part])
+        first, count = self._mixture.starts.item(component), len(self._mixture.components[component])
         key = seed_for(self._task.seed, RngDomain.REPLACEMENT, self._task.epoch, failed)
         drawn = (random_u64(key, _RANDOM_TRIES) % np.uint64(count)).tolist()
         tries = min(count, _MOST_TRIES)
@@ -193,15 +194,15 @@ def is_augmentation(function: object) -> bool:
     return getattr(function, "augments", None) is True
 
 
-def _fill_unlabelled(made: BuiltFields, forms: list[ArraySpec]) -> None:
+def _fill_unlabelled(built: BuiltFields, forms: list[ArraySpec]) -> None:
     """Outputs that could not be made become zeros, shaped like another sample's."""
-    for place, number in (key for key, failure in made.unlabelled.items() if failure.cause != VOID):
-        leaf, form = made.leaves[number], forms[number]
+    for batch_row, number in (key for key, failure in built.unlabelled.items() if failure.cause != VOID):
+        leaf, form = built.leaves[number], forms[number]
         like = np.zeros([size or 0 for size in form.shape or ()], form.dtype)
         if leaf.dtype.hasobject:
-            sound = (at for at in range(len(leaf)) if at not in made.failures and (at, number) not in made.unlabelled)
+            sound = (at for at in range(len(leaf)) if at not in built.failures and (at, number) not in built.unlabelled)
             like = next((leaf[at] for at in sound), like)
-        leaf[place] = np.zeros_like(like)
+        leaf[batch_row] = np.zeros_like(like)
 
 
 def _shapes(value: Any) -> Any:

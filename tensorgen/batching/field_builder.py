@@ -30,182 +30,215 @@ class BuiltFields(NamedTuple):
     #: An array for each leaf of the batch. Where its samples differ in shape, that is an array of objects.
     leaves: list[Array]
     #: A row for each sample, for the statistics.
-    seen: Array
+    summary_rows: Array
     #: By place. When predicting, an output that fails is `unlabelled` instead, by place and leaf.
     failures: dict[int, SampleFailure]
     unlabelled: dict[tuple[int, int], SampleFailure]
 
 
 class FieldBuilder:
-    def __init__(self, recipe: JobSpec, context: Context) -> None:
-        self.tally = ReadCounters()
-        self._recipe = recipe
-        self._samples = recipe.samples
+    def __init__(self, job_spec: JobSpec, context: Context) -> None:
+        self.counters = ReadCounters()
+        self._job_spec = job_spec
+        self._samples = job_spec.mixture
         self._context = context
-        self._gatherers: dict[SampleSet, SourceReader] = {}
+        self._source_readers: dict[SampleSet, SourceReader] = {}
 
     @property
     def readers(self) -> list[ShardReader]:
-        return [reader for gatherer in self._gatherers.values() for reader in gatherer.readers]
+        return [reader for source_reader in self._source_readers.values() for reader in source_reader.readers]
 
-    def gatherer(self, part: int) -> SourceReader:
-        base = self._samples.parts[part].base
-        if base not in self._gatherers:
-            self._gatherers[base] = SourceReader(self._recipe, base, self._context, self.tally)
-        return self._gatherers[base]
+    def source_reader(self, part: int) -> SourceReader:
+        sample_set = self._samples.components[part].sample_set
+        if sample_set not in self._source_readers:
+            self._source_readers[sample_set] = SourceReader(self._job_spec, sample_set, self._context, self.counters)
+        return self._source_readers[sample_set]
 
-    def make(
-        self, keys: RngKeys, pieces: Sequence[ComponentRows], mode: Mode, outs: Sequence[Array] | None = None
+    def build(
+        self, keys: RngKeys, components: Sequence[ComponentRows], mode: Mode, outs: Sequence[Array] | None = None
     ) -> BuiltFields:
         """In `outs`, if the batch's forms are fixed and there is room for it already."""
         if self._samples.counts is None:
-            return self._part(keys, pieces[0], mode, outs)
+            return self._part(keys, components[0], mode, outs)
         count = len(keys.samples)
         leaves = list(outs or ()) or [
-            np.zeros((count, *(form.whole_shape or ())), form.dtype) if form.fixed else np.empty(count, object)
-            for form in self._samples.forms
+            np.zeros((count, *(spec.whole_shape or ())), spec.dtype) if spec.fixed else np.empty(count, object)
+            for spec in self._samples.specs
         ]
-        whole = BuiltFields(leaves, np.empty((count, self._samples.watched_width)), {}, {})
-        for piece in pieces:
-            places = np.arange(count) if piece.places is None else np.frombuffer(piece.places, np.int64)
-            part = self._part(keys.at(places), piece, mode, None)
-            whole.seen[places] = part.seen
-            whole.failures.update({places.item(place): failure for place, failure in part.failures.items()})
-            for out, leaf, form in zip(leaves, part.leaves, self._samples.forms, strict=True):
+        whole = BuiltFields(leaves, np.empty((count, self._samples.summary_width)), {}, {})
+        for component_rows in components:
+            batch_rows = (
+                np.arange(count)
+                if component_rows.batch_rows is None
+                else np.frombuffer(component_rows.batch_rows, np.int64)
+            )
+            part = self._part(keys.at(batch_rows), component_rows, mode, None)
+            whole.summary_rows[batch_rows] = part.summary_rows
+            whole.failures.update({batch_rows.item(batch_row): failure for batch_row, failure in part.failures.items()})
+            for out, leaf, spec in zip(leaves, part.leaves, self._samples.specs, strict=True):
                 if not out.dtype.hasobject:
-                    out[places] = leaf
+                    out[batch_rows] = leaf
                     continue
-                for row, place in enumerate(places.tolist()):
+                for row, batch_row in enumerate(batch_rows.tolist()):
                     value = leaf[row] if leaf.dtype.hasobject else leaf[row, ...]
-                    out[place] = value if value is None or form.dtype is None else value.astype(form.dtype, copy=False)
+                    out[batch_row] = (
+                        value if value is None or spec.dtype is None else value.astype(spec.dtype, copy=False)
+                    )
         return whole
 
-    def _part(self, keys: RngKeys, piece: ComponentRows, mode: Mode, outs: Sequence[Array] | None) -> BuiltFields:
-        selection = self._samples.parts[piece.part]
-        base, members = selection.base, keys.samples - self._samples.starts[piece.part] if piece.part else keys.samples
-        augment = mode == Mode.TRAIN and bool(self._recipe.settings.augment)
-        lot = ReadState(base, members, selection.runs.at(members), keys, augment=augment)
-        seen = np.empty((len(members), self._samples.watched_width))
+    def _part(
+        self, keys: RngKeys, component_rows: ComponentRows, mode: Mode, outs: Sequence[Array] | None
+    ) -> BuiltFields:
+        selection = self._samples.components[component_rows.component]
+        sample_set, members = (
+            selection.sample_set,
+            keys.samples - self._samples.starts[component_rows.component] if component_rows.component else keys.samples,
+        )
+        augment = mode == Mode.TRAIN and bool(self._job_spec.settings.augment)
+        state = ReadState(sample_set, members, selection.numbers.at(members), keys, augment=augment)
+        summary_rows = np.empty((len(members), self._samples.summary_width))
         if mode != Mode.PREDICT:
-            return BuiltFields(self._leaves(lot, piece, range(len(base.tensors)), outs, seen), seen, lot.failures, {})
-        leaves = self._leaves(lot, piece, range(base.inputs), outs, seen)
-        failures, outputs = dict(lot.failures), range(base.inputs, len(base.tensors))
-        lot.void = []
-        leaves += self._leaves(lot, piece, outputs, outs, seen)
+            return BuiltFields(
+                self._leaves(state, component_rows, range(len(sample_set.fields)), outs, summary_rows),
+                summary_rows,
+                state.failures,
+                {},
+            )
+        leaves = self._leaves(state, component_rows, range(sample_set.input_count), outs, summary_rows)
+        failures, outputs = dict(state.failures), range(sample_set.input_count, len(sample_set.fields))
+        state.allowed_missing = []
+        leaves += self._leaves(state, component_rows, outputs, outs, summary_rows)
         unlabelled: dict[tuple[int, int], SampleFailure] = {}
-        for leaf in outputs if len(lot.failures) > len(failures) else ():  # One output's failure spoils no other.
-            lot.failures = dict(failures)
-            (leaves[leaf],) = self._leaves(lot, piece, range(leaf, leaf + 1), outs, seen)
-            unlabelled |= {(place, leaf): each for place, each in lot.failures.items() if place not in failures}
-        for place, leaf in unlabelled:
-            if leaf in self._samples.watched:
-                observe_nothing(base.tensors[leaf], seen[place, self._samples.watched[leaf]])
-        for place, leaf in lot.void:
-            if place not in failures:
+        for leaf in outputs if len(state.failures) > len(failures) else ():  # One output's failure spoils no other.
+            state.failures = dict(failures)
+            (leaves[leaf],) = self._leaves(state, component_rows, range(leaf, leaf + 1), outs, summary_rows)
+            unlabelled |= {
+                (batch_row, leaf): each for batch_row, each in state.failures.items() if batch_row not in failures
+            }
+        for batch_row, leaf in unlabelled:
+            if leaf in self._samples.summary_columns:
+                observe_nothing(sample_set.fields[leaf], summary_rows[batch_row, self._samples.summary_columns[leaf]])
+        for batch_row, leaf in state.allowed_missing:
+            if batch_row not in failures:
                 unlabelled.setdefault(
-                    (place, leaf), SampleFailure(keys.samples.item(place), None, base.tensors[leaf].name, VOID)
+                    (batch_row, leaf),
+                    SampleFailure(keys.samples.item(batch_row), None, sample_set.fields[leaf].name, VOID),
                 )
-        return BuiltFields(leaves, seen, failures, unlabelled)
+        return BuiltFields(leaves, summary_rows, failures, unlabelled)
 
     def _leaves(
-        self, lot: ReadState, piece: ComponentRows, wanted: range, outs: Sequence[Array] | None, seen: Array
+        self,
+        state: ReadState,
+        component_rows: ComponentRows,
+        wanted: range,
+        outs: Sequence[Array] | None,
+        summary_rows: Array,
     ) -> list[Array]:
-        base, gatherer = self._samples.parts[piece.part].base, self.gatherer(piece.part)
+        sample_set, source_reader = (
+            self._samples.components[component_rows.component].sample_set,
+            self.source_reader(component_rows.component),
+        )
         stored: dict[int, Array] = {}
         owners: dict[int, int] = {}  # A tensor that is just its origin is read where it will be delivered.
         for leaf in wanted:
-            tensor = base.tensors[leaf]
-            for origin, _ in tensor.pieces:
-                if origin not in stored and tensor.untouched:
-                    owners[leaf] = origin
-                    stored[origin] = gatherer.room(origin, len(seen)) if outs is None else outs[leaf]
-                elif origin not in stored:
-                    stored[origin] = gatherer.room(origin, len(seen))
-        gatherer.gather(lot, stored, piece.draws, piece.cache)
-        for array in stored.values() if lot.failures else ():
-            array[list(lot.failures)] = None if array.dtype.hasobject else np.zeros((), array.dtype)
+            field = sample_set.fields[leaf]
+            for source, _ in field.source_refs:
+                if source not in stored and field.is_as_stored:
+                    owners[leaf] = source
+                    stored[source] = source_reader.allocate(source, len(summary_rows)) if outs is None else outs[leaf]
+                elif source not in stored:
+                    stored[source] = source_reader.allocate(source, len(summary_rows))
+        source_reader.read(state, stored, component_rows.buffer_rows, component_rows.cache)
+        for array in stored.values() if state.failures else ():
+            array[list(state.failures)] = None if array.dtype.hasobject else np.zeros((), array.dtype)
         leaves = []
         for leaf in wanted:
-            tensor, stretch = base.tensors[leaf], self._samples.watched.get(leaf)
+            field, stretch = sample_set.fields[leaf], self._samples.summary_columns.get(leaf)
             if leaf in owners:
                 leaves.append(stored[owners[leaf]])
                 if stretch is not None:
-                    observe_values(tensor, leaves[-1], None, None, seen[:, stretch])
+                    observe_values(field, leaves[-1], None, None, summary_rows[:, stretch])
                 continue
             row = (
-                seen[:, stretch]
+                summary_rows[:, stretch]
                 if stretch is not None
-                else np.empty((len(seen), tensor.watch.width if tensor.watch else 0))
+                else np.empty((len(summary_rows), field.summary_spec.width if field.summary_spec else 0))
             )
-            leaves.append(self._made(lot, base, gatherer, leaf, stored, None if outs is None else outs[leaf], row))
+            leaves.append(
+                self._made(state, sample_set, source_reader, leaf, stored, None if outs is None else outs[leaf], row)
+            )
         return leaves
 
     def _made(
         self,
-        lot: ReadState,
-        base: SampleSet,
-        gatherer: SourceReader,
+        state: ReadState,
+        sample_set: SampleSet,
+        source_reader: SourceReader,
         leaf: int,
         stored: dict[int, Array],
         out: Array | None,
-        seen: Array,
+        summary_rows: Array,
     ) -> Array:
-        tensor, numbering = base.tensors[leaf], base.frame.numbering
-        stage = self.tally.enter(TRANSFORM)
-        if out is None and tensor.form.fixed:
-            out = np.zeros((len(seen), *(tensor.form.whole_shape or ())), tensor.form.dtype)
-        origin, rows = base.origins[tensor.pieces[0][0]], None
-        if (
-            numbering.windows
-            and numbering.windows.pad
-            and isinstance(origin, Hdf5Source)
-            and origin.offsets is not None
-        ):
-            asked = np.add.outer(lot.rows, origin.offsets)
-            outside = asked != numbering.inside(lot.shards, asked)
+        field, locator = sample_set.fields[leaf], sample_set.sample_index.locator
+        phase = self.counters.enter_phase(TRANSFORM)
+        if out is None and field.spec.fixed:
+            out = np.zeros((len(summary_rows), *(field.spec.whole_shape or ())), field.spec.dtype)
+        source, rows = sample_set.sources[field.source_refs[0][0]], None
+        if locator.windows and locator.windows.pad and isinstance(source, Hdf5Source) and source.offsets is not None:
+            asked = np.add.outer(state.rows, source.offsets)
+            outside = asked != locator.inside(state.shards, asked)
             rows = (
-                WindowPadding(outside, numbering.windows.pad is True or tensor.steps.blanks_edges)
+                WindowPadding(outside, locator.windows.pad is True or field.processing.blanks_edges)
                 if outside.any()
                 else None
             )
-        pieces = [RawValues(stored[number], gatherer.absent(lot, number)) for number, _ in tensor.pieces]
-        result, problems = process_field(tensor, pieces, rows, partial(self._validate, lot, tensor, leaf), out, seen)
-        if lot.void is not None and (present := tensor.presence()) is not None:
+        components = [RawValues(stored[number], source_reader.absent(state, number)) for number, _ in field.source_refs]
+        result, problems = process_field(
+            field, components, rows, partial(self._validate, state, field, leaf), out, summary_rows
+        )
+        if state.allowed_missing is not None and (present := field.presence()) is not None:
             flags = process_field(
-                present, pieces, rows, lambda *_: None, np.ones(len(seen), bool), np.empty((len(seen), 0))
+                present,
+                components,
+                rows,
+                lambda *_: None,
+                np.ones(len(summary_rows), bool),
+                np.empty((len(summary_rows), 0)),
             )[0]
-            lot.void += [(place, leaf) for place in np.flatnonzero(~flags).tolist()]
-        for place, cause in problems.items():
-            lot.fail(place, (None, tensor.name, cause))
-        for place in (
-            range(len(seen)) if lot.augment and tensor.steps.augment and tensor.steps.gives == "values" else ()
+            state.allowed_missing += [(batch_row, leaf) for batch_row in np.flatnonzero(~flags).tolist()]
+        for batch_row, cause in problems.items():
+            state.fail(batch_row, (None, field.name, cause))
+        for batch_row in (
+            range(len(summary_rows))
+            if state.augment and field.processing.augment and field.processing.gives == "values"
+            else ()
         ):
-            if place not in lot.failures:
-                self._augment(lot, tensor, leaf, place, result)
-        self.tally.enter(stage)
+            if batch_row not in state.failures:
+                self._augment(state, field, leaf, batch_row, result)
+        self.counters.enter_phase(phase)
         return result
 
-    def _validate(self, lot: ReadState, tensor: BoundField, leaf: int, place: int, value: Array) -> str | None:
-        assert tensor.steps.validate is not None
-        if place in lot.failures:
+    def _validate(self, state: ReadState, field: BoundField, leaf: int, batch_row: int, value: Array) -> str | None:
+        assert field.processing.validate is not None
+        if batch_row in state.failures:
             return None
-        self._context.working_on(lot.keys.samples.item(place))
-        seed_globals(lot.keys.of(RngDomain.VALIDATE, place, leaf))
+        self._context.working_on(state.keys.samples.item(batch_row))
+        seed_globals(state.keys.of(RngDomain.VALIDATE, batch_row, leaf))
         try:
-            verdict = call("validate", tensor.steps.validate, value[()])
+            verdict = call("validate", field.processing.validate, value[()])
             return None if verdict is None or call("validate", np.all, verdict) else "validate refused its value"
         except FunctionFailed as error:
             return str(error)
         finally:
             self._context.working_on()
 
-    def _augment(self, lot: ReadState, tensor: BoundField, leaf: int, place: int, result: Array) -> None:
-        self._context.working_on(lot.keys.samples.item(place))
-        rng = seeded(lot.keys.of(RngDomain.AUGMENT, place, leaf))
-        target = result[place] if result.dtype.hasobject else result[place, ...]
+    def _augment(self, state: ReadState, field: BoundField, leaf: int, batch_row: int, result: Array) -> None:
+        self._context.working_on(state.keys.samples.item(batch_row))
+        rng = seeded(state.keys.of(RngDomain.AUGMENT, batch_row, leaf))
+        target = result[batch_row] if result.dtype.hasobject else result[batch_row, ...]
         try:
             value = target
-            for function in tensor.steps.augment:
+            for function in field.processing.augment:
                 value = as_array("augment", call("augment", function, value, rng))
             if value.shape != target.shape:
                 raise FunctionFailed(f"augment changed its shape from {target.shape} to {value.shape}; use a transform")
@@ -213,6 +246,6 @@ class FieldBuilder:
             if changed is not None:
                 raise FunctionFailed(f"augment gave values that {target.dtype} cannot hold. Give the Field a dtype")
         except FunctionFailed as error:
-            lot.fail(place, (None, tensor.name, str(error)))
+            state.fail(batch_row, (None, field.name, str(error)))
         finally:
             self._context.working_on()

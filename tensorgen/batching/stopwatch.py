@@ -19,13 +19,13 @@ class TimeKey(NamedTuple):
 
     pid: int
     tick: int
-    stage: str
+    phase: str
 
 
 class WorkKey(NamedTuple):
     """The key of how many "bytes" were decoded, or "samples" they were for, on a shelf or, with None, in batches."""
 
-    shelf: tuple[int, tuple[int, ...]] | None
+    buffer: tuple[int, tuple[int, ...]] | None
     unit: str
 
 
@@ -33,25 +33,25 @@ class Stopwatch:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._seconds = dict.fromkeys(PHASES, 0.0)
-        self._stage = HANDOVER
+        self._phase = HANDOVER
         self._since = 0.0
         self._rested: float | None = None
 
-    def enter(self, stage: str) -> str:
-        now, last = time.monotonic(), self._stage
+    def enter_phase(self, phase: str) -> str:
+        now, last = time.monotonic(), self._phase
         self._seconds[last] += now - self._since
-        self._stage, self._since = stage, now
+        self._phase, self._since = phase, now
         return last
 
     @contextlib.contextmanager
-    def running(self, stage: str) -> Iterator[None]:
+    def running(self, phase: str) -> Iterator[None]:
         """Time one piece of work. The CPU that a worker uses between two goes to their messages."""
         between = time.process_time() - self._rested if self._rested is not None else 0.0
         self._seconds = dict.fromkeys(PHASES, 0.0) | {HANDOVER: between}
-        self._stage, self._since = stage, time.monotonic()
+        self._phase, self._since = phase, time.monotonic()
         began = self._since - between
         yield
-        self.enter(HANDOVER)
+        self.enter_phase(HANDOVER)
         for tick in range(int(began / TICK_SECONDS), int(self._since / TICK_SECONDS) + 1):
             overlap = min(self._since, (tick + 1) * TICK_SECONDS) - max(began, tick * TICK_SECONDS)
             for name, seconds in self._seconds.items():

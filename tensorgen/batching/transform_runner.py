@@ -18,18 +18,18 @@ from tensorgen.util.string_arrays import as_text
 class TransformRunner:
     """Calls transforms with all their randomness set by a key. If `watching`, it notes whether they use it."""
 
-    def __init__(self, tally: ReadCounters, *, watching: bool) -> None:
-        self._tally = tally
+    def __init__(self, counters: ReadCounters, *, watching: bool) -> None:
+        self._counters = counters
         self.drew = False
         self._watching = watching
 
     def run(self, name: str, function: Transform, value: Any, key: np.random.SeedSequence) -> tuple[Any, ...]:
         """The function's result, as a tuple of one to three structures of arrays that are ours alone."""
-        stage = self._tally.enter(TRANSFORM)
+        phase = self._counters.enter_phase(TRANSFORM)
         rng = seeded(key)
         before = rng.bit_generator.state if self._watching else None
         result = call(name, function, value, rng)
-        self._tally.enter(stage)
+        self._counters.enter_phase(phase)
         self.drew |= self._watching and rng.bit_generator.state != before
         if not isinstance(result, tuple | list) or not 1 <= len(result) <= 3:
             found = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__

@@ -25,18 +25,20 @@ class RngKeys(NamedTuple):
     epoch: int
     samples: Integers
     #: In a mix, a sample can come several times in an epoch, and each time draws anew.
-    turns: Integers | None = None
+    repeats: Integers | None = None
 
-    def of(self, purpose: RngDomain, place: int, *more: int) -> np.random.SeedSequence:
-        turn = () if self.turns is None else (self.turns.item(place),)
-        return seed_for(self.seed, purpose, self.epoch, self.samples.item(place), *turn, *more)
+    def of(self, domain: RngDomain, batch_row: int, *more: int) -> np.random.SeedSequence:
+        repeat = () if self.repeats is None else (self.repeats.item(batch_row),)
+        return seed_for(self.seed, domain, self.epoch, self.samples.item(batch_row), *repeat, *more)
 
-    def lasting(self, purpose: RngDomain, place: int, *more: int) -> np.random.SeedSequence:
+    def lasting(self, domain: RngDomain, batch_row: int, *more: int) -> np.random.SeedSequence:
         """The same in every epoch and for every seed, for what may be cached and shared."""
-        return seed_for(0, purpose, self.samples.item(place), *more)
+        return seed_for(0, domain, self.samples.item(batch_row), *more)
 
-    def at(self, places: Integers) -> RngKeys:
-        return self._replace(samples=self.samples[places], turns=None if self.turns is None else self.turns[places])
+    def at(self, batch_rows: Integers) -> RngKeys:
+        return self._replace(
+            samples=self.samples[batch_rows], repeats=None if self.repeats is None else self.repeats[batch_rows]
+        )
 
 
 @contextlib.contextmanager

@@ -38,11 +38,11 @@ _TITLES = {
 
 def run(options: argparse.Namespace) -> int:
     with output_set_aside(), quiet():
-        with contextlib.closing(CommandInput(options, options.workers)) as source:
-            agenda = _CheckPlan(source)
-        timeout = 300 if source.recipe is None else source.recipe.settings.timeout
-        report = check(agenda.readings, agenda.faults, source.workers, timeout)
-    report |= {"files": len(source.files), "not_checked": agenda.not_checked, "notes": agenda.notes}
+        with contextlib.closing(CommandInput(options, options.workers)) as command_input:
+            check_plan = _CheckPlan(command_input)
+        timeout = 300 if command_input.recipe_spec is None else command_input.recipe_spec.settings.timeout
+        report = check(check_plan.readings, check_plan.faults, command_input.workers, timeout)
+    report |= {"files": len(command_input.files), "not_checked": check_plan.not_checked, "notes": check_plan.notes}
     if options.json:
         print_json(report)
     else:
@@ -53,44 +53,46 @@ def run(options: argparse.Namespace) -> int:
 class _CheckPlan:
     """What to read: a recipe's fields, the named ones, or every set of samples that the files hold."""
 
-    def __init__(self, source: CommandInput) -> None:
+    def __init__(self, command_input: CommandInput) -> None:
         self.readings: list[CheckTarget] = []
         self.faults: list[Fault] = []
         self.notes: list[str] = []
         self.not_checked: list[str] = []
-        self._source = source
+        self._command_input = command_input
         self._used: set[Name] = set()
-        if source.recipe is None and not source.inputs:
+        if command_input.recipe_spec is None and not command_input.inputs:
             self._everything()
             return
-        if source.recipe is not None:
-            blend = source.recipe.samples
+        if command_input.recipe_spec is not None:
+            mixture = command_input.recipe_spec.mixture
         else:
-            blend, choice = source.named(tolerant=True, all_labels=True)
-            self.notes += report_notes.guess(choice) if choice else []
-            blend = self._without_odd_shapes(blend, source.inputs + source.outputs, source.files)
-        self.readings.append(CheckTarget(blend))
-        self.notes += report_notes.unwritten(source.inventory_of(blend))
+            mixture, guess = command_input.named(tolerant=True, all_labels=True)
+            self.notes += report_notes.guess(guess) if guess else []
+            mixture = self._without_odd_shapes(
+                mixture, command_input.inputs + command_input.outputs, command_input.files
+            )
+        self.readings.append(CheckTarget(mixture))
+        self.notes += report_notes.unwritten(command_input.inventory_of(mixture))
 
     def _everything(self) -> None:
-        source = self._source
-        inventory = source.inventory(thorough=True)
-        first = source.settled(guess_samples(inventory, source.layout), daring=True)
-        sets = sets_of(inventory, first, other_groups=source.layout == "auto")
+        command_input = self._command_input
+        inventory = command_input.inventory(thorough=True)
+        first = command_input.settled(guess_samples(inventory, command_input.layout), daring=True)
+        sets = sets_of(inventory, first, other_groups=command_input.layout == "auto")
         self.notes += report_notes.guess(first)
         if sets[1:]:
             leads = [shown(each.full_name(each.pair[0])) for each in sets]
             self.notes.append(f"{len(sets):,} sets of samples are read, those of {listed(leads, _MOST_SAMPLES)}.")
-        for choice in sets:
-            common, rare = fields_of(choice)
-            prefix = f"{shown(choice.top)}/" * (choice.top != first.top)
-            self._add(choice, common, choice.files, prefix, optional=False)
+        for guess in sets:
+            common, rare = fields_of(guess)
+            prefix = f"{shown(guess.top)}/" * (guess.top != first.top)
+            self._add(guess, common, guess.files, prefix, optional=False)
             alike: dict[tuple[str, ...], list[str]] = {}
             for name in rare[:_MOST_RARE]:
-                alike.setdefault(tuple(choice.listings[name].files), []).append(name)
+                alike.setdefault(tuple(guess.datasets[name].files), []).append(name)
             for files, names in alike.items():
-                self._add(choice, names, list(files), prefix, optional=True)
-            self.notes += report_notes.rarity(choice, rare)
+                self._add(guess, names, list(files), prefix, optional=True)
+            self.notes += report_notes.rarity(guess, rare)
         # Among rows that are read, a mismatch is a fault, and is listed as one.
         read = self._used if first.layout == "rows" else ()
         self.notes += [f"{n!r}: {how}." for n, how in unequal_rows(first).items() if first.full_name(n) not in read]
@@ -98,11 +100,11 @@ class _CheckPlan:
         self.faults += [fault for fault in inventory.faults if fault.cause not in (DANGLING, TOO_FAR)]
         self.not_checked = report_notes.passed_over(inventory, self._used)
 
-    def _add(self, choice: GuessedSamples, names: list[str], files: list[str], prefix: str, *, optional: bool) -> None:
+    def _add(self, guess: GuessedSamples, names: list[str], files: list[str], prefix: str, *, optional: bool) -> None:
         try:
-            blend = self._source.samples(names, [], choice.layout, files, tolerant=True, all_labels=True)
-            self.readings.append(CheckTarget(self._without_odd_shapes(blend, names, files), prefix, optional))
-            self._used.update(map(choice.full_name, names))
+            mixture = self._command_input.samples(names, [], guess.layout, files, tolerant=True, all_labels=True)
+            self.readings.append(CheckTarget(self._without_odd_shapes(mixture, names, files), prefix, optional))
+            self._used.update(map(guess.full_name, names))
         except (ConfigError, DataError) as error:
             if not self.readings:
                 raise
@@ -110,19 +112,19 @@ class _CheckPlan:
                 path = error.path or files[0]
                 self.faults.append(Fault(path, error.dataset, None, str(error).split(f"{path}: ", 1)[-1]))
 
-    def _without_odd_shapes(self, blend: Mixture, names: list[str], files: list[str]) -> Mixture:
+    def _without_odd_shapes(self, mixture: Mixture, names: list[str], files: list[str]) -> Mixture:
         """Shapes that are meant to vary are declared, so that only the others are faults."""
-        found = shape_counts(blend)
+        found = shape_counts(mixture)
         odd = mistaken(found)
         self.notes += report_notes.variety({name: each for name, each in found.items() if name not in odd})
         if not odd:
-            return blend
+            return mixture
         fields = [
-            Field(name, shape=form.shape) if name in found and name not in odd else name
-            for name, form in zip(names, blend.forms, strict=True)
+            Field(name, shape=spec.shape) if name in found and name not in odd else name
+            for name, spec in zip(names, mixture.specs, strict=True)
         ]
-        layout = blend.bases[0].frame.numbering.layout
-        return self._source.samples(fields, [], layout, files, tolerant=True, ragged=False, all_labels=True)
+        layout = mixture.sample_sets[0].sample_index.locator.layout
+        return self._command_input.samples(fields, [], layout, files, tolerant=True, ragged=False, all_labels=True)
 
 
 def show(report: dict[str, Any], *, everything: bool) -> None:

@@ -34,14 +34,18 @@ class CommandInput:
         self.layout: Layout = options.layout if options.groups is None else Groups(options.groups)
         self.inputs: list[str] = options.inputs or []
         self.outputs: list[str] = options.outputs or []
-        self._runtime = PipelineRunner(Settings(1, num_workers=self.workers))
-        self.recipe: JobSpec | None = None
+        self._runner = PipelineRunner(Settings(1, num_workers=self.workers))
+        self.recipe_spec: JobSpec | None = None
         if named := recipe_in(options.paths):
             if self.inputs or self.outputs or self.layout != "auto":
                 raise ConfigError("A recipe sets its own inputs, outputs and layout.")
-            self.recipe = run_recipe(*named)
+            self.recipe_spec = run_recipe(*named)
             self.files = list(
-                dict.fromkeys(p for base in self.recipe.samples.bases for p in base.frame.naming.scope.files)
+                dict.fromkeys(
+                    p
+                    for sample_set in self.recipe_spec.mixture.sample_sets
+                    for p in sample_set.sample_index.id_names.file_set.files
+                )
             )
         elif self.outputs and not self.inputs:
             raise ConfigError("--outputs needs --inputs.")
@@ -49,20 +53,24 @@ class CommandInput:
             self.files = find_files(options.paths)
 
     def close(self) -> None:
-        self._runtime.close()
+        self._runner.close()
 
     def inventory(self, *, thorough: bool = False) -> Inventory:
         """Of all that the files hold."""
-        layout = self.layout if self.recipe is None else self.recipe.samples.bases[0].frame.numbering.layout
+        layout = (
+            self.layout
+            if self.recipe_spec is None
+            else self.recipe_spec.mixture.sample_sets[0].sample_index.locator.layout
+        )
         return self._inventory(WalkLimits(thorough, _forced(layout), flat=self.layout in ("rows", "files")))
 
-    def inventory_of(self, blend: Mixture) -> Inventory:
+    def inventory_of(self, mixture: Mixture) -> Inventory:
         """Of the datasets that these samples are read from, and the groups above them."""
-        only = frozenset(name for name in dataset_paths(blend) if name is not None)
-        return self._inventory(WalkLimits(True, _forced(blend.bases[0].frame.numbering.layout), only=only))
+        only = frozenset(name for name in dataset_paths(mixture) if name is not None)
+        return self._inventory(WalkLimits(True, _forced(mixture.sample_sets[0].sample_index.locator.layout), only=only))
 
-    def _inventory(self, reach: WalkLimits) -> Inventory:
-        return self._runtime.with_engine(lambda engine: take_inventory(engine, self.files, reach))
+    def _inventory(self, limits: WalkLimits) -> Inventory:
+        return self._runner.with_engine(lambda engine: take_inventory(engine, self.files, limits))
 
     def samples(
         self,
@@ -77,8 +85,8 @@ class CommandInput:
     ) -> Mixture:
         fields = _fields(inputs), _fields(outputs)
         described = SamplesSpec(files or self.files, *fields, None, layout, None, tolerant, ragged, all_labels)
-        with FieldReader(self.workers, self._runtime) as workshop, _refusals_in_terms_of_flags():
-            return Mixture((build_selection(described, workshop),))
+        with FieldReader(self.workers, self._runner) as field_reader, _refusals_in_terms_of_flags():
+            return Mixture((build_selection(described, field_reader),))
 
     def named(self, **how: Any) -> tuple[Mixture, GuessedSamples | None]:
         """The named fields, or those that a loader infers. If they are only found in groups, the choice says which."""
@@ -86,45 +94,45 @@ class CommandInput:
             return self.samples(self.inputs, self.outputs, self.layout, **how), None
         except ConfigError as refusal:
             try:
-                choice = guess_samples(self.inventory(), self.layout, self.inputs)
+                guess = guess_samples(self.inventory(), self.layout, self.inputs)
             except (ConfigError, DataError):
                 raise refusal from None
-            if self.layout != "auto" or not isinstance(choice.layout, Groups):
+            if self.layout != "auto" or not isinstance(guess.layout, Groups):
                 raise
-        inputs, outputs = self.likeliest(choice)
-        return self.samples(inputs, outputs, choice.layout, **how), choice
+        inputs, outputs = self.likeliest(guess)
+        return self.samples(inputs, outputs, guess.layout, **how), guess
 
-    def likeliest(self, choice: GuessedSamples) -> tuple[list[str], list[str]]:
+    def likeliest(self, guess: GuessedSamples) -> tuple[list[str], list[str]]:
         """The named inputs and outputs, or else the likeliest pair."""
-        return (self.inputs, self.outputs) if self.inputs else (choice.pair[:1], choice.pair[1:])
+        return (self.inputs, self.outputs) if self.inputs else (guess.pair[:1], guess.pair[1:])
 
-    def settled(self, choice: GuessedSamples, *, daring: bool) -> GuessedSamples:
+    def settled(self, guess: GuessedSamples, *, daring: bool) -> GuessedSamples:
         """With the layout that a loader would infer. Where it would ask, `daring` takes rows for samples."""
-        if choice.layout != "auto":
-            return choice
-        if any(choice.listings[name].usual.shape == () for name in choice.pair) and len(choice.files) == 1:
-            return replace(choice, layout="files")
+        if guess.layout != "auto":
+            return guess
+        if any(guess.datasets[name].usual.shape == () for name in guess.pair) and len(guess.files) == 1:
+            return replace(guess, layout="files")
         try:
             with quiet():
-                blend = self.samples(choice.pair, [], "auto", tolerant=True, all_labels=True)
+                mixture = self.samples(guess.pair, [], "auto", tolerant=True, all_labels=True)
         except ConfigError as error:
             if not daring or "--layout" not in str(error):
                 raise
-            return replace(choice, layout="rows", guessed=True)
-        return replace(choice, layout=blend.bases[0].frame.numbering.layout)
+            return replace(guess, layout="rows", guessed=True)
+        return replace(guess, layout=mixture.sample_sets[0].sample_index.locator.layout)
 
 
-def dataset_paths(blend: Mixture) -> list[Name | None]:
+def dataset_paths(mixture: Mixture) -> list[Name | None]:
     """For each origin, what an inventory calls its dataset or the holder of its attribute, if it has one there."""
-    base = blend.bases[0]
-    parent = parent_group(base.frame.numbering.layout)
+    sample_set = mixture.sample_sets[0]
+    parent = parent_group(sample_set.sample_index.locator.layout)
     top = () if parent is None else (*name_of(parent), EACH)
-    own = base.frame.naming.scope.listed is None
+    own = sample_set.sample_index.id_names.file_set.listed is None
     return [
-        (*top, *name_of(origin.source.want.path))
-        if own and isinstance(origin, Hdf5Source) and not origin.index
+        (*top, *name_of(value_source.dataset.key.path))
+        if own and isinstance(value_source, Hdf5Source) and not value_source.index_number
         else None
-        for origin in base.origins
+        for value_source in sample_set.sources
     ]
 
 

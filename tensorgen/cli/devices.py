@@ -35,8 +35,13 @@ def run(options: argparse.Namespace) -> int:
 def _framework(name: str, driver: probes.Driver | None) -> dict[str, Any]:
     if find_spec(name) is None:
         return {"device": None, "state": "not installed", "gpus": [], "diagnosis": "It is not installed."}
-    sight = probes.ask_in_subprocess(name)
-    if isinstance(sight, str):
-        return {"device": None, "state": "broken", "gpus": [], "diagnosis": f"It cannot be asked: {sight}"}
-    state, words, _ = diagnose(name, sight, driver)
-    return {"device": "gpu" if sight.gpus else "cpu", "state": state, "gpus": list(sight.gpus), "diagnosis": words}
+    gpu_info = probes.ask_in_subprocess(name)
+    if isinstance(gpu_info, str):
+        return {"device": None, "state": "broken", "gpus": [], "diagnosis": f"It cannot be asked: {gpu_info}"}
+    state, words, _ = diagnose(name, gpu_info, driver)
+    return {
+        "device": "gpu" if gpu_info.gpus else "cpu",
+        "state": state,
+        "gpus": list(gpu_info.gpus),
+        "diagnosis": words,
+    }

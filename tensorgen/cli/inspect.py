@@ -25,14 +25,14 @@ _MOST_ROWS, _MOST_LINES, _NAMED_OF_A_KIND = 30, 10, 2
 
 
 def run(options: argparse.Namespace) -> int:
-    with output_set_aside(), contextlib.closing(CommandInput(options)) as source:
-        inventory = source.inventory()
+    with output_set_aside(), contextlib.closing(CommandInput(options)) as command_input:
+        inventory = command_input.inventory()
         if not inventory.files:
             raise error_for(inventory.faults[0])
-        choice, loading = _loading(source, inventory, options.paths)
+        guess, loading = _loading(command_input, inventory, options.paths)
     by_row = str(loading.get("layout", "rows")).startswith(("rows", "Windows"))
-    report = describe_files(inventory, unequal_rows(choice) if choice else {}, by_row=by_row) | loading
-    report["notes"] = (report_notes.guess(choice) if choice else []) + report_notes.unwritten(inventory)
+    report = describe_files(inventory, unequal_rows(guess) if guess else {}, by_row=by_row) | loading
+    report["notes"] = (report_notes.guess(guess) if guess else []) + report_notes.unwritten(inventory)
     if options.json:
         print_json(report)
     else:
@@ -41,26 +41,26 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _loading(
-    source: CommandInput, inventory: Inventory, paths: list[str]
+    command_input: CommandInput, inventory: Inventory, paths: list[str]
 ) -> tuple[GuessedSamples | None, dict[str, Any]]:
-    if source.recipe is not None:
-        return None, describe_plan(make_plan(source.recipe.samples, source.recipe.settings))
-    choice = None
+    if command_input.recipe_spec is not None:
+        return None, describe_plan(make_plan(command_input.recipe_spec.mixture, command_input.recipe_spec.settings))
+    guess = None
     try:
-        choice = guess_samples(inventory, source.layout, source.inputs + source.outputs)
-        inputs, outputs = source.likeliest(choice)
-        choice = source.settled(choice, daring=True)
+        guess = guess_samples(inventory, command_input.layout, command_input.inputs + command_input.outputs)
+        inputs, outputs = command_input.likeliest(guess)
+        guess = command_input.settled(guess, daring=True)
         with quiet():
-            blend = source.samples(inputs, outputs, choice.layout, tolerant=True)
-        plan = make_plan(blend, Settings(32, shuffle=True, shuffle_buffer=GiB))
+            mixture = command_input.samples(inputs, outputs, guess.layout, tolerant=True)
+        plan = make_plan(mixture, Settings(32, shuffle=True, shuffle_buffer=GiB))
     except (ConfigError, DataError) as error:
-        if source.inputs:
+        if command_input.inputs:
             raise
-        return choice, {"refusal": str(error)}
-    return choice, describe_plan(plan) | {
-        "guessed": choice.guessed or not (source.inputs or choice.inferred),
-        "left_out": [fault_to_json(fault) for fault in blend.faults],
-        "call": loading_call(paths, inputs, outputs, blend),
+        return guess, {"refusal": str(error)}
+    return guess, describe_plan(plan) | {
+        "guessed": guess.guessed or not (command_input.inputs or guess.inferred),
+        "left_out": [fault_to_json(fault) for fault in mixture.faults],
+        "call": loading_call(paths, inputs, outputs, mixture),
     }
 
 
@@ -98,7 +98,7 @@ def show(report: dict[str, Any], *, everything: bool) -> None:
         return
     section(
         f"{counted(report['samples'], 'sample')}, in the layout {report['layout']}",
-        [f"{n}: {form}" for n, form in report["sample"].items()],
+        [f"{n}: {spec}" for n, spec in report["sample"].items()],
     )
     if report.get("left_out"):
         out.say(f"{len(report['left_out']):,} faulty files or groups are left out. `tensorgen check` lists them.")

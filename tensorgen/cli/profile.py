@@ -37,18 +37,18 @@ def run(options: argparse.Namespace) -> int:
     began = time.monotonic()
     notes: list[str] = []
     with output_set_aside():
-        with contextlib.closing(CommandInput(options)) as source:
-            if source.recipe is None:
-                blend = _padded(_samples(source, notes), notes)
-                unpadded = any(form.shape is None for form in blend.forms)
+        with contextlib.closing(CommandInput(options)) as command_input:
+            if command_input.recipe_spec is None:
+                mixture = _padded(_samples(command_input, notes), notes)
+                unpadded = any(spec.shape is None for spec in mixture.specs)
                 settings = Settings(1 if unpadded else 32, shuffle=True, shuffle_buffer=GiB)
             else:
-                blend, settings = source.recipe.samples, source.recipe.settings
+                mixture, settings = command_input.recipe_spec.mixture, command_input.recipe_spec.settings
         settings = replace(settings, batch_size=options.batch_size or settings.batch_size)
-        require_fit(blend, settings)
+        require_fit(mixture, settings)
         step = options.step_ms and options.step_ms / 1000
         chosen = ProfileOptions(options.seconds, options.workers, step, options.cold, options.baseline)
-        report = profile(make_plan(blend, settings), chosen, time.monotonic() - began)
+        report = profile(make_plan(mixture, settings), chosen, time.monotonic() - began)
     report["verdict"] += notes
     if before is not None:
         report["comparison"] = compare(before, report)
@@ -63,24 +63,27 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _samples(source: CommandInput, notes: list[str]) -> Mixture:
-    blend, choice = source.named(tolerant=False)
-    if choice is not None:
-        notes += report_notes.guess(choice)
-        notes += ["The fields are a guess. --inputs and --outputs set others."] * (not choice.inferred)
-    return blend
+def _samples(command_input: CommandInput, notes: list[str]) -> Mixture:
+    mixture, guess = command_input.named(tolerant=False)
+    if guess is not None:
+        notes += report_notes.guess(guess)
+        notes += ["The fields are a guess. --inputs and --outputs set others."] * (not guess.inferred)
+    return mixture
 
 
-def _padded(blend: Mixture, notes: list[str]) -> Mixture:
+def _padded(mixture: Mixture, notes: list[str]) -> Mixture:
     """Samples that differ in shape are padded to their batch's longest, as `tensorgen inspect` would have it."""
-    (selection,) = blend.parts
-    ragged = [tensor for tensor in blend.tensors if None in (tensor.fitted or ())]
+    (selection,) = mixture.components
+    ragged = [bound_field for bound_field in mixture.fields if None in (bound_field.fitted or ())]
     if not ragged:
-        return blend
-    fields = listed([f"Field({tensor.name!r}, shape={tensor.fitted})" for tensor in ragged], 3)
+        return mixture
+    fields = listed([f"Field({bound_field.name!r}, shape={bound_field.fitted})" for bound_field in ragged], 3)
     notes.append(f"The samples differ in shape, so they were padded to each batch's longest, as by {fields}.")
-    tensors = tuple(tensor.with_steps(shape=tensor.fitted) if tensor in ragged else tensor for tensor in blend.tensors)
-    return Mixture((replace(selection, base=replace(selection.base, tensors=tensors)),))
+    bound_fields = tuple(
+        bound_field.with_processing(shape=bound_field.fitted) if bound_field in ragged else bound_field
+        for bound_field in mixture.fields
+    )
+    return Mixture((replace(selection, sample_set=replace(selection.sample_set, fields=bound_fields)),))
 
 
 def _require_writable(path: str) -> None:

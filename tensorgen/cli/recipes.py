@@ -62,9 +62,9 @@ def run_recipe(path: str, name: str) -> JobSpec:
             loader.close()
     if not isinstance(results[0], Loader):
         raise ConfigError(f"{path}:{name} must return a loader or Samples, not {type(results[0]).__name__}.")
-    if not isinstance(supply := results[0]._supply, LocalBatchSource):
+    if not isinstance(batch_source := results[0]._batch_source, LocalBatchSource):
         raise ConfigError(f"{path}:{name} returns a loader that reads from a server. Run this where the files are.")
-    return supply.runtime.plan.recipe
+    return batch_source.runner.plan.job_spec
 
 
 @contextlib.contextmanager

@@ -40,23 +40,23 @@ def run(options: argparse.Namespace) -> int:
     _require_apart(options.paths, options.output)
     notes: list[str] = []
     with output_set_aside():
-        with contextlib.closing(CommandInput(options, options.workers)) as source, quiet():
-            blend, inventory, pair = _samples(source, notes, tolerant=options.on_error == "skip")
-        keepsakes, not_copied = _copied_metadata(blend, inventory)
+        with contextlib.closing(CommandInput(options, options.workers)) as command_input, quiet():
+            mixture, inventory, pair = _samples(command_input, notes, tolerant=options.on_error == "skip")
+        metadata, not_copied = _copied_metadata(mixture, inventory)
         chosen = RepackOptions(
             options.output,
             options.compression,
             options.shard_size,
             options.shuffle_buffer,
             options.seed,
-            source.workers,
+            command_input.workers,
             options.on_error,
         )
-        report = repack(blend, keepsakes, chosen)
-    report["call"] = _call(options.output, blend, report.pop("names"), pair, report["layout"])
+        report = repack(mixture, metadata, chosen)
+    report["call"] = _call(options.output, mixture, report.pop("names"), pair, report["layout"])
     unreadable = [fault_to_json(fault) for fault in inventory.faults if fault.dataset is None]
     report["left_out"] += [fault for fault in unreadable if fault not in report["left_out"]]
-    if _is_found_from(folder := common_folder(source.files), options.output):
+    if _is_found_from(folder := common_folder(command_input.files), options.output):
         notes.append(
             f"The shards lie below their source. A loader that is given {folder} would read each sample twice."
         )
@@ -81,78 +81,85 @@ def _is_found_from(folder: str, output: str) -> bool:
     return any(way == "." or not any(step.startswith(".") for step in way.split(os.sep)) for way in ways)
 
 
-def _samples(source: CommandInput, notes: list[str], *, tolerant: bool) -> tuple[Mixture, Inventory, int | None]:
+def _samples(command_input: CommandInput, notes: list[str], *, tolerant: bool) -> tuple[Mixture, Inventory, int | None]:
     """With what could have been copied and, if no field was named, how many of the first make the likeliest pair."""
-    if source.recipe is not None:
-        return source.recipe.samples, source.inventory_of(source.recipe.samples), None
-    if source.inputs:
-        blend, found = source.named(tolerant=tolerant)
-        notes += (report_notes.guess(found) if found else []) + report_notes.variety(shape_counts(blend))
-        return blend, source.inventory_of(blend), None
-    inventory = source.inventory(thorough=True)
+    if command_input.recipe_spec is not None:
+        return command_input.recipe_spec.mixture, command_input.inventory_of(command_input.recipe_spec.mixture), None
+    if command_input.inputs:
+        mixture, found = command_input.named(tolerant=tolerant)
+        notes += (report_notes.guess(found) if found else []) + report_notes.variety(shape_counts(mixture))
+        return mixture, command_input.inventory_of(mixture), None
+    inventory = command_input.inventory(thorough=True)
     if not tolerant and (unreadable := [fault for fault in inventory.faults if fault.dataset is None]):
         raise error_for(unreadable[0])
-    choice = source.settled(guess_samples(inventory, source.layout), daring=False)
-    choice, *others = sets_of(inventory, choice, other_groups=source.layout == "auto")
-    common, rare = fields_of(choice)
-    blend = source.samples(common, [], choice.layout, choice.files, tolerant=tolerant)
-    notes += report_notes.guess(choice)
+    guess = command_input.settled(guess_samples(inventory, command_input.layout), daring=False)
+    guess, *others = sets_of(inventory, guess, other_groups=command_input.layout == "auto")
+    common, rare = fields_of(guess)
+    mixture = command_input.samples(common, [], guess.layout, guess.files, tolerant=tolerant)
+    notes += report_notes.guess(guess)
     for other in others:
         flags = f"--groups /{shown(other.top[:-1])}" if other.top else f"--inputs {' '.join(fields_of(other)[0])}"
         notes.append(f"Another set of samples is not copied. To repack it into another folder, pass {flags}")
-    notes += [f"{name!r}: {how}." for name, how in unequal_rows(choice).items()]
-    notes += report_notes.rarity(choice, rare) + report_notes.variety(shape_counts(blend))
-    return blend, inventory, len(choice.pair)
+    notes += [f"{name!r}: {how}." for name, how in unequal_rows(guess).items()]
+    notes += report_notes.rarity(guess, rare) + report_notes.variety(shape_counts(mixture))
+    return mixture, inventory, len(guess.pair)
 
 
-def _copied_metadata(blend: Mixture, inventory: Inventory) -> tuple[list[CopiedMetadata], list[str]]:
+def _copied_metadata(mixture: Mixture, inventory: Inventory) -> tuple[list[CopiedMetadata], list[str]]:
     """What each leaf takes along, and all in the inventory that is left behind."""
-    base, paths = blend.bases[0], dataset_paths(blend)
+    sample_set, paths = mixture.sample_sets[0], dataset_paths(mixture)
     used = {path for path in paths if path is not None}
     kept: set[tuple[Name | None, str | None]] = {
-        (path, origin.source.want.attribute)
-        for path, origin in zip(paths, base.origins, strict=True)
-        if isinstance(origin, Hdf5Source)
+        (path, value_source.dataset.key.attribute)
+        for path, value_source in zip(paths, sample_set.sources, strict=True)
+        if isinstance(value_source, Hdf5Source)
     }
-    keepsakes, named = [], set()
-    for tensor in base.tensors:
-        number, member = tensor.pieces[0]
-        path, origin, steps = paths[number], base.origins[number], tensor.steps
-        listing = None if path is None else inventory.listings.get(path)
+    metadata, named = [], set()
+    for field in sample_set.fields:
+        number, member = field.source_refs[0]
+        path, value_source, processing = paths[number], sample_set.sources[number], field.processing
+        summary = None if path is None else inventory.datasets.get(path)
         # Units and names would be wrong for values that a field has changed.
-        changed = steps.classes or steps.standardize or steps.gives != "values" or steps.missing is not None
-        plain = (
-            isinstance(origin, Hdf5Source) and origin.source.want[2:] == (None, None) and not origin.source.view.part
+        changed = (
+            processing.classes
+            or processing.standardize
+            or processing.gives != "values"
+            or processing.missing is not None
         )
-        if listing is None or changed or not plain or member is not None or tensor.stacked or tensor.parts[0]:
-            keepsakes.append(CopiedMetadata({}, {}))
+        plain = (
+            isinstance(value_source, Hdf5Source)
+            and value_source.dataset.key[2:] == (None, None)
+            and not value_source.dataset.sample_slice.part
+        )
+        if summary is None or changed or not plain or member is not None or field.stacked or field.parts[0]:
+            metadata.append(CopiedMetadata({}, {}))
             continue
-        enums = {(variant.dtype, variant.enum) for variant in listing.variants}
-        enum = listing.usual.enum if len(enums) == 1 and steps.dtype is None else ()
-        keepsakes.append(CopiedMetadata(listing.constants, dict(enum)))
-        kept.update((path, attribute) for attribute in listing.constants)
+        enums = {(variant.dtype, variant.enum) for variant in summary.variants}
+        enum = summary.usual.enum if len(enums) == 1 and processing.dtype is None else ()
+        metadata.append(CopiedMetadata(summary.constants, dict(enum)))
+        kept.update((path, attribute) for attribute in summary.constants)
         named |= {path} if enum else set()
     enums_left = [
         f"the enum names of {shown(name)}"
-        for name, listing in inventory.listings.items()
-        if name in used and name not in named and any(variant.enum for variant in listing.variants)
+        for name, summary in inventory.datasets.items()
+        if name in used and name not in named and any(variant.enum for variant in summary.variants)
     ]
     attributes = [
         f"the attribute {attribute_shown(holder, attribute)}"
         for holder, attribute in sorted(inventory.attributes - kept)
-        if holder in used or holder not in inventory.listings  # A dataset that is left takes its own with it.
+        if holder in used or holder not in inventory.datasets  # A dataset that is left takes its own with it.
     ]
-    return keepsakes, report_notes.passed_over(inventory, used) + enums_left + attributes
+    return metadata, report_notes.passed_over(inventory, used) + enums_left + attributes
 
 
-def _call(output: str, blend: Mixture, names: list[str], pair: int | None, layout: str) -> str:
+def _call(output: str, mixture: Mixture, names: list[str], pair: int | None, layout: str) -> str:
     """With the fields' own structure or, if every dataset was copied, with the likeliest `pair` of them."""
-    ragged = [form.shape is not None and None in form.shape for form in blend.forms]
+    ragged = [spec.shape is not None and None in spec.shape for spec in mixture.specs]
     fields = [
-        _Code(f"Field({name!r}, shape={form.shape})") if varies else name
-        for name, form, varies in zip(names, blend.forms, ragged, strict=True)
+        _Code(f"Field({name!r}, shape={spec.shape})") if varies else name
+        for name, spec, varies in zip(names, mixture.specs, ragged, strict=True)
     ]
-    parts = build(blend.template, fields) if pair is None else fields[:pair]
+    parts = build(mixture.template, fields) if pair is None else fields[:pair]
     arguments = [
         repr(output),
         *(f"{key}={part!r}" for key, part in zip(("inputs", "outputs", "sample_weight"), parts, strict=False)),
@@ -177,7 +184,7 @@ def show(report: dict[str, Any]) -> None:
         )
     attributes = [each for each in report["not_copied"] if each.startswith("the attribute ")]
     for title, lines in (
-        ("Datasets", [f"{name}: {form}" for name, form in report["datasets"].items()]),
+        ("Datasets", [f"{name}: {spec}" for name, spec in report["datasets"].items()]),
         ("Not copied", report["not_copied"][: len(report["not_copied"]) - len(attributes)]),
         ("Attributes not copied", [each.removeprefix("the attribute ") for each in attributes]),
         ("Left out as faulty", [str(Fault(**fault)).partition("\n")[0] for fault in report["left_out"]]),

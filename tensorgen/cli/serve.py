@@ -32,29 +32,31 @@ def run(options: argparse.Namespace) -> int:
     # SIGTERM and Ctrl-C are how a server is meant to end.
     with contextlib.suppress(SystemExit, KeyboardInterrupt), contextlib.ExitStack() as stack:
         with output_set_aside():
-            recipe = _recipe(options)
-            if recipe.settings.cache_size > memory:
+            job_spec = _recipe(options)
+            if job_spec.settings.cache_size > memory:
                 raise ConfigError(f"The cache must fit in --memory, which is {format_size(memory)}.")
-            warn_of_chunking(make_plan(recipe.samples, replace(recipe.settings, shuffle=True)))
-            server = stack.enter_context(contextlib.closing(BatchServer(recipe, address, key, memory)))
+            warn_of_chunking(make_plan(job_spec.mixture, replace(job_spec.settings, shuffle=True)))
+            server = stack.enter_context(contextlib.closing(BatchServer(job_spec, address, key, memory)))
         print(f"Serving at {server.address}", flush=True)
-        print(f"tensorgen: {printable(str(recipe.samples))}", file=sys.stderr)
+        print(f"tensorgen: {printable(str(job_spec.mixture))}", file=sys.stderr)
         server.run()
     return 0
 
 
 def _recipe(options: argparse.Namespace) -> JobSpec:
-    with contextlib.closing(CommandInput(options, options.workers)) as source:
-        if source.recipe is None:
+    with contextlib.closing(CommandInput(options, options.workers)) as command_input:
+        if command_input.recipe_spec is None:
             settings = Settings(1, shuffle_buffer=GiB, max_errors=MAX_ERRORS)
             tolerant = options.on_error not in (None, "raise")
-            samples = source.samples(source.inputs, source.outputs, source.layout, tolerant=tolerant, ragged=False)
+            samples = command_input.samples(
+                command_input.inputs, command_input.outputs, command_input.layout, tolerant=tolerant, ragged=False
+            )
         elif options.on_error is not None:
             raise ConfigError("A recipe sets its own on_error.")
         else:
-            samples, settings = source.recipe.samples, source.recipe.settings
+            samples, settings = command_input.recipe_spec.mixture, command_input.recipe_spec.settings
     names = ("shuffle_buffer", "cache_size", "on_error")
     given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
     return JobSpec(
-        samples, replace(settings, **given, num_workers=source.workers, drop_last=False, rank=0, world_size=1)
+        samples, replace(settings, **given, num_workers=command_input.workers, drop_last=False, rank=0, world_size=1)
     )

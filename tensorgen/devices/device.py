@@ -89,22 +89,22 @@ def get_device(framework: str, device: Any = "auto") -> Device:
         if (framework, kind, index or 0) == ("torch", "cpu", 0):  # Asking starts CUDA, which a later fork cannot use.
             require_installed(framework)
             return Device("cpu", 0, framework)
-        sight = probes.ask_framework(framework)
+        gpu_info = probes.ask_framework(framework)
     except ImportError as error:
         raise _not_installed(framework, error) from error
-    if not sight.gpus and not sight.cpus:
-        raise DeviceError(f"{TITLES[framework]} has no device at all. {sight.error}")
+    if not gpu_info.gpus and not gpu_info.cpus:
+        raise DeviceError(f"{TITLES[framework]} has no device at all. {gpu_info.error}")
     if kind == "auto":
-        return _chosen(framework, sight)
-    if kind != "cpu" and not sight.gpus:
-        raise DeviceError(f"A GPU was asked for. {diagnose(framework, sight, probes.ask_driver()).words}")
-    if kind in (ROCM, METAL) and kind != sight.build:  # PyTorch says "cuda" for AMD's cards too.
-        raise DeviceError(f"{TITLES[kind]} was asked for. {diagnose(framework, sight, None).words}")
+        return _chosen(framework, gpu_info)
+    if kind != "cpu" and not gpu_info.gpus:
+        raise DeviceError(f"A GPU was asked for. {diagnose(framework, gpu_info, probes.ask_driver()).words}")
+    if kind in (ROCM, METAL) and kind != gpu_info.build:  # PyTorch says "cuda" for AMD's cards too.
+        raise DeviceError(f"{TITLES[kind]} was asked for. {diagnose(framework, gpu_info, None).words}")
     kind = "cpu" if kind == "cpu" else "gpu"
-    index = sight.current * (kind == "gpu") if index is None else index
-    if index >= (count := len(sight.gpus) if kind == "gpu" else sight.cpus):
+    index = gpu_info.current * (kind == "gpu") if index is None else index
+    if index >= (count := len(gpu_info.gpus) if kind == "gpu" else gpu_info.cpus):
         raise DeviceError(f"There is no {kind}:{index}: {TITLES[framework]} has {counted(count, kind.upper())}.")
-    return Device("gpu", index, framework, sight.build) if kind == "gpu" else Device("cpu", index, framework)
+    return Device("gpu", index, framework, gpu_info.build) if kind == "gpu" else Device("cpu", index, framework)
 
 
 def require_installed(framework: str) -> None:
@@ -118,28 +118,29 @@ def _not_installed(framework: str, error: ImportError) -> ConfigError:
     return ConfigError(f'{TITLES[framework]} cannot be imported ({error}). Run: pip install "tensorgen[{framework}]"')
 
 
-def diagnose(framework: str, sight: FrameworkGpuInfo, driver: Driver | None) -> Diagnosis:
-    title = f"{TITLES[framework]} {sight.version}"
-    if sight.gpus:
-        names = ", ".join(dict.fromkeys(sight.gpus))
+def diagnose(framework: str, gpu_info: FrameworkGpuInfo, driver: Driver | None) -> Diagnosis:
+    title = f"{TITLES[framework]} {gpu_info.version}"
+    if gpu_info.gpus:
+        names = ", ".join(dict.fromkeys(gpu_info.gpus))
         return Diagnosis(
-            "gpu", f"{title} has {counted(len(sight.gpus), 'GPU')} through {TITLES[sight.build or CUDA]}: {names}."
+            "gpu",
+            f"{title} has {counted(len(gpu_info.gpus), 'GPU')} through {TITLES[gpu_info.build or CUDA]}: {names}.",
         )
-    hider = sight.hidden_by or (hidden_by(*driver) if driver else hidden_by(sight.build))
-    if hider and (sight.build or driver):
-        also = "" if sight.build else " It is a CPU-only build as well."
+    hider = gpu_info.hidden_by or (hidden_by(*driver) if driver else hidden_by(gpu_info.build))
+    if hider and (gpu_info.build or driver):
+        also = "" if gpu_info.build else " It is a CPU-only build as well."
         return Diagnosis("hidden", f"{title} has no GPU, since {hider} hides them all.{also}")
     seen = "" if driver is None else f"The {TITLES[driver.platform]} driver sees {counted(driver.cards, 'GPU')}"
-    if sight.build is None:
+    if gpu_info.build is None:
         cure = f" {seen}, so install a build for that." if driver else " No driver sees a GPU either."
         return Diagnosis("cpu-only build", f"{title} is a CPU-only build.{cure}", driver is not None)
     if driver is None:
         return Diagnosis(
             "no driver",
-            f"{title} is built for {TITLES[sight.build]}, but there is no driver for a GPU here. "
+            f"{title} is built for {TITLES[gpu_info.build]}, but there is no driver for a GPU here. "
             "In a container, the GPU must be passed in.",
         )
-    cause = f"It is built for {TITLES[sight.build]}." if sight.build != driver.platform else sight.error
+    cause = f"It is built for {TITLES[gpu_info.build]}." if gpu_info.build != driver.platform else gpu_info.error
     cause = cause or "Its libraries may be missing, or newer than the driver; its own log says which."
     return Diagnosis("unseen", f"{seen}, but {title} does not. {cause}", True)
 
@@ -164,9 +165,11 @@ def warn_if_idle(framework: str) -> None:
             logger.warning("Training will run on the CPU. %s", diagnosis.words)
 
 
-def _chosen(framework: str, sight: FrameworkGpuInfo) -> Device:
-    diagnosis = diagnose(framework, sight, None if sight.gpus else probes.ask_driver())
-    device = Device("gpu", sight.current, framework, sight.build) if sight.gpus else Device("cpu", 0, framework)
+def _chosen(framework: str, gpu_info: FrameworkGpuInfo) -> Device:
+    diagnosis = diagnose(framework, gpu_info, None if gpu_info.gpus else probes.ask_driver())
+    device = (
+        Device("gpu", gpu_info.current, framework, gpu_info.build) if gpu_info.gpus else Device("cpu", 0, framework)
+    )
     logger.log(logging.WARNING if diagnosis.wasteful else logging.INFO, "Using %s. %s", device, diagnosis.words)
     return device
 

@@ -26,104 +26,122 @@ MOST_SAMPLE_BYTES = 64 * GiB
 
 
 def bind(
-    findings: DiscoveryResult, request: RequestedFields, listed: Callable[[Field], list[TableSource]]
+    discovered: DiscoveryResult, request: RequestedFields, listed: Callable[[Field], list[TableSource]]
 ) -> SampleSet:
     """`listed` gives the values of a field from a table or from the files' names."""
-    binder = _Binder(findings, listed)
-    tensors = tuple(map(binder.tensor, request.fields))
-    indexes = tuple(findings.holdings.indexes.values())
+    binder = _Binder(discovered, listed)
+    bound_fields = tuple(map(binder.bound_field, request.fields))
+    indexes = tuple(discovered.scanned.indexes.values())
     return SampleSet(
-        findings.frame, indexes, tuple(binder.origins), request.template, tensors, request.names, request.inputs
+        discovered.sample_index,
+        indexes,
+        tuple(binder.sources),
+        request.template,
+        bound_fields,
+        request.names,
+        request.input_count,
     )
 
 
 class _Binder:
-    def __init__(self, findings: DiscoveryResult, listed: Callable[[Field], list[TableSource]]) -> None:
-        self.origins: list[ValueSource] = []
-        self._findings = findings
-        self._numbering = findings.frame.numbering
+    def __init__(self, discovered: DiscoveryResult, listed: Callable[[Field], list[TableSource]]) -> None:
+        self.sources: list[ValueSource] = []
+        self._discovered = discovered
+        self._locator = discovered.sample_index.locator
         self._listed = listed
         self._numbers: dict[Any, list[int]] = {}
 
-    def tensor(self, field: Field) -> BoundField:
-        place, part = field._place, field._place.part
+    def bound_field(self, field: Field) -> BoundField:
+        source_spec, part = field._source_spec, field._source_spec.part
         pieces: list[tuple[int, str | None]]
-        if place.kind == "dataset":
-            uses = self._findings.holdings.pieces(field)
-            pieces = [(self._number(use, partial(self._dataset, use, field))[0], member) for use, member in uses]
+        if source_spec.kind == "dataset":
+            accesses = self._discovered.scanned.accesses(field)
+            pieces = [
+                (self._number(access, partial(self._dataset, access, field))[0], member) for access, member in accesses
+            ]
         else:
-            make = self._called if place.kind == "read" else self._listed
-            pieces = [(number, None) for number in self._number(place, lambda: make(field))]
-        origins = [self.origins[number] for number, _ in pieces]
-        datasets = [origin for origin in origins if isinstance(origin, Hdf5Source)]
-        cut = [bool(dataset.source.view.part) for dataset in datasets]
+            make = self._called if source_spec.kind == "read" else self._listed
+            pieces = [(number, None) for number in self._number(source_spec, lambda: make(field))]
+        sources = [self.sources[number] for number, _ in pieces]
+        datasets = [source for source in sources if isinstance(source, Hdf5Source)]
+        cut = [bool(dataset.dataset.sample_slice.part) for dataset in datasets]
         leads = {None if dataset.offsets is None else dataset.offsets.shape for dataset in datasets}
         if len(leads) > 1:
-            raise ConfigError(f"{place.name!r} cannot be stacked, since only some of its datasets have rows.")
-        windows = self._numbering.windows
+            raise ConfigError(f"{source_spec.name!r} cannot be stacked, since only some of its datasets have rows.")
+        windows = self._locator.windows
         padded = windows is not None and bool(windows.pad) and bool(leads - {None})
         return BoundField.of(
-            place.name,
-            field._steps,
-            [(number, member, origin.form) for (number, member), origin in zip(pieces, origins, strict=True)],
-            stacked=place.stacked,
+            source_spec.name,
+            field._processing,
+            [(number, member, source.spec) for (number, member), source in zip(pieces, sources, strict=True)],
+            stacked=source_spec.stacked,
             parts=[() if done else part for done in cut or [False] * len(pieces)],
             windowed=any(leads),
-            complete=not padded and all(map(_is_complete, origins)),
+            complete=not padded and all(map(_is_complete, sources)),
         )
 
     def _number(self, key: Any, make: Callable[[], Sequence[ValueSource]]) -> list[int]:
         if key not in self._numbers:
             made = make()
-            self._numbers[key] = list(range(len(self.origins), len(self.origins) + len(made)))
-            self.origins += made
+            self._numbers[key] = list(range(len(self.sources), len(self.sources) + len(made)))
+            self.sources += made
         return self._numbers[key]
 
-    def _dataset(self, use: DatasetAccess, field: Field) -> list[Hdf5Source]:
-        holdings, view, windows = self._findings.holdings, self._findings.views[use], self._numbering.windows
-        agreement = DatasetSchema(holdings.indexes[use.partner], use.want, view)
+    def _dataset(self, access: DatasetAccess, field: Field) -> list[Hdf5Source]:
+        scanned, sample_slice, windows = (
+            self._discovered.scanned,
+            self._discovered.sample_slices[access],
+            self._locator.windows,
+        )
+        schema = DatasetSchema(scanned.indexes[access.file_rule], access.key, sample_slice)
         offsets = None
-        if windows is not None and view.axis is not None:
-            offsets = np.array(range(windows.length) if use.offsets is None else use.offsets, np.int64)
-            if any(storage.variable for storage in holdings.column(use).storages):
-                raise ConfigError(f"The rows of {use.want.name()!r} vary in length, so they do not make a window.")
-        source, outline = agreement.source(field._steps.shape or ())
-        origin = Hdf5Source(source, list(holdings.indexes).index(use.partner), outline, offsets)
-        if origin.sample_bytes > MOST_SAMPLE_BYTES:
+        if windows is not None and sample_slice.axis is not None:
+            offsets = np.array(range(windows.length) if access.offsets is None else access.offsets, np.int64)
+            if any(dataset_format.variable_length for dataset_format in scanned.dataset_index(access).formats):
+                raise ConfigError(f"The rows of {access.key.name()!r} vary in length, so they do not make a window.")
+        dataset, partial_shape = schema.dataset(field._processing.shape or ())
+        source = Hdf5Source(dataset, list(scanned.indexes).index(access.file_rule), partial_shape, offsets)
+        if source.sample_bytes > MOST_SAMPLE_BYTES:
             raise ConfigError(
-                f"One sample of {origin.name!r} takes {format_size(origin.sample_bytes)}, "
+                f"One sample of {source.name!r} takes {format_size(source.sample_bytes)}, "
                 f"and the limit is {format_size(MOST_SAMPLE_BYTES)}."
             )
-        return [origin]
+        return [source]
 
     def _called(self, field: Field) -> list[FunctionSource]:
-        place, steps = field._place, field._steps
-        assert place.read is not None
-        indexed = not self._numbering.whole and not takes(place.read, 1)
-        if isinstance(place.read, TensorMapReader) and not self._numbering.whole:
-            raise ConfigError(f"The TensorMap {place.name!r} reads a whole file or group, so it needs layout='files'.")
-        if self._numbering.whole and not isinstance(place.read, TensorMapReader) and not takes(place.read, 1):
-            raise ConfigError(f"Each sample is a whole file or group, so {place.name!r} must take only that.")
-        form = ArraySpec(steps.shape, steps.dtype) if place.cache else ArraySpec(None, None)
-        return [FunctionSource(place.name, place.read, indexed, form, steps.pad)]
+        source_spec, processing = field._source_spec, field._processing
+        assert source_spec.read is not None
+        indexed = not self._locator.one_sample_per_shard and not takes(source_spec.read, 1)
+        if isinstance(source_spec.read, TensorMapReader) and not self._locator.one_sample_per_shard:
+            raise ConfigError(
+                f"The TensorMap {source_spec.name!r} reads a whole file or group, so it needs layout='files'."
+            )
+        if (
+            self._locator.one_sample_per_shard
+            and not isinstance(source_spec.read, TensorMapReader)
+            and not takes(source_spec.read, 1)
+        ):
+            raise ConfigError(f"Each sample is a whole file or group, so {source_spec.name!r} must take only that.")
+        spec = ArraySpec(processing.shape, processing.dtype) if source_spec.cache else ArraySpec(None, None)
+        return [FunctionSource(source_spec.name, source_spec.read, indexed, spec, processing.pad)]
 
 
-def _is_complete(origin: ValueSource) -> bool:
-    if isinstance(origin, TableSource):
-        return not origin.absent[origin.entries].any()
-    return origin.dense and not (isinstance(origin, Hdf5Source) and origin.source.lacking is not None)
+def _is_complete(source: ValueSource) -> bool:
+    if isinstance(source, TableSource):
+        return not source.absent[source.entries].any()
+    return source.dense and not (isinstance(source, Hdf5Source) and source.dataset.unreadable is not None)
 
 
-def ragged_fault(base: SampleSet, shards: Integers) -> Fault | None:
+def ragged_fault(sample_set: SampleSet, shards: Integers) -> Fault | None:
     """Why a field with no `shape` does not make a batch in these shards, if there is one."""
-    for tensor in base.tensors:
-        whole = tensor.form.whole_shape is not None or tensor.steps.shape is not None
-        for origin in () if whole else (base.origins[number] for number, _ in tensor.pieces):
-            if isinstance(origin, Hdf5Source):
-                source, index = origin.source, base.indexes[origin.index].take(shards)
-                column = index.columns[source.want]
-                causes = DatasetSchema(index, source.want, source.view).odd_shapes()[0]
-                for shard in np.flatnonzero(np.isin(column.kind, list(causes)))[:1].tolist():
-                    name = source.want.name(index.groups[shard])
-                    return Fault(index.paths[shard], name, None, causes[column.kind.item(shard)])
+    for bound_field in sample_set.fields:
+        whole = bound_field.spec.whole_shape is not None or bound_field.processing.shape is not None
+        for source in () if whole else (sample_set.sources[number] for number, _ in bound_field.source_refs):
+            if isinstance(source, Hdf5Source):
+                dataset, index = source.dataset, sample_set.indexes[source.index_number].take(shards)
+                dataset_index = index.datasets[dataset.key]
+                causes = DatasetSchema(index, dataset.key, dataset.sample_slice).odd_shapes()[0]
+                for shard in np.flatnonzero(np.isin(dataset_index.format_ids, list(causes)))[:1].tolist():
+                    name = dataset.key.name(index.groups[shard])
+                    return Fault(index.paths[shard], name, None, causes[dataset_index.format_ids.item(shard)])
     return None

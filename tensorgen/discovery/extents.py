@@ -19,44 +19,52 @@ _Patch = tuple[int | None, ...]
 
 
 def sample_slices_of(
-    holdings: ScannedDatasets, uses: Sequence[DatasetAccess], layout: ResolvedLayout, known: Integers | None
+    scanned: ScannedDatasets, accesses: Sequence[DatasetAccess], layout: ResolvedLayout, known: Integers | None
 ) -> dict[DatasetAccess, SampleSlice]:
     """`known` is the shards' extents, if other fields have settled them."""
-    for use in uses:
-        name = use.want.name()
-        if use.offsets is not None and not isinstance(layout, Windows):
+    for access in accesses:
+        name = access.key.name()
+        if access.offsets is not None and not isinstance(layout, Windows):
             raise ConfigError(f"{name!r} has offsets, which need layout=Windows(...).")
-        if use.axis not in (0, None) and layout != "rows" and not isinstance(layout, Windows):
-            raise ConfigError(f"{name!r} has axis={use.axis}, which needs the layout 'rows' or Windows(...).")
+        if access.axis not in (0, None) and layout != "rows" and not isinstance(layout, Windows):
+            raise ConfigError(f"{name!r} has axis={access.axis}, which needs the layout 'rows' or Windows(...).")
     if isinstance(layout, Patches):
-        patches = _patches(holdings, uses, layout, known)
-        return {use: SampleSlice(None, use.part, patches.get(use, ())) for use in uses}
+        patches = _patches(scanned, accesses, layout, known)
+        return {access: SampleSlice(None, access.part, patches.get(access, ())) for access in accesses}
 
-    def axis(use: DatasetAccess) -> int | None:
+    def axis(access: DatasetAccess) -> int | None:
         if layout == "files" or isinstance(layout, Groups):
             return None
         # A scalar belongs to every sample of its shard. Among rows that it is asked for with, it is a mistake.
-        scalar = not any(storage.shape for storage in holdings.column(use).storages)
-        return None if scalar and use.offsets is None and (layout != "rows" or known is not None) else use.axis
+        scalar = not any(dataset_format.shape for dataset_format in scanned.dataset_index(access).formats)
+        return None if scalar and access.offsets is None and (layout != "rows" or known is not None) else access.axis
 
-    return {use: SampleSlice(axis(use), use.part) for use in uses}
+    return {access: SampleSlice(axis(access), access.part) for access in accesses}
 
 
 def extents_of(
-    holdings: ScannedDatasets, views: dict[DatasetAccess, SampleSlice], layout: ResolvedLayout, known: Integers | None
+    scanned: ScannedDatasets,
+    sample_slices: dict[DatasetAccess, SampleSlice],
+    layout: ResolvedLayout,
+    known: Integers | None,
 ) -> tuple[Integers, dict[int, Fault]]:
     """Each shard's rows or the shape of its volumes, and the shards whose datasets disagree on that."""
     if layout == "files" or isinstance(layout, Groups):
-        return np.empty((len(holdings), 0), np.int64), {}
+        return np.empty((len(scanned), 0), np.int64), {}
     axes = {
-        use: [axis for axis, size in enumerate(view.patch) if size] if view.patch else [view.axis]
-        for use, view in views.items()
-        if view.patch or view.axis is not None
+        access: [axis for axis, size in enumerate(sample_slice.patch) if size]
+        if sample_slice.patch
+        else [sample_slice.axis]
+        for access, sample_slice in sample_slices.items()
+        if sample_slice.patch or sample_slice.axis is not None
     }
     if not axes and known is None:
         raise ConfigError("This layout needs at least one field that is a dataset with an axis to cut samples from.")
-    uses = list(axes)
-    stacks = [np.stack([axis_lengths(holdings.column(use), a or 0) for a in axes[use]], axis=1) for use in uses]
+    accesses = list(axes)
+    stacks = [
+        np.stack([axis_lengths(scanned.dataset_index(access), a or 0) for a in axes[access]], axis=1)
+        for access in accesses
+    ]
     lengths = np.stack(stacks if known is None else [*stacks, known])
     extents = np.maximum(lengths.max(axis=0), 0)
     agreed = shared(lengths.reshape(len(lengths), -1)).reshape(extents.shape).all(axis=1)
@@ -65,7 +73,7 @@ def extents_of(
         here = lengths[:, shard]
         first = here[(here != ABSENT).all(axis=1)][0 if known is None else -1]
         odd = (here == SCALAR).any(axis=1) if SCALAR in here else ((here != first) & (here != ABSENT)).any(axis=1)
-        shapes = shapes_in(holdings, uses, shard) + ("" if known is None else f", where {known[shard]} is due")
+        shapes = shapes_in(scanned, accesses, shard) + ("" if known is None else f", where {known[shard]} is due")
         cause = f"the volumes must have the same size, but {shapes}"
         if not isinstance(layout, Patches):
             cause = (
@@ -73,42 +81,45 @@ def extents_of(
                 'If each file is one sample, pass layout="files". If a dataset belongs to all the rows, give it '
                 "Field(..., axis=None)"
             )
-        faults[shard] = holdings.fault(uses[int(odd[: len(uses)].argmax())], shard, cause)
+        faults[shard] = scanned.fault(accesses[int(odd[: len(accesses)].argmax())], shard, cause)
     if isinstance(layout, Patches) and known is None:
         for shard in np.flatnonzero((extents < layout._sizes).any(axis=1)).tolist():
             cause = f"its size is {tuple(extents[shard].tolist())}, so a patch of {layout._sizes} does not fit in it"
-            faults.setdefault(shard, holdings.fault(uses[0], shard, cause))
+            faults.setdefault(shard, scanned.fault(accesses[0], shard, cause))
     return extents, faults
 
 
 def _patches(
-    holdings: ScannedDatasets, uses: Sequence[DatasetAccess], layout: Patches, known: Integers | None
+    scanned: ScannedDatasets, accesses: Sequence[DatasetAccess], layout: Patches, known: Integers | None
 ) -> dict[DatasetAccess, _Patch]:
     """For each volume, the axes that are cut. Datasets with too few axes belong to every patch."""
     sizes = layout._sizes
     volumes = [
-        use for use in uses if use.axis == 0 and any(len(s.shape) >= len(sizes) for s in holdings.column(use).storages)
+        access
+        for access in accesses
+        if access.axis == 0 and any(len(s.shape) >= len(sizes) for s in scanned.dataset_index(access).formats)
     ]
     if not volumes:
         return {}
-    shard = int(np.argmin(sum(holdings.column(use).lacking.astype(int) for use in volumes)))
+    shard = int(np.argmin(sum(scanned.dataset_index(access).unreadable.astype(int) for access in volumes)))
     choices: dict[DatasetAccess, list[tuple[Shape, _Patch]]] = {}
-    for use in volumes:
-        column = holdings.column(use)
-        shape = column.storage(shard).shape
-        shape = shape if len(shape) >= len(sizes) else max((s.shape for s in column.storages), key=len)
+    for access in volumes:
+        dataset_index = scanned.dataset_index(access)
+        shape = dataset_index.format_of(shard).shape
+        shape = shape if len(shape) >= len(sizes) else max((s.shape for s in dataset_index.formats), key=len)
         whole: _Patch = (None,) * (len(shape) - len(sizes))
         patches = [tuple(layout.shape)] if len(shape) == len(layout.shape) else [whole + sizes, sizes + whole]
-        choices[use] = [(tuple(n for n, size in zip(shape, p, strict=True) if size), p) for p in patches]
+        choices[access] = [(tuple(n for n, size in zip(shape, p, strict=True) if size), p) for p in patches]
     common = set.intersection(*({extent for extent, _ in options} for options in choices.values()))
     common &= common if known is None else {tuple(known[shard].tolist())}
     fitting = {extent for extent in common if np.greater_equal(extent, sizes).all()} or common
     chosen = {
-        use: {p for extent, p in options if extent in fitting} or {options[0][1]} for use, options in choices.items()
+        access: {p for extent, p in options if extent in fitting} or {options[0][1]}
+        for access, options in choices.items()
     }
     if any(len(patches) > 1 for patches in chosen.values()):
         raise ConfigError(
-            f"In {holdings.own.paths[shard]}, {shapes_in(holdings, volumes, shard)}: the channels could be first or "
+            f"In {scanned.own.paths[shard]}, {shapes_in(scanned, volumes, shard)}: the channels could be first or "
             f"last. Mark them with None, as in Patches({(None, *sizes)})."
         )
-    return {use: patches.pop() for use, patches in chosen.items()}
+    return {access: patches.pop() for access, patches in chosen.items()}

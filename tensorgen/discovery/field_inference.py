@@ -92,11 +92,11 @@ def listing(catalog: Catalog) -> str:
     return "\n".join([f"{catalog.path} holds:", *lines])
 
 
-def no_such_dataset(want: DatasetKey, catalog: Catalog) -> ConfigError:
-    name, names = want.path, [entry.name for entry in catalog.entries]
-    if want.attribute is not None:
+def no_such_dataset(dataset_key: DatasetKey, catalog: Catalog) -> ConfigError:
+    name, names = dataset_key.path, [entry.name for entry in catalog.entries]
+    if dataset_key.attribute is not None:
         has = f" {catalog.path} has {_quoted(catalog.attributes[:_LISTED]) or 'none'}." if name == "." else ""
-        return ConfigError(f"No file has an attribute {want.attribute!r}{f' on {name!r}' * (name != '.')}.{has}")
+        return ConfigError(f"No file has an attribute {dataset_key.attribute!r}{f' on {name!r}' * (name != '.')}.{has}")
     if name == ".":
         return ConfigError(f"Each sample is a group, so name the datasets in it. {listing(catalog)}")
     if members := [other for other in names if other.startswith(name + "/")]:

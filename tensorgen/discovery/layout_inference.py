@@ -22,11 +22,11 @@ logger = logging.getLogger("tensorgen")
 SCALAR, ABSENT = -1, -2
 
 
-def axis_lengths(column: DatasetIndex, axis: int) -> Integers:
-    return column.per_shard(
+def axis_lengths(dataset_index: DatasetIndex, axis: int) -> Integers:
+    return dataset_index.per_shard(
         [
             ABSENT if s.fault else s.shape[axis] if -len(s.shape) <= axis < len(s.shape) else SCALAR
-            for s in column.storages
+            for s in dataset_index.formats
         ]
     )
 
@@ -38,39 +38,45 @@ def shared(lengths: Integers) -> Flags:
     )
 
 
-def shapes_in(holdings: ScannedDatasets, uses: Sequence[DatasetAccess], shard: int) -> str:
-    storages = [(use.want.name(), holdings.column(use).storage(shard)) for use in uses]
-    shown = list(dict.fromkeys(f"{name!r} is {storage.shape}" for name, storage in storages if not storage.fault))
+def shapes_in(scanned: ScannedDatasets, accesses: Sequence[DatasetAccess], shard: int) -> str:
+    formats = [(access.key.name(), scanned.dataset_index(access).format_of(shard)) for access in accesses]
+    shown = list(
+        dict.fromkeys(
+            f"{name!r} is {dataset_format.shape}" for name, dataset_format in formats if not dataset_format.fault
+        )
+    )
     return ", ".join(shown[:20]) + ", ..." * (len(shown) > 20)
 
 
 def infer_layout(
-    holdings: ScannedDatasets, uses: Sequence[DatasetAccess], several: bool, catalog: Callable[[int], Catalog]
+    scanned: ScannedDatasets, accesses: Sequence[DatasetAccess], several: bool, catalog: Callable[[int], Catalog]
 ) -> Literal["rows", "files"]:
-    if any(use.axis not in (0, None) for use in uses):
+    if any(access.axis not in (0, None) for access in accesses):
         return "rows"
-    distinct = {(use.partner, use.want): use for use in uses if use.axis == 0}.values()
-    uses = [use for use in distinct if not holdings.column(use).lacking.all()]
-    if not uses:
+    distinct = {(access.file_rule, access.key): access for access in accesses if access.axis == 0}.values()
+    accesses = [access for access in distinct if not scanned.dataset_index(access).unreadable.all()]
+    if not accesses:
         return "files"
-    lengths, widths = (np.stack([axis_lengths(holdings.column(use), axis) for use in uses]) for axis in (0, 1))
+    lengths, widths = (
+        np.stack([axis_lengths(scanned.dataset_index(access), axis) for access in accesses]) for axis in (0, 1)
+    )
     # The shards that have the most of the datasets say most.
     present = (lengths != ABSENT).sum(axis=0)
     shards = np.flatnonzero(present == present.max())
     lengths, widths, first = lengths[:, shards], widths[:, shards], int(shards[0])
     if (lengths < 0).all():
         return "files"
-    where = f"In {holdings.own.paths[first]}, {shapes_in(holdings, uses, first)}"
+    where = f"In {scanned.own.paths[first]}, {shapes_in(scanned, accesses, first)}"
     if present.max() == 1:
-        use = uses[int(lengths[:, 0].argmax())]
-        shape = holdings.column(use).storage(first).shape
-        return _judge_by_neighbours(use.want.path, shape, catalog(first), where) if several else "rows"
+        access = accesses[int(lengths[:, 0].argmax())]
+        shape = scanned.dataset_index(access).format_of(first).shape
+        return _judge_by_neighbours(access.key.path, shape, catalog(first), where) if several else "rows"
     if several and not shared(lengths).any():
         if lengths[:, 0].min() > 0.5 * lengths[:, 0].max():
             logger.warning(
                 "Each file is taken as one sample, because its datasets differ in length (%s). "
                 'Pass layout="files" if that is meant.',
-                shapes_in(holdings, uses, first),
+                shapes_in(scanned, accesses, first),
             )
         return "files"
     if shared(lengths).all() and shared(widths).all():

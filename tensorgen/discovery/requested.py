@@ -26,11 +26,11 @@ class RequestedFields:
     #: What each is called in statistics and figures.
     names: tuple[str, ...]
     #: How many are inputs. Those come first.
-    inputs: int
+    input_count: int
 
     def plus_input(self, extra: Field) -> RequestedFields:
         """For a survey, which must also find a field that is in no batch."""
-        return RequestedFields((), (extra, *self.fields), ("", *self.names), self.inputs + 1)
+        return RequestedFields((), (extra, *self.fields), ("", *self.names), self.input_count + 1)
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class DatasetAccess:
     """One way in which a dataset is read. Fields that read it alike share one."""
 
     #: The field's `file`.
-    partner: Any
-    want: DatasetKey
+    file_rule: Any
+    key: DatasetKey
     axis: int | None
     offsets: int | tuple[int, ...] | None
     #: Slices cannot be hashed, so `part` is compared by its text.
@@ -49,14 +49,21 @@ class DatasetAccess:
 
 def accesses_of(given: Field, mixed: Collection[tuple[Any, DatasetKey]]) -> list[tuple[DatasetAccess, str | None]]:
     """Each piece of a field, with the member to take from it. Records in `mixed` must be read by member."""
-    place, pieces = given._place, []
-    for path in place.paths:
-        for member in place.members or [None]:
-            want = DatasetKey(path, place.first, place.attribute)
-            if member is not None and (place.file, want) in mixed:
-                want, member = want._replace(member=member), None
-            part = place.part if member is None and place.attribute is None else ()
-            pieces.append((DatasetAccess(place.file, want, place.axis, place.offsets, repr(part), part), member))
+    source_spec, pieces = given._source_spec, []
+    for path in source_spec.paths:
+        for member in source_spec.members or [None]:
+            dataset_key = DatasetKey(path, source_spec.first, source_spec.attribute)
+            if member is not None and (source_spec.file, dataset_key) in mixed:
+                dataset_key, member = dataset_key._replace(member=member), None
+            part = source_spec.part if member is None and source_spec.attribute is None else ()
+            pieces.append(
+                (
+                    DatasetAccess(
+                        source_spec.file, dataset_key, source_spec.axis, source_spec.offsets, repr(part), part
+                    ),
+                    member,
+                )
+            )
     return pieces
 
 
@@ -95,8 +102,8 @@ def request_fields(
     seen: Counter[str] = Counter()
     names = []
     for key, each in zip(keys, fields, strict=True):
-        name = key[-1] if isinstance(key[-1], str) else each._place.name
-        name += "" if each._steps.gives == "values" or isinstance(key[-1], str) else f".{each._steps.gives}"
+        name = key[-1] if isinstance(key[-1], str) else each._source_spec.name
+        name += "" if each._processing.gives == "values" or isinstance(key[-1], str) else f".{each._processing.gives}"
         seen[name] += 1
         names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
     return RequestedFields(template, fields, tuple(names), sum(key[0] == 0 for key in keys))

@@ -27,7 +27,7 @@ class ScannedDatasets:
     #: By a field's `file`, which is None for the samples' own. All have the same shards, in the same order.
     indexes: dict[Any, ShardIndex]
     #: The datasets whose records cannot be read whole.
-    mixed: frozenset[tuple[Any, DatasetKey]]
+    mixed_records: frozenset[tuple[Any, DatasetKey]]
 
     def __len__(self) -> int:
         return len(self.own)
@@ -36,73 +36,80 @@ class ScannedDatasets:
     def own(self) -> ShardIndex:
         return self.indexes[None]
 
-    def pieces(self, field: Field) -> list[tuple[DatasetAccess, str | None]]:
-        return accesses_of(field, self.mixed)
+    def accesses(self, field: Field) -> list[tuple[DatasetAccess, str | None]]:
+        return accesses_of(field, self.mixed_records)
 
-    def column(self, use: DatasetAccess) -> DatasetIndex:
-        return self.indexes[use.partner].columns[use.want]
+    def dataset_index(self, access: DatasetAccess) -> DatasetIndex:
+        return self.indexes[access.file_rule].datasets[access.key]
 
-    def fault(self, use: DatasetAccess, shard: int, cause: str) -> Fault:
-        index = self.indexes[use.partner]
-        return Fault(index.paths[shard], use.want.name(index.groups[shard]), None, cause)
+    def fault(self, access: DatasetAccess, shard: int, cause: str) -> Fault:
+        index = self.indexes[access.file_rule]
+        return Fault(index.paths[shard], access.key.name(index.groups[shard]), None, cause)
 
     def take(self, shards: Integers) -> ScannedDatasets:
-        return replace(self, indexes={partner: index.take(shards) for partner, index in self.indexes.items()})
+        return replace(self, indexes={file_rule: index.take(shards) for file_rule, index in self.indexes.items()})
 
     def only(self, used: Flags) -> ScannedDatasets:
         """With nothing to read in the other shards."""
         indexes = {
-            partner: replace(index, columns={want: c.without(~used, NO_GROUP) for want, c in index.columns.items()})
-            for partner, index in self.indexes.items()
+            file_rule: replace(
+                index, datasets={dataset_key: c.without(~used, NO_GROUP) for dataset_key, c in index.datasets.items()}
+            )
+            for file_rule, index in self.indexes.items()
         }
         return replace(self, indexes=indexes)
 
 
 def scan_fields(
-    scanner: Scanner, scope: FileSet, fields: Sequence[Field], like: ShardIndex | None = None
+    scanner: Scanner, file_set: FileSet, fields: Sequence[Field], like: ShardIndex | None = None
 ) -> tuple[ScannedDatasets, list[Fault]]:
     """Scan for the fields. The faults are of files that do not open, unless the shards are given by `like`."""
-    holdings, faults = _scan(scanner, scope, fields, like, frozenset())
+    holdings, faults = _scan(scanner, file_set, fields, like, frozenset())
     mixed = frozenset(
-        (use.partner, use.want)
+        (access.file_rule, access.key)
         for field in fields
-        for use, member in holdings.pieces(field)
-        if member is not None and any(storage.fault == MIXED_RECORDS for storage in holdings.column(use).storages)
+        for access, member in holdings.accesses(field)
+        if member is not None
+        and any(dataset_format.fault == MIXED_RECORDS for dataset_format in holdings.dataset_index(access).formats)
     )
-    return _scan(scanner, scope, fields, like, mixed) if mixed else (holdings, faults)
+    return _scan(scanner, file_set, fields, like, mixed) if mixed else (holdings, faults)
 
 
 def _scan(
     scanner: Scanner,
-    scope: FileSet,
+    file_set: FileSet,
     fields: Sequence[Field],
     like: ShardIndex | None,
     mixed: frozenset[tuple[Any, DatasetKey]],
 ) -> tuple[ScannedDatasets, list[Fault]]:
-    wants: dict[Any, dict[DatasetKey, None]] = {None: {}}
+    dataset_keys: dict[Any, dict[DatasetKey, None]] = {None: {}}
     for field in fields:
-        for use, _ in accesses_of(field, mixed):
-            wants.setdefault(use.partner, {})[use.want] = None
-    own_wants = tuple(wants.pop(None) | dict.fromkeys(() if scope.has_groups or like else repacked.DATASET_KEYS))
+        for access, _ in accesses_of(field, mixed):
+            dataset_keys.setdefault(access.file_rule, {})[access.key] = None
+    own_keys = tuple(
+        dataset_keys.pop(None) | dict.fromkeys(() if file_set.has_groups or like else repacked.DATASET_KEYS)
+    )
     if like is None:
-        own, faults = scanner.scan(scope, own_wants)
-    elif not like.columns.keys() >= set(own_wants):
-        own, faults = _aligned(scanner.scan(scope, own_wants), own_wants, like.paths, like.groups), []
-        for shard in np.flatnonzero((own.stamps != like.stamps).any(axis=1) & own.stamps.any(axis=1))[:1].tolist():
+        own, faults = scanner.scan(file_set, own_keys)
+    elif not like.datasets.keys() >= set(own_keys):
+        own, faults = _aligned(scanner.scan(file_set, own_keys), own_keys, like.paths, like.groups), []
+        for shard in np.flatnonzero((own.versions != like.versions).any(axis=1) & own.versions.any(axis=1))[
+            :1
+        ].tolist():
             cause = "the file has changed since it was scanned; make new Samples to read it as it is"
             raise error_for(Fault(own.paths[shard], None, None, cause))
     else:
-        own, faults = replace(like, columns={want: like.columns[want] for want in own_wants}), []
+        own, faults = replace(like, datasets={dataset_key: like.datasets[dataset_key] for dataset_key in own_keys}), []
     indexes = {None: own}
-    for partner, wanted in wants.items() if len(own) else ():
-        found = {path: paired_file(partner, path) for path in dict.fromkeys(own.paths)}
+    for file_rule, wanted in dataset_keys.items() if len(own) else ():
+        found = {path: paired_file(file_rule, path) for path in dict.fromkeys(own.paths)}
         paths = [found[path] for path in own.paths]
         listed: dict[str, dict[str, None]] = {}
         for path, group in zip(paths, own.groups, strict=True):
             listed.setdefault(path, {})[group] = None
-        groups = {path: list(names) for path, names in listed.items()} if scope.has_groups else None
+        groups = {path: list(names) for path, names in listed.items()} if file_set.has_groups else None
         scanned = scanner.scan(FileSet(list(listed), None, groups), tuple(wanted))
-        indexes[partner] = _aligned(scanned, tuple(wanted), paths, own.groups)
+        indexes[file_rule] = _aligned(scanned, tuple(wanted), paths, own.groups)
     return ScannedDatasets(indexes, mixed if len(own) else frozenset()), faults
 
 
@@ -123,15 +130,17 @@ def paired_file(rule: Any, path: str) -> str:
 
 def without_paired_files(files: list[str], fields: Sequence[Field]) -> list[str]:
     """A folder or a glob finds the files of labels too, and those hold no samples of their own."""
-    partners = set()
-    for rule in {field._place.file for field in fields} - {None}:
+    paired_files = set()
+    for rule in {field._source_spec.file for field in fields} - {None}:
         for path in files:
             if (not isinstance(rule, tuple) or rule[0] in path) and (other := paired_file(rule, path)) != path:
-                partners.add(other)
-    return [path for path in files if path not in partners] or files
+                paired_files.add(other)
+    return [path for path in files if path not in paired_files] or files
 
 
-def _aligned(scanned: ScanResult, wants: tuple[DatasetKey, ...], paths: list[str], groups: list[str]) -> ShardIndex:
+def _aligned(
+    scanned: ScanResult, dataset_keys: tuple[DatasetKey, ...], paths: list[str], groups: list[str]
+) -> ShardIndex:
     """An index of just these shards. Those that were not found have nothing to read."""
     index = scanned.shards
     if index.paths == paths and index.groups == groups:
@@ -140,13 +149,15 @@ def _aligned(scanned: ScanResult, wants: tuple[DatasetKey, ...], paths: list[str
     absent = [shard for shard in dict.fromkeys(zip(paths, groups, strict=True)) if shard not in place]
     place.update(zip(absent, range(len(index), len(index) + len(absent)), strict=True))
     causes = {fault.file: fault.cause for fault in scanned.faults}
-    stamps = {index.paths[file]: index.stamps[file].tolist() for file in index.files.tolist()}
-    column = DatasetIndex.of([ScannedDataset(DatasetFormat.lacking(causes.get(path, NO_GROUP))) for path, _ in absent])
+    versions = {index.paths[file]: index.versions[file].tolist() for file in index.files.tolist()}
+    dataset_index = DatasetIndex.of(
+        [ScannedDataset(DatasetFormat.unreadable(causes.get(path, NO_GROUP))) for path, _ in absent]
+    )
     rest = ShardIndex(
         [path for path, _ in absent],
         [group for _, group in absent],
-        np.array([stamps.get(path, [0] * 4) for path, _ in absent], np.int64).reshape(-1, 4),
-        dict.fromkeys(wants, column),
+        np.array([versions.get(path, [0] * 4) for path, _ in absent], np.int64).reshape(-1, 4),
+        dict.fromkeys(dataset_keys, dataset_index),
         {},
     )
     return ShardIndex.join([index, rest]).take([place[shard] for shard in zip(paths, groups, strict=True)])

@@ -53,35 +53,35 @@ class Scanner:
         outcome: Catalog | Fault = self._with_engine(run)
         return outcome
 
-    def scan(self, scope: FileSet, wants: tuple[DatasetKey, ...]) -> ScanResult:
+    def scan(self, file_set: FileSet, dataset_keys: tuple[DatasetKey, ...]) -> ScanResult:
         """The shards of the files that open, in the order of the files."""
-        refuse_if_being_written(scope.files)
-        listed = None if scope.listed is None else sorted(scope.listed.items())
-        cache = IndexCache(common_folder(scope.files), wants, [scope.parent, listed])
-        recalled = cache.recall(scope.files)
+        refuse_if_being_written(file_set.files)
+        listed = None if file_set.listed is None else sorted(file_set.listed.items())
+        cache = IndexCache(common_folder(file_set.files), dataset_keys, [file_set.parent, listed])
+        recalled = cache.recall(file_set.files)
         known = set(recalled.paths) if recalled else set()
         indexes = [recalled] if recalled else []
         faults: list[Fault] = []
-        if files := [path for path in scope.files if path not in known]:
-            scanned, faults = _joined(self._with_engine(lambda engine: _run(engine, scope, files, wants)))
+        if files := [path for path in file_set.files if path not in known]:
+            scanned, faults = _joined(self._with_engine(lambda engine: _run(engine, file_set, files, dataset_keys)))
             cache.remember(scanned)
             indexes.append(scanned)
         index = ShardIndex.join(indexes)
-        place = {path: number for number, path in enumerate(scope.files)}
-        refuse_if_being_written([path for others in index.companions.values() for path, _ in others])
+        place = {path: number for number, path in enumerate(file_set.files)}
+        refuse_if_being_written([path for others in index.linked_files.values() for path, _ in others])
         return ScanResult(index.take(np.argsort([place[path] for path in index.paths], kind="stable")), faults)
 
 
-def _run(engine: Engine, scope: FileSet, files: list[str], wants: tuple[DatasetKey, ...]) -> list[ScanResult]:
+def _run(engine: Engine, file_set: FileSet, files: list[str], dataset_keys: tuple[DatasetKey, ...]) -> list[ScanResult]:
     engine.load(ScanJob())
     width = max(engine.size, 1)
     step = min(max(len(files) // (width * _TASKS_A_WORKER), 1), _MOST_FILES_A_TASK)
-    stripes = max(engine.size * _STRIPES_A_WORKER // len(files), 1) if scope.has_groups else 1
-    payloads = [
-        ScanTask(paths, wants, scope.parent, scope.listed and [scope.listed[p] for p in paths], stripe, stripes)  # type: ignore[arg-type]
-        for paths in (files[low : low + step] for low in range(0, len(files), step))
-        for stripe in range(stripes)
-    ]
+    stripes = max(engine.size * _STRIPES_A_WORKER // len(files), 1) if file_set.has_groups else 1
+    payloads = []
+    for low in range(0, len(files), step):
+        paths = files[low : low + step]
+        listed = None if file_set.listed is None else [file_set.listed[path] for path in paths]
+        payloads += [ScanTask(paths, dataset_keys, file_set.parent, listed, n, stripes) for n in range(stripes)]
     tasks = [engine.submit(payload) for payload in payloads[: 4 * width]]
     results: list[ScanResult] = []
     with ProgressBar(f"Scanning {len(files):,} files", lambda: (len(results), len(payloads))) as bar:
@@ -100,7 +100,7 @@ def _joined(results: list[ScanResult]) -> ScanResult:
     """A file that several tasks shared is sound only if each found it so, and the same."""
     index = ShardIndex.join([result.shards for result in results])
     faults = {fault.file: fault for result in results for fault in result.faults}
-    for shard in np.flatnonzero((index.stamps != index.stamps[index.homes]).any(axis=1)).tolist():
+    for shard in np.flatnonzero((index.versions != index.versions[index.file_of_shard]).any(axis=1)).tolist():
         path = index.paths[shard]
         faults.setdefault(path, Fault(path, None, None, "the file changed while it was being scanned"))
     sound = [shard for shard, path in enumerate(index.paths) if path not in faults]

@@ -32,23 +32,27 @@ _SMALLEST_CUT_ROW = 4 * KiB
 class DatasetSchema:
     """One dataset, seen through a view. Causes are keyed by the number of the storage that they apply to."""
 
-    def __init__(self, index: ShardIndex, want: DatasetKey, view: SampleSlice) -> None:
+    def __init__(self, index: ShardIndex, dataset_key: DatasetKey, sample_slice: SampleSlice) -> None:
         self._index = index
-        self._want = want
-        self._column = column = index.columns[want]
+        self._dataset_key = dataset_key
+        self._dataset_index = dataset_index = index.datasets[dataset_key]
         self._causes: dict[int, str] = {}
-        self._outlines: dict[int, PartialShape] = {}
-        self.view = replace(view, part=()) if view.part and _is_better_read_whole(column, view) else view
-        for kind, storage in enumerate(column.storages):
+        self._shapes: dict[int, PartialShape] = {}
+        self.sample_slice = (
+            replace(sample_slice, part=())
+            if sample_slice.part and _is_better_read_whole(dataset_index, sample_slice)
+            else sample_slice
+        )
+        for kind, dataset_format in enumerate(dataset_index.formats):
             try:
-                shape = ChunkGeometry(storage, self.view).row_shape
+                shape = ChunkGeometry(dataset_format, self.sample_slice).row_shape
             except ReadError as error:
                 self._causes[kind] = str(error)
                 continue
-            if storage.variable and shape:
+            if dataset_format.variable_length and shape:
                 self._causes[kind] = "each sample holds several sequences of varying length, which do not make a tensor"
-            elif not storage.fault:
-                self._outlines[kind] = (None,) if storage.variable else shape
+            elif not dataset_format.fault:
+                self._shapes[kind] = (None,) if dataset_format.variable_length else shape
 
     def misfits(self) -> dict[int, str]:
         """What cannot be delivered, or not in one type with most shards."""
@@ -56,31 +60,31 @@ class DatasetSchema:
 
     def odd_shapes(self) -> tuple[dict[int, str], bool]:
         """The shapes that differ from the commonest, and whether most shards have that one."""
-        if varying := [kind for kind, outline in self._outlines.items() if None in outline]:
+        if varying := [kind for kind, partial_shape in self._shapes.items() if None in partial_shape]:
             return dict.fromkeys(varying, f"its rows vary in length. {RAGGED_CURE}"), False
-        ranked = self._by_frequency(self._outlines)
+        ranked = self._by_frequency(self._shapes)
         if not ranked:
             return {}, True
         usual, count, example = ranked[0]
         where = self._index.where(example)
         causes = {
             kind: f"its samples have shape {shape}, but those of {where} have {usual}. {RAGGED_CURE}"
-            for kind, shape in self._outlines.items()
+            for kind, shape in self._shapes.items()
             if shape != usual
         }
         return causes, count * 2 >= sum(total for _, total, _ in ranked)
 
-    def source(self, fallback: PartialShape) -> tuple[ShardedDataset, PartialShape | None]:
+    def dataset(self, fallback: PartialShape) -> tuple[ShardedDataset, PartialShape | None]:
         """The dataset and the shape of a row, once there are no misfits. `fallback` is for one that no shard has."""
-        outline = common_shape(set(self._outlines.values()) or {fallback})
+        partial_shape = common_shape(set(self._shapes.values()) or {fallback})
         dtype = self._common_type()[0]
-        dense = outline is not None and None not in outline and dtype != TEXT and bool(self._outlines)
-        shape: Any = outline if dense else None
-        return ShardedDataset(self._want, self._column, self.view, dtype, shape), outline
+        dense = partial_shape is not None and None not in partial_shape and dtype != TEXT and bool(self._shapes)
+        shape: Any = partial_shape if dense else None
+        return ShardedDataset(self._dataset_key, self._dataset_index, self.sample_slice, dtype, shape), partial_shape
 
     def _by_frequency(self, values: Mapping[int, T]) -> list[tuple[T, int, int]]:
         """Each value of the storages, with its number of shards and the first of them, commonest first."""
-        kinds, firsts, counts = np.unique(self._column.kind, return_index=True, return_counts=True)
+        kinds, firsts, counts = np.unique(self._dataset_index.format_ids, return_index=True, return_counts=True)
         totals: Counter[T] = Counter()
         first: dict[T, int] = {}
         for shard, kind, count in sorted(zip(firsts.tolist(), kinds.tolist(), counts.tolist(), strict=True)):
@@ -90,8 +94,8 @@ class DatasetSchema:
         return [(value, total, first[value]) for value, total in totals.most_common()]
 
     def _common_type(self) -> tuple[DType, dict[int, str]]:
-        storages = self._column.storages
-        types = {kind: TEXT if storages[kind].text else _native(storages[kind].dtype) for kind in self._outlines}
+        formats = self._dataset_index.formats
+        types = {kind: TEXT if formats[kind].is_text else _native(formats[kind].dtype) for kind in self._shapes}
         ranked = self._by_frequency(types)
         if not ranked:
             return np.dtype(np.float32), {}
@@ -110,12 +114,14 @@ class DatasetSchema:
         return common, causes
 
 
-def _is_better_read_whole(column: DatasetIndex, view: SampleSlice) -> bool:
-    if any(storage.variable for storage in column.storages):
+def _is_better_read_whole(dataset_index: DatasetIndex, sample_slice: SampleSlice) -> bool:
+    if any(dataset_format.variable_length for dataset_format in dataset_index.formats):
         return True
     try:
         geometries = [
-            ChunkGeometry(storage, replace(view, part=())) for storage in column.storages if not storage.fault
+            ChunkGeometry(dataset_format, replace(sample_slice, part=()))
+            for dataset_format in dataset_index.formats
+            if not dataset_format.fault
         ]
     except ReadError:
         return False

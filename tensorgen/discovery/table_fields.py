@@ -28,57 +28,65 @@ _CURE = (
 class IdLevel(NamedTuple):
     """Something that a table's ids may name. There is an id for each of the samples `among`, or for each shard."""
 
-    finder: IdMatcher
+    matcher: IdMatcher
     among: RangeSet | None
 
 
-def levels_of(frame: SampleIndex, among: RangeSet, *, with_samples: bool = True) -> list[IdLevel]:
+def levels_of(sample_index: SampleIndex, among: RangeSet, *, with_samples: bool = True) -> list[IdLevel]:
     """The samples, then their episodes or volumes, and then their files."""
-    levels = [IdLevel(IdMatcher(frame.ids(among.numbers())), among)] if with_samples else []
-    if not frame.numbering.whole or frame.given_ids is not None or not with_samples:
-        levels.append(IdLevel(IdMatcher(frame.names), None))
-    if any(frame.shards.groups):
-        levels.append(IdLevel(IdMatcher([frame.naming.stems[path] for path in frame.shards.paths]), None))
+    levels = [IdLevel(IdMatcher(sample_index.ids(among.to_array())), among)] if with_samples else []
+    if not sample_index.locator.one_sample_per_shard or sample_index.given_ids is not None or not with_samples:
+        levels.append(IdLevel(IdMatcher(sample_index.names), None))
+    if any(sample_index.shards.groups):
+        levels.append(
+            IdLevel(IdMatcher([sample_index.id_names.stems[path] for path in sample_index.shards.paths]), None)
+        )
     return levels
 
 
 class TableJoiner:
     """Joins tables to the samples `among` a frame's. `read` gives a field's value for each of those."""
 
-    def __init__(self, frame: SampleIndex, among: RangeSet, read: Callable[[Field], Array]) -> None:
-        self._frame = frame
+    def __init__(self, sample_index: SampleIndex, among: RangeSet, read: Callable[[Field], Array]) -> None:
+        self._sample_index = sample_index
         self._among = among
         self._read = read
         self._tables: dict[Any, Table] = {}
 
     def __call__(self, field: Field) -> list[TableSource]:
-        place, steps, frame = field._place, field._steps, self._frame
+        place, processing, sample_index = field._source_spec, field._processing, self._sample_index
         if place.kind == "filename":
             return [self._file_names(place.pattern)]
-        if place.table is None and frame.table is None:
+        if place.table is None and sample_index.table is None:
             raise ConfigError(f"The field of the column {place.name!r} needs table=.")
         by_position = place.on == "row"
-        table = self._table(frame.table if place.table is None else place.table, field)
+        table = self._table(sample_index.table if place.table is None else place.table, field)
         numbers = [table.number(name) for name in place.columns] or [_only_column(table, place.on)]
-        names = isinstance(steps.classes, tuple) and isinstance(steps.classes[0], str)
-        text = (steps.dtype is not None and steps.dtype.kind == "U") or any(isinstance(s, str) for s in steps.sentinels)
-        columns = [table.values(n, text=text or (names and table.has_any(n, steps.classes or ()))) for n in numbers]
-        entries, among = frame.table_rows, frame.population
+        names = isinstance(processing.classes, tuple) and isinstance(processing.classes[0], str)
+        text = (processing.dtype is not None and processing.dtype.kind == "U") or any(
+            isinstance(s, str) for s in processing.sentinels
+        )
+        columns = [
+            table.values(n, text=text or (names and table.has_any(n, processing.classes or ()))) for n in numbers
+        ]
+        entries, among = sample_index.table_rows, sample_index.population
         if place.table is not None or entries is None:
             levels = [] if by_position else self._levels(field, table)
-            hint = frame.given_ids.name if frame.given_ids else ""
-            hint = hint if place.by is None else as_field(place.by)._place.name
-            finders = [level.finder for level in levels]
+            hint = sample_index.given_ids.name if sample_index.given_ids else ""
+            hint = hint if place.by is None else as_field(place.by)._source_spec.name
+            matchers = [level.matcher for level in levels]
             match = (
-                None if by_position else id_column(table, place.on, numbers, finders, re.split("[/@]", hint)[-1], _CURE)
+                None
+                if by_position
+                else id_column(table, place.on, numbers, matchers, re.split("[/@]", hint)[-1], _CURE)
             )
             if match is None and place.by is not None:
                 raise ConfigError(f"No column of {table.title} holds the values of {hint!r}. Name it with on=.")
             if match is None:
                 entries, among = self._by_position(table)  # type: ignore[assignment]
             else:
-                finder, among = levels[match.level]  # type: ignore[assignment]
-                entries = rows_of(table, match, finder, columns)
+                matcher, among = levels[match.level]  # type: ignore[assignment]
+                entries = rows_of(table, match, matcher, columns)
         assert entries is not None
         return [
             TableSource.of(f"{table.names[number]} of {table.title}", *values, entries, among)
@@ -86,7 +94,7 @@ class TableJoiner:
         ]
 
     def _table(self, source: Any, field: Field) -> Table:
-        place = field._place
+        place = field._source_spec
         wanted = [*place.columns, *([place.on] if place.on not in (None, "row") else [])]
         key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
         if key not in self._tables or not all(map(self._tables[key].has, wanted)):
@@ -94,30 +102,34 @@ class TableJoiner:
         return self._tables[key]
 
     def _levels(self, field: Field, table: Table) -> list[IdLevel]:
-        frame = self._frame
-        if field._place.by is not None:
-            return [IdLevel(IdMatcher(as_keys(self._read(as_field(field._place.by)), "by")), self._among)]
+        sample_index = self._sample_index
+        if field._source_spec.by is not None:
+            return [IdLevel(IdMatcher(as_keys(self._read(as_field(field._source_spec.by)), "by")), self._among)]
         # There may be a billion rows, whose ids are not made for a table that has none like them.
-        plain = frame.numbering.whole or frame.given_ids is not None or frame.kept_ids is not None
+        plain = (
+            sample_index.locator.one_sample_per_shard
+            or sample_index.given_ids is not None
+            or sample_index.repacked_ids is not None
+        )
         possible = plain or any(":" in cell for column in table.columns for cell in column if isinstance(cell, str))
-        return levels_of(frame, frame.population, with_samples=possible)
+        return levels_of(sample_index, sample_index.population, with_samples=possible)
 
     def _by_position(self, table: Table) -> tuple[Integers, RangeSet | None]:
-        frame, files = self._frame, self._frame.naming.scope.files
-        shards = len(frame.shards)
-        if frame.table_rows is not None:
-            counts = {len(frame.table): (frame.table_rows, frame.population)}
-        elif frame.numbering.layout == "files":
+        sample_index, files = self._sample_index, self._sample_index.id_names.file_set.files
+        shards = len(sample_index.shards)
+        if sample_index.table_rows is not None:
+            counts = {len(sample_index.table): (sample_index.table_rows, sample_index.population)}
+        elif sample_index.locator.layout == "files":
             place = {path: number for number, path in enumerate(files)}
-            counts = {len(files): (np.array([place[path] for path in frame.shards.paths]), None)}  # type: ignore[dict-item]
-        elif frame.left_out:
+            counts = {len(files): (np.array([place[path] for path in sample_index.shards.paths]), None)}  # type: ignore[dict-item]
+        elif sample_index.left_out:
             raise ConfigError(
                 f"{table.title} cannot be joined by position, since some samples are left out: "
-                f"{next(iter(frame.left_out.values()))}"
+                f"{next(iter(sample_index.left_out.values()))}"
             )
         else:
-            counts = {len(frame.population): (np.arange(len(table)), frame.population)}
-            if frame.numbering.layout != "rows":
+            counts = {len(sample_index.population): (np.arange(len(table)), sample_index.population)}
+            if sample_index.locator.layout != "rows":
                 counts.setdefault(shards, (np.arange(shards), None))  # type: ignore[arg-type]
         if len(table) not in counts:
             raise ConfigError(
@@ -128,7 +140,7 @@ class TableJoiner:
         return counts[len(table)]
 
     def _file_names(self, pattern: str | None) -> TableSource:
-        shards = self._frame.shards
+        shards = self._sample_index.shards
         names: list[str | None] = []
         for path in (shards.paths[file] for file in shards.files.tolist()):
             if pattern is None:
@@ -139,7 +151,7 @@ class TableJoiner:
         if all(name is None for name in names):
             raise ConfigError(f"filename={pattern!r} matches no file's name, such as {shards.paths[0]}.")
         values, absent = np.array([name or "" for name in names]), np.array([name is None for name in names])
-        return TableSource.of("the file's name", values, absent, shards.files.searchsorted(shards.homes), None)
+        return TableSource.of("the file's name", values, absent, shards.files.searchsorted(shards.file_of_shard), None)
 
 
 def as_keys(values: Array, argument: str) -> list[str]:

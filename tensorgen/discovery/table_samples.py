@@ -57,7 +57,7 @@ class TableSamples:
         return lines
 
     @property
-    def scope(self) -> FileSet:
+    def file_set(self) -> FileSet:
         listed: dict[str, dict[str, None]] = {}
         for file, group in zip(self.files, self.groups, strict=True):
             listed.setdefault(file, {})[group] = None
@@ -69,27 +69,29 @@ class TableSamples:
     def layout(self) -> ResolvedLayout:
         return "rows" if self.rows is not None else Groups() if any(self.groups) else "files"
 
-    def applied_to(self, frame: SampleIndex) -> tuple[SampleIndex, Integers, list[Fault]]:
+    def applied_to(self, sample_index: SampleIndex) -> tuple[SampleIndex, Integers, list[Fault]]:
         """The frame with only these samples, their numbers in the table's order, and the lines past a dataset's end."""
         place = {
-            shard: number for number, shard in enumerate(zip(frame.shards.paths, frame.shards.groups, strict=True))
+            shard: number
+            for number, shard in enumerate(zip(sample_index.shards.paths, sample_index.shards.groups, strict=True))
         }
         shards = np.array([place.get(shard, -1) for shard in zip(self.files, self.groups, strict=True)])
         rows = np.zeros_like(shards) if self.rows is None else self.rows
-        counts = np.where(shards < 0, 0, frame.numbering.counts[shards])
+        counts = np.where(shards < 0, 0, sample_index.locator.counts[shards])
         faults = [
             Fault(
                 file, group or None, None, f"{self.table.title}, {self.table.at(n)} names row {rows[n]}, of {counts[n]}"
             )
             for n in np.flatnonzero(rows >= counts).tolist()
             for file, group in [(self.files[n], self.groups[n])]
-            if not {frame.naming.key(file, group), frame.naming.key(file, "")} & frame.left_out.keys()
+            if not {sample_index.id_names.key(file, group), sample_index.id_names.key(file, "")}
+            & sample_index.left_out.keys()
         ]
         kept = np.flatnonzero(rows < counts)
-        numbers = frame.numbering.starts[shards[kept]] + rows[kept]
+        numbers = sample_index.locator.starts[shards[kept]] + rows[kept]
         order = np.argsort(numbers)
         return (
-            replace(frame, population=RangeSet.of(numbers[order]), table=self.table, table_rows=kept[order]),
+            replace(sample_index, population=RangeSet.of(numbers[order]), table=self.table, table_rows=kept[order]),
             numbers,
             faults,
         )

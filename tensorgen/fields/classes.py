@@ -15,14 +15,14 @@ from tensorgen.util.string_arrays import as_text
 _LISTED = 12
 
 
-def class_numbers(values: Array, steps: ProcessingSpec) -> tuple[Integers, str]:
+def class_numbers(values: Array, processing: ProcessingSpec) -> tuple[Integers, str]:
     """Each value's class, or -1 if it has none, and the words that say why not."""
-    classes = steps.classes
+    classes = processing.classes
     assert classes is not None
-    if values.dtype.kind not in ("biuf" if steps.bins is not None else "biufSU"):
+    if values.dtype.kind not in ("biuf" if processing.bins is not None else "biufSU"):
         raise ReadError(f"it holds {values.dtype}, which cannot be divided into classes")
-    if steps.bins is not None:
-        return np.where(np.isnan(values), -1, np.digitize(values, steps.bins)), "which lies in no bin"
+    if processing.bins is not None:
+        return np.where(np.isnan(values), -1, np.digitize(values, processing.bins)), "which lies in no bin"
     hint = "If it means that the label is missing, pass it as sentinel="
     if not isinstance(classes, range):
         listed = ", ".join(map(repr, classes[:_LISTED])) + ", ..." * (len(classes) > _LISTED)

@@ -93,10 +93,10 @@ class Field:
         cache: bool = False,
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
-        self._place = SourceSpec.checked(**given)
-        self._steps = ProcessingSpec.checked(**given)
+        self._source_spec = SourceSpec.checked(**given)
+        self._processing = ProcessingSpec.checked(**given)
         if cache:
-            self._steps.require_cacheable()
+            self._processing.require_cacheable()
 
     def mask(self, axes: int = 1) -> Field:
         """A field that is True where this one has a real value, and False where it is padded or missing.
@@ -114,14 +114,14 @@ class Field:
         return self._with(gives="lengths")
 
     def __repr__(self) -> str:
-        suffix = "" if self._steps.gives == "values" else f".{self._steps.gives}()"
-        return f"Field({self._place.name!r}){suffix}"
+        suffix = "" if self._processing.gives == "values" else f".{self._processing.gives}()"
+        return f"Field({self._source_spec.name!r}){suffix}"
 
     def _with(self, **changes: Any) -> Field:
         other = copy.copy(self)
-        other._steps = replace(self._steps, **changes)
-        if self._place.cache:
-            other._steps.require_cacheable()
+        other._processing = replace(self._processing, **changes)
+        if self._source_spec.cache:
+            other._processing.require_cacheable()
         return other
 
 

@@ -44,44 +44,57 @@ class Summary:
     nans: int = 0
 
 
-def observe_values(tensor: BoundField, values: Array, gone: Flags | None, outside: Flags | None, seen: Array) -> None:
-    watch = tensor.watch
-    if watch is None:
+def observe_values(
+    field: BoundField, values: Array, missing_elements: Flags | None, outside: Flags | None, summary_rows: Array
+) -> None:
+    summary_spec = field.summary_spec
+    if summary_spec is None:
         return
-    if watch.kind == "class":
-        seen[:, 0] = np.where(values.any(axis=-1), values.argmax(axis=-1), _MISSING)
+    if summary_spec.kind == "class":
+        summary_rows[:, 0] = np.where(values.any(axis=-1), values.argmax(axis=-1), _MISSING)
         return
-    if gone is None and outside is None and values.size == seen.size and values.dtype.kind in "biuf":
-        seen[...] = values.reshape(seen.shape)
+    if (
+        missing_elements is None
+        and outside is None
+        and values.size == summary_rows.size
+        and values.dtype.kind in "biuf"
+    ):
+        summary_rows[...] = values.reshape(summary_rows.shape)
         return
     values = cast(values, np.dtype(np.float64))[0]
-    for flags, mark in (gone, _MISSING), (outside, _PADDING):
+    for flags, mark in (missing_elements, _MISSING), (outside, _PADDING):
         values = values if flags is None else np.where(flags, mark, values)
-    seen[...] = padded(values, watch.shape, _PADDING).reshape(seen.shape)
+    summary_rows[...] = padded(values, summary_spec.shape, _PADDING).reshape(summary_rows.shape)
 
 
 def observe_classes(
-    watch: SummarySpec | None, numbers: Integers, gone: Flags | None, outside: Flags | None, seen: Array
+    summary_spec: SummarySpec | None,
+    numbers: Integers,
+    missing_elements: Flags | None,
+    outside: Flags | None,
+    summary_rows: Array,
 ) -> None:
-    if watch is None:
+    if summary_spec is None:
         return
-    if watch.kind == "class":
-        seen[:, 0] = _PADDING
-        seen[:, : min(numbers[0].size, 1)] = np.where(numbers < 0, _MISSING, numbers).reshape(len(seen), -1)
+    if summary_spec.kind == "class":
+        summary_rows[:, 0] = _PADDING
+        summary_rows[:, : min(numbers[0].size, 1)] = np.where(numbers < 0, _MISSING, numbers).reshape(
+            len(summary_rows), -1
+        )
         if outside is not None:
-            seen[outside.reshape(seen.shape)] = _PADDING
+            summary_rows[outside.reshape(summary_rows.shape)] = _PADDING
         return
     # After the classes comes a count of what is missing, and then one that is dropped.
-    count = watch.width + 1
+    count = summary_spec.width + 1
     numbers = np.where(numbers < 0, count - 1, numbers)
-    for flags, number in (gone, count - 2), (outside, count - 1):
+    for flags, number in (missing_elements, count - 2), (outside, count - 1):
         numbers = numbers if flags is None else np.where(flags, number, numbers)
-    cells = numbers.reshape(len(seen), -1) + np.arange(len(seen))[:, np.newaxis] * count
-    seen[...] = np.bincount(cells.ravel(), minlength=len(seen) * count).reshape(-1, count)[:, :-1]
+    cells = numbers.reshape(len(summary_rows), -1) + np.arange(len(summary_rows))[:, np.newaxis] * count
+    summary_rows[...] = np.bincount(cells.ravel(), minlength=len(summary_rows) * count).reshape(-1, count)[:, :-1]
 
 
-def observe_nothing(tensor: BoundField, seen: Array) -> None:
-    seen[...] = 0 if tensor.watch is not None and tensor.watch.kind == "counts" else _PADDING
+def observe_nothing(field: BoundField, summary_rows: Array) -> None:
+    summary_rows[...] = 0 if field.summary_spec is not None and field.summary_spec.kind == "counts" else _PADDING
 
 
 class Moments:
@@ -120,39 +133,41 @@ class SummaryColumn(NamedTuple):
 
     name: str
     start: int
-    watch: SummarySpec
+    summary_spec: SummarySpec
     classes: Any
     #: Whether its values may be labels, and so are counted.
     counted: bool
 
     @classmethod
-    def of(cls, name: str, tensor: BoundField, start: int) -> SummaryColumn:
-        watch, stored = tensor.watch, tensor.stored.dtype
-        assert watch is not None
-        counted = watch.kind != "values" or (watch.width == 1 and stored is not None and stored.kind in "biuf")
-        return cls(name, start, watch, tensor.steps.channels or tensor.steps.classes, counted)
+    def of(cls, name: str, field: BoundField, start: int) -> SummaryColumn:
+        summary_spec, stored = field.summary_spec, field.stored.dtype
+        assert summary_spec is not None
+        counted = summary_spec.kind != "values" or (
+            summary_spec.width == 1 and stored is not None and stored.kind in "biuf"
+        )
+        return cls(name, start, summary_spec, field.processing.channels or field.processing.classes, counted)
 
 
 class SummaryAccumulator:
     """The running summary of one field."""
 
-    def __init__(self, watched: SummaryColumn) -> None:
-        self._watch = watch = watched.watch
-        self._stretch = slice(watched.start, watched.start + watch.width)
-        self._names = watched.classes
-        self._labels: Counter[int] | None = Counter() if watched.counted else None
-        self._moments = Moments(watch.width)
-        self._low, self._high = np.full(watch.width, np.inf), np.full(watch.width, -np.inf)
+    def __init__(self, column: SummaryColumn) -> None:
+        self._summary_spec = summary_spec = column.summary_spec
+        self._stretch = slice(column.start, column.start + summary_spec.width)
+        self._names = column.classes
+        self._labels: Counter[int] | None = Counter() if column.counted else None
+        self._moments = Moments(summary_spec.width)
+        self._low, self._high = np.full(summary_spec.width, np.inf), np.full(summary_spec.width, -np.inf)
         self._missing = self._nans = 0
 
     def add(self, rows: Array) -> None:
-        seen = rows[:, self._stretch]
-        if self._watch.kind == "counts":
-            *counts, missing = seen.sum(axis=0).astype(np.int64).tolist()
+        summary_rows = rows[:, self._stretch]
+        if self._summary_spec.kind == "counts":
+            *counts, missing = summary_rows.sum(axis=0).astype(np.int64).tolist()
             self._labels = Counter(dict(enumerate(counts))) + (self._labels or Counter())
             self._missing += missing
             return
-        columns = np.ascontiguousarray(seen.T)
+        columns = np.ascontiguousarray(summary_rows.T)
         counted = ~np.isnan(columns)
         if not counted.all():
             bits = columns[~counted].view(np.int64)
@@ -165,21 +180,21 @@ class SummaryAccumulator:
             else:
                 self._labels.update(dict(zip(map(int, labels.tolist()), counts.tolist(), strict=True)))
                 self._labels = self._labels if self._names or len(self._labels) <= _MOST_LABELS else None
-        if self._watch.kind == "values":
+        if self._summary_spec.kind == "values":
             self._moments.add(Moments.of(columns, counted))
             self._low = np.fmin(self._low, np.fmin.reduce(columns, axis=1))
             self._high = np.fmax(self._high, np.fmax.reduce(columns, axis=1))
 
     def result(self) -> Summary:
         labels, moments = self._labels, self._moments
-        if self._watch.kind != "values":
+        if self._summary_spec.kind != "values":
             assert labels is not None and self._names is not None  # noqa: PT018
             classes = {name: labels[number] for number, name in enumerate(self._names)}
             return Summary(sum(classes.values()), self._missing, classes)
 
         def figure(values: Array) -> Any:
             values = np.where(moments.count > 0, values, np.nan)
-            return values.item() if values.size == 1 else values.reshape(self._watch.shape)
+            return values.item() if values.size == 1 else values.reshape(self._summary_spec.shape)
 
         return Summary(
             int(moments.count.sum()) + self._nans,

@@ -25,7 +25,7 @@ class TensorMapReader:
     map: Any
     shape: tuple[int | None, ...]
     #: If this map is cached, the maps in use that are not.
-    strangers: tuple[Any, ...]
+    uncached_maps: tuple[Any, ...]
 
     @property
     def augments(self) -> bool:
@@ -36,7 +36,7 @@ class TensorMapReader:
         if own in dependents:  # As in ml4h, these are taken as they come.
             return self._fitted(dependents[own])
         tensor = own.postprocess_tensor(own.tensor_from_file(own, group, dependents), augment=augment, hd5=group)
-        for other in self.strangers if caching else ():
+        for other in self.uncached_maps if caching else ():
             if other in dependents and other not in known:
                 raise ReadError(
                     f"it is cached, but sets the map {other.name!r}, which is not. Name that map as its dependent_map"
@@ -71,19 +71,21 @@ def _sets(parent: Any, other: Any) -> bool:
     return other in (declared if isinstance(declared, list | tuple) else [declared])
 
 
-def _field(tensor_map: Any, cached: bool, strangers: list[Any]) -> Field:
+def _field(tensor_map: Any, cached: bool, uncached_maps: list[Any]) -> Field:
     shape = tuple(tensor_map.static_shape() if hasattr(tensor_map, "static_shape") else tensor_map.shape)
     text = _says(tensor_map, "is_text")
     field = Field(read=len, shape=shape, dtype=str if text else np.float32)
-    field._place = replace(
-        field._place,
+    field._source_spec = replace(
+        field._source_spec,
         name=str(getattr(tensor_map, "name", tensor_map.input_name())),
-        read=TensorMapReader(tensor_map, shape, tuple(strangers)),
+        read=TensorMapReader(tensor_map, shape, tuple(uncached_maps)),
         cache=cached and not text and None not in shape,
     )
     if _says(tensor_map, "is_categorical") and len(shape) == 1 and shape[0] and shape[0] > 1:
         names = {number: name for name, number in (getattr(tensor_map, "channel_map", None) or {}).items()}
-        field._steps = replace(field._steps, channels=tuple(names.get(number, number) for number in range(shape[0])))
+        field._processing = replace(
+            field._processing, channels=tuple(names.get(number, number) for number in range(shape[0]))
+        )
     return field
 
 

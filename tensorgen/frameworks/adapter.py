@@ -17,32 +17,32 @@ if TYPE_CHECKING:
     from tensorgen.api.loader import Loader
 
 
-def leaf_name(manifest: BatchSpec, key: LeafPath) -> str:
+def leaf_name(batch_spec: BatchSpec, key: LeafPath) -> str:
     """A place in a batch, in the user's words."""
-    leaves = dict(keyed_leaves(manifest.template))
+    leaves = dict(keyed_leaves(batch_spec.template))
     if key in leaves:
-        return repr(manifest.names[leaves[key]])
+        return repr(batch_spec.names[leaves[key]])
     return leaf_path_text(key)
 
 
-def known_types(manifest: BatchSpec) -> list[tuple[str, DType]]:
+def known_types(batch_spec: BatchSpec) -> list[tuple[str, DType]]:
     """The types that batches are sure to have, so that a refusal can come before the first."""
-    pairs = zip(manifest.names, manifest.forms, strict=True)
-    return [(repr(name), form.dtype) for name, form in pairs if form.dtype is not None and not manifest.transformed]
+    pairs = zip(batch_spec.names, batch_spec.specs, strict=True)
+    return [(repr(name), spec.dtype) for name, spec in pairs if spec.dtype is not None and not batch_spec.transformed]
 
 
 class Adapter(ABC):
     """Each iteration is the loader's next epoch. Its position counts only the batches that have been yielded."""
 
     def __init__(self, loader: Loader) -> None:
-        loader._supply.require_open()
+        loader._batch_source.require_open()
         self._loader = loader
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        self._loader._supply.require_open()
+        self._loader._batch_source.require_open()
         return self._epoch()
 
     def state_dict(self) -> dict[str, Any]:
@@ -59,26 +59,26 @@ class Adapter(ABC):
         return build(flatten(batch, []), [function(key, leaf) for key, leaf in keyed_leaves(batch)])
 
     def _epoch(self) -> Iterator[Any]:
-        reading = self._loader._begin()
+        iterator = self._loader._begin()
 
         def start(position: Position) -> tuple[LoadedBatch, Callable[[], Any]] | TensorgenError:
             try:
-                delivery = reading.fetch(position)
-                return delivery, self._send(delivery.batch)
+                loaded = iterator.fetch(position)
+                return loaded, self._send(loaded.batch)
             except TensorgenError as error:  # It is raised when that batch is due, after those before it.
                 return error
 
-        following = start(reading.position)
+        following = start(iterator.position)
         while True:
             # The delivery is held until its copy is done, and so is its slot.
-            current, last = following, reading.position.batch + 1 == len(self)
+            current, last = following, iterator.position.batch + 1 == len(self)
             if isinstance(current, TensorgenError):
                 raise current
             if not last:
-                following = start(reading.position.plus(1, len(self)))
+                following = start(iterator.position.plus(1, len(self)))
             batch = current[1]()
-            reading.accept(current[0])
+            iterator.accept(current[0])
             yield batch
             if last:
                 return
-            self._loader._supply.require_open()
+            self._loader._batch_source.require_open()

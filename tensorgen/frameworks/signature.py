@@ -20,7 +20,7 @@ from tensorgen.util.tree import build, flatten, keyed_leaves, leaves_of
 SAMPLED_BATCHES = 8
 
 
-def sampled_outlines(batches: Iterator[Any], manifest: BatchSpec) -> tuple[Any, list[PartialShape]]:
+def sampled_outlines(batches: Iterator[Any], batch_spec: BatchSpec) -> tuple[Any, list[PartialShape]]:
     """The first batch, and the shape of each of its leaves, with None for each axis that is known or seen to vary."""
     first, leaves = next(batches), list[Any]()
     template = flatten(first, leaves)
@@ -28,32 +28,33 @@ def sampled_outlines(batches: Iterator[Any], manifest: BatchSpec) -> tuple[Any, 
     for batch in batches:
         for seen, leaf in zip(shapes, leaves_of(template, batch), strict=True):
             seen.append(leaf.shape)
-    known = {key: manifest.forms[leaf].shape for key, leaf in keyed_leaves(manifest.template)}
+    known = {key: batch_spec.specs[leaf].shape for key, leaf in keyed_leaves(batch_spec.template)}
     for seen, (key, _) in zip(shapes, keyed_leaves(template), strict=True):
-        outline = known.get(key) if not manifest.transformed or key in manifest.padding else None
-        if outline is not None and len(outline) == len(seen[0]) - 1:
+        partial_shape = known.get(key) if not batch_spec.transformed or key in batch_spec.padding else None
+        if partial_shape is not None and len(partial_shape) == len(seen[0]) - 1:
             seen.append(
-                (None, *(None if axis is None else size for axis, size in zip(outline, seen[0][1:], strict=True)))
+                (None, *(None if axis is None else size for axis, size in zip(partial_shape, seen[0][1:], strict=True)))
             )
     return first, [common_shape(seen) or (None,) * len(seen[0]) for seen in shapes]
 
 
-def contrasting_batch(batches: Iterator[Any], manifest: BatchSpec) -> Any:
+def contrasting_batch(batches: Iterator[Any], batch_spec: BatchSpec) -> Any:
     """Zeros, whose shapes differ from the first batch's on each axis that varies."""
-    first, outlines = sampled_outlines(batches, manifest)
+    first, partial_shapes = sampled_outlines(batches, batch_spec)
     zeros = [
         np.broadcast_to(
-            np.zeros((), leaf.dtype), [size + (axis is None) for size, axis in zip(leaf.shape, outline, strict=True)]
+            np.zeros((), leaf.dtype),
+            [size + (axis is None) for size, axis in zip(leaf.shape, partial_shape, strict=True)],
         )
-        for (_, leaf), outline in zip(keyed_leaves(first), outlines, strict=True)
+        for (_, leaf), partial_shape in zip(keyed_leaves(first), partial_shapes, strict=True)
     ]
     return build(flatten(first, []), zeros)
 
 
-def refuse_text(manifest: BatchSpec) -> None:
+def refuse_text(batch_spec: BatchSpec) -> None:
     """Keras's adapter for a PyDataset knows no array of strings."""
-    for name, form in () if manifest.transformed else zip(manifest.names, manifest.forms, strict=True):
-        if form.dtype is not None and form.dtype.kind in "SU":
+    for name, spec in () if batch_spec.transformed else zip(batch_spec.names, batch_spec.specs, strict=True):
+        if spec.dtype is not None and spec.dtype.kind in "SU":
             raise ConfigError(
                 f"{name!r} is text, which Keras does not take from a generator. Give its Field classes, or turn it "
                 "into numbers in a transform."

@@ -30,14 +30,14 @@ class JaxBatches(Adapter):
         sharded = isinstance(device, jax.sharding.Sharding)
         self.device = device if sharded else get_device("jax", device)
         self._sharding = device if sharded else jax.sharding.SingleDeviceSharding(self.device.native)
-        manifest = loader._supply.manifest
-        self._name_of = cache(partial(leaf_name, manifest))
-        for name, dtype in known_types(manifest):
+        batch_spec = loader._batch_source.batch_spec
+        self._name_of = cache(partial(leaf_name, batch_spec))
+        for name, dtype in known_types(batch_spec):
             _held_as(name, dtype)
-        if sharded and manifest.fixed and device.is_fully_addressable:
-            for count in manifest.sizes:
-                for name, form in zip(manifest.names, manifest.forms, strict=True):
-                    self._require_divisible(repr(name), (count, *(form.whole_shape or ())))
+        if sharded and batch_spec.fixed and device.is_fully_addressable:
+            for count in batch_spec.sizes:
+                for name, spec in zip(batch_spec.names, batch_spec.specs, strict=True):
+                    self._require_divisible(repr(name), (count, *(spec.whole_shape or ())))
 
     def _send(self, batch: Any) -> Callable[[], Any]:
         copies = self._mapped(self._put, batch)

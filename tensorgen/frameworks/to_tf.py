@@ -29,7 +29,7 @@ _MOST_AHEAD = _PREFETCHED + 2
 
 
 def make_dataset(loader: Loader, device: Any) -> Any:
-    loader._supply.require_open()
+    loader._batch_source.require_open()
     chosen = get_device("tensorflow", device)
     source = _TfGenerator(loader, None if chosen == Device("cpu", 0, "tensorflow") else chosen.native)
     batches, nothing = (
@@ -48,33 +48,33 @@ class _TfGenerator:
     """The generator's side, which TensorFlow calls from threads of its own."""
 
     def __init__(self, loader: Loader, device: str | None) -> None:
-        manifest = loader._supply.manifest
-        self.world_size = manifest.world_size
+        batch_spec = loader._batch_source.batch_spec
+        self.world_size = batch_spec.world_size
         self.device = device
-        self.passing: FrameworkQueueCount | None = None
+        self.queue_count: FrameworkQueueCount | None = None
         self.error: TensorgenError | None = None
         self._loader = loader
-        self._template, self._outlines, self._types = _forms(loader)
-        self._names = [leaf_name(manifest, key) for key, _ in keyed_leaves(self._template)]
+        self._template, self._shapes, self._types = _forms(loader)
+        self._names = [leaf_name(batch_spec, key) for key, _ in keyed_leaves(self._template)]
         specs = [
             tf.TensorSpec(shape, _tf_type(name, dtype))
-            for shape, name, dtype in zip(self._outlines, self._names, self._types, strict=True)
+            for shape, name, dtype in zip(self._shapes, self._names, self._types, strict=True)
         ]
         self.signature = build(self._template, specs)
 
     def epoch(self) -> Iterator[Any]:
         try:
-            reading = self._loader._begin()
-            self.passing = self._loader._stream.hand_on(reading, _MOST_AHEAD if self.device else 0)
+            iterator = self._loader._begin()
+            self.queue_count = self._loader._tracker.count_framework_queue(iterator, _MOST_AHEAD if self.device else 0)
             while True:
-                delivery = reading.fetch(reading.position)
-                arrays = leaves_of(self._template, delivery.batch)
-                leaves = zip(arrays, self._names, self._types, self._outlines, strict=True)
+                loaded = iterator.fetch(iterator.position)
+                arrays = leaves_of(self._template, loaded.batch)
+                leaves = zip(arrays, self._names, self._types, self._shapes, strict=True)
                 batch = build(self._template, [_converted(*each) for each in leaves])
-                reading.accept(delivery)
-                self.passing.fetched += 1
+                iterator.accept(loaded)
+                self.queue_count.fetched += 1
                 yield batch
-                if not reading.position.batch:
+                if not iterator.position.batch:
                     return
         except TensorgenError as error:
             self.error = error
@@ -82,15 +82,15 @@ class _TfGenerator:
 
 
 def _forms(loader: Loader) -> tuple[Template, list[PartialShape], list[DType]]:
-    manifest = loader._supply.manifest
-    if manifest.fixed:
-        outlines: list[PartialShape] = [(manifest.even_size, *(form.shape or ())) for form in manifest.forms]
-        return manifest.template, outlines, [np.dtype(form.dtype) for form in manifest.forms]
-    batches = (loader._stream.peek(Position(0, 0).plus(i, len(loader))).batch for i in range(SAMPLED_BATCHES))
-    first, outlines = sampled_outlines(batches, manifest)
+    batch_spec = loader._batch_source.batch_spec
+    if batch_spec.fixed:
+        partial_shapes: list[PartialShape] = [(batch_spec.even_size, *(spec.shape or ())) for spec in batch_spec.specs]
+        return batch_spec.template, partial_shapes, [np.dtype(spec.dtype) for spec in batch_spec.specs]
+    batches = (loader._tracker.peek(Position(0, 0).plus(i, len(loader))).batch for i in range(SAMPLED_BATCHES))
+    first, partial_shapes = sampled_outlines(batches, batch_spec)
     leaves: list[Array] = []
     template = flatten(first, leaves)
-    return template, [(None, *shape[1:]) if shape else () for shape in outlines], [leaf.dtype for leaf in leaves]
+    return template, [(None, *shape[1:]) if shape else () for shape in partial_shapes], [leaf.dtype for leaf in leaves]
 
 
 def _tf_type(name: str, dtype: DType) -> Any:
@@ -99,12 +99,12 @@ def _tf_type(name: str, dtype: DType) -> Any:
     return tf.string if dtype.kind in "SU" else tf.as_dtype(dtype)
 
 
-def _converted(leaf: Array, name: str, dtype: DType, outline: PartialShape) -> Array:
-    if leaf.ndim != len(outline) or any(
-        axis not in (None, size) for axis, size in zip(outline, leaf.shape, strict=True)
+def _converted(leaf: Array, name: str, dtype: DType, partial_shape: PartialShape) -> Array:
+    if leaf.ndim != len(partial_shape) or any(
+        axis not in (None, size) for axis, size in zip(partial_shape, leaf.shape, strict=True)
     ):
         raise DataError(
-            f"{name} has shape {leaf.shape}, but the dataset's signature has {outline} from the first "
+            f"{name} has shape {leaf.shape}, but the dataset's signature has {partial_shape} from the first "
             f"{SAMPLED_BATCHES} batches. Return one shape every time, or give its Field a shape with None."
         )
     if leaf.dtype.kind in "SU":
@@ -157,8 +157,8 @@ def _counting_iterator(base: Any) -> type:
                 (None, source.error) if isinstance(wrapped, tf.errors.OutOfRangeError) else (source.error, None)
             )
             raise (error or wrapped) from None
-        if source.passing is not None and tf.executing_eagerly():
-            source.passing.received += 1
+        if source.queue_count is not None and tf.executing_eagerly():
+            source.queue_count.received += 1
         return batch
 
     return _iterators.setdefault(base, type(base.__name__, (base,), {"_next_internal": next_internal}))

@@ -26,7 +26,7 @@ class _EpochSetter:
 
     def set_epoch(self, n: int) -> None:
         # The rest of an epoch that has been restored is kept.
-        if self._loader._stream.place.start.epoch != n:
+        if self._loader._tracker.cursor.start.epoch != n:
             self._loader.set_epoch(n)
 
 
@@ -38,7 +38,7 @@ class TorchBatches(Adapter, torch.utils.data.IterableDataset):  # type: ignore[m
         self.device = device
         self.sampler, self.batch_sampler = _EpochSetter(loader), None
         self._copying: Any = None
-        for name, dtype in known_types(loader._supply.manifest):
+        for name, dtype in known_types(loader._batch_source.batch_spec):
             self._require_held(name, dtype)
 
     def __iter__(self) -> Iterator[Any]:
@@ -75,7 +75,7 @@ class TorchBatches(Adapter, torch.utils.data.IterableDataset):  # type: ignore[m
         if leaf.dtype.kind in "SU":
             return leaf
         if not self._holds(leaf.dtype):
-            self._require_held(leaf_name(self._loader._supply.manifest, key), leaf.dtype)
+            self._require_held(leaf_name(self._loader._batch_source.batch_spec, key), leaf.dtype)
         return torch.from_numpy(leaf)
 
     def _holds(self, dtype: DType) -> bool:

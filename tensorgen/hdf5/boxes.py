@@ -28,47 +28,49 @@ _SCRATCH_BYTES = 8 * MiB
 
 class BoxReader:
     def __init__(
-        self, handles: OpenFiles, maps: MappedFiles | None, tally: ReadCounters, beat: Callable[[], None]
+        self, handles: OpenFiles, maps: MappedFiles | None, counters: ReadCounters, beat: Callable[[], None]
     ) -> None:
         self._handles = handles
         self._maps = maps
-        self._tally = tally
+        self._counters = counters
         self._beat = beat
 
-    def read(self, column: DatasetIndex, shard: int, box: list[Positions], out: Array) -> None:
+    def read(self, dataset_index: DatasetIndex, shard: int, box: list[Positions], out: Array) -> None:
         """Fill `out`, which has an axis for each of the dataset's."""
-        stage = self._tally.enter(READ)
-        self._read(column, shard, box, out)
-        self._tally.enter(stage)
+        phase = self._counters.enter_phase(READ)
+        self._read(dataset_index, shard, box, out)
+        self._counters.enter_phase(phase)
 
-    def _read(self, column: DatasetIndex, shard: int, box: list[Positions], out: Array) -> None:
-        storage, first = column.storage(shard), column.first.item(shard)
-        if storage.chunks is None:
-            offset = column.table.item(first, OFFSET)
+    def _read(self, dataset_index: DatasetIndex, shard: int, box: list[Positions], out: Array) -> None:
+        dataset_format, first = dataset_index.format_of(shard), dataset_index.table_starts.item(shard)
+        if dataset_format.chunks is None:
+            offset = dataset_index.chunk_table.item(first, OFFSET)
             if offset == UNWRITTEN:
-                out[...] = np.frombuffer(storage.fill, storage.dtype)[0]
+                out[...] = np.frombuffer(dataset_format.fill, dataset_format.dtype)[0]
             else:
-                out[...] = self._plain(shard, offset, storage.shape, storage.dtype, box)
+                out[...] = self._plain(shard, offset, dataset_format.shape, dataset_format.dtype, box)
             return
-        size = math.prod(storage.chunks) * storage.dtype.itemsize
-        steps = _strides(grid_of(storage.shape, storage.chunks))
-        axes = [list(_by_chunk(*each)) for each in zip(box, storage.chunks, steps, strict=True)]
+        size = math.prod(dataset_format.chunks) * dataset_format.dtype.itemsize
+        steps = _strides(grid_of(dataset_format.shape, dataset_format.chunks))
+        axes = [list(_by_chunk(*each)) for each in zip(box, dataset_format.chunks, steps, strict=True)]
         for tile in itertools.product(*axes):
             lines, places, inside = zip(*tile, strict=True)
-            offset, stored, skipped = column.table[first + sum(lines)].tolist()
+            offset, stored, skipped = dataset_index.chunk_table[first + sum(lines)].tolist()
             if offset == UNWRITTEN:
-                values = np.frombuffer(storage.fill, storage.dtype)[0]
-            elif not storage.filters:
-                values = self._plain(shard, offset, storage.chunks, storage.dtype, list(inside))
+                values = np.frombuffer(dataset_format.fill, dataset_format.dtype)[0]
+            elif not dataset_format.filters:
+                values = self._plain(shard, offset, dataset_format.chunks, dataset_format.dtype, list(inside))
             else:
-                self._tally.enter(READ)
+                self._counters.enter_phase(READ)
                 data = read_fully(self._handles.descriptor(shard), offset, np.empty(stored, np.uint8).data)
-                self._tally.enter(DECODE)
-                self._tally.inflation += size - stored
-                chunk = np.ndarray(storage.chunks, storage.dtype, decode(data, storage.filters, skipped, size))
+                self._counters.enter_phase(DECODE)
+                self._counters.inflation += size - stored
+                chunk = np.ndarray(
+                    dataset_format.chunks, dataset_format.dtype, decode(data, dataset_format.filters, skipped, size)
+                )
                 values = pick(chunk, list(inside))
-                self._tally.bytes_read += stored
-                self._tally.chunks_decoded += 1
+                self._counters.bytes_read += stored
+                self._counters.chunks_decoded += 1
             out[_as_index(places)] = values
             self._beat()
 
@@ -77,7 +79,7 @@ class BoxReader:
         mapped = self._maps.of(shard) if self._maps is not None else None
         if mapped is not None:
             values = pick(np.ndarray(shape, dtype, mapped, offset), box)
-            self._tally.bytes_read += values.nbytes
+            self._counters.bytes_read += values.nbytes
             return values
         strides = [stride * dtype.itemsize for stride in _strides(shape)]
         ends = [bounds(axis) for axis in box]
@@ -98,7 +100,7 @@ class BoxReader:
             values = pick(np.ndarray((len(chosen), *hull), dtype, scratch, 0, (span, *strides[outer:])), inner, 1)
             parts.append(values if len(starts) <= step else values.copy())
             self._beat()
-        self._tally.bytes_read += len(starts) * span
+        self._counters.bytes_read += len(starts) * span
         return (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape([len(axis) for axis in box])
 
 

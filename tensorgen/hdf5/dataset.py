@@ -18,9 +18,9 @@ from tensorgen.util.arrays import Flags, Integers, Shape
 
 @dataclass(frozen=True)
 class ShardedDataset:
-    want: DatasetKey
-    column: DatasetIndex
-    view: SampleSlice
+    key: DatasetKey
+    index: DatasetIndex
+    sample_slice: SampleSlice
     #: The type that is delivered: native, and able to hold every shard's values. `str` for text of any length.
     dtype: np.dtype[Any]
     #: The shape of a row, or None if rows differ in shape or in the length of their text.
@@ -31,25 +31,29 @@ class ShardedDataset:
 
     @cached_property
     def geometries(self) -> list[ChunkGeometry]:
-        return [ChunkGeometry(storage, self.view) for storage in self.column.storages]
+        return [ChunkGeometry(dataset_format, self.sample_slice) for dataset_format in self.index.formats]
 
     @cached_property
-    def lacking(self) -> Flags | None:
+    def unreadable(self) -> Flags | None:
         """For each shard, whether it has nothing to read. None if that is true of none."""
-        return self.column.lacking if any(storage.fault for storage in self.column.storages) else None
+        return self.index.unreadable if any(dataset_format.fault for dataset_format in self.index.formats) else None
 
     @cached_property
-    def held(self) -> NDArray[Any] | None:
+    def inline_rows(self) -> NDArray[Any] | None:
         """Every shard's one row, if the scan took them all and they are alike."""
-        column = self.column
-        if self.shape is None or self.view != SampleSlice(None) or not all(s.held or s.fault for s in column.storages):
+        dataset_index = self.index
+        if (
+            self.shape is None
+            or self.sample_slice != SampleSlice(None)
+            or not all(s.inline or s.fault for s in dataset_index.formats)
+        ):
             return None
-        rows = np.zeros((len(column.kind), *self.shape), self.dtype)
-        for kind, storage in enumerate(column.storages):
-            if storage.held and (size := self.geometries[kind].row_bytes):
-                shards = np.flatnonzero(column.kind == kind)
-                stored = column.held[column.held_first[shards, np.newaxis] + np.arange(size)]
-                rows[shards] = stored.view(storage.dtype).reshape(-1, *self.shape)
+        rows = np.zeros((len(dataset_index.format_ids), *self.shape), self.dtype)
+        for kind, dataset_format in enumerate(dataset_index.formats):
+            if dataset_format.inline and (size := self.geometries[kind].row_bytes):
+                shards = np.flatnonzero(dataset_index.format_ids == kind)
+                stored = dataset_index.inline_bytes[dataset_index.inline_starts[shards, np.newaxis] + np.arange(size)]
+                rows[shards] = stored.view(dataset_format.dtype).reshape(-1, *self.shape)
         return rows
 
     @cached_property
@@ -60,24 +64,24 @@ class ShardedDataset:
     @cached_property
     def chunk_rows(self) -> Integers:
         """For each shard, the rows in a chunk."""
-        return self.column.per_shard([geometry.chunks[0] for geometry in self.geometries])
+        return self.index.per_shard([geometry.chunks[0] for geometry in self.geometries])
 
     @cached_property
     def slab_chunks(self) -> Integers:
         """For each shard, the lines that a slab has in the chunk table."""
-        return self.column.per_shard([g.slab_chunks if g.direct else 0 for g in self.geometries])
+        return self.index.per_shard([g.slab_chunks if g.direct else 0 for g in self.geometries])
 
     @cached_property
-    def plain(self) -> Integers:
+    def plain_row_bytes(self) -> Integers:
         """For each shard, the bytes of a stored row if its rows are plain, and otherwise 0."""
-        return self.column.per_shard([g.row_bytes if g.plain else 0 for g in self.geometries])
+        return self.index.per_shard([g.row_bytes if g.plain else 0 for g in self.geometries])
 
     @cached_property
     def plain_types(self) -> list[tuple[ChunkGeometry, Integers]]:
         """For each type that plain rows are stored in: one such geometry, and a flag for each shard."""
-        examples = {geometry.storage.dtype: geometry for geometry in self.geometries if geometry.plain}
+        examples = {geometry.format.dtype: geometry for geometry in self.geometries if geometry.plain}
         return [
-            (like, self.column.per_shard([g.plain and g.storage.dtype == dtype for g in self.geometries]))
+            (like, self.index.per_shard([g.plain and g.format.dtype == dtype for g in self.geometries]))
             for dtype, like in examples.items()
         ]
 
@@ -87,22 +91,22 @@ class ShardedDataset:
         return len(self.plain_types) == 1 and all(geometry.plain for geometry in self.geometries)
 
     @cached_property
-    def origins(self) -> Integers | None:
+    def base_offsets(self) -> Integers | None:
         """Where the dataset starts in each shard, if in all of them it is one written stretch."""
-        offsets = self.column.table[:, OFFSET]
-        return offsets.copy() if (np.diff(self.column.first) == 1).all() and UNWRITTEN not in offsets else None
+        offsets = self.index.chunk_table[:, OFFSET]
+        return offsets.copy() if (np.diff(self.index.table_starts) == 1).all() and UNWRITTEN not in offsets else None
 
     @cached_property
-    def chunk_a_row(self) -> bool:
+    def has_chunk_per_row(self) -> bool:
         """Whether, in every shard, each row is one filtered chunk of the delivered type and shape."""
         return self.shape is not None and all(
-            g.chunks == (1, *self.shape) and g.storage.dtype == self.dtype and g.direct and not g.plain
+            g.chunks == (1, *self.shape) and g.format.dtype == self.dtype and g.direct and not g.plain
             for g in self.geometries
         )
 
     @cached_property
     def rows_decoded_together(self) -> Integers:
-        return self.column.per_shard([geometry.rows_decoded_together for geometry in self.geometries])
+        return self.index.per_shard([geometry.rows_decoded_together for geometry in self.geometries])
 
     def geometry(self, shard: int) -> ChunkGeometry:
-        return self.geometries[self.column.kind.item(shard)]
+        return self.geometries[self.index.format_ids.item(shard)]

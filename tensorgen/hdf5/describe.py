@@ -32,27 +32,31 @@ class _NeedsH5py(Exception):
 
 
 def describe(
-    dataset: h5d.DatasetID, file: h5py.File, trace: LinkResolver, member: str | None
+    dataset: h5d.DatasetID, file: h5py.File, links: LinkResolver, member: str | None
 ) -> tuple[DatasetFormat, Integers]:
     """A dataset's storage, and its chunk table if it can be read directly."""
     creation = dataset.get_create_plist()
-    storage = _outline(dataset, creation, member)
-    source_rows = trace.follow(dataset, creation)
-    if source_rows > 1 and storage.shape:
-        storage = replace(storage, chunks=(source_rows, *(max(size, 1) for size in storage.shape[1:])))
+    dataset_format = _outline(dataset, creation, member)
+    source_rows = links.follow(dataset, creation)
+    if source_rows > 1 and dataset_format.shape:
+        dataset_format = replace(
+            dataset_format, chunks=(source_rows, *(max(size, 1) for size in dataset_format.shape[1:]))
+        )
     try:
         if member is not None:
             raise _NeedsH5py("type")
-        _require_understood(dataset, creation, storage, file)
-        table = _chunk_table(dataset, storage, file) if storage.chunks else _extent(dataset, storage)
+        _require_understood(dataset, creation, dataset_format, file)
+        table = (
+            _chunk_table(dataset, dataset_format, file) if dataset_format.chunks else _extent(dataset, dataset_format)
+        )
         end = file.id.get_filesize() + file.userblock_size
         if ((table[:, OFFSET] > end - table[:, SIZE]) | (table[:, SIZE] < 0)).any():
             raise ReadError("the file is damaged: some of the dataset lies past its end")
         if (table[:, OFFSET] == UNWRITTEN).any():
-            storage = replace(storage, fill=_fill(dataset, creation, storage))
+            dataset_format = replace(dataset_format, fill=_fill(dataset, creation, dataset_format))
     except _NeedsH5py as reason:
-        return replace(storage, needs_h5py=str(reason)), NO_TABLE
-    return storage, table
+        return replace(dataset_format, needs_h5py=str(reason)), NO_TABLE
+    return dataset_format, table
 
 
 def _outline(dataset: h5d.DatasetID, creation: h5p.PropDCID, member: str | None) -> DatasetFormat:
@@ -70,7 +74,7 @@ def _outline(dataset: h5d.DatasetID, creation: h5p.PropDCID, member: str | None)
     if dtype.hasobject:
         raise ReadError(MIXED_RECORDS if dtype.names else "it holds references, which do not make a tensor")
     chunks = creation.get_chunk() + dtype.shape if creation.get_layout() == h5d.CHUNKED else None
-    storage = DatasetFormat(
+    dataset_format = DatasetFormat(
         shape + dtype.shape,  # h5py delivers an array type as further axes.
         np.lib.format.drop_metadata(dtype.base),  # type: ignore[attr-defined,unused-ignore]
         chunks,
@@ -78,21 +82,21 @@ def _outline(dataset: h5d.DatasetID, creation: h5p.PropDCID, member: str | None)
             Filter(code, values[0] if code == SHUFFLE and values else 0)
             for code, _, values, _ in filter_pipeline(creation)
         ),
-        variable=variable,
+        variable_length=variable,
     )
-    for what, size, limit in ("", storage.shape, MOST_BYTES), ("chunks of ", chunks or (), MOST_CHUNK_BYTES):
-        if math.prod(max(length, 1) for length in size) * storage.dtype.itemsize > limit:
+    for what, size, limit in ("", dataset_format.shape, MOST_BYTES), ("chunks of ", chunks or (), MOST_CHUNK_BYTES):
+        if math.prod(max(length, 1) for length in size) * dataset_format.dtype.itemsize > limit:
             raise ReadError(f"it declares {what}shape {size}, which is over the limit of {format_size(limit)}")
-    if chunks and (len(chunks) != len(storage.shape) or 0 in chunks):
-        raise ReadError(f"the file is damaged: chunks of {chunks} do not fit the shape {storage.shape}")
-    if chunks and (count := math.prod(grid_of(storage.shape, chunks))) > MOST_UNWRITTEN_CHUNKS:
+    if chunks and (len(chunks) != len(dataset_format.shape) or 0 in chunks):
+        raise ReadError(f"the file is damaged: chunks of {chunks} do not fit the shape {dataset_format.shape}")
+    if chunks and (count := math.prod(grid_of(dataset_format.shape, chunks))) > MOST_UNWRITTEN_CHUNKS:
         unwritten = count - dataset.get_num_chunks()
         if unwritten > MOST_UNWRITTEN_CHUNKS:
             raise ReadError(
                 f"it declares shape {shape}, of which {unwritten:,} chunks were never written; "
                 f"the limit is {MOST_UNWRITTEN_CHUNKS:,}"
             )
-    return storage
+    return dataset_format
 
 
 def grid_of(shape: Shape, chunks: Shape) -> Shape:
@@ -100,61 +104,61 @@ def grid_of(shape: Shape, chunks: Shape) -> Shape:
 
 
 def _require_understood(
-    dataset: h5d.DatasetID, creation: h5p.PropDCID, storage: DatasetFormat, file: h5py.File
+    dataset: h5d.DatasetID, creation: h5p.PropDCID, dataset_format: DatasetFormat, file: h5py.File
 ) -> None:
     layout = creation.get_layout()
-    codes = [code for code, _ in storage.filters]
+    codes = [code for code, _ in dataset_format.filters]
     if layout not in (h5d.CONTIGUOUS, h5d.CHUNKED):
         raise _NeedsH5py("virtual" if layout == h5d.VIRTUAL else "compact")
     if creation.get_external_count() or file_of(dataset) != file.filename:
         raise _NeedsH5py("stored in another file")
-    if not DIRECT_FILTERS.issuperset(codes) or codes.count(GZIP) > 1 or (codes and not storage.chunks):
+    if not DIRECT_FILTERS.issuperset(codes) or codes.count(GZIP) > 1 or (codes and not dataset_format.chunks):
         raise _NeedsH5py("filters")
-    if Filter(SHUFFLE, 0) in storage.filters:
+    if Filter(SHUFFLE, 0) in dataset_format.filters:
         raise _NeedsH5py("filters")
     # Equal types have the same bits in the same places, so HDF5 too would only copy them.
     if dataset.dtype.hasobject or dataset.dtype.shape or dataset.get_type() != h5t.py_create(dataset.dtype, True):
         raise _NeedsH5py("type")
 
 
-def _extent(dataset: h5d.DatasetID, storage: DatasetFormat) -> Integers:
+def _extent(dataset: h5d.DatasetID, dataset_format: DatasetFormat) -> Integers:
     # Behind a user block, even an unwritten dataset has an offset.
     stored, offset = dataset.get_storage_size(), dataset.get_offset()
     if not stored:
         return np.array([[UNWRITTEN, 0, 0]], np.int64)
-    if offset is None or stored != math.prod(storage.shape) * storage.dtype.itemsize:
+    if offset is None or stored != math.prod(dataset_format.shape) * dataset_format.dtype.itemsize:
         raise _NeedsH5py("unusual extent")
     return np.array([[offset, stored, 0]], np.int64)
 
 
-def _chunk_table(dataset: h5d.DatasetID, storage: DatasetFormat, file: h5py.File) -> Integers:
-    assert storage.chunks
+def _chunk_table(dataset: h5d.DatasetID, dataset_format: DatasetFormat, file: h5py.File) -> Integers:
+    assert dataset_format.chunks
     limits = dataset.get_space().get_simple_extent_dims(True)
     if limits.count(h5s.UNLIMITED) == 1 and limits[0] != h5s.UNLIMITED:
         # HDF5 1.14 reports the wrong coordinates for the chunks of such an extensible array.
         raise _NeedsH5py("grows along a later axis")
     numbers = array("q")
     dataset.chunk_iter(lambda c: numbers.extend((c.byte_offset, c.size, c.filter_mask, *c.chunk_offset)))
-    found = np.frombuffer(numbers, np.int64).reshape(-1, 3 + len(storage.shape))
+    found = np.frombuffer(numbers, np.int64).reshape(-1, 3 + len(dataset_format.shape))
     lines, corners = found[:, :3], found[:, 3:]
-    grid = grid_of(storage.shape, storage.chunks)
+    grid = grid_of(dataset_format.shape, dataset_format.chunks)
     table = np.zeros((math.prod(grid), 3), np.int64)
     table[:, OFFSET] = UNWRITTEN
     if not len(found):
         return table
-    if (corners >= storage.shape).any() or (found < 0).any():
+    if (corners >= dataset_format.shape).any() or (found < 0).any():
         raise _NeedsH5py("unusual chunk index")
-    places = np.ravel_multi_index(tuple((corners // storage.chunks).T), grid)
+    places = np.ravel_multi_index(tuple((corners // dataset_format.chunks).T), grid)
     table[places] = lines
     # A sound index lists each chunk once and in order. In any other, a search may not find what a walk does.
     if (places[1:] <= places[:-1]).any():
         raise _NeedsH5py("unusual chunk index")
-    as_is = lines[:, SIZE] == math.prod(storage.chunks) * storage.dtype.itemsize
-    if not storage.filters and not as_is.all():
+    as_is = lines[:, SIZE] == math.prod(dataset_format.chunks) * dataset_format.dtype.itemsize
+    if not dataset_format.filters and not as_is.all():
         raise ReadError("the file is damaged: a chunk has the wrong size")
-    if storage.filters and as_is.any():
+    if dataset_format.filters and as_is.any():
         # A file may leave its edge chunks unfiltered, and h5py cannot ask whether it does.
-        at_edge = (corners + storage.chunks > storage.shape).any(axis=1)
+        at_edge = (corners + dataset_format.chunks > dataset_format.shape).any(axis=1)
         if (as_is & at_edge & (lines[:, FILTER_MASK] == 0)).any():
             raise _NeedsH5py("edge chunks may be unfiltered")
     if file.userblock_size:
@@ -165,8 +169,8 @@ def _chunk_table(dataset: h5d.DatasetID, storage: DatasetFormat, file: h5py.File
     return table
 
 
-def _fill(dataset: h5d.DatasetID, creation: h5p.PropDCID, storage: DatasetFormat) -> bytes:
-    if creation.get_fill_time() == h5d.FILL_TIME_NEVER or storage.dtype.kind not in "biufc":
+def _fill(dataset: h5d.DatasetID, creation: h5p.PropDCID, dataset_format: DatasetFormat) -> bytes:
+    if creation.get_fill_time() == h5d.FILL_TIME_NEVER or dataset_format.dtype.kind not in "biufc":
         raise _NeedsH5py("fill value")
     if creation.fill_value_defined() == h5d.FILL_VALUE_UNDEFINED:
         raise _NeedsH5py("fill value")

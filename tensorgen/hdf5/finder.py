@@ -23,7 +23,7 @@ NO_GROUP = "the file has no such group"
 ABSENCES = frozenset({NOT_THERE, A_GROUP, NO_ATTRIBUTE, NO_GROUP})
 
 _DEEPEST_FIRST = 16
-_NO_IDS = ScannedDataset(DatasetFormat.lacking(NOT_THERE))
+_NO_IDS = ScannedDataset(DatasetFormat.unreadable(NOT_THERE))
 
 
 def children(file: h5py.File, path: str) -> list[str] | None:
@@ -43,9 +43,9 @@ def is_dataset(file: h5py.File, path: str) -> bool:
     return False
 
 
-def dataset_path(file: h5py.File, group: str, want: DatasetKey) -> str:
-    path = want.within(group)
-    for _ in range(_DEEPEST_FIRST if want.first else 0):
+def dataset_path(file: h5py.File, group: str, dataset_key: DatasetKey) -> str:
+    path = dataset_key.within(group)
+    for _ in range(_DEEPEST_FIRST if dataset_key.first else 0):
         names = children(file, path)
         if names is None:
             break
@@ -64,36 +64,36 @@ class _LastSeenType(NamedTuple):
 
 class DatasetFinder:
     def __init__(self, file: h5py.File, *, isolated: bool) -> None:
-        self.trace = LinkResolver(file.filename, isolated=isolated)
+        self.links = LinkResolver(file.filename, isolated=isolated)
         self._file = file
         self._name = h5f.get_name(file.id)
         self._end = file.id.get_filesize()
         self._user_block = file.userblock_size
         self._precedents: dict[DatasetKey, _LastSeenType] = {}
 
-    def find(self, group: str, want: DatasetKey) -> ScannedDataset:
+    def find(self, group: str, dataset_key: DatasetKey) -> ScannedDataset:
         try:
-            if want.path == IDS and not self._file.id.links.exists(IDS.encode()):  # As in nearly every file.
+            if dataset_key.path == IDS and not self._file.id.links.exists(IDS.encode()):  # As in nearly every file.
                 return _NO_IDS
-            path = dataset_path(self._file, group, want)
-            if want.attribute is not None:
-                return self._attribute(path, want.attribute)
-            return self._like_the_last(path, want) or self._dataset(path, want)
+            path = dataset_path(self._file, group, dataset_key)
+            if dataset_key.attribute is not None:
+                return self._attribute(path, dataset_key.attribute)
+            return self._like_the_last(path, dataset_key) or self._dataset(path, dataset_key)
         except READ_ERRORS as error:
-            return ScannedDataset(DatasetFormat.lacking(explain(error)))
+            return ScannedDataset(DatasetFormat.unreadable(explain(error)))
 
-    def _dataset(self, path: str, want: DatasetKey) -> ScannedDataset:
+    def _dataset(self, path: str, dataset_key: DatasetKey) -> ScannedDataset:
         dataset = open_dataset(self._file, path)
-        storage, table = describe(dataset, self._file, self.trace, want.member)
-        if storage.text and storage.shape in ((), (1,)) and want.member is None:
+        dataset_format, table = describe(dataset, self._file, self.links, dataset_key.member)
+        if dataset_format.is_text and dataset_format.shape in ((), (1,)) and dataset_key.member is None:
             return _inline(h5py.Dataset(dataset)[...])
-        if not (storage.needs_h5py or storage.chunks or self._user_block):
-            self._precedents[want] = _LastSeenType(dataset.get_type(), storage.dtype)
-        return ScannedDataset(storage, table)
+        if not (dataset_format.needs_h5py or dataset_format.chunks or self._user_block):
+            self._precedents[dataset_key] = _LastSeenType(dataset.get_type(), dataset_format.dtype)
+        return ScannedDataset(dataset_format, table)
 
-    def _like_the_last(self, path: str, want: DatasetKey) -> ScannedDataset | None:
+    def _like_the_last(self, path: str, dataset_key: DatasetKey) -> ScannedDataset | None:
         """A written, contiguous dataset of a type seen before needs few questions. Most in groups are such."""
-        precedent = self._precedents.get(want)
+        precedent = self._precedents.get(dataset_key)
         if precedent is None:
             return None
         try:
@@ -115,7 +115,7 @@ class DatasetFinder:
         holder = self._file.get(path)
         if holder is None or name not in holder.attrs:
             raise NoSuchDataset(NO_ATTRIBUTE)
-        self.trace.note_home(holder.id)
+        self.links.note_file_of(holder.id)
         value = holder.attrs[name]
         if isinstance(value, h5py.Empty):
             raise NoSuchDataset(NO_ATTRIBUTE)
@@ -128,4 +128,4 @@ def _inline(values: np.ndarray[Any, Any]) -> ScannedDataset:
     if values.dtype.hasobject:
         raise ReadError("it holds references or sequences of varying length, which do not make a tensor")
     dtype = np.lib.format.drop_metadata(values.dtype)  # type: ignore[attr-defined,unused-ignore]
-    return ScannedDataset(DatasetFormat(values.shape, dtype, None, held=True), held=values.tobytes())
+    return ScannedDataset(DatasetFormat(values.shape, dtype, None, inline=True), inline_bytes=values.tobytes())

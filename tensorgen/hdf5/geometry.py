@@ -21,35 +21,37 @@ _STRIPE_BYTES, _STRIPED_BYTES = 4 * KiB, 4 * MiB
 class ChunkGeometry:
     """How the rows of one storage fall into chunks. A slab is the chunks that hold the same rows."""
 
-    def __init__(self, storage: DatasetFormat, view: SampleSlice) -> None:
-        if storage.fault:
-            view = SampleSlice(None)
-        self.storage = storage
-        self.rows, self.stored_shape = view.split(storage.shape)
-        self.axis = None if view.axis is None else view.axis % len(storage.shape)
+    def __init__(self, dataset_format: DatasetFormat, sample_slice: SampleSlice) -> None:
+        if dataset_format.fault:
+            sample_slice = SampleSlice(None)
+        self.format = dataset_format
+        self.rows, self.stored_shape = sample_slice.split(dataset_format.shape)
+        self.axis = None if sample_slice.axis is None else sample_slice.axis % len(dataset_format.shape)
         #: Whether a row is read as a box: it is less than a stored row, or lies along a later axis.
-        self.boxed = bool(self.axis or view.part or view.patch)
+        self.boxed = bool(self.axis or sample_slice.part or sample_slice.patch)
         #: What is taken along each axis of a stored row.
         self.box: list[Positions]
-        self.box, self.row_shape = view.box(self.stored_shape)
-        self.row_bytes = math.prod(self.row_shape) * storage.dtype.itemsize
-        chunk_rows, chunk_shape = view.split(storage.chunks or tuple(max(size, 1) for size in storage.shape))
-        if self.axis and not storage.chunks:
-            stripe = math.prod(storage.shape[self.axis + 1 :]) * storage.dtype.itemsize
+        self.box, self.row_shape = sample_slice.box(self.stored_shape)
+        self.row_bytes = math.prod(self.row_shape) * dataset_format.dtype.itemsize
+        chunk_rows, chunk_shape = sample_slice.split(
+            dataset_format.chunks or tuple(max(size, 1) for size in dataset_format.shape)
+        )
+        if self.axis and not dataset_format.chunks:
+            stripe = math.prod(dataset_format.shape[self.axis + 1 :]) * dataset_format.dtype.itemsize
             chunk_rows = max(min(_STRIPE_BYTES // max(stripe, 1), _STRIPED_BYTES // max(self.row_bytes, 1)), 1)
         self.chunks = (chunk_rows, *chunk_shape)
-        self.chunk_bytes = math.prod(self.chunks) * storage.dtype.itemsize
+        self.chunk_bytes = math.prod(self.chunks) * dataset_format.dtype.itemsize
         self.grid = grid_of(self.stored_shape, chunk_shape)
         self.slab_chunks = math.prod(self.grid)
         #: A slab can be decoded in this many pieces, cut along its second axis.
         self.bands = self.grid[0] if self.grid and not self.boxed else 1
         self.whole_rows = chunk_shape == self.stored_shape
         #: Whether whole slabs are read through the chunk table.
-        self.direct = not (storage.needs_h5py or storage.held or storage.fault or self.boxed)
-        unfiltered = not storage.needs_h5py and not storage.filters and self.whole_rows
+        self.direct = not (dataset_format.needs_h5py or dataset_format.inline or dataset_format.fault or self.boxed)
+        unfiltered = not dataset_format.needs_h5py and not dataset_format.filters and self.whole_rows
         #: Whether each row is one run of plain bytes in the file.
         self.plain = self.direct and unfiltered
-        shared = (bool(self.axis) or (storage.chunks is not None and not unfiltered)) and self.row_bytes > 0
+        shared = (bool(self.axis) or (dataset_format.chunks is not None and not unfiltered)) and self.row_bytes > 0
         #: How many rows must be decoded to get one.
         self.rows_decoded_together = max(min(chunk_rows, self.rows), 1) if shared else 1
 

@@ -31,32 +31,32 @@ _Datasets = dict[tuple[int, DatasetKey], h5py.Dataset]
 
 
 class H5pyReader:
-    def __init__(self, handles: OpenFiles, tally: ReadCounters, *, isolated: bool) -> None:
+    def __init__(self, handles: OpenFiles, counters: ReadCounters, *, isolated: bool) -> None:
         self._handles = handles
-        self._tally = tally
+        self._counters = counters
         self._isolated = isolated
         self._open: OrderedDict[int, tuple[h5py.File, _Datasets]] = OrderedDict()
 
-    def read(self, source: ShardedDataset, shard: int, start: int, stop: int, bands: range | None = None) -> Any:
+    def read(self, dataset: ShardedDataset, shard: int, start: int, stop: int, bands: range | None = None) -> Any:
         """Rows `start` to `stop`, or some bands of them."""
-        geometry = source.geometry(shard)
+        geometry = dataset.geometry(shard)
         rest: tuple[slice, ...] = ()
         if bands is not None:
             rest = (slice(bands.start * geometry.chunks[1], bands.stop * geometry.chunks[1]),)
         if geometry.axis is None:
-            rows = self._read(source, shard, (...,))[np.newaxis]
+            rows = self._read(dataset, shard, (...,))[np.newaxis]
         else:
-            rows = self._read_box(source, shard, [slice(start, stop), *rest])
+            rows = self._read_box(dataset, shard, [slice(start, stop), *rest])
         chunks = 0
-        if geometry.storage.chunks:
+        if geometry.format.chunks:
             slabs = (stop - 1) // geometry.chunks[0] - start // geometry.chunks[0] + 1
             share = geometry.bands if bands is None else len(bands)
             chunks = slabs * geometry.slab_chunks * share // geometry.bands
-        return self._counted(source, shard, rows, chunks)
+        return self._counted(dataset, shard, rows, chunks)
 
-    def read_box(self, source: ShardedDataset, shard: int, box: list[Positions]) -> Any:
+    def read_box(self, dataset: ShardedDataset, shard: int, box: list[Positions]) -> Any:
         """h5py takes one ascending list in a selection. Along any other axis with a list, all between is read."""
-        chunks = source.column.storage(shard).chunks
+        chunks = dataset.index.format_of(shard).chunks
         selection: list[Any] = []
         within: list[Positions] = []
         listed = False
@@ -78,14 +78,14 @@ class H5pyReader:
             if chunks
             else [0]
         )
-        return pick(self._counted(source, shard, self._read_box(source, shard, selection), math.prod(met)), within)
+        return pick(self._counted(dataset, shard, self._read_box(dataset, shard, selection), math.prod(met)), within)
 
     def group(self, shard: int) -> Any:
         """The shard as h5py has it: its file, or a group or a dataset in that."""
-        stage = self._tally.enter(OPEN)
+        phase = self._counters.enter_phase(OPEN)
         file, group = self._file(shard)[0], self._handles.index.groups[shard]
         opened = file[group] if group else file
-        self._tally.enter(stage)
+        self._counters.enter_phase(phase)
         return opened
 
     def forget(self, file: int) -> None:
@@ -96,34 +96,36 @@ class H5pyReader:
         for file in list(self._open):
             self.forget(file)
 
-    def _counted(self, source: ShardedDataset, shard: int, values: NDArray[Any], chunks: int) -> NDArray[Any]:
-        storage = source.column.storage(shard)
-        self._tally.chunks_decoded += chunks
-        if storage.filters:
-            self._tally.inflation += max(chunks * source.geometry(shard).chunk_bytes - values.nbytes, 0)
-        values = as_text(values) if storage.text else values
-        self._tally.bytes_read += sum(each.nbytes for each in values.flat) if storage.variable else values.nbytes
+    def _counted(self, dataset: ShardedDataset, shard: int, values: NDArray[Any], chunks: int) -> NDArray[Any]:
+        dataset_format = dataset.index.format_of(shard)
+        self._counters.chunks_decoded += chunks
+        if dataset_format.filters:
+            self._counters.inflation += max(chunks * dataset.geometry(shard).chunk_bytes - values.nbytes, 0)
+        values = as_text(values) if dataset_format.is_text else values
+        self._counters.bytes_read += (
+            sum(each.nbytes for each in values.flat) if dataset_format.variable_length else values.nbytes
+        )
         return values
 
-    def _read_box(self, source: ShardedDataset, shard: int, selection: list[Any]) -> NDArray[Any]:
+    def _read_box(self, dataset: ShardedDataset, shard: int, selection: list[Any]) -> NDArray[Any]:
         try:
-            values: NDArray[Any] = self._read(source, shard, tuple(selection))
+            values: NDArray[Any] = self._read(dataset, shard, tuple(selection))
         except _OutOfDescriptors:
             first, *rest = selection
             rows = range(first.start, first.stop, first.step or 1) if isinstance(first, slice) else range(0)
             if len(rows) < 2:
                 raise
             halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
-            return np.concatenate([self._read_box(source, shard, [as_slice(half), *rest]) for half in halves])
+            return np.concatenate([self._read_box(dataset, shard, [as_slice(half), *rest]) for half in halves])
         return values
 
-    def _read(self, source: ShardedDataset, shard: int, selection: tuple[Any, ...]) -> Any:
-        if source.geometry(shard).storage.needs_h5py != "virtual":
-            return self._timed(source, shard, selection)
+    def _read(self, dataset: ShardedDataset, shard: int, selection: tuple[Any, ...]) -> Any:
+        if dataset.geometry(shard).format.needs_h5py != "virtual":
+            return self._timed(dataset, shard, selection)
         # HDF5 keeps each source open, and silently reads fill values for one that it had no descriptor for.
         limit = descriptor_limit()
         for _ in range(2 if self._open else 1):
-            values = self._timed(source, shard, selection)
+            values = self._timed(dataset, shard, selection)
             taken = _descriptors_taken(limit)
             if taken > limit * 3 // 4 or taken > limit - _SPARE_DESCRIPTORS:
                 self.close()
@@ -133,17 +135,17 @@ class H5pyReader:
             f"it is virtual, and one sample needs more open files than the limit of {limit} (ulimit -n)"
         )
 
-    def _timed(self, source: ShardedDataset, shard: int, selection: tuple[Any, ...]) -> Any:
+    def _timed(self, dataset: ShardedDataset, shard: int, selection: tuple[Any, ...]) -> Any:
         """h5py reads and decodes in one call, which counts as decoding if there is a filter."""
-        stage = self._tally.enter(OPEN)
-        dataset = self._dataset(source, shard)
-        self._tally.enter(DECODE if source.column.storage(shard).filters else READ)
-        values = _select(dataset, source.want.member, selection)
-        self._tally.enter(stage)
+        phase = self._counters.enter_phase(OPEN)
+        opened = self._dataset(dataset, shard)
+        self._counters.enter_phase(DECODE if dataset.index.format_of(shard).filters else READ)
+        values = _select(opened, dataset.key.member, selection)
+        self._counters.enter_phase(phase)
         return values
 
     def _file(self, shard: int) -> tuple[h5py.File, _Datasets]:
-        home = self._handles.index.homes.item(shard)
+        home = self._handles.index.file_of_shard.item(shard)
         if home in self._open and self._open[home][0]:  # A user's function may have closed it.
             self._open.move_to_end(home)
         else:
@@ -154,13 +156,13 @@ class H5pyReader:
             self._open[home] = open_hdf5(self._handles.index.paths[home], isolated=self._isolated), {}
         return self._open[home]
 
-    def _dataset(self, source: ShardedDataset, shard: int) -> h5py.Dataset:
+    def _dataset(self, dataset: ShardedDataset, shard: int) -> h5py.Dataset:
         file, datasets = self._file(shard)
-        key = shard, source.want
+        key = shard, dataset.key
         if key not in datasets:
             if len(datasets) >= _MOST_DATASETS_A_FILE:
                 del datasets[next(iter(datasets))]
-            path = dataset_path(file, self._handles.index.groups[shard], source.want)
+            path = dataset_path(file, self._handles.index.groups[shard], dataset.key)
             datasets[key] = h5py.Dataset(open_dataset(file, path), readonly=True)
         return datasets[key]
 

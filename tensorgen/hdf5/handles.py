@@ -22,16 +22,16 @@ class OpenFiles:
     `sharers` is how many of these divide the process's descriptors among them.
     """
 
-    def __init__(self, index: ShardIndex, sharers: int, tally: ReadCounters, *, isolated: bool) -> None:
+    def __init__(self, index: ShardIndex, sharers: int, counters: ReadCounters, *, isolated: bool) -> None:
         self.index = index
-        self._tally = tally
-        self._home = index.homes.item
+        self._counters = counters
+        self._home = index.file_of_shard.item
         # In the user's own process, most descriptors are not ours to take.
         self.capacity = max(min(descriptor_limit() // (4 if isolated else 16), 4096) // sharers, 1)
         self._open: OrderedDict[int, int] = OrderedDict()
 
     def require_unchanged(self, shard: int) -> None:
-        path = self.index.changed(shard)
+        path = self.index.changed_file(shard)
         if path is not None:
             what = "the file" if path == self.index.paths[shard] else f"{path}, which it draws on,"
             if not os.path.exists(path):
@@ -46,12 +46,12 @@ class OpenFiles:
         if descriptor is not None:
             self._open.move_to_end(shard)
             return descriptor
-        stage = self._tally.enter(OPEN)
+        phase = self._counters.enter_phase(OPEN)
         if len(self._open) >= self.capacity:
             os.close(self._open.popitem(last=False)[1])
         # What was opened is checked afterwards, with what was read from it.
         descriptor = self._open[shard] = os.open(self.index.paths[shard], os.O_RDONLY | os.O_NONBLOCK)
-        self._tally.enter(stage)
+        self._counters.enter_phase(phase)
         return descriptor
 
     def forget(self, file: int) -> None:

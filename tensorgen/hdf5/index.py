@@ -62,28 +62,28 @@ class DatasetFormat:
     #: Why it is read through h5py, or "" if it is read directly. Only then has it a table.
     needs_h5py: str = ""
     #: Whether each element is itself a sequence of `dtype`, of any length.
-    variable: bool = False
+    variable_length: bool = False
     #: Whether the scan took the values themselves, as it does with attributes and short text.
-    held: bool = False
+    inline: bool = False
     #: Why there is nothing to read, or "".
     fault: str = ""
 
     @classmethod
-    def lacking(cls, cause: str) -> DatasetFormat:
+    def unreadable(cls, cause: str) -> DatasetFormat:
         return cls((), np.dtype("u1"), None, fault=cause)
 
     @property
-    def text(self) -> bool:
+    def is_text(self) -> bool:
         """Whether the elements are strings whose lengths are known only once they are read."""
-        return self.dtype.kind == "U" and not self.held
+        return self.dtype.kind == "U" and not self.inline
 
 
 class ScannedDataset(NamedTuple):
     """One dataset in one shard."""
 
-    storage: DatasetFormat
-    table: Integers = NO_TABLE
-    held: bytes = b""
+    format: DatasetFormat
+    chunk_table: Integers = NO_TABLE
+    inline_bytes: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -93,12 +93,12 @@ class DatasetIndex:
     Any values that the scan took are the bytes of `held` from `held_first[i]`.
     """
 
-    storages: tuple[DatasetFormat, ...]
-    kind: Integers
-    first: Integers
-    table: Integers
-    held_first: Integers
-    held: NDArray[np.uint8]
+    formats: tuple[DatasetFormat, ...]
+    format_ids: Integers
+    table_starts: Integers
+    chunk_table: Integers
+    inline_starts: Integers
+    inline_bytes: NDArray[np.uint8]
 
     def __post_init__(self) -> None:
         for array in self.arrays:
@@ -106,13 +106,13 @@ class DatasetIndex:
 
     @property
     def arrays(self) -> tuple[NDArray[Any], ...]:
-        return self.kind, self.first, self.table, self.held_first, self.held
+        return self.format_ids, self.table_starts, self.chunk_table, self.inline_starts, self.inline_bytes
 
     @classmethod
     def of(cls, shards: Sequence[ScannedDataset]) -> DatasetIndex:
         numbers: dict[DatasetFormat, int] = {}
-        kind = np.array([numbers.setdefault(found.storage, len(numbers)) for found in shards], np.int64)
-        tables, held = [found.table for found in shards], [found.held for found in shards]
+        kind = np.array([numbers.setdefault(found.format, len(numbers)) for found in shards], np.int64)
+        tables, held = [found.chunk_table for found in shards], [found.inline_bytes for found in shards]
         return cls(
             tuple(numbers),
             kind,
@@ -126,52 +126,54 @@ class DatasetIndex:
     def join(cls, columns: Sequence[DatasetIndex]) -> DatasetIndex:
         numbers: dict[DatasetFormat, int] = {}
         kinds = [
-            np.array([numbers.setdefault(storage, len(numbers)) for storage in c.storages], np.int64)[c.kind]
+            np.array([numbers.setdefault(dataset_format, len(numbers)) for dataset_format in c.formats], np.int64)[
+                c.format_ids
+            ]
             for c in columns
         ]
         return cls(
             tuple(numbers),
             np.concatenate(kinds),
-            starts_of(np.concatenate([np.diff(column.first) for column in columns])),
-            np.concatenate([column.table for column in columns]),
-            starts_of(np.concatenate([np.diff(column.held_first) for column in columns])),
-            np.concatenate([column.held for column in columns]),
+            starts_of(np.concatenate([np.diff(dataset_index.table_starts) for dataset_index in columns])),
+            np.concatenate([dataset_index.chunk_table for dataset_index in columns]),
+            starts_of(np.concatenate([np.diff(dataset_index.inline_starts) for dataset_index in columns])),
+            np.concatenate([dataset_index.inline_bytes for dataset_index in columns]),
         )
 
     def take(self, shards: Integers) -> DatasetIndex:
-        used, kind = np.unique(self.kind[shards], return_inverse=True)
-        lines, sizes = np.diff(self.first)[shards], np.diff(self.held_first)[shards]
+        used, kind = np.unique(self.format_ids[shards], return_inverse=True)
+        lines, sizes = np.diff(self.table_starts)[shards], np.diff(self.inline_starts)[shards]
         return DatasetIndex(
-            tuple(self.storages[number] for number in used),
+            tuple(self.formats[number] for number in used),
             kind,
             starts_of(lines),
-            self.table[ranges(self.first[shards], lines)],
+            self.chunk_table[ranges(self.table_starts[shards], lines)],
             starts_of(sizes),
-            self.held[ranges(self.held_first[shards], sizes)],
+            self.inline_bytes[ranges(self.inline_starts[shards], sizes)],
         )
 
     def without(self, shards: Flags, cause: str) -> DatasetIndex:
         """The same, with nothing to read in these shards."""
         if not shards.any():
             return self
-        lacking = DatasetIndex.of([ScannedDataset(DatasetFormat.lacking(cause))])
+        lacking = DatasetIndex.of([ScannedDataset(DatasetFormat.unreadable(cause))])
         return DatasetIndex.join([self, lacking]).take(np.where(shards, len(shards), np.arange(len(shards))))
 
     def per_shard(self, values: Sequence[int]) -> Integers:
         """Spread a value for each storage over the shards."""
-        return np.array(values, np.int64)[self.kind]
+        return np.array(values, np.int64)[self.format_ids]
 
     @property
-    def lacking(self) -> Flags:
-        return self.per_shard([bool(storage.fault) for storage in self.storages]) > 0
+    def unreadable(self) -> Flags:
+        return self.per_shard([bool(dataset_format.fault) for dataset_format in self.formats]) > 0
 
-    def storage(self, shard: int) -> DatasetFormat:
-        return self.storages[self.kind.item(shard)]
+    def format_of(self, shard: int) -> DatasetFormat:
+        return self.formats[self.format_ids.item(shard)]
 
-    def values(self, shard: int) -> NDArray[Any]:
+    def inline_values(self, shard: int) -> NDArray[Any]:
         """What the scan took from a shard."""
-        storage = self.storage(shard)
-        return np.ndarray(storage.shape, storage.dtype, self.held, self.held_first.item(shard))
+        dataset_format = self.format_of(shard)
+        return np.ndarray(dataset_format.shape, dataset_format.dtype, self.inline_bytes, self.inline_starts.item(shard))
 
 
 @dataclass(frozen=True)
@@ -181,21 +183,21 @@ class ShardIndex:
     paths: list[str]
     #: The shard's path in its file, or "" if it is the whole file.
     groups: list[str]
-    stamps: Integers
-    columns: dict[DatasetKey, DatasetIndex]
-    companions: dict[str, LinkedFiles]
+    versions: Integers
+    datasets: dict[DatasetKey, DatasetIndex]
+    linked_files: dict[str, LinkedFiles]
 
     def __post_init__(self) -> None:
-        self.stamps.flags.writeable = False
+        self.versions.flags.writeable = False
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ShardIndex, (self.paths, self.groups, self.stamps, self.columns, self.companions)
+        return ShardIndex, (self.paths, self.groups, self.versions, self.datasets, self.linked_files)
 
     @cached_property
-    def homes(self) -> Integers:
+    def file_of_shard(self) -> Integers:
         """For each shard, the first shard in the same file, whose number stands for that file."""
         first: dict[str, int] = {}
         return np.array([first.setdefault(path, shard) for shard, path in enumerate(self.paths)], np.int64)
@@ -203,22 +205,25 @@ class ShardIndex:
     @cached_property
     def files(self) -> Integers:
         """One shard of each file."""
-        return np.flatnonzero(self.homes == np.arange(len(self)))
+        return np.flatnonzero(self.file_of_shard == np.arange(len(self)))
 
     @classmethod
     def join(cls, indexes: Sequence[ShardIndex]) -> ShardIndex:
         if len(indexes) == 1:
             return indexes[0]
-        companions: dict[str, LinkedFiles] = {}
+        linked_files: dict[str, LinkedFiles] = {}
         for index in indexes:
-            for path, others in index.companions.items():
-                companions[path] = tuple(dict.fromkeys(companions.get(path, ()) + others))
+            for path, others in index.linked_files.items():
+                linked_files[path] = tuple(dict.fromkeys(linked_files.get(path, ()) + others))
         return cls(
             [path for index in indexes for path in index.paths],
             [group for index in indexes for group in index.groups],
-            np.concatenate([index.stamps for index in indexes]),
-            {want: DatasetIndex.join([index.columns[want] for index in indexes]) for want in indexes[0].columns},
-            companions,
+            np.concatenate([index.versions for index in indexes]),
+            {
+                dataset_key: DatasetIndex.join([index.datasets[dataset_key] for index in indexes])
+                for dataset_key in indexes[0].datasets
+            },
+            linked_files,
         )
 
     def take(self, shards: Sequence[int] | Integers) -> ShardIndex:
@@ -230,20 +235,20 @@ class ShardIndex:
         return ShardIndex(
             paths,
             [self.groups[shard] for shard in numbers],
-            self.stamps[chosen],
-            {want: column.take(chosen) for want, column in self.columns.items()},
-            {path: self.companions[path] for path in paths if path in self.companions},
+            self.versions[chosen],
+            {dataset_key: dataset_index.take(chosen) for dataset_key, dataset_index in self.datasets.items()},
+            {path: self.linked_files[path] for path in paths if path in self.linked_files},
         )
 
     def where(self, shard: int) -> str:
         return f"{self.groups[shard]!r} in {self.paths[shard]}" if self.groups[shard] else self.paths[shard]
 
-    def changed(self, shard: int) -> str | None:
+    def changed_file(self, shard: int) -> str | None:
         """The path of whatever is no longer as it was scanned: the shard's file, or one that it draws on."""
-        path, stamp = self.paths[shard], tuple(self.stamps[shard].tolist())
-        if any(stamp) and not is_unchanged(path, stamp):  # A paired file that is absent has no stamp.
+        path, version = self.paths[shard], tuple(self.versions[shard].tolist())
+        if any(version) and not is_unchanged(path, version):  # A paired file that is absent has no stamp.
             return path
-        for other, stamp in self.companions.get(path, ()):
-            if not is_unchanged(other, stamp):
+        for other, version in self.linked_files.get(path, ()):
+            if not is_unchanged(other, version):
                 return other
         return None

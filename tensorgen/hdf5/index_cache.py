@@ -32,7 +32,7 @@ from tensorgen.util.sizes import GiB
 logger = logging.getLogger("tensorgen")
 
 # Raise this whenever a scan would record something else for the same file.
-_FORMAT = 2
+_FORMAT = 3
 _MOST_BYTES = 2 * GiB
 _SECOND = 10**9
 # A file's times move in ticks, so one that changed within the last tick could change again unseen.
@@ -49,8 +49,8 @@ def cache_folder() -> Path:
 class IndexCache:
     """One cache file, for some datasets in the files below one folder. `scope` says what their shards are."""
 
-    def __init__(self, folder: str, wants: Sequence[DatasetKey], scope: object) -> None:
-        key = json.dumps([_FORMAT, h5py.version.hdf5_version, folder, sorted(map(repr, wants)), scope])
+    def __init__(self, folder: str, dataset_keys: Sequence[DatasetKey], scope: object) -> None:
+        key = json.dumps([_FORMAT, h5py.version.hdf5_version, folder, sorted(map(repr, dataset_keys)), scope])
         self._key = hashlib.sha256(key.encode()).hexdigest()[:32]
         self._path = cache_folder() / f"{self._key}.index"
         self._began = time.time_ns()
@@ -65,25 +65,29 @@ class IndexCache:
             return None
         with contextlib.suppress(OSError):
             os.utime(self._path)
-        usable = _files_where(known, lambda storage: all(is_available(code) for code, _ in storage.filters))
+        usable = _files_where(
+            known, lambda dataset_format: all(is_available(code) for code, _ in dataset_format.filters)
+        )
         numbers = {known.paths[file]: file for file in usable}
         fresh = []
         for path in paths:
             with contextlib.suppress(OSError, ReadError):
-                if path in numbers and list(check_readable(path)) == known.stamps[numbers[path]].tolist():
+                if path in numbers and list(check_readable(path)) == known.versions[numbers[path]].tolist():
                     fresh.append(numbers[path])
         return _shards_of(known, fresh)
 
     def remember(self, scanned: ShardIndex) -> None:
         """Add newly scanned files, and drop those that are gone or changed."""
         # Other faults can mend while the file stays as it is, as when a filter is installed.
-        sound = _files_where(scanned, lambda storage: storage.fault in {"", MIXED_RECORDS, *ABSENCES})
+        sound = _files_where(scanned, lambda dataset_format: dataset_format.fault in {"", MIXED_RECORDS, *ABSENCES})
         index = _shards_of(scanned, [file for file in sound if self._is_settled(scanned, file)])
         if not len(index):
             return
         if self._known is not None:
             known, again = self._known, set(scanned.paths)
-            keep = [file for file in known.files.tolist() if known.paths[file] not in again and not known.changed(file)]
+            keep = [
+                file for file in known.files.tolist() if known.paths[file] not in again and not known.changed_file(file)
+            ]
             index = ShardIndex.join([_shards_of(known, keep), index])
         try:
             self._write(_serialise(index, self._key))
@@ -93,9 +97,9 @@ class IndexCache:
 
     def _is_settled(self, index: ShardIndex, file: int) -> bool:
         # Where a link leads can depend on the working directory, and on files that appear later.
-        if index.paths[file] in index.companions:
+        if index.paths[file] in index.linked_files:
             return False
-        changed = FileVersion(*index.stamps[file].tolist()).changed
+        changed = FileVersion(*index.versions[file].tolist()).changed
         return self._began - changed > (_FINE_TICK if changed % _SECOND else _COARSE_TICK)
 
     def _write(self, content: bytes) -> None:
@@ -122,26 +126,29 @@ class IndexCache:
 def _files_where(index: ShardIndex, holds: Callable[[DatasetFormat], bool]) -> list[int]:
     """The files in which something holds for every dataset of every shard."""
     fine = np.ones(len(index), bool)
-    for column in index.columns.values():
-        fine &= column.per_shard(list(map(holds, column.storages))) > 0
-    files: list[int] = np.setdiff1d(index.files, index.homes[~fine]).tolist()
+    for dataset_index in index.datasets.values():
+        fine &= dataset_index.per_shard(list(map(holds, dataset_index.formats))) > 0
+    files: list[int] = np.setdiff1d(index.files, index.file_of_shard[~fine]).tolist()
     return files
 
 
 def _shards_of(index: ShardIndex, files: list[int]) -> ShardIndex:
-    return index.take(np.flatnonzero(np.isin(index.homes, files)))
+    return index.take(np.flatnonzero(np.isin(index.file_of_shard, files)))
 
 
 def _serialise(index: ShardIndex, key: str) -> bytes:
     """A line with the key and a checksum, a line of JSON, and then arrays in NumPy's own format."""
-    storages = [(want, list(map(_storage_to_json, column.storages))) for want, column in index.columns.items()]
+    formats = [
+        (dataset_key, list(map(_storage_to_json, dataset_index.formats)))
+        for dataset_key, dataset_index in index.datasets.items()
+    ]
     paths = [index.paths[file] for file in index.files.tolist()]
     body = io.BytesIO()
-    body.write(json.dumps({"paths": paths, "groups": index.groups, "storages": storages}).encode() + b"\n")
-    write_array(body, index.files.searchsorted(index.homes), allow_pickle=False)
-    write_array(body, index.stamps, allow_pickle=False)
-    for column in index.columns.values():
-        for array in column.arrays:
+    body.write(json.dumps({"paths": paths, "groups": index.groups, "storages": formats}).encode() + b"\n")
+    write_array(body, index.files.searchsorted(index.file_of_shard), allow_pickle=False)
+    write_array(body, index.versions, allow_pickle=False)
+    for dataset_index in index.datasets.values():
+        for array in dataset_index.arrays:
             write_array(body, array, allow_pickle=False)
     return _seal(body.getbuffer(), key) + body.getbuffer()
 
@@ -155,19 +162,23 @@ def _parse(content: bytes, key: str) -> ShardIndex:
     if body.readline() != _seal(memoryview(content)[body.tell() :], key):
         raise ValueError("it is damaged")
     header = json.loads(body.readline())
-    files, stamps = (read_array(body, allow_pickle=False) for _ in range(2))
+    files, versions = (read_array(body, allow_pickle=False) for _ in range(2))
     columns = {
-        DatasetKey(*want): DatasetIndex(
-            tuple(map(_storage_from_json, storages)),
+        DatasetKey(*dataset_key): DatasetIndex(
+            tuple(map(_storage_from_json, formats)),
             *(read_array(body, allow_pickle=False) for _ in range(5)),
         )
-        for want, storages in header["storages"]
+        for dataset_key, formats in header["storages"]
     }
-    return ShardIndex([header["paths"][file] for file in files.tolist()], header["groups"], stamps, columns, {})
+    return ShardIndex([header["paths"][file] for file in files.tolist()], header["groups"], versions, columns, {})
 
 
-def _storage_to_json(storage: DatasetFormat) -> dict[str, Any]:
-    return {**vars(storage), "dtype": repr(dtype_to_descr(storage.dtype)), "fill": storage.fill.hex()}
+def _storage_to_json(dataset_format: DatasetFormat) -> dict[str, Any]:
+    return {
+        **vars(dataset_format),
+        "dtype": repr(dtype_to_descr(dataset_format.dtype)),
+        "fill": dataset_format.fill.hex(),
+    }
 
 
 def _storage_from_json(fields: dict[str, Any]) -> DatasetFormat:
@@ -178,7 +189,7 @@ def _storage_from_json(fields: dict[str, Any]) -> DatasetFormat:
         tuple(Filter(*entry) for entry in fields["filters"]),
         bytes.fromhex(fields["fill"]),
         fields["needs_h5py"],
-        fields["variable"],
-        fields["held"],
+        fields["variable_length"],
+        fields["inline"],
         fields["fault"],
     )

@@ -86,12 +86,12 @@ class LinkResolver:
     """Collects the files that some datasets draw on, with their stamps."""
 
     def __init__(self, path: str, *, isolated: bool) -> None:
-        self.companions: dict[str, FileVersion] = {}
+        self.linked_files: dict[str, FileVersion] = {}
         self._path = path
         self._isolated = isolated
         self._sources: dict[tuple[str, str], tuple[tuple[int, ...], int]] = {}
 
-    def note_home(self, thing: Any) -> None:
+    def note_file_of(self, thing: Any) -> None:
         """Note the file that really holds a group or a dataset."""
         self._note(file_of(thing))
 
@@ -149,9 +149,9 @@ class LinkResolver:
         return self._sources[path, name]
 
     def _note(self, path: str) -> None:
-        if path != self._path and path not in self.companions:
+        if path != self._path and path not in self.linked_files:
             try:
-                self.companions[path] = check_readable(path)
+                self.linked_files[path] = check_readable(path)
             except ReadError as error:
                 raise ReadError(
                     f"it draws on {path}, and {str(error).replace('another program', 'a program')}"

@@ -37,7 +37,7 @@ class MappedFiles:
         #: Whether every file is mapped.
         self.complete = False
         self._handles = handles
-        self._homes = handles.index.homes
+        self._file_of_shard = handles.index.file_of_shard
         self._maps: dict[int, NDArray[np.uint8]] = {}
         self._addresses = np.zeros(len(handles.index), np.int64)
         self._tried = np.zeros(len(handles.index), bool)
@@ -45,14 +45,14 @@ class MappedFiles:
         self._lattices: dict[int, _StridedGather | None] = {}
 
     def of(self, shard: int) -> NDArray[np.uint8] | None:
-        file = self._homes.item(shard)
+        file = self._file_of_shard.item(shard)
         if not self._tried[file]:
             self._map(file)
         return self._maps.get(file)
 
     def gather(self, shards: Integers, offsets: Integers, size: int) -> Array | None:
         """`size` bytes from each place, or None if one of the shards cannot be mapped."""
-        files = self._homes[shards]
+        files = self._file_of_shard[shards]
         if not self.complete:
             for file in np.unique(files[~self._tried[files]]).tolist():
                 self._map(file)
@@ -63,19 +63,19 @@ class MappedFiles:
         gathered: Array = anywhere[self._addresses[files] - self._low + offsets]
         return gathered
 
-    def take(self, origins: Integers, shards: Integers, rows: Integers, out: Array) -> bool:
-        """Copy rows of a dataset that starts at `origins` straight into `out`, if they lie on a lattice.
+    def take(self, base_offsets: Integers, shards: Integers, rows: Integers, out: Array) -> bool:
+        """Copy rows of a dataset that starts at `base_offsets` straight into `out`, if they lie on a lattice.
 
         This saves the second copy that `gather` leads to. It usually works where shards were written alike.
         """
         if not self.complete:
             return False
-        if id(origins) not in self._lattices:
-            starts, size = self._addresses[self._homes] + origins, out.nbytes // len(out)
+        if id(base_offsets) not in self._lattices:
+            starts, size = self._addresses[self._file_of_shard] + base_offsets, out.nbytes // len(out)
             cell = math.gcd(size, *(starts - starts.min()).tolist())
             usable = cell >= min(size, _SMALLEST_CELL)
-            self._lattices[id(origins)] = _StridedGather(starts, self._high, size, cell) if usable else None
-        lattice = self._lattices[id(origins)]
+            self._lattices[id(base_offsets)] = _StridedGather(starts, self._high, size, cell) if usable else None
+        lattice = self._lattices[id(base_offsets)]
         if lattice is not None:
             lattice.take(shards, rows, out)
         return lattice is not None
@@ -90,7 +90,7 @@ class MappedFiles:
 
     def _map(self, file: int) -> None:
         self._tried[file] = True
-        size = FileVersion(*self._handles.index.stamps[file].tolist()).size
+        size = FileVersion(*self._handles.index.versions[file].tolist()).size
         with contextlib.suppress(OSError, ValueError):  # It is then read with pread, which will say why not.
             mapped = mmap.mmap(self._handles.descriptor(file), size, access=mmap.ACCESS_READ)
             self._maps[file] = np.frombuffer(mapped, np.uint8)

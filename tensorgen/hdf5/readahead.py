@@ -29,25 +29,25 @@ _WARM_READS = 4
 _MOST_ROWS = 1 << 16
 
 
-def row_extents(source: ShardedDataset, shards: Integers, rows: Integers) -> Extents:
+def row_extents(dataset: ShardedDataset, shards: Integers, rows: Integers) -> Extents:
     """The shard, offset and size of each stretch that these rows need. Boxes are not foreseen."""
     if rows.ndim > 1:
         shards, rows = shards.repeat(rows.shape[1]), rows.ravel()
         if len(rows) > _MOST_ROWS:
             shards, rows = shards[:0], rows[:0]
-    sizes = source.plain[shards]
+    sizes = dataset.plain_row_bytes[shards]
     plain = sizes > 0
-    offsets = plain_offsets(source, shards[plain], rows[plain], sizes[plain])
-    chunks = slab_extents(source, shards[~plain], rows[~plain], rows[~plain] + 1)
+    offsets = plain_offsets(dataset, shards[plain], rows[plain], sizes[plain])
+    chunks = slab_extents(dataset, shards[~plain], rows[~plain], rows[~plain] + 1)
     return _join([(shards[plain], offsets, sizes[plain]), chunks])
 
 
-def slab_extents(source: ShardedDataset, shards: Integers, starts: Integers, stops: Integers) -> Extents:
+def slab_extents(dataset: ShardedDataset, shards: Integers, starts: Integers, stops: Integers) -> Extents:
     """The same for runs of rows, where they are not plain."""
-    step = source.chunk_rows[shards]
-    per_slab = np.where(source.plain[shards] > 0, 0, source.slab_chunks[shards])
+    step = dataset.chunk_rows[shards]
+    per_slab = np.where(dataset.plain_row_bytes[shards] > 0, 0, dataset.slab_chunks[shards])
     counts = ((stops - 1) // step - starts // step + 1) * per_slab
-    lines = source.column.table[ranges(source.column.first[shards] + starts // step * per_slab, counts)]
+    lines = dataset.index.chunk_table[ranges(dataset.index.table_starts[shards] + starts // step * per_slab, counts)]
     return np.repeat(shards, counts), lines[:, OFFSET], lines[:, SIZE]
 
 

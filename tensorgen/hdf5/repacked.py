@@ -28,8 +28,8 @@ _GAP_ROWS = 256
 
 
 def is_repacked(index: ShardIndex) -> bool:
-    marks = index.columns.get(DATASET_KEYS[1])
-    return marks is not None and not marks.lacking.any()
+    marks = index.datasets.get(DATASET_KEYS[1])
+    return marks is not None and not marks.unreadable.any()
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +43,12 @@ class RepackedIds:
         """None unless all the shards are from one run, and are as it left them. Only then are the ids unique."""
         if not is_repacked(index):
             return None
-        ids, marks = (index.columns[want] for want in DATASET_KEYS)
-        runs = {str(marks.values(shard)) for shard in range(len(index))}
-        plain = all(s.dtype.kind == "S" and len(s.shape) == 1 and not (s.chunks or s.needs_h5py) for s in ids.storages)
+        ids, marks = (index.datasets[dataset_key] for dataset_key in DATASET_KEYS)
+        runs = {str(marks.inline_values(shard)) for shard in range(len(index))}
+        plain = all(s.dtype.kind == "S" and len(s.shape) == 1 and not (s.chunks or s.needs_h5py) for s in ids.formats)
         if len(runs) > 1 or not runs.pop().startswith(f"{FORMAT}:") or not plain:
             return None
-        return cls(index) if np.array_equal(ids.per_shard([s.shape[0] for s in ids.storages]), rows) else None
+        return cls(index) if np.array_equal(ids.per_shard([s.shape[0] for s in ids.formats]), rows) else None
 
     def at(self, shards: Integers, rows: Integers) -> list[str]:
         ids, order = np.empty(len(rows), object), np.lexsort((rows, shards))
@@ -61,8 +61,11 @@ class RepackedIds:
         return ids.tolist()  # type: ignore[no-any-return,unused-ignore]
 
     def _read(self, shard: int, rows: Integers) -> list[str]:
-        column, found = self.index.columns[DATASET_KEYS[0]], []
-        dtype, origin = column.storage(shard).dtype, column.table.item(column.first.item(shard), OFFSET)
+        dataset_index, found = self.index.datasets[DATASET_KEYS[0]], []
+        dtype, origin = (
+            dataset_index.format_of(shard).dtype,
+            dataset_index.chunk_table.item(dataset_index.table_starts.item(shard), OFFSET),
+        )
         descriptor = os.open(self.index.paths[shard], os.O_RDONLY | os.O_NONBLOCK)
         try:
             for run in np.split(rows, np.flatnonzero(np.diff(rows) > _GAP_ROWS) + 1):
@@ -71,6 +74,6 @@ class RepackedIds:
                 found.append(stretch[run - run[0]])
         finally:
             os.close(descriptor)
-        if self.index.changed(shard):
+        if self.index.changed_file(shard):
             raise ReadError("the file has changed since it was scanned; make a new loader to read it as it is")
         return as_text(np.concatenate(found)).tolist()  # type: ignore[no-any-return,unused-ignore]

@@ -35,7 +35,7 @@ class ScanTask(NamedTuple):
     """A task whose result is `ScanResult`."""
 
     paths: list[str]
-    wants: tuple[DatasetKey, ...]
+    dataset_keys: tuple[DatasetKey, ...]
     #: The shards of each file are the children of this group, or else those listed for it, or else the file.
     parent: str | None = None
     listed: list[list[str]] | None = None
@@ -55,9 +55,9 @@ class ScanResult(NamedTuple):
 
 
 class _ScannedFile(NamedTuple):
-    stamp: FileVersion
+    version: FileVersion
     shards: dict[str, list[ScannedDataset]]
-    companions: LinkedFiles
+    linked_files: LinkedFiles
 
 
 class ScanJob:
@@ -66,22 +66,25 @@ class ScanJob:
             return visit(task.path, 0, context, lambda file, _: list_datasets(file, task.group))
 
         def scan(number: int, path: str) -> _ScannedFile | Fault:
-            return visit(path, number, context, lambda file, stamp: _scan_file(file, stamp, task, number, context))
+            return visit(path, number, context, lambda file, version: _scan_file(file, version, task, number, context))
 
         outcomes = {path: scan(number, path) for number, path in enumerate(task.paths)}
         files = {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, _ScannedFile)}
         shards = [found for file in files.values() for found in file.shards.values()]
-        stamps = [file.stamp for file in files.values() for _ in file.shards]
+        versions = [file.version for file in files.values() for _ in file.shards]
         index = ShardIndex(
             [path for path, file in files.items() for _ in file.shards],
             [group for file in files.values() for group in file.shards],
-            np.array(stamps, np.int64).reshape(-1, len(FileVersion._fields)),
-            {want: DatasetIndex.of([found[i] for found in shards]) for i, want in enumerate(task.wants)},
-            {path: file.companions for path, file in files.items() if file.companions},
+            np.array(versions, np.int64).reshape(-1, len(FileVersion._fields)),
+            {
+                dataset_key: DatasetIndex.of([found[i] for found in shards])
+                for i, dataset_key in enumerate(task.dataset_keys)
+            },
+            {path: file.linked_files for path, file in files.items() if file.linked_files},
         )
         return ScanResult(index, [outcome for outcome in outcomes.values() if isinstance(outcome, Fault)])
 
-    def unseen(self, result: Catalog | Fault | ScanResult) -> list[str]:
+    def unreachable_files(self, result: Catalog | Fault | ScanResult) -> list[str]:
         faults = result.faults if isinstance(result, ScanResult) else [result] if isinstance(result, Fault) else []
         return [fault.file for fault in faults if fault.file is not None and not os.access(fault.file, os.R_OK)]
 
@@ -97,10 +100,10 @@ def visit(path: str, item: int, context: Context, look: Callable[[h5py.File, Fil
         return Fault(path, None, None, f"each worker that opened the file {context.fatal[item].cause}")
     context.working_on(item)
     try:
-        stamp = check_readable(path)
+        version = check_readable(path)
         with open_hdf5(path, isolated=context.isolated) as file:
-            result = look(file, stamp)
-        if not is_unchanged(path, stamp):
+            result = look(file, version)
+        if not is_unchanged(path, version):
             raise ReadError("the file changed while it was being scanned")
     except READ_ERRORS as error:
         return Fault(path, None, None, explain(error))
@@ -108,7 +111,7 @@ def visit(path: str, item: int, context: Context, look: Callable[[h5py.File, Fil
 
 
 def _scan_file(
-    file: h5py.File, stamp: FileVersion, task: ScanTask, number: int, context: Context
+    file: h5py.File, version: FileVersion, task: ScanTask, number: int, context: Context
 ) -> _ScannedFile | Fault:
     groups = [""] if task.listed is None else task.listed[number]
     if task.parent is not None:
@@ -119,13 +122,13 @@ def _scan_file(
     low, high = (len(groups) * edge // task.stripes for edge in (task.stripe, task.stripe + 1))
     lookup = DatasetFinder(file, isolated=context.isolated)
     # Where the fields lie below the children, a dataset among those is no sample.
-    below = task.parent is not None and all(want.path != "." for want in task.wants)
+    below = task.parent is not None and all(dataset_key.path != "." for dataset_key in task.dataset_keys)
     shards = {}
     for group in groups[low:high]:
         found = []
-        for want in task.wants:
+        for dataset_key in task.dataset_keys:
             context.beat()
-            found.append(lookup.find(group, want))
-        if not (below and task.wants and all(each.storage.fault for each in found) and is_dataset(file, group)):
+            found.append(lookup.find(group, dataset_key))
+        if not (below and task.dataset_keys and all(each.format.fault for each in found) and is_dataset(file, group)):
             shards[group] = found
-    return _ScannedFile(stamp, shards, tuple(lookup.trace.companions.items()))
+    return _ScannedFile(version, shards, tuple(lookup.links.linked_files.items()))

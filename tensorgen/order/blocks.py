@@ -31,14 +31,14 @@ class Chunking(NamedTuple):
 
     row_bytes: int
     #: For each shard, how many rows must be decoded to get one.
-    together: Integers
+    rows_decoded_together: Integers
 
 
 @dataclass(frozen=True)
 class Blocks:
     """Some fields, cut into runs of samples that are decoded together. No run crosses between shards."""
 
-    fields: tuple[int, ...]
+    source_ids: tuple[int, ...]
     row_bytes: int
     #: The first sample of each block, and then the number of samples.
     starts: Integers
@@ -49,9 +49,9 @@ class BlockPlan:
     #: Decoded once and kept. These have no say in the order.
     resident: tuple[Blocks, ...]
     #: Decoded each epoch, a window at a time.
-    windowed: Blocks | None
+    shuffled: Blocks | None
     #: The most samples in a window, unless one block has more.
-    window: int
+    group_size: int
 
 
 def plan_blocks(
@@ -63,7 +63,7 @@ def plan_blocks(
     how many of the rows are in use, if not all. `overlap` is how many rows a block needs beyond its own.
     """
     count = kept or int(shard_starts[-1])
-    staged = [number for number, field in enumerate(fields) if field.together.max() > 1]
+    staged = [number for number, field in enumerate(fields) if field.rows_decoded_together.max() > 1]
     staged.sort(key=lambda number: fields[number].row_bytes)
     sample_bytes = sum(field.row_bytes for field in fields)
     totals = np.cumsum([fields[number].row_bytes for number in staged]).tolist()
@@ -75,7 +75,7 @@ def plan_blocks(
         small = len(staged)  # One window would hold them all.
     alike: dict[bytes, list[int]] = {}
     for number in sorted(staged[:small]):
-        alike.setdefault(fields[number].together.tobytes(), []).append(number)
+        alike.setdefault(fields[number].rows_decoded_together.tobytes(), []).append(number)
     resident = tuple(_cut(fields, group, shard_starts, buffer // 2, overlap) for group in alike.values())
     if small == len(staged):
         return BlockPlan(resident, None, count)
@@ -88,7 +88,7 @@ def _cut(
 ) -> Blocks:
     row_bytes = sum(fields[number].row_bytes for number in chosen)
     least = max(window_bytes // _ENOUGH_BLOCKS // row_bytes, 1)
-    together = np.stack([fields[number].together for number in chosen], axis=1)
+    together = np.stack([fields[number].rows_decoded_together for number in chosen], axis=1)
     if overlap:  # The chunks beyond each end of a block are decoded twice, so blocks grow while enough still fit.
         extra = overlap + 2 * int(together.max())
         least = max(least, min(_CUT_SHARE * extra, window_bytes // _FEWEST_BLOCKS // row_bytes))

@@ -37,17 +37,17 @@ class BatchIndices(NamedTuple):
     #: Whether its one sample also belongs to another batch, because this rank had too few.
     padding: bool = False
     #: In a mix: what each source gives, and for each sample how often its source had been used up before.
-    portions: tuple[Any, ...] = ()
-    turns: Integers | None = None
+    components: tuple[Any, ...] = ()
+    repeats: Integers | None = None
 
 
 class ComponentIndices(NamedTuple):
     """What one source gives to a batch, and at which places. With no places, at all of them."""
 
-    part: int
-    places: Integers | None
+    component: int
+    batch_rows: Integers | None
     order: Order
-    planned: BatchIndices
+    indices: BatchIndices
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +64,7 @@ class Order:
     #: The starts of the blocks that are drawn on together, or None for a full permutation.
     blocks: Integers | None = None
     #: The most samples in a window of blocks.
-    window: int = 1
+    group_size: int = 1
     #: With no shuffle and no blocks, the samples in another order than their own.
     arrangement: Integers | None = None
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
@@ -98,8 +98,8 @@ class Order:
         """A batch for a rank that has run out of samples."""
         return BatchIndices(np.array([self.share.start % self.count]), [], padding=True)
 
-    def portions(self, planned: BatchIndices) -> tuple[ComponentIndices, ...]:
-        return planned.portions or (ComponentIndices(0, None, self, planned),)
+    def components(self, indices: BatchIndices) -> tuple[ComponentIndices, ...]:
+        return indices.components or (ComponentIndices(0, None, self, indices),)
 
     def stretch(self, epoch: int, start: int, stop: int) -> BatchIndices:
         """The samples at these positions of the rank's share."""
@@ -107,7 +107,7 @@ class Order:
             low = self.share.start
             samples = self._draw(epoch, 0, self.count, low + start, low + stop)
             return BatchIndices(samples if self.arrangement is None else self.arrangement[samples], [])
-        bounds = self.windows(epoch).bounds
+        bounds = self.shuffle_groups(epoch).bounds
         parts, spans, at = [], [], start
         while at < stop:
             window = bisect.bisect_right(bounds, at) - 1
@@ -126,15 +126,15 @@ class Order:
         size, batches = len(self.share), len(self)
         return batches if size >= batches * self.batch_size else max(min(batches - 2, size), 0)
 
-    def windows(self, epoch: int) -> ShuffleGroups:
+    def shuffle_groups(self, epoch: int) -> ShuffleGroups:
         def make() -> ShuffleGroups:
             assert self.blocks is not None
             count = len(self.blocks) - 1
             order = np.arange(count)
             if self.shuffle:
-                per_window = min(self.window, self.count // self.world_size) * count // self.count
+                per_window = min(self.group_size, self.count // self.world_size) * count // self.count
                 order = deal(count, per_window, seed_for(self.seed, RngDomain.BLOCKS, epoch))
-            return ShuffleGroups(self.blocks, order, self.share.start, self.share.stop, self.window)
+            return ShuffleGroups(self.blocks, order, self.share.start, self.share.stop, self.group_size)
 
         return self._remember(("windows", epoch if self.shuffle else 0), make)
 
@@ -156,7 +156,7 @@ class Order:
         """With a window's blocks end to end: where each ends, and what turns its rows into samples."""
 
         def make() -> tuple[Integers, Integers]:
-            starts, sizes = self.windows(epoch).runs(window)
+            starts, sizes = self.shuffle_groups(epoch).runs(window)
             ends = np.cumsum(sizes)
             return ends, starts - (ends - sizes)
 

@@ -24,8 +24,8 @@ class RngDomain(IntEnum):
     SOURCE = 10
 
 
-def seed_for(seed: int, purpose: RngDomain, *place: int) -> np.random.SeedSequence:
-    return np.random.SeedSequence(seed, spawn_key=(int(purpose), *place))
+def seed_for(seed: int, domain: RngDomain, *place: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(int(domain), *place))
 
 
 def random_u64(source: np.random.SeedSequence, count: int) -> NDArray[np.uint64]:

@@ -16,7 +16,7 @@ from tensorgen.plan.tasks import Mode
 class BatchSequence(Protocol):
     """One order of batches."""
 
-    manifest: BatchSpec
+    batch_spec: BatchSpec
 
     def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
         """A batch. With `ahead`, those after it are made meanwhile. With `named`, it has its ids."""
@@ -27,7 +27,7 @@ class FullPassSegments(NamedTuple):
 
     total: int
     failed: list[Fault]
-    courses: Generator[BatchSequence]
+    sequences: Generator[BatchSequence]
 
 
 class BatchSource(BatchSequence, Protocol):
@@ -43,12 +43,12 @@ class BatchSource(BatchSequence, Protocol):
     def resume(self, state: checkpoint.SavedState, seed: int | None) -> None:
         """Give the batches that a state was saved from, with another seed if there is one, or raise."""
 
-    def tour(self, mode: Mode) -> FullPassSegments: ...
+    def full_pass(self, mode: Mode) -> FullPassSegments: ...
 
     def drain(self) -> None:
         """Empty the statistics queue."""
 
-    def take_figures(self) -> tuple[int, dict[str, float]]:
+    def take_counters(self) -> tuple[int, dict[str, float]]:
         """The restarts and the workers' seconds since the last call."""
 
     def require_open(self) -> None: ...

@@ -25,22 +25,22 @@ _MOST_RUNS_A_TASK = 64
 class BlockPlacement:
     """Where some runs of a selection's members lie on a shelf, in file order."""
 
-    def __init__(self, recipe: JobSpec, part: int, blocks: Blocks, starts: Integers, sizes: Integers) -> None:
+    def __init__(self, job_spec: JobSpec, part: int, blocks: Blocks, starts: Integers, sizes: Integers) -> None:
         self.blocks = blocks
-        self.selection = selection = recipe.samples.parts[part]
-        self._part = part
+        self.selection = selection = job_spec.mixture.components[part]
+        self._component = part
         self._starts, self._sizes = starts, sizes
-        self._windows = selection.base.frame.numbering.windows is not None
+        self._windows = selection.sample_set.sample_index.locator.windows is not None
         # The shelf has a row for each member or, for windows, every row that a run of them takes.
-        lows, counts = selection.hulls(starts, sizes)[1:] if self._windows else (starts, sizes)
+        lows, counts = selection.window_rows(starts, sizes)[1:] if self._windows else (starts, sizes)
         #: The first row of each run, and then the number of rows.
         self.rows = starts_of(counts)
         self._shifts = self.rows[:-1] - lows
         self._one_stretch = bool((self._shifts == self._shifts[0]).all())
-        self.packing = recipe.shelving(part, blocks.fields, int(self.rows[-1]), by_row=True)
+        self.packing = job_spec.buffer_packing(part, blocks.source_ids, int(self.rows[-1]), by_row=True)
 
-    def shelf(self, slot: Slot) -> BlockBufferRef:
-        return BlockBufferRef(slot, self._part, self.blocks.fields, int(self.rows[-1]), by_row=True)
+    def ref(self, slot: Slot) -> BlockBufferRef:
+        return BlockBufferRef(slot, self._component, self.blocks.source_ids, int(self.rows[-1]), by_row=True)
 
     def runs(self, chosen: slice) -> list[tuple[int, int, int]]:
         """For a task that decodes them."""
@@ -55,17 +55,19 @@ class BlockPlacement:
 class BlockBuffer:
     """A shelf in shared memory. Each run is decoded when it is first asked for."""
 
-    def __init__(self, engine: Engine, shelving: BlockPlacement) -> None:
+    def __init__(self, engine: Engine, placement: BlockPlacement) -> None:
         self._engine = engine
-        self._shelving = shelving
-        blocks, rows = shelving.blocks, shelving.rows
-        self.buffer = engine.arena.allocate(shelving.packing.size)
-        shelving.packing.arrays(np.asarray(self.buffer))[-1][:] = 0
-        self._shelf = shelving.shelf(self.buffer.slot)
-        origins = [
-            origin for n in blocks.fields if isinstance(origin := shelving.selection.base.origins[n], Hdf5Source)
+        self._placement = placement
+        blocks, rows = placement.blocks, placement.rows
+        self.buffer = engine.arena.allocate(placement.packing.size)
+        placement.packing.arrays(np.asarray(self.buffer))[-1][:] = 0
+        self._ref = placement.ref(self.buffer.slot)
+        sources = [
+            source
+            for n in blocks.source_ids
+            if isinstance(source := placement.selection.sample_set.sources[n], Hdf5Source)
         ]
-        self._bands = max(geometry.bands for origin in origins for geometry in origin.source.geometries)
+        self._bands = max(geometry.bands for source in sources for geometry in source.dataset.geometries)
         # A unit is the runs that are decoded together.
         group = rows[:-1] * blocks.row_bytes // _TASK_BYTES + np.arange(len(rows) - 1) // _MOST_RUNS_A_TASK
         self._unit_runs = np.append(np.unique(group, return_index=True)[1], len(group))
@@ -75,13 +77,13 @@ class BlockBuffer:
         self._unfinished: deque[Task] = deque()
         self._advanced = 0
         #: The work done for it that no epoch has counted yet.
-        self.tally = ReadCounters()
-        self._count = partial(_add_result, self.tally)
+        self.counters = ReadCounters()
+        self._count = partial(_add_result, self.counters)
 
-    def draw(self, samples: Integers, places: Integers | None) -> tuple[BufferRows, list[Task]]:
+    def rows_for(self, samples: Integers, batch_rows: Integers | None) -> tuple[BufferRows, list[Task]]:
         """How a worker gets these samples, and the tasks that must finish first."""
-        rows = self._shelving.rows_of(samples)
-        draw = BufferRows(self._shelf, rows.tobytes(), None if places is None else places.tobytes())
+        rows = self._placement.rows_of(samples)
+        draw = BufferRows(self._ref, rows.tobytes(), None if batch_rows is None else batch_rows.tobytes())
         while self._unfinished and self._unfinished[0].done:
             self._unfinished.popleft()
         if len(self._tasks) == self._units and not self._unfinished:
@@ -104,18 +106,18 @@ class BlockBuffer:
 
     def _decode(self, unit: int) -> list[Task]:
         if unit not in self._tasks:
-            runs = self._shelving.runs(slice(self._unit_runs[unit], self._unit_runs[unit + 1]))
-            size = int(self._unit_rows[unit + 1] - self._unit_rows[unit]) * self._shelving.blocks.row_bytes
+            runs = self._placement.runs(slice(self._unit_runs[unit], self._unit_runs[unit + 1]))
+            size = int(self._unit_rows[unit + 1] - self._unit_rows[unit]) * self._placement.blocks.row_bytes
             parts = max(min(size // _TASK_BYTES, self._bands), 1)
             self._tasks[unit] = [
-                self._engine.submit(DecodeTask(self._shelf, runs, part, parts), [self.buffer], on_done=self._count)
+                self._engine.submit(DecodeTask(self._ref, runs, part, parts), [self.buffer], on_done=self._count)
                 for part in range(parts)
             ]
             self._unfinished += self._tasks[unit]
         return self._tasks[unit]
 
 
-def _add_result(tally: ReadCounters, task: Task) -> None:
+def _add_result(counters: ReadCounters, task: Task) -> None:
     if task.result is not None:
-        tally.bytes_read += task.result[0]
-        tally.chunks_decoded += task.result[1]
+        counters.bytes_read += task.result[0]
+        counters.chunks_decoded += task.result[1]

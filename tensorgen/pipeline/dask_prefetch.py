@@ -41,50 +41,50 @@ _ALIGNMENT = 16
 class _DaskBlockBuffer:
     """Decoded blocks on the cluster. With no call, each worker has decoded them for itself."""
 
-    def __init__(self, shelving: BlockPlacement, slot: Slot) -> None:
-        self.shelving = shelving
-        self.shelf = shelving.shelf(slot)
-        self.decode = DecodeTask(self.shelf, shelving.runs(slice(None)), 0, 1)
+    def __init__(self, placement: BlockPlacement, slot: Slot) -> None:
+        self.placement = placement
+        self.ref = placement.ref(slot)
+        self.decode = DecodeTask(self.ref, placement.runs(slice(None)), 0, 1)
         self.call: DaskCall | None = None
         self.counted = False
 
-    def draw(self, members: Integers, places: Integers | None) -> BufferRows:
+    def rows_for(self, members: Integers, batch_rows: Integers | None) -> BufferRows:
         return BufferRows(
-            self.shelf, self.shelving.rows_of(members).tobytes(), None if places is None else places.tobytes()
+            self.ref, self.placement.rows_of(members).tobytes(), None if batch_rows is None else batch_rows.tobytes()
         )
 
 
 class _BatchCall(NamedTuple):
     position: Position
-    planned: list[BatchIndices]
+    indices: list[BatchIndices]
     call: DaskCall
-    windows: list[_DaskBlockBuffer]
+    buffers: list[_DaskBlockBuffer]
 
 
 class DaskPrefetcher:
     def __init__(self, engine: DaskEngine, plan: Plan) -> None:
-        recipe = plan.recipe
+        job_spec = plan.job_spec
         self._engine = engine
         self._plan = plan
         self._numbers = itertools.count()
         self._resident = [
             [
-                self._shelved(BlockPlacement(recipe, number, blocks, blocks.starts[:-1], np.diff(blocks.starts)))
-                for blocks in part.staging.resident
+                self._shelved(BlockPlacement(job_spec, number, blocks, blocks.starts[:-1], np.diff(blocks.starts)))
+                for blocks in component.block_plan.resident
             ]
-            for number, part in enumerate(plan.parts)
+            for number, component in enumerate(plan.components)
         ]
-        engine.load(BatchJob.to_send(recipe), {s.shelf.slot: s.decode for each in self._resident for s in each})
+        engine.load(BatchJob.to_send(job_spec), {s.ref.slot: s.decode for each in self._resident for s in each})
         self._windows: weakref.WeakValueDictionary[Hashable, _DaskBlockBuffer] = weakref.WeakValueDictionary()
         self._queue: deque[_BatchCall] = deque()
         self._arrived: deque[tuple[Position, LoadedBatch]] = deque()
         self._bytes_ahead = 0
         self._follow(plan.order, Position(0, 0))
-        self._batch_bytes = max(recipe.batch_bytes, 1)
+        self._batch_bytes = max(job_spec.batch_bytes, 1)
         #: How long a batch takes. Until that is known, and how large a transform makes it, each goes by itself.
         self._seconds: float | None = None
 
-    def take(self, order: Order, position: Position) -> LoadedBatch:
+    def get(self, order: Order, position: Position) -> LoadedBatch:
         """That batch, with those after it made ahead."""
         if order is not self._order or not self._arrived or self._arrived[0][0] != position:
             self._arrived.clear()
@@ -92,19 +92,19 @@ class DaskPrefetcher:
             if not follows or (position.batch == 0 and self._is_stale()):
                 self._seek(order, position)
             self._top_up()
-            deliveries = self._deliveries(self._queue[0], topping_up=True)
-            self._arrived += ((position.plus(n, len(order)), each) for n, each in enumerate(deliveries))
+            loaded_batches = self._loaded_batches(self._queue[0], topping_up=True)
+            self._arrived += ((position.plus(n, len(order)), each) for n, each in enumerate(loaded_batches))
             self._bytes_ahead -= self._queue.popleft().call.size
             self._top_up()
         return self._arrived.popleft()[1]
 
-    def peek(self, order: Order, position: Position) -> LoadedBatch:
+    def get_without_prefetch(self, order: Order, position: Position) -> LoadedBatch:
         """That batch, leaving what is being made ahead as it is."""
-        planned = order.batch(*position)
-        keys = _window_keys(order, planned)
+        indices = order.batch(*position)
+        keys = _window_keys(order, indices)
         windows = {key: window for key in keys if (window := self._windows.get(key)) is not None}
-        group = self._submit(order, position, [planned], windows if len(windows) == len(keys) else {})
-        return self._deliveries(group, topping_up=False)[0]
+        group = self._submit(order, position, [indices], windows if len(windows) == len(keys) else {})
+        return self._loaded_batches(group, topping_up=False)[0]
 
     def abandon(self) -> None:
         self._queue.clear()
@@ -114,7 +114,9 @@ class DaskPrefetcher:
     def _follow(self, order: Order, position: Position) -> None:
         self._order, self._cursor = order, position
         own = order is self._plan.order
-        self._window_bytes = sum(part.window_bytes(part.order if own else order) for part in self._plan.parts)
+        self._window_bytes = sum(
+            component.group_bytes(component.order if own else order) for component in self._plan.components
+        )
 
     def _seek(self, order: Order, position: Position) -> None:
         old = list(self._queue)  # Their windows may serve the new groups.
@@ -125,8 +127,8 @@ class DaskPrefetcher:
 
     def _is_stale(self) -> bool:
         """Whether a file has changed since batches were made from it ahead."""
-        samples = np.concatenate([planned.samples for group in self._queue for planned in group.planned])
-        return self._plan.recipe.samples.has_changed(samples)
+        samples = np.concatenate([indices.samples for group in self._queue for indices in group.indices])
+        return self._plan.job_spec.mixture.has_changed(samples)
 
     def _top_up(self) -> None:
         self._engine.poll()
@@ -156,71 +158,79 @@ class DaskPrefetcher:
         """Consecutive batches of one epoch, which need no window that the first does not."""
         order, (epoch, first) = self._order, self._cursor
         most = min(_GROUP_BYTES // self._batch_bytes, int(_GROUP_SECONDS / (self._seconds or 1)), _GROUP_BATCHES)
-        planned = [order.batch(epoch, first)]
-        keys = _window_keys(order, planned[0])
+        indices = [order.batch(epoch, first)]
+        keys = _window_keys(order, indices[0])
         for index in range(first + 1, min(first + most, len(order))):
             if not set(_window_keys(order, following := order.batch(epoch, index))) <= set(keys):
                 break
-            planned.append(following)
-        group = self._submit(order, self._cursor, planned, {key: self._window(key) for key in keys})
-        self._cursor = self._cursor.plus(len(planned), len(order))
+            indices.append(following)
+        group = self._submit(order, self._cursor, indices, {key: self._window(key) for key in keys})
+        self._cursor = self._cursor.plus(len(indices), len(order))
         return group
 
     def _window(self, key: tuple[int, Order, int, int]) -> _DaskBlockBuffer:
         if (window := self._windows.get(key)) is None:
-            part, order, epoch, number = key
-            blocks = self._plan.parts[part].staging.windowed
+            component, order, epoch, number = key
+            blocks = self._plan.components[component].block_plan.shuffled
             assert blocks is not None
-            window = self._shelved(BlockPlacement(self._plan.recipe, part, blocks, *order.windows(epoch).runs(number)))
-            window.call = self._engine.call([window.decode], [window.shelf.slot])
+            window = self._shelved(
+                BlockPlacement(self._plan.job_spec, component, blocks, *order.shuffle_groups(epoch).runs(number))
+            )
+            window.call = self._engine.call([window.decode], [window.ref.slot])
             self._windows[key] = window
         return window
 
-    def _shelved(self, shelving: BlockPlacement) -> _DaskBlockBuffer:
-        return _DaskBlockBuffer(shelving, self._slot(shelving.packing.size))
+    def _shelved(self, placement: BlockPlacement) -> _DaskBlockBuffer:
+        return _DaskBlockBuffer(placement, self._slot(placement.packing.size))
 
     def _slot(self, size: int) -> Slot:
         return Slot(next(self._numbers), size, 0, size)
 
     def _submit(
-        self, order: Order, first: Position, planned: list[BatchIndices], windows: dict[Any, _DaskBlockBuffer]
+        self, order: Order, first: Position, indices: list[BatchIndices], windows: dict[Any, _DaskBlockBuffer]
     ) -> _BatchCall:
-        recipe, mode, tasks = self._plan.recipe, self._plan.mode_of(order), []
-        for index, each in enumerate(planned, first.batch):
-            pieces = []
-            for part, places, source, drawn in order.portions(each):
-                draws = [shelved.draw(drawn.samples, None) for shelved in self._resident[part]]
+        job_spec, mode, tasks = self._plan.job_spec, self._plan.mode_of(order), []
+        for index, each in enumerate(indices, first.batch):
+            components = []
+            for component, batch_rows, order_of_component, drawn in order.components(each):
+                draws = [shelved.rows_for(drawn.samples, None) for shelved in self._resident[component]]
                 for epoch, number, span in drawn.spans if windows else ():
                     some = None if len(drawn.spans) == 1 else np.arange(span.start, span.stop)
-                    draws.append(windows[part, source, epoch, number].draw(drawn.samples[span], some))
-                pieces.append(ComponentRows(part, None if places is None else places.tobytes(), draws, None))
+                    draws.append(
+                        windows[component, order_of_component, epoch, number].rows_for(drawn.samples[span], some)
+                    )
+                components.append(
+                    ComponentRows(component, None if batch_rows is None else batch_rows.tobytes(), draws, None)
+                )
             # A batch of unknown size comes back in its result, with no byte to spare.
-            slot = self._slot(recipe.packing(len(each.samples)).size if recipe.fixed else 0)
-            tasks.append(BatchTask.of(Position(first.epoch, index), recipe.settings, each, slot, pieces, mode))
-        inputs = {window.shelf.slot: window.call for window in windows.values() if window.call is not None}
+            slot = self._slot(job_spec.packing(len(each.samples)).size if job_spec.fixed else 0)
+            tasks.append(BatchTask.of(Position(first.epoch, index), job_spec.settings, each, slot, components, mode))
+        inputs = {window.ref.slot: window.call for window in windows.values() if window.call is not None}
         call = self._engine.call(tasks, [task.slot for task in tasks], inputs)
         call.size = self._batch_bytes * len(tasks)  # A transform's output is in no slot.
-        return _BatchCall(first, planned, call, [*windows.values()])
+        return _BatchCall(first, indices, call, [*windows.values()])
 
-    def _deliveries(self, group: _BatchCall, *, topping_up: bool) -> list[LoadedBatch]:
+    def _loaded_batches(self, group: _BatchCall, *, topping_up: bool) -> list[LoadedBatch]:
         outcome = self._engine.outcome(group.call, self._top_up if topping_up else lambda: None)
-        decoded = list(outcome.standing)
-        for window, results in zip(group.windows, outcome.inherited, strict=True):
+        decoded = list(outcome.per_worker_tasks)
+        for window, results in zip(group.buffers, outcome.inherited, strict=True):
             decoded += [] if window.counted else results
             window.counted = True
-        tallies = [ReadCounters(*result) for result in decoded]
-        made: list[BatchResult] = outcome.results
-        seconds = max(outcome.seconds / len(made), 1e-6)
+        block_counters = [ReadCounters(*result) for result in decoded]
+        result: list[BatchResult] = outcome.results
+        seconds = max(outcome.seconds / len(result), 1e-6)
         self._seconds = seconds if self._seconds is None else (3 * self._seconds + seconds) / 4
-        self._batch_bytes = max([self._batch_bytes, *(each.contents.packing.size for each in made if each.contents)])
+        self._batch_bytes = max([self._batch_bytes, *(each.contents.packing.size for each in result if each.contents)])
         return [
-            unpack(self._plan.recipe, planned, each, tallies, partial(_usable, buffer))
-            for planned, each, buffer in zip(group.planned, made, outcome.buffers, strict=True)
+            unpack(self._plan.job_spec, indices, each, block_counters, partial(_usable, buffer))
+            for indices, each, buffer in zip(group.indices, result, outcome.buffers, strict=True)
         ]
 
 
-def _window_keys(order: Order, planned: BatchIndices) -> list[tuple[int, Order, int, int]]:
-    return [(p.part, p.order, epoch, window) for p in order.portions(planned) for epoch, window, _ in p.planned.spans]
+def _window_keys(order: Order, indices: BatchIndices) -> list[tuple[int, Order, int, int]]:
+    return [
+        (p.component, p.order, epoch, window) for p in order.components(indices) for epoch, window, _ in p.indices.spans
+    ]
 
 
 def _usable(buffer: Array, _: int) -> Array:

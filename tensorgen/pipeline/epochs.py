@@ -44,9 +44,9 @@ class FrameworkQueueCount:
 
 
 class EpochTracker:
-    def __init__(self, supply: BatchSource) -> None:
-        self.supply = supply
-        self.place = Cursor(Position(0, 0), 0, Position(0, 0))
+    def __init__(self, batch_source: BatchSource) -> None:
+        self.batch_source = batch_source
+        self.cursor = Cursor(Position(0, 0), 0, Position(0, 0))
         self.stats = Stats()
         #: All the time that has been spent waiting for batches.
         self.wait_seconds = 0.0
@@ -55,19 +55,19 @@ class EpochTracker:
         self.moves = 0
         #: For recent epochs in which samples failed: how many had, before each batch at which that changed.
         self.failures: dict[int, dict[int, int]] = {}
-        self._passing: FrameworkQueueCount | None = None
+        self._queue_count: FrameworkQueueCount | None = None
         self._run: tuple[Position | None, int] = None, 0
 
     def __len__(self) -> int:
-        return self.supply.manifest.batches
+        return self.batch_source.batch_spec.batches
 
     def move_to(self, position: Position, failed: int = 0) -> None:
-        self.put(Cursor(position, failed, position, chosen=True))
+        self.set_cursor(Cursor(position, failed, position, chosen=True))
 
-    def put(self, place: Cursor) -> None:
-        self.place = place
+    def set_cursor(self, cursor: Cursor) -> None:
+        self.cursor = cursor
         self.moves += 1
-        self._passing = None
+        self._queue_count = None
 
     def failed_before(self, position: Position) -> int:
         """How many samples of an epoch had failed before a batch that has recently been delivered."""
@@ -76,93 +76,99 @@ class EpochTracker:
 
     def begin(self) -> EpochIterator:
         """Start an iteration, after which the next one begins with the next epoch."""
-        place, self._passing = self.place, None
-        failed = place.failed if place.start == place.position else 0
-        self.place = Cursor(place.start, failed, Position(place.start.epoch + 1, 0))
-        return EpochIterator(self, place.start, failed)
+        cursor, self._queue_count = self.cursor, None
+        failed = cursor.failed if cursor.start == cursor.position else 0
+        self.cursor = Cursor(cursor.start, failed, Position(cursor.start.epoch + 1, 0))
+        return EpochIterator(self, cursor.start, failed)
 
-    def hand_on(self, reading: EpochIterator, most_ahead: int) -> FrameworkQueueCount:
-        self._passing = FrameworkQueueCount(reading.position, most_ahead)
-        return self._passing
+    def count_framework_queue(self, iterator: EpochIterator, most_ahead: int) -> FrameworkQueueCount:
+        self._queue_count = FrameworkQueueCount(iterator.position, most_ahead)
+        return self._queue_count
 
     def received(self) -> tuple[Position, int]:
         """The batch after the last that the trainer has had, and how many samples of its epoch had failed by then."""
-        place, passing = self.place, self._passing
-        if passing is not None and passing.received and passing.fetched - passing.received <= passing.most_ahead:
-            position = passing.start.plus(passing.received, len(self))
+        cursor, queue_count = self.cursor, self._queue_count
+        if (
+            queue_count is not None
+            and queue_count.received
+            and queue_count.fetched - queue_count.received <= queue_count.most_ahead
+        ):
+            position = queue_count.start.plus(queue_count.received, len(self))
             return position, self.failed_before(position)
-        if passing is not None and passing.fetched and place.position.batch:
+        if queue_count is not None and queue_count.fetched and cursor.position.batch:
             raise ConfigError(
                 "tf.data fetches batches ahead of the trainer, so in the middle of an epoch the loader knows how far "
                 "that has come only if you iterate over the very dataset from to_tf(). Save at an epoch's end, or "
                 "for fit() use a TensorGenerator and its callback."
             )
-        return place.position, place.failed
+        return cursor.position, cursor.failed
 
     def peek(self, position: Position) -> LoadedBatch:
         expected, run = self._run
         run = run + 1 if position == expected else 1
         self._run = position.plus(1, len(self)), run
-        between_epochs = self.place.position == self.place.start
+        between_epochs = self.cursor.position == self.cursor.start
         ahead = run >= _RUN_TO_READ_AHEAD and between_epochs
-        return self.supply.fetch(position, ahead=ahead)
+        return self.batch_source.fetch(position, ahead=ahead)
 
 
 class EpochIterator:
     """Consecutive batches from some position on, counted in the statistics of their epochs."""
 
-    def __init__(self, stream: EpochTracker, position: Position, failed: int) -> None:
+    def __init__(self, tracker: EpochTracker, position: Position, failed: int) -> None:
         self.position = position
         #: Whether its batches come with their ids.
         self.named = False
-        self._stream = stream
-        self._batches = len(stream)
+        self._tracker = tracker
+        self._batches = len(tracker)
         self._failed = failed
-        self._ledger: EpochCounter | None = None
-        self._moves = stream.moves
+        self._epoch_counter: EpochCounter | None = None
+        self._moves = tracker.moves
 
     @property
     def leads(self) -> bool:
         """Whether the stream's position follows this iteration."""
-        return self._moves == self._stream.moves
+        return self._moves == self._tracker.moves
 
     def next(self) -> LoadedBatch:
-        delivery = self.fetch(self.position)
-        self.accept(delivery)
-        return delivery
+        loaded = self.fetch(self.position)
+        self.accept(loaded)
+        return loaded
 
     def fetch(self, position: Position) -> LoadedBatch:
         """The next batch or a later one of its epoch, which counts for nothing until it is accepted."""
-        stream, ledger = self._stream, self._opened()
+        tracker, epoch_counter = self._tracker, self._opened()
         began = time.perf_counter()
-        delivery = stream.supply.fetch(position, ahead=True, named=self.named)
+        loaded = tracker.batch_source.fetch(position, ahead=True, named=self.named)
         waited = time.perf_counter() - began
-        ledger.wait_seconds += waited
-        stream.wait_seconds += waited
-        return delivery
+        epoch_counter.wait_seconds += waited
+        tracker.wait_seconds += waited
+        return loaded
 
-    def accept(self, delivery: LoadedBatch) -> None:
+    def accept(self, loaded: LoadedBatch) -> None:
         """Count the next batch as delivered."""
-        stream, position, ledger = self._stream, self.position, self._opened()
-        ledger.enter(delivery)
-        if delivery.lost:
-            stream.failures.setdefault(position.epoch, {})[position.batch + 1] = ledger.failed
+        tracker, position, epoch_counter = self._tracker, self.position, self._opened()
+        epoch_counter.add(loaded)
+        if loaded.lost:
+            tracker.failures.setdefault(position.epoch, {})[position.batch + 1] = epoch_counter.failed
         self.position = position.plus(1, self._batches)
-        self._failed = ledger.failed if self.position.batch else 0
+        self._failed = epoch_counter.failed if self.position.batch else 0
         if self.leads:
-            start = max(stream.place.start, Position(position.epoch + 1, 0))
-            stream.place = Cursor(self.position, self._failed, start)
+            start = max(tracker.cursor.start, Position(position.epoch + 1, 0))
+            tracker.cursor = Cursor(self.position, self._failed, start)
         if not self.position.batch:
-            self._ledger = None
-            stream.stats = ledger.close(*stream.supply.take_figures())
-            logger.info("%s", stream.stats)
+            self._epoch_counter = None
+            tracker.stats = epoch_counter.close(*tracker.batch_source.take_counters())
+            logger.info("%s", tracker.stats)
 
     def _opened(self) -> EpochCounter:
-        if self._ledger is None:
-            stream, position = self._stream, self.position
-            self._ledger = EpochCounter(stream.supply.manifest, position.epoch, self._failed, stream.fault_log)
-            stream.failures.pop(position.epoch, None)
-            stream.failures.pop(position.epoch - _REMEMBERED_EPOCHS, None)
+        if self._epoch_counter is None:
+            tracker, position = self._tracker, self.position
+            self._epoch_counter = EpochCounter(
+                tracker.batch_source.batch_spec, position.epoch, self._failed, tracker.fault_log
+            )
+            tracker.failures.pop(position.epoch, None)
+            tracker.failures.pop(position.epoch - _REMEMBERED_EPOCHS, None)
             if self._failed:
-                stream.failures[position.epoch] = {position.batch: self._failed}
-        return self._ledger
+                tracker.failures[position.epoch] = {position.batch: self._failed}
+        return self._epoch_counter

@@ -26,26 +26,26 @@ logger = logging.getLogger("tensorgen")
 class EvaluationPass:
     """Iterating gives each batch that has samples. The attributes grow as it goes."""
 
-    def __init__(self, supply: BatchSource, mode: Mode, label: str) -> None:
+    def __init__(self, batch_source: BatchSource, mode: Mode, label: str) -> None:
         self.ids: list[str] = []
         #: The samples and the files that are not among `ids`.
         self.failed: list[Fault] = []
         #: For each place in a batch, why some of `ids` have no output there.
         self.unlabelled: dict[LeafPath, list[Fault]] = {}
-        self._supply = supply
+        self._batch_source = batch_source
         self._mode = mode
         self._label = label
 
     def __iter__(self) -> Iterator[LoadedBatch]:
-        self._supply.require_open()
-        total, failed, courses = self._supply.tour(self._mode)
+        self._batch_source.require_open()
+        total, failed, sequences = self._batch_source.full_pass(self._mode)
         self.failed += failed
         random = False
-        with ProgressBar(self._label, lambda: (len(self.ids), total)) as bar, contextlib.closing(courses):
-            for course in courses:
-                for delivery in self._deliveries(course):
-                    random |= delivery.random
-                    yield delivery
+        with ProgressBar(self._label, lambda: (len(self.ids), total)) as bar, contextlib.closing(sequences):
+            for sequence in sequences:
+                for loaded in self._loaded_batches(sequence):
+                    random |= loaded.random
+                    yield loaded
                     bar.tick()
         if not self.ids:
             raise DataError(f"None of the {total:,} samples can be read. The first: {self.failed[-1]}")
@@ -55,18 +55,18 @@ class EvaluationPass:
                 "rng. Use a generator that has no such transform."
             )
 
-    def _deliveries(self, course: BatchSequence) -> Iterator[LoadedBatch]:
-        keys = [key for key, _ in keyed_leaves(course.manifest.template)]
-        ledger = EpochCounter(course.manifest, 0, 0, FaultLog())
-        for index in range(course.manifest.batches):
-            delivery = course.fetch(Position(0, index), ahead=True, named=True)
-            ledger.enter(delivery)
-            self.failed += [lost.fault for lost in delivery.lost]
-            for leaf, fault in delivery.unlabelled:
+    def _loaded_batches(self, sequence: BatchSequence) -> Iterator[LoadedBatch]:
+        keys = [key for key, _ in keyed_leaves(sequence.batch_spec.template)]
+        epoch_counter = EpochCounter(sequence.batch_spec, 0, 0, FaultLog())
+        for index in range(sequence.batch_spec.batches):
+            loaded = sequence.fetch(Position(0, index), ahead=True, named=True)
+            epoch_counter.add(loaded)
+            self.failed += [lost.fault for lost in loaded.lost]
+            for leaf, fault in loaded.unlabelled:
                 self.unlabelled.setdefault(keys[leaf], []).append(fault)
-            if delivery.ids:
-                self.ids += delivery.ids
-                yield delivery
+            if loaded.ids:
+                self.ids += loaded.ids
+                yield loaded
 
 
 def copied(batch: Any) -> Any:

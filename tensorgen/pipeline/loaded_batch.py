@@ -23,20 +23,20 @@ class LostSample(NamedTuple):
     """A sample that failed, and the error that it is if it is not passed over."""
 
     fault: Fault
-    kind: type[DataError]
+    error_type: type[DataError]
 
 
 class LoadedBatch(NamedTuple):
     batch: Any
     samples: Integers
-    made: BatchResult
+    result: BatchResult
     #: How many of the samples are there in place of others.
     repeated: int
     #: The work done for the stores that it drew on.
-    tallies: Sequence[ReadCounters] = ()
+    block_counters: Sequence[ReadCounters] = ()
     #: A row for each sample, for the statistics.
-    seen: Array = NO_SUMMARY_ROWS
-    #: The rest is what `made` says, in the user's terms. `unlabelled` is by leaf, and `ids` come on request.
+    summary_rows: Array = NO_SUMMARY_ROWS
+    #: The rest is what `result` says, in the user's terms. `unlabelled` is by leaf, and `ids` come on request.
     lost: Sequence[LostSample] = ()
     unlabelled: Sequence[tuple[int, Fault]] = ()
     random: bool = False
@@ -44,51 +44,54 @@ class LoadedBatch(NamedTuple):
 
     def take_work(self) -> tuple[int, int]:
         """The bytes read and the chunks decoded for it, and for its stores since they were last asked."""
-        size, chunks = self.made.bytes_read, self.made.chunks_decoded
-        for tally in self.tallies:
-            more = tally.take()
+        size, chunks = self.result.bytes_read, self.result.chunks_decoded
+        for counters in self.block_counters:
+            more = counters.take()
             size, chunks = size + more[0], chunks + more[1]
         return size, chunks
 
 
 def unpack(
-    recipe: JobSpec,
-    planned: BatchIndices,
-    made: BatchResult,
-    tallies: Sequence[ReadCounters],
+    job_spec: JobSpec,
+    indices: BatchIndices,
+    result: BatchResult,
+    block_counters: Sequence[ReadCounters],
     slot: Callable[[int], Any],
 ) -> LoadedBatch:
     """A task's result as a batch. `slot` gives so many bytes of what the task wrote."""
-    samples, contents, repeated = planned.samples, made.contents, int(planned.padding)
-    if made.refused:
-        return LoadedBatch(None, samples, made, 0)
+    samples, contents, repeated = indices.samples, result.contents, int(indices.padding)
+    if result.failed:
+        return LoadedBatch(None, samples, result, 0)
     if contents is None:
-        template, packing = recipe.samples.template, recipe.packing(len(samples))
+        template, packing = job_spec.mixture.template, job_spec.packing(len(samples))
     else:
         template, packing = contents.template, contents.packing
         samples, repeated = np.frombuffer(contents.samples, np.int64), max(repeated, contents.repeated)
     memory = slot(packing.size) if contents is None or contents.overflow is None else contents.overflow
-    seen = np.frombuffer(made.seen).reshape(len(samples), -1) if made.seen else NO_SUMMARY_ROWS
-    return LoadedBatch(build(template, packing.arrays(memory)), samples, made, repeated, tallies, seen)
+    summary_rows = (
+        np.frombuffer(result.summary_rows).reshape(len(samples), -1) if result.summary_rows else NO_SUMMARY_ROWS
+    )
+    return LoadedBatch(build(template, packing.arrays(memory)), samples, result, repeated, block_counters, summary_rows)
 
 
-def with_ids_and_faults(delivery: LoadedBatch, samples: Mixture, *, named: bool = False) -> LoadedBatch:
+def with_ids_and_faults(loaded: LoadedBatch, samples: Mixture, *, named: bool = False) -> LoadedBatch:
     """The same, with files and ids for its numbers. Raises if there is no batch."""
-    made, contents = delivery.made, delivery.made.contents
-    if made.refused:
-        raise error_for(*_lost(made.failures[0], samples))
+    result, contents = loaded.result, loaded.result.contents
+    if result.failed:
+        raise error_for(*_lost(result.failures[0], samples))
     if contents is None and not named:
-        return delivery
-    return delivery._replace(
-        lost=[_lost(failure, samples) for failure in made.failures],
+        return loaded
+    return loaded._replace(
+        lost=[_lost(failure, samples) for failure in result.failures],
         unlabelled=[(leaf, failure.fault(samples)) for leaf, failure in (contents.unlabelled if contents else ())],
         random=contents is not None and contents.random,
-        ids=samples.ids(delivery.samples) if named else None,
+        ids=samples.ids(loaded.samples) if named else None,
     )
 
 
 def _lost(failure: SampleFailure, samples: Mixture) -> LostSample:
-    death = failure.death
+    worker_loss = failure.worker_loss
     return LostSample(
-        failure.fault(samples), DataError if death is None else StallingSample if death.stalled else DeadlySample
+        failure.fault(samples),
+        DataError if worker_loss is None else StallingSample if worker_loss.stalled else DeadlySample,
     )

@@ -19,67 +19,67 @@ from tensorgen.plan.tasks import Mode
 
 
 class LocalSequence:
-    def __init__(self, runtime: PipelineRunner, order: Order) -> None:
-        self.runtime = runtime
+    def __init__(self, runner: PipelineRunner, order: Order) -> None:
+        self.runner = runner
         self._follow(order)
 
     def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
-        return self.runtime.fetch(self._order, position, ahead=ahead, named=named)
+        return self.runner.fetch(self._order, position, ahead=ahead, named=named)
 
     def _follow(self, order: Order) -> None:
-        self._order, self.manifest = order, BatchSpec.of(self.runtime.plan, order)
+        self._order, self.batch_spec = order, BatchSpec.of(self.runner.plan, order)
 
 
 class LocalBatchSource(LocalSequence):
     """The batches of a runtime's plan."""
 
-    def __init__(self, runtime: PipelineRunner) -> None:
-        super().__init__(runtime, runtime.plan.order)
+    def __init__(self, runner: PipelineRunner) -> None:
+        super().__init__(runner, runner.plan.order)
         self._description: dict[str, Any] | None = None
 
     @property
     def pids(self) -> list[int]:
-        return self.runtime.pids
+        return self.runner.pids
 
     def describe(self) -> dict[str, Any]:
         if self._description is None:
-            self._description = checkpoint.describe(self.runtime.plan)
+            self._description = checkpoint.describe(self.runner.plan)
         return self._description
 
     def resume(self, state: checkpoint.SavedState, seed: int | None) -> None:
-        plan, description = self.runtime.plan, self.describe()
-        samples = plan.recipe.samples.without(state.left_out, "it was left out when the state was saved")
-        settings = plan.recipe.settings if seed is None else replace(plan.recipe.settings, seed=seed)
-        if samples is not plan.recipe.samples or settings.seed != plan.recipe.settings.seed:
+        plan, description = self.runner.plan, self.describe()
+        samples = plan.job_spec.mixture.without(state.left_out, "it was left out when the state was saved")
+        settings = plan.job_spec.settings if seed is None else replace(plan.job_spec.settings, seed=seed)
+        if samples is not plan.job_spec.mixture or settings.seed != plan.job_spec.settings.seed:
             plan = make_plan(samples, settings)
             description = checkpoint.describe(plan)
         checkpoint.require_fit(state, description, len(plan.order), samples.left_out)
-        if plan is not self.runtime.plan:
-            self.runtime.follow(plan)
+        if plan is not self.runner.plan:
+            self.runner.use_plan(plan)
             self._follow(plan.order)
             self._description = description
 
-    def tour(self, mode: Mode) -> FullPassSegments:
-        itinerary = FullPassPlan(self.runtime.plan.recipe.samples, mode)
-        return FullPassSegments(itinerary.total, itinerary.failed, self._courses(itinerary, mode))
+    def full_pass(self, mode: Mode) -> FullPassSegments:
+        full_pass_plan = FullPassPlan(self.runner.plan.job_spec.mixture, mode)
+        return FullPassSegments(full_pass_plan.total, full_pass_plan.failed, self._sequences(full_pass_plan, mode))
 
     def drain(self) -> None:
-        self.runtime.drain()
+        self.runner.drain()
 
-    def take_figures(self) -> tuple[int, dict[str, float]]:
-        return self.runtime.take_figures()
+    def take_counters(self) -> tuple[int, dict[str, float]]:
+        return self.runner.take_counters()
 
     def require_open(self) -> None:
-        self.runtime.require_open()
+        self.runner.require_open()
 
     def close(self) -> None:
-        self.runtime.close()
+        self.runner.close()
 
-    def _courses(self, itinerary: FullPassPlan, mode: Mode) -> Generator[BatchSequence]:
-        if itinerary.is_own:
-            yield LocalSequence(self.runtime, self.runtime.plan.tours[mode])
+    def _sequences(self, full_pass_plan: FullPassPlan, mode: Mode) -> Generator[BatchSequence]:
+        if full_pass_plan.is_same_samples:
+            yield LocalSequence(self.runner, self.runner.plan.tours[mode])
             return
-        with contextlib.closing(self.runtime.another()) as runtime:
-            for leg in range(len(itinerary)):
-                runtime.follow(itinerary.plan(leg, self.runtime.plan.recipe.settings))
-                yield LocalSequence(runtime, runtime.plan.tours[mode])
+        with contextlib.closing(self.runner.another()) as runner:
+            for segment in range(len(full_pass_plan)):
+                runner.use_plan(full_pass_plan.plan(segment, self.runner.plan.job_spec.settings))
+                yield LocalSequence(runner, runner.plan.tours[mode])

@@ -35,16 +35,17 @@ _NO_WORK = BatchResult(0, 0)
 class InFlightBatch(NamedTuple):
     position: Position
     batches: int
-    planned: BatchIndices
+    indices: BatchIndices
     task: Task
     buffer: Buffer
-    tallies: list[ReadCounters]
+    counters: list[ReadCounters]
 
 
 class Prefetcher:
     """An engine's work on one plan, whose job it has loaded. `check` is called during every wait, and may raise.
 
-    With `commons`, it shares the lasting stores with other feeds. It reads at most `most_bytes` ahead, or two batches.
+    With `shared_caches`, it shares the lasting stores with other feeds.
+    It reads at most `most_bytes` ahead, or two batches.
     """
 
     def __init__(
@@ -52,15 +53,16 @@ class Prefetcher:
         engine: Engine,
         plan: Plan,
         check: Callable[[], None] = lambda: None,
-        commons: SharedCaches | None = None,
+        shared_caches: SharedCaches | None = None,
         most_bytes: int = _MOST_BYTES,
     ) -> None:
-        recipe = plan.recipe
+        job_spec = plan.job_spec
         self._own_commons = None
-        if commons is None:
-            commons = self._own_commons = SharedCaches(engine)
-        self._stages = [
-            ShuffleBuffer(engine, commons, recipe, n, p.staging, p.cached) for n, p in enumerate(plan.parts)
+        if shared_caches is None:
+            shared_caches = self._own_commons = SharedCaches(engine)
+        self._shuffle_buffers = [
+            ShuffleBuffer(engine, shared_caches, job_spec, n, p.block_plan, p.cached)
+            for n, p in enumerate(plan.components)
         ]
         #: The CPU time that this process has spent on seeing whether files have changed.
         self.checking_seconds = 0.0
@@ -68,9 +70,9 @@ class Prefetcher:
         self._plan = plan
         self._check = check
         self._caches = {
-            number: commons.row_cache(recipe, number, part.cached_origins, part.cached)
-            for number, part in enumerate(plan.parts)
-            if part.cached and part.cached_origins
+            number: shared_caches.row_cache(job_spec, number, component.cached_sources, component.cached)
+            for number, component in enumerate(plan.components)
+            if component.cached and component.cached_sources
         }
         self._queue: deque[InFlightBatch] = deque()
         #: The rest of a bundle whose first batch has been taken.
@@ -81,13 +83,15 @@ class Prefetcher:
         self._cursor = Position(0, 0)
         self._newest: BatchIndices | None = None
         self._most_bytes = min(most_bytes, _MOST_BYTES, usable_memory() // 8)
-        self._slot_bytes = recipe.batch_bytes
-        fit = min(_BUNDLE_BYTES, self._most_bytes // 4) // max(self._slot_bytes, 1) if recipe.fixed else 1
-        fit = 1 if any(base.calls_functions for base in recipe.samples.bases) else fit  # Those take any time.
+        self._slot_bytes = job_spec.batch_bytes
+        fit = min(_BUNDLE_BYTES, self._most_bytes // 4) // max(self._slot_bytes, 1) if job_spec.fixed else 1
+        fit = (
+            1 if any(sample_set.calls_functions for sample_set in job_spec.mixture.sample_sets) else fit
+        )  # Those take any time.
         if plan.order.blocks is not None:  # A bundle must not hold more windows open than its batches would.
-            fit = min(fit, plan.order.window // (4 * plan.order.batch_size))
+            fit = min(fit, plan.order.group_size // (4 * plan.order.batch_size))
         self._bundle = max(min(fit, _BUNDLE_BATCHES, plan.order.full_batches), 1)
-        self._set_depth(known=recipe.fixed)
+        self._set_depth(known=job_spec.fixed)
 
     @property
     def batches_a_task(self) -> int:
@@ -106,13 +110,13 @@ class Prefetcher:
     def bytes_ahead(self) -> int:
         return self._slot_bytes * self._bundle * (self._depth_for(known=True) + 1)
 
-    def take(self, order: Order, position: Position) -> LoadedBatch:
+    def get(self, order: Order, position: Position) -> LoadedBatch:
         """That batch, with those after it made ahead."""
-        while (delivery := self.offer(order, position)) is None:
+        while (loaded := self.try_get(order, position)) is None:
             self._wait(self._queue[0].task)
-        return delivery
+        return loaded
 
-    def offer(self, order: Order, position: Position) -> LoadedBatch | None:
+    def try_get(self, order: Order, position: Position) -> LoadedBatch | None:
         """The same if it is ready, and otherwise None. This never blocks."""
         queue, unbundled = self._queue, self._unbundled
         if unbundled and order is self._order and unbundled[0][0] == position:
@@ -130,35 +134,37 @@ class Prefetcher:
             self._awaited = queue[0].task
             return None
         pending, self._awaited = queue.popleft(), None
-        delivery = self.deliver(pending)
+        loaded = self.collect(pending)
         if pending.batches == 1:
-            return delivery
-        if delivery.made.refused:  # What becomes of a failed sample is decided batch by batch.
+            return loaded
+        if loaded.result.failed:  # What becomes of a failed sample is decided batch by batch.
             self._bundle = 1
             self._set_depth(known=True)
         else:
-            unbundled += _unbundle(pending, delivery, self._plan.recipe.samples.template)
-        return self.offer(order, position)
+            unbundled += _unbundle(pending, loaded, self._plan.job_spec.mixture.template)
+        return self.try_get(order, position)
 
-    def peek(self, order: Order, position: Position) -> LoadedBatch:
+    def get_without_prefetch(self, order: Order, position: Position) -> LoadedBatch:
         """That batch, leaving what is being made ahead as it is."""
-        pending = self.order_apart(order, position)
+        pending = self.submit_one(order, position)
         try:
             self._wait(pending.task)
         except BaseException:
             if self._engine.at_rest:
                 self._engine.cancel([pending.task])
             raise
-        return self.deliver(pending)
+        return self.collect(pending)
 
-    def order_apart(self, order: Order, position: Position) -> InFlightBatch:
+    def submit_one(self, order: Order, position: Position) -> InFlightBatch:
         """Begin a `peek`, which `deliver` ends once its task is done."""
-        planned = order.batch(*position)
+        indices = order.batch(*position)
         idle = not self._queue and not self._cursor.batch  # Otherwise the windows belong to an epoch under way.
         if idle:
-            self._make_room(order, planned, idle=True)
-        windows = idle or all(self._stages[p.part].holds(p.order, p.planned) for p in order.portions(planned))
-        return self._submit(order, position, 1, planned, windows=windows)
+            self._make_room(order, indices, idle=True)
+        windows = idle or all(
+            self._shuffle_buffers[p.component].holds(p.order, p.indices) for p in order.components(indices)
+        )
+        return self._submit(order, position, 1, indices, windows=windows)
 
     def cancel(self, count: int | None = None) -> None:
         """Drop the first `count` batches that are being made ahead, or all."""
@@ -168,8 +174,8 @@ class Prefetcher:
     def abandon(self) -> None:
         """Drop all work, so that the engine can take another job."""
         self.cancel()
-        for stage in self._stages:
-            stage.abandon()
+        for shuffle_buffer in self._shuffle_buffers:
+            shuffle_buffer.abandon()
         if self._own_commons is not None:
             self._own_commons.abandon()
 
@@ -183,8 +189,8 @@ class Prefetcher:
 
     def _is_stale(self) -> bool:
         """Whether a file has changed since the start of this epoch was read from it, in the last one."""
-        began, samples = time.thread_time(), np.concatenate([each.planned.samples for each in self._queue])
-        stale = self._plan.recipe.samples.has_changed(samples)
+        began, samples = time.thread_time(), np.concatenate([each.indices.samples for each in self._queue])
+        stale = self._plan.job_spec.mixture.has_changed(samples)
         self.checking_seconds += time.thread_time() - began
         return stale
 
@@ -208,22 +214,25 @@ class Prefetcher:
             while len(queue) < self._depth and self._may_go_on(once):
                 position = self._cursor
                 count = max(min(self._bundle, full - position.batch), 1)
-                planned = order.batch(*position, count)
-                if not self._make_room(order, planned, idle=not queue) and queue:
+                indices = order.batch(*position, count)
+                if not self._make_room(order, indices, idle=not queue) and queue:
                     break
-                queue.append(self._submit(order, position, count, planned, windows=True))
-                self._cursor, self._newest = position.plus(count, batches), planned
+                queue.append(self._submit(order, position, count, indices, windows=True))
+                self._cursor, self._newest = position.plus(count, batches), indices
                 self._fill_next(once)
         self._fill_next(once)
 
-    def _make_room(self, order: Order, planned: BatchIndices, *, idle: bool) -> bool:
-        room = [self._stages[p.part].make_room(p.order, p.planned, idle=idle) for p in order.portions(planned)]
+    def _make_room(self, order: Order, indices: BatchIndices, *, idle: bool) -> bool:
+        room = [
+            self._shuffle_buffers[p.component].make_room(p.order, p.indices, idle=idle)
+            for p in order.components(indices)
+        ]
         return all(room)
 
     def _fill_next(self, once: bool) -> None:
-        for portion in self._order.portions(self._newest) if self._newest is not None else ():
-            self._stages[portion.part].fill_next(
-                portion.order, portion.planned, last_epoch=once or not self._engine.size
+        for component_indices in self._order.components(self._newest) if self._newest is not None else ():
+            self._shuffle_buffers[component_indices.component].fill_next(
+                component_indices.order, component_indices.indices, last_epoch=once or not self._engine.size
             )
 
     def _may_go_on(self, once: bool) -> bool:
@@ -233,26 +242,32 @@ class Prefetcher:
         return not once and not any(cache.writers for cache in self._caches.values())
 
     def _submit(
-        self, order: Order, position: Position, count: int, planned: BatchIndices, *, windows: bool
+        self, order: Order, position: Position, count: int, indices: BatchIndices, *, windows: bool
     ) -> InFlightBatch:
         mode, buffer = self._plan.mode_of(order), self._engine.arena.allocate(self._slot_bytes * count)
-        pieces, buffers, after, tallies, endings = [], [buffer], [], [], []
-        for part, places, source, drawn in order.portions(planned):
-            needs = self._stages[part].needs(source, drawn, windows=windows)
+        components, buffers, after, block_counters, endings = [], [buffer], [], [], []
+        for component, batch_rows, order_of_component, drawn in order.components(indices):
+            needs = self._shuffle_buffers[component].dependencies(order_of_component, drawn, windows=windows)
             cache, ending = None, None
-            if part in self._caches and mode != Mode.PREDICT:  # There, a sample is delivered without all its fields.
-                cache, ending = self._caches[part].use(drawn.samples)
-            pieces.append(ComponentRows(part, None if places is None else places.tobytes(), needs.draws, cache))
+            if (
+                component in self._caches and mode != Mode.PREDICT
+            ):  # There, a sample is delivered without all its fields.
+                cache, ending = self._caches[component].use(drawn.samples)
+            components.append(
+                ComponentRows(component, None if batch_rows is None else batch_rows.tobytes(), needs.buffer_rows, cache)
+            )
             buffers += needs.buffers
             after += needs.tasks
-            tallies += needs.tallies
+            block_counters += needs.counters
             endings += [ending] if ending else []
-        payload = BatchTask.of(position, self._plan.recipe.settings, planned, buffer.slot, pieces, mode, count > 1)
+        payload = BatchTask.of(
+            position, self._plan.job_spec.settings, indices, buffer.slot, components, mode, count > 1
+        )
         task = self._engine.submit(payload, buffers, after, partial(_call_each, endings) if endings else None)
-        return InFlightBatch(position, count, planned, task, buffer, tallies)
+        return InFlightBatch(position, count, indices, task, buffer, block_counters)
 
     def _progress(self) -> tuple[int, int]:
-        done, totals = zip(*(stage.progress() for stage in self._stages), strict=True)
+        done, totals = zip(*(shuffle_buffer.progress() for shuffle_buffer in self._shuffle_buffers), strict=True)
         return sum(done), sum(totals)
 
     def _wait(self, task: Task) -> None:
@@ -265,13 +280,13 @@ class Prefetcher:
                 if self._queue:
                     self._top_up()
 
-    def deliver(self, pending: InFlightBatch) -> LoadedBatch:
-        made: BatchResult = pending.task.result
-        if made.contents is not None and (made.contents.packing.size > self._slot_bytes or not self._size_is_known):
-            self._slot_bytes = max(self._slot_bytes, made.contents.packing.size)
+    def collect(self, pending: InFlightBatch) -> LoadedBatch:
+        result: BatchResult = pending.task.result
+        if result.contents is not None and (result.contents.packing.size > self._slot_bytes or not self._size_is_known):
+            self._slot_bytes = max(self._slot_bytes, result.contents.packing.size)
             self._set_depth(known=True)
         lend = partial(self._engine.arena.lend, pending.buffer)
-        return unpack(self._plan.recipe, pending.planned, made, pending.tallies, lend)
+        return unpack(self._plan.job_spec, pending.indices, result, pending.counters, lend)
 
 
 def _call_each(functions: list[Callable[[Task], None]], task: Task) -> None:
@@ -285,8 +300,8 @@ def _unbundle(pending: InFlightBatch, whole: LoadedBatch, template: Template) ->
     for number in range(pending.batches):
         rows = slice(number * size, (number + 1) * size)
         batch = build(template, [leaf[rows] for leaf in leaves])
-        made = _NO_WORK if number else whole.made
+        result = _NO_WORK if number else whole.result
         yield (
             Position(epoch, first + number),
-            LoadedBatch(batch, whole.samples[rows], made, 0, whole.tallies, whole.seen[rows]),
+            LoadedBatch(batch, whole.samples[rows], result, 0, whole.block_counters, whole.summary_rows[rows]),
         )

@@ -22,12 +22,14 @@ from tensorgen_workers.engine import Task
 class RowCache:
     """It holds a range of one selection's members."""
 
-    def __init__(self, arena: Arena, recipe: JobSpec, part: int, origins: tuple[int, ...], samples: range) -> None:
-        self.buffer = arena.allocate(recipe.shelving(part, origins, len(samples), by_row=False).size)
+    def __init__(
+        self, arena: Arena, job_spec: JobSpec, component: int, source_ids: tuple[int, ...], samples: range
+    ) -> None:
+        self.buffer = arena.allocate(job_spec.buffer_packing(component, source_ids, len(samples), by_row=False).size)
         #: How many tasks are writing to it.
         self.writers = 0
-        self._shelf = BlockBufferRef(self.buffer.slot, part, origins, len(samples), by_row=False)
-        self._offset = recipe.samples.starts.item(part)
+        self._ref = BlockBufferRef(self.buffer.slot, component, source_ids, len(samples), by_row=False)
+        self._offset = job_spec.mixture.starts.item(component)
         self._first = samples.start
         # What the next batch with that sample does. The last entry stands for all samples outside the range.
         self._uses = np.full(len(samples) + 1, CacheUse.WRITE, np.uint8)
@@ -36,19 +38,19 @@ class RowCache:
     def use(self, samples: Integers) -> tuple[CacheRequest, Callable[[Task], None] | None]:
         """What a batch's task is told of the cache, and what must be called when that task ends."""
         rows = samples - self._first
-        rows[(rows < 0) | (rows > self._shelf.capacity)] = self._shelf.capacity
+        rows[(rows < 0) | (rows > self._ref.capacity)] = self._ref.capacity
         uses = self._uses[rows]
         claimed = rows[uses == CacheUse.WRITE]
         self._uses[claimed] = CacheUse.NONE
         self.writers += bool(len(claimed))
-        return CacheRequest(self._shelf, self._first, uses.tobytes()), partial(self._settle, claimed) if len(
+        return CacheRequest(self._ref, self._first, uses.tobytes()), partial(self._settle, claimed) if len(
             claimed
         ) else None
 
     def _settle(self, claimed: Integers, task: Task) -> None:
-        made: BatchResult | None = task.result
+        result: BatchResult | None = task.result
         self.writers -= 1
         self._uses[claimed] = CacheUse.WRITE
-        if made is not None and not made.refused:
-            failed = [failure.sample - self._offset - self._first for failure in made.failures]
+        if result is not None and not result.failed:
+            failed = [failure.sample - self._offset - self._first for failure in result.failures]
             self._uses[np.setdiff1d(claimed, failed) if failed else claimed] = CacheUse.READ

@@ -57,7 +57,7 @@ class PipelineRunner(SingleUserResource):
         self.timings: Counter[Any] = Counter()
         self._settings = settings
         self._engine: Engine | None = None
-        self._feed: Prefetcher | DaskPrefetcher | None = None
+        self._prefetcher: Prefetcher | DaskPrefetcher | None = None
         self._restarts = 0
         self._work: Counter[Any] = Counter()
 
@@ -67,11 +67,11 @@ class PipelineRunner(SingleUserResource):
         return engine.pids if engine is not None and os.getpid() == self._owner else []
 
     @property
-    def feed(self) -> Prefetcher:
+    def prefetcher(self) -> Prefetcher:
         """For the profiler to look at."""
-        feed = self._guarded(self._fed)
-        assert isinstance(feed, Prefetcher)
-        return feed
+        prefetcher = self._guarded(self._fed)
+        assert isinstance(prefetcher, Prefetcher)
+        return prefetcher
 
     def another(self) -> PipelineRunner:
         """One with an engine of its own, of the same kind."""
@@ -86,7 +86,7 @@ class PipelineRunner(SingleUserResource):
 
         return self._guarded(lend)
 
-    def follow(self, plan: Plan) -> None:
+    def use_plan(self, plan: Plan) -> None:
         """Make `plan` the one that batches come from."""
 
         def switch() -> None:
@@ -100,12 +100,12 @@ class PipelineRunner(SingleUserResource):
         """A batch. With `ahead`, those after it are made meanwhile. With `named`, it has its ids."""
 
         def fetch() -> LoadedBatch:
-            feed = self._fed()
-            delivery = feed.take(order, position) if ahead else feed.peek(order, position)
+            prefetcher = self._fed()
+            loaded = prefetcher.get(order, position) if ahead else prefetcher.get_without_prefetch(order, position)
             self._drain()
-            return delivery
+            return loaded
 
-        return with_ids_and_faults(self._guarded(fetch), self.plan.recipe.samples, named=named)
+        return with_ids_and_faults(self._guarded(fetch), self.plan.job_spec.mixture, named=named)
 
     def drain(self) -> None:
         """Empty the statistics queue, unless another thread is taking a batch and so will."""
@@ -118,7 +118,7 @@ class PipelineRunner(SingleUserResource):
         if not self._closed and not self._lock.locked():
             self._guarded(drain)
 
-    def take_figures(self) -> tuple[int, dict[str, float]]:
+    def take_counters(self) -> tuple[int, dict[str, float]]:
         """The restarts and the workers' seconds since the last call."""
         restarts, work = self._restarts, dict(self._work)
         self._restarts, self._work = 0, Counter()
@@ -145,17 +145,17 @@ class PipelineRunner(SingleUserResource):
 
     def _fed(self) -> Prefetcher | DaskPrefetcher:
         engine: Any = self._started()
-        if self._feed is None and self._cluster is not None:
-            self._feed = DaskPrefetcher(engine, self.plan)
-        elif self._feed is None:
-            engine.load(BatchJob.to_send(self.plan.recipe))
-            self._feed = Prefetcher(engine, self.plan, self.require_open)
-        return self._feed
+        if self._prefetcher is None and self._cluster is not None:
+            self._prefetcher = DaskPrefetcher(engine, self.plan)
+        elif self._prefetcher is None:
+            engine.load(BatchJob.to_send(self.plan.job_spec))
+            self._prefetcher = Prefetcher(engine, self.plan, self.require_open)
+        return self._prefetcher
 
     def _drop_feed(self) -> None:
-        feed, self._feed = self._feed, None
-        if feed is not None:
-            feed.abandon()
+        prefetcher, self._prefetcher = self._prefetcher, None
+        if prefetcher is not None:
+            prefetcher.abandon()
 
     def _drain(self) -> None:
         assert self._engine is not None
@@ -165,6 +165,6 @@ class PipelineRunner(SingleUserResource):
         self._engine.restarts = 0
 
     def _stop(self) -> None:
-        engine, self._engine, self._feed = self._engine, None, None
+        engine, self._engine, self._prefetcher = self._engine, None, None
         if engine is not None:
             engine.close()

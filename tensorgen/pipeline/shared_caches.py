@@ -19,7 +19,7 @@ class SharedCaches:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._stores: weakref.WeakValueDictionary[Hashable, BlockBuffer] = weakref.WeakValueDictionary()
+        self._buffers: weakref.WeakValueDictionary[Hashable, BlockBuffer] = weakref.WeakValueDictionary()
         self._caches: weakref.WeakValueDictionary[Hashable, RowCache] = weakref.WeakValueDictionary()
         self._kept: list[BlockBuffer | RowCache] = []
 
@@ -27,27 +27,27 @@ class SharedCaches:
     def bytes(self) -> int:
         return sum(each.buffer.slot.size for each in self._all())
 
-    def store(self, recipe: JobSpec, part: int, blocks: Blocks, members: range) -> BlockBuffer:
+    def block_buffer(self, job_spec: JobSpec, component: int, blocks: Blocks, members: range) -> BlockBuffer:
         edges = np.unique(np.clip(blocks.starts, members.start, members.stop))
-        key = part, blocks.fields, edges.tobytes()
-        if (store := self._stores.get(key)) is None:
-            store = self._stores[key] = BlockBuffer(
-                self._engine, BlockPlacement(recipe, part, blocks, edges[:-1], np.diff(edges))
+        key = component, blocks.source_ids, edges.tobytes()
+        if (buffer := self._buffers.get(key)) is None:
+            buffer = self._buffers[key] = BlockBuffer(
+                self._engine, BlockPlacement(job_spec, component, blocks, edges[:-1], np.diff(edges))
             )
-        return store
+        return buffer
 
-    def row_cache(self, recipe: JobSpec, part: int, origins: tuple[int, ...], members: range) -> RowCache:
-        key = part, origins, members
+    def row_cache(self, job_spec: JobSpec, component: int, source_ids: tuple[int, ...], members: range) -> RowCache:
+        key = component, source_ids, members
         if (cache := self._caches.get(key)) is None:
-            cache = self._caches[key] = RowCache(self._engine.arena, recipe, part, origins, members)
+            cache = self._caches[key] = RowCache(self._engine.arena, job_spec, component, source_ids, members)
         return cache
 
     def keep(self) -> None:
         self._kept = self._all()
 
     def abandon(self) -> None:
-        for store in list(self._stores.values()):
-            store.abandon()
+        for buffer in list(self._buffers.values()):
+            buffer.abandon()
 
     def _all(self) -> list[BlockBuffer | RowCache]:
-        return [*self._stores.values(), *self._caches.values()]
+        return [*self._buffers.values(), *self._caches.values()]

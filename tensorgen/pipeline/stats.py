@@ -78,25 +78,25 @@ class FaultLog:
 class EpochCounter:
     """The running count of one epoch. A batch is entered only when it is delivered."""
 
-    def __init__(self, manifest: BatchSpec, epoch: int, failed_before: int, log: FaultLog) -> None:
+    def __init__(self, batch_spec: BatchSpec, epoch: int, failed_before: int, log: FaultLog) -> None:
         self.epoch = epoch
         #: How many samples have failed in this epoch, including those before a resume.
         self.failed = self._failed_before = failed_before
         self.wait_seconds = 0.0
-        self._faults = manifest.faults
+        self._faults = batch_spec.faults
         self._log = log
-        self._max_errors = limit = manifest.max_errors
-        self._limit = limit * manifest.samples if isinstance(limit, float) else limit
+        self._max_errors = limit = batch_spec.max_errors
+        self._limit = limit * batch_spec.samples if isinstance(limit, float) else limit
         self._began = time.perf_counter()
         self._errors: list[Fault] = []
         self._count = self._batches = self._repeated = self._bytes = self._chunks = 0
-        self._sums = {watched.name: SummaryAccumulator(watched) for watched in manifest.watched}
+        self._sums = {column.name: SummaryAccumulator(column) for column in batch_spec.summary_columns}
         self._seen: list[Array] = []
         self._unsummed = 0
 
-    def enter(self, delivery: LoadedBatch) -> None:
+    def add(self, loaded: LoadedBatch) -> None:
         """Count a batch, and the blocks that were decoded for it. Raises past `max_errors`."""
-        for fault, kind in delivery.lost:
+        for fault, kind in loaded.lost:
             self.failed += 1
             if self._limit is not None and self.failed > self._limit:
                 preface = (
@@ -107,15 +107,15 @@ class EpochCounter:
             if len(self._errors) < MOST_LISTED:
                 self._errors.append(fault)
                 self._log.note(fault)
-        self._count += len(delivery.samples)
+        self._count += len(loaded.samples)
         self._batches += 1
-        self._repeated += delivery.repeated
-        size, chunks = delivery.take_work()
+        self._repeated += loaded.repeated
+        size, chunks = loaded.take_work()
         self._bytes += size
         self._chunks += chunks
-        if delivery.seen.size:
-            self._seen.append(delivery.seen)
-            self._unsummed += delivery.seen.size
+        if loaded.summary_rows.size:
+            self._seen.append(loaded.summary_rows)
+            self._unsummed += loaded.summary_rows.size
             if self._unsummed >= _SUMMED_TOGETHER:
                 self._sum_up()
 

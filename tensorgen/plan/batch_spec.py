@@ -21,11 +21,11 @@ class BatchSpec:
     #: A batch before any transform: its structure, and the name and the form of each leaf.
     template: Template
     names: list[str]
-    forms: list[ArraySpec]
+    specs: list[ArraySpec]
     #: The places in a batch that are padded to its longest, and what with.
     padding: dict[LeafPath, Any]
     transformed: bool
-    watched: list[SummaryColumn]
+    summary_columns: list[SummaryColumn]
     #: What was left out before any epoch.
     faults: list[Fault]
     #: This rank's epoch, and how many samples its first and its last batch are to have.
@@ -40,22 +40,22 @@ class BatchSpec:
     @cached_property
     def fixed(self) -> bool:
         """Whether a batch's shapes and types are known beforehand."""
-        return not self.transformed and all(form.fixed for form in self.forms)
+        return not self.transformed and all(spec.fixed for spec in self.specs)
 
     @classmethod
     def of(cls, plan: Plan, order: Order) -> BatchSpec:
-        samples, settings, batches = plan.recipe.samples, plan.recipe.settings, len(order)
+        samples, settings, batches = plan.job_spec.mixture, plan.job_spec.settings, len(order)
         even = order.drop_last or order.count % (order.world_size * order.batch_size) == 0
         return cls(
             summary=str(samples),
             template=samples.template,
-            names=list(samples.bases[0].names),
-            forms=samples.forms,
+            names=list(samples.sample_sets[0].names),
+            specs=samples.specs,
             padding=samples.padding,
-            transformed=plan.recipe.transformed,
-            watched=[
-                SummaryColumn.of(samples.bases[0].names[leaf], samples.tensors[leaf], stretch.start)
-                for leaf, stretch in samples.watched.items()
+            transformed=plan.job_spec.transformed,
+            summary_columns=[
+                SummaryColumn.of(samples.sample_sets[0].names[leaf], samples.fields[leaf], stretch.start)
+                for leaf, stretch in samples.summary_columns.items()
             ],
             faults=samples.faults,
             batches=batches,

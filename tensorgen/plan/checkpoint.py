@@ -47,8 +47,8 @@ class SavedState:
 
 def describe(plan: Plan) -> dict[str, Any]:
     """The part of a state that is the same at every step."""
-    samples, settings = plan.recipe.samples, plan.recipe.settings
-    parts = list(map(_describe_component, plan.parts))
+    samples, settings = plan.job_spec.mixture, plan.job_spec.settings
+    parts = list(map(_describe_component, plan.components))
     data = parts[0]
     if samples.counts is not None:
         sources = _digest(json.dumps([parts, samples.counts]).encode())
@@ -74,19 +74,19 @@ def _describe_settings(settings: Settings) -> dict[str, Any]:
 
 def _describe_component(part: ComponentPlan) -> dict[str, Any]:
     selection, order = part.selection, part.order
-    frame, used = selection.base.frame, selection.shards
-    paths = [frame.shards.paths[shard] for shard in used.tolist()]
+    sample_index, used = selection.sample_set.sample_index, selection.shards
+    paths = [sample_index.shards.paths[shard] for shard in used.tolist()]
     # Below the folder of the files in use, so that one that was left out has no say.
     names = relative_paths(paths, common_folder(paths))
-    groups = [frame.shards.groups[shard] for shard in used.tolist()]
+    groups = [sample_index.shards.groups[shard] for shard in used.tolist()]
     names = [f"{name}:{group}" if group else name for name, group in zip(names, groups, strict=True)]
-    starts = starts_of(frame.numbering.counts[used])
-    tensors = dict.fromkeys(f"{tensor.name} {_form_text(tensor.form)}" for tensor in selection.base.tensors)
+    starts = starts_of(sample_index.locator.counts[used])
+    fields = dict.fromkeys(f"{field.name} {_form_text(field.spec)}" for field in selection.sample_set.fields)
     data = {
-        "layout": layout_text(frame.numbering.layout),
+        "layout": layout_text(sample_index.locator.layout),
         "samples": len(selection),
         "files": len(set(paths)),
-        "fields": "; ".join(tensors),
+        "fields": "; ".join(fields),
         "shards": _digest("\0".join(names).encode(errors="surrogateescape") + _bytes(starts)),
         "blocks": None if order.blocks is None else _digest(_bytes(order.blocks)),
     }
@@ -106,20 +106,20 @@ def layout_text(layout: ResolvedLayout) -> str:
     return str(layout)
 
 
-def _form_text(form: ArraySpec) -> str:
+def _form_text(spec: ArraySpec) -> str:
     """A field's shape and type as states have them. Messages have their own wording, which may change."""
-    shape = "(varying shape)" if form.shape is None else str(form.shape)
-    if form.dtype is None:
+    shape = "(varying shape)" if spec.shape is None else str(spec.shape)
+    if spec.dtype is None:
         return f"{shape} of any type"
-    return f"{shape} {'text' if form.dtype == TEXT else form.dtype}"
+    return f"{shape} {'text' if spec.dtype == TEXT else spec.dtype}"
 
 
 def _selection_digest(selection: Selection, *, arranged: bool) -> str:
     """It is kept, since it takes a pass over the selection and a server needs it for every client."""
     known = _selection_digests.setdefault(selection, {})
     if arranged not in known:
-        whole = selection.base.frame.samples_of(selection.shards)
-        runs = RangeSet.between(whole.rank(selection.runs.firsts), whole.rank(selection.runs.ends))
+        whole = selection.sample_set.sample_index.samples_of(selection.shards)
+        runs = RangeSet.between(whole.rank(selection.numbers.firsts), whole.rank(selection.numbers.ends))
         arrangement = _bytes(selection.arrangement) if arranged and selection.arrangement is not None else b""
         known[arranged] = _digest(_bytes(runs.firsts) + _bytes(runs.before) + arrangement)
     return known[arranged]

@@ -16,51 +16,55 @@ _FEW_SOURCES = 4
 
 
 def warn_of_chunking(plan: Plan) -> None:
-    for base in plan.recipe.samples.bases:
-        for origin in (base.origins[number] for number in base.needed):
-            if isinstance(origin, Hdf5Source) and not origin.dense and origin.source.dtype.itemsize:
-                rows = int(origin.source.rows_decoded_together.max())
-                if rows > 1 and not any(storage.variable for storage in origin.source.column.storages):
+    for sample_set in plan.job_spec.mixture.sample_sets:
+        for source in (sample_set.sources[number] for number in sample_set.used_sources):
+            if isinstance(source, Hdf5Source) and not source.dense and source.dataset.dtype.itemsize:
+                rows = int(source.dataset.rows_decoded_together.max())
+                if rows > 1 and not any(
+                    dataset_format.variable_length for dataset_format in source.dataset.index.formats
+                ):
                     logger.warning(
                         "Reading %r will be slow: its samples differ in shape, so each batch decodes its chunks of "
                         "up to %d rows again. Store it with one shape, or with one row a chunk.",
-                        *(origin.name, rows),
+                        *(source.name, rows),
                     )
-    decoding = Counter(part.selection.base for part in plan.parts if part.staging.windowed is not None)
+    decoding = Counter(
+        component.selection.sample_set for component in plan.components if component.block_plan.shuffled is not None
+    )
     if (most := max(decoding.values(), default=0)) > _FEW_SOURCES:
         logger.warning(
             "%d sources of the mix draw on the same chunks of many rows, and each decodes those for itself. "
             "Raise shuffle_buffer until each source fits in its share, or use `tensorgen repack`.",
             most,
         )
-    warnings = (_of_blocks(part, plan.recipe.settings.shuffle_buffer) for part in plan.parts)
+    warnings = (_of_blocks(component, plan.job_spec.settings.shuffle_buffer) for component in plan.components)
     if warning := next(filter(None, warnings), None):
         logger.warning("%s", warning)
 
 
-def _of_blocks(part: ComponentPlan, buffer: int) -> str | None:
-    blocks, order = part.staging.windowed, part.order
+def _of_blocks(component: ComponentPlan, buffer: int) -> str | None:
+    blocks, order = component.block_plan.shuffled, component.order
     if blocks is None:
         return None
-    names = ", ".join(repr(part.selection.base.origins[number].name) for number in blocks.fields[:3])
+    names = ", ".join(repr(component.selection.sample_set.sources[number].name) for number in blocks.source_ids[:3])
     if order.arrangement is not None:
         return (
             f"Reading {names} will be slow: its chunks hold many rows each, and the samples are not in file order. "
             "Select them in ascending order, or pass shuffle=True."
         )
-    largest = int(part.sizes(blocks).max())
+    largest = int(component.sizes(blocks).max())
     cures = (
         f"Raise shuffle_buffer (now {format_size(buffer)}) to "
-        f"{format_size(4 * _FEW_BLOCKS * largest * buffer / part.buffer)}, "
+        f"{format_size(4 * _FEW_BLOCKS * largest * buffer / component.buffer_bytes)}, "
         "or give the files fewer rows in a chunk with `tensorgen repack`."
     )
-    per_window = order.window * (len(blocks.starts) - 1) // order.count
-    if largest > part.buffer // 2:
+    per_window = order.group_size * (len(blocks.starts) - 1) // order.count
+    if largest > component.buffer_bytes // 2:
         return (
             f"A block of {names} takes {format_size(largest)} decoded, which is over half of shuffle_buffer. "
             f"Two are held all the same{', and a batch comes from one block' * order.shuffle}. {cures}"
         )
-    if order.shuffle and per_window < _FEW_BLOCKS and order.window < len(order.share):
+    if order.shuffle and per_window < _FEW_BLOCKS and order.group_size < len(order.share):
         return (
             f"The shuffle mixes poorly: the chunks of {names} hold many rows each, so a batch draws on only about "
             f"{per_window} blocks of neighbouring rows. {cures}"

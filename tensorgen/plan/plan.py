@@ -31,61 +31,65 @@ class ComponentPlan:
 
     selection: Selection
     #: With blocks and windows counted in the selection's members.
-    staging: BlockPlan
+    block_plan: BlockPlan
     #: Its share of `shuffle_buffer`.
-    buffer: int
+    buffer_bytes: int
     order: Order
     #: Every member once, in file order, whatever the rank.
     in_file_order: Order
     #: The members that the cache holds, the origins that it holds sample by sample, and its size.
     cached: range
-    cached_origins: tuple[int, ...]
+    cached_sources: tuple[int, ...]
     cache_bytes: int
 
     def sizes(self, blocks: Blocks) -> Integers:
         """The bytes of each block, decoded."""
         return decoded_rows(self.selection, blocks.starts[:-1], np.diff(blocks.starts)) * blocks.row_bytes
 
-    def window_bytes(self, order: Order) -> int:
+    def group_bytes(self, order: Order) -> int:
         """About the most that one window of an order takes, beside the cache."""
-        if self.staging.windowed is None or order.blocks is None or len(self.cached) == order.count:
+        if self.block_plan.shuffled is None or order.blocks is None or len(self.cached) == order.count:
             return 0
-        sizes = self.sizes(self.staging.windowed)
-        return max(int(sizes.sum()) * min(order.window, len(order.share)) // order.count, int(sizes.max()))
+        sizes = self.sizes(self.block_plan.shuffled)
+        return max(int(sizes.sum()) * min(order.group_size, len(order.share)) // order.count, int(sizes.max()))
 
 
 @dataclass(frozen=True)
 class Plan:
-    recipe: JobSpec
-    parts: tuple[ComponentPlan, ...]
+    job_spec: JobSpec
+    components: tuple[ComponentPlan, ...]
     order: Order
     #: For the other modes, unless this is a mix.
     tours: dict[Mode, Order]
 
     def mode_of(self, order: Order) -> Mode:
-        return next((mode for mode, tour in self.tours.items() if tour is order), Mode.TRAIN)
+        return next((mode for mode, full_pass in self.tours.items() if full_pass is order), Mode.TRAIN)
 
 
 def decoded_rows(selection: Selection, firsts: Integers, counts: Integers) -> Integers:
     """How many decoded rows each run of members needs."""
-    return counts if selection.base.frame.numbering.windows is None else selection.hulls(firsts, counts)[2]
+    return (
+        counts
+        if selection.sample_set.sample_index.locator.windows is None
+        else selection.window_rows(firsts, counts)[2]
+    )
 
 
 def make_plan(samples: Mixture, settings: Settings, *, staged: bool = True) -> Plan:
     """Without `staged`, every sample is read by itself."""
     drawing = {name: getattr(settings, name) for name in ("drop_last", "shuffle", "seed", "rank", "world_size")}
     if samples.counts is None:
-        parts: tuple[ComponentPlan, ...] = (_plan_component(samples.parts[0], settings, staged),)
-        order, whole = parts[0].order, parts[0].in_file_order
-        tours = {Mode.WHOLE: whole, Mode.PREDICT: replace(whole)}
+        components: tuple[ComponentPlan, ...] = (_plan_component(samples.components[0], settings, staged),)
+        order, whole = components[0].order, components[0].in_file_order
+        tours = {Mode.EVAL: whole, Mode.PREDICT: replace(whole)}
     else:
-        parts = tuple(
-            _plan_component(part, _component_settings(settings, samples, n), staged)
-            for n, part in enumerate(samples.parts)
+        components = tuple(
+            _plan_component(component, _component_settings(settings, samples, n), staged)
+            for n, component in enumerate(samples.components)
         )
-        sources = tuple(part.order for part in parts)
+        datasets = tuple(component.order for component in components)
         order, tours = (
-            MixedOrder(len(samples), settings.batch_size, **drawing, sources=sources, counts=samples.counts),
+            MixedOrder(len(samples), settings.batch_size, **drawing, component_orders=datasets, counts=samples.counts),
             {},
         )
     if not len(order):
@@ -94,18 +98,18 @@ def make_plan(samples: Mixture, settings: Settings, *, staged: bool = True) -> P
             f"drop_last=True leaves no batch: batch_size is {settings.batch_size:,}, "
             f"and there are {len(samples) // settings.world_size:,} samples{whose}."
         )
-    plan = Plan(JobSpec(samples, settings), parts, order, tours)
+    plan = Plan(JobSpec(samples, settings), components, order, tours)
     _require_memory(plan)
     return plan
 
 
 def _component_settings(settings: Settings, samples: Mixture, number: int) -> Settings:
     """Each source of a mix has an order of its own. Half of the memory is shared evenly, and half by size."""
-    total, size, sources = int(samples.starts[-1]), len(samples.parts[number]), len(samples.parts)
+    total, size, datasets = int(samples.starts[-1]), len(samples.components[number]), len(samples.components)
     return replace(
         settings,
         seed=int(seed_for(settings.seed, RngDomain.SOURCE, number).generate_state(1, np.uint64)[0]),
-        shuffle_buffer=max(settings.shuffle_buffer * (total + size * sources) // (2 * total * sources), 1),
+        shuffle_buffer=max(settings.shuffle_buffer * (total + size * datasets) // (2 * total * datasets), 1),
         cache_size=settings.cache_size * size // total,
         rank=0,
         world_size=1,
@@ -113,17 +117,17 @@ def _component_settings(settings: Settings, samples: Mixture, number: int) -> Se
 
 
 def _plan_component(selection: Selection, settings: Settings, staged: bool) -> ComponentPlan:
-    count, origins = len(selection), selection.base.origins
+    count, sources = len(selection), selection.sample_set.sources
     arrangement = None if settings.shuffle else selection.arrangement
-    staging = _block_plan(selection, settings) if staged else BlockPlan((), None, count)
-    windowed, window_bytes = staging.windowed, 0
+    block_plan = _block_plan(selection, settings) if staged else BlockPlan((), None, count)
+    windowed, window_bytes = block_plan.shuffled, 0
     in_file_order = Order(count, settings.batch_size)
     if windowed is not None:
         rows = int(decoded_rows(selection, windowed.starts[:-1], np.diff(windowed.starts)).sum())
         window_bytes = -(-rows * windowed.row_bytes // count)
-        staging = replace(staging, window=max(staging.window * count // rows, 1))
-        window = min(staging.window, max(_UNSHUFFLED_GROUP_BYTES // window_bytes, 1))
-        in_file_order = replace(in_file_order, blocks=windowed.starts, window=window)
+        block_plan = replace(block_plan, group_size=max(block_plan.group_size * count // rows, 1))
+        window = min(block_plan.group_size, max(_UNSHUFFLED_GROUP_BYTES // window_bytes, 1))
+        in_file_order = replace(in_file_order, blocks=windowed.starts, group_size=window)
     order = replace(
         in_file_order,
         drop_last=settings.drop_last,
@@ -131,74 +135,76 @@ def _plan_component(selection: Selection, settings: Settings, staged: bool) -> C
         seed=settings.seed,
         rank=settings.rank,
         world_size=settings.world_size,
-        window=staging.window if settings.shuffle else in_file_order.window,
+        group_size=block_plan.group_size if settings.shuffle else in_file_order.group_size,
         arrangement=arrangement,
         blocks=in_file_order.blocks if arrangement is None else None,
     )
-    decoded = {number for blocks in (*staging.resident, windowed) if blocks for number in blocks.fields}
+    decoded = {number for blocks in (*block_plan.resident, windowed) if blocks for number in blocks.source_ids}
     by_sample = tuple(
         n
-        for n in selection.base.needed
-        if n not in decoded and origins[n].dense and not isinstance(origins[n], TableSource)
+        for n in selection.sample_set.used_sources
+        if n not in decoded and sources[n].dense and not isinstance(sources[n], TableSource)
     )
-    sample_bytes = sum(origins[number].sample_bytes for number in by_sample) + window_bytes
+    sample_bytes = sum(sources[number].sample_bytes for number in by_sample) + window_bytes
     first = 0 if settings.shuffle or settings.served or arrangement is not None else order.share.start
     cached = range(first, min(first + (settings.cache_size // sample_bytes if sample_bytes else 0), count))
     buffer = settings.shuffle_buffer
     return ComponentPlan(
-        selection, staging, buffer, order, in_file_order, cached, by_sample, len(cached) * sample_bytes
+        selection, block_plan, buffer, order, in_file_order, cached, by_sample, len(cached) * sample_bytes
     )
 
 
 def _block_plan(selection: Selection, settings: Settings) -> BlockPlan:
     """Blocks are cut from the rows of the shards in use, and then counted in members."""
-    base, numbering, shards = selection.base, selection.base.frame.numbering, selection.shards
-    if not numbering.has_rows:
+    sample_set, locator, shards = selection.sample_set, selection.sample_set.sample_index.locator, selection.shards
+    if not locator.has_rows:
         return BlockPlan((), None, len(selection))
     alone = np.ones(len(shards), np.int64)
-    chunkings = [Chunking(0, alone)] * len(base.origins)
-    for number in base.needed:
-        if isinstance(origin := base.origins[number], Hdf5Source):
-            source = origin.source
+    chunkings = [Chunking(0, alone)] * len(sample_set.sources)
+    for number in sample_set.used_sources:
+        if isinstance(source := sample_set.sources[number], Hdf5Source):
+            dataset = source.dataset
             chunkings[number] = Chunking(
-                source.row_bytes, source.rows_decoded_together[shards] if origin.dense else alone
+                dataset.row_bytes, dataset.rows_decoded_together[shards] if source.dense else alone
             )
-    starts = starts_of(numbering.extents[shards, 0])
-    staging = plan_blocks(
+    starts = starts_of(locator.extents[shards, 0])
+    block_plan = plan_blocks(
         chunkings,
         starts,
         settings.shuffle_buffer,
         shared=settings.world_size > 1,
-        kept=0 if numbering.windows else len(selection),
-        overlap=numbering.reach[1] - numbering.reach[0],
+        kept=0 if locator.windows else len(selection),
+        overlap=locator.window_reach[1] - locator.window_reach[0],
     )
 
     def in_members(blocks: Blocks) -> Blocks:
         places = starts.searchsorted(blocks.starts[:-1], "right") - 1
-        numbers = numbering.first_from(shards[places], blocks.starts[:-1] - starts[places])
-        return replace(blocks, starts=np.unique(np.append(selection.runs.rank(numbers), len(selection))))
+        numbers = locator.first_from(shards[places], blocks.starts[:-1] - starts[places])
+        return replace(blocks, starts=np.unique(np.append(selection.numbers.rank(numbers), len(selection))))
 
     return BlockPlan(
-        tuple(map(in_members, staging.resident)), staging.windowed and in_members(staging.windowed), staging.window
+        tuple(map(in_members, block_plan.resident)),
+        block_plan.shuffled and in_members(block_plan.shuffled),
+        block_plan.group_size,
     )
 
 
 def _require_memory(plan: Plan) -> None:
-    samples = plan.recipe.samples
-    count = min(plan.recipe.settings.batch_size, len(samples))
+    samples = plan.job_spec.mixture
+    count = min(plan.job_spec.settings.batch_size, len(samples))
     staged = largest = 0
-    for part in plan.parts:
-        staged += sum(int(part.sizes(blocks).sum()) for blocks in part.staging.resident)
-        if part.staging.windowed is not None:
-            sizes = part.sizes(part.staging.windowed)
-            staged += int(sizes.sum() * min(2 * part.order.window / part.order.count, 1))
+    for component in plan.components:
+        staged += sum(int(component.sizes(blocks).sum()) for blocks in component.block_plan.resident)
+        if component.block_plan.shuffled is not None:
+            sizes = component.sizes(component.block_plan.shuffled)
+            staged += int(sizes.sum() * min(2 * component.order.group_size / component.order.count, 1))
             largest = max(largest, int(sizes.max()))
     memory = usable_memory()
     for what, size in (
-        (f"A batch of {count:,} (batch_size)", plan.recipe.batch_bytes),
+        (f"A batch of {count:,} (batch_size)", plan.job_spec.batch_bytes),
         ("One block of rows that share their chunks", largest),
         ("The shuffle_buffer", staged),
-        ("The cache (cache_size)", sum(part.cache_bytes for part in plan.parts)),
+        ("The cache (cache_size)", sum(component.cache_bytes for component in plan.components)),
     ):
         if size > memory:
             raise ConfigError(

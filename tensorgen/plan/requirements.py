@@ -14,22 +14,22 @@ def is_lenient(settings: Settings) -> bool:
     return settings.transform is not None or settings.batch_size == 1
 
 
-def require_fit(blend: Mixture, settings: Settings) -> None:
-    for base in blend.bases:
-        if base.augments and settings.augment is None:
+def require_fit(mixture: Mixture, settings: Settings) -> None:
+    for sample_set in mixture.sample_sets:
+        if sample_set.augments and settings.augment is None:
             raise ConfigError(
-                f"{base.augments[0]!r} has augmentations, so say whether they run: pass augment=True for training, "
-                "and augment=False for validation and test."
+                f"{sample_set.augments[0]!r} has augmentations, so say whether they run: "
+                "pass augment=True for training, and augment=False for validation and test."
             )
-        if settings.world_size > 1 and base.frame.uncertain is not None:
+        if settings.world_size > 1 and sample_set.sample_index.uncertain is not None:
             preface = "With world_size > 1 no unreadable file is left out, since ranks could disagree: "
-            raise error_for(base.frame.uncertain, preface=preface)
+            raise error_for(sample_set.sample_index.uncertain, preface=preface)
     if is_lenient(settings):
         return
-    for part in blend.parts:
-        if fault := ragged_fault(part.base, part.shards):
+    for component in mixture.components:
+        if fault := ragged_fault(component.sample_set, component.shards):
             raise error_for(fault)
-    for leaf, (tensor, form) in enumerate(zip(blend.tensors, blend.forms, strict=True)):
-        shapes = {base.tensors[leaf].form.whole_shape for base in blend.bases} - {None}
-        if len(shapes) > 1 and not tensor.to_longest:
-            raise ConfigError(f"In the sources of the mix, {tensor.name!r} is {form}. {RAGGED_CURE}.")
+    for leaf, (field, spec) in enumerate(zip(mixture.fields, mixture.specs, strict=True)):
+        shapes = {sample_set.fields[leaf].spec.whole_shape for sample_set in mixture.sample_sets} - {None}
+        if len(shapes) > 1 and not field.to_longest:
+            raise ConfigError(f"In the sources of the mix, {field.name!r} is {spec}. {RAGGED_CURE}.")

@@ -15,16 +15,21 @@ class FullPassPlan:
 
     def __init__(self, whole: Mixture, mode: Mode) -> None:
         predicting = mode == Mode.PREDICT
-        self._legs = [Mixture((part.in_file_order(unlabelled=predicting),)) for part in whole.parts]
-        self.total = sum(map(len, self._legs))
-        regained = {f for part in whole.parts if predicting and len(part.unlabelled) for f in part.unlabelled_faults}
+        self._segments = [Mixture((component.in_file_order(unlabelled=predicting),)) for component in whole.components]
+        self.total = sum(map(len, self._segments))
+        regained = {
+            f
+            for component in whole.components
+            if predicting and len(component.unlabelled)
+            for f in component.unlabelled_faults
+        }
         #: What is left out all the same.
         self.failed = [fault for fault in whole.faults if fault not in regained]
         #: Whether these are just the loader's own samples, so that its own plan has the tour.
-        self.is_own = whole.counts is None and self.total == len(whole)
+        self.is_same_samples = whole.counts is None and self.total == len(whole)
 
     def __len__(self) -> int:
-        return len(self._legs)
+        return len(self._segments)
 
-    def plan(self, leg: int, settings: Settings) -> Plan:
-        return make_plan(self._legs[leg], replace(settings, drop_last=False, cache_size=0))
+    def plan(self, segment: int, settings: Settings) -> Plan:
+        return make_plan(self._segments[segment], replace(settings, drop_last=False, cache_size=0))

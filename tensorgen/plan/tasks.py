@@ -22,8 +22,8 @@ class BlockBufferRef(NamedTuple):
 
     slot: Slot
     #: The number of the selection that they belong to.
-    part: int
-    origins: tuple[int, ...]
+    component: int
+    source_ids: tuple[int, ...]
     capacity: int
     by_row: bool
 
@@ -31,16 +31,16 @@ class BlockBufferRef(NamedTuple):
 class Mode(IntEnum):
     TRAIN = 0
     #: With no augmentation, and no sample standing in for another.
-    WHOLE = 1
+    EVAL = 1
     #: The same, and a sample whose outputs fail is still delivered.
     PREDICT = 2
 
 
 class RowStatus(IntEnum):
-    SOUND = 0
+    OK = 0
     #: Decoding failed. A batch that needs the row reads it again, and so learns why.
     FAILED = 1
-    DEADLY = 2
+    FATAL = 2
 
 
 class CacheUse(IntEnum):
@@ -52,11 +52,11 @@ class CacheUse(IntEnum):
 class DecodeTask(NamedTuple):
     """Fill one part of some rows of a shelf. The result is the bytes read and the chunks decoded."""
 
-    shelf: BlockBufferRef
+    buffer: BlockBufferRef
     #: Each is a first member, a number of members, and a first row of the shelf.
     runs: list[tuple[int, int, int]]
-    part: int
-    parts: int
+    band: int
+    band_count: int
 
     def __str__(self) -> str:
         return f"decoding the block at sample number {self.runs[0][0]}"
@@ -65,13 +65,13 @@ class DecodeTask(NamedTuple):
 class BufferRows(NamedTuple):
     """Rows of a shelf, or the rows at which windows start, for some places of a piece. With no places, for all."""
 
-    shelf: BlockBufferRef
+    buffer: BlockBufferRef
     rows: bytes
-    places: bytes | None
+    batch_rows: bytes | None
 
 
 class CacheRequest(NamedTuple):
-    shelf: BlockBufferRef
+    buffer: BlockBufferRef
     #: The member in the shelf's first row, and a `CacheUse` for each place of a piece.
     first: int
     uses: bytes
@@ -80,10 +80,10 @@ class CacheRequest(NamedTuple):
 class ComponentRows(NamedTuple):
     """What one selection gives to a batch. Origins that no draw covers are read from the files, or the cache."""
 
-    part: int
+    component: int
     #: Its places in the batch, unless it has them all.
-    places: bytes | None
-    draws: list[BufferRows]
+    batch_rows: bytes | None
+    buffer_rows: list[BufferRows]
     cache: CacheRequest | None
 
 
@@ -96,9 +96,9 @@ class BatchTask(NamedTuple):
     seed: int
     rank: int
     samples: bytes
-    turns: bytes | None
+    repeats: bytes | None
     slot: Slot
-    pieces: list[ComponentRows]
+    components: list[ComponentRows]
     mode: Mode
     #: Whether it is several batches as one. If any sample fails, that is refused whatever `on_error` says.
     bundle: bool
@@ -108,14 +108,16 @@ class BatchTask(NamedTuple):
         cls,
         at: Position,
         settings: Settings,
-        planned: BatchIndices,
+        indices: BatchIndices,
         slot: Slot,
-        pieces: list[ComponentRows],
+        components: list[ComponentRows],
         mode: Mode,
         bundle: bool = False,
     ) -> BatchTask:
-        turns = None if planned.turns is None else planned.turns.tobytes()
-        return cls(*at, settings.seed, settings.rank, planned.samples.tobytes(), turns, slot, pieces, mode, bundle)
+        repeats = None if indices.repeats is None else indices.repeats.tobytes()
+        return cls(
+            *at, settings.seed, settings.rank, indices.samples.tobytes(), repeats, slot, components, mode, bundle
+        )
 
     def __str__(self) -> str:
         return f"batch {self.batch} of epoch {self.epoch}"
@@ -127,7 +129,7 @@ class SampleFailure(NamedTuple):
     file: str | None
     dataset: str | None
     cause: str
-    death: WorkerLoss | None = None
+    worker_loss: WorkerLoss | None = None
 
     def fault(self, samples: Mixture) -> Fault:
         return samples.fault(self.sample, self.dataset, self.cause, self.file)
@@ -152,8 +154,8 @@ class BatchResult(NamedTuple):
     bytes_read: int
     chunks_decoded: int
     #: The samples' rows for the statistics.
-    seen: bytes = b""
+    summary_rows: bytes = b""
     contents: BatchContents | None = None
     failures: tuple[SampleFailure, ...] = ()
     #: Whether there is no batch, because of the first failure.
-    refused: bool = False
+    failed: bool = False

@@ -28,12 +28,12 @@ class FileSet:
 class IdNames:
     """Names come from all the files, so that an id does not depend on which of them can be read."""
 
-    scope: FileSet
+    file_set: FileSet
 
     @cached_property
     def relative(self) -> dict[str, str]:
         """Each file's path below the folder of them all."""
-        files = self.scope.files
+        files = self.file_set.files
         return dict(zip(files, relative_paths(files, common_folder(files)), strict=True))
 
     @cached_property

@@ -29,16 +29,16 @@ class SampleLocator:
     #: For each shard: its rows, the shape of its volumes, or nothing.
     extents: Integers
     #: The lowest and the highest row that a window takes, counted from its start.
-    reach: tuple[int, int] = (0, 0)
+    window_reach: tuple[int, int] = (0, 0)
 
     def __post_init__(self) -> None:
         self.extents.flags.writeable = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SampleLocator, (self.layout, self.extents, self.reach)
+        return SampleLocator, (self.layout, self.extents, self.window_reach)
 
     @cached_property
-    def whole(self) -> bool:
+    def one_sample_per_shard(self) -> bool:
         """Whether each shard is one sample."""
         return self.layout == "files" or isinstance(self.layout, Groups)
 
@@ -55,10 +55,10 @@ class SampleLocator:
         if isinstance(self.layout, Patches):
             counts = [math.prod(grid) for grid in self._grids.tolist()]
         elif self.windows is not None:
-            room = self.extents[:, 0] - (0 if self.windows.pad else self.reach[1] - self.reach[0])
+            room = self.extents[:, 0] - (0 if self.windows.pad else self.window_reach[1] - self.window_reach[0])
             counts = np.maximum(-(-room // self.windows.stride), 0).tolist()
         else:
-            counts = [1] * len(self.extents) if self.whole else self.extents[:, 0].tolist()
+            counts = [1] * len(self.extents) if self.one_sample_per_shard else self.extents[:, 0].tolist()
         if sum(counts) > MOST_SAMPLES:
             raise ConfigError(f"The files declare {sum(counts):,} samples, and the limit is {MOST_SAMPLES:,}.")
         return np.array(counts, np.int64)
@@ -99,9 +99,9 @@ class SampleLocator:
         """What follows the shard's name in each sample's id."""
         if isinstance(self.layout, Patches):
             return [":" + ",".join(map(str, corner)) for corner in self.corners(shards, rows).tolist()]
-        return [""] * len(rows) if self.whole else [f":{row}" for row in rows.tolist()]
+        return [""] * len(rows) if self.one_sample_per_shard else [f":{row}" for row in rows.tolist()]
 
-    def index(self, shard: int, row: int) -> Any:
+    def h5py_index(self, shard: int, row: int) -> Any:
         """What takes a sample out of an h5py dataset."""
         if isinstance(self.layout, Patches):
             corner = self.corners(np.array([shard]), np.array([row]))[0].tolist()
@@ -109,11 +109,11 @@ class SampleLocator:
         return row if self.windows is None else slice(row, row + self.windows.length)
 
     def take(self, shards: Integers) -> SampleLocator:
-        return SampleLocator(self.layout, self.extents[shards], self.reach)
+        return SampleLocator(self.layout, self.extents[shards], self.window_reach)
 
     @property
     def _first_row(self) -> int:
-        return 0 if self.windows is None or self.windows.pad else -self.reach[0]
+        return 0 if self.windows is None or self.windows.pad else -self.window_reach[0]
 
     @cached_property
     def _patch(self) -> tuple[Integers, Integers]:

@@ -27,173 +27,203 @@ from tensorgen.util.tree import LeafPath, Template, keyed_leaves
 class Mixture:
     """A sample's number here is its number among the members of all the parts, end to end."""
 
-    parts: tuple[Selection, ...]
+    components: tuple[Selection, ...]
     #: In a mix, how many samples each part gives to an epoch.
     counts: tuple[int, ...] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mixture, (self.parts, self.counts)
+        return Mixture, (self.components, self.counts)
 
     def __len__(self) -> int:
         """The samples of an epoch."""
-        return len(self.parts[0]) if self.counts is None else sum(self.counts)
+        return len(self.components[0]) if self.counts is None else sum(self.counts)
 
     def __str__(self) -> str:
-        shown = [f"{tensor.name} {form}" for tensor, form in zip(self.tensors, self.forms, strict=True)]
+        shown = [f"{field.name} {spec}" for field, spec in zip(self.fields, self.specs, strict=True)]
         shown = list(dict.fromkeys(shown))
         fields = ", ".join(shown[:6]) + (f" and {len(shown) - 6} more" if shown[6:] else "")
         if self.counts is not None:
-            return f"{len(self):,} samples an epoch, mixed from {len(self.parts):,} sources: {fields}"
-        (part,) = self.parts
-        files = len(np.unique(part.base.frame.shards.homes[part.shards]))
-        layout = part.base.frame.numbering.layout
+            return f"{len(self):,} samples an epoch, mixed from {len(self.components):,} sources: {fields}"
+        (component,) = self.components
+        files = len(np.unique(component.sample_set.sample_index.shards.file_of_shard[component.shards]))
+        layout = component.sample_set.sample_index.locator.layout
         return f"{len(self):,} samples in {files:,} file{'s' * (files > 1)} (layout {layout!r}): {fields}"
 
     @cached_property
     def starts(self) -> Integers:
-        return starts_of(list(map(len, self.parts)))
+        return starts_of(list(map(len, self.components)))
 
     @cached_property
-    def bases(self) -> list[SampleSet]:
-        return list(dict.fromkeys(part.base for part in self.parts))
+    def sample_sets(self) -> list[SampleSet]:
+        return list(dict.fromkeys(component.sample_set for component in self.components))
 
     @cached_property
     def template(self) -> Template:
-        return self.bases[0].template
+        return self.sample_sets[0].template
 
     @property
-    def tensors(self) -> tuple[BoundField, ...]:
-        return self.bases[0].tensors
+    def fields(self) -> tuple[BoundField, ...]:
+        return self.sample_sets[0].fields
 
     @cached_property
-    def forms(self) -> list[ArraySpec]:
+    def specs(self) -> list[ArraySpec]:
         """What each leaf is in every part. Raises where the parts cannot share a batch."""
-        for base in self.bases[1:]:
-            if list(keyed_leaves(base.template)) != list(keyed_leaves(self.template)):
+        for sample_set in self.sample_sets[1:]:
+            if list(keyed_leaves(sample_set.template)) != list(keyed_leaves(self.template)):
                 raise ConfigError(
                     "The sources of a mix must have the same structure of inputs and outputs, in the same order, "
-                    f"but one has {self.bases[0].names} and another {base.names}."
+                    f"but one has {self.sample_sets[0].names} and another {sample_set.names}."
                 )
-        return [_common_form(tensors) for tensors in zip(*(base.tensors for base in self.bases), strict=True)]
+        return [
+            _common_form(fields) for fields in zip(*(sample_set.fields for sample_set in self.sample_sets), strict=True)
+        ]
 
     @cached_property
     def padding(self) -> dict[LeafPath, Any]:
         """The places in a batch that are padded to its longest, and what with."""
         leaves = keyed_leaves(self.template)
-        return {key: self.tensors[leaf].padding for key, leaf in leaves if self.tensors[leaf].to_longest}
+        return {key: self.fields[leaf].padding for key, leaf in leaves if self.fields[leaf].to_longest}
 
     @cached_property
-    def watched(self) -> dict[int, slice]:
+    def summary_columns(self) -> dict[int, slice]:
         """For each leaf that the statistics sum up, its stretch of a sample's row."""
 
-        def watch(tensor: BoundField) -> Any:
-            return tensor.watch, tensor.steps.classes, tensor.steps.channels
+        def summary_spec(field: BoundField) -> Any:
+            return field.summary_spec, field.processing.classes, field.processing.channels
 
         found, width = {}, 0
-        for leaf, tensor in enumerate(self.tensors):
-            if tensor.watch is not None and all(watch(base.tensors[leaf]) == watch(tensor) for base in self.bases):
-                found[leaf] = slice(width, width := width + tensor.watch.width)
+        for leaf, field in enumerate(self.fields):
+            if field.summary_spec is not None and all(
+                summary_spec(sample_set.fields[leaf]) == summary_spec(field) for sample_set in self.sample_sets
+            ):
+                found[leaf] = slice(width, width := width + field.summary_spec.width)
         return found
 
     @cached_property
-    def watched_width(self) -> int:
-        return max((stretch.stop for stretch in self.watched.values()), default=0)
+    def summary_width(self) -> int:
+        return max((stretch.stop for stretch in self.summary_columns.values()), default=0)
 
     @property
     def faults(self) -> list[Fault]:
         """What was left out before any epoch."""
-        return list(dict.fromkeys(fault for part in self.parts for fault in (*part.left_out.values(), *part.excluded)))
+        return list(
+            dict.fromkeys(
+                fault for component in self.components for fault in (*component.left_out.values(), *component.excluded)
+            )
+        )
 
     @property
     def left_out(self) -> dict[str, Fault]:
         return {
-            self._prefix(n) + key: fault for n, part in enumerate(self.parts) for key, fault in part.left_out.items()
+            self._prefix(n) + key: fault
+            for n, component in enumerate(self.components)
+            for key, fault in component.left_out.items()
         }
 
-    def part_of(self, sample: int) -> int:
+    def component_of(self, sample: int) -> int:
         return int(self.starts.searchsorted(sample, "right")) - 1
 
     def ids(self, samples: Integers) -> list[str]:
-        ids, parts = np.empty(len(samples), object), self.starts.searchsorted(samples, "right") - 1
-        for number in np.unique(parts).tolist():
-            part, places = self.parts[number], parts == number
-            ids[places] = part.base.frame.ids(part.runs.at(samples[places] - self.starts[number]))
+        ids, components = np.empty(len(samples), object), self.starts.searchsorted(samples, "right") - 1
+        for number in np.unique(components).tolist():
+            component, places = self.components[number], components == number
+            ids[places] = component.sample_set.sample_index.ids(
+                component.numbers.at(samples[places] - self.starts[number])
+            )
         return ids.tolist()  # type: ignore[no-any-return,unused-ignore]
 
     def fault(self, sample: int, dataset: str | None, cause: str, file: str | None) -> Fault:
-        number = self.part_of(sample)
-        part = self.parts[number]
-        return part.base.frame.fault(part.runs.at(sample - self.starts[[number]]).item(), dataset, cause, file)
+        number = self.component_of(sample)
+        component = self.components[number]
+        return component.sample_set.sample_index.fault(
+            component.numbers.at(sample - self.starts[[number]]).item(), dataset, cause, file
+        )
 
     def files_of(self, samples: Integers) -> Iterator[tuple[ShardIndex, int]]:
         """The files that these samples come from, each as an index and its first shard there."""
-        parts = self.starts.searchsorted(samples, "right") - 1
-        for number in np.unique(parts).tolist():
-            part = self.parts[number]
-            shards = part.locate(samples[parts == number] - self.starts[number])[0]
+        components = self.starts.searchsorted(samples, "right") - 1
+        for number in np.unique(components).tolist():
+            component = self.components[number]
+            shards = component.locate(samples[components == number] - self.starts[number])[0]
             yield from (
-                (index, home) for index in part.base.indexes for home in np.unique(index.homes[shards]).tolist()
+                (index, home)
+                for index in component.sample_set.indexes
+                for home in np.unique(index.file_of_shard[shards]).tolist()
             )
 
     def has_changed(self, samples: Integers) -> bool:
         """Whether a file that these samples come from is no longer as it was scanned."""
-        return any(index.changed(shard) for index, shard in self.files_of(samples))
+        return any(index.changed_file(shard) for index, shard in self.files_of(samples))
 
     def without(self, keys: Collection[str], cause: str) -> Mixture:
         """The same, with what these keys of `left_out` name left out too."""
-        parts = tuple(
-            part.without_shards({key[len(prefix) :] for key in keys if key.startswith(prefix)}, cause)
-            for part, prefix in zip(self.parts, map(self._prefix, range(len(self.parts))), strict=True)
+        components = tuple(
+            component.without_shards({key[len(prefix) :] for key in keys if key.startswith(prefix)}, cause)
+            for component, prefix in zip(self.components, map(self._prefix, range(len(self.components))), strict=True)
         )
-        return self if parts == self.parts else replace(self, parts=parts)
+        return self if components == self.components else replace(self, components=components)
 
     def with_distinct_ids(self) -> Mixture:
         """Where shards of different sources have one name, all gain their paths below the folder of all the files."""
         shards = {
             (name, path, group)
-            for frame in {base.frame for base in self.bases}
-            for name, path, group in zip(frame.names, frame.shards.paths, frame.shards.groups, strict=True)
+            for sample_index in {sample_set.sample_index for sample_set in self.sample_sets}
+            for name, path, group in zip(
+                sample_index.names, sample_index.shards.paths, sample_index.shards.groups, strict=True
+            )
         }
         if len({name for name, _, _ in shards}) == len(shards):
             return self
         stems = IdNames(FileSet(sorted({path for _, path, _ in shards}))).stems
 
-        def renamed(base: SampleSet) -> SampleSet:
-            index = base.frame.shards
+        def renamed(sample_set: SampleSet) -> SampleSet:
+            index = sample_set.sample_index.shards
             names = [
                 f"{stems[path]}/{posixpath.basename(group)}" if group else stems[path]
                 for path, group in zip(index.paths, index.groups, strict=True)
             ]
-            return replace(base, frame=replace(base.frame, names=names))
+            return replace(sample_set, sample_index=replace(sample_set.sample_index, names=names))
 
-        return self.rebased(renamed)
+        return self.with_sample_sets(renamed)
 
-    def rebased(self, change: Callable[[SampleSet], SampleSet]) -> Mixture:
-        changed = {base: change(base) for base in self.bases}
-        return replace(self, parts=tuple(replace(part, base=changed[part.base]) for part in self.parts))
+    def with_sample_sets(self, change: Callable[[SampleSet], SampleSet]) -> Mixture:
+        changed = {sample_set: change(sample_set) for sample_set in self.sample_sets}
+        return replace(
+            self,
+            components=tuple(
+                replace(component, sample_set=changed[component.sample_set]) for component in self.components
+            ),
+        )
 
     def for_workers(self) -> Mixture:
         """Without what only the parent needs."""
-        blend = self.rebased(lambda base: replace(base, frame=base.frame.for_workers()))
-        return replace(blend, parts=tuple(Selection(part.base, part.runs, None, EMPTY_SET) for part in blend.parts))
+        mixture = self.with_sample_sets(
+            lambda sample_set: replace(sample_set, sample_index=sample_set.sample_index.for_workers())
+        )
+        return replace(
+            mixture,
+            components=tuple(
+                Selection(component.sample_set, component.numbers, None, EMPTY_SET) for component in mixture.components
+            ),
+        )
 
-    def _prefix(self, part: int) -> str:
-        return "" if self.counts is None else f"{part}|"
+    def _prefix(self, component: int) -> str:
+        return "" if self.counts is None else f"{component}|"
 
 
-def _common_form(tensors: tuple[BoundField, ...]) -> ArraySpec:
-    first, forms = tensors[0], [tensor.form for tensor in tensors]
-    if len(listed := {tensor.steps.classes for tensor in tensors if isinstance(tensor.steps.classes, tuple)}) > 1:
+def _common_form(fields: tuple[BoundField, ...]) -> ArraySpec:
+    first, specs = fields[0], [field.spec for field in fields]
+    if len(listed := {field.processing.classes for field in fields if isinstance(field.processing.classes, tuple)}) > 1:
         pairs = {(name, number) for classes in listed for number, name in enumerate(classes) if isinstance(name, str)}
         if len(dict(pairs)) < len(pairs):
             raise ConfigError(f"In the sources of a mix, {first.name!r} gives one class's name two numbers.")
-    if len(set(forms)) == 1:
-        return forms[0]
-    types = [form.dtype for form in forms if form.dtype is not None]
-    dtype = promote(types) if len(types) == len(forms) else None
-    shapes = [form.shape for form in forms if form.shape is not None]
+    if len(set(specs)) == 1:
+        return specs[0]
+    types = [spec.dtype for spec in specs if spec.dtype is not None]
+    dtype = promote(types) if len(types) == len(specs) else None
+    shapes = [spec.shape for spec in specs if spec.shape is not None]
     ranks_differ = len(set(map(len, shapes))) > 1
-    if ranks_differ or (dtype is None and len(types) == len(forms)):
-        found = " and ".join(dict.fromkeys(map(str, forms)))
+    if ranks_differ or (dtype is None and len(types) == len(specs)):
+        found = " and ".join(dict.fromkeys(map(str, specs)))
         raise ConfigError(f"In the sources of a mix, {first.name!r} is {found}. Give each Field one shape and dtype.")
-    return ArraySpec(common_shape([form.shape for form in forms]), dtype)
+    return ArraySpec(common_shape([spec.shape for spec in specs]), dtype)

@@ -49,7 +49,7 @@ class RangeSet:
     def _from_zero(self) -> bool:
         return len(self.firsts) == 1 and not self.firsts[0]
 
-    def numbers(self) -> Integers:
+    def to_array(self) -> Integers:
         return ranges(self.firsts, np.diff(self.before))
 
     def at(self, members: Integers) -> Integers:

@@ -19,10 +19,10 @@ from tensorgen.util.arrays import Integers
 
 @dataclass(frozen=True, eq=False)
 class SampleIndex:
-    naming: IdNames
+    id_names: IdNames
     #: With whatever datasets the first survey found.
     shards: ShardIndex
-    numbering: SampleLocator
+    locator: SampleLocator
     #: For each shard, its part of a sample's id.
     names: list[str]
     #: The shards and the files that are not here, by their keys.
@@ -37,36 +37,46 @@ class SampleIndex:
     #: Ids that are stored, or come from the table, and what they are called there.
     given_ids: TableSource | None = None
     #: Otherwise, those that repacked shards keep.
-    kept_ids: RepackedIds | None = None
+    repacked_ids: RepackedIds | None = None
     #: Every fault that the survey saw, where `left_out` has only the first of each shard.
     noticed: tuple[Fault, ...] = ()
 
     def ids(self, numbers: Integers) -> list[str]:
-        shards, rows = self.numbering.locate(numbers)
+        shards, rows = self.locator.locate(numbers)
         if self.given_ids is not None and ((entries := self.given_ids.find(numbers, shards)) >= 0).all():
             return self.given_ids.values[entries].tolist()  # type: ignore[no-any-return]
-        if self.kept_ids is not None:
-            return self.kept_ids.at(shards, rows)
-        suffixes = self.numbering.suffixes(shards, rows)
+        if self.repacked_ids is not None:
+            return self.repacked_ids.at(shards, rows)
+        suffixes = self.locator.suffixes(shards, rows)
         return [self.names[shard] + suffix for shard, suffix in zip(shards.tolist(), suffixes, strict=True)]
 
     def fault(self, number: int, dataset: str | None, cause: str, file: str | None = None) -> Fault:
         numbers = np.array([number])
-        path = file or self.shards.paths[self.numbering.locate(numbers)[0].item()]
+        path = file or self.shards.paths[self.locator.locate(numbers)[0].item()]
         try:
             return Fault(path, dataset, self.ids(numbers)[0], cause)
         except DataError:  # The file that keeps its id may be the very one that is at fault.
-            return replace(self, kept_ids=None).fault(number, dataset, cause, file)
+            return replace(self, repacked_ids=None).fault(number, dataset, cause, file)
 
     def keys(self) -> list[str]:
-        return list(map(self.naming.key, self.shards.paths, self.shards.groups))
+        return list(map(self.id_names.key, self.shards.paths, self.shards.groups))
 
     def samples_of(self, shards: Any) -> RangeSet:
         """All the samples of these shards, which ascend."""
-        starts, shards = self.numbering.starts, np.asarray(shards, np.int64)
+        starts, shards = self.locator.starts, np.asarray(shards, np.int64)
         return RangeSet.between(starts[shards], starts[shards + 1])
 
     def for_workers(self) -> SampleIndex:
         """Without what only the parent needs."""
-        bare: dict[str, Any] = dict.fromkeys(["table", "table_rows", "given_ids", "kept_ids", "uncertain"])
-        return replace(self, naming=IdNames(FileSet([])), names=[], left_out={}, noticed=(), **bare)
+        return replace(
+            self,
+            id_names=IdNames(FileSet([])),
+            names=[],
+            left_out={},
+            uncertain=None,
+            table=None,
+            table_rows=None,
+            given_ids=None,
+            repacked_ids=None,
+            noticed=(),
+        )

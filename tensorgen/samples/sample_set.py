@@ -17,45 +17,45 @@ from tensorgen.util.tree import Template
 
 @dataclass(frozen=True, eq=False)
 class SampleSet:
-    frame: SampleIndex
+    sample_index: SampleIndex
     indexes: tuple[ShardIndex, ...]
-    origins: tuple[ValueSource, ...]
+    sources: tuple[ValueSource, ...]
     #: The structure of a batch. The rest has an entry for each of its leaves, of which the inputs come first.
     template: Template
-    tensors: tuple[BoundField, ...]
+    fields: tuple[BoundField, ...]
     names: tuple[str, ...]
-    inputs: int
+    input_count: int
 
     @cached_property
-    def needed(self) -> list[int]:
+    def used_sources(self) -> list[int]:
         """The origins that are read, in the order of the fields."""
-        return list(dict.fromkeys(number for tensor in self.tensors for number, _ in tensor.pieces))
+        return list(dict.fromkeys(number for field in self.fields for number, _ in field.source_refs))
 
     @cached_property
     def augments(self) -> list[str]:
         """The fields that have augmentations of their own."""
-        functions = [getattr(self.origins[tensor.pieces[0][0]], "function", None) for tensor in self.tensors]
+        functions = [getattr(self.sources[field.source_refs[0][0]], "function", None) for field in self.fields]
         return [
             name
-            for name, tensor, function in zip(self.names, self.tensors, functions, strict=True)
-            if tensor.steps.gives == "values"
-            and (tensor.steps.augment or (isinstance(function, TensorMapReader) and function.augments))
+            for name, field, function in zip(self.names, self.fields, functions, strict=True)
+            if field.processing.gives == "values"
+            and (field.processing.augment or (isinstance(function, TensorMapReader) and function.augments))
         ]
 
     @cached_property
     def calls_functions(self) -> bool:
-        called = any(isinstance(self.origins[number], FunctionSource) for number in self.needed)
-        return called or any(tensor.steps.validate or tensor.steps.augment for tensor in self.tensors)
+        called = any(isinstance(self.sources[number], FunctionSource) for number in self.used_sources)
+        return called or any(field.processing.validate or field.processing.augment for field in self.fields)
 
     def with_figures(self, figures: Mapping[str, Figures]) -> SampleSet:
-        tensors = tuple(
-            tensor.with_steps(figures=figures[name]) if tensor.steps.needs_figures else tensor
-            for name, tensor in zip(self.names, self.tensors, strict=True)
+        fields = tuple(
+            field.with_processing(figures=figures[name]) if field.processing.needs_figures else field
+            for name, field in zip(self.names, self.fields, strict=True)
         )
-        return replace(self, tensors=tensors)
+        return replace(self, fields=fields)
 
-    def giving(self, tensors: Sequence[BoundField]) -> SampleSet:
+    def with_fields(self, fields: Sequence[BoundField]) -> SampleSet:
         """The same samples, as a tuple of other tensors from the same origins."""
-        names = tuple(tensor.name for tensor in tensors)
-        template = (tuple(range(len(tensors))),)
-        return replace(self, template=template, tensors=tuple(tensors), names=names, inputs=len(tensors))
+        names = tuple(field.name for field in fields)
+        template = (tuple(range(len(fields))),)
+        return replace(self, template=template, fields=tuple(fields), names=names, input_count=len(fields))

@@ -20,38 +20,40 @@ from tensorgen.util.arrays import Array, Flags, Integers
 class Hdf5Source:
     """A dataset or an attribute."""
 
-    source: ShardedDataset
+    dataset: ShardedDataset
     #: The number of its index: 0 for the samples' own files, and others for paired ones.
-    index: int
+    index_number: int
     #: The shape of a row.
-    outline: PartialShape | None
+    row_shape: PartialShape | None
     #: In windows, the rows that it takes: one number, or an array of them.
     offsets: Integers | None
 
     @property
     def name(self) -> str:
-        return self.source.want.name()
+        return self.dataset.key.name()
 
     @property
-    def form(self) -> ArraySpec:
+    def spec(self) -> ArraySpec:
         lead = () if self.offsets is None else self.offsets.shape
-        return ArraySpec(None if self.outline is None else lead + self.outline, self.source.dtype)
+        return ArraySpec(None if self.row_shape is None else lead + self.row_shape, self.dataset.dtype)
 
     @property
     def dense(self) -> bool:
-        return self.source.shape is not None
+        return self.dataset.shape is not None
 
     @property
     def sample_bytes(self) -> int:
-        return self.source.row_bytes * (1 if self.offsets is None else self.offsets.size)
+        return self.dataset.row_bytes * (1 if self.offsets is None else self.offsets.size)
 
-    def rows(self, numbering: SampleLocator, shards: Integers, rows: Integers) -> Integers:
+    def rows(self, locator: SampleLocator, shards: Integers, rows: Integers) -> Integers:
         """What the reader is asked for, for the samples at these rows."""
         if self.offsets is not None:
-            return numbering.inside(shards, np.add.outer(rows, self.offsets))
-        if self.source.view.patch:
-            return numbering.corners(shards, rows)
-        return rows if self.source.view.axis is not None or numbering.whole else np.zeros_like(rows)
+            return locator.inside(shards, np.add.outer(rows, self.offsets))
+        if self.dataset.sample_slice.patch:
+            return locator.corners(shards, rows)
+        return (
+            rows if self.dataset.sample_slice.axis is not None or locator.one_sample_per_shard else np.zeros_like(rows)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +79,7 @@ class TableSource:
         return cls(name, *arrays, entries, among)
 
     @property
-    def form(self) -> ArraySpec:
+    def spec(self) -> ArraySpec:
         return ArraySpec(self.values.shape[1:], self.values.dtype)
 
     @property
@@ -89,11 +91,11 @@ class TableSource:
             return self.entries[shards]
         return np.where(self.among.contains(numbers), self.entries.take(self.among.rank(numbers), mode="clip"), -1)
 
-    def lacking(self, numbering: SampleLocator) -> RangeSet:
+    def samples_without_value(self, locator: SampleLocator) -> RangeSet:
         """The samples that have no value."""
         places = np.flatnonzero(self.absent[self.entries])
         if self.among is None:
-            return RangeSet.between(numbering.starts[places], numbering.starts[places + 1])
+            return RangeSet.between(locator.starts[places], locator.starts[places + 1])
         return RangeSet.of(self.among.at(places))
 
 
@@ -105,16 +107,16 @@ class FunctionSource:
     function: Callable[..., Any]
     #: Whether it takes the sample's index as well as its group.
     indexed: bool
-    form: ArraySpec
+    spec: ArraySpec
     pad: Any = None
 
     @property
     def dense(self) -> bool:
-        return self.form.fixed
+        return self.spec.fixed
 
     @property
     def sample_bytes(self) -> int:
-        shape, dtype = self.form.whole_shape, self.form.dtype
+        shape, dtype = self.spec.whole_shape, self.spec.dtype
         return 0 if shape is None or dtype is None else math.prod(shape) * dtype.itemsize
 
 

@@ -59,8 +59,8 @@ class _RpcClient(SingleUserResource):
 
     def __init__(self, server: ServerAddress, timeout: float) -> None:
         super().__init__(forkable=False)
-        self.data = ""
-        self._link = ClientSocket(server.address, server.key, timeout, self.require_open)
+        self.fingerprint = ""
+        self._socket = ClientSocket(server.address, server.key, timeout, self.require_open)
         self._ids = 0
         #: What has been asked for ahead, and the answers that have come before they are due.
         self._ahead: deque[tuple[Request, int]] = deque()
@@ -72,11 +72,11 @@ class _RpcClient(SingleUserResource):
 
     def _recover(self, error: BaseException) -> None:
         self._forget()
-        if not self._link.at_rest:  # An interrupt may have landed halfway through a message.
-            self._link.hang_up()
+        if not self._socket.at_rest:  # An interrupt may have landed halfway through a message.
+            self._socket.hang_up()
 
     def _persist(self, request: Request, described: DescribeReply | None) -> Reply:
-        self._link.begin_wait()
+        self._socket.begin_wait()
         if request.op == "describe":  # The server keeps to one choice at a time.
             self._forget()
         while True:
@@ -86,14 +86,14 @@ class _RpcClient(SingleUserResource):
                 self._forget()
 
     def _keep_ahead(self, request: Request, described: DescribeReply) -> int:
-        ahead, batches = self._ahead, described.manifest.batches
+        ahead, batches = self._ahead, described.batch_spec.batches
         if not ahead or ahead[0][0] != request:
             self._forget()
             ahead.append((request, self._send(request)))
         while len(ahead) <= min(described.in_flight, MOST_WAITING // 2):
             last = ahead[-1][0]
             epoch, batch = Position(last.epoch, last.batch).plus(1, batches)
-            if not batch and request.choice.view != "epochs":
+            if not batch and request.settings.view != "epochs":
                 break
             following = last._replace(epoch=epoch, batch=batch)
             ahead.append((following, self._send(following)))
@@ -101,12 +101,14 @@ class _RpcClient(SingleUserResource):
 
     def _send(self, request: Request) -> int:
         self._ids += 1
-        self._link.send(encode_request(request._replace(id=self._ids, data=self.data, restart=not self._ahead)))
+        self._socket.send(
+            encode_request(request._replace(id=self._ids, fingerprint=self.fingerprint, restart=not self._ahead))
+        )
         return self._ids
 
     def _await(self, id: int) -> Reply:
         while id not in self._early:
-            reply = self._link.receive()
+            reply = self._socket.receive()
             if reply.id is None:
                 raise_if_error(reply)
             elif reply.id == id or any(reply.id == other for _, other in self._ahead):
@@ -119,33 +121,33 @@ class _RpcClient(SingleUserResource):
 
     def _stop(self) -> None:
         self._forget()
-        self._link.close()
+        self._socket.close()
 
 
 class _RemoteSequence:
-    def __init__(self, conversation: _RpcClient, choice: ClientSettings) -> None:
-        self.choice = choice
-        self.described = decode_description(conversation.ask(Request(choice, "describe")))
-        self.manifest = self.described.manifest
+    def __init__(self, rpc: _RpcClient, client_settings: ClientSettings) -> None:
+        self.settings = client_settings
+        self.described = decode_description(rpc.ask(Request(client_settings, "describe")))
+        self.batch_spec = self.described.batch_spec
         self.restarts = 0
         self.work: Counter[str] = Counter()
-        self._conversation = conversation
-        conversation.data = self.described.data
+        self._rpc = rpc
+        rpc.fingerprint = self.described.fingerprint
 
     def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
-        request = Request(self.choice, "batch", *position, ahead, named)
-        delivery, restarts, work = decode_batch(self._conversation.ask(request, self.described if ahead else None))
+        request = Request(self.settings, "batch", *position, ahead, named)
+        loaded, restarts, work = decode_batch(self._rpc.ask(request, self.described if ahead else None))
         self.restarts += restarts
         self.work.update(work)
-        return delivery
+        return loaded
 
 
 class RemoteBatchSource:
     def __init__(self, server: ServerAddress, settings: Settings) -> None:
-        self._conversation = _RpcClient(server, settings.timeout)
+        self._rpc = _RpcClient(server, settings.timeout)
         self._max_errors: dict[str, Any] = {}
         try:
-            self._follow(_RemoteSequence(self._conversation, ClientSettings.of(settings)))
+            self._follow(_RemoteSequence(self._rpc, ClientSettings.of(settings)))
         except BaseException:
             self.close()
             raise
@@ -167,37 +169,37 @@ class RemoteBatchSource:
 
     def resume(self, state: checkpoint.SavedState, seed: int | None) -> None:
         epochs = self._epochs
-        if seed is not None and seed != epochs.choice.seed:
-            epochs = _RemoteSequence(self._conversation, epochs.choice._replace(seed=seed))
-        checkpoint.require_fit(state, epochs.described.state, epochs.manifest.batches, {})
+        if seed is not None and seed != epochs.settings.seed:
+            epochs = _RemoteSequence(self._rpc, epochs.settings._replace(seed=seed))
+        checkpoint.require_fit(state, epochs.described.state, epochs.batch_spec.batches, {})
         self._follow(epochs)
 
-    def tour(self, mode: Mode) -> FullPassSegments:
+    def full_pass(self, mode: Mode) -> FullPassSegments:
         view = next(name for name, each in VIEWS.items() if each == mode)
-        first = _RemoteSequence(self._conversation, self._epochs.choice._replace(view=view))
+        first = _RemoteSequence(self._rpc, self._epochs.settings._replace(view=view))
 
-        def courses() -> Generator[BatchSequence]:
-            for leg in range(first.described.legs):
-                course = _RemoteSequence(self._conversation, first.choice._replace(leg=leg)) if leg else first
-                course.manifest = replace(course.manifest, **self._max_errors)
-                yield course
+        def sequences() -> Generator[BatchSequence]:
+            for segment in range(first.described.segments):
+                sequence = _RemoteSequence(self._rpc, first.settings._replace(segment=segment)) if segment else first
+                sequence.batch_spec = replace(sequence.batch_spec, **self._max_errors)
+                yield sequence
 
-        return FullPassSegments(first.described.total, list(first.described.failed), courses())
+        return FullPassSegments(first.described.total, list(first.described.failed), sequences())
 
     def drain(self) -> None:
         """The server drains its own queue, and the figures ride on the batches."""
 
-    def take_figures(self) -> tuple[int, dict[str, float]]:
+    def take_counters(self) -> tuple[int, dict[str, float]]:
         epochs = self._epochs
         figures = epochs.restarts, {stage: float(seconds) for stage, seconds in epochs.work.items()}
         epochs.restarts, epochs.work = 0, Counter()
         return figures
 
     def require_open(self) -> None:
-        self._conversation.require_open()
+        self._rpc.require_open()
 
     def close(self) -> None:
-        self._conversation.close()
+        self._rpc.close()
 
     def _follow(self, epochs: _RemoteSequence) -> None:
-        self._epochs, self.manifest = epochs, replace(epochs.manifest, **self._max_errors)
+        self._epochs, self.batch_spec = epochs, replace(epochs.batch_spec, **self._max_errors)

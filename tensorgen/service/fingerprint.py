@@ -27,12 +27,12 @@ logger = logging.getLogger("tensorgen")
 _PROBED_SAMPLES, _PROBED_BYTES = 8, 64 * MiB
 
 
-def fingerprint(recipe: JobSpec, engine: Engine) -> str:
+def fingerprint(job_spec: JobSpec, engine: Engine) -> str:
     """It covers the selection, each file's size and times, the tables' values, and one small batch.
 
     Functions cannot be compared, so that batch stands for them.
     """
-    digest, samples = hashlib.sha256(), recipe.samples
+    digest, samples = hashlib.sha256(), job_spec.mixture
 
     def add(value: Any) -> None:
         if isinstance(value, np.ndarray):
@@ -41,19 +41,19 @@ def fingerprint(recipe: JobSpec, engine: Engine) -> str:
         else:
             digest.update(json.dumps(value).encode())
 
-    size = max(min(_PROBED_BYTES // max(recipe.packing(1).size, 1), _PROBED_SAMPLES), 1)
-    settings = replace(recipe.settings, batch_size=size, drop_last=False, shuffle=True, seed=0, rank=0, world_size=1)
+    size = max(min(_PROBED_BYTES // max(job_spec.packing(1).size, 1), _PROBED_SAMPLES), 1)
+    settings = replace(job_spec.settings, batch_size=size, drop_last=False, shuffle=True, seed=0, rank=0, world_size=1)
     add(checkpoint.describe(make_plan(samples, settings)))
-    for base in samples.bases:
-        for index in base.indexes:
-            add(index.stamps)
-            add(sorted(index.companions.items()))
-        for origin in base.origins:
-            for array in (origin.values, origin.absent, origin.entries) if isinstance(origin, TableSource) else ():
+    for sample_set in samples.sample_sets:
+        for index in sample_set.indexes:
+            add(index.versions)
+            add(sorted(index.linked_files.items()))
+        for source in sample_set.sources:
+            for array in (source.values, source.absent, source.entries) if isinstance(source, TableSource) else ():
                 add(array)
     plan = make_plan(samples, replace(settings, cache_size=0), staged=False)
-    feed = Prefetcher(engine, plan)
-    first, second = (_digest_of(feed.peek(plan.order, Position(0, 0)), samples) for _ in range(2))
+    prefetcher = Prefetcher(engine, plan)
+    first, second = (_digest_of(prefetcher.get_without_prefetch(plan.order, Position(0, 0)), samples) for _ in range(2))
     if first != second:
         logger.warning(
             "The same batch came out differently twice, so streams cannot be repeated or resumed exactly. "
@@ -63,9 +63,9 @@ def fingerprint(recipe: JobSpec, engine: Engine) -> str:
     return digest.hexdigest()[:32]
 
 
-def _digest_of(delivery: LoadedBatch, samples: Mixture) -> str:
-    digest = hashlib.sha256(json.dumps(samples.ids(delivery.samples)).encode())
-    for key, leaf in keyed_leaves(delivery.batch) if delivery.batch is not None else ():
+def _digest_of(loaded: LoadedBatch, samples: Mixture) -> str:
+    digest = hashlib.sha256(json.dumps(samples.ids(loaded.samples)).encode())
+    for key, leaf in keyed_leaves(loaded.batch) if loaded.batch is not None else ():
         digest.update(f"{key} {leaf.dtype} {leaf.shape}".encode())
         # The bytes between a record's members are whatever the slot held before.
         digest.update(repr(leaf.tolist()).encode() if leaf.dtype.names else leaf.tobytes())

@@ -37,15 +37,15 @@ _ERRORS: dict[str, type[TensorgenError]] = {
 
 
 class DescribeReply(NamedTuple):
-    manifest: BatchSpec
+    batch_spec: BatchSpec
     #: The fingerprint of the server's data.
-    data: str
+    fingerprint: str
     #: The part of a checkpoint that is the same at every step.
     state: dict[str, Any]
     #: How many batches to ask for ahead.
     in_flight: int
     #: For a tour: its legs, its samples, and what is not among them.
-    legs: int = 1
+    segments: int = 1
     total: int = 0
     failed: Sequence[Fault] = ()
 
@@ -57,11 +57,11 @@ class Reply(NamedTuple):
     frames: Frames
 
 
-def _header(kind: str, id: int | None, **fields: Any) -> bytes:
+def _header(kind: str, id: int | None, fields: dict[str, Any]) -> bytes:
     return json.dumps({"version": VERSION, "kind": kind, "id": id, **fields}).encode()
 
 
-PULSE: Frames = [_header("pulse", None)]
+PULSE: Frames = [_header("pulse", None, {})]
 
 
 def encode_error(id: int | None, error: TensorgenError) -> Frames:
@@ -69,7 +69,9 @@ def encode_error(id: int | None, error: TensorgenError) -> Frames:
     if isinstance(error, DataError):
         path, dataset, sample = error.path, error.dataset, error.sample
     name = _error_name(type(error))
-    return [_header("error", id, error=name, message=str(error), path=path, dataset=dataset, sample=sample)]
+    return [
+        _header("error", id, {"error": name, "message": str(error), "path": path, "dataset": dataset, "sample": sample})
+    ]
 
 
 def _error_name(error_type: type[TensorgenError]) -> str:
@@ -86,39 +88,40 @@ def _decode_fault(encoded: list[Any]) -> Fault:
 
 
 def encode_description(id: int, described: DescribeReply) -> Frames:
-    header = _header(
-        "description",
-        id,
-        manifest=_encode_batch_spec(described.manifest),
-        data=described.data,
-        state=described.state,
-        in_flight=described.in_flight,
-        legs=described.legs,
-        total=described.total,
-        failed=[_encode_fault(fault) for fault in described.failed],
-    )
+    fields = {
+        "manifest": _encode_batch_spec(described.batch_spec),
+        "data": described.fingerprint,
+        "state": described.state,
+        "in_flight": described.in_flight,
+        "legs": described.segments,
+        "total": described.total,
+        "failed": [_encode_fault(fault) for fault in described.failed],
+    }
+    header = _header("description", id, fields)
     return [header]
 
 
-def _encode_batch_spec(manifest: BatchSpec) -> dict[str, Any]:
+def _encode_batch_spec(batch_spec: BatchSpec) -> dict[str, Any]:
     return {
-        "summary": manifest.summary,
-        "template": encode_value(manifest.template),
-        "names": manifest.names,
-        "forms": [[form.shape, None if form.dtype is None else encode_type(form.dtype)] for form in manifest.forms],
-        "padding": encode_value(manifest.padding),
-        "transformed": manifest.transformed,
+        "summary": batch_spec.summary,
+        "template": encode_value(batch_spec.template),
+        "names": batch_spec.names,
+        "forms": [[spec.shape, None if spec.dtype is None else encode_type(spec.dtype)] for spec in batch_spec.specs],
+        "padding": encode_value(batch_spec.padding),
+        "transformed": batch_spec.transformed,
         "watched": [
-            encode_value([each.name, each.start, [each.watch.kind, each.watch.shape], each.classes, each.counted])
-            for each in manifest.watched
+            encode_value(
+                [each.name, each.start, [each.summary_spec.kind, each.summary_spec.shape], each.classes, each.counted]
+            )
+            for each in batch_spec.summary_columns
         ],
-        "faults": [_encode_fault(fault) for fault in manifest.faults],
-        "batches": manifest.batches,
-        "samples": manifest.samples,
-        "sizes": manifest.sizes,
-        "even_size": manifest.even_size,
-        "world_size": manifest.world_size,
-        "max_errors": manifest.max_errors,
+        "faults": [_encode_fault(fault) for fault in batch_spec.faults],
+        "batches": batch_spec.batches,
+        "samples": batch_spec.samples,
+        "sizes": batch_spec.sizes,
+        "even_size": batch_spec.even_size,
+        "world_size": batch_spec.world_size,
+        "max_errors": batch_spec.max_errors,
     }
 
 
@@ -127,13 +130,13 @@ def _decode_batch_spec(encoded: dict[str, Any]) -> BatchSpec:
         summary=encoded["summary"],
         template=decode_value(encoded["template"]),
         names=encoded["names"],
-        forms=[
+        specs=[
             ArraySpec(decode_value(shape), None if dtype is None else decode_type(dtype))
             for shape, dtype in encoded["forms"]
         ],
         padding=decode_value(encoded["padding"]),
         transformed=encoded["transformed"],
-        watched=[
+        summary_columns=[
             SummaryColumn(name, start, SummarySpec(kind, shape), classes, counted)
             for name, start, (kind, shape), classes, counted in decode_value(encoded["watched"])
         ],
@@ -147,26 +150,25 @@ def _decode_batch_spec(encoded: dict[str, Any]) -> BatchSpec:
     )
 
 
-def encode_batch(id: int, delivery: LoadedBatch, restarts: int, work: dict[Any, float]) -> Frames:
+def encode_batch(id: int, loaded: LoadedBatch, restarts: int, work: dict[Any, float]) -> Frames:
     leaves: list[Array] = []
-    template = flatten(delivery.batch, leaves)
-    arrays, contents = zip(*map(encode_array, [delivery.samples, delivery.seen, *leaves]), strict=True)
-    bytes_read, chunks_decoded = delivery.take_work()
-    header = _header(
-        "batch",
-        id,
-        template=encode_value(template),
-        arrays=arrays,
-        ids=delivery.ids,
-        repeated=delivery.repeated,
-        lost=[[*_encode_fault(fault), _error_name(kind)] for fault, kind in delivery.lost],
-        unlabelled=[[*_encode_fault(fault), leaf] for leaf, fault in delivery.unlabelled],
-        random=delivery.random,
-        bytes_read=bytes_read,
-        chunks_decoded=chunks_decoded,
-        restarts=restarts,
-        work_seconds=work,
-    )
+    template = flatten(loaded.batch, leaves)
+    arrays, contents = zip(*map(encode_array, [loaded.samples, loaded.summary_rows, *leaves]), strict=True)
+    bytes_read, chunks_decoded = loaded.take_work()
+    fields = {
+        "template": encode_value(template),
+        "arrays": arrays,
+        "ids": loaded.ids,
+        "repeated": loaded.repeated,
+        "lost": [[*_encode_fault(fault), _error_name(kind)] for fault, kind in loaded.lost],
+        "unlabelled": [[*_encode_fault(fault), leaf] for leaf, fault in loaded.unlabelled],
+        "random": loaded.random,
+        "bytes_read": bytes_read,
+        "chunks_decoded": chunks_decoded,
+        "restarts": restarts,
+        "work_seconds": work,
+    }
+    header = _header("batch", id, fields)
     return [header, *contents]
 
 
@@ -206,11 +208,11 @@ def decode_description(reply: Reply) -> DescribeReply:
     with _reading():
         header = reply.header
         return DescribeReply(
-            manifest=_decode_batch_spec(header["manifest"]),
-            data=str(header["data"]),
+            batch_spec=_decode_batch_spec(header["manifest"]),
+            fingerprint=str(header["data"]),
             state=dict(header["state"]),
             in_flight=int(header["in_flight"]),
-            legs=int(header["legs"]),
+            segments=int(header["legs"]),
             total=int(header["total"]),
             failed=[_decode_fault(fault) for fault in header["failed"]],
         )
@@ -221,16 +223,18 @@ def decode_batch(reply: Reply) -> tuple[LoadedBatch, int, dict[str, float]]:
     raise_if_error(reply)
     with _reading():
         header = reply.header
-        samples, seen, *leaves = (decode_array(*each) for each in zip(header["arrays"], reply.frames, strict=True))
-        delivery = LoadedBatch(
+        samples, summary_rows, *leaves = (
+            decode_array(*each) for each in zip(header["arrays"], reply.frames, strict=True)
+        )
+        loaded = LoadedBatch(
             build(decode_value(header["template"]), leaves),
             samples,
             BatchResult(int(header["bytes_read"]), int(header["chunks_decoded"])),
             int(header["repeated"]),
-            seen=seen,
+            summary_rows=summary_rows,
             lost=[LostSample(_decode_fault(fault), _DATA_ERRORS[kind]) for *fault, kind in header["lost"]],
             unlabelled=[(int(leaf), _decode_fault(fault)) for *fault, leaf in header["unlabelled"]],
             random=bool(header["random"]),
             ids=header["ids"],
         )
-        return delivery, int(header["restarts"]), {key: float(value) for key, value in header["work_seconds"].items()}
+        return loaded, int(header["restarts"]), {key: float(value) for key, value in header["work_seconds"].items()}

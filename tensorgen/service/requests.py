@@ -20,7 +20,7 @@ MOST_FRAME_BYTES = 64 * 1024
 MOST_WAITING = 32
 MOST_CLIENTS = 256
 
-VIEWS = {"epochs": Mode.TRAIN, "whole": Mode.WHOLE, "predict": Mode.PREDICT}
+VIEWS = {"epochs": Mode.TRAIN, "whole": Mode.EVAL, "predict": Mode.PREDICT}
 
 _FINGERPRINT = re.compile(r"([0-9a-f]{32})?")
 _NUMBERS = {
@@ -48,7 +48,7 @@ class ClientSettings(NamedTuple):
     rank: int
     world_size: int
     view: str = "epochs"
-    leg: int = 0
+    segment: int = 0
 
     @classmethod
     def of(cls, settings: Settings) -> ClientSettings:
@@ -69,7 +69,7 @@ class ClientSettings(NamedTuple):
 
 
 class Request(NamedTuple):
-    choice: ClientSettings
+    settings: ClientSettings
     op: str
     epoch: int = 0
     batch: int = 0
@@ -78,7 +78,7 @@ class Request(NamedTuple):
     ids: bool = False
     id: int = 0
     #: The fingerprint of the data that the client has begun with, or nothing.
-    data: str = ""
+    fingerprint: str = ""
     #: Whether its earlier requests need no answer any more.
     restart: bool = False
 
@@ -92,24 +92,24 @@ class MalformedRequest(Exception):
 
 
 def encode_request(request: Request) -> bytes:
-    choice = request.choice
+    client_settings = request.settings
     fields = {
         "version": VERSION,
-        "batch_size": choice.batch_size,
-        "drop_last": choice.drop_last,
-        "shuffle": choice.shuffle,
-        "seed": choice.seed,
-        "rank": choice.rank,
-        "world_size": choice.world_size,
-        "view": choice.view,
-        "leg": choice.leg,
+        "batch_size": client_settings.batch_size,
+        "drop_last": client_settings.drop_last,
+        "shuffle": client_settings.shuffle,
+        "seed": client_settings.seed,
+        "rank": client_settings.rank,
+        "world_size": client_settings.world_size,
+        "view": client_settings.view,
+        "leg": client_settings.segment,
         "op": request.op,
         "epoch": request.epoch,
         "batch": request.batch,
         "ahead": request.ahead,
         "ids": request.ids,
         "id": request.id,
-        "data": request.data,
+        "data": request.fingerprint,
         "restart": request.restart,
     }
     return json.dumps(fields).encode()
@@ -140,7 +140,7 @@ def parse_request(frames: Sequence[bytes]) -> Request:
             raise MalformedRequest(f"{name} must be {wanted}.", id)
     if fields["rank"] >= fields["world_size"]:
         raise MalformedRequest("rank must be below world_size.", id)
-    choice = ClientSettings(
+    client_settings = ClientSettings(
         batch_size=fields["batch_size"],
         drop_last=fields["drop_last"],
         shuffle=fields["shuffle"],
@@ -148,17 +148,17 @@ def parse_request(frames: Sequence[bytes]) -> Request:
         rank=fields["rank"],
         world_size=fields["world_size"],
         view=fields["view"],
-        leg=fields["leg"],
+        segment=fields["leg"],
     )
     return Request(
-        choice,
+        client_settings,
         op=fields["op"],
         epoch=fields["epoch"],
         batch=fields["batch"],
         ahead=fields["ahead"],
         ids=fields["ids"],
         id=fields["id"],
-        data=fields["data"],
+        fingerprint=fields["data"],
         restart=fields["restart"],
     )
 

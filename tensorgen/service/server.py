@@ -67,8 +67,8 @@ class _ClientState:
 class BatchServer:
     """It is ready, and listening at `address`, once it is made."""
 
-    def __init__(self, recipe: JobSpec, address: str, key: CurveKey | None, memory: int) -> None:
-        self._recipe = JobSpec(recipe.samples, replace(recipe.settings, served=True))
+    def __init__(self, job_spec: JobSpec, address: str, key: CurveKey | None, memory: int) -> None:
+        self._job_spec = JobSpec(job_spec.mixture, replace(job_spec.settings, served=True))
         self._memory = memory
         self._clients: dict[bytes, _ClientState] = {}
         self._restarts = 0
@@ -76,14 +76,14 @@ class BatchServer:
         self._settle_at: float | None = None
         with contextlib.ExitStack() as stack:
             try:
-                self._workforce = SharedWorkers(self._recipe)
-                stack.callback(self._workforce.engine.close)
-                self._data = fingerprint(self._recipe, ClientQueue(self._workforce.sharing, 0))
+                self._workers = SharedWorkers(self._job_spec)
+                stack.callback(self._workers.engine.close)
+                self._data = fingerprint(self._job_spec, ClientQueue(self._workers.scheduler, 0))
             except (EngineError, UnpicklableJob) as error:
                 raise public_error(error) from None
-            self._door = ServerSocket(address, key)
+            self._socket = ServerSocket(address, key)
             stack.pop_all()
-        self.address = self._door.address
+        self.address = self._socket.address
 
     def run(self) -> NoReturn:
         while True:
@@ -94,19 +94,19 @@ class BatchServer:
 
     def close(self) -> None:
         try:
-            self._door.close()
+            self._socket.close()
         finally:
-            self._workforce.engine.close()
+            self._workers.engine.close()
 
     def _turn(self) -> None:
-        workforce, now = self._workforce, time.monotonic()
+        workers, now = self._workers, time.monotonic()
         retrying = any(client.unsent and now - client.last_sent < _RETRY_SECONDS for client in self._clients.values())
-        workforce.sharing.dispatch()
-        workforce.engine.step_beside(self._door.sockets, _RETRY_MILLISECONDS if retrying else _STEP_MILLISECONDS)
-        workforce.engine.drain_reports()
-        self._restarts += workforce.engine.restarts
-        workforce.engine.restarts = 0
-        for route, frames in self._door.receive():
+        workers.scheduler.dispatch()
+        workers.engine.step_beside(self._socket.sockets, _RETRY_MILLISECONDS if retrying else _STEP_MILLISECONDS)
+        workers.engine.drain_reports()
+        self._restarts += workers.engine.restarts
+        workers.engine.restarts = 0
+        for route, frames in self._socket.receive():
             self._hear(route, frames)
         for client in list(self._clients.values()):
             try:
@@ -114,19 +114,19 @@ class BatchServer:
                     self._serve(client)
             except ClientGone:
                 self._dismiss(client)
-        if self._door.has_lost_somebody():
+        if self._socket.has_lost_somebody():
             self._settle_soon()
         if self._settle_at is not None and now > self._settle_at:
             self._settle_at = None
             self._dismiss_the_gone()
-            workforce.engine.arena.trim()
+            workers.engine.arena.trim()
 
     def _hear(self, route: bytes, frames: list[bytes]) -> None:
         if route not in self._clients and len(self._clients) >= MOST_CLIENTS:
             self._dismiss_the_gone()
         if route not in self._clients and len(self._clients) >= MOST_CLIENTS:
             with contextlib.suppress(ClientGone):
-                self._door.send(
+                self._socket.send(
                     route, encode_error(None, ConfigError(f"The server has {MOST_CLIENTS} clients already."))
                 )
             return
@@ -169,42 +169,44 @@ class BatchServer:
         quiet = time.monotonic() - client.last_sent
         if not client.unsent and quiet > (_PULSE_SECONDS if client.requests else _IDLE_PULSE_SECONDS):
             client.last_sent = time.monotonic()
-            self._door.send(client.route, PULSE)
+            self._socket.send(client.route, PULSE)
 
     def _flush(self, client: _ClientState) -> bool:
-        while client.unsent and self._door.send(client.route, client.unsent[0]):
+        while client.unsent and self._socket.send(client.route, client.unsent[0]):
             client.unsent.popleft()
             client.last_sent = time.monotonic()
         return not client.unsent
 
     def _answer(self, client: _ClientState, request: Request) -> Frames | None:
-        if request.data not in ("", self._data):
+        if request.fingerprint not in ("", self._data):
             raise DataError(
                 "The server's data has changed since this loader connected: it was started again with other files, "
                 "labels, functions or settings. Make a new loader to read it as it is now."
             )
         session = client.session
-        if session is None or session.choice != request.choice:
-            session = self._begin_session(client, request.choice)
+        if session is None or session.settings != request.settings:
+            session = self._begin_session(client, request.settings)
         if request.op == "describe":
             return encode_description(request.id, session.describe(self._data))
-        if (delivery := session.offer(request)) is None:
+        if (loaded := session.try_get(request)) is None:
             return None
         self._reserve(client, session)  # A transform may have made its batches larger.
         restarts, client.restarts_told = self._restarts - client.restarts_told, self._restarts
-        return encode_batch(request.id, delivery, restarts, session.lane.drain_reports())
+        return encode_batch(request.id, loaded, restarts, session.queue.drain_reports())
 
-    def _begin_session(self, client: _ClientState, choice: ClientSettings) -> Session:
+    def _begin_session(self, client: _ClientState, client_settings: ClientSettings) -> Session:
         self._end_session(client)
-        client.session = Session(choice, self._workforce.assign(choice), self._memory // _AHEAD_SHARE)
+        client.session = Session(
+            client_settings, self._workers.plan_session(client_settings), self._memory // _AHEAD_SHARE
+        )
         self._reserve(client, client.session, new=True)
-        self._workforce.keep()
+        self._workers.keep()
         return client.session
 
     def _reserve(self, client: _ClientState, session: Session, *, new: bool = False) -> None:
         def taken() -> int:
             others = sum(other.reserved for other in self._clients.values() if other is not client)
-            return others + self._workforce.lasting_bytes
+            return others + self._workers.lasting_bytes
 
         if session.bytes <= client.reserved and not new:
             return
@@ -233,7 +235,7 @@ class BatchServer:
     def _dismiss_the_gone(self, but: _ClientState | None = None) -> None:
         for client in [client for client in self._clients.values() if client is not but]:
             try:
-                self._door.send(client.route, PULSE)
+                self._socket.send(client.route, PULSE)
             except ClientGone:
                 self._dismiss(client)
 
@@ -243,13 +245,13 @@ class BatchServer:
     def _recover(self, error: EngineError) -> None:
         """Start afresh. Only the client whose task did it hears of it, if that is known, and else all who wait."""
         logger.warning("Starting all workers again. %s", error)
-        lane, clients = self._workforce.sharing.blamed(error), list(self._clients.values())
-        for client in [each for each in clients if each.session and each.session.lane is lane] or clients:
+        queue, clients = self._workers.scheduler.blamed(error), list(self._clients.values())
+        for client in [each for each in clients if each.session and each.session.queue is queue] or clients:
             client.refuse_all(public_error(error))
         for client in clients:
             client.session = None
-        self._workforce.engine.close()
+        self._workers.engine.close()
         try:
-            self._workforce = SharedWorkers(self._recipe)
+            self._workers = SharedWorkers(self._job_spec)
         except EngineError as failure:
             raise public_error(failure) from None

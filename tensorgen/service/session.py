@@ -24,37 +24,41 @@ _BYTES_A_SAMPLE = 32
 
 
 class Session:
-    def __init__(self, choice: ClientSettings, assignment: SessionPlan, most_bytes_ahead: int) -> None:
-        self.choice = choice
-        self.lane = assignment.lane
-        self._assignment = assignment
-        self._plan = plan = assignment.plan
-        self._order = plan.order if assignment.mode == Mode.TRAIN else plan.tours[assignment.mode]
-        self._feed = Prefetcher(self.lane, plan, commons=assignment.commons, most_bytes=most_bytes_ahead)
+    def __init__(self, client_settings: ClientSettings, session_plan: SessionPlan, most_bytes_ahead: int) -> None:
+        self.settings = client_settings
+        self.queue = session_plan.queue
+        self._session_plan = session_plan
+        self._plan = plan = session_plan.plan
+        self._order = plan.order if session_plan.mode == Mode.TRAIN else plan.tours[session_plan.mode]
+        self._prefetcher = Prefetcher(
+            self.queue, plan, shared_caches=session_plan.shared_caches, most_bytes=most_bytes_ahead
+        )
         self._apart: tuple[Position, InFlightBatch] | None = None
         self._window_bytes = sum(
-            2 * part.window_bytes(part.order if assignment.mode == Mode.TRAIN else part.in_file_order)
-            for part in plan.parts
+            2 * component.group_bytes(component.order if session_plan.mode == Mode.TRAIN else component.in_file_order)
+            for component in plan.components
         )
 
     @property
     def bytes(self) -> int:
         """The most that it holds: its windows, what is made ahead, and the answers that have yet to leave."""
-        feed, count = self._feed, min(self._order.batch_size, self._order.count)
+        prefetcher, count = self._prefetcher, min(self._order.batch_size, self._order.count)
         # An answer keeps its whole task's slot, but then so do its neighbours.
-        answers = (_ANSWERS_UNDER_WAY + 2 * (feed.batches_a_task - 1)) * (feed.batch_bytes + count * _BYTES_A_SAMPLE)
-        return self._window_bytes + feed.bytes_ahead + answers
+        answers = (_ANSWERS_UNDER_WAY + 2 * (prefetcher.batches_a_task - 1)) * (
+            prefetcher.batch_bytes + count * _BYTES_A_SAMPLE
+        )
+        return self._window_bytes + prefetcher.bytes_ahead + answers
 
     def describe(self, data: str) -> DescribeReply:
-        in_flight = min(max(_BYTES_IN_FLIGHT // max(self._feed.batch_bytes, 1), 2), MOST_WAITING // 2)
+        in_flight = min(max(_BYTES_IN_FLIGHT // max(self._prefetcher.batch_bytes, 1), 2), MOST_WAITING // 2)
         described = DescribeReply(
             BatchSpec.of(self._plan, self._order), data, checkpoint.describe(self._plan), in_flight
         )
-        if (tour := self._assignment.itinerary) is None:
+        if (full_pass := self._session_plan.full_pass) is None:
             return described
-        return described._replace(legs=len(tour), total=tour.total, failed=tour.failed)
+        return described._replace(segments=len(full_pass), total=full_pass.total, failed=full_pass.failed)
 
-    def offer(self, request: Request) -> LoadedBatch | None:
+    def try_get(self, request: Request) -> LoadedBatch | None:
         """The batch if it is ready. Otherwise it is being made."""
         position = Position(request.epoch, request.batch)
         if request.batch >= len(self._order):
@@ -62,19 +66,19 @@ class Session:
         if self._apart is not None and (request.ahead or self._apart[0] != position):
             self._drop_apart()
         if request.ahead:
-            delivery = self._feed.offer(self._order, position)
+            loaded = self._prefetcher.try_get(self._order, position)
         else:
-            self._apart = self._apart or (position, self._feed.order_apart(self._order, position))
+            self._apart = self._apart or (position, self._prefetcher.submit_one(self._order, position))
             if not self._apart[1].task.done:
                 return None
-            delivery, self._apart = self._feed.deliver(self._apart[1]), None
-        return delivery and with_ids_and_faults(delivery, self._plan.recipe.samples, named=request.ids)
+            loaded, self._apart = self._prefetcher.collect(self._apart[1]), None
+        return loaded and with_ids_and_faults(loaded, self._plan.job_spec.mixture, named=request.ids)
 
     def close(self) -> None:
         self._drop_apart()
-        self._feed.abandon()
+        self._prefetcher.abandon()
 
     def _drop_apart(self) -> None:
         if self._apart is not None:
-            self.lane.cancel([self._apart[1].task])
+            self.queue.cancel([self._apart[1].task])
             self._apart = None

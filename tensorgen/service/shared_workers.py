@@ -22,51 +22,53 @@ class SessionPlan(NamedTuple):
 
     plan: Plan
     mode: Mode
-    itinerary: FullPassPlan | None
-    lane: ClientQueue
-    commons: SharedCaches
+    full_pass: FullPassPlan | None
+    queue: ClientQueue
+    shared_caches: SharedCaches
 
 
 class SharedWorkers:
     """The first job is the recipe's own. A tour over other samples than those adds one for each leg."""
 
-    def __init__(self, recipe: JobSpec) -> None:
-        self.engine = local_engine(recipe.settings)
-        self.sharing = FairScheduler(self.engine)
-        self._recipe = recipe
-        self._itineraries: dict[Mode, FullPassPlan] = {}
+    def __init__(self, job_spec: JobSpec) -> None:
+        self.engine = local_engine(job_spec.settings)
+        self.scheduler = FairScheduler(self.engine)
+        self._job_spec = job_spec
+        self._full_pass_plans: dict[Mode, FullPassPlan] = {}
         self._jobs: dict[tuple[Mode, int], tuple[int, SharedCaches]] = {}
         try:
-            self._job((Mode.TRAIN, 0), recipe)
+            self._job((Mode.TRAIN, 0), job_spec)
         except BaseException:
             self.engine.close()
             raise
 
     @property
     def lasting_bytes(self) -> int:
-        return sum(commons.bytes for _, commons in self._jobs.values())
+        return sum(shared_caches.bytes for _, shared_caches in self._jobs.values())
 
     def keep(self) -> None:
         """Have the stores of the recipe's own samples outlast the clients that use them now."""
         self._jobs[Mode.TRAIN, 0][1].keep()
 
-    def assign(self, choice: ClientSettings) -> SessionPlan:
-        samples, mode, itinerary = self._recipe.samples, VIEWS[choice.view], None
-        settings = choice.applied_to(self._recipe.settings)
+    def plan_session(self, client_settings: ClientSettings) -> SessionPlan:
+        samples, mode, full_pass_plan = self._job_spec.mixture, VIEWS[client_settings.view], None
+        settings = client_settings.applied_to(self._job_spec.settings)
         require_fit(samples, settings)
         if mode != Mode.TRAIN:
-            itinerary = self._itineraries[mode] = self._itineraries.get(mode) or FullPassPlan(samples, mode)
-        if choice.leg >= (legs := len(itinerary) if itinerary else 1):
-            raise ConfigError(f"leg must be below {legs}.")
-        if itinerary is None or itinerary.is_own:
+            full_pass_plan = self._full_pass_plans[mode] = self._full_pass_plans.get(mode) or FullPassPlan(
+                samples, mode
+            )
+        if client_settings.segment >= (segments := len(full_pass_plan) if full_pass_plan else 1):
+            raise ConfigError(f"leg must be below {segments}.")
+        if full_pass_plan is None or full_pass_plan.is_same_samples:
             key, plan = (Mode.TRAIN, 0), make_plan(samples, settings)
         else:
-            key, plan = (mode, choice.leg), itinerary.plan(choice.leg, settings)
-        job, commons = self._job(key, plan.recipe)
-        return SessionPlan(plan, mode, itinerary, ClientQueue(self.sharing, job), commons)
+            key, plan = (mode, client_settings.segment), full_pass_plan.plan(client_settings.segment, settings)
+        job, shared_caches = self._job(key, plan.job_spec)
+        return SessionPlan(plan, mode, full_pass_plan, ClientQueue(self.scheduler, job), shared_caches)
 
-    def _job(self, key: tuple[Mode, int], recipe: JobSpec) -> tuple[int, SharedCaches]:
+    def _job(self, key: tuple[Mode, int], job_spec: JobSpec) -> tuple[int, SharedCaches]:
         if key not in self._jobs:
-            job = self.sharing.add(BatchJob.to_send(recipe))
-            self._jobs[key] = job, SharedCaches(ClientQueue(self.sharing, job))
+            job = self.scheduler.add(BatchJob.to_send(job_spec))
+            self._jobs[key] = job, SharedCaches(ClientQueue(self.scheduler, job))
         return self._jobs[key]

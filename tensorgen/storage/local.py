@@ -23,9 +23,9 @@ def _numbers(status: os.stat_result) -> tuple[int, int, int, int]:
     return status.st_ino & 0x7FFF_FFFF_FFFF_FFFF, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def is_unchanged(path: str, stamp: tuple[int, ...]) -> bool:
+def is_unchanged(path: str, version: tuple[int, ...]) -> bool:
     try:
-        return _numbers(os.stat(path)) == stamp
+        return _numbers(os.stat(path)) == version
     except OSError:
         return False
 

@@ -39,7 +39,7 @@ def read_ids(source: Any, levels: Sequence[IdMatcher], hint: str) -> list[str]:
 
 def _from_file(path: str, levels: Sequence[IdMatcher]) -> Table:
     def known(cells: list[str]) -> list[int]:
-        return np.flatnonzero(np.any([finder.find(cells) != NO_ROW for finder in levels], axis=0)).tolist()  # type: ignore[no-any-return,unused-ignore]
+        return np.flatnonzero(np.any([matcher.find(cells) != NO_ROW for matcher in levels], axis=0)).tolist()  # type: ignore[no-any-return,unused-ignore]
 
     rows = read_csv(path, lambda cells: bool(known(cells))).rows
     rows = [row for row in rows if not row.cells[0].startswith("# ")]

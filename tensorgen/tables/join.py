@@ -94,8 +94,8 @@ def id_column(
 
     def match(column: int) -> IdColumnMatch:
         keys = table.keys(column)
-        for level, finder in enumerate(levels):
-            if ((found := finder.find(keys)) != NO_ROW).any():
+        for level, matcher in enumerate(levels):
+            if ((found := matcher.find(keys)) != NO_ROW).any():
                 return IdColumnMatch(column, level, found)
         return IdColumnMatch(column, 0, np.full(len(keys), NO_ROW))
 
@@ -157,10 +157,10 @@ def _is_text(table: Table, match: IdColumnMatch) -> bool:
     return all(re.search("[^-+.,0-9eE]", key) for key in table.keys(match.column) if key)
 
 
-def _warn_if_by_chance(table: Table, match: IdColumnMatch, finder: IdMatcher) -> None:
-    small = all(name.isdigit() and int(name) <= len(table) for name in finder.ids)
-    in_order = np.array_equal(match.found, np.arange(len(finder.ids)))
-    if small and len(table) == len(finder.ids) and not in_order and not names_ids(table.names[match.column]):
+def _warn_if_by_chance(table: Table, match: IdColumnMatch, matcher: IdMatcher) -> None:
+    small = all(name.isdigit() and int(name) <= len(table) for name in matcher.ids)
+    in_order = np.array_equal(match.found, np.arange(len(matcher.ids)))
+    if small and len(table) == len(matcher.ids) and not in_order and not names_ids(table.names[match.column]):
         logger.warning(
             "Joining %s on its column %s, which holds the samples' ids. Say so with on=, or pass on='row'.",
             *(table.title, table.label(match.column)),
@@ -179,10 +179,10 @@ def _some(ids: Sequence[str]) -> str:
     return ", ".join(map(repr, ids[:3])) + ", ..." * (len(ids) > 3)
 
 
-def rows_of(table: Table, match: IdColumnMatch, finder: IdMatcher, columns: Sequence[ColumnValues]) -> Integers:
+def rows_of(table: Table, match: IdColumnMatch, matcher: IdMatcher, columns: Sequence[ColumnValues]) -> Integers:
     """For each id its row, or `NO_ROW`. An id may come twice only with the same values."""
     used = np.flatnonzero(match.found != NO_ROW)
-    rows = np.full(len(finder.ids), NO_ROW)
+    rows = np.full(len(matcher.ids), NO_ROW)
     rows[match.found[used[::-1]]] = used[::-1]
     first = rows[match.found[used]]
     again, first = used[first != used], first[first != used]
@@ -192,7 +192,7 @@ def rows_of(table: Table, match: IdColumnMatch, finder: IdMatcher, columns: Sequ
             one, other = first[differ][0], again[differ][0]
             shown = ["nothing" if absent[row] else repr(array[row].tolist()) for row in (one, other)]
             raise ConfigError(
-                f"{table.title}, {table.at(other)}: the id {finder.ids[match.found[other]]!r} has {shown[1]}, "
+                f"{table.title}, {table.at(other)}: the id {matcher.ids[match.found[other]]!r} has {shown[1]}, "
                 f"but on {table.at(one)} it has {shown[0]}."
             )
-    return rows[[finder.exact[name] for name in finder.ids]] if len(finder.exact) < len(finder.ids) else rows
+    return rows[[matcher.exact[name] for name in matcher.ids]] if len(matcher.exact) < len(matcher.ids) else rows

@@ -33,7 +33,8 @@ def assert_batches_equal(
     found, wanted = (dict(keyed_leaves(to_numpy(each))) for each in (actual, expected))
     if found.keys() != wanted.keys():
         raise AssertionError(
-            f"The batch has {', '.join(map(leaf_path_text, found))}, but should have {', '.join(map(leaf_path_text, wanted))}."
+            f"The batch has {', '.join(map(leaf_path_text, found))}, "
+            f"but should have {', '.join(map(leaf_path_text, wanted))}."
         )
     if _outline(actual) != _outline(expected):
         raise AssertionError(f"The batch is made as {_outline(actual)}, but should be as {_outline(expected)}.")

@@ -20,7 +20,7 @@ def simulated_gpus(cards: int = 1, platform: str = "cuda", **frameworks: int | N
     if unknown := frameworks.keys() - set(probes.FRAMEWORKS):
         raise TypeError(f"simulated_gpus knows no framework {min(unknown)!r}.")
 
-    def sight(name: str) -> FrameworkGpuInfo:
+    def gpu_info(name: str) -> FrameworkGpuInfo:
         count = (
             0
             if device.hidden_by(platform, cards) and frameworks.get(name, 0) is not None
@@ -30,7 +30,10 @@ def simulated_gpus(cards: int = 1, platform: str = "cuda", **frameworks: int | N
 
     with (
         mock.patch.multiple(
-            probes, ask_framework=sight, ask_apart=sight, ask_driver=lambda: Driver(platform, cards) if cards else None
+            probes,
+            ask_framework=gpu_info,
+            ask_in_subprocess=gpu_info,
+            ask_driver=lambda: Driver(platform, cards) if cards else None,
         ),
         mock.patch.object(device, "_warned", set()),
     ):

@@ -37,7 +37,7 @@ _NANS, _INFINITIES, _LOW, _HIGH = range(4)
 class CheckTarget(NamedTuple):
     """Some fields of one set of samples."""
 
-    blend: Mixture
+    mixture: Mixture
     #: What goes before its fields' names, to tell them from those of another set.
     prefix: str = ""
     #: Whether the samples are counted with other fields, and may well lack these.
@@ -46,7 +46,7 @@ class CheckTarget(NamedTuple):
 
 @dataclass
 class _FieldTotals:
-    form: str
+    spec: str
     classes: ClassCounter
     low: float = np.inf
     high: float = -np.inf
@@ -77,56 +77,60 @@ class _ReportedProblem:
 
 def check(readings: Iterable[CheckTarget], faults: Iterable[Fault], workers: int, timeout: float) -> dict[str, Any]:
     """No transform and no augmentation runs. `faults` are those that are known already."""
-    findings, readings = _CheckReport(), list(readings)
-    total = sum(len(part.in_file_order(unlabelled=True)) for each in readings for part in each.blend.parts)
+    report, readings = _CheckReport(), list(readings)
+    total = sum(len(part.in_file_order(unlabelled=True)) for each in readings for part in each.mixture.components)
     settings = Settings(1, num_workers=workers, timeout=timeout, on_error="skip")
     with (
-        contextlib.closing(PipelineRunner(settings)) as runtime,
-        ProgressBar("Checking", lambda: (findings.read, total)) as bar,
+        contextlib.closing(PipelineRunner(settings)) as runner,
+        ProgressBar("Checking", lambda: (report.read, total)) as bar,
     ):
         for reading in readings:
-            findings.begin(reading)
-            for part in reading.blend.parts:
-                _check_part(part.in_file_order(unlabelled=True), runtime, settings, findings, bar)
-    findings.note_new(faults)
-    return findings.report()
+            report.begin(reading)
+            for part in reading.mixture.components:
+                _check_part(part.in_file_order(unlabelled=True), runner, settings, report, bar)
+    report.note_new(faults)
+    return report.report()
 
 
 def _check_part(
-    selection: Selection, runtime: PipelineRunner, settings: Settings, findings: _CheckReport, bar: ProgressBar
+    selection: Selection, runner: PipelineRunner, settings: Settings, report: _CheckReport, bar: ProgressBar
 ) -> None:
     # With no field an input, each fails by itself, and the others of its sample are still read.
-    base = replace(selection.base, template=(tuple(range(len(selection.base.tensors))),), inputs=0)
-    blend = Mixture((replace(selection, base=base),))
-    size = min(max(_BATCH_BYTES // sample_bytes(blend), 1), _UNSIZED_SAMPLES if base.calls_functions else _MOST_SAMPLES)
-    if all(form.whole_shape is not None for form in blend.forms):
+    sample_set = replace(
+        selection.sample_set, template=(tuple(range(len(selection.sample_set.fields))),), input_count=0
+    )
+    mixture = Mixture((replace(selection, sample_set=sample_set),))
+    size = min(
+        max(_BATCH_BYTES // sample_bytes(mixture), 1), _UNSIZED_SAMPLES if sample_set.calls_functions else _MOST_SAMPLES
+    )
+    if all(spec.whole_shape is not None for spec in mixture.specs):
         settings = replace(settings, batch_size=size, batch_transform=_measure)
-    elif all(form.shape is not None and form.dtype is not None for form in blend.forms):
+    elif all(spec.shape is not None and spec.dtype is not None for spec in mixture.specs):
         settings = replace(settings, batch_size=min(size, _MOST_RAGGED), transform=_measure_one)
     else:
         settings = replace(settings, batch_transform=_measure)
-    runtime.follow(make_plan(blend, settings))
-    order = runtime.plan.tours[Mode.PREDICT]
-    ledger = EpochCounter(BatchSpec.of(runtime.plan, order), 0, 0, FaultLog())
+    runner.use_plan(make_plan(mixture, settings))
+    order = runner.plan.tours[Mode.PREDICT]
+    epoch_counter = EpochCounter(BatchSpec.of(runner.plan, order), 0, 0, FaultLog())
     for index in range(len(order)):
-        delivery = runtime.fetch(order, Position(0, index), ahead=True)
-        ledger.enter(delivery)
-        assert delivery.made.contents is not None
-        for lost in delivery.lost:
-            findings.note(lost.fault)
+        loaded = runner.fetch(order, Position(0, index), ahead=True)
+        epoch_counter.add(loaded)
+        assert loaded.result.contents is not None
+        for lost in loaded.lost:
+            report.note(lost.fault)
         failed: dict[int, list[int]] = {}
-        for (leaf, failure), (_, fault) in zip(delivery.made.contents.unlabelled, delivery.unlabelled, strict=True):
+        for (leaf, failure), (_, fault) in zip(loaded.result.contents.unlabelled, loaded.unlabelled, strict=True):
             if failure.cause != VOID:
                 failed.setdefault(leaf, []).append(failure.sample)
-                findings.note(fault, known_shard=True)
-        for leaf, (figures, labels) in enumerate(delivery.batch[0] if len(delivery.samples) else ()):
-            sound = ~np.isin(delivery.samples, failed.get(leaf, []))
-            findings.measured(blend, leaf, delivery.samples[sound], figures[sound])
-            findings.current[leaf].classes.add_labels(labels[sound])
-        findings.count(len(delivery.samples) + len(delivery.lost))
+                report.note(fault, known_shard=True)
+        for leaf, (figures, labels) in enumerate(loaded.batch[0] if len(loaded.samples) else ()):
+            sound = ~np.isin(loaded.samples, failed.get(leaf, []))
+            report.measured(mixture, leaf, loaded.samples[sound], figures[sound])
+            report.current[leaf].classes.add_labels(labels[sound])
+        report.count(len(loaded.samples) + len(loaded.lost))
         bar.tick()
-    for name, summary in ledger.close(0, {}).fields.items():
-        findings.current[base.names.index(name)].classes.add_summary(summary.classes)
+    for name, summary in epoch_counter.close(0, {}).fields.items():
+        report.current[sample_set.names.index(name)].classes.add_summary(summary.classes)
 
 
 def _measure(batch: Any, _: object) -> Any:
@@ -175,14 +179,16 @@ class _CheckReport:
         self._known: set[str] = set()
 
     def begin(self, reading: CheckTarget) -> None:
-        blend, self._optional = reading.blend, reading.optional
+        mixture, self._optional = reading.mixture, reading.optional
         self.current = [
-            _FieldTotals(str(form), ClassCounter(t)) for form, t in zip(blend.forms, blend.tensors, strict=True)
+            _FieldTotals(str(spec), ClassCounter(t)) for spec, t in zip(mixture.specs, mixture.fields, strict=True)
         ]
-        self._fields.update(zip((reading.prefix + name for name in blend.bases[0].names), self.current, strict=True))
-        noticed = [fault for base in blend.bases for fault in base.frame.noticed]
-        self._known, self._lacking = {fault.sample for fault in blend.faults if fault.sample}, bool(noticed)
-        for fault in dict.fromkeys([*noticed, *blend.faults]):
+        self._fields.update(
+            zip((reading.prefix + name for name in mixture.sample_sets[0].names), self.current, strict=True)
+        )
+        noticed = [fault for sample_set in mixture.sample_sets for fault in sample_set.sample_index.noticed]
+        self._known, self._lacking = {fault.sample for fault in mixture.faults if fault.sample}, bool(noticed)
+        for fault in dict.fromkeys([*noticed, *mixture.faults]):
             self.note(fault)
 
     def count(self, samples: int) -> None:
@@ -211,18 +217,20 @@ class _CheckReport:
             problem.count += 1
             problem.samples += [fault.sample] * (len(problem.samples) < MOST_IDS)
 
-    def measured(self, blend: Mixture, leaf: int, samples: Array, figures: Array) -> None:
-        base = blend.bases[0]
-        totals, tensor = self.current[leaf], base.tensors[leaf]
+    def measured(self, mixture: Mixture, leaf: int, samples: Array, figures: Array) -> None:
+        sample_set = mixture.sample_sets[0]
+        totals, field = self.current[leaf], sample_set.fields[leaf]
         totals.low, totals.high = figures[:, _LOW].min(initial=totals.low), figures[:, _HIGH].max(initial=totals.high)
         totals.nans += int(figures[:, _NANS].sum())
         totals.infinities += int(figures[:, _INFINITIES].sum())
-        meant = any(value != value for value in (tensor.steps.missing, tensor.steps.pad, *tensor.steps.sentinels))
+        meant = any(
+            value != value for value in (field.processing.missing, field.processing.pad, *field.processing.sentinels)
+        )
         for column, kind, cause in (_NANS, "nan", "it holds NaN"), (_INFINITIES, "infinity", "it holds an infinity"):
             odd = samples[figures[:, column] > 0] if not (meant and column == _NANS) else samples[:0]
-            shards = blend.parts[0].locate(odd)[0].tolist()
-            for name, shard in zip(blend.ids(odd), shards, strict=True):
-                self.note(Fault(base.frame.shards.paths[shard], tensor.name, name, cause), kind)
+            shards = mixture.components[0].locate(odd)[0].tolist()
+            for name, shard in zip(mixture.ids(odd), shards, strict=True):
+                self.note(Fault(sample_set.sample_index.shards.paths[shard], field.name, name, cause), kind)
 
     def report(self) -> dict[str, Any]:
         return {
@@ -232,7 +240,7 @@ class _CheckReport:
             "fields": [
                 {
                     "name": name,
-                    "form": each.form,
+                    "form": each.spec,
                     "min": float(each.low) if each.low <= each.high else None,
                     "max": float(each.high) if each.low <= each.high else None,
                     "nans": each.nans,

@@ -32,9 +32,9 @@ def labels_in(leaf: Array) -> Array:
 class ClassCounter:
     """The running counts of one field."""
 
-    def __init__(self, tensor: BoundField) -> None:
-        self._name = tensor.name
-        self._declared = tensor.steps.classes is not None or tensor.steps.channels is not None
+    def __init__(self, field: BoundField) -> None:
+        self._name = field.name
+        self._declared = field.processing.classes is not None or field.processing.channels is not None
         self._numbers: Counter[Any] | None = Counter()
         self._labels: Counter[Any] | None = Counter()
 

@@ -34,7 +34,7 @@ class GuessedSamples:
     top: Name
     files: list[str]
     #: The datasets that could be fields, by their paths below a shard.
-    listings: dict[str, DatasetSummary]
+    datasets: dict[str, DatasetSummary]
     #: The likeliest input and output, and whether a loader would infer those by itself.
     pair: list[str]
     inferred: bool
@@ -43,7 +43,7 @@ class GuessedSamples:
 
     @property
     def lead(self) -> DatasetSummary:
-        return self.listings[self.pair[0]]
+        return self.datasets[self.pair[0]]
 
     def full_name(self, name: str) -> Name:
         return (*self.top, *name_of(name))
@@ -59,7 +59,7 @@ def guess_samples(inventory: Inventory, layout: Layout, named: Sequence[str] = (
     sizes = _sizes(inventory)
 
     def rank(top: Name) -> tuple[int, bool, int]:
-        having = sum((*top, *name_of(name)) in inventory.listings for name in named)
+        having = sum((*top, *name_of(name)) in inventory.datasets for name in named)
         return having, not is_held_out(shown(top)), sizes[top]
 
     return _choice(inventory, max(sizes, key=rank, default=()), layout, named)
@@ -73,34 +73,34 @@ def sets_of(inventory: Inventory, first: GuessedSamples, *, other_groups: bool) 
             with contextlib.suppress(ConfigError):
                 sets.append(_choice(inventory, top, "auto", ()))
     taken = {name for names in fields_of(first) for name in names}
-    for name, listing in first.listings.items() if first.layout == "rows" else ():
+    for name, summary in first.datasets.items() if first.layout == "rows" else ():
         if name not in taken and _is_counterpart(first, name):
-            rest = {other: each for other, each in first.listings.items() if other not in taken}
+            rest = {other: each for other, each in first.datasets.items() if other not in taken}
             labels = [other for other in rest if _split(other) == _split(name) and is_pair(_bare(name), _bare(other))]
-            sets.append(replace(first, files=list(listing.files), listings=rest, pair=[name, *labels[:1]]))
+            sets.append(replace(first, files=list(summary.files), datasets=rest, pair=[name, *labels[:1]]))
             taken |= {each for names in fields_of(sets[-1]) for each in names}
     # A file that holds only another set lacks nothing.
     held = {path for each in sets for path in each.lead.files}
     return [replace(each, files=[p for p in each.files if p in each.lead.files or p not in held]) for each in sets]
 
 
-def fields_of(choice: GuessedSamples) -> tuple[list[str], list[str]]:
+def fields_of(guess: GuessedSamples) -> tuple[list[str], list[str]]:
     """The datasets with something for each sample: those of most shards, the likeliest pair first, and rare ones."""
-    names = [name for name in choice.listings if name not in choice.pair and _belongs(choice, name)]
-    rare = {name for name in names if 2 * choice.listings[name].variants.total() < choice.lead.variants.total()}
-    return [*choice.pair, *(name for name in names if name not in rare)], [name for name in names if name in rare]
+    names = [name for name in guess.datasets if name not in guess.pair and _belongs(guess, name)]
+    rare = {name for name in names if 2 * guess.datasets[name].variants.total() < guess.lead.variants.total()}
+    return [*guess.pair, *(name for name in names if name not in rare)], [name for name in names if name in rare]
 
 
-def unequal_rows(choice: GuessedSamples) -> dict[str, str]:
+def unequal_rows(guess: GuessedSamples) -> dict[str, str]:
     """The datasets that seem meant to have the rows of the input and do not, each with how they differ."""
-    found, lead = {}, choice.pair[0]
-    for name, listing in choice.listings.items() if not choice.top else ():
-        unequal = {path: rows for path, rows in _rows_beside(choice.lead, listing).items() if rows[0] != rows[1]}
-        if not unequal or _is_of_another_split(choice, name):
+    found, lead = {}, guess.pair[0]
+    for name, summary in guess.datasets.items() if not guess.top else ():
+        unequal = {path: rows for path, rows in _rows_beside(guess.lead, summary).items() if rows[0] != rows[1]}
+        if not unequal or _is_of_another_split(guess, name):
             continue
-        near, paired = all(_are_near(*rows) for rows in unequal.values()), name in choice.pair
+        near, paired = all(_are_near(*rows) for rows in unequal.values()), name in guess.pair
         near &= paired or name_of(name)[:-1] == name_of(lead)[:-1]  # Another group's tables may be near by chance.
-        if (near and paired) if choice.layout == "files" else (near or paired or _has_the_rows(choice.lead, listing)):
+        if (near and paired) if guess.layout == "files" else (near or paired or _has_the_rows(guess.lead, summary)):
             path, (wanted, rows) = next(iter(unequal.items()))
             more = f", and they differ in {counted(len(unequal) - 1, 'more file')}" * (len(unequal) > 1)
             found[name] = f"it has {counted(rows, 'row')} where {lead!r} has {wanted:,}, in {path}{more}"
@@ -109,35 +109,35 @@ def unequal_rows(choice: GuessedSamples) -> dict[str, str]:
 
 def _sizes(inventory: Inventory) -> Counter[Name]:
     sizes: Counter[Name] = Counter()
-    for name, listing in inventory.listings.items():
-        sizes[name[: name.index(EACH) + 1] if EACH in name else ()] += math.ceil(listing.size)
+    for name, summary in inventory.datasets.items():
+        sizes[name[: name.index(EACH) + 1] if EACH in name else ()] += math.ceil(summary.size)
     return sizes
 
 
 def _choice(inventory: Inventory, top: Name, layout: Layout, named: Sequence[str]) -> GuessedSamples:
-    listings = {
-        shown(name[len(top) :]) or ".": listing
-        for name, listing in inventory.listings.items()
+    summaries = {
+        shown(name[len(top) :]) or ".": summary
+        for name, summary in inventory.datasets.items()
         if name[: len(top)] == top and EACH not in name[len(top) :] and name != (IDS,)
-        if listing.usual.shape is not None and listing.usual.dtype not in _NO_TENSORS
+        if summary.usual.shape is not None and summary.usual.dtype not in _NO_TENSORS
     }
-    if not listings:
+    if not summaries:
         raise ConfigError(f"There is no dataset to read in {inventory.files[0]}{f', below {shown(top)}' * bool(top)}.")
     by_row = layout == "rows" or (layout == "auto" and not top and len(inventory.files) == 1)
-    pair, inferred = [name for name in named if name in listings], True
+    pair, inferred = [name for name in named if name in summaries], True
     if not pair:
-        pair, inferred = _pair(listings, by_row=by_row)
-    known = top[:-1] in inventory.marked if top else inferred or (IDS,) in inventory.listings
+        pair, inferred = _pair(summaries, by_row=by_row)
+    known = top[:-1] in inventory.marked if top else inferred or (IDS,) in inventory.datasets
     settled = Groups("/" + "/".join(top[:-1])) if top and layout == "auto" else layout
-    return GuessedSamples(settled, top, inventory.files, listings, pair, inferred, layout == "auto" and not known)
+    return GuessedSamples(settled, top, inventory.files, summaries, pair, inferred, layout == "auto" and not known)
 
 
-def _pair(listings: dict[str, DatasetSummary], *, by_row: bool) -> tuple[list[str], bool]:
-    entries = [CatalogEntry(name, each.usual.shape, each.usual.dtype) for name, each in listings.items()]
+def _pair(summaries: dict[str, DatasetSummary], *, by_row: bool) -> tuple[list[str], bool]:
+    entries = [CatalogEntry(name, each.usual.shape, each.usual.dtype) for name, each in summaries.items()]
     with contextlib.suppress(ConfigError):
         return list(filter(None, infer_fields(Catalog("", entries, True, ())))), True
-    most = max(each.variants.total() for each in listings.values())
-    entries = [entry for entry in entries if 2 * listings[entry.name].variants.total() >= most]
+    most = max(each.variants.total() for each in summaries.values())
+    entries = [entry for entry in entries if 2 * summaries[entry.name].variants.total() >= most]
     entries = [entry for entry in entries if entry.shape or not by_row] or entries
     lead, *guess = guess_fields(Catalog("", entries, True, ()))
     others = [entry for entry in entries if entry.name != lead and _split(entry.name) in ("", _split(lead))]
@@ -145,7 +145,7 @@ def _pair(listings: dict[str, DatasetSummary], *, by_row: bool) -> tuple[list[st
         return [lead, labels[0]], False
 
     def fits(name: str) -> bool:
-        return not by_row or any(_are_near(*rows) for rows in _rows_beside(listings[lead], listings[name]).values())
+        return not by_row or any(_are_near(*rows) for rows in _rows_beside(summaries[lead], summaries[name]).values())
 
     return [lead, *(name for name in guess if fits(name) and _split(name) in ("", _split(lead)))], False
 
@@ -159,24 +159,24 @@ def _bare(name: str) -> str:
     return "/".join(filter(None, (step.strip("_-. ") for step in _SPLIT.sub("", name).split("/"))))
 
 
-def _is_of_another_split(choice: GuessedSamples, name: str) -> bool:
-    return bool(_split(choice.pair[0])) and _split(name) not in ("", _split(choice.pair[0]))
+def _is_of_another_split(guess: GuessedSamples, name: str) -> bool:
+    return bool(_split(guess.pair[0])) and _split(name) not in ("", _split(guess.pair[0]))
 
 
-def _belongs(choice: GuessedSamples, name: str) -> bool:
-    if choice.layout != "rows":
+def _belongs(guess: GuessedSamples, name: str) -> bool:
+    if guess.layout != "rows":
         return True
-    return not _is_of_another_split(choice, name) and _has_the_rows(choice.lead, choice.listings[name])
+    return not _is_of_another_split(guess, name) and _has_the_rows(guess.lead, guess.datasets[name])
 
 
-def _is_counterpart(choice: GuessedSamples, name: str) -> bool:
+def _is_counterpart(guess: GuessedSamples, name: str) -> bool:
     """Whether a dataset that is no field of these rows is named or shaped as their input is."""
-    ours, theirs = choice.lead.usual, choice.listings[name].usual
+    ours, theirs = guess.lead.usual, guess.datasets[name].usual
     if not theirs.shape or not theirs.shape[0]:
         return False
     shaped = len(theirs.shape) > 1 and (theirs.shape[1:], theirs.dtype) == ((ours.shape or ())[1:], ours.dtype)
-    shaped &= bool(_split(name)) or name_of(name)[:-1] == name_of(choice.pair[0])[:-1]
-    return _bare(name) == _bare(choice.pair[0]) or (shaped and bool(_rows_beside(choice.lead, choice.listings[name])))
+    shaped &= bool(_split(name)) or name_of(name)[:-1] == name_of(guess.pair[0])[:-1]
+    return _bare(name) == _bare(guess.pair[0]) or (shaped and bool(_rows_beside(guess.lead, guess.datasets[name])))
 
 
 def _rows_beside(lead: DatasetSummary, other: DatasetSummary) -> dict[str, tuple[int, int]]:

@@ -23,7 +23,7 @@ def describe_files(inventory: Inventory, unequal_rows: dict[str, str], *, by_row
     """`by_row` says that shards may well differ in their number of rows."""
     return {
         "files": len(inventory.files),
-        "datasets": [_dataset(name, listing) for name, listing in inventory.listings.items()],
+        "datasets": [_dataset(name, summary) for name, summary in inventory.datasets.items()],
         "groups": [
             {"name": shown((*name, EACH)), "children": count, "looked_at": inventory.looked_at[name]}
             for name, count in inventory.children.items()
@@ -31,8 +31,8 @@ def describe_files(inventory: Inventory, unequal_rows: dict[str, str], *, by_row
         "attributes": [attribute_shown(*each) for each in sorted(inventory.attributes)],
         "disagreements": [
             {"dataset": shown(name), "what": what, "detail": detail}
-            for name, listing in inventory.listings.items()
-            for what, detail in (_disagreements(inventory, name, listing, by_row) if name != (IDS,) else ())
+            for name, summary in inventory.datasets.items()
+            for what, detail in (_disagreements(inventory, name, summary, by_row) if name != (IDS,) else ())
         ]
         + [{"dataset": name, "what": "rows", "detail": detail} for name, detail in unequal_rows.items()],
         "unreadable": [fault_to_json(fault) for fault in inventory.faults],
@@ -40,25 +40,25 @@ def describe_files(inventory: Inventory, unequal_rows: dict[str, str], *, by_row
 
 
 def describe_plan(plan: Plan) -> dict[str, Any]:
-    blend = plan.recipe.samples
-    layout = blend.bases[0].frame.numbering.layout
+    mixture = plan.job_spec.mixture
+    layout = mixture.sample_sets[0].sample_index.locator.layout
     return {
-        "layout": "mix" if blend.counts else layout_text(layout),
-        "samples": len(blend),
-        "sample": {name: str(form) for name, form in zip(blend.bases[0].names, blend.forms, strict=True)},
+        "layout": "mix" if mixture.counts else layout_text(layout),
+        "samples": len(mixture),
+        "sample": {name: str(spec) for name, spec in zip(mixture.sample_sets[0].names, mixture.specs, strict=True)},
         "fields": field_facts(plan),
         "shuffle": shuffle_facts(plan),
     }
 
 
-def loading_call(paths: Sequence[str], inputs: Sequence[str], outputs: Sequence[str], blend: Mixture) -> str:
+def loading_call(paths: Sequence[str], inputs: Sequence[str], outputs: Sequence[str], mixture: Mixture) -> str:
     """Code that loads these plain datasets, padding those whose samples differ in shape."""
-    layout, imports = blend.bases[0].frame.numbering.layout, set()
+    layout, imports = mixture.sample_sets[0].sample_index.locator.layout, set()
     fields = {}
-    for name, form in zip([*inputs, *outputs], blend.forms, strict=True):
+    for name, spec in zip([*inputs, *outputs], mixture.specs, strict=True):
         fields[name] = repr(name)
-        if form.shape is not None and None in form.shape:
-            fields[name] = f"Field({name!r}, shape={form.shape})"
+        if spec.shape is not None and None in spec.shape:
+            fields[name] = f"Field({name!r}, shape={spec.shape})"
             imports.add("Field")
     arguments = [repr(paths[0] if len(paths) == 1 else list(paths))]
     for argument, names in ("inputs", inputs), ("outputs", outputs):
@@ -66,14 +66,14 @@ def loading_call(paths: Sequence[str], inputs: Sequence[str], outputs: Sequence[
         arguments += [f"{argument}={listed if len(names) == 1 else f'[{listed}]'}"] if names else []
     imports |= {"Groups"} if isinstance(layout, Groups) else set()
     arguments.append(f"layout={f'Groups({layout.path!r})' if isinstance(layout, Groups) else repr(layout)}")
-    arguments += ["batch_size=1"] * any(form.shape is None for form in blend.forms)
-    arguments += ["on_error='skip'"] * bool(blend.faults)
+    arguments += ["batch_size=1"] * any(spec.shape is None for spec in mixture.specs)
+    arguments += ["on_error='skip'"] * bool(mixture.faults)
     return generator_to_paste(imports, arguments)
 
 
-def _dataset(name: Name, listing: DatasetSummary) -> dict[str, Any]:
+def _dataset(name: Name, summary: DatasetSummary) -> dict[str, Any]:
     def distinct(part: Callable[[DatasetVariant], Any]) -> list[Any]:
-        return list(dict.fromkeys(part(variant) for variant, _ in listing.variants.most_common()))
+        return list(dict.fromkeys(part(variant) for variant, _ in summary.variants.most_common()))
 
     return {
         "name": shown(name),
@@ -81,9 +81,9 @@ def _dataset(name: Name, listing: DatasetSummary) -> dict[str, Any]:
         "dtype": "|".join(distinct(lambda variant: variant.dtype)),
         "chunks": _spans(list(filter(None, distinct(lambda variant: variant.chunks))) or [None], "-"),
         "filters": "|".join(distinct(lambda variant: variant.filters or "-")),
-        "files": len(listing.files),
-        "bytes": round(listing.size),
-        "stored_bytes": round(listing.stored_size),
+        "files": len(summary.files),
+        "bytes": round(summary.size),
+        "stored_bytes": round(summary.stored_size),
     }
 
 
@@ -101,12 +101,12 @@ def _spans(shapes: list[tuple[int, ...] | None], nothing: str) -> str:
     return "|".join(texts)
 
 
-def _disagreements(inventory: Inventory, name: Name, listing: DatasetSummary, by_row: bool) -> list[tuple[str, str]]:
+def _disagreements(inventory: Inventory, name: Name, summary: DatasetSummary, by_row: bool) -> list[tuple[str, str]]:
     unit, found = "group" if EACH in name else "file", []
-    if len(listing.files) < len(inventory.files):
-        lacking = [path for path in inventory.files if path not in listing.files]
+    if len(summary.files) < len(inventory.files):
+        lacking = [path for path in inventory.files if path not in summary.files]
         found.append(("missing", f"missing from {counted(len(lacking), 'file')}, such as {lacking[0]}"))
-    elif EACH in name and (absent := inventory.looked_at[name[: name.index(EACH)]] - listing.variants.total()) > 0:
+    elif EACH in name and (absent := inventory.looked_at[name[: name.index(EACH)]] - summary.variants.total()) > 0:
         found.append(("missing", f"missing from {counted(absent, 'group')}"))
 
     def shape(variant: DatasetVariant) -> str:
@@ -121,9 +121,9 @@ def _disagreements(inventory: Inventory, name: Name, listing: DatasetSummary, by
     for what, aspect in aspects.items():
         counts: Counter[str] = Counter()
         examples: dict[str, str] = {}
-        for variant, count in listing.variants.items():
+        for variant, count in summary.variants.items():
             counts[aspect(variant)] += count
-            examples.setdefault(aspect(variant), listing.examples[variant])
+            examples.setdefault(aspect(variant), summary.examples[variant])
         if len(counts) > _SHOWN_VALUES:
             found.append((what, f"its {what} varies from {unit} to {unit}"))
         elif len(counts) > 1:

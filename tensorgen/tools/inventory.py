@@ -83,7 +83,7 @@ class DatasetSummary:
 
 @dataclass
 class Inventory:
-    listings: dict[Name, DatasetSummary] = field(default_factory=dict)
+    datasets: dict[Name, DatasetSummary] = field(default_factory=dict)
     #: For each group whose children are listed as one: how many it has, and how many were looked at.
     children: Counter[Name] = field(default_factory=Counter)
     looked_at: Counter[Name] = field(default_factory=Counter)
@@ -96,8 +96,8 @@ class Inventory:
     faults: list[Fault] = field(default_factory=list)
 
     def add(self, other: Inventory) -> None:
-        for name, theirs in other.listings.items():
-            if (ours := self.listings.setdefault(name, theirs)) is not theirs:
+        for name, theirs in other.datasets.items():
+            if (ours := self.datasets.setdefault(name, theirs)) is not theirs:
                 ours.add(theirs)
         self.children.update(other.children)
         self.looked_at.update(other.looked_at)
@@ -134,12 +134,12 @@ def attribute_shown(holder: Name, attribute: str) -> str:
     return f"{shown(holder)}@{attribute}" if holder else attribute
 
 
-def take_inventory(engine: Engine, files: list[str], reach: WalkLimits) -> Inventory:
-    children = None if reach.thorough else max(_CHILDREN_OF_ALL_FILES // len(files), _LEAST_CHILDREN)
+def take_inventory(engine: Engine, files: list[str], limits: WalkLimits) -> Inventory:
+    children = None if limits.thorough else max(_CHILDREN_OF_ALL_FILES // len(files), _LEAST_CHILDREN)
     step = min(max(len(files) // (8 * max(engine.size, 1)), 1), 64)
     engine.load(_InventoryJob())
     while True:
-        tasks = [engine.submit((files[low : low + step], children, reach)) for low in range(0, len(files), step)]
+        tasks = [engine.submit((files[low : low + step], children, limits)) for low in range(0, len(files), step)]
         whole = Inventory()
         with ProgressBar("Looking into the files", lambda whole=whole: (len(whole.files), len(files))) as bar:  # type: ignore[misc]
             for task in tasks:
@@ -148,17 +148,17 @@ def take_inventory(engine: Engine, files: list[str], reach: WalkLimits) -> Inven
                 bar.tick()
         # A file with a single child did not see that it is one of a kind.
         missed = whole.unfolded.intersection(whole.children)
-        if reach.forced >= missed:
+        if limits.forced >= missed:
             return whole
-        reach = replace(reach, forced=reach.forced | missed)
+        limits = replace(limits, forced=limits.forced | missed)
 
 
 class _InventoryJob:
     def run(self, task: tuple[list[str], int | None, WalkLimits], context: Context) -> Inventory:
-        paths, children, reach = task
+        paths, children, limits = task
         whole = Inventory()
         for number, path in enumerate(paths):
-            found = visit(path, number, context, lambda file, _: _FileWalk(file, children, reach, context).found)
+            found = visit(path, number, context, lambda file, _: _FileWalk(file, children, limits, context).found)
             whole.add(Inventory(faults=[found]) if isinstance(found, Fault) else found)
         return whole
 
@@ -170,12 +170,12 @@ class _InventoryJob:
 
 
 class _FileWalk:
-    def __init__(self, file: h5py.File, children: int | None, reach: WalkLimits, context: Context) -> None:
+    def __init__(self, file: h5py.File, children: int | None, limits: WalkLimits, context: Context) -> None:
         self.found = Inventory(files=[file.filename])
         self._path = file.filename
         self._most_children = children
-        self._reach = reach
-        self._wanted = {name[:depth] for name in reach.only or () for depth in range(len(name) + 1)}
+        self._limits = limits
+        self._wanted = {name[:depth] for name in limits.only or () for depth in range(len(name) + 1)}
         self._context = context
         self._links = _MOST_LINKS
         self._entered: set[int] = set()
@@ -185,7 +185,7 @@ class _FileWalk:
         if (identity := hash(group)) in above:
             return
         # Links that lead to one group in many ways can make a small file endless, so a thorough walk counts those.
-        names, counted = _names(group), identity in self._entered or not self._reach.thorough
+        names, counted = _names(group), identity in self._entered or not self._limits.thorough
         self._entered.add(identity)
         if len(above) >= _DEEPEST or (counted and self._links < 0):
             self._fault(path, TOO_FAR)
@@ -208,7 +208,7 @@ class _FileWalk:
             self.found.unfolded.add(name)
         for child in names:
             below = (*name, EACH if alike else child)
-            if self._reach.only is not None and below not in self._wanted:
+            if self._limits.only is not None and below not in self._wanted:
                 continue
             self._links -= counted
             if counted and self._links < 0:
@@ -232,10 +232,10 @@ class _FileWalk:
                 self._fault(place, explain(error))
 
     def _is_folded(self, group: h5g.GroupID, name: Name, names: list[str]) -> bool:
-        reach = self._reach
-        if name in reach.forced:
+        limits = self._limits
+        if name in limits.forced:
             return True
-        if reach.only is not None or EACH in name or (reach.flat and len(names) <= _MANY_DATASETS):
+        if limits.only is not None or EACH in name or (limits.flat and len(names) <= _MANY_DATASETS):
             return False
         return name in self.found.marked or _are_alike(group, names)
 
@@ -257,19 +257,19 @@ class _FileWalk:
         unwritten = int(layout == h5d.CONTIGUOUS and bool(size) and not stored)
         if size and variant.chunks and all(variant.chunks):
             unwritten = math.prod(grid_of(shape, variant.chunks)) - dataset.get_num_chunks()
-        attributes, listing = names_of(dataset), self.found.listings.get(name)
+        attributes, summary = names_of(dataset), self.found.datasets.get(name)
         self.found.attributes.update((name, each) for each in attributes if name != (IDS,))
-        if listing is None:
-            listing = self.found.listings[name] = DatasetSummary(files={self._path: (variant.shape or (None,))[0]})
-            listing.constants = {each: value for each in attributes if (value := value_of(dataset, each))}
+        if summary is None:
+            summary = self.found.datasets[name] = DatasetSummary(files={self._path: (variant.shape or (None,))[0]})
+            summary.constants = {each: value for each in attributes if (value := value_of(dataset, each))}
         else:
-            listing.constants = {each: v for each, v in listing.constants.items() if value_of(dataset, each) == v}
-        listing.variants[variant] += 1
-        listing.examples.setdefault(variant, self._path)
-        listing.size += weight * size
-        listing.stored_size += weight * stored
+            summary.constants = {each: v for each, v in summary.constants.items() if value_of(dataset, each) == v}
+        summary.variants[variant] += 1
+        summary.examples.setdefault(variant, self._path)
+        summary.size += weight * size
+        summary.stored_size += weight * stored
         if unwritten > 0:
-            listing.unwritten[self._path] += unwritten
+            summary.unwritten[self._path] += unwritten
 
 
 def _open(group: h5g.GroupID, link: bytes) -> Any:

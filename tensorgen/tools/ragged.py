@@ -50,18 +50,20 @@ class ShapeCounts(NamedTuple):
         return ", ".join(f"{shape} in {count:,}" for shape, count in ranked[:_FEW_SHAPES]) + rest
 
 
-def shape_counts(blend: Mixture) -> dict[str, ShapeCounts]:
+def shape_counts(mixture: Mixture) -> dict[str, ShapeCounts]:
     """For plain datasets, those whose shards disagree on the shape of a sample."""
-    base, found = blend.bases[0], {}
-    for origin in (base.origins[number] for number in base.needed):
-        if isinstance(origin, Hdf5Source):
-            column, by_row = origin.source.column, origin.source.view.axis is not None
+    sample_set, found = mixture.sample_sets[0], {}
+    for source in (sample_set.sources[number] for number in sample_set.used_sources):
+        if isinstance(source, Hdf5Source):
+            dataset_index, by_row = source.dataset.index, source.dataset.sample_slice.axis is not None
             shapes: Counter[Shape] = Counter()
-            for storage, count in zip(column.storages, np.bincount(column.kind).tolist(), strict=False):
-                if count and not storage.fault:
-                    shapes[storage.shape[by_row:]] += count
+            for dataset_format, count in zip(
+                dataset_index.formats, np.bincount(dataset_index.format_ids).tolist(), strict=False
+            ):
+                if count and not dataset_format.fault:
+                    shapes[dataset_format.shape[by_row:]] += count
             if len(shapes) > 1:
-                found[origin.name] = ShapeCounts(shapes, by_row)
+                found[source.name] = ShapeCounts(shapes, by_row)
     return found
 
 
@@ -71,19 +73,23 @@ def mistaken(found: dict[str, ShapeCounts]) -> set[str]:
     return {name for name, each in found.items() if not (each.is_meant or (sized and each.is_in_length_alone))}
 
 
-def has_sequences(blend: Mixture, leaf: int) -> bool:
+def has_sequences(mixture: Mixture, leaf: int) -> bool:
     """Whether a leaf is made of HDF5's variable-length rows."""
-    origins = [base.origins[number] for base in blend.bases for number, _ in base.tensors[leaf].pieces]
-    return any(each.variable for o in origins if isinstance(o, Hdf5Source) for each in o.source.column.storages)
+    sources = [
+        sample_set.sources[number]
+        for sample_set in mixture.sample_sets
+        for number, _ in sample_set.fields[leaf].source_refs
+    ]
+    return any(each.variable_length for o in sources if isinstance(o, Hdf5Source) for each in o.dataset.index.formats)
 
 
-def sample_bytes(blend: Mixture) -> int:
+def sample_bytes(mixture: Mixture) -> int:
     """The length of a sequence is not known until it is read. It is never compressed, so its file's size bounds it."""
-    size = max(JobSpec(blend, Settings(1)).packing(64).size // 64, 1)
-    if not any(has_sequences(blend, leaf) for leaf in range(len(blend.forms))):
+    size = max(JobSpec(mixture, Settings(1)).packing(64).size // 64, 1)
+    if not any(has_sequences(mixture, leaf) for leaf in range(len(mixture.specs))):
         return size
     stored = 0
-    for path in {path for base in blend.bases for index in base.indexes for path in index.paths}:
+    for path in {path for sample_set in mixture.sample_sets for index in sample_set.indexes for path in index.paths}:
         with contextlib.suppress(OSError):
             stored += os.path.getsize(path)
-    return size + stored // max(sum(len(base.frame.numbering) for base in blend.bases), 1)
+    return size + stored // max(sum(len(sample_set.sample_index.locator) for sample_set in mixture.sample_sets), 1)

@@ -30,48 +30,48 @@ _WHY_H5PY = {
 def field_facts(plan: Plan) -> list[dict[str, Any]]:
     """For each thing that is read: whether that is direct, why not, and what its chunks cost."""
     facts: dict[tuple[int, int], dict[str, Any]] = {}
-    for part in plan.parts:
-        base = part.selection.base
-        for number in base.needed:
-            origin, why, cost = base.origins[number], None, "It is held in memory."
-            if isinstance(origin, FunctionSource):
+    for component in plan.components:
+        sample_set = component.selection.sample_set
+        for number in sample_set.used_sources:
+            source, why, cost = sample_set.sources[number], None, "It is held in memory."
+            if isinstance(source, FunctionSource):
                 why, cost = "it is read by a function", "Its function opens each sample with h5py."
-            elif isinstance(origin, Hdf5Source):
-                why, cost = _why_not_direct(origin, part), _cost(origin, number, part)
-            fact = {"name": origin.name, "direct": why is None, "why_not": why, "cost": cost}
-            facts.setdefault((id(base), number), fact)
+            elif isinstance(source, Hdf5Source):
+                why, cost = _why_not_direct(source, component), _cost(source, number, component)
+            fact = {"name": source.name, "direct": why is None, "why_not": why, "cost": cost}
+            facts.setdefault((id(sample_set), number), fact)
     return list(facts.values())
 
 
-def _why_not_direct(origin: Hdf5Source, part: ComponentPlan) -> str | None:
-    column, shards = origin.source.column, part.selection.shards
-    counts = np.bincount(column.kind[shards], minlength=len(column.storages)).tolist()
+def _why_not_direct(source: Hdf5Source, component: ComponentPlan) -> str | None:
+    dataset_index, shards = source.dataset.index, component.selection.shards
+    counts = np.bincount(dataset_index.format_ids[shards], minlength=len(dataset_index.formats)).tolist()
     reasons: Counter[str] = Counter()
-    for storage, count in zip(column.storages, counts, strict=True):
-        reasons[storage.needs_h5py] += count
+    for dataset_format, count in zip(dataset_index.formats, counts, strict=True):
+        reasons[dataset_format.needs_h5py] += count
     reason, count = next((each for each in reasons.most_common() if all(each)), ("", 0))
     where = f", in {count:,} of {len(shards):,} shards" * (count < len(shards))
     return f"{_WHY_H5PY.get(reason, f'h5py must read it ({reason})')}{where}" if count else None
 
 
-def _cost(origin: Hdf5Source, number: int, part: ComponentPlan) -> str:
-    source, staging = origin.source, part.staging
-    geometries = [geometry for geometry in source.geometries if not geometry.storage.fault]
-    together = int(source.rows_decoded_together[part.selection.shards].max())
-    if all(geometry.storage.held for geometry in geometries):
+def _cost(source: Hdf5Source, number: int, component: ComponentPlan) -> str:
+    dataset, block_plan = source.dataset, component.block_plan
+    geometries = [geometry for geometry in dataset.geometries if not geometry.format.fault]
+    together = int(dataset.rows_decoded_together[component.selection.shards].max())
+    if all(geometry.format.inline for geometry in geometries):
         return "It is held in memory."
-    if source.view.patch and any(geometry.storage.filters for geometry in geometries):
+    if dataset.sample_slice.patch and any(geometry.format.filters for geometry in geometries):
         return "Each patch decodes the chunks that it touches."
     if together == 1:
-        filtered = any(geometry.storage.filters for geometry in geometries)
+        filtered = any(geometry.format.filters for geometry in geometries)
         return "Each sample is decoded by itself, with no waste." if filtered else "A sample is a plain copy."
     plain = f"{together:,} rows share their chunks, so a plain shuffled read decodes {together:,} times too much."
-    if any(number in blocks.fields for blocks in staging.resident):
-        size = format_size(source.row_bytes * len(part.selection))
+    if any(number in blocks.source_ids for blocks in block_plan.resident):
+        size = format_size(dataset.row_bytes * len(component.selection))
         return f"{plain} Here it is decoded once and kept, in {size}."
-    if staging.windowed is None or number not in staging.windowed.fields:
+    if block_plan.shuffled is None or number not in block_plan.shuffled.source_ids:
         return f"{plain} So does tensorgen, since its samples differ in shape."
-    block = format_size(int(part.sizes(staging.windowed).max()))
+    block = format_size(int(component.sizes(block_plan.shuffled).max()))
     return f"{plain} Here it is decoded once an epoch, in blocks of {block}."
 
 
@@ -79,12 +79,12 @@ def shuffle_facts(plan: Plan) -> dict[str, Any]:
     """`mixing` is a batch's label entropy as a share of a full shuffle's, were the data sorted into 32 classes."""
     if not plan.order.shuffle:
         return {"kind": "none", "mixing": None, "blocks_per_window": None}
-    windowed = [part.order for part in plan.parts if part.order.blocks is not None]
+    windowed = [component.order for component in plan.components if component.order.blocks is not None]
     if not windowed:
         return {"kind": "full", "mixing": 1.0, "blocks_per_window": None}
     mixing, order = min(((_mixing(order), order) for order in windowed), key=lambda pair: pair[0])
     assert order.blocks is not None
-    per_window = max(min(order.window, order.count) * (len(order.blocks) - 1) // order.count, 1)
+    per_window = max(min(order.group_size, order.count) * (len(order.blocks) - 1) // order.count, 1)
     return {"kind": "windows", "mixing": mixing, "blocks_per_window": per_window}
 
 

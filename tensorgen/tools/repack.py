@@ -66,19 +66,28 @@ def require_free(output: str) -> None:
         raise ConfigError(f"{output} already holds {min(found)}, and nothing is overwritten. Choose another folder.")
 
 
-def repack(blend: Mixture, keepsakes: Sequence[CopiedMetadata], options: RepackOptions) -> dict[str, Any]:
-    """Each field is written as it is made, with no augmentation and no transform, and with its `keepsakes`."""
-    if blend.counts is not None:
+def repack(mixture: Mixture, metadata: Sequence[CopiedMetadata], options: RepackOptions) -> dict[str, Any]:
+    """Each field is written as it is made, with no augmentation and no transform, and with its `metadata`."""
+    if mixture.counts is not None:
         raise ConfigError("A mix repeats samples, so it cannot be repacked. Repack its sources.")
-    (selection,) = blend.parts
-    names = dataset_names(selection.base)
+    (selection,) = mixture.components
+    names = dataset_names(selection.sample_set)
     leaves = [names.index(name) for name in dict.fromkeys(names)]
-    flat = Mixture((replace(selection, base=selection.base.giving([selection.base.tensors[leaf] for leaf in leaves])),))
-    compression = _compression(flat.bases[0]) if options.compression == "auto" else options.compression
-    faults = list(blend.faults)
+    flat = Mixture(
+        (
+            replace(
+                selection,
+                sample_set=selection.sample_set.with_fields([selection.sample_set.fields[leaf] for leaf in leaves]),
+            ),
+        )
+    )
+    compression = _compression(flat.sample_sets[0]) if options.compression == "auto" else options.compression
+    faults = list(mixture.faults)
     with _temporary_folder(options.output) as folder, ThreadPoolExecutor(usable_cores()) as pool:
         reading = _ShardFiller(flat, list(dict.fromkeys(names)), options)
-        style = ShardFormat(f"{FORMAT}:{secrets.token_hex(8)}", compression, {names[n]: keepsakes[n] for n in leaves})
+        shard_format = ShardFormat(
+            f"{FORMAT}:{secrets.token_hex(8)}", compression, {names[n]: metadata[n] for n in leaves}
+        )
         if compression == "none" and reading.known_bytes > (free := shutil.disk_usage(folder).free):
             needed = format_size(reading.known_bytes)
             raise OutputError(f"The shards would take {needed}, and {options.output} has {format_size(free)} free.")
@@ -86,7 +95,7 @@ def repack(blend: Mixture, keepsakes: Sequence[CopiedMetadata], options: RepackO
         with contextlib.closing(reading.shards(faults)) as shards:
             for datasets, ids in shards:
                 drafts.append(os.path.join(folder, f"{len(drafts)}.partial"))
-                write_shard(drafts[-1], datasets, ids, style, pool)
+                write_shard(drafts[-1], datasets, ids, shard_format, pool)
         if not drafts:
             raise error_for(faults[-1], preface="No sample can be read. The last: ")
         paths = _publish(drafts, options.output)
@@ -96,26 +105,28 @@ def repack(blend: Mixture, keepsakes: Sequence[CopiedMetadata], options: RepackO
         "bytes": sum(map(os.path.getsize, paths)),
         "compression": compression,
         "layout": "groups" if reading.ragged else "rows",
-        "datasets": {name: str(form) for name, form in zip(reading.names, flat.forms, strict=True)},
+        "datasets": {name: str(spec) for name, spec in zip(reading.names, flat.specs, strict=True)},
         "names": names,
         "mixing": reading.mixing,
         "left_out": [fault_to_json(fault) for fault in faults],
     }
 
 
-def dataset_names(base: SampleSet) -> list[str]:
+def dataset_names(sample_set: SampleSet) -> list[str]:
     """For each leaf: its dataset's own path where that says which it is, or else its key. Equal leaves share one."""
     names: dict[Any, str] = {}
     leaves = []
-    for key, tensor in zip(base.names, base.tensors, strict=True):
-        identity = tensor.pieces if tensor.untouched else (tensor.pieces, id(tensor.steps))
-        origin = base.origins[tensor.pieces[0][0]]
+    for key, field in zip(sample_set.names, sample_set.fields, strict=True):
+        identity = field.source_refs if field.is_as_stored else (field.source_refs, id(field.processing))
+        source = sample_set.sources[field.source_refs[0][0]]
         own = (
-            isinstance(origin, Hdf5Source) and tensor.name == origin.source.want.path and tensor.steps.gives == "values"
+            isinstance(source, Hdf5Source)
+            and field.name == source.dataset.key.path
+            and field.processing.gives == "values"
         )
         flat = key.replace("/", "_").lstrip("@.") or "data"
         choices = (
-            [tensor.name] * (own and tensor.name[0] != ".") + [flat] + [f"{flat}_{n}" for n in range(2, len(names) + 3)]
+            [field.name] * (own and field.name[0] != ".") + [flat] + [f"{flat}_{n}" for n in range(2, len(names) + 3)]
         )
         taken = [f"{name}/" for name in (*names.values(), IDS)]
         free = (n for n in choices if not any(t.startswith(f"{n}/") or f"{n}/".startswith(t) for t in taken))
@@ -123,43 +134,47 @@ def dataset_names(base: SampleSet) -> list[str]:
     return leaves
 
 
-def _compression(base: SampleSet) -> str:
-    largest = max((base.origins[number] for number in base.needed), key=lambda origin: origin.sample_bytes)
-    filtered = isinstance(largest, Hdf5Source) and any(storage.filters for storage in largest.source.column.storages)
+def _compression(sample_set: SampleSet) -> str:
+    largest = max(
+        (sample_set.sources[number] for number in sample_set.used_sources), key=lambda source: source.sample_bytes
+    )
+    filtered = isinstance(largest, Hdf5Source) and any(
+        dataset_format.filters for dataset_format in largest.dataset.index.formats
+    )
     return "gzip" if filtered else "none"
 
 
-def _is_sequence(blend: Mixture, leaf: int) -> bool:
+def _is_sequence(mixture: Mixture, leaf: int) -> bool:
     """Whether it is stored as rows of numbers that vary in length, and can be so again."""
-    shape, dtype = blend.forms[leaf]
-    return shape == (None,) and dtype is not None and dtype.kind in "iuf" and has_sequences(blend, leaf)
+    shape, dtype = mixture.specs[leaf]
+    return shape == (None,) and dtype is not None and dtype.kind in "iuf" and has_sequences(mixture, leaf)
 
 
-def _with_lengths(blend: Mixture, leaves: list[int]) -> Mixture:
+def _with_lengths(mixture: Mixture, leaves: list[int]) -> Mixture:
     """Padded, and followed by their lengths, these leaves come many to a batch."""
-    (selection,) = blend.parts
-    tensors = [each.with_steps(shape=each.fitted) if n in leaves else each for n, each in enumerate(blend.tensors)]
-    lengths = [tensors[leaf].with_steps(gives="lengths") for leaf in leaves]
-    return Mixture((replace(selection, base=selection.base.giving([*tensors, *lengths])),))
+    (selection,) = mixture.components
+    fields = [each.with_processing(shape=each.fitted) if n in leaves else each for n, each in enumerate(mixture.fields)]
+    lengths = [fields[leaf].with_processing(gives="lengths") for leaf in leaves]
+    return Mixture((replace(selection, sample_set=selection.sample_set.with_fields([*fields, *lengths])),))
 
 
 class _ShardFiller:
     """The samples in a shuffled order, a shard's worth at a time."""
 
-    def __init__(self, blend: Mixture, names: list[str], options: RepackOptions) -> None:
+    def __init__(self, mixture: Mixture, names: list[str], options: RepackOptions) -> None:
         self.names = names
         self.done = 0
         self.mixing = 1.0
-        varying = [leaf for leaf, form in enumerate(blend.forms) if form.whole_shape is None]
+        varying = [leaf for leaf, spec in enumerate(mixture.specs) if spec.whole_shape is None]
         #: Whether the samples need a group each.
-        self.ragged = not all(_is_sequence(blend, leaf) for leaf in varying)
+        self.ragged = not all(_is_sequence(mixture, leaf) for leaf in varying)
         self._sequences = [] if self.ragged else varying
-        self._blend = _with_lengths(blend, self._sequences)
+        self._mixture = _with_lengths(mixture, self._sequences)
         self._options = options
-        size = sample_bytes(blend)
-        self.known_bytes = size * len(blend) if all(form.fixed for form in blend.forms) else 0
-        shards = -(-len(blend) // min(max(options.shard_bytes // size, 1), _MOST_ROWS))
-        self._rows = -(-len(blend) // shards)
+        size = sample_bytes(mixture)
+        self.known_bytes = size * len(mixture) if all(spec.fixed for spec in mixture.specs) else 0
+        shards = -(-len(mixture) // min(max(options.shard_bytes // size, 1), _MOST_ROWS))
+        self._rows = -(-len(mixture) // shards)
         most = 1 if self.ragged else _MOST_SEQUENCES if varying else _MOST_BATCH
         self._batch_size = min(max(_BATCH_BYTES // size, 1), most)
 
@@ -167,7 +182,7 @@ class _ShardFiller:
         return self._as_groups(faults) if self.ragged else self._as_rows(faults)
 
     def _batches(self, faults: list[Fault]) -> Iterator[tuple[list[str], tuple[Array, ...]]]:
-        options, blend = self._options, self._blend
+        options, mixture = self._options, self._mixture
         settings = Settings(
             self._batch_size,
             shuffle=True,
@@ -176,19 +191,19 @@ class _ShardFiller:
             num_workers=options.workers,
             on_error=options.on_error,
         )
-        plan = make_plan(blend, settings)
+        plan = make_plan(mixture, settings)
         order, self.mixing = replace(plan.order), shuffle_facts(plan)["mixing"]
         with (
-            contextlib.closing(PipelineRunner(settings)) as runtime,
-            ProgressBar("Repacking", lambda: (self.done, len(blend))) as bar,
+            contextlib.closing(PipelineRunner(settings)) as runner,
+            ProgressBar("Repacking", lambda: (self.done, len(mixture))) as bar,
         ):
-            runtime.follow(replace(plan, tours={Mode.WHOLE: order}))  # So that no sample stands in for another.
+            runner.use_plan(replace(plan, tours={Mode.EVAL: order}))  # So that no sample stands in for another.
             for index in range(len(order)):
-                delivery = runtime.fetch(order, Position(0, index), ahead=True)
-                faults += [lost.fault for lost in delivery.lost]
-                self.done += len(delivery.samples)
-                if len(delivery.samples):
-                    yield blend.ids(delivery.samples), self._unpadded(delivery.batch[0])
+                loaded = runner.fetch(order, Position(0, index), ahead=True)
+                faults += [lost.fault for lost in loaded.lost]
+                self.done += len(loaded.samples)
+                if len(loaded.samples):
+                    yield mixture.ids(loaded.samples), self._unpadded(loaded.batch[0])
                 bar.tick()
 
     def _unpadded(self, batch: tuple[Array, ...]) -> tuple[Array, ...]:

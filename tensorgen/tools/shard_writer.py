@@ -41,11 +41,11 @@ class ShardFormat(NamedTuple):
     mark: str
     compression: str
     #: By a dataset's path in a shard, or below a sample's group.
-    keepsakes: Mapping[str, CopiedMetadata]
+    metadata: Mapping[str, CopiedMetadata]
 
 
 def write_shard(
-    path: str, datasets: Mapping[str, Array], ids: Array | None, style: ShardFormat, pool: Executor
+    path: str, datasets: Mapping[str, Array], ids: Array | None, shard_format: ShardFormat, pool: Executor
 ) -> None:
     """With `ids`, each dataset has a row for each of those. Without, each is a whole sample's.
 
@@ -54,12 +54,12 @@ def write_shard(
     with io.BytesIO() as image:
         with h5py.File(image, "w") as file:
             for name, values in datasets.items():
-                attributes, enum = style.keepsakes[name if ids is not None else name.split("/", 2)[2]]
+                attributes, enum = shard_format.metadata[name if ids is not None else name.split("/", 2)[2]]
                 values = values.view(h5py.enum_dtype(enum, values.dtype)) if enum else values
-                _add(file, name, values, style.compression, pool, by_row=ids is not None)
+                _add(file, name, values, shard_format.compression, pool, by_row=ids is not None)
                 for attribute, value in attributes.items():
                     file[name].attrs.create(attribute, value.array(), dtype=value.dtype)
-            (file[SAMPLES] if ids is None else file.create_dataset(IDS, data=ids)).attrs[MARK] = style.mark
+            (file[SAMPLES] if ids is None else file.create_dataset(IDS, data=ids)).attrs[MARK] = shard_format.mark
         with open(path, "xb") as out:
             out.write(image.getbuffer())
             out.flush()

@@ -16,7 +16,7 @@ class ReadCounters:
     #: How many more bytes were decoded than read. It only grows.
     inflation: int = 0
     #: Begins a stage, and gives the one to go back to. Unless the job is being profiled, it costs next to nothing.
-    enter: Callable[[str], str] = str
+    enter_phase: Callable[[str], str] = str
 
     def take(self) -> tuple[int, int]:
         """The first two counts, which then start again."""

@@ -16,10 +16,10 @@ _ALIGNMENT = 64
 
 class ArrayPacking(NamedTuple):
     size: int
-    places: tuple[tuple[Shape, np.dtype[Any], int], ...]
+    entries: tuple[tuple[Shape, np.dtype[Any], int], ...]
 
     def arrays(self, buffer: Any) -> list[Array]:
-        return [np.ndarray(shape, dtype, buffer, offset) for shape, dtype, offset in self.places]
+        return [np.ndarray(shape, dtype, buffer, offset) for shape, dtype, offset in self.entries]
 
 
 def pack(arrays: Iterable[tuple[Shape, np.dtype[Any]]]) -> ArrayPacking:

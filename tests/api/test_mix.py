@@ -34,7 +34,7 @@ def assert_used_up_in_turn(draws, members):
 def test_sources_come_in_proportion_and_are_used_up_before_they_repeat(sources, batch_size):
     sizes, counts = zip(*sources, strict=True)
     orders = tuple(Order(size, 1, shuffle=True, seed=n) for n, size in enumerate(sizes))
-    order = MixedOrder(sum(counts), batch_size, shuffle=True, sources=orders, counts=counts)
+    order = MixedOrder(sum(counts), batch_size, shuffle=True, component_orders=orders, counts=counts)
     batches = [order.batch(epoch, index).samples for epoch in range(3) for index in range(len(order))]
     drawn, starts = np.concatenate(batches), np.cumsum([0, *sizes])
     for low, high, count in zip(starts, starts[1:], counts, strict=False):

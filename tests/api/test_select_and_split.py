@@ -213,7 +213,7 @@ def test_a_state_does_not_fit_another_selection(shards):
 def test_runs_are_sets(first, second):
     a, b = (RangeSet.of(np.array(sorted(numbers), np.int64)) for numbers in (first, second))
     for runs, right in (a - b, first - second), (a | b, first | second), (a & b, first & second):
-        assert runs.numbers().tolist() == runs.at(np.arange(len(runs))).tolist() == sorted(right)
+        assert runs.to_array().tolist() == runs.at(np.arange(len(runs))).tolist() == sorted(right)
         assert runs.rank(np.arange(32)).tolist() == [sum(n < limit for n in right) for limit in range(32)]
 
 

@@ -105,7 +105,7 @@ def two_cores(monkeypatch):
 
 def judged(shards, trials, step=None, **settings):
     with loader_of(shards, **settings) as loader:
-        found = verdict.judge(loader._supply.runtime.plan, trials, [], {"kind": "none"}, step, cold=False)
+        found = verdict.judge(loader._batch_source.runner.plan, trials, [], {"kind": "none"}, step, cold=False)
     return " ".join(found["verdict"]), found["settings"]
 
 

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 
-from support import assert_same, by_id, loader_of, samples_of, sources_of, write, write_cohort, x_of
+from support import assert_same, by_id, datasets_of, loader_of, samples_of, write, write_cohort, x_of
 from tensorgen import ConfigError, DataError, Field, Groups, Patches, Windows
 
 
@@ -30,7 +30,7 @@ def test_attributes_are_taken_at_the_scan_and_belong_to_every_row(tmp_path):
         fields = ["x", Field(attribute="site"), Field("x", attribute="gain"), Field("x", attribute="gain", part=1)]
         with loader_of(tmp_path, fields) as loader:
             (((_, sites, gains, second),),) = loader
-            assert not any(storage.needs_h5py for source in sources_of(loader) for storage in source.column.storages)
+            assert not any(storage.needs_h5py for source in datasets_of(loader) for storage in source.index.formats)
         assert sites.tolist() == ["Zürich", "Zürich", "Rio", "Rio"]
         assert gains.tolist() == [[1, 2], [1, 2], [3.5, 4], [3.5, 4]]
         assert second.tolist() == [2, 2, 4, 4]
@@ -52,7 +52,7 @@ def test_members_of_records(tmp_path, text):
     with loader_of(path, fields, Field("events", member="name", dtype=str), layout="rows") as loader:
         both = np.stack([records["e"], records["n"]], axis=1)
         assert_same(list(loader), [((records["e"], both, records["p"][:, [2, 0]]), np.array(list("abcde")))])
-        assert text != "S3" or len(sources_of(loader)) == 1
+        assert text != "S3" or len(datasets_of(loader)) == 1
     with pytest.raises((ConfigError, DataError), match=r"no member 'q'.*'e', 'n'"):
         samples_of(path, Field("events", member="q"))
 

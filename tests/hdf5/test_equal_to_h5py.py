@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import CORPUS, sources_of, write
+from support import CORPUS, datasets_of, write
 from tensorgen import DataError, Loader
 from tensorgen.hdf5.catalog import list_datasets
 from tensorgen.hdf5.filters import fletcher32
@@ -22,7 +22,7 @@ def assert_reads(path, expected, layout="rows", **arguments):
     arguments = {"batch_size": 3, "num_workers": 0, "seed": 0} | arguments
     with Loader(path, {name: name for name in expected}, layout=layout, **arguments) as loader:
         ids, batches = zip(*loader.with_ids(), strict=True)
-        sources = sources_of(loader)
+        sources = datasets_of(loader)
     rows = [int(id.rsplit(":")[-1]) if layout == "rows" else 0 for id in itertools.chain(*ids)]
     for name, values in expected.items():
         values = np.asarray(values) if layout == "rows" else np.asarray(values)[np.newaxis]
@@ -32,7 +32,7 @@ def assert_reads(path, expected, layout="rows", **arguments):
         assert found.dtype.names or found.dtype == values.dtype.newbyteorder("=")
         assert found.shape == values.shape
         assert found.tobytes() == values[rows].astype(found.dtype).tobytes(), name
-    return all(not storage.needs_h5py for source in sources for storage in source.column.storages)
+    return all(not storage.needs_h5py for source in sources for storage in source.index.formats)
 
 
 FILES = sorted(path for path in CORPUS.glob("*/*") if h5py.is_hdf5(path))

@@ -5,7 +5,7 @@ import hdf5plugin
 import numpy as np
 import pytest
 
-from support import run_script, sources_of, write
+from support import datasets_of, run_script, write
 from tensorgen import DataError, Loader
 
 
@@ -153,7 +153,7 @@ def test_a_missing_filter_names_the_dataset_the_filter_and_the_extra(tmp_path):
 @pytest.mark.parametrize(("rows", "together"), [(64, 16), (70, 128)])
 def test_virtual_rows_are_read_in_runs_that_seldom_cut_a_sources_chunk(tmp_path, rows, together):
     path, values = write_virtual(tmp_path, rows=rows, chunks=(16, 2), compression="gzip")
-    (source,) = sources_of(Loader(path, num_workers=0))
+    (source,) = datasets_of(Loader(path, num_workers=0))
     assert source.rows_decoded_together.tolist() == [together]
     assert np.array_equal(read(path, shuffle_buffer=500), values)
 

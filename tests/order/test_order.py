@@ -57,7 +57,7 @@ def orders(draw):
         seed=draw(st.integers(0, 2**70)),
         world_size=draw(st.integers(1, 5)),
         blocks=draw(st.sampled_from([None, np.cumsum([0, *sizes])])),
-        window=draw(st.integers(1, 60)),
+        group_size=draw(st.integers(1, 60)),
     )
 
 
@@ -91,19 +91,19 @@ def test_ranks_take_disjoint_shares_in_equal_numbers_of_batches(order, epoch):
 def test_a_window_is_within_its_size_or_one_block_and_holds_the_samples_drawn_from_it(order):
     if order.blocks is None:
         order = replace(order, blocks=np.array([0, order.count]))
-    windows = order.windows(1)
+    windows = order.shuffle_groups(1)
     for index in range(len(order)):
         planned = order.batch(1, index)
         for _, window, span in planned.spans:
             starts, sizes = windows.runs(window)
-            assert sizes.sum() <= order.window or len(sizes) == 1
+            assert sizes.sum() <= order.group_size or len(sizes) == 1
             held = {sample for start, size in zip(starts, sizes, strict=True) for sample in range(start, start + size)}
             assert held >= set(planned.samples[span].tolist())
 
 
 def test_windows_are_even():
-    order = Order(1010, 10, shuffle=True, blocks=np.arange(0, 1011, 10), window=500)
-    assert sorted(np.diff(order.windows(0).bounds)) == [330, 340, 340]
+    order = Order(1010, 10, shuffle=True, blocks=np.arange(0, 1011, 10), group_size=500)
+    assert sorted(np.diff(order.shuffle_groups(0).bounds)) == [330, 340, 340]
 
 
 def test_neighbouring_seeds_and_epochs_are_unrelated():
@@ -125,7 +125,7 @@ def test_with_room_for_256_blocks_sorted_data_mixes_nearly_as_well_as_in_a_full_
     count = blocks * 32
     staging = plan_blocks([Chunking(100, np.array([32]))], np.array([0, count]), 256 * 32 * 100, shared=False)
     full = Order(count, 64, shuffle=True)
-    windowed = replace(full, blocks=staging.windowed.starts, window=staging.window)
+    windowed = replace(full, blocks=staging.shuffled.starts, group_size=staging.group_size)
     assert mean_entropy(windowed, classes) >= 0.95 * mean_entropy(full, classes)
 
 
@@ -140,9 +140,9 @@ def test_block_ends_cut_few_chunks_of_any_field(steps, least):
 def test_small_fields_stay_resident_and_do_not_shape_the_order():
     starts, images, labels = np.array([0, 5000]), Chunking(1000, np.array([50])), Chunking(8, np.array([1024]))
     alone, both = (plan_blocks(fields, starts, 1 << 20, shared=False) for fields in ([images], [images, labels]))
-    assert [blocks.fields for blocks in both.resident] == [(1,)]
-    assert (both.window, both.windowed.starts.tolist()) == (alone.window, alone.windowed.starts.tolist())
-    assert plan_blocks([Chunking(1000, np.array([1])), labels], starts, 1 << 20, shared=False).windowed is None
+    assert [blocks.source_ids for blocks in both.resident] == [(1,)]
+    assert (both.group_size, both.shuffled.starts.tolist()) == (alone.group_size, alone.shuffled.starts.tolist())
+    assert plan_blocks([Chunking(1000, np.array([1])), labels], starts, 1 << 20, shared=False).shuffled is None
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_the_next_window_fills_while_this_one_drains(tmp_path, monkeypatch):
 
 
 def shared_memory(loader):
-    return os.fstat(loader._supply.runtime._engine.arena.descriptor).st_blocks * 512
+    return os.fstat(loader._batch_source.runner._engine.arena.descriptor).st_blocks * 512
 
 
 def test_windows_stay_within_the_buffer(tmp_path):
@@ -143,8 +143,8 @@ def test_an_abandoned_epoch_leaves_no_hole_in_the_cache(tmp_path):
         for _ in range(5):
             next(iter(loader))
         # A dropped task keeps its rows until its worker answers, and one that is still starting can take epochs.
-        runtime = loader._supply.runtime
-        wait_for(lambda: runtime.drain() or not runtime.feed._caches[0].writers)
+        runner = loader._batch_source.runner
+        wait_for(lambda: runner.drain() or not runner.prefetcher._caches[0].writers)
         assert [len(labels(loader)) for _ in range(3)] == [2000] * 3
         assert loader.stats.bytes_read == 0
 

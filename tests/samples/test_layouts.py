@@ -14,9 +14,9 @@ from support import (
     assert_same,
     by_id,
     damage_chunk,
+    datasets_of,
     loader_of,
     samples_of,
-    sources_of,
     write,
     write_episodes,
     x_of,
@@ -78,7 +78,7 @@ def test_many_groups_take_one_descriptor_and_are_scanned_once(tmp_path, monkeypa
     monkeypatch.setattr("tensorgen.hdf5.index_cache._FINE_TICK", -(10**9))
     with loader_of(path, "y", layout=Groups(), batch_size=500) as loader:
         assert np.concatenate([y for (y,) in loader]).tolist() == list(range(1500))
-        (reader,) = loader._supply.runtime._engine._job._maker.readers
+        (reader,) = loader._batch_source.runner._engine._job._builder.readers
         assert len(reader._handles._open) == 1
     monkeypatch.delattr(scan, "_scan_file")
     assert len(samples_of(path, "y", layout=Groups())) == 1500
@@ -150,7 +150,7 @@ def test_overlapping_windows_decode_each_chunk_about_once(tmp_path):
     path = write(tmp_path / "a.h5", x=(np.arange(200_000.0), {"chunks": (100,), "compression": "gzip"}))
     with loader_of(path, "x", layout=Windows(50, 10), shuffle=True, shuffle_buffer="1.5MiB", batch_size=512) as loader:
         assert sum(len(x) for (x,) in loader) == 19_996
-        assert loader._supply.runtime.plan.order.blocks is not None
+        assert loader._batch_source.runner.plan.order.blocks is not None
         assert loader.stats.chunks_decoded <= 1.15 * 2000
 
 
@@ -209,7 +209,7 @@ def test_a_patch_reads_only_what_it_touches(tmp_path, workers):
             assert_same(list(loader), [(volume[None, 8:16, 24:56, 32:64],)])
             assert loader.stats.chunks_decoded == (6 if name == "packed" else 0)
             assert loader.stats.bytes_read < volume.nbytes / 12
-            assert not sources_of(loader)[0].column.storages[0].needs_h5py
+            assert not datasets_of(loader)[0].index.formats[0].needs_h5py
 
 
 def test_patches_refuse_what_is_unclear_or_does_not_fit(tmp_path):

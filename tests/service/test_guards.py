@@ -229,7 +229,7 @@ def test_a_client_takes_a_malformed_answer_for_an_error(answers, op, data):
     with contextlib.suppress(TensorgenError):
         reply = replies.parse_reply([json.dumps(altered(json.loads(header), data)).encode(), *frames])
         found = replies.decode_description(reply) if op == "describe" else replies.decode_batch(reply)[0]
-        assert dataclasses.is_dataclass(found.manifest) if op == "describe" else not found.samples.dtype.hasobject
+        assert dataclasses.is_dataclass(found.batch_spec) if op == "describe" else not found.samples.dtype.hasobject
 
 
 @pytest.mark.parametrize("dtype", ["O", {"members": [["a", "O", 0]], "size": 8}, {"base": "O", "shape": [1]}, "f4"])

@@ -193,7 +193,7 @@ def test_closing_ends_a_wait_in_another_thread(tmp_path, shards):
     with Served(tmp_path, "shards", workers=0) as served, served.loader() as loader, ThreadPoolExecutor() as pool:
         served.kill()
         waiting = pool.submit(loader.batch, 0)
-        wait_for(loader._supply._conversation._lock.locked)
+        wait_for(loader._batch_source._rpc._lock.locked)
         loader.close()
         with pytest.raises(ConfigError, match="closed"):
             waiting.result()
@@ -263,7 +263,7 @@ def test_one_batch_overtakes_those_asked_for_ahead_and_an_interrupt_keeps_the_co
     stuck = "lambda b, _: (time.sleep(100 * (len(b[1]) == 3 and b[1][0] == 3)), b)[1]"
     named = recipe(tmp_path, f"return Loader('shards', num_workers=0, batch_transform={stuck})")
     with Served(tmp_path, named, workers=2) as served, served.loader(batch_size=3, shuffle=False) as loader:
-        begun, link = iter(loader), loader._supply._conversation._link
+        begun, link = iter(loader), loader._batch_source._rpc._socket
         assert labels([next(begun), loader.batch(20)]) == [0, 1, 2, 60, 61, 62]
         sockets = link._sockets
         with mock.patch("zmq.zmq_poll", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):

@@ -74,10 +74,10 @@ class DaskEngine(Engine):
         self._wait(self._counting, "counting its workers")
         self._count_threads()
 
-    def load(self, job: Job, standing: Mapping[Slot, Any] | None = None) -> None:
-        """Each worker fills the `standing` buffers once, by their tasks, and every task can then read them."""
+    def load(self, job: Job, per_worker_tasks: Mapping[Slot, Any] | None = None) -> None:
+        """Each worker fills the `per_worker_tasks` buffers once, by their tasks, and every task can then read them."""
         pickled, arrays = pickle_job(job)
-        plugin = JobPlugin(pickled, list(map(bytes, arrays)), pickle.dumps(dict(standing or {})))
+        plugin = JobPlugin(pickled, list(map(bytes, arrays)), pickle.dumps(dict(per_worker_tasks or {})))
         self._unload()
         self._job, self._name = job, f"tensorgen-job-{uuid.uuid4().hex}"
         for tries_left in reversed(range(_TRIES_TO_LOAD)):
@@ -109,7 +109,7 @@ class DaskEngine(Engine):
         outcome: DaskResult | None = self._wait(self.fetch(call), call.label, meanwhile)
         if outcome is None or self._job is None:
             raise EngineError("A Dask worker has lost the job. The cluster may have been restarted.")
-        for result, files in zip(outcome.results, outcome.unseen, strict=True):
+        for result, files in zip(outcome.results, outcome.unreachable_files, strict=True):
             if files and (hidden := sorted(set(files) - set(unreachable_files(self._job, result)))):
                 raise EngineError(
                     f"The Dask worker {outcome.worker} cannot see the file {hidden[0]} as this machine does. Every "

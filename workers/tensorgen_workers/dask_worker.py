@@ -41,12 +41,12 @@ class DaskResult(NamedTuple):
     buffers: list[Bytes]
     #: The results of the tasks that filled its inputs, and of the standing tasks if those ran just before it.
     inherited: list[list[Any]]
-    standing: list[Any]
+    per_worker_tasks: list[Any]
     seconds: float
     reports: Reports
     #: The worker, and for each task the files that it did not find there as they should be.
     worker: str
-    unseen: list[list[str]]
+    unreachable_files: list[list[str]]
 
 
 class _ThreadJob:
@@ -72,12 +72,12 @@ class _ThreadJob:
 class JobPlugin(WorkerPlugin):  # type: ignore[misc]
     """Dask sends a plugin once to each worker, also to those that join later.
 
-    `standing` is the pickle of the buffers that each worker fills once for itself, each with its task.
+    `per_worker_tasks` is the pickle of the buffers that each worker fills once for itself, each with its task.
     """
 
-    def __init__(self, pickled: bytes, arrays: list[bytes], standing: bytes) -> None:
+    def __init__(self, pickled: bytes, arrays: list[bytes], per_worker_tasks: bytes) -> None:
         self._job = pickled, arrays
-        self._standing = standing
+        self._per_worker_tasks = per_worker_tasks
 
     def setup(self, worker: Any) -> None:
         self._worker = f"{worker.address} {this_process()}"
@@ -94,7 +94,7 @@ class JobPlugin(WorkerPlugin):  # type: ignore[misc]
         try:
             work: DaskPayload = pickle.loads(pickled)
             with self._runner() as runner:
-                filled, standing = self._fill(runner)
+                filled, per_worker_tasks = self._fill(runner)
                 outputs = {slot: np.zeros(slot.size, np.uint8) for slot in work.outputs}
                 inputs = {slot: outcome.buffers[0] for slot, outcome in zip(work.inputs, earlier, strict=True)}
                 began = time.perf_counter()
@@ -105,13 +105,15 @@ class JobPlugin(WorkerPlugin):  # type: ignore[misc]
         except Exception:
             raise RuntimeError(f"The Dask worker {self._worker} failed:\n{traceback.format_exc()}") from None
         inherited = [outcome.results for outcome in earlier]
-        return DaskResult(results, [*outputs.values()], inherited, standing, seconds, reports, self._worker, unseen)
+        return DaskResult(
+            results, [*outputs.values()], inherited, per_worker_tasks, seconds, reports, self._worker, unseen
+        )
 
     def _fill(self, runner: _ThreadJob) -> tuple[dict[Slot, Bytes], list[Any]]:
         with self._filling:
             if self._filled is not None:
                 return self._filled, []
-            tasks: dict[Slot, Any] = pickle.loads(self._standing)
+            tasks: dict[Slot, Any] = pickle.loads(self._per_worker_tasks)
             buffers = {slot: np.zeros(slot.size, np.uint8) for slot in tasks}
             results = runner.run([*tasks.values()], buffers)
             self._filled = buffers

@@ -31,12 +31,12 @@ class Task:
         "blockers",
         "buffers",
         "cancelled",
-        "deaths",
         "dependents",
         "done",
         "engine",
         "fatal",
         "key",
+        "losses",
         "on_done",
         "payload",
         "result",
@@ -55,7 +55,7 @@ class Task:
         self.result: Any = None
         self.blockers = 0
         self.dependents: list[Task] = []
-        self.deaths: Counter[int] | None = None
+        self.losses: Counter[int] | None = None
         self.fatal: dict[int, WorkerLoss] = {}
 
 

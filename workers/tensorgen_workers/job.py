@@ -84,8 +84,9 @@ class Context:
 class Job(Protocol):
     """Work that gives the same result wherever, and however often, each of its tasks is run.
 
-    A job for other machines may also have `unseen(result)`, the files behind a result's failures that are not here as
-    they should be, and `seeds_globals`, which says that two threads of one process cannot run it at once.
+    A job for other machines may also have `unreachable_files(result)`, the files behind a result's failures that
+    are not here as they should be, and `seeds_globals`, which says that two threads of one process cannot run it at
+    once.
     """
 
     def run(self, payload: Any, context: Context) -> Any:
@@ -121,4 +122,4 @@ def pickle_job(job: Job) -> tuple[bytes, list[memoryview]]:
 
 
 def unreachable_files(job: Job, result: Any) -> list[str]:
-    return list(job.unseen(result)) if hasattr(job, "unseen") else []
+    return list(job.unreachable_files(result)) if hasattr(job, "unreachable_files") else []

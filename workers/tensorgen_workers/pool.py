@@ -174,8 +174,8 @@ class ProcessPool(Engine):
         if now - self._watched > _WATCH_SECONDS:
             elapsed, self._watched = min(now - self._watched, _LONGEST_GAP), now
             for worker in list(self._workers):
-                if death := worker.examine(elapsed, self._timeout):
-                    self._replace(worker, death)
+                if worker_loss := worker.examine(elapsed, self._timeout):
+                    self._replace(worker, worker_loss)
         self._dispatch()
 
     def _hear(self, worker: WorkerProcess, message: Hello | Done | Raised) -> None:
@@ -193,7 +193,7 @@ class ProcessPool(Engine):
         else:
             raise EngineError(f"Worker {worker.pid} failed while {message.doing}:\n{message.traceback}")
 
-    def _replace(self, worker: WorkerProcess, death: WorkerLoss) -> None:
+    def _replace(self, worker: WorkerProcess, worker_loss: WorkerLoss) -> None:
         self._workers.remove(worker)
         for socket in worker.channel, worker.statistics:
             self._poller.unregister(socket)
@@ -203,37 +203,39 @@ class ProcessPool(Engine):
             # The kernel could yet complete its read into a buffer, so those are never used for another task.
             self._pinned += [worker, *(task.buffers for task in worker.tasks.values())]
         self._losses_in_a_row += 1
-        self._blame(*worker.suspect, death)
+        self._blame(*worker.suspect, worker_loss)
         if self._losses_in_a_row > SPARE_RESTARTS + STRIKES * self.size:
             raise EngineError(
-                f"{self._losses_in_a_row} workers in a row were lost with no work finished. The last one {death.cause}",
-                stalled=death.stalled,
+                f"{self._losses_in_a_row} workers in a row were lost with no work finished. "
+                f"The last one {worker_loss.cause}",
+                stalled=worker_loss.stalled,
             )
-        logger.warning("Replacing worker %d, which %s", worker.pid, death.cause)
+        logger.warning("Replacing worker %d, which %s", worker.pid, worker_loss.cause)
         self.restarts += 1
         self._start_worker()
         self._ready.extendleft(reversed(worker.tasks.values()))
 
-    def _blame(self, task: Task | None, item: int, death: WorkerLoss) -> None:
+    def _blame(self, task: Task | None, item: int, worker_loss: WorkerLoss) -> None:
         if task is None or task.cancelled:
             return
-        task.deaths = task.deaths or Counter()
-        task.deaths[item] += 1
-        if task.deaths[item] < STRIKES:
+        task.losses = task.losses or Counter()
+        task.losses[item] += 1
+        if task.losses[item] < STRIKES:
             return
         if item == NO_ITEM or item in task.fatal:
             raise EngineError(
-                f"{STRIKES} workers were lost on {task.payload}. The last one {death.cause}",
-                stalled=death.stalled,
+                f"{STRIKES} workers were lost on {task.payload}. The last one {worker_loss.cause}",
+                stalled=worker_loss.stalled,
                 task=task,
             )
         if len(task.fatal) >= MOST_FATAL:
             raise EngineError(
-                f"Over {MOST_FATAL} parts of {task.payload} each cost {STRIKES} workers. The last one {death.cause}",
-                stalled=death.stalled,
+                f"Over {MOST_FATAL} parts of {task.payload} each cost {STRIKES} workers. "
+                f"The last one {worker_loss.cause}",
+                stalled=worker_loss.stalled,
                 task=task,
             )
-        task.fatal[item] = death
+        task.fatal[item] = worker_loss
         self._losses_in_a_row = 0
 
 

@@ -56,14 +56,14 @@ class _JobRouter:
 class ClientQueue(Engine):
     """One user's tasks, for one job. They may come after tasks of other lanes."""
 
-    def __init__(self, sharing: FairScheduler, job: int) -> None:
-        super().__init__(sharing.engine.arena)
-        self.size = sharing.engine.size
+    def __init__(self, scheduler: FairScheduler, job: int) -> None:
+        super().__init__(scheduler.engine.arena)
+        self.size = scheduler.engine.size
         self.job = job
         #: The workers' seconds that it has been given, and what its next task is expected to take.
         self.spent = 0.0
         self.estimate = _LONG_SECONDS
-        self._sharing = sharing
+        self._scheduler = scheduler
         self._reports: Counter[Any] = Counter()
 
     def load(self, job: Job) -> None:
@@ -72,14 +72,14 @@ class ClientQueue(Engine):
     def cancel(self, tasks: Iterable[Task]) -> None:
         tasks = list(tasks)
         super().cancel(tasks)
-        self._sharing.recall(tasks)
+        self._scheduler.recall(tasks)
 
     def step(self) -> None:
         self.poll()
-        self._sharing.engine.step()
+        self._scheduler.engine.step()
 
     def poll(self) -> None:
-        self._sharing.dispatch()
+        self._scheduler.dispatch()
 
     def drain_reports(self) -> Reports:
         reports, self._reports = self._reports, Counter()
@@ -90,7 +90,7 @@ class ClientQueue(Engine):
 
     def _make_ready(self, task: Task) -> None:
         super()._make_ready(task)
-        self._sharing.wake(self)
+        self._scheduler.wake(self)
 
     def _ended(self, task: Task, charged: float, sent: Task) -> None:
         result, seconds, reports = sent.result or (None, 0.0, {})
@@ -118,25 +118,25 @@ class FairScheduler:
         self._jobs.append(job)
         return len(self._jobs) - 1
 
-    def wake(self, lane: ClientQueue) -> None:
-        if lane not in self._waiting:  # Idling earns no claim on the workers later.
-            lane.spent = max(lane.spent, self._served)
-            self._waiting[lane] = None
+    def wake(self, queue: ClientQueue) -> None:
+        if queue not in self._waiting:  # Idling earns no claim on the workers later.
+            queue.spent = max(queue.spent, self._served)
+            self._waiting[queue] = None
 
     def dispatch(self) -> None:
         """Give the engine what it has room for."""
         workers = self.engine.size
         while self._waiting and len(self._running) < max(workers * (1 if self._long else _TASKS_A_WORKER), 1):
-            lane = min(self._waiting, key=lambda each: each.spent)
-            task = lane._next_ready()
+            queue = min(self._waiting, key=lambda each: each.spent)
+            task = queue._next_ready()
             if task is None:
-                del self._waiting[lane]
+                del self._waiting[queue]
                 continue
-            self._served = max(self._served, lane.spent)
-            lane.spent += lane.estimate
-            self._long += lane.estimate >= _LONG_SECONDS
-            ending = partial(self._ended, lane, task, lane.estimate)
-            self._running[task] = self.engine.submit(_RoutedTask(lane.job, task.payload), task.buffers, on_done=ending)
+            self._served = max(self._served, queue.spent)
+            queue.spent += queue.estimate
+            self._long += queue.estimate >= _LONG_SECONDS
+            ending = partial(self._ended, queue, task, queue.estimate)
+            self._running[task] = self.engine.submit(_RoutedTask(queue.job, task.payload), task.buffers, on_done=ending)
 
     def recall(self, tasks: list[Task]) -> None:
         """Drop those that the engine has been given but has not begun."""
@@ -146,7 +146,7 @@ class FairScheduler:
         """The lane whose task brought the engine down, if that is known."""
         return next((task.engine for task, sent in self._running.items() if sent is error.task), None)
 
-    def _ended(self, lane: ClientQueue, task: Task, charged: float, sent: Task) -> None:
+    def _ended(self, queue: ClientQueue, task: Task, charged: float, sent: Task) -> None:
         del self._running[task]
         self._long -= charged >= _LONG_SECONDS
-        lane._ended(task, charged, sent)
+        queue._ended(task, charged, sent)

@@ -15,9 +15,9 @@ Logs = dict[str, Any] | None
 class PositionCallback(Callback):  # type: ignore[misc]
     """What `TensorGenerator.callback` returns."""
 
-    def __init__(self, stream: EpochTracker, passes: KerasPassTracker) -> None:
+    def __init__(self, tracker: EpochTracker, passes: KerasPassTracker) -> None:
         super().__init__()
-        self._stream = stream
+        self._tracker = tracker
         self._passes = passes
         self._starting = True
         self._endless = False
@@ -33,20 +33,20 @@ class PositionCallback(Callback):  # type: ignore[misc]
         self._stride = self.model.steps_per_execution
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        stream = self._stream
+        tracker = self._tracker
         # Only here is the first epoch known, since BackupAndRestore sets it in its own on_train_begin.
-        if self._starting and epoch and not stream.place.chosen:
-            stream.move_to(Position(0, 0).plus(self._batches_before(epoch), len(stream)))
-        if self._starting or (not self._endless and self._trained >= len(stream)):
-            self._pass_start, self._trained = stream.place.start, 0
-        self._starting, self._before, self._waited = False, self._trained, stream.wait_seconds
+        if self._starting and epoch and not tracker.cursor.chosen:
+            tracker.move_to(Position(0, 0).plus(self._batches_before(epoch), len(tracker)))
+        if self._starting or (not self._endless and self._trained >= len(tracker)):
+            self._pass_start, self._trained = tracker.cursor.start, 0
+        self._starting, self._before, self._waited = False, self._trained, tracker.wait_seconds
         self._stepping = self._trained
         self._publish()
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._stepping = self._before + batch + self._stride
         if not self._endless:
-            self._stepping = min(self._stepping, len(self._stream))
+            self._stepping = min(self._stepping, len(self._tracker))
         self._publish()
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
@@ -59,24 +59,24 @@ class PositionCallback(Callback):  # type: ignore[misc]
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if logs is not None:
-            logs["data_wait_seconds"] = self._stream.wait_seconds - self._waited
+            logs["data_wait_seconds"] = self._tracker.wait_seconds - self._waited
 
     def on_train_end(self, logs: Logs = None) -> None:
-        stream = self._stream
-        if not self._starting and not stream.place.chosen:
-            position = self._pass_start.plus(self._trained, len(stream))
+        tracker = self._tracker
+        if not self._starting and not tracker.cursor.chosen:
+            position = self._pass_start.plus(self._trained, len(tracker))
             start = Position(position.epoch + 1, 0) if position.batch else position
-            stream.put(Cursor(position, stream.failed_before(position), start))
+            tracker.set_cursor(Cursor(position, tracker.failed_before(position), start))
         self._passes.step_aside()
         self._starting = True
 
     def _publish(self) -> None:
-        start, length = self._pass_start, len(self._stream)
+        start, length = self._pass_start, len(self._tracker)
         self._passes.trained = start.plus(self._trained, length), start.plus(self._stepping, length)
 
     def _batches_before(self, epoch: int) -> int:
         """How many batches a run that began at epoch 0 has used when it reaches this one."""
-        length = len(self._stream)
+        length = len(self._tracker)
         steps: int = -(-(self.params.get("steps") or length) // self._stride) * self._stride
         if self._endless:
             return epoch * steps

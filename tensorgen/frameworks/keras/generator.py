@@ -54,7 +54,7 @@ class TensorGenerator(Loader, _SerialPyDataset):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             Loader.__init__(self, *args, **kwargs)
             _SerialPyDataset.__init__(self)
-            self._passes = KerasPassTracker(self._stream)
+            self._passes = KerasPassTracker(self._tracker)
             # Asking JAX starts its back end, which the program may have yet to set up. It is asked at the first pass.
             if keras is not None and keras.backend.backend() != "jax":
                 warn_if_idle(keras.backend.backend())
@@ -82,7 +82,7 @@ class TensorGenerator(Loader, _SerialPyDataset):
 
     def on_epoch_end(self) -> None:
         self._passes.epoch_ends()
-        self._supply.drain()
+        self._batch_source.drain()
 
     def repeat(self) -> Repeated:
         """One epoch after another without end, for any `steps_per_epoch`.
@@ -103,7 +103,7 @@ class TensorGenerator(Loader, _SerialPyDataset):
         >>> train.stats.epoch
         3
         """
-        return PositionCallback(self._stream, self._passes)
+        return PositionCallback(self._tracker, self._passes)
 
     def set_epoch(self, n: int) -> None:
         super().set_epoch(n)
@@ -111,11 +111,11 @@ class TensorGenerator(Loader, _SerialPyDataset):
         self._epoch_for_indexing = n
 
     def state_dict(self) -> dict[str, Any]:
-        place, trained = self._stream.place, self._passes.trained
-        if trained is not None and not place.chosen:
+        cursor, trained = self._tracker.cursor, self._passes.trained
+        if trained is not None and not cursor.chosen:
             position = trained[is_end_of_step()]  # Whichever callback comes first, that step is finished.
-            return self._state_at(position, self._stream.failed_before(position))
-        if self._passes.under_way and not place.chosen:
+            return self._state_at(position, self._tracker.failed_before(position))
+        if self._passes.under_way and not cursor.chosen:
             raise ConfigError(
                 "Keras fetches batches ahead of its steps, so in the middle of a pass the generator does not "
                 "know how far training has come. Pass callbacks=[generator.callback()] to fit()."
@@ -140,17 +140,17 @@ class TensorGenerator(Loader, _SerialPyDataset):
         if keras is not None and keras.backend.backend() == "jax":
             warn_if_idle("jax")
         refuse_automatic_sharding()
-        refuse_text(self._supply.manifest)
+        refuse_text(self._batch_source.batch_spec)
         self._passes.length_read(endless=endless)
 
     def _is_asked_for_signature(self) -> bool:
-        return not self._supply.manifest.fixed and is_signature_probe()
+        return not self._batch_source.batch_spec.fixed and is_signature_probe()
 
     def _contrasting_batch(self) -> Batch:
         if self._contrast is None:
             first = Position(self._epoch_for_indexing, 0)
-            batches = (self._stream.peek(first.plus(i, len(self))).batch for i in range(SAMPLED_BATCHES))
-            self._contrast = contrasting_batch(batches, self._supply.manifest)
+            batches = (self._tracker.peek(first.plus(i, len(self))).batch for i in range(SAMPLED_BATCHES))
+            self._contrast = contrasting_batch(batches, self._batch_source.batch_spec)
         return self._contrast
 
 

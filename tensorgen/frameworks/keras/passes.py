@@ -56,7 +56,7 @@ class _KerasPass:
     endless: bool
     start: Position
     before: Cursor
-    reading: EpochIterator
+    iterator: EpochIterator
     given: int = 0
     #: Which of the pass's batches each index got.
     turns: dict[int, int] = field(default_factory=dict)
@@ -75,12 +75,12 @@ class _Caller:
 
 
 class KerasPassTracker:
-    def __init__(self, stream: EpochTracker) -> None:
+    def __init__(self, tracker: EpochTracker) -> None:
         #: Whether Keras last asked the endless view, and not the generator itself, for its length.
         self.endless = False
         #: While a callback follows `fit`: the batch after the last finished step, and after the one under way.
         self.trained: tuple[Position, Position] | None = None
-        self._stream = stream
+        self._tracker = tracker
         self._lock = threading.RLock()  # On TensorFlow, requests come from another thread.
         self._adapters: weakref.WeakKeyDictionary[object, _Caller] = weakref.WeakKeyDictionary()
         self._unknown = _Caller()
@@ -116,32 +116,32 @@ class KerasPassTracker:
             caller.opened = endless if caller.between_hooks and not caller.building else None
             if ended is None or ended.used or self._is_finished(ended) or ended.given > _PROBE_BATCHES:
                 return
-            if self._last is caller and ended.reading.leads:
-                self._stream.place = ended.before
+            if self._last is caller and ended.iterator.leads:
+                self._tracker.cursor = ended.before
 
     def give(self, index: int, *, endless: bool) -> Any | None:
         """The batch for an index, or None if the caller is in no pass."""
-        caller, stream = self._caller(), self._stream
+        caller, tracker = self._caller(), self._tracker
         if caller.current is None and caller.opened is None:
             return None
         with self._lock:
             if caller.opened == endless:
-                before = stream.place
-                caller.opened, caller.current = None, _KerasPass(endless, before.start, before, stream.begin())
+                before = tracker.cursor
+                caller.opened, caller.current = None, _KerasPass(endless, before.start, before, tracker.begin())
             current = caller.current
             if current is None or current.endless != endless or self._is_finished(current):
                 return None
             turn = index if endless else current.turns.get(index, current.given)
             if turn != current.given:
-                return stream.peek(current.start.plus(turn, len(stream))).batch
-            batch = current.reading.next().batch
+                return tracker.peek(current.start.plus(turn, len(tracker))).batch
+            batch = current.iterator.next().batch
             current.given += 1
             if not endless:
                 current.turns[index] = turn
-            if current.reading.leads:
+            if current.iterator.leads:
                 self._last = caller
                 if self._is_finished(current):  # If it began in the middle of an epoch, so does the next.
-                    stream.place = stream.place._replace(start=current.reading.position)
+                    tracker.cursor = tracker.cursor._replace(start=current.iterator.position)
             return batch
 
     def step_aside(self) -> None:
@@ -158,4 +158,4 @@ class KerasPassTracker:
         return self._adapters.get(adapter) or self._adapters.setdefault(adapter, _Caller())
 
     def _is_finished(self, current: _KerasPass) -> bool:
-        return not current.endless and current.given == len(self._stream)
+        return not current.endless and current.given == len(self._tracker)

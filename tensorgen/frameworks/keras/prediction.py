@@ -41,19 +41,19 @@ def predict(model: Any, generator: Loader, *, targets: bool = False) -> Predicti
             "predict takes a Keras model and a TensorGenerator or Loader, "
             f"not {type(model).__name__} and {type(generator).__name__}."
         )
-    tour = EvaluationPass(generator._supply, Mode.PREDICT, "Predicting")
+    full_pass = EvaluationPass(generator._batch_source, Mode.PREDICT, "Predicting")
     results, labels = [], []
-    for delivery in tour:
-        if flag("targets", targets) and len(delivery.batch) < 2:
+    for loaded in full_pass:
+        if flag("targets", targets) and len(loaded.batch) < 2:
             raise ConfigError("targets=True needs a generator with outputs.")
-        results.append(model.predict_on_batch(delivery.batch[0]))
+        results.append(model.predict_on_batch(loaded.batch[0]))
         if targets:
-            labels.append(copied(delivery.batch[1]))
-    parts = [tour.ids, _joined(results, len(tour.ids))]
+            labels.append(copied(loaded.batch[1]))
+    parts = [full_pass.ids, _joined(results, len(full_pass.ids))]
     if targets:
-        parts.append(_masked(labels, tour, generator._supply.manifest.padding))
+        parts.append(_masked(labels, full_pass, generator._batch_source.batch_spec.padding))
     result = Predictions(parts)
-    result.failed = tour.failed
+    result.failed = full_pass.failed
     return result
 
 
@@ -68,18 +68,18 @@ def _joined(results: list[Any], count: int) -> Any:
     return list(joined) if isinstance(results[0], list) else joined
 
 
-def _masked(labels: list[Any], tour: EvaluationPass, padding: dict[LeafPath, Any]) -> Any:
+def _masked(labels: list[Any], full_pass: EvaluationPass, padding: dict[LeafPath, Any]) -> Any:
     template, keys = flatten(labels[0], []), [(1, *key) for key, _ in keyed_leaves(labels[0])]
-    lacking = {key: faults for key, faults in tour.unlabelled.items() if key[0] == 1}
+    lacking = {key: faults for key, faults in full_pass.unlabelled.items() if key[0] == 1}
     anywhere = [fault for faults in lacking.values() for fault in faults]
     if anywhere:
         logger.warning("%d targets are missing, and so are masked. The first: %s", len(anywhere), anywhere[0])
     arrays = []
     for key, parts in zip(keys, zip(*(leaves_of(template, each) for each in labels), strict=True), strict=True):
-        _require_rows(sum(map(len, parts)), len(tour.ids))
+        _require_rows(sum(map(len, parts)), len(full_pass.ids))
         # Where a transform has rearranged the outputs, any of them may rest on the one that is missing.
         names = {fault.sample for fault in (lacking.get(key, []) if lacking.keys() <= set(keys) else anywhere)}
-        hidden = np.array([name in names for name in tour.ids])
+        hidden = np.array([name in names for name in full_pass.ids])
         # A batch with no label at all had no shape or type to go by.
         blind = [bool(flags.all()) for flags in np.split(hidden, np.cumsum(list(map(len, parts)))[:-1])]
         like = parts[0 if all(blind) else blind.index(False)]

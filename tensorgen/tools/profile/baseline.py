@@ -26,17 +26,17 @@ _MOST_FILES = 512
 
 def baseline_rate(plan: Plan, seconds: float, *, one_epoch: bool) -> float:
     """Samples a second, for reading and stacking alone: no field's steps and no transform."""
-    blend, settings = plan.recipe.samples, plan.recipe.settings
-    order = Order(int(blend.starts[-1]), settings.batch_size, shuffle=settings.shuffle, seed=settings.seed)
+    mixture, settings = plan.job_spec.mixture, plan.job_spec.settings
+    order = Order(int(mixture.starts[-1]), settings.batch_size, shuffle=settings.shuffle, seed=settings.seed)
     count, began = 0, time.monotonic()
     with contextlib.closing(_BaselineReader()) as files:
         for step in range(len(order) if one_epoch else 1 << 62):
             batch = []
             for sample in order.batch(*divmod(step, len(order))).samples.tolist():
-                part = blend.part_of(sample)
-                shard, row = blend.parts[part].locate(np.array([sample - blend.starts[part]]))
+                component = mixture.component_of(sample)
+                shard, row = mixture.components[component].locate(np.array([sample - mixture.starts[component]]))
                 with contextlib.suppress(Exception):  # A faulty sample is the loader's to report, or to skip.
-                    batch.append(files.read(blend.parts[part].base, shard.item(), row.item()))
+                    batch.append(files.read(mixture.components[component].sample_set, shard.item(), row.item()))
                 count += 1
                 if time.monotonic() - began >= seconds:
                     return count / (time.monotonic() - began)
@@ -51,27 +51,29 @@ class _BaselineReader:
         load_plugins()
         self._open: OrderedDict[str, tuple[h5py.File, dict[Any, h5py.Dataset]]] = OrderedDict()
 
-    def read(self, base: SampleSet, shard: int, row: int) -> list[Any]:
-        numbering, values = base.frame.numbering, []
+    def read(self, sample_set: SampleSet, shard: int, row: int) -> list[Any]:
+        locator, values = sample_set.sample_index.locator, []
         dependents: dict[Any, Any] = {}
-        for origin in (base.origins[number] for number in base.needed):
-            index = base.indexes[origin.index if isinstance(origin, Hdf5Source) else 0]
+        for source in (sample_set.sources[number] for number in sample_set.used_sources):
+            index = sample_set.indexes[source.index_number if isinstance(source, Hdf5Source) else 0]
             group = index.groups[shard]
-            if isinstance(origin, FunctionSource):
-                more = [numbering.index(shard, row)] if origin.indexed else []
-                more = [dependents, False, False] if isinstance(origin.function, TensorMapReader) else more
+            if isinstance(source, FunctionSource):
+                more = [locator.h5py_index(shard, row)] if source.indexed else []
+                more = [dependents, False, False] if isinstance(source.function, TensorMapReader) else more
                 file = self._file(index.paths[shard])[0]
-                values.append(origin.function(file[group] if group else file, *more))
-            elif isinstance(origin, Hdf5Source) and not origin.source.column.storage(shard).fault:
-                (file, datasets), want = self._file(index.paths[shard]), origin.source.want
-                if want.attribute is not None:
-                    values.append(file[dataset_path(file, group, want)].attrs[want.attribute])
+                values.append(source.function(file[group] if group else file, *more))
+            elif isinstance(source, Hdf5Source) and not source.dataset.index.format_of(shard).fault:
+                (file, datasets), dataset_key = self._file(index.paths[shard]), source.dataset.key
+                if dataset_key.attribute is not None:
+                    values.append(file[dataset_path(file, group, dataset_key)].attrs[dataset_key.attribute])
                     continue
-                if (group, want) not in datasets:
-                    datasets[group, want] = h5py.Dataset(
-                        open_dataset(file, dataset_path(file, group, want)), readonly=True
+                if (group, dataset_key) not in datasets:
+                    datasets[group, dataset_key] = h5py.Dataset(
+                        open_dataset(file, dataset_path(file, group, dataset_key)), readonly=True
                     )
-                values.append(datasets[group, want][_selection(origin, numbering.index(shard, row), row, shard)])
+                values.append(
+                    datasets[group, dataset_key][_selection(source, locator.h5py_index(shard, row), row, shard)]
+                )
         return values
 
     def close(self) -> None:
@@ -86,11 +88,11 @@ class _BaselineReader:
         return self._open[path]
 
 
-def _selection(origin: Hdf5Source, index: Any, row: int, shard: int) -> Any:
-    axis, patch = origin.source.geometry(shard).axis, origin.source.view.patch
+def _selection(source: Hdf5Source, index: Any, row: int, shard: int) -> Any:
+    axis, patch = source.dataset.geometry(shard).axis, source.dataset.sample_slice.patch
     if patch:
         cuts = iter(index)
         return tuple(next(cuts) if size else slice(None) for size in patch)
-    if origin.offsets is not None:
-        index = slice(max(row + int(origin.offsets.min()), 0), max(row + int(origin.offsets.max()) + 1, 1))
+    if source.offsets is not None:
+        index = slice(max(row + int(source.offsets.min()), 0), max(row + int(source.offsets.max()) + 1, 1))
     return () if axis is None else (*[slice(None)] * axis, index)

@@ -47,7 +47,7 @@ def page(report: dict[str, Any]) -> str:
         [str(number), f"{each['cpu']:.0%}", format_size(each["memory_bytes"])]
         for number, each in enumerate(best["processes"], 1)
     ]
-    parts = [
+    components = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">",
@@ -66,7 +66,7 @@ def page(report: dict[str, Any]) -> str:
         f"<h2>All trials</h2>{_table(header, rows)}",
         f"<h2>Each worker of the best trial</h2>{_table(['worker', 'CPU', 'memory'], processes)}" if processes else "",
     ]
-    return "\n".join([*filter(None, parts), "</html>\n"])
+    return "\n".join([*filter(None, components), "</html>\n"])
 
 
 def _text(words: str) -> str:

@@ -42,7 +42,7 @@ class ProfileOptions:
 
 def profile(plan: Plan, options: ProfileOptions, open_seconds: float) -> dict[str, Any]:
     """`open_seconds` is how long the loader took to make, with its scan."""
-    blend, settings, began = plan.recipe.samples, plan.recipe.settings, time.monotonic()
+    mixture, settings, began = plan.job_spec.mixture, plan.job_spec.settings, time.monotonic()
     planned = _usual_counts(usable_cores()) if options.workers is None else sorted(set(options.workers))
     spare = options.baseline + (options.workers is None)
     even = options.seconds / (len(planned) + spare)
@@ -55,20 +55,20 @@ def profile(plan: Plan, options: ProfileOptions, open_seconds: float) -> dict[st
             seconds = max(min(left / (len(planned) + options.baseline), even), even * _LEAST_SHARE)
             workers = planned.pop(0)
             trials[workers] = run_trial(
-                blend, replace(settings, num_workers=workers), seconds, bar.tick, cold=options.cold
+                mixture, replace(settings, num_workers=workers), seconds, bar.tick, cold=options.cold
             )
             longest = _LONGEST_WAITING if trials[workers].is_waiting else _LONGEST
             if not planned and options.workers is None and time.monotonic() - began < longest * options.seconds:
                 planned = _next_count(trials, options.step_seconds)
         if options.baseline and options.cold:
-            drop_from_page_cache(files_of(blend))
+            drop_from_page_cache(files_of(mixture))
         baseline = baseline_rate(plan, even, one_epoch=options.cold) if options.baseline else None
     ordered = [trials[workers] for workers in sorted(trials)]
     fields, shuffle = field_facts(plan), shuffle_facts(plan)
     return {
         "version": VERSION,
         "tensorgen": __version__,
-        "data": str(blend),
+        "data": str(mixture),
         "batch_size": settings.batch_size,
         "cores": usable_cores(),
         "cold": options.cold,

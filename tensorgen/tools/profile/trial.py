@@ -98,10 +98,10 @@ class Trial:
         return wait / (wait + step)
 
 
-def files_of(blend: Mixture) -> set[str]:
-    indexes = [index for base in blend.bases for index in base.indexes]
-    companions = {path for index in indexes for others in index.companions.values() for path, _ in others}
-    return {path for index in indexes for path in index.paths} | companions
+def files_of(mixture: Mixture) -> set[str]:
+    indexes = [index for sample_set in mixture.sample_sets for index in sample_set.indexes]
+    linked_files = {path for index in indexes for others in index.linked_files.values() for path, _ in others}
+    return {path for index in indexes for path in index.paths} | linked_files
 
 
 def drop_from_page_cache(paths: set[str]) -> None:
@@ -114,28 +114,28 @@ def drop_from_page_cache(paths: set[str]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def run_trial(blend: Mixture, settings: Settings, seconds: float, tick: Callable[[], None], *, cold: bool) -> Trial:
+def run_trial(mixture: Mixture, settings: Settings, seconds: float, tick: Callable[[], None], *, cold: bool) -> Trial:
     """A cold trial times its first epoch at most, since the next would be warm. Others warm up first."""
     settings = replace(settings, timed=True)
-    plan, began = make_plan(blend, settings), time.monotonic()
-    with contextlib.closing(PipelineRunner(settings)) as runtime:
-        runtime.with_engine(_wake)
+    plan, began = make_plan(mixture, settings), time.monotonic()
+    with contextlib.closing(PipelineRunner(settings)) as runner:
+        runner.with_engine(_wake)
         startup = time.monotonic() - began
         if cold:
-            drop_from_page_cache(files_of(blend))
-        log = _BatchLog(runtime, plan)
+            drop_from_page_cache(files_of(mixture))
+        log = _BatchLog(runner, plan)
         log.take()
         startup += log.waits[0]
-        feed, workers = runtime.feed, max(settings.num_workers, 1)
+        prefetcher, workers = runner.prefetcher, max(settings.num_workers, 1)
         # The workers' first batches come all at once, and the first touch of each slot is slow.
         while not cold and (
             len(log.ends) < workers
-            or log.ends[-1] - log.ends[0] < seconds * (0.4 if len(log.ends) < 2 * feed.batches_ahead else 0.15)
+            or log.ends[-1] - log.ends[0] < seconds * (0.4 if len(log.ends) < 2 * prefetcher.batches_ahead else 0.15)
         ):
             log.take()
-        round_size, checking = workers * feed.batches_a_task, feed.checking_seconds
+        round_size, checking = workers * prefetcher.batches_a_task, prefetcher.checking_seconds
         first, start = (0, log.ends[0] - log.waits[0]) if cold else (len(log.ends), log.ends[-1])
-        meter = _CpuMeter(runtime.pids, log.cpu_at_start if cold else None)
+        meter = _CpuMeter(runner.pids, log.cpu_at_start if cold else None)
         while not (cold and len(log.ends) == len(plan.order)):
             count, elapsed = len(log.ends) - first, log.ends[-1] - start
             whole = count >= 2 * round_size and not count % round_size
@@ -143,13 +143,13 @@ def run_trial(blend: Mixture, settings: Settings, seconds: float, tick: Callable
                 break
             log.take()
             tick()
-        cpu, checking = meter.cpu(), feed.checking_seconds - checking
-        memory = [_memory(pid, files_of(blend)) for pid in (os.getpid(), *meter.pids)]
+        cpu, checking = meter.cpu(), prefetcher.checking_seconds - checking
+        memory = [_memory(pid, files_of(mixture)) for pid in (os.getpid(), *meter.pids)]
         if settings.num_workers:
             time.sleep(_LAST_REPORT_SECONDS)
-        runtime.drain()
+        runner.drain()
         stretch = _MeasuredPeriod(first, start, round_size, checking)
-        return _summed_up(log, startup, stretch, settings.num_workers, cpu, memory, runtime.timings)
+        return _summed_up(log, startup, stretch, settings.num_workers, cpu, memory, runner.timings)
 
 
 def _wake(engine: Engine) -> None:
@@ -182,21 +182,21 @@ class _CpuMeter:
 class _BatchLog:
     """Each batch's arrival, wait, samples and bytes."""
 
-    def __init__(self, runtime: PipelineRunner, plan: Plan) -> None:
+    def __init__(self, runner: PipelineRunner, plan: Plan) -> None:
         self.ends, self.waits, self.samples, self.sizes = array("d"), array("d"), array("q"), array("q")
-        self.cpu_at_start = _CpuMeter(runtime.pids).read()
-        runtime.follow(plan)
-        self._reading = EpochTracker(LocalBatchSource(runtime)).begin()
+        self.cpu_at_start = _CpuMeter(runner.pids).read()
+        runner.use_plan(plan)
+        self._iterator = EpochTracker(LocalBatchSource(runner)).begin()
         self._sample_bytes = 0
-        self._fixed = plan.recipe.fixed
+        self._fixed = plan.job_spec.fixed
 
     def take(self) -> None:
         began = time.monotonic()
-        delivery = self._reading.next()
+        loaded = self._iterator.next()
         self.ends.append(time.monotonic())
         self.waits.append(self.ends[-1] - began)
-        count = len(delivery.samples)
-        size = count * self._sample_bytes or sum(leaf.nbytes for _, leaf in keyed_leaves(delivery.batch))
+        count = len(loaded.samples)
+        size = count * self._sample_bytes or sum(leaf.nbytes for _, leaf in keyed_leaves(loaded.batch))
         self._sample_bytes = size // count if self._fixed else 0
         self.samples.append(count)
         self.sizes.append(size)
@@ -273,7 +273,7 @@ def _timeline(
     step = -(-(high - low) // _TIMELINE_COLUMNS)
     grid = np.zeros((max(len(pids), workers, 1), -(-(high - low) // step), len(PHASES)))
     for key, seconds in spent.items():
-        grid[pids.index(key.pid), (key.tick - low) // step, PHASES.index(key.stage)] += seconds
+        grid[pids.index(key.pid), (key.tick - low) // step, PHASES.index(key.phase)] += seconds
     totals = dict(zip(PHASES, grid.sum(axis=(0, 1)).tolist(), strict=True))
     return totals, np.round(grid / (step * TICK_SECONDS), 2).tolist()
 

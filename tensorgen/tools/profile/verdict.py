@@ -115,8 +115,8 @@ def _pacing(trial: Trial, step: float, *, fed: bool) -> str:
 
 
 def _has_functions(plan: Plan, *, cached: bool = False) -> bool:
-    origins = [origin for base in plan.recipe.samples.bases for origin in base.origins]
-    return any(isinstance(origin, FunctionSource) and (origin.dense or not cached) for origin in origins)
+    sources = [source for sample_set in plan.job_spec.mixture.sample_sets for source in sample_set.sources]
+    return any(isinstance(source, FunctionSource) and (source.dense or not cached) for source in sources)
 
 
 def _cures(stage: str, plan: Plan, best: Trial, fields: list[dict[str, Any]], *, cold: bool) -> list[str]:
@@ -133,7 +133,7 @@ def _cures(stage: str, plan: Plan, best: Trial, fields: list[dict[str, Any]], *,
             return [
                 "The storage sets the pace. Copy the files to a quicker disk, or repack them with gzip to read less."
             ]
-        if any(has_sequences(plan.recipe.samples, leaf) for leaf in range(len(plan.recipe.samples.forms))):
+        if any(has_sequences(plan.job_spec.mixture, leaf) for leaf in range(len(plan.job_spec.mixture.specs))):
             return [
                 "Rows of varying length are read through h5py, and padded one by one. Give their Field a fixed shape, "
                 "and `tensorgen repack` that recipe: it writes what the direct reader takes."
@@ -152,14 +152,14 @@ def _cures(stage: str, plan: Plan, best: Trial, fields: list[dict[str, Any]], *,
         return cures + [f"h5py has to decode {slow}, more slowly than the direct reader does gzip."] * bool(slow)
     if stage == TRANSFORM:
         by_sample = " A batch_transform does for a whole batch what a transform does for one sample." * bool(
-            plan.recipe.settings.transform
+            plan.job_spec.settings.transform
         )
         return [
             f"Make your functions quicker, move their work into the model, or do what never changes once, "
             f"beforehand.{by_sample}"
         ]
     cures = []
-    if plan.recipe.settings.transform is not None:
+    if plan.job_spec.settings.transform is not None:
         cures.append(
             "With a transform, each sample is taken out of its batch, and what it returns is copied and stacked. "
             "A batch_transform is called once for the whole batch, and saves that."
@@ -179,7 +179,7 @@ def _batch_bytes(trial: Trial) -> float:
 
 def _has_small_batches(plan: Plan, best: Trial) -> bool:
     """Whether larger ones would help. With a transform, the cost of each sample soon outweighs that of a batch."""
-    settings = plan.recipe.settings
+    settings = plan.job_spec.settings
     by_sample = settings.transform is not None and settings.batch_size >= _MANY_TRANSFORMED
     return not by_sample and _batch_bytes(best) < _SMALL_BATCH_BYTES and _batch_size(plan, best) > settings.batch_size
 
@@ -187,8 +187,8 @@ def _has_small_batches(plan: Plan, best: Trial) -> bool:
 def _batch_size(plan: Plan, best: Trial) -> int:
     """A few doublings at most, since it changes how a model learns."""
     doublings = math.ceil(math.log2(_SMALL_BATCH_BYTES / max(_batch_bytes(best), 1)))
-    size = plan.recipe.settings.batch_size << min(max(doublings, 1), _MOST_DOUBLINGS)
-    return min(max(size, _USUAL_BATCH if doublings > _MOST_DOUBLINGS else 0), len(plan.recipe.samples))
+    size = plan.job_spec.settings.batch_size << min(max(doublings, 1), _MOST_DOUBLINGS)
+    return min(max(size, _USUAL_BATCH if doublings > _MOST_DOUBLINGS else 0), len(plan.job_spec.mixture))
 
 
 def _scaling(trials: Sequence[Trial], best: Trial) -> list[str]:
@@ -215,23 +215,25 @@ def _size(size: int) -> str:
 def _cache(plan: Plan, verdict: list[str]) -> dict[str, str]:
     """The size that would hold all that can be cached, if it is not held already and there is room."""
     needed = 0
-    for part in plan.parts:
-        origins = [part.selection.base.origins[number] for number in part.cached_origins]
-        needed += len(part.selection) * sum(o.sample_bytes for o in origins if not isinstance(o, TableSource))
-        needed += 0 if part.staging.windowed is None else int(part.sizes(part.staging.windowed).sum())
+    for component in plan.components:
+        sources = [component.selection.sample_set.sources[number] for number in component.cached_sources]
+        needed += len(component.selection) * sum(o.sample_bytes for o in sources if not isinstance(o, TableSource))
+        needed += (
+            0 if component.block_plan.shuffled is None else int(component.sizes(component.block_plan.shuffled).sum())
+        )
     size = needed + needed // 50
-    if needed <= plan.recipe.settings.cache_size or size > usable_memory() // 2:
+    if needed <= plan.job_spec.settings.cache_size or size > usable_memory() // 2:
         return {}
     verdict.append(f"The samples fit in memory, so cache_size={_size(size)!r} saves this work after the first epoch.")
     return {"cache_size": _size(size)}
 
 
 def _buffer(plan: Plan, verdict: list[str]) -> dict[str, str]:
-    settings = plan.recipe.settings
+    settings = plan.job_spec.settings
     size = 1 << max(settings.shuffle_buffer, MiB // 2).bit_length()
     while size <= usable_memory() // 2:
         try:
-            mixing = shuffle_facts(make_plan(plan.recipe.samples, replace(settings, shuffle_buffer=size)))["mixing"]
+            mixing = shuffle_facts(make_plan(plan.job_spec.mixture, replace(settings, shuffle_buffer=size)))["mixing"]
         except ConfigError:
             break
         if mixing >= (1 + WELL_MIXED) / 2:

@@ -1,8 +1,28 @@
-"""The errors that tensorgen raises, and its record of one that it went past."""
+"""The errors that tensorgen raises."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+
+class Message(str):
+    """The text of an error or a warning, with its wordings for the command line.
+
+    Args:
+        for_terminal: With no traceback, and naming commands where the text names a loader's members.
+        with_flags: The same, for somebody who described the samples with flags and not in a recipe.
+    """
+
+    for_terminal: str
+    with_flags: str
+
+    def __new__(cls, text: str, for_terminal: str | None = None, with_flags: str | None = None) -> Message:
+        message = super().__new__(cls, text)
+        message.for_terminal = for_terminal or text
+        message.with_flags = with_flags or message.for_terminal
+        return message
+
+
+def message_of(error: Exception) -> Message:
+    return error.args[0] if error.args and isinstance(error.args[0], Message) else Message(str(error))
 
 
 class TensorgenError(Exception):
@@ -26,6 +46,7 @@ class DataError(TensorgenError):
         self.path = path
         self.dataset = dataset
         self.sample = sample
+        self._cause: str | None = None
 
 
 class WorkerError(TensorgenError):
@@ -46,51 +67,3 @@ class DeadlySample(DataError, WorkerError):
 
 class StallingSample(DataError, WorkerTimeout):
     """A sample stalls every worker that takes it."""
-
-
-@dataclass(frozen=True)
-class Fault:
-    """What is wrong with a file or a sample. `file`, `dataset` and `sample` are None if they do not apply."""
-
-    file: str | None
-    dataset: str | None
-    sample: str | None
-    cause: str
-
-    def __str__(self) -> str:
-        places = [
-            f"sample {self.sample!r}" if self.sample is not None else "",
-            f"dataset {self.dataset!r}" if self.dataset is not None else "",
-            self.file,
-        ]
-        return f"{', '.join(filter(None, places))}: {self.cause}" if any(places) else self.cause
-
-
-def fault_to_json(fault: Fault) -> dict[str, str | None]:
-    """A fault as the commands' reports have it."""
-    return {"file": fault.file, "dataset": fault.dataset, "sample": fault.sample, "cause": fault.cause}
-
-
-def error_for(fault: Fault, kind: type[DataError] = DataError, preface: str = "") -> DataError:
-    return kind(f"{preface}{fault}", path=fault.file, dataset=fault.dataset, sample=fault.sample)
-
-
-NO_FILE = "the file does not exist"
-
-
-class ReadError(Exception):
-    """A file or a dataset cannot be read. The message says why, and the catcher knows where."""
-
-
-# h5py turns HDF5's errors into any of these.
-READ_ERRORS = (ReadError, OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, MemoryError)
-
-
-def explain(error: BaseException) -> str:
-    if isinstance(error, ReadError):
-        return str(error)
-    if isinstance(error, FileNotFoundError):
-        return NO_FILE
-    if isinstance(error, PermissionError):
-        return "there is no permission to read the file"
-    return f"reading failed ({type(error).__name__}: {error})"

@@ -15,7 +15,13 @@ from tensorgen.discovery.requested import Fields, request_fields
 from tensorgen.discovery.scanned_datasets import without_paired_files
 from tensorgen.discovery.table_fields import as_keys
 from tensorgen.discovery.table_samples import TableSamples
-from tensorgen.errors import ConfigError, Fault, error_for
+from tensorgen.errors import ConfigError, Message
+from tensorgen.faults import (
+    Cause,
+    Fault,
+    FaultKind,
+    error_for,
+)
 from tensorgen.fields.field import Field, as_field
 from tensorgen.pipeline.stats import MOST_LISTED
 from tensorgen.samples.file_set import FileSet
@@ -108,7 +114,12 @@ class _SelectionBuilder:
         self._note(
             [
                 sample_index.fault(
-                    number, name, f"its id, {str(ids[twin])!r}, is also that of {other!r}, and ids must be unique"
+                    number,
+                    name,
+                    Cause(
+                        FaultKind.VALUE,
+                        f"its id, {str(ids[twin])!r}, is also that of {other!r}, and ids must be unique",
+                    ),
                 )
                 for twin, number, other in zip(twins, sample_index.population.at(twins).tolist(), others, strict=True)
             ]
@@ -147,7 +158,8 @@ class _SelectionBuilder:
             counts = [f"{len(left_out):,} {what}"] if left_out else []
             counts += [f"{max(whole - len(selection), len(self._faults)):,} samples"] if self._faults else []
             listed = "".join(f"\n  {fault}" for fault in faults[:_LOGGED_FAULTS])
-            logger.warning("Leaving out %s, which stats.errors lists:%s", " and ".join(counts), listed)
+            start = f"Leaving out {' and '.join(counts)}, which"
+            logger.warning(Message(f"{start} stats.errors lists:{listed}", f"{start} `tensorgen check` lists:{listed}"))
         return replace(
             selection,
             unlabelled=unlabelled - dropped,

@@ -10,7 +10,12 @@ from typing import Any
 import numpy as np
 
 from tensorgen.api.field_reader import FieldReader
-from tensorgen.errors import ConfigError, DataError, Fault, error_for
+from tensorgen.errors import ConfigError, DataError
+from tensorgen.faults import (
+    Fault,
+    error_for,
+    fault_message,
+)
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field, as_field
 from tensorgen.fields.processing_spec import ProcessingSpec
@@ -50,7 +55,7 @@ class FieldLookup:
         if not len(kept):
             raise error_for(faults[0])
         if faults:
-            logger.warning("Leaving out %s samples. The first: %s", f"{len(selection) - len(kept):,}", faults[0])
+            logger.warning(fault_message(faults[0], f"Leaving out {len(selection) - len(kept):,} samples. The first: "))
         return replace(selection.minus(selection.numbers - kept), excluded=(*selection.excluded, *faults[:1000]))
 
     def tolerantly(self, selection: Selection, fields: list[Any], work: Callable[[Selection], Any]) -> Any:

@@ -14,7 +14,13 @@ from tensorgen.discovery.discover import Discovery
 from tensorgen.discovery.requested import request_fields
 from tensorgen.discovery.scanner import Scanner
 from tensorgen.discovery.table_fields import TableJoiner
-from tensorgen.errors import DataError, Fault, error_for
+from tensorgen.errors import DataError
+from tensorgen.faults import (
+    Cause,
+    Fault,
+    FaultKind,
+    error_for,
+)
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field
 from tensorgen.fields.processing_spec import Figures
@@ -119,7 +125,7 @@ class FieldReader:
         size = 1 if mixture.specs[0].whole_shape is None else None
         for loaded in self._sweep(mixture, "Reading", batch_size=size, on_error="skip") if len(selection) else ():
             members.append(loaded.samples)
-            faults += [lost.fault for lost in loaded.lost]
+            faults += loaded.lost
         return RangeSet.of(selection.numbers.at(np.concatenate(members)))
 
     def figures(self, selections: list[Selection]) -> dict[str, Figures]:
@@ -235,7 +241,9 @@ def without_values(sample_set: SampleSet) -> Iterator[tuple[RangeSet, Callable[[
                     no_row = source.find(numbers, sample_set.sample_index.locator.locate(numbers)[0]).item() < 0
                     cause = f"it has no {'row' if no_row else 'value'} in {source.name}"
                     return sample_set.sample_index.fault(
-                        number, name, f"{cause}. To keep such samples, give the Field missing="
+                        number,
+                        name,
+                        Cause(FaultKind.NO_VALUE, f"{cause}. To keep such samples, give the Field missing="),
                     )
 
                 yield (

@@ -13,11 +13,12 @@ from tensorgen.batching.field_builder import BuiltFields, FieldBuilder
 from tensorgen.batching.transform_runner import TransformRunner
 from tensorgen.batching.user_code import FunctionFailed, RngKeys
 from tensorgen.discovery.schema import RAGGED_CURE
+from tensorgen.faults import Cause, FaultKind
 from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.fields.shapes import stack_to_longest
 from tensorgen.order.seeds import RngDomain, random_u64, seed_for
 from tensorgen.plan.job_spec import JobSpec
-from tensorgen.plan.tasks import VOID, BatchTask, ComponentRows, Mode, SampleFailure
+from tensorgen.plan.tasks import BatchTask, ComponentRows, Mode, SampleFailure
 from tensorgen.util.arrays import Array
 from tensorgen.util.tree import build, flatten, keyed_leaves, leaves_of
 from tensorgen_workers.job import Context
@@ -75,7 +76,7 @@ class Collator:
             return self._batch_transformed(batch)
         except FunctionFailed as error:
             failed = {failure.sample for failure in self.failures}
-            cause = f"in batch {self._task.batch}, {error}"
+            cause = error.cause.extended(before=f"in batch {self._task.batch}, ")
             lost = [
                 self._checked(SampleFailure(sample, None, None, cause)) for sample in indices if sample not in failed
             ]
@@ -84,7 +85,9 @@ class Collator:
         try:
             return self._batch_transformed(batch) if self.samples else batch
         except FunctionFailed as error:
-            cause = f"{cause}\nIt failed on other samples too, {len(self.samples)} in their place: {error}"
+            cause = cause.extended(
+                after=f"\nIt failed on other samples too, {len(self.samples)} in their place: {error.cause.problem}"
+            )
             raise BatchFailed(SampleFailure(indices[0], None, None, cause)) from None
 
     def _transformed(self, keys: RngKeys, built: BuiltFields, batch_row: int) -> _BuiltSample | SampleFailure:
@@ -100,7 +103,7 @@ class Collator:
         try:
             value = self.transform_runner.run("transform", function, value, keys.of(RngDomain.TRANSFORM, batch_row))
         except FunctionFailed as error:
-            return SampleFailure(sample, None, None, str(error))
+            return SampleFailure(sample, None, None, error.cause)
         finally:
             self._context.working_on()
         return _BuiltSample(sample, value, built.summary_rows[batch_row])
@@ -132,13 +135,12 @@ class Collator:
             usual = counts.most_common(1)[0][0]
             example = _shapes(outcomes[forms.index(usual)][1])
             transformed = self._settings.transform is not None
+            when = "after transform " if transformed else ""
             cure = "Pad or crop every sample to the same shapes" if transformed else RAGGED_CURE
             for batch_row, outcome in enumerate(outcomes):
                 if isinstance(outcome, _BuiltSample) and forms[batch_row] != usual:
-                    cause = (
-                        f"{'after transform ' * transformed}it has shapes {_shapes(outcome.value)}, but others in its "
-                        f"batch have {example}. {cure}"
-                    )
+                    problem = f"{when}it has shapes {_shapes(outcome.value)}, but others in its batch have {example}"
+                    cause = Cause(FaultKind.SHAPE, problem, cure)
                     outcomes[batch_row] = self._checked(SampleFailure(outcome.number, None, None, cause))
         return outcomes
 
@@ -177,7 +179,9 @@ class Collator:
                 if isinstance(outcome, _BuiltSample) and form in (None, self._form(outcome.value)):
                     self.repeated += 1
                     return outcome
-        raise BatchFailed(failure._replace(cause=f"{failure.cause}\nNo sample to replace it can be read either."))
+        raise BatchFailed(
+            failure._replace(cause=failure.cause.extended(after="\nNo sample to replace it can be read either."))
+        )
 
     def _candidates(self, failed: int, component: int) -> Iterator[int]:
         """Other samples of the same source."""
@@ -196,7 +200,9 @@ def is_augmentation(function: object) -> bool:
 
 def _fill_unlabelled(built: BuiltFields, forms: list[ArraySpec]) -> None:
     """Outputs that could not be made become zeros, shaped like another sample's."""
-    for batch_row, number in (key for key, failure in built.unlabelled.items() if failure.cause != VOID):
+    for batch_row, number in (
+        key for key, failure in built.unlabelled.items() if failure.cause.kind is not FaultKind.ALLOWED_MISSING
+    ):
         leaf, form = built.leaves[number], forms[number]
         like = np.zeros([size or 0 for size in form.shape or ()], form.dtype)
         if leaf.dtype.hasobject:

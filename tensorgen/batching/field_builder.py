@@ -11,6 +11,7 @@ import numpy as np
 from tensorgen.batching.source_reader import ReadState, SourceReader
 from tensorgen.batching.transform_runner import as_array
 from tensorgen.batching.user_code import FunctionFailed, RngKeys, call, seed_globals, seeded
+from tensorgen.faults import Cause, FaultKind
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.casting import cast
 from tensorgen.fields.processing import RawValues, WindowPadding, process_field
@@ -18,12 +19,15 @@ from tensorgen.fields.summary import observe_nothing, observe_values
 from tensorgen.hdf5.reader import ShardReader
 from tensorgen.order.seeds import RngDomain
 from tensorgen.plan.job_spec import JobSpec
-from tensorgen.plan.tasks import VOID, ComponentRows, Mode, SampleFailure
+from tensorgen.plan.tasks import ComponentRows, Mode, SampleFailure
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.util.arrays import Array
 from tensorgen.util.counters import TRANSFORM, ReadCounters
 from tensorgen_workers.job import Context
+
+_REFUSED = Cause(FaultKind.VALUE, "validate refused its value")
+_ALLOWED_MISSING = Cause(FaultKind.ALLOWED_MISSING, "it is missing")
 
 
 class BuiltFields(NamedTuple):
@@ -122,7 +126,7 @@ class FieldBuilder:
             if batch_row not in failures:
                 unlabelled.setdefault(
                     (batch_row, leaf),
-                    SampleFailure(keys.samples.item(batch_row), None, sample_set.fields[leaf].name, VOID),
+                    SampleFailure(keys.samples.item(batch_row), None, sample_set.fields[leaf].name, _ALLOWED_MISSING),
                 )
         return BuiltFields(leaves, summary_rows, failures, unlabelled)
 
@@ -218,17 +222,17 @@ class FieldBuilder:
         self.counters.enter_phase(phase)
         return result
 
-    def _validate(self, state: ReadState, field: BoundField, leaf: int, batch_row: int, value: Array) -> str | None:
+    def _validate(self, state: ReadState, field: BoundField, leaf: int, batch_row: int, value: Array) -> Cause | None:
         assert field.processing.validate is not None
         if batch_row in state.failures:
             return None
         self._context.working_on(state.keys.samples.item(batch_row))
         seed_globals(state.keys.of(RngDomain.VALIDATE, batch_row, leaf))
         try:
-            verdict = call("validate", field.processing.validate, value[()])
-            return None if verdict is None or call("validate", np.all, verdict) else "validate refused its value"
+            verdict = call("validate", field.processing.validate, value[()], kind=FaultKind.VALUE)
+            return None if verdict is None or call("validate", np.all, verdict, kind=FaultKind.VALUE) else _REFUSED
         except FunctionFailed as error:
-            return str(error)
+            return error.cause
         finally:
             self._context.working_on()
 
@@ -241,11 +245,21 @@ class FieldBuilder:
             for function in field.processing.augment:
                 value = as_array("augment", call("augment", function, value, rng))
             if value.shape != target.shape:
-                raise FunctionFailed(f"augment changed its shape from {target.shape} to {value.shape}; use a transform")
+                raise FunctionFailed(
+                    Cause(
+                        FaultKind.USER_CODE,
+                        f"augment changed its shape from {target.shape} to {value.shape}; use a transform",
+                    )
+                )
             target[...], changed = cast(value, target.dtype)
             if changed is not None:
-                raise FunctionFailed(f"augment gave values that {target.dtype} cannot hold. Give the Field a dtype")
+                raise FunctionFailed(
+                    Cause(
+                        FaultKind.USER_CODE,
+                        f"augment gave values that {target.dtype} cannot hold. Give the Field a dtype",
+                    )
+                )
         except FunctionFailed as error:
-            state.fail(batch_row, (None, field.name, str(error)))
+            state.fail(batch_row, (None, field.name, error.cause))
         finally:
             self._context.working_on()

@@ -8,8 +8,14 @@ from typing import Any
 import numpy as np
 
 from tensorgen.batching.transform_runner import as_array
-from tensorgen.batching.user_code import FunctionFailed, RngKeys, call, seed_globals
-from tensorgen.errors import READ_ERRORS, ReadError, explain
+from tensorgen.batching.user_code import RngKeys, call, seed_globals
+from tensorgen.faults import (
+    READ_ERRORS,
+    Cause,
+    FaultKind,
+    ReadError,
+    cause_of,
+)
 from tensorgen.fields.casting import cast
 from tensorgen.fields.shapes import crop, padded
 from tensorgen.fields.tensor_maps import TensorMapReader
@@ -37,7 +43,8 @@ _DEADLY_BLOCK = WorkerLoss("died or stalled while decoding its block", stalled=F
 
 
 def deadly(sample: int, worker_loss: WorkerLoss) -> SampleFailure:
-    return SampleFailure(sample, None, None, f"each worker that took it {worker_loss.cause}", worker_loss)
+    kind = FaultKind.STALLS_WORKER if worker_loss.stalled else FaultKind.KILLS_WORKER
+    return SampleFailure(sample, None, None, Cause(kind, f"each worker that took it {worker_loss.cause}"))
 
 
 class ReadState:
@@ -59,7 +66,7 @@ class ReadState:
         #: For each place, what its TensorMaps have made for one another.
         self.dependents: dict[int, dict[Any, Any]] = {}
 
-    def fail(self, batch_row: int, problem: ReadFailure | tuple[None, str | None, str]) -> None:
+    def fail(self, batch_row: int, problem: ReadFailure | tuple[None, str | None, Cause]) -> None:
         self.failures.setdefault(batch_row, SampleFailure(self.keys.samples.item(batch_row), *problem))
 
 
@@ -238,9 +245,8 @@ class SourceReader:
                 try:
                     group = group if group else self.readers[0].group(state.shards.item(batch_row))
                     self._call_one(state, batch_row, number, group, outs[number])
-                except (FunctionFailed, *READ_ERRORS) as error:
-                    cause = str(error) if isinstance(error, FunctionFailed) else explain(error)
-                    state.fail(batch_row, (None, self._sources[number].name, cause))
+                except READ_ERRORS as error:
+                    state.fail(batch_row, (None, self._sources[number].name, cause_of(error)))
             self._context.working_on()
 
     def _call_one(self, state: ReadState, batch_row: int, number: int, group: Any, out: Array) -> None:
@@ -262,7 +268,9 @@ class SourceReader:
             return
         values, changed = cast(crop(as_array(name, value)[np.newaxis], source.spec.shape), out.dtype)
         if changed is not None:
-            raise ReadError(f"{name} returned values that a cast to {out.dtype} would change")
+            raise ReadError(
+                Cause(FaultKind.USER_CODE, f"{name} returned values that a cast to {out.dtype} would change")
+            )
         padded(values, out.shape[1:], source.pad, out[batch_row : batch_row + 1])
 
     def _arrays(self, shelf: BlockBufferRef) -> list[Array]:

@@ -8,7 +8,11 @@ from typing import Any
 import numpy as np
 
 from tensorgen.batching.user_code import FunctionFailed, call, seeded
-from tensorgen.errors import ReadError
+from tensorgen.faults import (
+    Cause,
+    FaultKind,
+    ReadError,
+)
 from tensorgen.settings import Transform
 from tensorgen.util.arrays import Array
 from tensorgen.util.counters import TRANSFORM, ReadCounters
@@ -33,7 +37,9 @@ class TransformRunner:
         self.drew |= self._watching and rng.bit_generator.state != before
         if not isinstance(result, tuple | list) or not 1 <= len(result) <= 3:
             found = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
-            raise FunctionFailed(f"{name} must return a tuple (x,), (x, y) or (x, y, w), not {found}")
+            raise FunctionFailed(
+                Cause(FaultKind.USER_CODE, f"{name} must return a tuple (x,), (x, y) or (x, y, w), not {found}")
+            )
         return tuple(_as_arrays(name, part) for part in result)
 
 
@@ -42,13 +48,17 @@ def as_array(name: str, value: Any) -> Array:
         # A copy, since the function may fill the same array again for the next sample.
         array: Array = np.asarray(value).copy()
     except Exception as error:
-        raise FunctionFailed(f"{name} returned a {type(value).__name__} that is no array: {error}") from None
+        raise FunctionFailed(
+            Cause(FaultKind.USER_CODE, f"{name} returned a {type(value).__name__} that is no array: {error}")
+        ) from None
     if array.dtype.hasobject:
         try:
             return as_text(array)
         except ReadError:
             raise FunctionFailed(
-                f"{name} must return arrays and numbers, not {type(value).__name__} of objects"
+                Cause(
+                    FaultKind.USER_CODE, f"{name} must return arrays and numbers, not {type(value).__name__} of objects"
+                )
             ) from None
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.order.seeds import RngDomain, seed_for
 from tensorgen.util.arrays import Integers
 
 
-class FunctionFailed(Exception):
+class FunctionFailed(ReadError):
     """A user's function raised, or returned something that cannot be used."""
 
 
@@ -63,10 +64,14 @@ def seeded(key: np.random.SeedSequence) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(key))
 
 
-def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+def call(name: str, function: Callable[..., Any], *arguments: Any, kind: FaultKind = FaultKind.USER_CODE) -> Any:
+    """Call a function of the user's. Whatever it raises is a fault of this `kind`."""
     try:
         return function(*arguments)
     except Exception as error:
         frames = error.__traceback__.tb_next if error.__traceback__ else None
         trace = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-        raise FunctionFailed(f"{name} raised {type(error).__name__}: {error}\n{trace}") from None
+        stack = traceback.extract_tb(frames)
+        raised_at = f" ({stack[-1].filename}:{stack[-1].lineno})" if stack else ""
+        problem = f"{name} raised {type(error).__name__}: {error}"
+        raise FunctionFailed(Cause(kind, problem, detail=f"\n{trace}", short_detail=raised_at)) from None

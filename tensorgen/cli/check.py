@@ -9,14 +9,18 @@ from typing import Any
 from tensorgen.cli.command_input import CommandInput, quiet
 from tensorgen.cli.recipes import output_set_aside
 from tensorgen.cli.terminal import Terminal, print_json
-from tensorgen.discovery.schema import RAGGED_CURE
-from tensorgen.errors import ConfigError, DataError, Fault
+from tensorgen.errors import ConfigError, DataError
+from tensorgen.faults import (
+    Fault,
+    FaultKind,
+    cause_of,
+)
 from tensorgen.fields.field import Field
 from tensorgen.samples.mixture import Mixture
 from tensorgen.tools import report_notes
 from tensorgen.tools.check import CheckTarget, check
 from tensorgen.tools.guess import GuessedSamples, fields_of, guess_samples, sets_of, unequal_rows
-from tensorgen.tools.inventory import DANGLING, TOO_FAR, Name, shown
+from tensorgen.tools.inventory import Name, shown
 from tensorgen.tools.ragged import mistaken, shape_counts
 from tensorgen.util.text import counted, listed
 
@@ -97,7 +101,7 @@ class _CheckPlan:
         read = self._used if first.layout == "rows" else ()
         self.notes += [f"{n!r}: {how}." for n, how in unequal_rows(first).items() if first.full_name(n) not in read]
         self.notes += report_notes.unwritten(inventory)
-        self.faults += [fault for fault in inventory.faults if fault.cause not in (DANGLING, TOO_FAR)]
+        self.faults += [fault for fault in inventory.faults if fault.cause.kind is not FaultKind.NOT_FOLLOWED]
         self.not_checked = report_notes.passed_over(inventory, self._used)
 
     def _add(self, guess: GuessedSamples, names: list[str], files: list[str], prefix: str, *, optional: bool) -> None:
@@ -109,8 +113,7 @@ class _CheckPlan:
             if not self.readings:
                 raise
             if isinstance(error, DataError):
-                path = error.path or files[0]
-                self.faults.append(Fault(path, error.dataset, None, str(error).split(f"{path}: ", 1)[-1]))
+                self.faults.append(Fault(error.path or files[0], error.dataset, None, cause_of(error)))
 
     def _without_odd_shapes(self, mixture: Mixture, names: list[str], files: list[str]) -> Mixture:
         """Shapes that are meant to vary are declared, so that only the others are faults."""
@@ -177,7 +180,7 @@ def show(report: dict[str, Any], *, everything: bool) -> None:
 
 def _what(problem: dict[str, Any], samples: list[str]) -> str:
     count = int(problem["count"])
-    cause: str = problem["cause"].replace(f". {RAGGED_CURE}", "").partition(". If each file is one sample")[0]
+    cause: str = problem["cause"].problem  # Advice for a loader is of no use here.
     if not samples:
         return cause
     return f"{cause}, in {counted(count, 'sample')}: {', '.join(samples)}" + ", ..." * (count > len(samples))

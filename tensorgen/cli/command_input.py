@@ -12,8 +12,8 @@ from typing import Any
 from tensorgen.api.build_samples import SamplesSpec, build_selection
 from tensorgen.api.field_reader import FieldReader
 from tensorgen.cli.recipes import recipe_in, run_recipe
-from tensorgen.cli.terminal import in_terms_of_flags
-from tensorgen.errors import ConfigError, DataError
+from tensorgen.discovery.layout_inference import AmbiguousLayout
+from tensorgen.errors import ConfigError, DataError, message_of
 from tensorgen.fields.field import Field
 from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan.job_spec import JobSpec
@@ -115,8 +115,8 @@ class CommandInput:
         try:
             with quiet():
                 mixture = self.samples(guess.pair, [], "auto", tolerant=True, all_labels=True)
-        except ConfigError as error:
-            if not daring or "--layout" not in str(error):
+        except AmbiguousLayout:
+            if not daring:
                 raise
             return replace(guess, layout="rows", guessed=True)
         return replace(guess, layout=mixture.sample_sets[0].sample_index.locator.layout)
@@ -162,5 +162,5 @@ def _refusals_in_terms_of_flags() -> Iterator[None]:
     try:
         yield
     except (ConfigError, DataError) as error:
-        error.args = (in_terms_of_flags(str(error)),)
+        error.args = (message_of(error).with_flags,)
         raise

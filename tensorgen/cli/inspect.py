@@ -10,7 +10,12 @@ from typing import Any
 from tensorgen.cli.command_input import CommandInput, quiet
 from tensorgen.cli.recipes import output_set_aside
 from tensorgen.cli.terminal import Terminal, print_json
-from tensorgen.errors import ConfigError, DataError, Fault, error_for, fault_to_json
+from tensorgen.errors import ConfigError, DataError
+from tensorgen.faults import (
+    Fault,
+    error_for,
+    fault_to_json,
+)
 from tensorgen.plan.plan import make_plan
 from tensorgen.settings import Settings
 from tensorgen.tools import report_notes

@@ -16,6 +16,7 @@ from typing import NoReturn
 from tensorgen import ConfigError, TensorgenError
 from tensorgen.cli.arguments import parser
 from tensorgen.cli.terminal import WarningPrinter, complain
+from tensorgen.errors import message_of
 
 FAULTY_DATA, WRONG_CALL = 1, 2
 
@@ -27,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             status: int = importlib.import_module(f"tensorgen.cli.{options.command}").run(options)
             sys.stdout.flush()
     except TensorgenError as error:
-        complain(str(error))
+        complain(message_of(error))
         return WRONG_CALL if isinstance(error, ConfigError) else FAULTY_DATA
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

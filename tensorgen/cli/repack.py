@@ -11,7 +11,12 @@ from typing import Any
 from tensorgen.cli.command_input import CommandInput, dataset_paths, quiet
 from tensorgen.cli.recipes import output_set_aside
 from tensorgen.cli.terminal import Terminal, print_json
-from tensorgen.errors import ConfigError, Fault, error_for, fault_to_json
+from tensorgen.errors import ConfigError
+from tensorgen.faults import (
+    Fault,
+    error_for,
+    fault_to_json,
+)
 from tensorgen.hdf5.repacked import SAMPLES
 from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.value_sources import Hdf5Source
@@ -42,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
     with output_set_aside():
         with contextlib.closing(CommandInput(options, options.workers)) as command_input, quiet():
             mixture, inventory, pair = _samples(command_input, notes, tolerant=options.on_error == "skip")
-        metadata, not_copied = _copied_metadata(mixture, inventory)
+        metadata, not_copied, attributes_left = _copied_metadata(mixture, inventory)
         chosen = RepackOptions(
             options.output,
             options.compression,
@@ -61,7 +66,10 @@ def run(options: argparse.Namespace) -> int:
             f"The shards lie below their source. A loader that is given {folder} would read each sample twice."
         )
     report |= {"not_copied": not_copied, "notes": notes + report_notes.unwritten(inventory)}
-    (print_json if options.json else show)(report)
+    if options.json:
+        print_json(report | {"not_copied": not_copied + [f"the attribute {name}" for name in attributes_left]})
+    else:
+        show(report, attributes_left)
     return 0
 
 
@@ -105,8 +113,8 @@ def _samples(command_input: CommandInput, notes: list[str], *, tolerant: bool) -
     return mixture, inventory, len(guess.pair)
 
 
-def _copied_metadata(mixture: Mixture, inventory: Inventory) -> tuple[list[CopiedMetadata], list[str]]:
-    """What each leaf takes along, and all in the inventory that is left behind."""
+def _copied_metadata(mixture: Mixture, inventory: Inventory) -> tuple[list[CopiedMetadata], list[str], list[str]]:
+    """What each leaf takes along, what is left behind apart from attributes, and the attributes that are."""
     sample_set, paths = mixture.sample_sets[0], dataset_paths(mixture)
     used = {path for path in paths if path is not None}
     kept: set[tuple[Name | None, str | None]] = {
@@ -145,11 +153,11 @@ def _copied_metadata(mixture: Mixture, inventory: Inventory) -> tuple[list[Copie
         if name in used and name not in named and any(variant.enum for variant in summary.variants)
     ]
     attributes = [
-        f"the attribute {attribute_shown(holder, attribute)}"
+        attribute_shown(holder, attribute)
         for holder, attribute in sorted(inventory.attributes - kept)
         if holder in used or holder not in inventory.datasets  # A dataset that is left takes its own with it.
     ]
-    return metadata, report_notes.passed_over(inventory, used) + enums_left + attributes
+    return metadata, report_notes.passed_over(inventory, used) + enums_left, attributes
 
 
 def _call(output: str, mixture: Mixture, names: list[str], pair: int | None, layout: str) -> str:
@@ -164,14 +172,14 @@ def _call(output: str, mixture: Mixture, names: list[str], pair: int | None, lay
         repr(output),
         *(f"{key}={part!r}" for key, part in zip(("inputs", "outputs", "sample_weight"), parts, strict=False)),
     ]
-    imports = ["Field"] * any("Field(" in each for each in arguments[1:])
+    imports = ["Field"] if any(ragged[:pair]) else []
     if layout == "groups":
         arguments.append(f"layout=Groups({SAMPLES!r})")
         imports.append("Groups")
     return generator_to_paste(imports, arguments)
 
 
-def show(report: dict[str, Any]) -> None:
+def show(report: dict[str, Any], attributes_left: list[str]) -> None:
     out, folder = Terminal(), os.path.dirname(report["shards"][0])
     out.heading(
         f"Wrote and verified {counted(report['samples'], 'sample')} in {counted(len(report['shards']), 'shard')}"
@@ -182,11 +190,10 @@ def show(report: dict[str, Any]) -> None:
             "Their stored order is only partly shuffled, which a larger --shuffle-buffer mends. "
             "A loader shuffles them well all the same."
         )
-    attributes = [each for each in report["not_copied"] if each.startswith("the attribute ")]
     for title, lines in (
         ("Datasets", [f"{name}: {spec}" for name, spec in report["datasets"].items()]),
-        ("Not copied", report["not_copied"][: len(report["not_copied"]) - len(attributes)]),
-        ("Attributes not copied", [each.removeprefix("the attribute ") for each in attributes]),
+        ("Not copied", report["not_copied"]),
+        ("Attributes not copied", attributes_left),
         ("Left out as faulty", [str(Fault(**fault)).partition("\n")[0] for fault in report["left_out"]]),
         ("Notes", report["notes"]),
     ):

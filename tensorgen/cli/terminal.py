@@ -14,6 +14,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from tensorgen.errors import Message
 from tensorgen.util.text import printable
 
 _PIPE_WIDTH = 10_000
@@ -72,25 +73,14 @@ def print_json(report: dict[str, Any]) -> None:
     print(json.dumps(report, allow_nan=False))
 
 
-def without_traceback(message: str) -> str:
-    """A worker's traceback gives way to the line that raised."""
-    head, found, trace = message.partition("\nTraceback (most recent call last):")
-    places = re.findall(r'File "(.*)", line (\d+)', trace)
-    return f"{head} ({':'.join(places[-1])})" if found and places else head
-
-
-def in_terms_of_flags(message: str) -> str:
-    """A message for a loader's caller, as one for a command's."""
-    message = re.sub(r'layout="(\w+)"', r"--layout \1", message).replace("layout=Groups(...)", "--groups GROUP")
-    example = r"TensorGenerator\(paths, inputs=(.+?)(?:, outputs=(.+))?\)$"
-    return re.sub(example, lambda m: f"--inputs {m[1]}" + f" --outputs {m[2]}" * bool(m[2]), message, flags=re.M)
-
-
-def complain(message: str) -> None:
-    print(f"tensorgen: {printable(without_traceback(message), chr(10))}", file=sys.stderr)
+def complain(message: object) -> None:
+    """Print an error or a warning on standard error."""
+    text = message.for_terminal if isinstance(message, Message) else str(message)
+    print("tensorgen:", printable(text, keep="\n"), file=sys.stderr)
 
 
 class WarningPrinter(logging.Handler):
+    """A logging handler that prints the library's warnings as a command's own."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage().replace("stats.errors", "`tensorgen check`")
-        complain(message.replace("are counted in stats, and not logged", "are not shown"))
+        complain(record.msg if isinstance(record.msg, Message) else record.getMessage())

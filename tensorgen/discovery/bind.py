@@ -11,7 +11,10 @@ import numpy as np
 from tensorgen.discovery.discover import DiscoveryResult
 from tensorgen.discovery.requested import DatasetAccess, RequestedFields
 from tensorgen.discovery.schema import DatasetSchema
-from tensorgen.errors import ConfigError, Fault
+from tensorgen.errors import ConfigError
+from tensorgen.faults import (
+    Fault,
+)
 from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field

@@ -17,11 +17,16 @@ from tensorgen.discovery.requested import DatasetAccess, RequestedFields
 from tensorgen.discovery.scanned_datasets import ScannedDatasets, scan_fields
 from tensorgen.discovery.scanner import Scanner
 from tensorgen.discovery.schema import DatasetSchema
-from tensorgen.errors import NO_FILE, ConfigError, DataError, Fault, error_for
+from tensorgen.errors import ConfigError, DataError
+from tensorgen.faults import (
+    Cause,
+    Fault,
+    FaultKind,
+    error_for,
+)
 from tensorgen.fields.field import Field
 from tensorgen.fields.tensor_maps import TensorMapReader
 from tensorgen.hdf5.catalog import Catalog
-from tensorgen.hdf5.finder import ABSENCES
 from tensorgen.hdf5.index import ShardIndex
 from tensorgen.hdf5.repacked import RepackedIds, is_repacked
 from tensorgen.hdf5.sample_slice import SampleSlice
@@ -136,7 +141,7 @@ class Discovery:
     def _note_files(self, faults: Sequence[Fault]) -> None:
         for fault in faults:
             self._left_out[self._id_names.key(str(fault.file), "")] = fault
-            self._uncertain = self._uncertain or (None if fault.cause in ABSENCES else fault)
+            self._uncertain = self._uncertain or (None if fault.cause.kind is FaultKind.ABSENT else fault)
         if not len(self._scanned):
             raise self._nothing_readable(faults)
 
@@ -148,7 +153,10 @@ class Discovery:
     def _require_seen(self) -> None:
         """A dataset that no shard has is likely misspelt."""
         for access, readers in self._readers.items():
-            if all(dataset_format.fault in ABSENCES for dataset_format in self._scanned.dataset_index(access).formats):
+            if all(
+                dataset_format.has_fault(FaultKind.ABSENT)
+                for dataset_format in self._scanned.dataset_index(access).formats
+            ):
                 refusal = no_such_dataset(access.key, self._catalog(0, self._scanned.indexes[access.file_rule]))
                 processing = [field._processing for field, _ in readers]
                 if any(each.missing is None or (each.shape is None and each.classes is None) for each in processing):
@@ -167,11 +175,11 @@ class Discovery:
                 for kind, dataset_format in enumerate(formats)
                 if needed_by
                 and dataset_format.fault
-                and not (optional and dataset_format.fault in (*ABSENCES, NO_FILE))
+                and not (optional and dataset_format.has_fault(FaultKind.ABSENT, FaultKind.NO_FILE))
             }
             for shard, fault in self._faults(access, causes).items():
                 faults.setdefault(shard, fault)
-                self._uncertain = self._uncertain or (None if fault.cause in ABSENCES else fault)
+                self._uncertain = self._uncertain or (None if fault.cause.kind is FaultKind.ABSENT else fault)
         return faults
 
     def _misfits(self, sample_slices: dict[DatasetAccess, SampleSlice]) -> dict[int, Fault]:
@@ -190,7 +198,7 @@ class Discovery:
             faults = self._faults(access, causes) | faults
         return faults
 
-    def _faults(self, access: DatasetAccess, causes: dict[int, str]) -> dict[int, Fault]:
+    def _faults(self, access: DatasetAccess, causes: dict[int, Cause]) -> dict[int, Fault]:
         kinds = self._scanned.dataset_index(access).format_ids
         shards = np.flatnonzero(np.isin(kinds, list(causes))).tolist() if causes else []
         faults = {shard: self._scanned.fault(access, shard, causes[kinds.item(shard)]) for shard in shards}

@@ -9,7 +9,12 @@ import numpy as np
 from tensorgen.discovery.layout_inference import ABSENT, SCALAR, axis_lengths, shapes_in, shared
 from tensorgen.discovery.requested import DatasetAccess
 from tensorgen.discovery.scanned_datasets import ScannedDatasets
-from tensorgen.errors import ConfigError, Fault
+from tensorgen.errors import ConfigError
+from tensorgen.faults import (
+    Cause,
+    Fault,
+    FaultKind,
+)
 from tensorgen.hdf5.sample_slice import SampleSlice
 from tensorgen.samples.layouts import Groups, Patches, Windows
 from tensorgen.samples.locator import ResolvedLayout
@@ -74,19 +79,28 @@ def extents_of(
         first = here[(here != ABSENT).all(axis=1)][0 if known is None else -1]
         odd = (here == SCALAR).any(axis=1) if SCALAR in here else ((here != first) & (here != ABSENT)).any(axis=1)
         shapes = shapes_in(scanned, accesses, shard) + ("" if known is None else f", where {known[shard]} is due")
-        cause = f"the volumes must have the same size, but {shapes}"
-        if not isinstance(layout, Patches):
-            cause = (
-                f"the datasets must have the same length, with a row for each sample, but {shapes}. "
-                'If each file is one sample, pass layout="files". If a dataset belongs to all the rows, give it '
-                "Field(..., axis=None)"
-            )
+        cause = _unequal_volumes(shapes) if isinstance(layout, Patches) else _unequal_rows(shapes)
         faults[shard] = scanned.fault(accesses[int(odd[: len(accesses)].argmax())], shard, cause)
     if isinstance(layout, Patches) and known is None:
         for shard in np.flatnonzero((extents < layout._sizes).any(axis=1)).tolist():
-            cause = f"its size is {tuple(extents[shard].tolist())}, so a patch of {layout._sizes} does not fit in it"
+            size = tuple(extents[shard].tolist())
+            cause = Cause(FaultKind.UNREADABLE, f"its size is {size}, so a patch of {layout._sizes} does not fit in it")
             faults.setdefault(shard, scanned.fault(accesses[0], shard, cause))
     return extents, faults
+
+
+def _unequal_volumes(shapes: str) -> Cause:
+    return Cause(FaultKind.SHAPE, f"the volumes must have the same size, but {shapes}")
+
+
+def _unequal_rows(shapes: str) -> Cause:
+    advice = "If each file is one sample, pass {}. If a dataset belongs to all the rows, give it Field(..., axis=None)"
+    return Cause(
+        FaultKind.SHAPE,
+        f"the datasets must have the same length, with a row for each sample, but {shapes}",
+        advice.format('layout="files"'),
+        flags_advice=advice.format("--layout files"),
+    )
 
 
 def _patches(

@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from tensorgen.errors import ConfigError
+from tensorgen.errors import ConfigError, Message
 from tensorgen.hdf5.catalog import Catalog, CatalogEntry
 from tensorgen.hdf5.index import DatasetKey
 
@@ -54,15 +54,24 @@ def infer_fields(catalog: Catalog) -> tuple[str, str | None]:
         return inputs[0], outputs[0]
     if not names:
         raise ConfigError(f"{catalog.path} holds no datasets.")
-    tops = Counter(posixpath.basename(name) for name in names if "/" in name)
-    hint = "\nIf each of its groups is a sample, pass layout=Groups(...)." * (max(tops.values(), default=0) > 2)
     inputs.sort(key=is_held_out)
     pair = next(((x, y) for x in inputs[:_LISTED] for y in outputs if is_pair(x, y)), None) or guess_fields(catalog)
-    example = ", ".join(f"{argument}={name!r}" for argument, name in zip(("inputs", "outputs"), pair, strict=False))
-    raise ConfigError(
-        f"Say which datasets are the inputs and the outputs. {listing(catalog)}\n"
-        f"For example: TensorGenerator(paths, {example}){hint}"
-    )
+    raise _fields_not_named(catalog, dict(zip(("inputs", "outputs"), pair, strict=False)))
+
+
+def _fields_not_named(catalog: Catalog, guessed: dict[str, str]) -> ConfigError:
+    repeats = Counter(posixpath.basename(entry.name) for entry in catalog.entries if "/" in entry.name)
+
+    def text(example: str, groups: str) -> str:
+        lines = [f"Say which datasets are the inputs and the outputs. {listing(catalog)}", f"For example: {example}"]
+        if max(repeats.values(), default=0) > 2:
+            lines.append(f"If each of its groups is a sample, pass {groups}.")
+        return "\n".join(lines)
+
+    arguments = ", ".join(f"{argument}={name!r}" for argument, name in guessed.items())
+    flags = " ".join(f"--{argument} {name!r}" for argument, name in guessed.items())
+    in_python = text(f"TensorGenerator(paths, {arguments})", "layout=Groups(...)")
+    return ConfigError(Message(in_python, with_flags=text(flags, "--groups GROUP")))
 
 
 def guess_fields(catalog: Catalog) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from tensorgen.discovery.field_inference import is_pair
 from tensorgen.discovery.requested import DatasetAccess
 from tensorgen.discovery.scanned_datasets import ScannedDatasets
-from tensorgen.errors import ConfigError
+from tensorgen.errors import ConfigError, Message
 from tensorgen.hdf5.catalog import Catalog
 from tensorgen.hdf5.index import DatasetIndex
 from tensorgen.util.arrays import Flags, Integers, Shape
@@ -20,6 +20,10 @@ logger = logging.getLogger("tensorgen")
 
 #: In place of the length of an axis: the dataset has no such axis, or the shard has no such dataset.
 SCALAR, ABSENT = -1, -2
+
+
+class AmbiguousLayout(ConfigError):
+    """The error for files whose samples could be their rows, or the files themselves."""
 
 
 def axis_lengths(dataset_index: DatasetIndex, axis: int) -> Integers:
@@ -97,7 +101,9 @@ def _judge_by_neighbours(name: str, shape: Shape, catalog: Catalog, where: str) 
     raise _ambiguous(where, "some datasets beside it have that length, and some do not")
 
 
-def _ambiguous(where: str, reason: str) -> ConfigError:
-    return ConfigError(
-        f'{where}: {reason}. Pass layout="rows" if each row is a sample, or layout="files" if each file is one.'
-    )
+def _ambiguous(where: str, reason: str) -> AmbiguousLayout:
+    def text(rows: str, files: str) -> str:
+        return f"{where}: {reason}. Pass {rows} if each row is a sample, or {files} if each file is one."
+
+    flags = text("--layout rows", "--layout files")
+    return AmbiguousLayout(Message(text('layout="rows"', 'layout="files"'), with_flags=flags))

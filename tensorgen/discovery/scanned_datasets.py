@@ -11,10 +11,15 @@ import numpy as np
 
 from tensorgen.discovery.requested import DatasetAccess, accesses_of
 from tensorgen.discovery.scanner import Scanner
-from tensorgen.errors import ConfigError, Fault, error_for
+from tensorgen.errors import ConfigError
+from tensorgen.faults import (
+    Cause,
+    Fault,
+    FaultKind,
+    error_for,
+)
 from tensorgen.fields.field import Field
 from tensorgen.hdf5 import repacked
-from tensorgen.hdf5.describe import MIXED_RECORDS
 from tensorgen.hdf5.finder import NO_GROUP
 from tensorgen.hdf5.index import DatasetFormat, DatasetIndex, DatasetKey, ScannedDataset, ShardIndex
 from tensorgen.hdf5.scan import ScanResult
@@ -42,7 +47,7 @@ class ScannedDatasets:
     def dataset_index(self, access: DatasetAccess) -> DatasetIndex:
         return self.indexes[access.file_rule].datasets[access.key]
 
-    def fault(self, access: DatasetAccess, shard: int, cause: str) -> Fault:
+    def fault(self, access: DatasetAccess, shard: int, cause: Cause) -> Fault:
         index = self.indexes[access.file_rule]
         return Fault(index.paths[shard], access.key.name(index.groups[shard]), None, cause)
 
@@ -70,7 +75,10 @@ def scan_fields(
         for field in fields
         for access, member in holdings.accesses(field)
         if member is not None
-        and any(dataset_format.fault == MIXED_RECORDS for dataset_format in holdings.dataset_index(access).formats)
+        and any(
+            dataset_format.has_fault(FaultKind.MIXED_RECORDS)
+            for dataset_format in holdings.dataset_index(access).formats
+        )
     )
     return _scan(scanner, file_set, fields, like, mixed) if mixed else (holdings, faults)
 
@@ -96,7 +104,9 @@ def _scan(
         for shard in np.flatnonzero((own.versions != like.versions).any(axis=1) & own.versions.any(axis=1))[
             :1
         ].tolist():
-            cause = "the file has changed since it was scanned; make new Samples to read it as it is"
+            cause = Cause(
+                FaultKind.CHANGED, "the file has changed since it was scanned; make new Samples to read it as it is"
+            )
             raise error_for(Fault(own.paths[shard], None, None, cause))
     else:
         own, faults = replace(like, datasets={dataset_key: like.datasets[dataset_key] for dataset_key in own_keys}), []

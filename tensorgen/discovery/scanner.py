@@ -9,7 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.errors import Fault, error_for
+from tensorgen.faults import (
+    Cause,
+    Fault,
+    FaultKind,
+    error_for,
+)
 from tensorgen.hdf5.catalog import Catalog
 from tensorgen.hdf5.index import DatasetKey, ShardIndex
 from tensorgen.hdf5.index_cache import IndexCache
@@ -36,7 +41,7 @@ def refuse_if_being_written(files: Sequence[str]) -> None:
                         "this program has the file open for writing, so what is on disk may lag behind h5py. "
                         "Close it first, or open it with mode 'r'"
                     )
-                    raise error_for(Fault(path, None, None, cause))
+                    raise error_for(Fault(path, None, None, Cause(FaultKind.UNREADABLE, cause)))
 
 
 class Scanner:
@@ -102,6 +107,8 @@ def _joined(results: list[ScanResult]) -> ScanResult:
     faults = {fault.file: fault for result in results for fault in result.faults}
     for shard in np.flatnonzero((index.versions != index.versions[index.file_of_shard]).any(axis=1)).tolist():
         path = index.paths[shard]
-        faults.setdefault(path, Fault(path, None, None, "the file changed while it was being scanned"))
+        faults.setdefault(
+            path, Fault(path, None, None, Cause(FaultKind.CHANGED, "the file changed while it was being scanned"))
+        )
     sound = [shard for shard, path in enumerate(index.paths) if path not in faults]
     return ScanResult(index.take(sound), list(faults.values()))

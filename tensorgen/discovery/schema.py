@@ -9,7 +9,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensorgen.errors import ReadError
+from tensorgen.faults import (
+    Cause,
+    FaultKind,
+    ReadError,
+)
 from tensorgen.fields.array_spec import PartialShape, common_shape
 from tensorgen.fields.casting import TEXT, promote
 from tensorgen.hdf5.dataset import ShardedDataset
@@ -36,7 +40,7 @@ class DatasetSchema:
         self._index = index
         self._dataset_key = dataset_key
         self._dataset_index = dataset_index = index.datasets[dataset_key]
-        self._causes: dict[int, str] = {}
+        self._causes: dict[int, Cause] = {}
         self._shapes: dict[int, PartialShape] = {}
         self.sample_slice = (
             replace(sample_slice, part=())
@@ -47,28 +51,33 @@ class DatasetSchema:
             try:
                 shape = ChunkGeometry(dataset_format, self.sample_slice).row_shape
             except ReadError as error:
-                self._causes[kind] = str(error)
+                self._causes[kind] = error.cause
                 continue
             if dataset_format.variable_length and shape:
-                self._causes[kind] = "each sample holds several sequences of varying length, which do not make a tensor"
+                self._causes[kind] = Cause(
+                    FaultKind.UNREADABLE,
+                    "each sample holds several sequences of varying length, which do not make a tensor",
+                )
             elif not dataset_format.fault:
                 self._shapes[kind] = (None,) if dataset_format.variable_length else shape
 
-    def misfits(self) -> dict[int, str]:
+    def misfits(self) -> dict[int, Cause]:
         """What cannot be delivered, or not in one type with most shards."""
         return self._common_type()[1] | self._causes
 
-    def odd_shapes(self) -> tuple[dict[int, str], bool]:
+    def odd_shapes(self) -> tuple[dict[int, Cause], bool]:
         """The shapes that differ from the commonest, and whether most shards have that one."""
         if varying := [kind for kind, partial_shape in self._shapes.items() if None in partial_shape]:
-            return dict.fromkeys(varying, f"its rows vary in length. {RAGGED_CURE}"), False
+            return dict.fromkeys(varying, Cause(FaultKind.SHAPE, "its rows vary in length", RAGGED_CURE)), False
         ranked = self._by_frequency(self._shapes)
         if not ranked:
             return {}, True
         usual, count, example = ranked[0]
         where = self._index.where(example)
         causes = {
-            kind: f"its samples have shape {shape}, but those of {where} have {usual}. {RAGGED_CURE}"
+            kind: Cause(
+                FaultKind.SHAPE, f"its samples have shape {shape}, but those of {where} have {usual}", RAGGED_CURE
+            )
             for kind, shape in self._shapes.items()
             if shape != usual
         }
@@ -93,7 +102,7 @@ class DatasetSchema:
                 first.setdefault(values[kind], shard)
         return [(value, total, first[value]) for value, total in totals.most_common()]
 
-    def _common_type(self) -> tuple[DType, dict[int, str]]:
+    def _common_type(self) -> tuple[DType, dict[int, Cause]]:
         formats = self._dataset_index.formats
         types = {kind: TEXT if formats[kind].is_text else _native(formats[kind].dtype) for kind in self._shapes}
         ranked = self._by_frequency(types)
@@ -101,12 +110,15 @@ class DatasetSchema:
             return np.dtype(np.float32), {}
         common, _, example = ranked[0]
         held = [common]
-        causes: dict[int, str] = {}
+        causes: dict[int, Cause] = {}
         for dtype, _, _ in ranked[1:]:
             wider = promote([*held, dtype])
             if wider is None:
                 where = self._index.where(example)
-                cause = f"it is {dtype}, but in {where} it is {held[0]}, and no type holds every value of both"
+                cause = Cause(
+                    FaultKind.TYPE,
+                    f"it is {dtype}, but in {where} it is {held[0]}, and no type holds every value of both",
+                )
                 causes |= {kind: cause for kind, other in types.items() if other == dtype}
             else:
                 common = wider

@@ -9,7 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.errors import ConfigError, Fault
+from tensorgen.errors import ConfigError
+from tensorgen.faults import (
+    Cause,
+    Fault,
+    FaultKind,
+)
 from tensorgen.fields.casting import cast
 from tensorgen.samples.file_set import FileSet
 from tensorgen.samples.layouts import Groups, group_path
@@ -80,7 +85,12 @@ class TableSamples:
         counts = np.where(shards < 0, 0, sample_index.locator.counts[shards])
         faults = [
             Fault(
-                file, group or None, None, f"{self.table.title}, {self.table.at(n)} names row {rows[n]}, of {counts[n]}"
+                file,
+                group or None,
+                None,
+                Cause(
+                    FaultKind.UNREADABLE, f"{self.table.title}, {self.table.at(n)} names row {rows[n]}, of {counts[n]}"
+                ),
             )
             for n in np.flatnonzero(rows >= counts).tolist()
             for file, group in [(self.files[n], self.groups[n])]

@@ -10,7 +10,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tensorgen.errors import ConfigError, ReadError
+from tensorgen.errors import ConfigError
+from tensorgen.faults import (
+    ReadError,
+)
 from tensorgen.fields.array_spec import ArraySpec, PartialShape, common_shape
 from tensorgen.fields.casting import TEXT, holds, promote
 from tensorgen.fields.processing_spec import ProcessingSpec

@@ -6,7 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.errors import ReadError
+from tensorgen.faults import (
+    Cause,
+    FaultKind,
+    ReadError,
+)
 from tensorgen.fields.casting import cast
 from tensorgen.fields.processing_spec import ProcessingSpec
 from tensorgen.util.arrays import Array, Integers
@@ -20,7 +24,7 @@ def class_numbers(values: Array, processing: ProcessingSpec) -> tuple[Integers, 
     classes = processing.classes
     assert classes is not None
     if values.dtype.kind not in ("biuf" if processing.bins is not None else "biufSU"):
-        raise ReadError(f"it holds {values.dtype}, which cannot be divided into classes")
+        raise ReadError(Cause(FaultKind.VALUE, f"it holds {values.dtype}, which cannot be divided into classes"))
     if processing.bins is not None:
         return np.where(np.isnan(values), -1, np.digitize(values, processing.bins)), "which lies in no bin"
     hint = "If it means that the label is missing, pass it as sentinel="

@@ -8,7 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorgen.errors import ReadError
+from tensorgen.faults import (
+    Cause,
+    FaultKind,
+    ReadError,
+)
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.casting import cast, holds
 from tensorgen.fields.classes import class_numbers, one_hot
@@ -17,10 +21,10 @@ from tensorgen.fields.summary import observe_classes, observe_values
 from tensorgen.util.arrays import Array, Flags
 from tensorgen.util.positions import narrow_to_part, pick
 
-NO_VALUE = "it has no value. To deliver the sample all the same, give its Field missing="
+_NO_VALUE = Cause(FaultKind.NO_VALUE, "it has no value. To deliver the sample all the same, give its Field missing=")
 
 #: Runs the field's validator on the value at a place, and gives the cause if that is refused.
-Validator = Callable[[int, Array], str | None]
+Validator = Callable[[int, Array], Cause | None]
 
 
 class RawValues(NamedTuple):
@@ -51,7 +55,7 @@ def process_field(
     validator: Validator,
     out: Array | None,
     summary_rows: Array,
-) -> tuple[Array, dict[int, str]]:
+) -> tuple[Array, dict[int, Cause]]:
     """The tensor for each sample, in `out` if that is given, and why it failed at some places.
 
     What the statistics need goes into `summary_rows`. Samples that differ in shape come as an array of objects.
@@ -63,7 +67,7 @@ def process_field(
         except ReadError:
             pass  # Each sample is then made alone, to find those that are to blame.
     result = np.empty(len(summary_rows), object) if out is None else out
-    problems: dict[int, str] = {}
+    problems: dict[int, Cause] = {}
     for batch_row in range(len(summary_rows)):
         one = slice(batch_row, batch_row + 1)
         window = rows and WindowPadding(rows.outside[one], rows.blank)
@@ -71,13 +75,13 @@ def process_field(
         try:
             result[batch_row] = making.run(_alone(field, pieces, batch_row), None)[0, ...]
         except ReadError as error:
-            making.problems.setdefault(0, str(error))
+            making.problems.setdefault(0, error.cause)
         if making.problems:
             problems[batch_row] = making.problems[0]
     return result, problems
 
 
-def _validate_as(batch_row: int, validator: Validator, _: int, value: Array) -> str | None:
+def _validate_as(batch_row: int, validator: Validator, _: int, value: Array) -> Cause | None:
     """Validate a sample that is processed alone, under its row in the whole batch."""
     return validator(batch_row, value)
 
@@ -103,7 +107,7 @@ class _FieldProcessor:
     def __init__(
         self, field: BoundField, rows: WindowPadding | None, validator: Validator, summary_rows: Array
     ) -> None:
-        self.problems: dict[int, str] = {}
+        self.problems: dict[int, Cause] = {}
         self._field = field
         self._processing = field.processing
         self._rows = rows
@@ -118,7 +122,7 @@ class _FieldProcessor:
             flags = absent.reshape(len(values), -1)
             missing_samples[:] = flags.all(axis=1)
             if processing.missing is None:
-                self.problems.update(dict.fromkeys(np.flatnonzero(flags.any(axis=1)).tolist(), NO_VALUE))
+                self.problems.update(dict.fromkeys(np.flatnonzero(flags.any(axis=1)).tolist(), _NO_VALUE))
         for batch_row in (
             np.flatnonzero(~missing_samples).tolist() if processing.validate and processing.gives == "values" else ()
         ):
@@ -163,7 +167,11 @@ class _FieldProcessor:
         shape: Any = field.stored.shape
         shape = whole[0].shape[1:] if shape is None else whole[0].shape[1 : len(shape)]
         if len({array.shape[1 : len(shape) + 1] for array in whole}) > 1 or any(a.size != whole[0].size for a in whole):
-            raise ReadError(f"it cannot be stacked from the shapes {sorted({a.shape[1:] for a in whole})}")
+            raise ReadError(
+                Cause(
+                    FaultKind.UNREADABLE, f"it cannot be stacked from the shapes {sorted({a.shape[1:] for a in whole})}"
+                )
+            )
         columns = [
             self._cast(array, field.stored.dtype, None).reshape(len(array), *shape)
             if not flag.all()
@@ -213,7 +221,7 @@ class _FieldProcessor:
         """The mask or the lengths, and the shape to pad that to."""
         if self._processing.gives == "lengths":
             if values.ndim == 1:
-                raise ReadError("it is a scalar, which has no length")
+                raise ReadError(Cause(FaultKind.UNREADABLE, "it is a scalar, which has no length"))
             rows = self._rows
             lengths = values.shape[1] - (rows.within(values).sum(axis=1) if rows and self._field.windowed else 0)
             return np.where(missing_samples, 0, lengths).astype(np.int64), []
@@ -260,14 +268,19 @@ class _FieldProcessor:
                 else number.astype(result.dtype)
             )
         if processing.missing is not None and not holds(result.dtype, processing.missing):
-            raise ReadError(f"it is {result.dtype}, which cannot hold missing={processing.missing!r}. Give it a dtype")
+            raise ReadError(
+                Cause(
+                    FaultKind.UNREADABLE,
+                    f"it is {result.dtype}, which cannot hold missing={processing.missing!r}. Give it a dtype",
+                )
+            )
         return np.array(
             0 if processing.missing is None else processing.missing, str if result.dtype.kind == "U" else result.dtype
         )
 
     def _standardized(self, values: Array, ignored: Flags | None, dtype: np.dtype[Any]) -> Array:
         if values.dtype.kind not in "biuf":
-            raise ReadError(f"it holds {values.dtype}, but standardize needs real numbers")
+            raise ReadError(Cause(FaultKind.VALUE, f"it holds {values.dtype}, but standardize needs real numbers"))
         working = np.result_type(values.dtype, dtype, np.float32)
         mean: Any
         if self._processing.figures is not None:
@@ -286,7 +299,7 @@ class _FieldProcessor:
 
     def _cast(self, values: Array, dtype: np.dtype[Any], ignored: Flags | None) -> Array:
         if values.dtype != dtype and values.dtype.kind not in "biufcSU":
-            raise ReadError(f"it holds {values.dtype}, which cannot be cast to {dtype}")
+            raise ReadError(Cause(FaultKind.VALUE, f"it holds {values.dtype}, which cannot be cast to {dtype}"))
         result, changed = cast(values, dtype)
         if changed is not None:
             self._blame(changed, ignored, values, f"which a cast to {dtype} would change")
@@ -296,7 +309,7 @@ class _FieldProcessor:
         wrong = (wrong if ignored is None else wrong & ~ignored).reshape(len(values), -1)
         for batch_row in np.flatnonzero(wrong.any(axis=1)).tolist():
             value = values[batch_row, ...].flat[int(wrong[batch_row].argmax())].item()
-            self.problems.setdefault(batch_row, f"it holds {value!r}, {why}")
+            self.problems.setdefault(batch_row, Cause(FaultKind.VALUE, f"it holds {value!r}, {why}"))
 
 
 def _either(first: Flags | None, second: Flags | None) -> Flags | None:

@@ -7,7 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.errors import ReadError
+from tensorgen.faults import (
+    Cause,
+    FaultKind,
+    ReadError,
+)
 from tensorgen.fields.array_spec import PartialShape
 from tensorgen.util.arrays import Array
 
@@ -18,7 +22,7 @@ def crop(values: Array, shape: PartialShape | None) -> Array:
         return values
     stored = values.shape[1:]
     if any(size != 1 for size in (*stored[len(shape) :], *shape[len(stored) :])):
-        raise ReadError(f"it has shape {stored}, which cannot be padded or cropped to {shape}")
+        raise ReadError(Cause(FaultKind.SHAPE, f"it has shape {stored}, which cannot be padded or cropped to {shape}"))
     values = values.reshape(len(values), *stored[: len(shape)], *shape[len(stored) :])
     return values[(slice(None), *map(slice, shape))]
 

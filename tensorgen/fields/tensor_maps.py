@@ -8,7 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.errors import ReadError
+from tensorgen.faults import (
+    Cause,
+    FaultKind,
+    ReadError,
+)
 from tensorgen.fields.field import Field
 
 _METHODS = ("tensor_from_file", "postprocess_tensor", "input_name", "output_name")
@@ -39,7 +43,11 @@ class TensorMapReader:
         for other in self.uncached_maps if caching else ():
             if other in dependents and other not in known:
                 raise ReadError(
-                    f"it is cached, but sets the map {other.name!r}, which is not. Name that map as its dependent_map"
+                    Cause(
+                        FaultKind.UNREADABLE,
+                        f"it is cached, but sets the map {other.name!r}, which is not. "
+                        "Name that map as its dependent_map",
+                    )
                 )
         return self._fitted(tensor)
 

@@ -8,7 +8,12 @@ from typing import NamedTuple
 
 import h5py
 
-from tensorgen.errors import READ_ERRORS, ReadError
+from tensorgen.faults import (
+    READ_ERRORS,
+    Cause,
+    FaultKind,
+    ReadError,
+)
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.util.arrays import Shape
 
@@ -34,7 +39,7 @@ def list_datasets(file: h5py.File, top: str = "") -> Catalog:
     """Walk the file below `top`, breadth first. Each group is entered once, so links in a cycle do no harm."""
     entries = []
     if top and top not in file:
-        raise ReadError("the file has no such group or dataset")
+        raise ReadError(Cause(FaultKind.UNREADABLE, "the file has no such group or dataset"))
     root, where = file[top or "/"], f"{top!r} in {file.filename}" if top else file.filename
     if isinstance(root, h5py.Dataset):
         return Catalog(where, [_entry(".", root)], True, tuple(root.attrs))

@@ -12,9 +12,13 @@ import h5py
 import numpy as np
 from h5py import h5d, h5p, h5s, h5t
 
-from tensorgen.errors import ReadError
+from tensorgen.faults import (
+    Cause,
+    FaultKind,
+    ReadError,
+)
 from tensorgen.hdf5.filters import DIRECT_FILTERS, GZIP, SHUFFLE, Filter
-from tensorgen.hdf5.index import FILTER_MASK, NO_TABLE, OFFSET, SIZE, UNWRITTEN, DatasetFormat
+from tensorgen.hdf5.index import FILTER_MASK, NO_TABLE, OFFSET, SIZE, UNWRITTEN, DatasetFormat, H5pyReason
 from tensorgen.hdf5.links import LinkResolver, file_of, filter_pipeline
 from tensorgen.util.arrays import Integers, Shape
 from tensorgen.util.sizes import GiB, format_size
@@ -24,11 +28,18 @@ MOST_BYTES = 1 << 46
 MOST_CHUNK_BYTES = 4 * GiB
 MOST_UNWRITTEN_CHUNKS = 1 << 22
 
-MIXED_RECORDS = "its records hold text or sequences of varying length, so they must be read by member: pass member="
+_MIXED_RECORDS = Cause(
+    FaultKind.MIXED_RECORDS,
+    "its records hold text or sequences of varying length, so they must be read by member: pass member=",
+)
+_REFERENCES = Cause(FaultKind.VALUE, "it holds references, which do not make a tensor")
 
 
 class _NeedsH5py(Exception):
     """The direct reader does not fully understand the dataset."""
+
+    def __init__(self, reason: H5pyReason) -> None:
+        self.reason = reason
 
 
 def describe(
@@ -44,35 +55,40 @@ def describe(
         )
     try:
         if member is not None:
-            raise _NeedsH5py("type")
+            raise _NeedsH5py(H5pyReason.TYPE)
         _require_understood(dataset, creation, dataset_format, file)
         table = (
             _chunk_table(dataset, dataset_format, file) if dataset_format.chunks else _extent(dataset, dataset_format)
         )
         end = file.id.get_filesize() + file.userblock_size
         if ((table[:, OFFSET] > end - table[:, SIZE]) | (table[:, SIZE] < 0)).any():
-            raise ReadError("the file is damaged: some of the dataset lies past its end")
+            raise ReadError(Cause(FaultKind.DAMAGED, "the file is damaged: some of the dataset lies past its end"))
         if (table[:, OFFSET] == UNWRITTEN).any():
             dataset_format = replace(dataset_format, fill=_fill(dataset, creation, dataset_format))
-    except _NeedsH5py as reason:
-        return replace(dataset_format, needs_h5py=str(reason)), NO_TABLE
+    except _NeedsH5py as refusal:
+        return replace(dataset_format, needs_h5py=refusal.reason), NO_TABLE
     return dataset_format, table
 
 
 def _outline(dataset: h5d.DatasetID, creation: h5p.PropDCID, member: str | None) -> DatasetFormat:
     shape, dtype = dataset.shape, dataset.dtype
     if shape is None:
-        raise ReadError("it is empty: it has no shape and no values")
+        raise ReadError(Cause(FaultKind.UNREADABLE, "it is empty: it has no shape and no values"))
     if member is not None:
         if member not in (dtype.names or ()):
-            raise ReadError(f"it has no member {member!r}, only {', '.join(map(repr, dtype.names or ['one value']))}")
+            raise ReadError(
+                Cause(
+                    FaultKind.NO_VALUE,
+                    f"it has no member {member!r}, only {', '.join(map(repr, dtype.names or ['one value']))}",
+                )
+            )
         dtype = dtype[member]
     element = h5py.check_vlen_dtype(dtype.base)
     variable = isinstance(element, np.dtype)
     if element is not None:
         dtype = np.dtype((element if variable else "U1", dtype.shape))
     if dtype.hasobject:
-        raise ReadError(MIXED_RECORDS if dtype.names else "it holds references, which do not make a tensor")
+        raise ReadError(_MIXED_RECORDS if dtype.names else _REFERENCES)
     chunks = creation.get_chunk() + dtype.shape if creation.get_layout() == h5d.CHUNKED else None
     dataset_format = DatasetFormat(
         shape + dtype.shape,  # h5py delivers an array type as further axes.
@@ -86,15 +102,28 @@ def _outline(dataset: h5d.DatasetID, creation: h5p.PropDCID, member: str | None)
     )
     for what, size, limit in ("", dataset_format.shape, MOST_BYTES), ("chunks of ", chunks or (), MOST_CHUNK_BYTES):
         if math.prod(max(length, 1) for length in size) * dataset_format.dtype.itemsize > limit:
-            raise ReadError(f"it declares {what}shape {size}, which is over the limit of {format_size(limit)}")
+            raise ReadError(
+                Cause(
+                    FaultKind.UNREADABLE,
+                    f"it declares {what}shape {size}, which is over the limit of {format_size(limit)}",
+                )
+            )
     if chunks and (len(chunks) != len(dataset_format.shape) or 0 in chunks):
-        raise ReadError(f"the file is damaged: chunks of {chunks} do not fit the shape {dataset_format.shape}")
+        raise ReadError(
+            Cause(
+                FaultKind.DAMAGED,
+                f"the file is damaged: chunks of {chunks} do not fit the shape {dataset_format.shape}",
+            )
+        )
     if chunks and (count := math.prod(grid_of(dataset_format.shape, chunks))) > MOST_UNWRITTEN_CHUNKS:
         unwritten = count - dataset.get_num_chunks()
         if unwritten > MOST_UNWRITTEN_CHUNKS:
             raise ReadError(
-                f"it declares shape {shape}, of which {unwritten:,} chunks were never written; "
-                f"the limit is {MOST_UNWRITTEN_CHUNKS:,}"
+                Cause(
+                    FaultKind.UNREADABLE,
+                    f"it declares shape {shape}, of which {unwritten:,} chunks were never written; "
+                    f"the limit is {MOST_UNWRITTEN_CHUNKS:,}",
+                )
             )
     return dataset_format
 
@@ -109,16 +138,16 @@ def _require_understood(
     layout = creation.get_layout()
     codes = [code for code, _ in dataset_format.filters]
     if layout not in (h5d.CONTIGUOUS, h5d.CHUNKED):
-        raise _NeedsH5py("virtual" if layout == h5d.VIRTUAL else "compact")
+        raise _NeedsH5py(H5pyReason.VIRTUAL if layout == h5d.VIRTUAL else H5pyReason.COMPACT)
     if creation.get_external_count() or file_of(dataset) != file.filename:
-        raise _NeedsH5py("stored in another file")
+        raise _NeedsH5py(H5pyReason.OTHER_FILE)
     if not DIRECT_FILTERS.issuperset(codes) or codes.count(GZIP) > 1 or (codes and not dataset_format.chunks):
-        raise _NeedsH5py("filters")
+        raise _NeedsH5py(H5pyReason.FILTERS)
     if Filter(SHUFFLE, 0) in dataset_format.filters:
-        raise _NeedsH5py("filters")
+        raise _NeedsH5py(H5pyReason.FILTERS)
     # Equal types have the same bits in the same places, so HDF5 too would only copy them.
     if dataset.dtype.hasobject or dataset.dtype.shape or dataset.get_type() != h5t.py_create(dataset.dtype, True):
-        raise _NeedsH5py("type")
+        raise _NeedsH5py(H5pyReason.TYPE)
 
 
 def _extent(dataset: h5d.DatasetID, dataset_format: DatasetFormat) -> Integers:
@@ -127,7 +156,7 @@ def _extent(dataset: h5d.DatasetID, dataset_format: DatasetFormat) -> Integers:
     if not stored:
         return np.array([[UNWRITTEN, 0, 0]], np.int64)
     if offset is None or stored != math.prod(dataset_format.shape) * dataset_format.dtype.itemsize:
-        raise _NeedsH5py("unusual extent")
+        raise _NeedsH5py(H5pyReason.UNUSUAL_EXTENT)
     return np.array([[offset, stored, 0]], np.int64)
 
 
@@ -136,7 +165,7 @@ def _chunk_table(dataset: h5d.DatasetID, dataset_format: DatasetFormat, file: h5
     limits = dataset.get_space().get_simple_extent_dims(True)
     if limits.count(h5s.UNLIMITED) == 1 and limits[0] != h5s.UNLIMITED:
         # HDF5 1.14 reports the wrong coordinates for the chunks of such an extensible array.
-        raise _NeedsH5py("grows along a later axis")
+        raise _NeedsH5py(H5pyReason.GROWS_ALONG_LATER_AXIS)
     numbers = array("q")
     dataset.chunk_iter(lambda c: numbers.extend((c.byte_offset, c.size, c.filter_mask, *c.chunk_offset)))
     found = np.frombuffer(numbers, np.int64).reshape(-1, 3 + len(dataset_format.shape))
@@ -147,33 +176,33 @@ def _chunk_table(dataset: h5d.DatasetID, dataset_format: DatasetFormat, file: h5
     if not len(found):
         return table
     if (corners >= dataset_format.shape).any() or (found < 0).any():
-        raise _NeedsH5py("unusual chunk index")
+        raise _NeedsH5py(H5pyReason.UNUSUAL_CHUNK_INDEX)
     places = np.ravel_multi_index(tuple((corners // dataset_format.chunks).T), grid)
     table[places] = lines
     # A sound index lists each chunk once and in order. In any other, a search may not find what a walk does.
     if (places[1:] <= places[:-1]).any():
-        raise _NeedsH5py("unusual chunk index")
+        raise _NeedsH5py(H5pyReason.UNUSUAL_CHUNK_INDEX)
     as_is = lines[:, SIZE] == math.prod(dataset_format.chunks) * dataset_format.dtype.itemsize
     if not dataset_format.filters and not as_is.all():
-        raise ReadError("the file is damaged: a chunk has the wrong size")
+        raise ReadError(Cause(FaultKind.DAMAGED, "the file is damaged: a chunk has the wrong size"))
     if dataset_format.filters and as_is.any():
         # A file may leave its edge chunks unfiltered, and h5py cannot ask whether it does.
         at_edge = (corners + dataset_format.chunks > dataset_format.shape).any(axis=1)
         if (as_is & at_edge & (lines[:, FILTER_MASK] == 0)).any():
-            raise _NeedsH5py("edge chunks may be unfiltered")
+            raise _NeedsH5py(H5pyReason.UNFILTERED_EDGES)
     if file.userblock_size:
         # Whether these offsets count the user block depends on HDF5's version.
         stored = os.pread(file.id.get_vfd_handle(), int(lines[0, SIZE]), int(lines[0, OFFSET]))
         if stored != dataset.read_direct_chunk(tuple(corners[0].tolist()))[1]:
-            raise _NeedsH5py("user block")
+            raise _NeedsH5py(H5pyReason.USER_BLOCK)
     return table
 
 
 def _fill(dataset: h5d.DatasetID, creation: h5p.PropDCID, dataset_format: DatasetFormat) -> bytes:
     if creation.get_fill_time() == h5d.FILL_TIME_NEVER or dataset_format.dtype.kind not in "biufc":
-        raise _NeedsH5py("fill value")
+        raise _NeedsH5py(H5pyReason.FILL_VALUE)
     if creation.fill_value_defined() == h5d.FILL_VALUE_UNDEFINED:
-        raise _NeedsH5py("fill value")
+        raise _NeedsH5py(H5pyReason.FILL_VALUE)
     value: Any = np.zeros(1, dataset.dtype)
     creation.get_fill_value(value)
     return bytes(value.tobytes())

@@ -8,7 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.errors import ReadError
+from tensorgen.faults import (
+    Cause,
+    FaultKind,
+    ReadError,
+)
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.filters import Bytes, decode
 from tensorgen.hdf5.geometry import ChunkGeometry
@@ -152,7 +156,7 @@ def read_fully(descriptor: int, offset: int, into: memoryview) -> memoryview:
     while done < len(into):
         count = os.preadv(descriptor, [into[done : done + _LARGEST_READ]], offset + done)
         if not count:
-            raise ReadError("the file is truncated")
+            raise ReadError(Cause(FaultKind.UNREADABLE, "the file is truncated"))
         done += count
     return into
 

@@ -10,7 +10,11 @@ import deflate
 import h5py
 import numpy as np
 
-from tensorgen.errors import ReadError
+from tensorgen.faults import (
+    Cause,
+    FaultKind,
+    ReadError,
+)
 
 GZIP, SHUFFLE, FLETCHER32 = 1, 2, 3
 DIRECT_FILTERS = frozenset({GZIP, SHUFFLE, FLETCHER32})
@@ -43,9 +47,12 @@ def is_available(code: int) -> bool:
 def missing_filter(code: int, name: str) -> ReadError:
     label = f"{name} (filter {code})" if name else f"filter {code}"
     return ReadError(
-        f"it is stored with {label}, which is not installed. The 'filters' extra (hdf5plugin) has Blosc, "
-        'LZ4, Zstandard, bitshuffle and more: pip install "tensorgen[filters]". '
-        "For any other filter, put its plugin on HDF5_PLUGIN_PATH."
+        Cause(
+            FaultKind.UNREADABLE,
+            f"it is stored with {label}, which is not installed. The 'filters' extra (hdf5plugin) has Blosc, "
+            'LZ4, Zstandard, bitshuffle and more: pip install "tensorgen[filters]". '
+            "For any other filter, put its plugin on HDF5_PLUGIN_PATH.",
+        )
     )
 
 
@@ -59,13 +66,17 @@ def decode(data: Bytes, filters: tuple[Filter, ...], skipped: int, size: int) ->
             try:
                 data = deflate.zlib_decompress(data, size + _CHECKSUM_BYTES * number)
             except deflate.DeflateError:
-                raise ReadError("a chunk is damaged: its gzip data does not decompress") from None
+                raise ReadError(
+                    Cause(FaultKind.DAMAGED, "a chunk is damaged: its gzip data does not decompress")
+                ) from None
         elif code == SHUFFLE:
             data = _unshuffle(data, width)
         else:
             data = _without_checksum(data)
     if len(data) != size:
-        raise ReadError(f"a chunk is damaged: it holds {len(data):,} bytes instead of {size:,}")
+        raise ReadError(
+            Cause(FaultKind.DAMAGED, f"a chunk is damaged: it holds {len(data):,} bytes instead of {size:,}")
+        )
     return data
 
 
@@ -88,7 +99,7 @@ def _without_checksum(data: Bytes) -> Bytes:
     right = fletcher32(body).to_bytes(_CHECKSUM_BYTES, "little")
     # HDF5 before 1.6.3 swapped the bytes of each half, and HDF5 still accepts that.
     if stored not in (right, right[1::-1] + right[:1:-1]):
-        raise ReadError("a chunk is damaged: its Fletcher-32 checksum does not match")
+        raise ReadError(Cause(FaultKind.DAMAGED, "a chunk is damaged: its Fletcher-32 checksum does not match"))
     return body
 
 

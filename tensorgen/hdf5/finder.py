@@ -9,21 +9,25 @@ import h5py
 import numpy as np
 from h5py import h5d, h5f, h5g, h5i, h5o, h5t
 
-from tensorgen.errors import READ_ERRORS, ReadError, explain
+from tensorgen.faults import (
+    READ_ERRORS,
+    Cause,
+    FaultKind,
+    ReadError,
+    cause_of,
+)
 from tensorgen.hdf5.describe import describe
 from tensorgen.hdf5.index import DatasetFormat, DatasetKey, ScannedDataset
-from tensorgen.hdf5.links import A_GROUP, NOT_THERE, LinkResolver, NoSuchDataset, open_dataset
+from tensorgen.hdf5.links import NO_DATASET, LinkResolver, open_dataset
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.util.string_arrays import as_text
 from tensorgen.util.text import natural_key
 
-NO_ATTRIBUTE = "the file has no such attribute"
-NO_GROUP = "the file has no such group"
-#: The causes that mean only that something is absent, and not that it is damaged.
-ABSENCES = frozenset({NOT_THERE, A_GROUP, NO_ATTRIBUTE, NO_GROUP})
+NO_GROUP = Cause(FaultKind.ABSENT, "the file has no such group")
+_NO_ATTRIBUTE = Cause(FaultKind.ABSENT, "the file has no such attribute")
 
 _DEEPEST_FIRST = 16
-_NO_IDS = ScannedDataset(DatasetFormat.unreadable(NOT_THERE))
+_NO_IDS = ScannedDataset(DatasetFormat.unreadable(NO_DATASET))
 
 
 def children(file: h5py.File, path: str) -> list[str] | None:
@@ -50,7 +54,7 @@ def dataset_path(file: h5py.File, group: str, dataset_key: DatasetKey) -> str:
         if names is None:
             break
         if not names:
-            raise NoSuchDataset(NOT_THERE)
+            raise ReadError(NO_DATASET)
         path = f"{path}/{names[0]}"
     return path
 
@@ -80,7 +84,7 @@ class DatasetFinder:
                 return self._attribute(path, dataset_key.attribute)
             return self._like_the_last(path, dataset_key) or self._dataset(path, dataset_key)
         except READ_ERRORS as error:
-            return ScannedDataset(DatasetFormat.unreadable(explain(error)))
+            return ScannedDataset(DatasetFormat.unreadable(cause_of(error)))
 
     def _dataset(self, path: str, dataset_key: DatasetKey) -> ScannedDataset:
         dataset = open_dataset(self._file, path)
@@ -114,11 +118,11 @@ class DatasetFinder:
     def _attribute(self, path: str, name: str) -> ScannedDataset:
         holder = self._file.get(path)
         if holder is None or name not in holder.attrs:
-            raise NoSuchDataset(NO_ATTRIBUTE)
+            raise ReadError(_NO_ATTRIBUTE)
         self.links.note_file_of(holder.id)
         value = holder.attrs[name]
         if isinstance(value, h5py.Empty):
-            raise NoSuchDataset(NO_ATTRIBUTE)
+            raise ReadError(_NO_ATTRIBUTE)
         return _inline(np.asarray(value))
 
 
@@ -126,6 +130,8 @@ def _inline(values: np.ndarray[Any, Any]) -> ScannedDataset:
     if values.dtype.kind in "OS":
         values = as_text(values)
     if values.dtype.hasobject:
-        raise ReadError("it holds references or sequences of varying length, which do not make a tensor")
+        raise ReadError(
+            Cause(FaultKind.VALUE, "it holds references or sequences of varying length, which do not make a tensor")
+        )
     dtype = np.lib.format.drop_metadata(values.dtype)  # type: ignore[attr-defined,unused-ignore]
     return ScannedDataset(DatasetFormat(values.shape, dtype, None, inline=True), inline_bytes=values.tobytes())

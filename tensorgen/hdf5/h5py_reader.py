@@ -11,12 +11,16 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgen.errors import ReadError
+from tensorgen.faults import (
+    Cause,
+    FaultKind,
+    ReadError,
+)
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.filters import load_plugins
 from tensorgen.hdf5.finder import dataset_path
 from tensorgen.hdf5.handles import OpenFiles, descriptor_limit
-from tensorgen.hdf5.index import DatasetKey
+from tensorgen.hdf5.index import DatasetKey, H5pyReason
 from tensorgen.hdf5.links import open_dataset
 from tensorgen.hdf5.opening import open_hdf5
 from tensorgen.util.counters import DECODE, OPEN, READ, ReadCounters
@@ -120,7 +124,7 @@ class H5pyReader:
         return values
 
     def _read(self, dataset: ShardedDataset, shard: int, selection: tuple[Any, ...]) -> Any:
-        if dataset.geometry(shard).format.needs_h5py != "virtual":
+        if dataset.geometry(shard).format.needs_h5py is not H5pyReason.VIRTUAL:
             return self._timed(dataset, shard, selection)
         # HDF5 keeps each source open, and silently reads fill values for one that it had no descriptor for.
         limit = descriptor_limit()
@@ -132,7 +136,10 @@ class H5pyReader:
             if taken <= limit - _SPARE_DESCRIPTORS:
                 return values
         raise _OutOfDescriptors(
-            f"it is virtual, and one sample needs more open files than the limit of {limit} (ulimit -n)"
+            Cause(
+                FaultKind.UNREADABLE,
+                f"it is virtual, and one sample needs more open files than the limit of {limit} (ulimit -n)",
+            )
         )
 
     def _timed(self, dataset: ShardedDataset, shard: int, selection: tuple[Any, ...]) -> Any:

@@ -6,7 +6,11 @@ import os
 import resource
 from collections import OrderedDict
 
-from tensorgen.errors import ReadError
+from tensorgen.faults import (
+    Cause,
+    FaultKind,
+    ReadError,
+)
 from tensorgen.hdf5.index import ShardIndex
 from tensorgen.util.counters import OPEN, ReadCounters
 
@@ -35,9 +39,9 @@ class OpenFiles:
         if path is not None:
             what = "the file" if path == self.index.paths[shard] else f"{path}, which it draws on,"
             if not os.path.exists(path):
-                raise ReadError(f"{what} has been removed since it was scanned")
+                raise ReadError(Cause(FaultKind.CHANGED, f"{what} has been removed since it was scanned"))
             cure = "make a new loader, or start its server again, to read it as it is"
-            raise ReadError(f"{what} has changed since it was scanned; {cure}")
+            raise ReadError(Cause(FaultKind.CHANGED, f"{what} has changed since it was scanned; {cure}"))
 
     def descriptor(self, shard: int) -> int:
         """A descriptor that stays open until `capacity` other files have been asked for."""

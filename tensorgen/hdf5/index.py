@@ -9,12 +9,14 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgen.faults import Cause, FaultKind
 from tensorgen.hdf5.filters import Filter
 from tensorgen.storage.local import FileVersion, is_unchanged
 from tensorgen.util.arrays import Flags, Integers, Shape, ranges, starts_of
@@ -48,6 +50,22 @@ class DatasetKey(NamedTuple):
         return path if self.attribute is None else f"{'' if path == '.' else path}@{self.attribute}"
 
 
+class H5pyReason(Enum):
+    """Why a dataset is read through h5py, and not directly."""
+
+    VIRTUAL = "virtual"
+    COMPACT = "compact"
+    TYPE = "type"
+    OTHER_FILE = "stored in another file"
+    FILTERS = "filters"
+    UNUSUAL_EXTENT = "unusual extent"
+    GROWS_ALONG_LATER_AXIS = "grows along a later axis"
+    UNUSUAL_CHUNK_INDEX = "unusual chunk index"
+    UNFILTERED_EDGES = "edge chunks may be unfiltered"
+    USER_BLOCK = "user block"
+    FILL_VALUE = "fill value"
+
+
 @dataclass(frozen=True)
 class DatasetFormat:
     """How one dataset is stored in one shard. Shards that store it alike share one of these."""
@@ -59,18 +77,21 @@ class DatasetFormat:
     filters: tuple[Filter, ...] = ()
     #: One element, in the stored type, for chunks that were never written.
     fill: bytes = b""
-    #: Why it is read through h5py, or "" if it is read directly. Only then has it a table.
-    needs_h5py: str = ""
+    #: Why it is read through h5py, or None if it is read directly. Only then has it a chunk table.
+    needs_h5py: H5pyReason | None = None
     #: Whether each element is itself a sequence of `dtype`, of any length.
     variable_length: bool = False
     #: Whether the scan took the values themselves, as it does with attributes and short text.
     inline: bool = False
-    #: Why there is nothing to read, or "".
-    fault: str = ""
+    #: Why there is nothing to read, if that is so.
+    fault: Cause | None = None
 
     @classmethod
-    def unreadable(cls, cause: str) -> DatasetFormat:
+    def unreadable(cls, cause: Cause) -> DatasetFormat:
         return cls((), np.dtype("u1"), None, fault=cause)
+
+    def has_fault(self, *kinds: FaultKind) -> bool:
+        return self.fault is not None and self.fault.kind in kinds
 
     @property
     def is_text(self) -> bool:
@@ -152,7 +173,7 @@ class DatasetIndex:
             self.inline_bytes[ranges(self.inline_starts[shards], sizes)],
         )
 
-    def without(self, shards: Flags, cause: str) -> DatasetIndex:
+    def without(self, shards: Flags, cause: Cause) -> DatasetIndex:
         """The same, with nothing to read in these shards."""
         if not shards.any():
             return self

@@ -21,11 +21,13 @@ import h5py
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr, read_array, write_array
 
-from tensorgen.errors import ReadError
-from tensorgen.hdf5.describe import MIXED_RECORDS
+from tensorgen.faults import (
+    Cause,
+    FaultKind,
+    ReadError,
+)
 from tensorgen.hdf5.filters import Filter, is_available
-from tensorgen.hdf5.finder import ABSENCES
-from tensorgen.hdf5.index import DatasetFormat, DatasetIndex, DatasetKey, ShardIndex
+from tensorgen.hdf5.index import DatasetFormat, DatasetIndex, DatasetKey, H5pyReason, ShardIndex
 from tensorgen.storage.local import FileVersion, check_readable
 from tensorgen.util.sizes import GiB
 
@@ -34,6 +36,8 @@ logger = logging.getLogger("tensorgen")
 # Raise this whenever a scan would record something else for the same file.
 _FORMAT = 3
 _MOST_BYTES = 2 * GiB
+# Other faults can mend while the file stays as it is, as when a filter is installed.
+_LASTING_FAULTS = FaultKind.ABSENT, FaultKind.MIXED_RECORDS
 _SECOND = 10**9
 # A file's times move in ticks, so one that changed within the last tick could change again unseen.
 _FINE_TICK, _COARSE_TICK = _SECOND // 100, 2 * _SECOND
@@ -78,8 +82,9 @@ class IndexCache:
 
     def remember(self, scanned: ShardIndex) -> None:
         """Add newly scanned files, and drop those that are gone or changed."""
-        # Other faults can mend while the file stays as it is, as when a filter is installed.
-        sound = _files_where(scanned, lambda dataset_format: dataset_format.fault in {"", MIXED_RECORDS, *ABSENCES})
+        sound = _files_where(
+            scanned, lambda dataset_format: not dataset_format.fault or dataset_format.has_fault(*_LASTING_FAULTS)
+        )
         index = _shards_of(scanned, [file for file in sound if self._is_settled(scanned, file)])
         if not len(index):
             return
@@ -139,7 +144,7 @@ def _shards_of(index: ShardIndex, files: list[int]) -> ShardIndex:
 def _serialise(index: ShardIndex, key: str) -> bytes:
     """A line with the key and a checksum, a line of JSON, and then arrays in NumPy's own format."""
     formats = [
-        (dataset_key, list(map(_storage_to_json, dataset_index.formats)))
+        (dataset_key, list(map(_format_to_json, dataset_index.formats)))
         for dataset_key, dataset_index in index.datasets.items()
     ]
     paths = [index.paths[file] for file in index.files.tolist()]
@@ -165,7 +170,7 @@ def _parse(content: bytes, key: str) -> ShardIndex:
     files, versions = (read_array(body, allow_pickle=False) for _ in range(2))
     columns = {
         DatasetKey(*dataset_key): DatasetIndex(
-            tuple(map(_storage_from_json, formats)),
+            tuple(map(_format_from_json, formats)),
             *(read_array(body, allow_pickle=False) for _ in range(5)),
         )
         for dataset_key, formats in header["storages"]
@@ -173,23 +178,31 @@ def _parse(content: bytes, key: str) -> ShardIndex:
     return ShardIndex([header["paths"][file] for file in files.tolist()], header["groups"], versions, columns, {})
 
 
-def _storage_to_json(dataset_format: DatasetFormat) -> dict[str, Any]:
+def _format_to_json(dataset_format: DatasetFormat) -> dict[str, Any]:
+    fault, needs_h5py = dataset_format.fault, dataset_format.needs_h5py
     return {
-        **vars(dataset_format),
+        "shape": dataset_format.shape,
         "dtype": repr(dtype_to_descr(dataset_format.dtype)),
+        "chunks": dataset_format.chunks,
+        "filters": dataset_format.filters,
         "fill": dataset_format.fill.hex(),
+        "needs_h5py": None if needs_h5py is None else needs_h5py.name,
+        "variable_length": dataset_format.variable_length,
+        "inline": dataset_format.inline,
+        "fault": None if fault is None else [fault.kind.name, fault],
     }
 
 
-def _storage_from_json(fields: dict[str, Any]) -> DatasetFormat:
+def _format_from_json(fields: dict[str, Any]) -> DatasetFormat:
+    fault, needs_h5py = fields["fault"], fields["needs_h5py"]
     return DatasetFormat(
-        tuple(fields["shape"]),
-        descr_to_dtype(ast.literal_eval(fields["dtype"])),
-        None if fields["chunks"] is None else tuple(fields["chunks"]),
-        tuple(Filter(*entry) for entry in fields["filters"]),
-        bytes.fromhex(fields["fill"]),
-        fields["needs_h5py"],
-        fields["variable_length"],
-        fields["inline"],
-        fields["fault"],
+        shape=tuple(fields["shape"]),
+        dtype=descr_to_dtype(ast.literal_eval(fields["dtype"])),
+        chunks=None if fields["chunks"] is None else tuple(fields["chunks"]),
+        filters=tuple(Filter(*entry) for entry in fields["filters"]),
+        fill=bytes.fromhex(fields["fill"]),
+        needs_h5py=None if needs_h5py is None else H5pyReason[needs_h5py],
+        variable_length=fields["variable_length"],
+        inline=fields["inline"],
+        fault=None if fault is None else Cause(FaultKind[fault[0]], fault[1]),
     )

@@ -14,20 +14,21 @@ from typing import Any
 import h5py
 from h5py import h5d, h5p, h5s
 
-from tensorgen.errors import ReadError
+from tensorgen.faults import (
+    Cause,
+    FaultKind,
+    ReadError,
+)
 from tensorgen.hdf5 import filters
+from tensorgen.hdf5.library_errors import LibraryError
 from tensorgen.hdf5.opening import open_hdf5
-from tensorgen.storage.local import FileVersion, check_readable
+from tensorgen.storage.local import FileLocked, FileVersion, check_readable
 
-NOT_THERE, A_GROUP = "the file has no such dataset", "it is a group, not a dataset"
+NO_DATASET = Cause(FaultKind.ABSENT, "the file has no such dataset")
 
 _DEEPEST_VIRTUAL = 8
 # Where a virtual dataset's rows are out of step with its sources' chunks, this many chunks are read together.
 _CHUNKS_OUT_OF_STEP = 8
-
-
-class NoSuchDataset(ReadError):
-    """The file has nothing by that name, or has a group."""
 
 
 def open_dataset(file: h5py.File, name: str) -> h5d.DatasetID:
@@ -47,20 +48,22 @@ def open_dataset(file: h5py.File, name: str) -> h5d.DatasetID:
 
 
 def _why_no_dataset(file: h5py.File, name: str, error: Exception) -> ReadError:
-    if "too many links" in str(error):
-        return ReadError("its links go round in a cycle, or are more than 16 deep")
+    if LibraryError.LINK_CYCLE.matches(error):
+        return ReadError(Cause(FaultKind.UNREADABLE, "its links go round in a cycle, or are more than 16 deep"))
     link = None
     with contextlib.suppress(KeyError, RuntimeError, OSError):
         link = file.get(name, getlink=True)
     if link is None:
-        return NoSuchDataset(NOT_THERE)
+        return ReadError(NO_DATASET)
     if isinstance(file.get(name), h5py.Group):
-        return NoSuchDataset(A_GROUP)
+        return ReadError(Cause(FaultKind.ABSENT, "it is a group, not a dataset"))
     if isinstance(link, h5py.ExternalLink):
-        return ReadError(f"it is a link to {link.path!r} in {link.filename}, which cannot be opened")
+        return ReadError(
+            Cause(FaultKind.UNREADABLE, f"it is a link to {link.path!r} in {link.filename}, which cannot be opened")
+        )
     if isinstance(link, h5py.SoftLink):
-        return ReadError(f"it is a link to {link.path!r}, which does not exist")
-    return ReadError(f"it cannot be opened ({error})")
+        return ReadError(Cause(FaultKind.UNREADABLE, f"it is a link to {link.path!r}, which does not exist"))
+    return ReadError(Cause(FaultKind.UNREADABLE, f"it cannot be opened ({error})"))
 
 
 def file_of(dataset: h5d.DatasetID) -> str:
@@ -104,14 +107,19 @@ class LinkResolver:
             prefix = os.fsdecode(dataset.get_access_plist().get_efile_prefix())
             path = os.path.abspath(os.path.join(_prefixes("HDF5_EXTFILE_PREFIX", home, prefix)[0], name))
             if not os.path.exists(path):
-                raise ReadError(f"its values are in {name}, which is not beside the file")
+                raise ReadError(Cause(FaultKind.UNREADABLE, f"its values are in {name}, which is not beside the file"))
             self._note(path)
             if os.path.getsize(path) < needed:
-                raise ReadError(f"its values are in {path}, which is truncated")
+                raise ReadError(Cause(FaultKind.UNREADABLE, f"its values are in {path}, which is truncated"))
         if creation.get_layout() != h5d.VIRTUAL:
             return 1
         if depth >= _DEEPEST_VIRTUAL:
-            raise ReadError(f"its virtual sources go round in a cycle, or are over {_DEEPEST_VIRTUAL} deep")
+            raise ReadError(
+                Cause(
+                    FaultKind.UNREADABLE,
+                    f"its virtual sources go round in a cycle, or are over {_DEEPEST_VIRTUAL} deep",
+                )
+            )
         numbers = range(creation.get_virtual_count())
         return max((self._follow_source(creation, number, home, depth) for number in numbers), default=1)
 
@@ -121,10 +129,14 @@ class LinkResolver:
         for file_name, name in _source_names(creation, number, home):
             path = _find_source(file_name, home)
             if path is None:
-                raise ReadError(f"it is virtual, and its source {file_name} is missing")
+                raise ReadError(Cause(FaultKind.UNREADABLE, f"it is virtual, and its source {file_name} is missing"))
             shape, rows = self._source(path, name, depth)
             if not _is_unlimited(wanted) and not _covers(shape, creation.get_virtual_srcspace(number), wanted):
-                raise ReadError(f"it is virtual, and its source {name!r} in {path} is too small: {shape}")
+                raise ReadError(
+                    Cause(
+                        FaultKind.UNREADABLE, f"it is virtual, and its source {name!r} in {path} is too small: {shape}"
+                    )
+                )
         spaces = wanted, creation.get_virtual_srcspace(number)
         in_step = rows == 1 or (_first_row(spaces[0]) - _first_row(spaces[1])) % rows == 0
         return rows if in_step else rows * _CHUNKS_OUT_OF_STEP
@@ -141,11 +153,8 @@ class LinkResolver:
                         rows = min(creation.get_chunk()[0], source.shape[0])
                     self._sources[path, name] = source.shape, rows
             except (ReadError, OSError) as error:
-                raise ReadError(
-                    f"it is virtual, and its source {name!r} in {path} cannot be read: {error}"
-                    if depth == 0
-                    else str(error)
-                ) from None
+                preface = f"it is virtual, and its source {name!r} in {path} cannot be read: " if depth == 0 else ""
+                raise ReadError(Cause(FaultKind.UNREADABLE, f"{preface}{error}")) from None
         return self._sources[path, name]
 
     def _note(self, path: str) -> None:
@@ -153,9 +162,9 @@ class LinkResolver:
             try:
                 self.linked_files[path] = check_readable(path)
             except ReadError as error:
-                raise ReadError(
-                    f"it draws on {path}, and {str(error).replace('another program', 'a program')}"
-                ) from None
+                # The writer may be this very program.
+                why = FileLocked.words("a program") if isinstance(error, FileLocked) else error.cause
+                raise ReadError(Cause(FaultKind.UNREADABLE, f"it draws on {path}, and {why}")) from None
 
 
 def _externals(dataset: h5d.DatasetID, creation: h5p.PropDCID) -> list[tuple[str, int]]:

@@ -7,7 +7,13 @@ import os
 
 import h5py
 
-from tensorgen.errors import READ_ERRORS, ReadError
+from tensorgen.faults import (
+    READ_ERRORS,
+    Cause,
+    FaultKind,
+    ReadError,
+)
+from tensorgen.hdf5.library_errors import LibraryError
 
 _CHUNK_CACHE_BYTES = 1 << 20
 
@@ -44,21 +50,25 @@ def open_hdf5(path: str, *, isolated: bool) -> h5py.File:
             return h5py.File(path, "r", locking=locking, rdcc_nbytes=_CHUNK_CACHE_BYTES)
         except OSError as error:
             first_error = first_error or error
-            if "lock" not in str(error):
+            if not LibraryError.LOCKING.matches(error):
                 break
     assert first_error is not None
     raise _why_not_opened(path, first_error)
 
 
 def _why_not_opened(path: str, error: OSError) -> Exception:
-    text = str(error)
-    if "file signature not found" in text:
-        return ReadError("it is not an HDF5 file" if os.path.getsize(path) else "the file is empty")
-    if "truncated file" in text:
-        return ReadError(f"the file is truncated ({text})")
-    if "already open for write" in text:
+    if LibraryError.NOT_HDF5.matches(error):
         return ReadError(
-            "another program has the file open for writing, or ended without closing it "
-            "(in that case, `h5clear -s` mends it)"
+            Cause(FaultKind.UNREADABLE, "it is not an HDF5 file" if os.path.getsize(path) else "the file is empty")
+        )
+    if LibraryError.TRUNCATED.matches(error):
+        return ReadError(Cause(FaultKind.UNREADABLE, f"the file is truncated ({error})"))
+    if LibraryError.OPEN_FOR_WRITING.matches(error):
+        return ReadError(
+            Cause(
+                FaultKind.UNREADABLE,
+                "another program has the file open for writing, or ended without closing it "
+                "(in that case, `h5clear -s` mends it)",
+            )
         )
     return error

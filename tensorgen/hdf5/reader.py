@@ -8,7 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorgen.errors import READ_ERRORS, ReadError, explain
+from tensorgen.faults import (
+    READ_ERRORS,
+    Cause,
+    ReadError,
+    cause_of,
+)
 from tensorgen.hdf5.boxes import BoxReader
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.direct import DirectReader, plain_offsets
@@ -35,7 +40,7 @@ class ReadFailure(NamedTuple):
 
     file: str
     dataset: str | None
-    cause: str
+    cause: Cause
 
 
 class RowRequest(NamedTuple):
@@ -85,7 +90,7 @@ class ShardReader:
                 self._changed.discard(file)  # The file system was away for a moment.
             except ReadError as error:
                 places = np.flatnonzero(files == file).tolist()
-                problems.update(dict.fromkeys(places, ReadFailure(self._index.paths[file], None, str(error))))
+                problems.update(dict.fromkeys(places, ReadFailure(self._index.paths[file], None, error.cause)))
         return problems
 
     def confirm(self) -> bool:
@@ -177,7 +182,7 @@ class ShardReader:
 
     def _read_source(
         self, dataset: ShardedDataset, shards: Integers, rows: Integers, items: Integers, out: Array
-    ) -> dict[int, str]:
+    ) -> dict[int, Cause]:
         if dataset.shape is not None and not dataset.row_bytes:
             return {}
         if dataset.inline_rows is not None:
@@ -215,7 +220,7 @@ class ShardReader:
         items: Integers,
         out: Array,
         places: Sequence[int],
-    ) -> dict[int, str]:
+    ) -> dict[int, Cause]:
         """Read rows one at a time, except that those of one slab are decoded together."""
         kinds, shard_of, row_of = dataset.index.format_ids[shards].tolist(), shards.tolist(), rows.tolist()
         slabs: dict[tuple[int, int], list[int]] = {}
@@ -227,7 +232,7 @@ class ShardReader:
             sizes = dataset.plain_row_bytes[shards]
             plain = sizes > 0
             offsets[plain] = plain_offsets(dataset, shards[plain], rows[plain], sizes[plain])
-        failed: dict[int, str] = {}
+        failed: dict[int, Cause] = {}
         for (shard, _), members in sorted(slabs.items()):
             place = members[0]
             geometry = dataset.geometries[kinds[place]]
@@ -247,7 +252,7 @@ class ShardReader:
                     row = range(row_of[place], row_of[place] + 1)
                     self._read_slab(dataset, geometry, shard, row, out[place : place + 1], None)
             except READ_ERRORS as error:
-                failed.update(dict.fromkeys(members, explain(error)))
+                failed.update(dict.fromkeys(members, cause_of(error)))
         self._context.working_on()
         return failed
 
@@ -282,14 +287,14 @@ class ShardReader:
 
     def _read_boxes(
         self, dataset: ShardedDataset, shards: Integers, rows: Integers, items: Integers, out: Array
-    ) -> dict[int, str]:
+    ) -> dict[int, Cause]:
         """Windows or patches."""
         count, length = rows.shape
         if dataset.shape is not None and dataset.plain_alike and length <= _MOST_GATHERED_ROWS:
             flat = out.reshape(count * length, *dataset.shape)
             if self._direct.gather(dataset, dataset.geometries[0], shards.repeat(length), rows.ravel(), flat):
                 return {}
-        failed: dict[int, str] = {}
+        failed: dict[int, Cause] = {}
         for place, shard in enumerate(shards.tolist()):
             geometry = dataset.geometry(shard)
             if geometry.format.fault:
@@ -308,7 +313,7 @@ class ShardReader:
                 if dataset.shape is None:
                     out[place] = _sample(dataset, into[0] if patch else into)
             except READ_ERRORS as error:
-                failed[place] = explain(error)
+                failed[place] = cause_of(error)
         self._context.working_on()
         return failed
 

@@ -12,7 +12,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorgen.errors import READ_ERRORS, Fault, ReadError, error_for, explain
+from tensorgen.faults import (
+    READ_ERRORS,
+    Cause,
+    Fault,
+    FaultKind,
+    ReadError,
+    cause_of,
+    error_for,
+)
 from tensorgen.hdf5.direct import read_fully
 from tensorgen.hdf5.index import OFFSET, DatasetKey, ShardIndex
 from tensorgen.util.arrays import Integers
@@ -57,7 +65,7 @@ class RepackedIds:
             try:
                 ids[places] = self._read(shard, rows[places])
             except READ_ERRORS as error:
-                raise error_for(Fault(self.index.paths[shard], IDS, None, explain(error))) from None
+                raise error_for(Fault(self.index.paths[shard], IDS, None, cause_of(error))) from None
         return ids.tolist()  # type: ignore[no-any-return,unused-ignore]
 
     def _read(self, shard: int, rows: Integers) -> list[str]:
@@ -75,5 +83,10 @@ class RepackedIds:
         finally:
             os.close(descriptor)
         if self.index.changed_file(shard):
-            raise ReadError("the file has changed since it was scanned; make a new loader to read it as it is")
+            raise ReadError(
+                Cause(
+                    FaultKind.CHANGED,
+                    "the file has changed since it was scanned; make a new loader to read it as it is",
+                )
+            )
         return as_text(np.concatenate(found)).tolist()  # type: ignore[no-any-return,unused-ignore]

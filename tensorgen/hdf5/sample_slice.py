@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorgen.errors import ReadError
+from tensorgen.faults import (
+    Cause,
+    FaultKind,
+    ReadError,
+)
 from tensorgen.util.arrays import Shape
 from tensorgen.util.positions import Part, Positions, narrow_to_part
 
@@ -22,7 +26,9 @@ class SampleSlice:
         if self.axis is None:
             return 1, shape
         if not -len(shape) <= self.axis < len(shape):
-            raise ReadError(f"it has shape {shape}, and so no axis {self.axis} to run over the samples")
+            raise ReadError(
+                Cause(FaultKind.SHAPE, f"it has shape {shape}, and so no axis {self.axis} to run over the samples")
+            )
         axis = self.axis % len(shape)
         return shape[axis], shape[:axis] + shape[axis + 1 :]
 
@@ -31,7 +37,9 @@ class SampleSlice:
         axes = [range(size) for size in row_shape]
         if self.patch:
             if len(self.patch) != len(axes):
-                raise ReadError(f"it has shape {row_shape}, where {len(self.patch)} axes are expected")
+                raise ReadError(
+                    Cause(FaultKind.SHAPE, f"it has shape {row_shape}, where {len(self.patch)} axes are expected")
+                )
             starts = iter(corner)
             for axis, size in enumerate(self.patch):
                 if size is not None:

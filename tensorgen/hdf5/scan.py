@@ -10,7 +10,14 @@ from typing import NamedTuple, TypeVar
 import h5py
 import numpy as np
 
-from tensorgen.errors import READ_ERRORS, Fault, ReadError, explain
+from tensorgen.faults import (
+    READ_ERRORS,
+    Cause,
+    Fault,
+    FaultKind,
+    ReadError,
+    cause_of,
+)
 from tensorgen.hdf5.catalog import Catalog, list_datasets
 from tensorgen.hdf5.finder import NO_GROUP, DatasetFinder, children, is_dataset
 from tensorgen.hdf5.index import DatasetIndex, DatasetKey, LinkedFiles, ScannedDataset, ShardIndex
@@ -97,16 +104,21 @@ class ScanJob:
 
 def visit(path: str, item: int, context: Context, look: Callable[[h5py.File, FileVersion], T]) -> T | Fault:
     if item in context.fatal:
-        return Fault(path, None, None, f"each worker that opened the file {context.fatal[item].cause}")
+        return Fault(
+            path,
+            None,
+            None,
+            Cause(FaultKind.UNREADABLE, f"each worker that opened the file {context.fatal[item].cause}"),
+        )
     context.working_on(item)
     try:
         version = check_readable(path)
         with open_hdf5(path, isolated=context.isolated) as file:
             result = look(file, version)
         if not is_unchanged(path, version):
-            raise ReadError("the file changed while it was being scanned")
+            raise ReadError(Cause(FaultKind.CHANGED, "the file changed while it was being scanned"))
     except READ_ERRORS as error:
-        return Fault(path, None, None, explain(error))
+        return Fault(path, None, None, cause_of(error))
     return result
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import Any, NamedTuple, Protocol
 
-from tensorgen.errors import Fault
+from tensorgen.faults import (
+    Fault,
+)
 from tensorgen.order.order import Position
 from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.plan import checkpoint

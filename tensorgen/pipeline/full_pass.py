@@ -9,7 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.errors import ConfigError, DataError, Fault
+from tensorgen.errors import ConfigError, DataError
+from tensorgen.faults import (
+    Fault,
+)
 from tensorgen.fields.shapes import padded
 from tensorgen.order.order import Position
 from tensorgen.pipeline.batch_source import BatchSequence, BatchSource
@@ -61,7 +64,7 @@ class EvaluationPass:
         for index in range(sequence.batch_spec.batches):
             loaded = sequence.fetch(Position(0, index), ahead=True, named=True)
             epoch_counter.add(loaded)
-            self.failed += [lost.fault for lost in loaded.lost]
+            self.failed += loaded.lost
             for leaf, fault in loaded.unlabelled:
                 self.unlabelled.setdefault(keys[leaf], []).append(fault)
             if loaded.ids:

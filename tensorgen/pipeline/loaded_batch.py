@@ -7,23 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorgen.errors import DataError, DeadlySample, Fault, StallingSample, error_for
+from tensorgen.faults import (
+    Fault,
+    error_for,
+)
 from tensorgen.order.order import BatchIndices
 from tensorgen.plan.job_spec import JobSpec
-from tensorgen.plan.tasks import BatchResult, SampleFailure
+from tensorgen.plan.tasks import BatchResult
 from tensorgen.samples.mixture import Mixture
 from tensorgen.util.arrays import Array, Integers
 from tensorgen.util.counters import ReadCounters
 from tensorgen.util.tree import build
 
 NO_SUMMARY_ROWS = np.empty((0, 0))
-
-
-class LostSample(NamedTuple):
-    """A sample that failed, and the error that it is if it is not passed over."""
-
-    fault: Fault
-    error_type: type[DataError]
 
 
 class LoadedBatch(NamedTuple):
@@ -37,7 +33,7 @@ class LoadedBatch(NamedTuple):
     #: A row for each sample, for the statistics.
     summary_rows: Array = NO_SUMMARY_ROWS
     #: The rest is what `result` says, in the user's terms. `unlabelled` is by leaf, and `ids` come on request.
-    lost: Sequence[LostSample] = ()
+    lost: Sequence[Fault] = ()
     unlabelled: Sequence[tuple[int, Fault]] = ()
     random: bool = False
     ids: list[str] | None = None
@@ -78,20 +74,12 @@ def with_ids_and_faults(loaded: LoadedBatch, samples: Mixture, *, named: bool = 
     """The same, with files and ids for its numbers. Raises if there is no batch."""
     result, contents = loaded.result, loaded.result.contents
     if result.failed:
-        raise error_for(*_lost(result.failures[0], samples))
+        raise error_for(result.failures[0].fault(samples))
     if contents is None and not named:
         return loaded
     return loaded._replace(
-        lost=[_lost(failure, samples) for failure in result.failures],
+        lost=[failure.fault(samples) for failure in result.failures],
         unlabelled=[(leaf, failure.fault(samples)) for leaf, failure in (contents.unlabelled if contents else ())],
         random=contents is not None and contents.random,
         ids=samples.ids(loaded.samples) if named else None,
-    )
-
-
-def _lost(failure: SampleFailure, samples: Mixture) -> LostSample:
-    worker_loss = failure.worker_loss
-    return LostSample(
-        failure.fault(samples),
-        DataError if worker_loss is None else StallingSample if worker_loss.stalled else DeadlySample,
     )

@@ -7,6 +7,7 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
 
+from tensorgen.faults import Cause, FaultKind
 from tensorgen.order.order import Order, Position
 from tensorgen.pipeline.batch_source import BatchSequence, FullPassSegments
 from tensorgen.pipeline.loaded_batch import LoadedBatch
@@ -16,6 +17,8 @@ from tensorgen.plan.batch_spec import BatchSpec
 from tensorgen.plan.plan import make_plan
 from tensorgen.plan.segments import FullPassPlan
 from tensorgen.plan.tasks import Mode
+
+_LEFT_OUT_BEFORE = Cause(FaultKind.UNREADABLE, "it was left out when the state was saved")
 
 
 class LocalSequence:
@@ -48,7 +51,7 @@ class LocalBatchSource(LocalSequence):
 
     def resume(self, state: checkpoint.SavedState, seed: int | None) -> None:
         plan, description = self.runner.plan, self.describe()
-        samples = plan.job_spec.mixture.without(state.left_out, "it was left out when the state was saved")
+        samples = plan.job_spec.mixture.without(state.left_out, _LEFT_OUT_BEFORE)
         settings = plan.job_spec.settings if seed is None else replace(plan.job_spec.settings, seed=seed)
         if samples is not plan.job_spec.mixture or settings.seed != plan.job_spec.settings.seed:
             plan = make_plan(samples, settings)

@@ -9,7 +9,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensorgen.errors import Fault, error_for
+from tensorgen.errors import Message
+from tensorgen.faults import (
+    Fault,
+    error_for,
+    fault_message,
+)
 from tensorgen.fields.summary import Summary, SummaryAccumulator
 from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.plan.batch_spec import BatchSpec
@@ -65,14 +70,20 @@ class FaultLog:
     """Logs the first fault of each kind in each file, up to a number. The rest are only counted."""
 
     def __init__(self) -> None:
-        self._seen: set[tuple[str | None, str | None]] = set()
+        self._seen: set[tuple[object, object]] = set()
 
     def note(self, fault: Fault) -> None:
-        # A user's function fails alike in every file, so its faults are told apart by their opening words.
-        kind = (fault.file, fault.dataset) if fault.dataset else (None, fault.cause.split(":")[0][-40:])
-        if kind not in self._seen and len(self._seen) < _MOST_LOGGED:
-            self._seen.add(kind)
-            logger.warning("Skipping %s\nMore like it are counted in stats, and not logged.", fault)
+        # A user's function fails alike in every file, so its faults are told apart by where they were raised.
+        key = (fault.file, fault.dataset) if fault.dataset else (fault.cause.kind, fault.cause.short_detail)
+        if key not in self._seen and len(self._seen) < _MOST_LOGGED:
+            self._seen.add(key)
+            skipping = fault_message(fault, "Skipping ")
+            logger.warning(
+                Message(
+                    f"{skipping}\nMore like it are counted in stats, and not logged.",
+                    for_terminal=f"{skipping.for_terminal}\nMore like it are not shown.",
+                )
+            )
 
 
 class EpochCounter:
@@ -96,14 +107,14 @@ class EpochCounter:
 
     def add(self, loaded: LoadedBatch) -> None:
         """Count a batch, and the blocks that were decoded for it. Raises past `max_errors`."""
-        for fault, kind in loaded.lost:
+        for fault in loaded.lost:
             self.failed += 1
             if self._limit is not None and self.failed > self._limit:
                 preface = (
                     f"{self.failed:,} samples have failed in epoch {self.epoch}, which is more than "
                     f"max_errors={self._max_errors} allows. The last: "
                 )
-                raise error_for(fault, kind, preface)
+                raise error_for(fault, preface)
             if len(self._errors) < MOST_LISTED:
                 self._errors.append(fault)
                 self._log.note(fault)

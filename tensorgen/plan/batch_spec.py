@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tensorgen.errors import Fault
+from tensorgen.faults import (
+    Fault,
+)
 from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.fields.summary import SummaryColumn
 from tensorgen.order.order import Order

@@ -9,7 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tensorgen.errors import ConfigError, Fault
+from tensorgen.errors import ConfigError
+from tensorgen.faults import (
+    Fault,
+)
 from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.fields.casting import TEXT
 from tensorgen.order.order import Position

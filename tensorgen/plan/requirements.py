@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from tensorgen.discovery.bind import ragged_fault
 from tensorgen.discovery.schema import RAGGED_CURE
-from tensorgen.errors import ConfigError, error_for
+from tensorgen.errors import ConfigError
+from tensorgen.faults import (
+    error_for,
+)
 from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings
 

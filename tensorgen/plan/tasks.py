@@ -5,16 +5,16 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
-from tensorgen.errors import Fault
+from tensorgen.faults import (
+    Cause,
+    Fault,
+)
 from tensorgen.order.order import BatchIndices, Position
 from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings
 from tensorgen.util.packing import ArrayPacking
 from tensorgen.util.tree import Template
-from tensorgen_workers.job import Slot, WorkerLoss
-
-#: The cause for an output that is missing in a way that its field allows, and so has been made all the same.
-VOID = "it is missing"
+from tensorgen_workers.job import Slot
 
 
 class BlockBufferRef(NamedTuple):
@@ -128,8 +128,7 @@ class SampleFailure(NamedTuple):
     #: None for the sample's own.
     file: str | None
     dataset: str | None
-    cause: str
-    worker_loss: WorkerLoss | None = None
+    cause: Cause
 
     def fault(self, samples: Mixture) -> Fault:
         return samples.fault(self.sample, self.dataset, self.cause, self.file)

@@ -10,7 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.errors import ConfigError, Fault
+from tensorgen.errors import ConfigError
+from tensorgen.faults import (
+    Cause,
+    Fault,
+)
 from tensorgen.fields.array_spec import ArraySpec, common_shape
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.casting import promote
@@ -132,7 +136,7 @@ class Mixture:
             )
         return ids.tolist()  # type: ignore[no-any-return,unused-ignore]
 
-    def fault(self, sample: int, dataset: str | None, cause: str, file: str | None) -> Fault:
+    def fault(self, sample: int, dataset: str | None, cause: Cause, file: str | None) -> Fault:
         number = self.component_of(sample)
         component = self.components[number]
         return component.sample_set.sample_index.fault(
@@ -155,7 +159,7 @@ class Mixture:
         """Whether a file that these samples come from is no longer as it was scanned."""
         return any(index.changed_file(shard) for index, shard in self.files_of(samples))
 
-    def without(self, keys: Collection[str], cause: str) -> Mixture:
+    def without(self, keys: Collection[str], cause: Cause) -> Mixture:
         """The same, with what these keys of `left_out` name left out too."""
         components = tuple(
             component.without_shards({key[len(prefix) :] for key in keys if key.startswith(prefix)}, cause)

@@ -7,7 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.errors import DataError, Fault
+from tensorgen.errors import DataError
+from tensorgen.faults import (
+    Cause,
+    Fault,
+)
 from tensorgen.hdf5.index import ShardIndex
 from tensorgen.hdf5.repacked import RepackedIds
 from tensorgen.samples.file_set import FileSet, IdNames
@@ -50,7 +54,7 @@ class SampleIndex:
         suffixes = self.locator.suffixes(shards, rows)
         return [self.names[shard] + suffix for shard, suffix in zip(shards.tolist(), suffixes, strict=True)]
 
-    def fault(self, number: int, dataset: str | None, cause: str, file: str | None = None) -> Fault:
+    def fault(self, number: int, dataset: str | None, cause: Cause, file: str | None = None) -> Fault:
         numbers = np.array([number])
         path = file or self.shards.paths[self.locator.locate(numbers)[0].item()]
         try:

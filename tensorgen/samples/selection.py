@@ -8,7 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
-from tensorgen.errors import Fault
+from tensorgen.faults import (
+    Cause,
+    Fault,
+)
 from tensorgen.samples.range_set import EMPTY_SET, RangeSet
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.util.arrays import Integers
@@ -73,7 +76,7 @@ class Selection:
         numbers = self.numbers_in_order()
         return self.of(numbers[~others.contains(numbers)], self.unlabelled - others)
 
-    def without_shards(self, keys: Collection[str], cause: str) -> Selection:
+    def without_shards(self, keys: Collection[str], cause: Cause) -> Selection:
         """The same, with the shards or the files that have these keys left out too."""
         sample_index = self.sample_set.sample_index
         if not set(keys) - set(self.left_out):

@@ -8,11 +8,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tensorgen import errors
-from tensorgen.errors import DataError, Fault, TensorgenError, WorkerError
+from tensorgen.errors import DataError, TensorgenError, WorkerError
+from tensorgen.faults import (
+    Cause,
+    Fault,
+    FaultKind,
+    error_type_of,
+)
 from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.fields.bound_field import SummarySpec
 from tensorgen.fields.summary import SummaryColumn
-from tensorgen.pipeline.loaded_batch import LoadedBatch, LostSample
+from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.plan.batch_spec import BatchSpec
 from tensorgen.plan.tasks import BatchResult
 from tensorgen.service.encoding import decode_array, decode_type, decode_value, encode_array, encode_type, encode_value
@@ -27,6 +33,12 @@ _DATA_ERRORS: dict[str, type[DataError]] = {
     "DeadlySample": errors.DeadlySample,
     "StallingSample": errors.StallingSample,
     "DataError": DataError,
+}
+#: What the name of a lost sample's error says of its fault.
+_FAULT_KINDS = {
+    "DeadlySample": FaultKind.KILLS_WORKER,
+    "StallingSample": FaultKind.STALLS_WORKER,
+    "DataError": FaultKind.REMOTE,
 }
 _ERRORS: dict[str, type[TensorgenError]] = {
     **_DATA_ERRORS,
@@ -82,9 +94,9 @@ def _encode_fault(fault: Fault) -> list[Any]:
     return [fault.file, fault.dataset, fault.sample, fault.cause]
 
 
-def _decode_fault(encoded: list[Any]) -> Fault:
+def _decode_fault(encoded: list[Any], kind: FaultKind = FaultKind.REMOTE) -> Fault:
     file, dataset, sample, cause = encoded
-    return Fault(file, dataset, sample, cause)
+    return Fault(file, dataset, sample, Cause(kind, cause))
 
 
 def encode_description(id: int, described: DescribeReply) -> Frames:
@@ -160,7 +172,7 @@ def encode_batch(id: int, loaded: LoadedBatch, restarts: int, work: dict[Any, fl
         "arrays": arrays,
         "ids": loaded.ids,
         "repeated": loaded.repeated,
-        "lost": [[*_encode_fault(fault), _error_name(kind)] for fault, kind in loaded.lost],
+        "lost": [[*_encode_fault(fault), _error_name(error_type_of(fault))] for fault in loaded.lost],
         "unlabelled": [[*_encode_fault(fault), leaf] for leaf, fault in loaded.unlabelled],
         "random": loaded.random,
         "bytes_read": bytes_read,
@@ -232,7 +244,7 @@ def decode_batch(reply: Reply) -> tuple[LoadedBatch, int, dict[str, float]]:
             BatchResult(int(header["bytes_read"]), int(header["chunks_decoded"])),
             int(header["repeated"]),
             summary_rows=summary_rows,
-            lost=[LostSample(_decode_fault(fault), _DATA_ERRORS[kind]) for *fault, kind in header["lost"]],
+            lost=[_decode_fault(fault, _FAULT_KINDS[error]) for *fault, error in header["lost"]],
             unlabelled=[(int(leaf), _decode_fault(fault)) for *fault, leaf in header["unlabelled"]],
             random=bool(header["random"]),
             ids=header["ids"],

@@ -7,7 +7,11 @@ import os
 import stat
 from typing import NamedTuple
 
-from tensorgen.errors import ReadError
+from tensorgen.faults import (
+    Cause,
+    FaultKind,
+    ReadError,
+)
 
 
 class FileVersion(NamedTuple):
@@ -17,6 +21,17 @@ class FileVersion(NamedTuple):
     size: int
     modified: int
     changed: int
+
+
+class FileLocked(ReadError):
+    """The error for a file that an HDF5 program holds its write lock on."""
+
+    def __init__(self) -> None:
+        super().__init__(Cause(FaultKind.UNREADABLE, self.words("another program")))
+
+    @staticmethod
+    def words(writer: str) -> str:
+        return f"{writer} has the file open for writing; wait until it is closed"
 
 
 def _numbers(status: os.stat_result) -> tuple[int, int, int, int]:
@@ -36,11 +51,11 @@ def check_readable(path: str) -> FileVersion:
     try:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
-            raise ReadError("it is not a regular file")
+            raise ReadError(Cause(FaultKind.UNREADABLE, "it is not a regular file"))
         try:
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ReadError("another program has the file open for writing; wait until it is closed") from None
+            raise FileLocked from None
         except OSError:
             pass  # This file system has no locks.
         return FileVersion(*_numbers(status))

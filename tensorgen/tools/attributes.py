@@ -8,7 +8,9 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d
 
-from tensorgen.errors import READ_ERRORS
+from tensorgen.faults import (
+    READ_ERRORS,
+)
 from tensorgen.util.sizes import KiB
 
 # An object's header has room for 64 KiB an attribute.

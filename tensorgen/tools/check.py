@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorgen.errors import NO_FILE, Fault
-from tensorgen.hdf5.finder import ABSENCES
+from tensorgen.faults import (
+    Cause,
+    Fault,
+    FaultKind,
+)
 from tensorgen.order.order import Position
 from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.pipeline.stats import EpochCounter, FaultLog
 from tensorgen.plan.batch_spec import BatchSpec
 from tensorgen.plan.plan import make_plan
-from tensorgen.plan.tasks import VOID, Mode
+from tensorgen.plan.tasks import Mode
 from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.selection import Selection
 from tensorgen.settings import Settings
@@ -30,7 +33,16 @@ MOST_IDS = 1000
 
 _BATCH_BYTES, _MOST_SAMPLES, _UNSIZED_SAMPLES = 4 * MiB, 4096, 16
 _MOST_RAGGED = 256
-_NOT_UTF8 = "its text is not UTF-8"
+#: What the report calls each kind of fault. Any other is "unreadable".
+_REPORTED_KINDS = {
+    FaultKind.NO_FILE: "missing",
+    FaultKind.ABSENT: "missing",
+    FaultKind.NO_VALUE: "missing",
+    FaultKind.SHAPE: "shape",
+    FaultKind.TYPE: "type",
+    FaultKind.VALUE: "value",
+    FaultKind.DAMAGED: "damaged",
+}
 _NANS, _INFINITIES, _LOW, _HIGH = range(4)
 
 
@@ -59,7 +71,7 @@ class _ReportedProblem:
     kind: str
     file: str | None
     dataset: str | None
-    cause: str
+    cause: Cause
     #: How many samples it touches, where it is not a whole file's, and the first of them.
     count: int = 0
     samples: list[str] = field(default_factory=list)
@@ -116,11 +128,11 @@ def _check_part(
         loaded = runner.fetch(order, Position(0, index), ahead=True)
         epoch_counter.add(loaded)
         assert loaded.result.contents is not None
-        for lost in loaded.lost:
-            report.note(lost.fault)
+        for fault in loaded.lost:
+            report.note(fault)
         failed: dict[int, list[int]] = {}
         for (leaf, failure), (_, fault) in zip(loaded.result.contents.unlabelled, loaded.unlabelled, strict=True):
-            if failure.cause != VOID:
+            if failure.cause.kind is not FaultKind.ALLOWED_MISSING:
                 failed.setdefault(leaf, []).append(failure.sample)
                 report.note(fault, known_shard=True)
         for leaf, (figures, labels) in enumerate(loaded.batch[0] if len(loaded.samples) else ()):
@@ -203,13 +215,12 @@ class _CheckReport:
                 self.note(fault)
 
     def note(self, fault: Fault, kind: str = "", *, known_shard: bool = False) -> None:
-        if known_shard and fault.cause.startswith("it has no value") and (self._lacking or fault.sample in self._known):
+        if known_shard and fault.cause.kind is FaultKind.NO_VALUE and (self._lacking or fault.sample in self._known):
             return  # The scan has said so already.
-        cause = fault.cause.partition("\nTraceback")[0]
-        kind = kind or _kind(fault)
+        kind = kind or _REPORTED_KINDS.get(fault.cause.kind, "unreadable")
         if kind == "missing" and self._optional:
             return
-        cause = _NOT_UTF8 if cause.startswith(_NOT_UTF8) and fault.sample is not None else cause  # It quotes the text.
+        cause = fault.cause if fault.sample is None else fault.cause.without_detail()  # So that samples share it.
         problem = self._problems.setdefault(
             (fault.file, fault.dataset, cause), _ReportedProblem(kind, fault.file, fault.dataset, cause)
         )
@@ -230,7 +241,10 @@ class _CheckReport:
             odd = samples[figures[:, column] > 0] if not (meant and column == _NANS) else samples[:0]
             shards = mixture.components[0].locate(odd)[0].tolist()
             for name, shard in zip(mixture.ids(odd), shards, strict=True):
-                self.note(Fault(sample_set.sample_index.shards.paths[shard], field.name, name, cause), kind)
+                self.note(
+                    Fault(sample_set.sample_index.shards.paths[shard], field.name, name, Cause(FaultKind.VALUE, cause)),
+                    kind,
+                )
 
     def report(self) -> dict[str, Any]:
         return {
@@ -250,15 +264,3 @@ class _CheckReport:
                 for name, each in self._fields.items()
             ],
         }
-
-
-def _kind(fault: Fault) -> str:
-    if fault.cause in (*ABSENCES, NO_FILE) or fault.cause.startswith("it has no "):
-        return "missing"
-    if any(words in fault.cause for words in ("have shape", "same length", "same size", "has shape")):
-        return "shape"
-    if "no type holds" in fault.cause:
-        return "type"
-    if fault.cause.startswith(("it holds", "validate", "its id", _NOT_UTF8)):
-        return "value"
-    return "damaged" if "damaged" in fault.cause or "reading failed" in fault.cause else "unreadable"

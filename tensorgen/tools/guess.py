@@ -10,7 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tensorgen.discovery.field_inference import guess_fields, infer_fields, is_held_out, is_pair
-from tensorgen.errors import ConfigError, error_for
+from tensorgen.errors import ConfigError
+from tensorgen.faults import (
+    error_for,
+)
 from tensorgen.hdf5.catalog import Catalog, CatalogEntry
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.samples.layouts import Groups, Layout

@@ -6,7 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorgen.errors import fault_to_json
+from tensorgen.faults import (
+    fault_to_json,
+)
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.plan.checkpoint import layout_text
 from tensorgen.plan.plan import Plan

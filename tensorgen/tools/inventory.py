@@ -13,7 +13,13 @@ from typing import Any, NamedTuple
 import h5py
 from h5py import h5d, h5g, h5l, h5o
 
-from tensorgen.errors import READ_ERRORS, Fault, explain
+from tensorgen.faults import (
+    READ_ERRORS,
+    Cause,
+    Fault,
+    FaultKind,
+    cause_of,
+)
 from tensorgen.hdf5.describe import grid_of
 from tensorgen.hdf5.links import filter_pipeline
 from tensorgen.hdf5.repacked import IDS, MARK, SAMPLES
@@ -28,7 +34,8 @@ from tensorgen_workers.job import Context
 #: In a name, stands for each of a group's children. HDF5's own names cannot be empty.
 EACH = ""
 #: Why something is not listed, though the file may be sound.
-DANGLING, TOO_FAR = "it is a link that leads nowhere", "it has too many links, or too deep, to follow them all"
+_DANGLING = Cause(FaultKind.NOT_FOLLOWED, "it is a link that leads nowhere")
+_TOO_FAR = Cause(FaultKind.NOT_FOLLOWED, "it has too many links, or too deep, to follow them all")
 
 _FILTERS = {1: "gzip", 2: "shuffle", 3: "fletcher32", 4: "szip", 5: "nbit", 6: "scaleoffset", 32000: "lzf"}
 _FILTERS |= {32001: "blosc", 32004: "lz4", 32008: "bitshuffle", 32015: "zstd", 32026: "blosc2"}
@@ -188,7 +195,7 @@ class _FileWalk:
         names, counted = _names(group), identity in self._entered or not self._limits.thorough
         self._entered.add(identity)
         if len(above) >= _DEEPEST or (counted and self._links < 0):
-            self._fault(path, TOO_FAR)
+            self._fault(path, _TOO_FAR)
             return
         attributes = names_of(group)
         if name == (SAMPLES,) and MARK in attributes:
@@ -212,14 +219,14 @@ class _FileWalk:
                 continue
             self._links -= counted
             if counted and self._links < 0:
-                self._fault(path or "/", TOO_FAR)
+                self._fault(path or "/", _TOO_FAR)
                 return
             self._context.beat()
             link, place = child.encode(errors="surrogateescape"), posixpath.join(path, child)
             try:
                 member = _open(group, link)
                 if member is None:
-                    self._fault(place, DANGLING)
+                    self._fault(place, _DANGLING)
                 elif isinstance(member, h5g.GroupID):
                     self._enter(member, below, weight, [*above, identity], place)
                 elif isinstance(member, h5d.DatasetID) and of_groups:
@@ -229,7 +236,7 @@ class _FileWalk:
                 elif isinstance(member, h5d.DatasetID):
                     self._note(member, below, weight)
             except READ_ERRORS as error:
-                self._fault(place, explain(error))
+                self._fault(place, cause_of(error))
 
     def _is_folded(self, group: h5g.GroupID, name: Name, names: list[str]) -> bool:
         limits = self._limits
@@ -239,7 +246,7 @@ class _FileWalk:
             return False
         return name in self.found.marked or _are_alike(group, names)
 
-    def _fault(self, place: str, cause: str) -> None:
+    def _fault(self, place: str, cause: Cause) -> None:
         self.found.faults.append(Fault(self._path, place, None, cause))
 
     def _note(self, dataset: h5d.DatasetID, name: Name, weight: float) -> None:

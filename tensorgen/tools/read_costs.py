@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorgen.hdf5.index import H5pyReason
 from tensorgen.order.order import Order
 from tensorgen.plan.plan import ComponentPlan, Plan
 from tensorgen.samples.value_sources import FunctionSource, Hdf5Source
@@ -19,11 +20,11 @@ WELL_MIXED = 0.9
 
 _CLASSES, _STRETCHES, _LEAST_STRETCH = 32, 48, 32
 _WHY_H5PY = {
-    "filters": "it has a filter other than gzip, shuffle and Fletcher-32",
-    "type": "its type is variable-length, an array type or has an unusual layout",
-    "virtual": "it is virtual",
-    "compact": "it is stored in its header",
-    "stored in another file": "it is stored in another file",
+    H5pyReason.FILTERS: "it has a filter other than gzip, shuffle and Fletcher-32",
+    H5pyReason.TYPE: "its type is variable-length, an array type or has an unusual layout",
+    H5pyReason.VIRTUAL: "it is virtual",
+    H5pyReason.COMPACT: "it is stored in its header",
+    H5pyReason.OTHER_FILE: "it is stored in another file",
 }
 
 
@@ -46,12 +47,15 @@ def field_facts(plan: Plan) -> list[dict[str, Any]]:
 def _why_not_direct(source: Hdf5Source, component: ComponentPlan) -> str | None:
     dataset_index, shards = source.dataset.index, component.selection.shards
     counts = np.bincount(dataset_index.format_ids[shards], minlength=len(dataset_index.formats)).tolist()
-    reasons: Counter[str] = Counter()
+    reasons: Counter[H5pyReason] = Counter()
     for dataset_format, count in zip(dataset_index.formats, counts, strict=True):
-        reasons[dataset_format.needs_h5py] += count
-    reason, count = next((each for each in reasons.most_common() if all(each)), ("", 0))
-    where = f", in {count:,} of {len(shards):,} shards" * (count < len(shards))
-    return f"{_WHY_H5PY.get(reason, f'h5py must read it ({reason})')}{where}" if count else None
+        if count and dataset_format.needs_h5py:
+            reasons[dataset_format.needs_h5py] += count
+    if not reasons:
+        return None
+    reason, count = reasons.most_common(1)[0]
+    why = _WHY_H5PY.get(reason, f"h5py must read it ({reason.value})")
+    return why if count == len(shards) else f"{why}, in {count:,} of {len(shards):,} shards"
 
 
 def _cost(source: Hdf5Source, number: int, component: ComponentPlan) -> str:

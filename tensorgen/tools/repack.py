@@ -14,7 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.errors import ConfigError, DataError, Fault, TensorgenError, error_for, fault_to_json
+from tensorgen.errors import ConfigError, DataError, TensorgenError
+from tensorgen.faults import (
+    Fault,
+    error_for,
+    fault_to_json,
+)
 from tensorgen.hdf5.repacked import FORMAT, IDS, SAMPLES
 from tensorgen.order.order import Position
 from tensorgen.pipeline.runner import PipelineRunner
@@ -200,7 +205,7 @@ class _ShardFiller:
             runner.use_plan(replace(plan, tours={Mode.EVAL: order}))  # So that no sample stands in for another.
             for index in range(len(order)):
                 loaded = runner.fetch(order, Position(0, index), ahead=True)
-                faults += [lost.fault for lost in loaded.lost]
+                faults += loaded.lost
                 self.done += len(loaded.samples)
                 if len(loaded.samples):
                     yield mixture.ids(loaded.samples), self._unpadded(loaded.batch[0])

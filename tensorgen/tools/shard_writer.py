@@ -16,7 +16,13 @@ import deflate
 import h5py
 import numpy as np
 
-from tensorgen.errors import READ_ERRORS, Fault, error_for
+from tensorgen.faults import (
+    READ_ERRORS,
+    Cause,
+    Fault,
+    FaultKind,
+    error_for,
+)
 from tensorgen.hdf5.repacked import IDS, MARK, SAMPLES
 from tensorgen.tools.attributes import AttributeValue
 from tensorgen.util.arrays import Array
@@ -134,7 +140,11 @@ def _verify(path: str, datasets: Mapping[str, Array]) -> None:
                 if not _is_same(file[name], values):
                     raise ValueError("the values differ")
     except READ_ERRORS as error:
-        raise error_for(Fault(path, name, None, f"what was written does not read back the same ({error})")) from None
+        raise error_for(
+            Fault(
+                path, name, None, Cause(FaultKind.UNREADABLE, f"what was written does not read back the same ({error})")
+            )
+        ) from None
 
 
 def _is_same(dataset: h5py.Dataset, values: Array) -> bool:

@@ -8,7 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgen.errors import ReadError
+from tensorgen.faults import (
+    Cause,
+    FaultKind,
+    ReadError,
+)
 from tensorgen.util.arrays import Integers, Shape
 
 #: The positions that are taken along one axis. A range always ascends.
@@ -23,7 +27,7 @@ def narrow_to_part(axes: list[range], part: Part) -> tuple[list[Positions], Shap
     entries: list[Any] = list(part) if ... in part else [*part, ...]
     at = entries.index(...)
     if len(entries) - 1 > len(axes):
-        raise ReadError(f"a sample has shape {shape}, which has too few axes for its part")
+        raise ReadError(Cause(FaultKind.SHAPE, f"a sample has shape {shape}, which has too few axes for its part"))
     entries[at : at + 1] = [slice(None)] * (len(axes) - len(entries) + 1)
     taken: list[Positions] = []
     for axis, entry in zip(axes, entries, strict=True):
@@ -33,7 +37,9 @@ def narrow_to_part(axes: list[range], part: Part) -> tuple[list[Positions], Shap
             else:
                 taken.append(as_positions(np.array([axis[i] for i in np.atleast_1d(entry).tolist()], np.int64)))
         except IndexError:
-            raise ReadError(f"a sample has shape {shape}, so its part cannot take position {entry}") from None
+            raise ReadError(
+                Cause(FaultKind.SHAPE, f"a sample has shape {shape}, so its part cannot take position {entry}")
+            ) from None
     return taken, tuple(len(axis) for axis, entry in zip(taken, entries, strict=True) if not isinstance(entry, int))
 
 

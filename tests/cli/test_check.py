@@ -1,3 +1,4 @@
+import h5py
 import numpy as np
 import pytest
 
@@ -106,3 +107,40 @@ def test_warnings_speak_of_commands(tmp_path, capfd):
     body = f"return Loader({str(tmp_path)!r}, on_error='skip', num_workers=0)"
     err = command(capfd, "inspect", recipe(tmp_path, body), status=1)[1]
     assert "Leaving out 1 of 3 files, which `tensorgen check` lists" in err
+
+
+MISLEADING = ["input has shape (3,)", "lead is damaged", "no type holds it", "reading failed", "too small"]
+
+
+@pytest.mark.parametrize("words", MISLEADING)
+@pytest.mark.parametrize(
+    ("field", "kind"), [("Field('x', validate=refuse)", "value"), ("Field(read=refuse)", "unreadable")]
+)
+def test_the_words_of_a_users_error_do_not_set_its_kind(tmp_path, capfd, field, kind, words):
+    write_cohort(tmp_path / "cohort", 2)
+    body = f"""
+        def refuse(_):
+            raise ValueError({words!r})
+        return Samples({str(tmp_path / "cohort")!r}, {field}, "y", layout="files", num_workers=0)
+    """
+    problems = report(capfd, "check", recipe(tmp_path, body), "--workers", "0", status=1)["problems"]
+    assert [(each["kind"], each["cause"].endswith(words)) for each in problems] == [(kind, True)] * 2
+
+
+def test_the_names_of_datasets_do_not_set_a_faults_kind(tmp_path, capfd):
+    with h5py.File(write(tmp_path / "a.h5", x=x_of(range(4)), y=range(4)), "r+") as file:
+        file["z"] = h5py.SoftLink("/damaged leads")
+    write(tmp_path / "b.h5", x=x_of(range(4)), y=range(4), z=range(4))
+    found = report(capfd, "check", tmp_path, "--inputs", "x", "z", "--workers", "0", status=1)
+    assert kinds(found) == [("unreadable", "/a.h5", "z", [])]
+
+
+def test_a_users_error_that_looks_like_a_traceback_is_shown_whole(tmp_path, capfd):
+    write_cohort(tmp_path / "cohort", 1)
+    body = f"""
+        def refuse(_):
+            raise ValueError("lead II\\nTraceback of the electrode")
+        return Samples({str(tmp_path / "cohort")!r}, Field("x", validate=refuse), layout="files", num_workers=0)
+    """
+    (problem,) = report(capfd, "check", recipe(tmp_path, body), "--workers", "0", status=1)["problems"]
+    assert problem["cause"] == "validate raised ValueError: lead II\nTraceback of the electrode"

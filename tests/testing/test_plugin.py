@@ -4,6 +4,10 @@ import pytest
 
 from tensorgen.testing import simulated_gpus
 
+# pytester forgets the modules that a run imports, and a framework cannot be imported twice in one process.
+for framework in "jax", "tensorflow", "torch":
+    pytest.importorskip(framework)
+
 SUITE = """
     import pytest
 

@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 
 from tensorgen.api.loader import Loader
-from tensorgen.errors import ConfigError, Fault
+from tensorgen.errors import ConfigError
+from tensorgen.faults import (
+    Fault,
+)
 from tensorgen.fields.shapes import spread
 from tensorgen.pipeline.full_pass import EvaluationPass, concatenate, copied
 from tensorgen.plan.tasks import Mode

@@ -78,7 +78,7 @@ def epochs(paths, count=2, **arguments):
 
 def datasets_of(loader):
     """The datasets that a loader reads, as its readers see them."""
-    return [source.dataset for source in loader._batch_source.runner.plan.job_spec.mixture.sample_sets[0].sources]
+    return loader._batch_source.runner.plan.job_spec.mixture.sample_sets[0].datasets
 
 
 def noisy(sample, rng):

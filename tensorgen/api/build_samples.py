@@ -28,7 +28,7 @@ from tensorgen.samples.file_set import FileSet
 from tensorgen.samples.layouts import Layout, parent_group
 from tensorgen.samples.range_set import RangeSet
 from tensorgen.samples.selection import Selection
-from tensorgen.samples.value_sources import TableSource
+from tensorgen.samples.table_source import TableSource
 
 logger = logging.getLogger("tensorgen")
 
@@ -125,7 +125,7 @@ class _SelectionBuilder:
             ]
         )
         self._dropped = RangeSet.of(numbers)  # There is no telling which of them a table means.
-        given = TableSource.of(name, ids, np.zeros(len(ids), bool), np.arange(len(ids)), sample_index.population)
+        given = TableSource(name, ids, np.zeros(len(ids), bool), np.arange(len(ids)), sample_index.population)
         self.discovered = self.discovered._replace(sample_index=replace(sample_index, given_ids=given))
 
     def finished(self, selection: Selection) -> Selection:

@@ -22,7 +22,6 @@ from tensorgen.fields.processing_spec import ProcessingSpec
 from tensorgen.fields.tensor_maps import fields_of, is_tensor_map
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.samples.selection import Selection
-from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.util.arrays import Array, Flags
 
 logger = logging.getLogger("tensorgen")
@@ -104,11 +103,9 @@ def _own(sample_set: SampleSet, field: Any) -> BoundField | None:
 
 def _is_plain(sample_set: SampleSet, bound_field: BoundField) -> bool:
     """Whether its name alone finds its dataset."""
-    source = sample_set.sources[bound_field.source_refs[0][0]]
-    if not isinstance(source, Hdf5Source):
+    datasets = sample_set.source_of(bound_field).datasets
+    if len(datasets) != 1:
         return False
-    dataset_key = source.dataset.key
-    return (
-        not (source.index_number or source.dataset.sample_slice.axis or dataset_key.first)
-        and bound_field.name == dataset_key.path
-    )
+    (dataset,) = datasets
+    needs_arguments = dataset.index_number or dataset.sample_slice.axis or dataset.key.first
+    return not needs_arguments and bound_field.name == dataset.key.path

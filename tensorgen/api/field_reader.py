@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,17 @@ from tensorgen.discovery.scanner import Scanner
 from tensorgen.discovery.table_fields import TableJoiner
 from tensorgen.errors import DataError
 from tensorgen.faults import (
-    Cause,
     Fault,
-    FaultKind,
     error_for,
 )
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field
 from tensorgen.fields.processing_spec import Figures
 from tensorgen.fields.summary import Moments
-from tensorgen.order.order import Position
-from tensorgen.pipeline.full_pass import concatenate, copied
+from tensorgen.pipeline.full_pass import FUNCTION_BATCH_SIZE, FullPass, full_pass_batch_size
+from tensorgen.pipeline.joining import concatenate, copied
 from tensorgen.pipeline.loaded_batch import LoadedBatch
+from tensorgen.pipeline.local_source import start_sequence
 from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan.plan import make_plan
 from tensorgen.plan.tasks import Mode
@@ -36,18 +36,16 @@ from tensorgen.samples.range_set import RangeSet
 from tensorgen.samples.sample_index import SampleIndex
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.samples.selection import Selection
-from tensorgen.samples.value_sources import FunctionSource, Hdf5Source
+from tensorgen.samples.value_source import ValueSource
 from tensorgen.settings import Settings
 from tensorgen.util.arrays import Array
-from tensorgen.util.progress import ProgressBar
-from tensorgen.util.sizes import MiB
+from tensorgen.util.sizes import KiB, MiB
 from tensorgen.util.string_arrays import as_text
 
 logger = logging.getLogger("tensorgen")
 
-# The figures must not depend on who computes them, so the batches that they are added up from are set here.
-_BATCH_BYTES, _MOST_SAMPLES, _UNSIZED_SAMPLES = 4 * MiB, 4096, 16
-_VARIABLE_SAMPLES = 128
+# What a sample with variable-length rows is taken to need, since its size is known only once it is read.
+_VARIABLE_LENGTH_BYTES = 32 * KiB
 # Less than this is read sooner than workers start.
 _FEW_BYTES, _FEW_SHARDS = 32 * MiB, 2000
 
@@ -165,35 +163,12 @@ class FieldReader:
         self, mixture: Mixture, label: str, batch_size: int | None = None, **settings: Any
     ) -> Iterator[LoadedBatch]:
         (selection,) = mixture.components
-        sample_set = selection.sample_set
-        if fault := _first_without_value(selection) if "on_error" not in settings else None:
+        if "on_error" not in settings and (fault := _first_without_value(selection)):
             raise error_for(fault)
-        sources = [sample_set.sources[number] for number in sample_set.used_sources]
-        size = sum(source.sample_bytes for source in sources)
-        if any(
-            dataset_format.variable_length
-            for o in sources
-            if isinstance(o, Hdf5Source)
-            for dataset_format in o.dataset.index.formats
-        ):
-            size = _BATCH_BYTES // _VARIABLE_SAMPLES
-        size = max(size, 1, sum(8 * int(np.prod(spec.whole_shape or ())) for spec in mixture.specs))
-        called = any(isinstance(source, FunctionSource) for source in sources)
-        batch_size = batch_size or (_UNSIZED_SAMPLES if called else min(max(_BATCH_BYTES // size, 1), _MOST_SAMPLES))
-        formats = [s for o in sources if isinstance(o, Hdf5Source) for s in o.dataset.index.formats]
-        read = [dataset_format for dataset_format in formats if not (dataset_format.inline or dataset_format.fault)]
-        few = (
-            size * len(mixture) <= _FEW_BYTES
-            and len(np.unique(sample_set.sample_index.shards.file_of_shard[selection.shards])) <= _FEW_SHARDS
-        )
-        simple = not sample_set.calls_functions and not any(dataset_format.needs_h5py for dataset_format in read)
-        runner = self._runner(0 if simple and (few or not read) else self._workers)
-        runner.use_plan(make_plan(mixture, Settings(batch_size, **settings)))
-        order, index = runner.plan.tours[Mode.EVAL], 0
-        with ProgressBar(label, lambda: (index, len(order))) as bar:
-            for index in range(len(order)):
-                yield runner.fetch(order, Position(0, index), ahead=True)
-                bar.tick()
+        runner = self._runner(self._workers if _needs_workers(mixture) else 0)
+        plan = make_plan(mixture, Settings(batch_size or _batch_size(mixture), **settings))
+        with FullPass(label, len(mixture)) as full_pass:
+            yield from full_pass.read(start_sequence(runner, plan, Mode.EVAL))
 
     def _runner(self, workers: int) -> PipelineRunner:
         if self._lent is not None and (workers or not self._workers):
@@ -201,6 +176,34 @@ class FieldReader:
         if workers not in self._runners:
             self._runners[workers] = PipelineRunner(Settings(1, num_workers=workers))
         return self._runners[workers]
+
+
+def _sample_bytes(mixture: Mixture) -> int:
+    """About what a sample takes: as it is stored, or as 64-bit numbers if that is more."""
+    (sample_set,) = mixture.sample_sets
+    stored = sum(sample_set.sources[number].sample_bytes for number in sample_set.used_sources)
+    if any(dataset.has_variable_length for dataset in sample_set.datasets):
+        stored = _VARIABLE_LENGTH_BYTES
+    return max(stored, 1, sum(8 * int(np.prod(spec.whole_shape or ())) for spec in mixture.specs))
+
+
+def _batch_size(mixture: Mixture) -> int:
+    """It depends on the samples alone, so that their statistics do not depend on who computes them."""
+    (sample_set,) = mixture.sample_sets
+    if any(sample_set.sources[number].function for number in sample_set.used_sources):
+        return FUNCTION_BATCH_SIZE
+    return full_pass_batch_size(_sample_bytes(mixture))
+
+
+def _needs_workers(mixture: Mixture) -> bool:
+    """Whether reading could crash or hang this process, or would take longer than starting workers does."""
+    (selection,), (sample_set,) = mixture.components, mixture.sample_sets
+    formats = [each for dataset in sample_set.datasets for each in dataset.index.formats]
+    from_files = [each for each in formats if not (each.inline or each.fault)]
+    if sample_set.calls_functions or any(each.needs_h5py for each in from_files):
+        return True
+    files = len(np.unique(sample_set.sample_index.shards.file_of_shard[selection.shards]))
+    return bool(from_files) and (_sample_bytes(mixture) * len(mixture) > _FEW_BYTES or files > _FEW_SHARDS)
 
 
 def _channel_axis(bound_field: BoundField) -> int | None:
@@ -227,27 +230,15 @@ def _first_without_value(selection: Selection) -> Fault | None:
 
 
 def without_values(sample_set: SampleSet) -> Iterator[tuple[RangeSet, Callable[[int], Fault], bool]]:
-    """For each listed value that a field needs: the samples without it, their faults, and whether it is an input's."""
+    """For each source that a field needs: the samples with no value, each one's fault, and whether it is an input's."""
+    sample_index = sample_set.sample_index
+
+    def fault(source: ValueSource, name: str, number: int) -> Fault:
+        return sample_index.fault(number, name, source.why_no_value(sample_index.locator.located(np.array([number]))))
+
     for leaf, bound_field in enumerate(sample_set.fields):
-        for source in (
-            sample_set.sources[number]
-            for number, _ in bound_field.source_refs
-            if bound_field.processing.missing is None
-        ):
-            if not isinstance(source, Hdf5Source | FunctionSource):
-
-                def describe(number: int, source: Any = source, name: str = bound_field.name) -> Fault:
-                    numbers = np.array([number])
-                    no_row = source.find(numbers, sample_set.sample_index.locator.locate(numbers)[0]).item() < 0
-                    cause = f"it has no {'row' if no_row else 'value'} in {source.name}"
-                    return sample_set.sample_index.fault(
-                        number,
-                        name,
-                        Cause(FaultKind.NO_VALUE, f"{cause}. To keep such samples, give the Field missing="),
-                    )
-
-                yield (
-                    source.samples_without_value(sample_set.sample_index.locator),
-                    describe,
-                    leaf < sample_set.input_count,
-                )
+        if bound_field.processing.missing is not None:
+            continue
+        for source in (sample_set.sources[number] for number, _ in bound_field.source_refs):
+            if len(numbers := source.samples_without_value(sample_index.locator)):
+                yield numbers, partial(fault, source, bound_field.name), leaf < sample_set.input_count

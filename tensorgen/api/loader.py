@@ -18,7 +18,8 @@ from tensorgen.fields.field import Field
 from tensorgen.order.order import Position
 from tensorgen.pipeline.batch_source import BatchSource
 from tensorgen.pipeline.epochs import EpochIterator, EpochTracker
-from tensorgen.pipeline.full_pass import EvaluationPass, concatenate, copied
+from tensorgen.pipeline.full_pass import EvaluationPass
+from tensorgen.pipeline.joining import concatenate, copied
 from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.pipeline.stats import Stats
 from tensorgen.plan import checkpoint

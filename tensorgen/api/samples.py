@@ -28,6 +28,7 @@ from tensorgen.order.order import Position
 from tensorgen.order.splitting import apportion, indices_by_label
 from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan.plan import make_plan
+from tensorgen.plan.tasks import Mode
 from tensorgen.samples.layouts import Layout, check_layout
 from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.selection import Selection
@@ -182,7 +183,8 @@ class Samples:
             reader.use_plan(make_plan(self._resolved(), Settings(1), staged=False))
             self._reader = reader
         leaves: list[Array] = []
-        batch = self._reader.fetch(self._reader.plan.order, Position(0, number % len(self)), ahead=False).batch
+        traversal = self._reader.plan.traversal(Mode.TRAIN)
+        batch = self._reader.fetch(traversal, Position(0, number % len(self)), ahead=False).batch
         template = flatten(batch, leaves)
         return build_structure(template, [leaf[0, ...].copy() for leaf in leaves])  # type: ignore[no-any-return]
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorgen.batching.source_reader import ReadState, SourceReader
+from tensorgen.batching.read_state import ReadState
+from tensorgen.batching.source_reader import SourceReader
 from tensorgen.batching.transform_runner import as_array
 from tensorgen.batching.user_code import FunctionFailed, RngKeys, call, seed_globals, seeded
 from tensorgen.faults import Cause, FaultKind
@@ -21,7 +22,6 @@ from tensorgen.order.seeds import RngDomain
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.tasks import ComponentRows, Mode, SampleFailure
 from tensorgen.samples.sample_set import SampleSet
-from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.util.arrays import Array
 from tensorgen.util.counters import TRANSFORM, ReadCounters
 from tensorgen_workers.job import Context
@@ -99,7 +99,7 @@ class FieldBuilder:
             keys.samples - self._samples.starts[component_rows.component] if component_rows.component else keys.samples,
         )
         augment = mode == Mode.TRAIN and bool(self._job_spec.settings.augment)
-        state = ReadState(sample_set, members, selection.numbers.at(members), keys, augment=augment)
+        state = ReadState(selection, members, keys, augment=augment)
         summary_rows = np.empty((len(members), self._samples.summary_width))
         if mode != Mode.PREDICT:
             return BuiltFields(
@@ -168,16 +168,13 @@ class FieldBuilder:
                 if stretch is not None
                 else np.empty((len(summary_rows), field.summary_spec.width if field.summary_spec else 0))
             )
-            leaves.append(
-                self._made(state, sample_set, source_reader, leaf, stored, None if outs is None else outs[leaf], row)
-            )
+            leaves.append(self._made(state, sample_set, leaf, stored, None if outs is None else outs[leaf], row))
         return leaves
 
     def _made(
         self,
         state: ReadState,
         sample_set: SampleSet,
-        source_reader: SourceReader,
         leaf: int,
         stored: dict[int, Array],
         out: Array | None,
@@ -187,16 +184,19 @@ class FieldBuilder:
         phase = self.counters.enter_phase(TRANSFORM)
         if out is None and field.spec.fixed:
             out = np.zeros((len(summary_rows), *(field.spec.whole_shape or ())), field.spec.dtype)
-        source, rows = sample_set.sources[field.source_refs[0][0]], None
-        if locator.windows and locator.windows.pad and isinstance(source, Hdf5Source) and source.offsets is not None:
-            asked = np.add.outer(state.rows, source.offsets)
-            outside = asked != locator.inside(state.shards, asked)
+        source, rows = sample_set.source_of(field), None
+        if locator.windows and locator.windows.pad and source.offsets is not None:
+            asked = np.add.outer(state.samples.rows, source.offsets)
+            outside = asked != locator.inside(state.samples.shards, asked)
             rows = (
                 WindowPadding(outside, locator.windows.pad is True or field.processing.blanks_edges)
                 if outside.any()
                 else None
             )
-        components = [RawValues(stored[number], source_reader.absent(state, number)) for number, _ in field.source_refs]
+        components = [
+            RawValues(stored[number], sample_set.sources[number].absent(state.samples))
+            for number, _ in field.source_refs
+        ]
         result, problems = process_field(
             field, components, rows, partial(self._validate, state, field, leaf), out, summary_rows
         )
@@ -211,7 +211,7 @@ class FieldBuilder:
             )[0]
             state.allowed_missing += [(batch_row, leaf) for batch_row in np.flatnonzero(~flags).tolist()]
         for batch_row, cause in problems.items():
-            state.fail(batch_row, (None, field.name, cause))
+            state.fail(batch_row, cause, field.name)
         for batch_row in (
             range(len(summary_rows))
             if state.augment and field.processing.augment and field.processing.gives == "values"
@@ -260,6 +260,6 @@ class FieldBuilder:
                     )
                 )
         except FunctionFailed as error:
-            state.fail(batch_row, (None, field.name, error.cause))
+            state.fail(batch_row, error.cause, field.name)
         finally:
             self._context.working_on()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import time
 
 import numpy as np
@@ -14,6 +13,7 @@ from tensorgen.batching.stopwatch import Stopwatch, WorkKey
 from tensorgen.batching.user_code import RngKeys, global_generators_restored
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.tasks import BatchContents, BatchResult, BatchTask, DecodeTask
+from tensorgen.storage.registry import storage_for
 from tensorgen.util.arrays import Array
 from tensorgen.util.counters import HANDOVER, OPEN, READ
 from tensorgen.util.packing import pack
@@ -66,7 +66,7 @@ class BatchJob:
         for index, shard in self._job_spec.mixture.files_of(failed):
             if changed := index.changed_file(shard):
                 paths.append(changed)
-            elif not os.access(index.paths[shard], os.R_OK):
+            elif not storage_for(index.paths[shard]).is_readable(index.paths[shard]):
                 paths.append(index.paths[shard])
         return paths
 

@@ -1,4 +1,4 @@
-"""Getting stored values in a worker: from shelves of decoded blocks, from the cache, or from the files."""
+"""Getting stored values in a worker: from buffers of decoded blocks, from the cache, or from their sources."""
 
 from __future__ import annotations
 
@@ -7,19 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from tensorgen.batching.read_state import ReadState
 from tensorgen.batching.transform_runner import as_array
-from tensorgen.batching.user_code import RngKeys, call, seed_globals
-from tensorgen.faults import (
-    READ_ERRORS,
-    Cause,
-    FaultKind,
-    ReadError,
-    cause_of,
-)
+from tensorgen.batching.user_code import call, seed_globals
+from tensorgen.faults import READ_ERRORS, Cause, FaultKind, ReadError, cause_of
 from tensorgen.fields.casting import cast
 from tensorgen.fields.shapes import crop, padded
-from tensorgen.fields.tensor_maps import TensorMapReader
-from tensorgen.hdf5.reader import ReadFailure, RowRequest, ShardReader
+from tensorgen.hdf5.reader import ShardReader
+from tensorgen.hdf5.requests import RowRequest, RowRun
 from tensorgen.order.seeds import RngDomain
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.tasks import (
@@ -31,257 +26,227 @@ from tensorgen.plan.tasks import (
     RowStatus,
     SampleFailure,
 )
+from tensorgen.samples.read_function import SampleCall
 from tensorgen.samples.sample_set import SampleSet
-from tensorgen.samples.value_sources import FunctionSource, Hdf5Source, TableSource
 from tensorgen.util.arrays import Array, Flags, Integers
 from tensorgen.util.counters import READ, ReadCounters
 from tensorgen.util.positions import Positions
 from tensorgen_workers.job import Context, WorkerLoss
 
 _REMEMBERED_BUFFERS = 64
-_DEADLY_BLOCK = WorkerLoss("died or stalled while decoding its block", stalled=False)
-
-
-def deadly(sample: int, worker_loss: WorkerLoss) -> SampleFailure:
-    kind = FaultKind.STALLS_WORKER if worker_loss.stalled else FaultKind.KILLS_WORKER
-    return SampleFailure(sample, None, None, Cause(kind, f"each worker that took it {worker_loss.cause}"))
-
-
-class ReadState:
-    """The samples that one set gives to a batch, while they are being read."""
-
-    __slots__ = ("allowed_missing", "augment", "dependents", "failures", "keys", "members", "numbers", "rows", "shards")
-
-    def __init__(
-        self, sample_set: SampleSet, members: Integers, numbers: Integers, keys: RngKeys, *, augment: bool
-    ) -> None:
-        self.members = members
-        self.numbers = numbers
-        self.shards, self.rows = sample_set.sample_index.locator.locate(numbers)
-        self.keys = keys
-        self.augment = augment
-        self.failures: dict[int, SampleFailure] = {}
-        #: When predicting, the places and leaves whose values are all missing, as their fields allow.
-        self.allowed_missing: list[tuple[int, int]] | None = None
-        #: For each place, what its TensorMaps have made for one another.
-        self.dependents: dict[int, dict[Any, Any]] = {}
-
-    def fail(self, batch_row: int, problem: ReadFailure | tuple[None, str | None, Cause]) -> None:
-        self.failures.setdefault(batch_row, SampleFailure(self.keys.samples.item(batch_row), *problem))
+_FATAL_BLOCK = WorkerLoss("died or stalled while decoding its block", stalled=False)
 
 
 class SourceReader:
-    """One process's reading of one set of samples."""
+    """One process's reader of the value sources of one sample set. Arrays to fill are keyed by their source's id."""
 
     def __init__(self, job_spec: JobSpec, sample_set: SampleSet, context: Context, counters: ReadCounters) -> None:
-        sharers = sum(len(each.indexes) for each in job_spec.mixture.sample_sets)
-        whole_files = sample_set.sample_index.locator.layout == "files"
+        reader_count = sum(len(each.indexes) for each in job_spec.mixture.sample_sets)
+        self._locator = sample_set.sample_index.locator
+        whole_files = self._locator.layout == "files"
+        #: One for each `ShardIndex`.
         self.readers = [
-            ShardReader(index, context, counters, sharers, whole_files=whole_files) for index in sample_set.indexes
+            ShardReader(index, context, counters, reader_count, whole_files=whole_files) for index in sample_set.indexes
         ]
         self._counters = counters
         self._job_spec = job_spec
-        self._sources: Sequence[Any] = sample_set.sources
-        self._locator = sample_set.sample_index.locator
+        self._sources = sample_set.sources
         self._context = context
-        self._shelves: dict[BlockBufferRef, list[Array]] = {}
+        self._buffers: dict[BlockBufferRef, list[Array]] = {}
 
     def decode(self, task: DecodeTask) -> None:
-        *outs, marks = self._arrays(task.buffer)
+        """Fill some runs of a block buffer, and give a status to each row that could not be filled."""
+        *outs, statuses = self._arrays(task.buffer)
+        runs = self._runs(task)
+        requests = [
+            request
+            for source_id, out in zip(task.buffer.source_ids, outs, strict=True)
+            for request in self._sources[source_id].read_block(runs, out)
+        ]
+        for number, reader in enumerate(self.readers):
+            own = [request for request in requests if request.dataset.index_number == number]
+            for rows, is_fatal in reader.read_runs(own, task.band, task.band_count):
+                statuses[rows] = np.maximum(statuses[rows], RowStatus.FATAL if is_fatal else RowStatus.FAILED)
+
+    def allocate(self, source_id: int, count: int) -> Array:
+        """An array for so many samples' values from a source."""
+        source = self._sources[source_id]
+        shape, dtype = source.spec.whole_shape, source.spec.dtype
+        if not source.dense or shape is None or dtype is None:
+            return np.empty(count, object)
+        return (np.zeros if dtype.kind == "U" else np.empty)((count, *shape), dtype)
+
+    def read(
+        self, state: ReadState, outs: Mapping[int, Array], decoded: Sequence[BufferRows], cache: CacheRequest | None
+    ) -> None:
+        """Fill `outs`, and note in `state` the samples that fail. What `decoded` covers is not read again."""
+        for reader in self.readers:
+            for batch_row, fault in reader.mark_used(state.samples.shards).items():
+                state.fail(batch_row, fault.cause, fault.dataset, fault.file)
+        for sample, worker_loss in self._context.fatal.items():
+            failure = SampleFailure(sample, None, None, _cause_of_loss(worker_loss))
+            state.failures.update(dict.fromkeys(np.flatnonzero(state.keys.samples == sample).tolist(), failure))
+        unread = dict(outs)
+        for buffer_rows in decoded:
+            self._copy_from_blocks(state, buffer_rows, outs)
+            for source_id in buffer_rows.buffer.source_ids:
+                unread.pop(source_id, None)
+        if cache is None:
+            self._read_sources(state, unread, None)
+            self._call_functions(state, unread, (), None)
+        else:
+            self._read_through_cache(state, unread, cache)
+
+    def _runs(self, task: DecodeTask) -> list[RowRun]:
+        """The stored rows behind a task's runs of selected samples."""
         selection = self._job_spec.mixture.components[task.buffer.component]
-        firsts, counts, batch_rows = np.array(task.runs).T
-        rows: list[Positions] = []
+        firsts, counts, buffer_rows = np.array(task.runs).T
         if self._locator.windows is not None:
             shards, lows, counts = selection.window_rows(firsts, counts)
             highs = lows + counts
         else:
-            (shards, lows), highs = selection.locate(firsts), selection.locate(firsts + counts - 1)[1] + 1
-        for first, count, low, high in zip(*(a.tolist() for a in (firsts, counts, lows, highs)), strict=True):
-            rows.append(
-                range(low, high) if high - low == count else selection.locate(np.arange(first, first + count))[1]
-            )
-        for number, reader in enumerate(self.readers):
-            sources = zip((self._sources[n] for n in task.buffer.source_ids), outs, strict=True)
-            datasets = [(source.dataset, out) for source, out in sources if source.index_number == number]
-            if not datasets:
-                continue
-            stale = reader.mark_used(shards)
-            reader.begin_runs([dataset for dataset, _ in datasets], shards, lows, highs)
-            for run, (shard, batch_row) in enumerate(zip(shards.tolist(), batch_rows.tolist(), strict=True)):
-                room = slice(batch_row, batch_row + len(rows[run]))
-                if run in stale:
-                    marks[room] = np.maximum(marks[room], RowStatus.FAILED)
-                    continue
-                for dataset, out in datasets:
-                    for failed, kills in reader.read_run(
-                        dataset, shard, rows[run], batch_row, out[room], task.band, task.band_count
-                    ):
-                        marks[room][failed] = np.maximum(
-                            marks[room][failed], RowStatus.FATAL if kills else RowStatus.FAILED
-                        )
-            reader.end_runs()
+            shards, lows = selection.locate(firsts)
+            highs = selection.locate(firsts + counts - 1)[1] + 1
+        runs = []
+        columns = (array.tolist() for array in (firsts, counts, shards, lows, highs, buffer_rows))
+        for first, count, shard, low, high, buffer_row in zip(*columns, strict=True):
+            rows: Positions = range(low, high)
+            if len(rows) != count:  # The selection leaves some of these rows out.
+                rows = selection.locate(np.arange(first, first + count))[1]
+            runs.append(RowRun(shard, rows, buffer_row))
+        return runs
 
-    def allocate(self, source: int, count: int) -> Array:
-        """For so many samples of an origin."""
-        spec = self._sources[source].spec
-        if not self._sources[source].dense:
-            return np.empty(count, object)
-        return (np.zeros if spec.dtype.kind == "U" else np.empty)((count, *spec.shape), spec.dtype)
-
-    def read(
-        self, state: ReadState, outs: Mapping[int, Array], draws: Sequence[BufferRows], cache: CacheRequest | None
-    ) -> None:
-        """Fill the `out` of some origins, and note the places that could not be filled."""
-        for reader in self.readers:
-            for batch_row, problem in reader.mark_used(state.shards).items():
-                state.fail(batch_row, problem)
-        for sample, worker_loss in self._context.fatal.items():
-            state.failures.update(
-                dict.fromkeys(np.flatnonzero(state.keys.samples == sample).tolist(), deadly(sample, worker_loss))
-            )
-        left = dict(outs)
-        for draw in draws:
-            self._draw(state, draw, outs)
-            for number in draw.buffer.source_ids:
-                left.pop(number, None)
-        if cache is None:
-            self._read(state, left, None)
-            self._call(state, left, (), None)
-            return
-        use = np.frombuffer(cache.uses, np.uint8)
-        hit = use == CacheUse.READ
-        self._read(state, {n: left[n] for n in cache.buffer.source_ids}, np.flatnonzero(~hit) if hit.any() else None)
-        self._read(state, {n: out for n, out in left.items() if n not in cache.buffer.source_ids}, None)
-        rows, writes = state.members - cache.first, use == CacheUse.WRITE
-        shelved = list(zip(cache.buffer.source_ids, self._arrays(cache.buffer), strict=False))
-        phase = self._counters.enter_phase(READ)
-        for number, array in shelved:
-            if hit.all():
-                array.take(rows, axis=0, out=outs[number], mode="clip")
-            else:
-                outs[number][hit] = array[rows[hit]]
-        self._call(state, left, cache.buffer.source_ids, hit)
-        for number, array in shelved if writes.any() else ():
-            array[rows[writes]] = outs[number][writes]
-        self._counters.enter_phase(phase)
-
-    def absent(self, state: ReadState, number: int) -> Flags | None:
-        """Which samples have no value from an origin, unless an array of objects says so with None."""
-        source = self._sources[number]
-        if isinstance(source, TableSource):
-            return source.absent[source.find(state.numbers, state.shards)]
-        lacking = source.dataset.unreadable if isinstance(source, Hdf5Source) else None
-        return None if lacking is None else lacking[state.shards]
-
-    def _draw(self, state: ReadState, draw: BufferRows, outs: Mapping[int, Array]) -> None:
-        *arrays, marks = self._arrays(draw.buffer)
-        anchors = np.frombuffer(draw.rows, np.int64)
-        batch_rows = None if draw.batch_rows is None else np.frombuffer(draw.batch_rows, np.int64)
-        wanted = {number: array for number, array in zip(draw.buffer.source_ids, arrays, strict=True) if number in outs}
-        found = marks[anchors] * (self._locator.windows is None)
-        for number, array in wanted.items():
-            rows = anchors
-            if self._locator.windows is not None:
-                shards, starts = (
-                    (state.shards, state.rows)
-                    if batch_rows is None
-                    else (state.shards[batch_rows], state.rows[batch_rows])
-                )
-                rows = (self._sources[number].rows(self._locator, shards, starts).T + (anchors - starts)).T
-                found = np.maximum(found, marks[rows].reshape(len(rows), -1).max(axis=1))
+    def _copy_from_blocks(self, state: ReadState, buffer_rows: BufferRows, outs: Mapping[int, Array]) -> None:
+        *arrays, statuses = self._arrays(buffer_rows.buffer)
+        first_rows = np.frombuffer(buffer_rows.rows, np.int64)
+        batch_rows = None if buffer_rows.batch_rows is None else np.frombuffer(buffer_rows.batch_rows, np.int64)
+        wanted = {n: array for n, array in zip(buffer_rows.buffer.source_ids, arrays, strict=True) if n in outs}
+        in_windows = self._locator.windows is not None
+        worst = np.zeros(len(first_rows), statuses.dtype) if in_windows else statuses[first_rows]
+        for source_id, array in wanted.items():
+            rows = first_rows
+            if in_windows:
+                samples = state.samples if batch_rows is None else state.samples.take(batch_rows)
+                rows = (self._sources[source_id].rows_to_read(samples).T + (first_rows - samples.rows)).T
+                worst = np.maximum(worst, statuses[rows].reshape(len(rows), -1).max(axis=1))
             phase = self._counters.enter_phase(READ)
             if batch_rows is None:
-                array.take(rows, axis=0, out=outs[number], mode="clip")  # "raise" would copy twice.
+                array.take(rows, axis=0, out=outs[source_id], mode="clip")  # "raise" would copy twice.
             else:
-                outs[number][batch_rows] = array[rows]
+                outs[source_id][batch_rows] = array[rows]
             self._counters.enter_phase(phase)
-        if found.any():
-            batch_rows = np.arange(len(anchors)) if batch_rows is None else batch_rows
-            for batch_row in batch_rows[found == RowStatus.FATAL].tolist():
-                state.failures.setdefault(batch_row, deadly(state.keys.samples.item(batch_row), _DEADLY_BLOCK))
-            self._read(state, {number: outs[number] for number in wanted}, batch_rows[found == RowStatus.FAILED])
+        if worst.any():
+            batch_rows = np.arange(len(first_rows)) if batch_rows is None else batch_rows
+            for batch_row in batch_rows[worst == RowStatus.FATAL].tolist():
+                state.fail(batch_row, _cause_of_loss(_FATAL_BLOCK))
+            # A row that failed to decode is read again, which meets the error with its sample at hand.
+            self._read_sources(state, {n: outs[n] for n in wanted}, batch_rows[worst == RowStatus.FAILED])
 
-    def _read(self, state: ReadState, outs: Mapping[int, Array], batch_rows: Integers | None) -> None:
-        """Read datasets and tables, at these places or at all, except those that have failed."""
+    def _read_through_cache(self, state: ReadState, outs: Mapping[int, Array], cache: CacheRequest) -> None:
+        cached = dict(zip(cache.buffer.source_ids, self._arrays(cache.buffer), strict=False))
+        uses, cache_rows = np.frombuffer(cache.uses, np.uint8), state.selected - cache.first
+        hits, writes = uses == CacheUse.READ, uses == CacheUse.WRITE
+        self._read_sources(state, {n: outs[n] for n in cached}, np.flatnonzero(~hits) if hits.any() else None)
+        self._read_sources(state, {n: out for n, out in outs.items() if n not in cached}, None)
+        phase = self._counters.enter_phase(READ)
+        for source_id, array in cached.items():
+            if hits.all():
+                array.take(cache_rows, axis=0, out=outs[source_id], mode="clip")
+            else:
+                outs[source_id][hits] = array[cache_rows[hits]]
+        self._call_functions(state, outs, cache.buffer.source_ids, hits)
+        if writes.any():
+            for source_id, array in cached.items():
+                array[cache_rows[writes]] = outs[source_id][writes]
+        self._counters.enter_phase(phase)
+
+    def _read_sources(self, state: ReadState, outs: Mapping[int, Array], batch_rows: Integers | None) -> None:
+        """Read all sources but functions, for these batch rows or for all, leaving out the samples that have failed."""
+        outs = {source_id: out for source_id, out in outs.items() if self._sources[source_id].function is None}
+        if not outs:
+            return
         if state.failures:
-            batch_rows = np.setdiff1d(
-                np.arange(len(state.rows)) if batch_rows is None else batch_rows, list(state.failures)
-            )
-        shards, rows, items = (
-            a if batch_rows is None else a[batch_rows] for a in (state.shards, state.rows, state.keys.samples)
-        )
-        takes: list[list[RowRequest]] = [[] for _ in self.readers]
-        parts = []
-        for number, out in outs.items():
-            source = self._sources[number]
-            if isinstance(source, TableSource):
-                out[...] = source.values[source.find(state.numbers, state.shards)]
-            elif isinstance(source, Hdf5Source):
-                into = out if batch_rows is None else self.allocate(number, len(batch_rows))
-                takes[source.index_number].append(
-                    RowRequest(source.dataset, source.rows(self._locator, shards, rows), into)
-                )
-                parts.append((out, into))
-        for reader, some in zip(self.readers, takes, strict=True):
-            for batch_row, problem in reader.read_rows(some, shards, items).items() if some else ():
-                state.fail(batch_row if batch_rows is None else batch_rows.item(batch_row), problem)
-        for out, part in parts if batch_rows is not None else ():
-            out[batch_rows] = part
+            wanted = np.arange(len(state.selected)) if batch_rows is None else batch_rows
+            batch_rows = np.setdiff1d(wanted, list(state.failures))
+        samples, items, targets = state.samples, state.keys.samples, outs
+        if batch_rows is not None:
+            samples, items = samples.take(batch_rows), items[batch_rows]
+            targets = {source_id: self.allocate(source_id, len(batch_rows)) for source_id in outs}
+        requests: dict[int, list[RowRequest]] = {}
+        for source_id, target in targets.items():
+            for request in self._sources[source_id].read(samples, target):
+                requests.setdefault(request.dataset.index_number, []).append(request)
+        for number in sorted(requests):
+            for row, fault in self.readers[number].read_rows(requests[number], samples.shards, items).items():
+                state.fail(row if batch_rows is None else batch_rows.item(row), fault.cause, fault.dataset, fault.file)
+        if batch_rows is not None:
+            for source_id, out in outs.items():
+                out[batch_rows] = targets[source_id]
 
-    def _call(self, state: ReadState, outs: Mapping[int, Array], cached: Sequence[int], hit: Flags | None) -> None:
+    def _call_functions(
+        self, state: ReadState, outs: Mapping[int, Array], cached: Sequence[int], hits: Flags | None
+    ) -> None:
         """Run the read functions, sample by sample, so that each file is opened once."""
-        numbers = [number for number in outs if isinstance(self._sources[number], FunctionSource)]
-        for batch_row in range(len(state.rows)) if numbers else ():
-            group = None
-            for number in numbers:
-                function = self._sources[number].function
-                # What another map has just set counts for more than what the cache has.
-                is_set = isinstance(function, TensorMapReader) and function.map in state.dependents.get(batch_row, ())
-                if batch_row in state.failures or (
-                    hit is not None and hit[batch_row] and number in cached and not is_set
-                ):
+        functions = {n: function for n in outs if (function := self._sources[n].function) is not None}
+        if not functions:
+            return
+        caching = bool(self._job_spec.settings.cache_size)
+        for batch_row, shard in enumerate(state.samples.shards.tolist()):
+            row = state.samples.rows.item(batch_row)
+            dependents = state.dependents.setdefault(batch_row, {})
+            sample_call, group = SampleCall(self._locator, shard, row, dependents, state.augment, caching), None
+            for source_id, function in functions.items():
+                is_cached = hits is not None and hits[batch_row] and source_id in cached
+                if batch_row in state.failures or (is_cached and not function.is_set_by_another(sample_call)):
                     continue
                 self._context.working_on(state.keys.samples.item(batch_row))
                 try:
-                    group = group if group else self.readers[0].group(state.shards.item(batch_row))
-                    self._call_one(state, batch_row, number, group, outs[number])
+                    group = group or self.readers[0].group(shard)  # A function may have closed it.
+                    value = self._call(state, batch_row, source_id, group, sample_call)
+                    self._store(value, source_id, outs[source_id], batch_row)
                 except READ_ERRORS as error:
-                    state.fail(batch_row, (None, self._sources[number].name, cause_of(error)))
+                    state.fail(batch_row, cause_of(error), self._sources[source_id].name)
             self._context.working_on()
 
-    def _call_one(self, state: ReadState, batch_row: int, number: int, group: Any, out: Array) -> None:
-        source: FunctionSource = self._sources[number]
-        seed_globals((state.keys.lasting if source.dense else state.keys.of)(RngDomain.READ, batch_row, number))
-        name, more = "read", []
-        if isinstance(source.function, TensorMapReader):
-            name, more = (
-                "its TensorMap",
-                [state.dependents.setdefault(batch_row, {}), state.augment, bool(self._job_spec.settings.cache_size)],
-            )
-        elif source.indexed:
-            more = [self._locator.h5py_index(state.shards.item(batch_row), state.rows.item(batch_row))]
+    def _call(self, state: ReadState, batch_row: int, source_id: int, group: Any, sample_call: SampleCall) -> Any:
+        source = self._sources[source_id]
+        assert source.function is not None
+        seed_for = state.keys.lasting if source.dense else state.keys.of
+        seed_globals(seed_for(RngDomain.READ, batch_row, source_id))
         phase = self._counters.enter_phase(READ)
-        value = call(name, source.function, group, *more)
+        value = call(source.function.label, source.function.callable, group, *source.function.arguments(sample_call))
         self._counters.enter_phase(phase)
-        if not source.dense:
-            out[batch_row] = None if value is None else as_array(name, value)
-            return
-        values, changed = cast(crop(as_array(name, value)[np.newaxis], source.spec.shape), out.dtype)
-        if changed is not None:
-            raise ReadError(
-                Cause(FaultKind.USER_CODE, f"{name} returned values that a cast to {out.dtype} would change")
-            )
-        padded(values, out.shape[1:], source.pad, out[batch_row : batch_row + 1])
+        return value
 
-    def _arrays(self, shelf: BlockBufferRef) -> list[Array]:
-        if shelf not in self._shelves:
-            if len(self._shelves) >= _REMEMBERED_BUFFERS * len(self._job_spec.mixture.components):
-                self._shelves.clear()
-            shelving = self._job_spec.buffer_packing(
-                shelf.component, shelf.source_ids, shelf.capacity, by_row=shelf.by_row
+    def _store(self, value: Any, source_id: int, out: Array, batch_row: int) -> None:
+        """Put a function's result into its row: as it is, or fitted to the shape and the type that the cache has."""
+        source = self._sources[source_id]
+        assert source.function is not None
+        label = source.function.label
+        if not source.dense:
+            out[batch_row] = None if value is None else as_array(label, value)
+            return
+        values, changed = cast(crop(as_array(label, value)[np.newaxis], source.spec.shape), out.dtype)
+        if changed is not None:
+            problem = f"{label} returned values that a cast to {out.dtype} would change"
+            raise ReadError(Cause(FaultKind.USER_CODE, problem))
+        padded(values, out.shape[1:], source.function.pad, out[batch_row : batch_row + 1])
+
+    def _arrays(self, buffer: BlockBufferRef) -> list[Array]:
+        """A buffer's array for each of its sources, and then its rows' statuses."""
+        if buffer not in self._buffers:
+            if len(self._buffers) >= _REMEMBERED_BUFFERS * len(self._job_spec.mixture.components):
+                self._buffers.clear()
+            packing = self._job_spec.buffer_packing(
+                buffer.component, buffer.source_ids, buffer.capacity, by_row=buffer.by_row
             )
-            arrays = shelving.arrays(self._context.view(shelf.slot))
+            arrays = packing.arrays(self._context.view(buffer.slot))
             if not self._context.lasting:
                 return arrays
-            self._shelves[shelf] = arrays
-        return self._shelves[shelf]
+            self._buffers[buffer] = arrays
+        return self._buffers[buffer]
+
+
+def _cause_of_loss(worker_loss: WorkerLoss) -> Cause:
+    kind = FaultKind.STALLS_WORKER if worker_loss.stalled else FaultKind.KILLS_WORKER
+    return Cause(kind, f"each worker that took it {worker_loss.cause}")

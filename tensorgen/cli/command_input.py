@@ -15,11 +15,11 @@ from tensorgen.cli.recipes import recipe_in, run_recipe
 from tensorgen.discovery.layout_inference import AmbiguousLayout
 from tensorgen.errors import ConfigError, DataError, message_of
 from tensorgen.fields.field import Field
+from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.samples.layouts import Groups, Layout, parent_group
 from tensorgen.samples.mixture import Mixture
-from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.settings import Settings, worker_count
 from tensorgen.storage.paths import find_files
 from tensorgen.tools.guess import GuessedSamples, guess_samples
@@ -66,7 +66,7 @@ class CommandInput:
 
     def inventory_of(self, mixture: Mixture) -> Inventory:
         """Of the datasets that these samples are read from, and the groups above them."""
-        only = frozenset(name for name in dataset_paths(mixture) if name is not None)
+        only = frozenset(dataset_paths(mixture).values())
         return self._inventory(WalkLimits(True, _forced(mixture.sample_sets[0].sample_index.locator.layout), only=only))
 
     def _inventory(self, limits: WalkLimits) -> Inventory:
@@ -122,18 +122,15 @@ class CommandInput:
         return replace(guess, layout=mixture.sample_sets[0].sample_index.locator.layout)
 
 
-def dataset_paths(mixture: Mixture) -> list[Name | None]:
-    """For each origin, what an inventory calls its dataset or the holder of its attribute, if it has one there."""
+def dataset_paths(mixture: Mixture) -> dict[ShardedDataset, Name]:
+    """What an inventory calls each dataset, or the holder of each attribute, that lies in the samples' own files."""
     sample_set = mixture.sample_sets[0]
+    if sample_set.sample_index.id_names.file_set.listed is not None:
+        return {}
     parent = parent_group(sample_set.sample_index.locator.layout)
     top = () if parent is None else (*name_of(parent), EACH)
-    own = sample_set.sample_index.id_names.file_set.listed is None
-    return [
-        (*top, *name_of(value_source.dataset.key.path))
-        if own and isinstance(value_source, Hdf5Source) and not value_source.index_number
-        else None
-        for value_source in sample_set.sources
-    ]
+    datasets = [dataset for source in sample_set.sources for dataset in source.datasets]
+    return {dataset: (*top, *name_of(dataset.key.path)) for dataset in datasets if not dataset.index_number}
 
 
 def _forced(layout: Layout) -> frozenset[Name]:

@@ -9,11 +9,12 @@ import time
 from dataclasses import replace
 from typing import Any
 
+import h5py
+
 from tensorgen.cli.command_input import CommandInput
 from tensorgen.cli.recipes import output_set_aside
 from tensorgen.cli.terminal import Terminal, print_json
 from tensorgen.errors import ConfigError
-from tensorgen.hdf5.opening import has_hdf5_signature
 from tensorgen.plan.plan import make_plan
 from tensorgen.plan.requirements import require_fit
 from tensorgen.samples.mixture import Mixture
@@ -94,7 +95,7 @@ def _require_writable(path: str) -> None:
         or not os.access(path if os.path.exists(path) else folder, os.W_OK)
     ):
         raise ConfigError(f"--html needs a file that can be written, unlike {path!r}.")
-    if has_hdf5_signature(path):
+    if os.path.isfile(path) and h5py.is_hdf5(path):
         raise ConfigError(f"--html would overwrite the HDF5 file {path}. Name the page, as in --html profile.html.")
 
 

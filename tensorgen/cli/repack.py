@@ -17,13 +17,15 @@ from tensorgen.faults import (
     error_for,
     fault_to_json,
 )
+from tensorgen.fields.bound_field import BoundField
+from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.repacked import SAMPLES
 from tensorgen.samples.mixture import Mixture
-from tensorgen.samples.value_sources import Hdf5Source
+from tensorgen.samples.sample_set import SampleSet
 from tensorgen.storage.paths import common_folder
 from tensorgen.tools import report_notes
 from tensorgen.tools.guess import fields_of, guess_samples, sets_of, unequal_rows
-from tensorgen.tools.inventory import Inventory, Name, attribute_shown, shown
+from tensorgen.tools.inventory import Inventory, attribute_shown, shown
 from tensorgen.tools.ragged import shape_counts
 from tensorgen.tools.read_costs import WELL_MIXED
 from tensorgen.tools.repack import RepackOptions, repack, require_free
@@ -116,30 +118,13 @@ def _samples(command_input: CommandInput, notes: list[str], *, tolerant: bool) -
 def _copied_metadata(mixture: Mixture, inventory: Inventory) -> tuple[list[CopiedMetadata], list[str], list[str]]:
     """What each leaf takes along, what is left behind apart from attributes, and the attributes that are."""
     sample_set, paths = mixture.sample_sets[0], dataset_paths(mixture)
-    used = {path for path in paths if path is not None}
-    kept: set[tuple[Name | None, str | None]] = {
-        (path, value_source.dataset.key.attribute)
-        for path, value_source in zip(paths, sample_set.sources, strict=True)
-        if isinstance(value_source, Hdf5Source)
-    }
+    used = set(paths.values())
+    kept = {(path, dataset.key.attribute) for dataset, path in paths.items()}
     metadata, named = [], set()
     for field in sample_set.fields:
-        number, member = field.source_refs[0]
-        path, value_source, processing = paths[number], sample_set.sources[number], field.processing
-        summary = None if path is None else inventory.datasets.get(path)
-        # Units and names would be wrong for values that a field has changed.
-        changed = (
-            processing.classes
-            or processing.standardize
-            or processing.gives != "values"
-            or processing.missing is not None
-        )
-        plain = (
-            isinstance(value_source, Hdf5Source)
-            and value_source.dataset.key[2:] == (None, None)
-            and not value_source.dataset.sample_slice.part
-        )
-        if summary is None or changed or not plain or member is not None or field.stacked or field.parts[0]:
+        dataset, processing = _copied_dataset(sample_set, field), field.processing
+        path = None if dataset is None else paths.get(dataset)
+        if path is None or (summary := inventory.datasets.get(path)) is None:
             metadata.append(CopiedMetadata({}, {}))
             continue
         enums = {(variant.dtype, variant.enum) for variant in summary.variants}
@@ -158,6 +143,18 @@ def _copied_metadata(mixture: Mixture, inventory: Inventory) -> tuple[list[Copie
         if holder in used or holder not in inventory.datasets  # A dataset that is left takes its own with it.
     ]
     return metadata, report_notes.passed_over(inventory, used) + enums_left, attributes
+
+
+def _copied_dataset(sample_set: SampleSet, field: BoundField) -> ShardedDataset | None:
+    """The dataset that a field gives whole and unchanged. Units and names would be wrong for any other values."""
+    processing, datasets = field.processing, sample_set.datasets_of(field)
+    if processing.classes or processing.standardize or processing.gives != "values" or processing.missing is not None:
+        return None
+    if len(datasets) != 1 or field.stacked or field.parts[0] or field.source_refs[0][1] is not None:
+        return None
+    (dataset,) = datasets
+    is_whole = dataset.key.attribute is None and dataset.key.member is None and not dataset.sample_slice.part
+    return dataset if is_whole else None
 
 
 def _call(output: str, mixture: Mixture, names: list[str], pair: int | None, layout: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,8 +20,12 @@ from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field
 from tensorgen.fields.tensor_maps import TensorMapReader
+from tensorgen.samples.function_source import FunctionSource
+from tensorgen.samples.hdf5_source import Hdf5Source
+from tensorgen.samples.read_function import ReadFunction
 from tensorgen.samples.sample_set import SampleSet
-from tensorgen.samples.value_sources import FunctionSource, Hdf5Source, TableSource, ValueSource
+from tensorgen.samples.table_source import TableSource
+from tensorgen.samples.value_source import ValueSource
 from tensorgen.settings import takes
 from tensorgen.util.arrays import Integers
 from tensorgen.util.sizes import GiB, format_size
@@ -66,9 +71,7 @@ class _Binder:
             make = self._called if source_spec.kind == "read" else self._listed
             pieces = [(number, None) for number in self._number(source_spec, lambda: make(field))]
         sources = [self.sources[number] for number, _ in pieces]
-        datasets = [source for source in sources if isinstance(source, Hdf5Source)]
-        cut = [bool(dataset.dataset.sample_slice.part) for dataset in datasets]
-        leads = {None if dataset.offsets is None else dataset.offsets.shape for dataset in datasets}
+        leads = {None if source.offsets is None else source.offsets.shape for source in sources}
         if len(leads) > 1:
             raise ConfigError(f"{source_spec.name!r} cannot be stacked, since only some of its datasets have rows.")
         windows = self._locator.windows
@@ -78,9 +81,9 @@ class _Binder:
             field._processing,
             [(number, member, source.spec) for (number, member), source in zip(pieces, sources, strict=True)],
             stacked=source_spec.stacked,
-            parts=[() if done else part for done in cut or [False] * len(pieces)],
+            parts=[() if source.applies_part else part for source in sources],
             windowed=any(leads),
-            complete=not padded and all(map(_is_complete, sources)),
+            complete=not padded and all(source.complete for source in sources),
         )
 
     def _number(self, key: Any, make: Callable[[], Sequence[ValueSource]]) -> list[int]:
@@ -103,7 +106,8 @@ class _Binder:
             if any(dataset_format.variable_length for dataset_format in scanned.dataset_index(access).formats):
                 raise ConfigError(f"The rows of {access.key.name()!r} vary in length, so they do not make a window.")
         dataset, partial_shape = schema.dataset(field._processing.shape or ())
-        source = Hdf5Source(dataset, list(scanned.indexes).index(access.file_rule), partial_shape, offsets)
+        dataset = replace(dataset, index_number=list(scanned.indexes).index(access.file_rule))
+        source = Hdf5Source(dataset, partial_shape, offsets)
         if source.sample_bytes > MOST_SAMPLE_BYTES:
             raise ConfigError(
                 f"One sample of {source.name!r} takes {format_size(source.sample_bytes)}, "
@@ -126,25 +130,21 @@ class _Binder:
         ):
             raise ConfigError(f"Each sample is a whole file or group, so {source_spec.name!r} must take only that.")
         spec = ArraySpec(processing.shape, processing.dtype) if source_spec.cache else ArraySpec(None, None)
-        return [FunctionSource(source_spec.name, source_spec.read, indexed, spec, processing.pad)]
-
-
-def _is_complete(source: ValueSource) -> bool:
-    if isinstance(source, TableSource):
-        return not source.absent[source.entries].any()
-    return source.dense and not (isinstance(source, Hdf5Source) and source.dataset.unreadable is not None)
+        return [FunctionSource(source_spec.name, ReadFunction(source_spec.read, indexed, processing.pad), spec)]
 
 
 def ragged_fault(sample_set: SampleSet, shards: Integers) -> Fault | None:
     """Why a field with no `shape` does not make a batch in these shards, if there is one."""
     for bound_field in sample_set.fields:
-        whole = bound_field.spec.whole_shape is not None or bound_field.processing.shape is not None
-        for source in () if whole else (sample_set.sources[number] for number, _ in bound_field.source_refs):
-            if isinstance(source, Hdf5Source):
-                dataset, index = source.dataset, sample_set.indexes[source.index_number].take(shards)
-                dataset_index = index.datasets[dataset.key]
-                causes = DatasetSchema(index, dataset.key, dataset.sample_slice).odd_shapes()[0]
-                for shard in np.flatnonzero(np.isin(dataset_index.format_ids, list(causes)))[:1].tolist():
-                    name = dataset.key.name(index.groups[shard])
-                    return Fault(index.paths[shard], name, None, causes[dataset_index.format_ids.item(shard)])
+        if bound_field.spec.whole_shape is not None or bound_field.processing.shape is not None:
+            continue
+        for dataset in sample_set.datasets_of(bound_field):
+            index = sample_set.indexes[dataset.index_number].take(shards)
+            format_ids = index.datasets[dataset.key].format_ids
+            causes = DatasetSchema(index, dataset.key, dataset.sample_slice).odd_shapes()[0]
+            odd = np.flatnonzero(np.isin(format_ids, list(causes)))
+            if len(odd):
+                shard = odd.item(0)
+                name = dataset.key.name(index.groups[shard])
+                return Fault(index.paths[shard], name, None, causes[format_ids.item(shard)])
     return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -35,6 +34,7 @@ from tensorgen.samples.layouts import Layout, Windows
 from tensorgen.samples.locator import ResolvedLayout, SampleLocator
 from tensorgen.samples.range_set import RangeSet
 from tensorgen.samples.sample_index import SampleIndex
+from tensorgen.storage.registry import storage_for
 from tensorgen.util.arrays import Flags, Integers
 
 logger = logging.getLogger("tensorgen")
@@ -281,6 +281,6 @@ def _warn_of_twins(index: ShardIndex) -> None:
     for file, version in zip(index.files.tolist(), map(tuple, index.versions[index.files].tolist()), strict=True):
         path = index.paths[file]
         twin = first.setdefault(version, path)
-        if twin != path and os.path.samefile(twin, path):
+        if twin != path and storage_for(twin).identity(twin) == storage_for(path).identity(path):
             logger.warning("%s and %s are links to one file, so its samples come twice in an epoch.", twin, path)
             return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ from tensorgen.hdf5.opening import open_for_writing_here
 from tensorgen.hdf5.scan import CatalogTask, ScanJob, ScanResult, ScanTask
 from tensorgen.samples.file_set import FileSet
 from tensorgen.storage.paths import common_folder
+from tensorgen.storage.registry import storage_for
 from tensorgen.util.progress import ProgressBar
 from tensorgen_workers.engine import Engine
 
@@ -35,8 +35,7 @@ def refuse_if_being_written(files: Sequence[str]) -> None:
     if writing := open_for_writing_here():
         for path in files:
             with contextlib.suppress(OSError):
-                status = os.stat(path)
-                if (status.st_dev, status.st_ino) in writing:
+                if storage_for(path).identity(path) in writing:
                     cause = (
                         "this program has the file open for writing, so what is on disk may lag behind h5py. "
                         "Close it first, or open it with mode 'r'"

@@ -13,7 +13,7 @@ from tensorgen.errors import ConfigError
 from tensorgen.fields.field import Field, as_field
 from tensorgen.samples.range_set import RangeSet
 from tensorgen.samples.sample_index import SampleIndex
-from tensorgen.samples.value_sources import TableSource
+from tensorgen.samples.table_source import TableSource
 from tensorgen.tables.cells import as_key
 from tensorgen.tables.join import IdMatcher, id_column, rows_of
 from tensorgen.tables.table import KEYS, Table, load_table, plain_name
@@ -89,7 +89,7 @@ class TableJoiner:
                 entries = rows_of(table, match, matcher, columns)
         assert entries is not None
         return [
-            TableSource.of(f"{table.names[number]} of {table.title}", *values, entries, among)
+            TableSource(f"{table.names[number]} of {table.title}", *values, entries, among)
             for number, values in zip(numbers, columns, strict=True)
         ]
 
@@ -151,7 +151,7 @@ class TableJoiner:
         if all(name is None for name in names):
             raise ConfigError(f"filename={pattern!r} matches no file's name, such as {shards.paths[0]}.")
         values, absent = np.array([name or "" for name in names]), np.array([name is None for name in names])
-        return TableSource.of("the file's name", values, absent, shards.files.searchsorted(shards.file_of_shard), None)
+        return TableSource("the file's name", values, absent, shards.files.searchsorted(shards.file_of_shard), None)
 
 
 def as_keys(values: Array, argument: str) -> list[str]:

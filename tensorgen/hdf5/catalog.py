@@ -35,12 +35,12 @@ class Catalog(NamedTuple):
     attributes: tuple[str, ...]
 
 
-def list_datasets(file: h5py.File, top: str = "") -> Catalog:
+def list_datasets(file: h5py.File, path: str, top: str = "") -> Catalog:
     """Walk the file below `top`, breadth first. Each group is entered once, so links in a cycle do no harm."""
     entries = []
     if top and top not in file:
         raise ReadError(Cause(FaultKind.UNREADABLE, "the file has no such group or dataset"))
-    root, where = file[top or "/"], f"{top!r} in {file.filename}" if top else file.filename
+    root, where = file[top or "/"], f"{top!r} in {path}" if top else path
     if isinstance(root, h5py.Dataset):
         return Catalog(where, [_entry(".", root)], True, tuple(root.attrs))
     groups, seen = deque([("", root)]), {root.id}

@@ -16,7 +16,7 @@ from tensorgen.hdf5.sample_slice import SampleSlice
 from tensorgen.util.arrays import Flags, Integers, Shape
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ShardedDataset:
     key: DatasetKey
     index: DatasetIndex
@@ -25,6 +25,8 @@ class ShardedDataset:
     dtype: np.dtype[Any]
     #: The shape of a row, or None if rows differ in shape or in the length of their text.
     shape: Shape | None
+    #: Which `ShardIndex` it is in: 0 for the samples' own files, and others for files that are paired with them.
+    index_number: int = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardedDataset, tuple(getattr(self, field.name) for field in fields(self))
@@ -56,6 +58,11 @@ class ShardedDataset:
                 rows[shards] = stored.view(dataset_format.dtype).reshape(-1, *self.shape)
         return rows
 
+    @property
+    def has_variable_length(self) -> bool:
+        """Whether in any shard its elements are HDF5's variable-length sequences."""
+        return any(each.variable_length for each in self.index.formats)
+
     @cached_property
     def row_bytes(self) -> int:
         """The bytes of a delivered row; of the largest, if they differ."""
@@ -65,16 +72,6 @@ class ShardedDataset:
     def chunk_rows(self) -> Integers:
         """For each shard, the rows in a chunk."""
         return self.index.per_shard([geometry.chunks[0] for geometry in self.geometries])
-
-    @cached_property
-    def slab_chunks(self) -> Integers:
-        """For each shard, the lines that a slab has in the chunk table."""
-        return self.index.per_shard([g.slab_chunks if g.direct else 0 for g in self.geometries])
-
-    @cached_property
-    def plain_row_bytes(self) -> Integers:
-        """For each shard, the bytes of a stored row if its rows are plain, and otherwise 0."""
-        return self.index.per_shard([g.row_bytes if g.plain else 0 for g in self.geometries])
 
     @cached_property
     def plain_types(self) -> list[tuple[ChunkGeometry, Integers]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from array import array
 from dataclasses import replace
 from typing import Any
@@ -12,14 +11,16 @@ import h5py
 import numpy as np
 from h5py import h5d, h5p, h5s, h5t
 
+from tensorgen.codecs.base import Filter
+from tensorgen.codecs.registry import can_decode
 from tensorgen.faults import (
     Cause,
     FaultKind,
     ReadError,
 )
-from tensorgen.hdf5.filters import DIRECT_FILTERS, GZIP, SHUFFLE, Filter
 from tensorgen.hdf5.index import FILTER_MASK, NO_TABLE, OFFSET, SIZE, UNWRITTEN, DatasetFormat, H5pyReason
-from tensorgen.hdf5.links import LinkResolver, file_of, filter_pipeline
+from tensorgen.hdf5.links import LinkResolver, filter_pipeline, require_filters
+from tensorgen.storage.registry import read_file_ranges, storage_for
 from tensorgen.util.arrays import Integers, Shape
 from tensorgen.util.sizes import GiB, format_size
 
@@ -56,9 +57,11 @@ def describe(
     try:
         if member is not None:
             raise _NeedsH5py(H5pyReason.TYPE)
-        _require_understood(dataset, creation, dataset_format, file)
+        _require_understood(dataset, creation, dataset_format, links)
         table = (
-            _chunk_table(dataset, dataset_format, file) if dataset_format.chunks else _extent(dataset, dataset_format)
+            _chunk_table(dataset, dataset_format, file, links.path)
+            if dataset_format.chunks
+            else _extent(dataset, dataset_format)
         )
         end = file.id.get_filesize() + file.userblock_size
         if ((table[:, OFFSET] > end - table[:, SIZE]) | (table[:, SIZE] < 0)).any():
@@ -66,6 +69,7 @@ def describe(
         if (table[:, OFFSET] == UNWRITTEN).any():
             dataset_format = replace(dataset_format, fill=_fill(dataset, creation, dataset_format))
     except _NeedsH5py as refusal:
+        require_filters(dataset, creation)
         return replace(dataset_format, needs_h5py=refusal.reason), NO_TABLE
     return dataset_format, table
 
@@ -94,10 +98,7 @@ def _outline(dataset: h5d.DatasetID, creation: h5p.PropDCID, member: str | None)
         shape + dtype.shape,  # h5py delivers an array type as further axes.
         np.lib.format.drop_metadata(dtype.base),  # type: ignore[attr-defined,unused-ignore]
         chunks,
-        tuple(
-            Filter(code, values[0] if code == SHUFFLE and values else 0)
-            for code, _, values, _ in filter_pipeline(creation)
-        ),
+        tuple(Filter(filter_id, tuple(parameters)) for filter_id, _, parameters, _ in filter_pipeline(creation)),
         variable_length=variable,
     )
     for what, size, limit in ("", dataset_format.shape, MOST_BYTES), ("chunks of ", chunks or (), MOST_CHUNK_BYTES):
@@ -133,17 +134,14 @@ def grid_of(shape: Shape, chunks: Shape) -> Shape:
 
 
 def _require_understood(
-    dataset: h5d.DatasetID, creation: h5p.PropDCID, dataset_format: DatasetFormat, file: h5py.File
+    dataset: h5d.DatasetID, creation: h5p.PropDCID, dataset_format: DatasetFormat, links: LinkResolver
 ) -> None:
     layout = creation.get_layout()
-    codes = [code for code, _ in dataset_format.filters]
     if layout not in (h5d.CONTIGUOUS, h5d.CHUNKED):
         raise _NeedsH5py(H5pyReason.VIRTUAL if layout == h5d.VIRTUAL else H5pyReason.COMPACT)
-    if creation.get_external_count() or file_of(dataset) != file.filename:
+    if creation.get_external_count() or links.file_of(dataset) != links.path:
         raise _NeedsH5py(H5pyReason.OTHER_FILE)
-    if not DIRECT_FILTERS.issuperset(codes) or codes.count(GZIP) > 1 or (codes and not dataset_format.chunks):
-        raise _NeedsH5py(H5pyReason.FILTERS)
-    if Filter(SHUFFLE, 0) in dataset_format.filters:
+    if not can_decode(dataset_format.filters) or (dataset_format.filters and not dataset_format.chunks):
         raise _NeedsH5py(H5pyReason.FILTERS)
     # Equal types have the same bits in the same places, so HDF5 too would only copy them.
     if dataset.dtype.hasobject or dataset.dtype.shape or dataset.get_type() != h5t.py_create(dataset.dtype, True):
@@ -160,7 +158,7 @@ def _extent(dataset: h5d.DatasetID, dataset_format: DatasetFormat) -> Integers:
     return np.array([[offset, stored, 0]], np.int64)
 
 
-def _chunk_table(dataset: h5d.DatasetID, dataset_format: DatasetFormat, file: h5py.File) -> Integers:
+def _chunk_table(dataset: h5d.DatasetID, dataset_format: DatasetFormat, file: h5py.File, path: str) -> Integers:
     assert dataset_format.chunks
     limits = dataset.get_space().get_simple_extent_dims(True)
     if limits.count(h5s.UNLIMITED) == 1 and limits[0] != h5s.UNLIMITED:
@@ -192,7 +190,10 @@ def _chunk_table(dataset: h5d.DatasetID, dataset_format: DatasetFormat, file: h5
             raise _NeedsH5py(H5pyReason.UNFILTERED_EDGES)
     if file.userblock_size:
         # Whether these offsets count the user block depends on HDF5's version.
-        stored = os.pread(file.id.get_vfd_handle(), int(lines[0, SIZE]), int(lines[0, OFFSET]))
+        offset, size = lines[0, OFFSET], lines[0, SIZE]
+        if offset + size > storage_for(path).version(path).size:
+            raise _NeedsH5py(H5pyReason.USER_BLOCK)
+        (stored,) = read_file_ranges(path, np.array([offset]), np.array([size]))
         if stored != dataset.read_direct_chunk(tuple(corners[0].tolist()))[1]:
             raise _NeedsH5py(H5pyReason.USER_BLOCK)
     return table

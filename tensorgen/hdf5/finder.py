@@ -67,8 +67,8 @@ class _LastSeenType(NamedTuple):
 
 
 class DatasetFinder:
-    def __init__(self, file: h5py.File, *, isolated: bool) -> None:
-        self.links = LinkResolver(file.filename, isolated=isolated)
+    def __init__(self, path: str, file: h5py.File, *, isolated: bool) -> None:
+        self.links = LinkResolver(path, file, isolated=isolated)
         self._file = file
         self._name = h5f.get_name(file.id)
         self._end = file.id.get_filesize()

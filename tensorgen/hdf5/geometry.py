@@ -6,6 +6,7 @@ import itertools
 import math
 from functools import cached_property
 
+from tensorgen.codecs.registry import ChunkDecoder
 from tensorgen.hdf5.describe import grid_of
 from tensorgen.hdf5.index import DatasetFormat
 from tensorgen.hdf5.sample_slice import SampleSlice
@@ -66,6 +67,11 @@ class ChunkGeometry:
             (tuple(place for place, _ in tile), tuple(inside for _, inside in tile))
             for tile in itertools.product(*axes)
         ]
+
+    @cached_property
+    def decoder(self) -> ChunkDecoder:
+        """Only a dataset that is read directly has one."""
+        return ChunkDecoder(self.format.filters)
 
     def band(self, part: int, parts: int) -> range:
         """The bands of a slab that fall to one of several tasks."""

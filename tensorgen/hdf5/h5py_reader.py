@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections import OrderedDict
 from typing import Any
 
@@ -17,12 +16,13 @@ from tensorgen.faults import (
     ReadError,
 )
 from tensorgen.hdf5.dataset import ShardedDataset
-from tensorgen.hdf5.filters import load_plugins
 from tensorgen.hdf5.finder import dataset_path
-from tensorgen.hdf5.handles import OpenFiles, descriptor_limit
-from tensorgen.hdf5.index import DatasetKey, H5pyReason
+from tensorgen.hdf5.index import DatasetKey, H5pyReason, ShardIndex
 from tensorgen.hdf5.links import open_dataset
 from tensorgen.hdf5.opening import open_hdf5
+from tensorgen.hdf5.plugins import load_plugins
+from tensorgen.hdf5.regions import Region
+from tensorgen.storage.open_files import descriptor_limit, descriptors_in_use
 from tensorgen.util.counters import DECODE, OPEN, READ, ReadCounters
 from tensorgen.util.positions import Positions, as_slice, bounds, pick
 from tensorgen.util.string_arrays import as_text
@@ -35,28 +35,34 @@ _Datasets = dict[tuple[int, DatasetKey], h5py.Dataset]
 
 
 class H5pyReader:
-    def __init__(self, handles: OpenFiles, counters: ReadCounters, *, isolated: bool) -> None:
-        self._handles = handles
+    """One process's reader of shards through h5py. It keeps up to `capacity` files open, with their datasets."""
+
+    def __init__(self, index: ShardIndex, capacity: int, counters: ReadCounters, *, isolated: bool) -> None:
+        self._index = index
+        self._capacity = min(capacity, _MOST_FILES)
         self._counters = counters
         self._isolated = isolated
         self._open: OrderedDict[int, tuple[h5py.File, _Datasets]] = OrderedDict()
 
-    def read(self, dataset: ShardedDataset, shard: int, start: int, stop: int, bands: range | None = None) -> Any:
-        """Rows `start` to `stop`, or some bands of them."""
-        geometry = dataset.geometry(shard)
-        rest: tuple[slice, ...] = ()
+    def read_rows(self, dataset: ShardedDataset, region: Region) -> None:
+        """Fill a region of whole stored rows, or of some of their bands. All rows between its ends are read."""
+        geometry, shard, bands, out = region.geometry, region.shard, region.bands, region.out
+        start, stop = int(region.rows[0]), int(region.rows[-1]) + 1
+        selection = [slice(start, stop)]
         if bands is not None:
-            rest = (slice(bands.start * geometry.chunks[1], bands.stop * geometry.chunks[1]),)
+            selection.append(slice(bands.start * geometry.chunks[1], bands.stop * geometry.chunks[1]))
+            out = out[:, selection[1]]
         if geometry.axis is None:
             rows = self._read(dataset, shard, (...,))[np.newaxis]
         else:
-            rows = self._read_box(dataset, shard, [slice(start, stop), *rest])
+            rows = self._read_box(dataset, shard, selection)
         chunks = 0
         if geometry.format.chunks:
             slabs = (stop - 1) // geometry.chunks[0] - start // geometry.chunks[0] + 1
             share = geometry.bands if bands is None else len(bands)
             chunks = slabs * geometry.slab_chunks * share // geometry.bands
-        return self._counted(dataset, shard, rows, chunks)
+        rows = self._counted(dataset, shard, rows, chunks)
+        out[...] = rows if stop - start == len(region.rows) else rows[np.subtract(region.rows, start)]
 
     def read_box(self, dataset: ShardedDataset, shard: int, box: list[Positions]) -> Any:
         """h5py takes one ascending list in a selection. Along any other axis with a list, all between is read."""
@@ -87,7 +93,7 @@ class H5pyReader:
     def group(self, shard: int) -> Any:
         """The shard as h5py has it: its file, or a group or a dataset in that."""
         phase = self._counters.enter_phase(OPEN)
-        file, group = self._file(shard)[0], self._handles.index.groups[shard]
+        file, group = self._file(shard)[0], self._index.groups[shard]
         opened = file[group] if group else file
         self._counters.enter_phase(phase)
         return opened
@@ -130,7 +136,7 @@ class H5pyReader:
         limit = descriptor_limit()
         for _ in range(2 if self._open else 1):
             values = self._timed(dataset, shard, selection)
-            taken = _descriptors_taken(limit)
+            taken = descriptors_in_use()
             if taken > limit * 3 // 4 or taken > limit - _SPARE_DESCRIPTORS:
                 self.close()
             if taken <= limit - _SPARE_DESCRIPTORS:
@@ -152,15 +158,15 @@ class H5pyReader:
         return values
 
     def _file(self, shard: int) -> tuple[h5py.File, _Datasets]:
-        home = self._handles.index.file_of_shard.item(shard)
+        home = self._index.file_of_shard.item(shard)
         if home in self._open and self._open[home][0]:  # A user's function may have closed it.
             self._open.move_to_end(home)
         else:
-            if len(self._open) >= min(_MOST_FILES, self._handles.capacity):
+            if len(self._open) >= self._capacity:
                 self.forget(next(iter(self._open)))
-            self._handles.require_unchanged(home)
+            self._index.require_unchanged(home)
             load_plugins()
-            self._open[home] = open_hdf5(self._handles.index.paths[home], isolated=self._isolated), {}
+            self._open[home] = open_hdf5(self._index.paths[home], isolated=self._isolated), {}
         return self._open[home]
 
     def _dataset(self, dataset: ShardedDataset, shard: int) -> h5py.Dataset:
@@ -169,7 +175,7 @@ class H5pyReader:
         if key not in datasets:
             if len(datasets) >= _MOST_DATASETS_A_FILE:
                 del datasets[next(iter(datasets))]
-            path = dataset_path(file, self._handles.index.groups[shard], dataset.key)
+            path = dataset_path(file, self._index.groups[shard], dataset.key)
             datasets[key] = h5py.Dataset(open_dataset(file, path), readonly=True)
         return datasets[key]
 
@@ -184,14 +190,4 @@ def _select(dataset: h5py.Dataset, member: str | None, selection: tuple[Any, ...
 
 
 class _OutOfDescriptors(ReadError):
-    pass
-
-
-def _descriptors_taken(limit: int) -> int:
-    """At least this many are in use, since they are given lowest first."""
-    try:
-        lowest_free = os.open(os.devnull, os.O_RDONLY)
-    except OSError:
-        return limit
-    os.close(lowest_free)
-    return lowest_free
+    """The error for a selection of a virtual dataset that has more source files than may be open at once."""

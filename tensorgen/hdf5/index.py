@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgen.faults import Cause, FaultKind
-from tensorgen.hdf5.filters import Filter
-from tensorgen.storage.local import FileVersion, is_unchanged
+from tensorgen.codecs.base import Filter
+from tensorgen.faults import Cause, FaultKind, ReadError
+from tensorgen.storage.base import FileList, FileVersion, RangeReader, ReadOptions
+from tensorgen.storage.registry import is_unchanged, storage_for
 from tensorgen.util.arrays import Flags, Integers, Shape, ranges, starts_of
+from tensorgen.util.counters import ReadCounters
 
 #: Other files that a file's datasets draw on, through links, virtual sources or external storage.
 LinkedFiles = tuple[tuple[str, FileVersion], ...]
@@ -263,6 +265,21 @@ class ShardIndex:
 
     def where(self, shard: int) -> str:
         return f"{self.groups[shard]!r} in {self.paths[shard]}" if self.groups[shard] else self.paths[shard]
+
+    def range_reader(self, options: ReadOptions, counters: ReadCounters) -> RangeReader:
+        """A reader of the shards' files, which knows each by the number of its first shard."""
+        files = FileList(self.paths, self.versions, self.files)
+        return storage_for(self.paths[0]).range_reader(files, options, counters)
+
+    def require_unchanged(self, shard: int) -> None:
+        path = self.changed_file(shard)
+        if path is None:
+            return
+        what = "the file" if path == self.paths[shard] else f"{path}, which it draws on,"
+        if not storage_for(path).exists(path):
+            raise ReadError(Cause(FaultKind.CHANGED, f"{what} has been removed since it was scanned"))
+        cure = "make a new loader, or start its server again, to read it as it is"
+        raise ReadError(Cause(FaultKind.CHANGED, f"{what} has changed since it was scanned; {cure}"))
 
     def changed_file(self, shard: int) -> str | None:
         """The path of whatever is no longer as it was scanned: the shard's file, or one that it draws on."""

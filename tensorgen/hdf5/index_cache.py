@@ -21,14 +21,17 @@ import h5py
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr, read_array, write_array
 
+from tensorgen.codecs.base import Filter
+from tensorgen.codecs.registry import CODECS
 from tensorgen.faults import (
     Cause,
     FaultKind,
     ReadError,
 )
-from tensorgen.hdf5.filters import Filter, is_available
 from tensorgen.hdf5.index import DatasetFormat, DatasetIndex, DatasetKey, H5pyReason, ShardIndex
-from tensorgen.storage.local import FileVersion, check_readable
+from tensorgen.hdf5.plugins import hdf5_has_filter
+from tensorgen.storage.base import FileVersion
+from tensorgen.storage.registry import storage_for
 from tensorgen.util.sizes import GiB
 
 logger = logging.getLogger("tensorgen")
@@ -54,7 +57,8 @@ class IndexCache:
     """One cache file, for some datasets in the files below one folder. `scope` says what their shards are."""
 
     def __init__(self, folder: str, dataset_keys: Sequence[DatasetKey], scope: object) -> None:
-        key = json.dumps([_FORMAT, h5py.version.hdf5_version, folder, sorted(map(repr, dataset_keys)), scope])
+        readers = [h5py.version.hdf5_version, sorted(CODECS)]  # They decide what is read directly.
+        key = json.dumps([_FORMAT, readers, folder, sorted(map(repr, dataset_keys)), scope])
         self._key = hashlib.sha256(key.encode()).hexdigest()[:32]
         self._path = cache_folder() / f"{self._key}.index"
         self._began = time.time_ns()
@@ -69,14 +73,15 @@ class IndexCache:
             return None
         with contextlib.suppress(OSError):
             os.utime(self._path)
-        usable = _files_where(
-            known, lambda dataset_format: all(is_available(code) for code, _ in dataset_format.filters)
-        )
+        usable = _files_where(known, _has_its_filters)
         numbers = {known.paths[file]: file for file in usable}
         fresh = []
         for path in paths:
             with contextlib.suppress(OSError, ReadError):
-                if path in numbers and list(check_readable(path)) == known.versions[numbers[path]].tolist():
+                if (
+                    path in numbers
+                    and list(storage_for(path).check_readable(path)) == known.versions[numbers[path]].tolist()
+                ):
                     fresh.append(numbers[path])
         return _shards_of(known, fresh)
 
@@ -126,6 +131,10 @@ class IndexCache:
             total += status.st_size
             if total > _MOST_BYTES and path != self._path:
                 path.unlink(missing_ok=True)
+
+
+def _has_its_filters(dataset_format: DatasetFormat) -> bool:
+    return not dataset_format.needs_h5py or all(hdf5_has_filter(each.id) for each in dataset_format.filters)
 
 
 def _files_where(index: ShardIndex, holds: Callable[[DatasetFormat], bool]) -> list[int]:
@@ -199,7 +208,7 @@ def _format_from_json(fields: dict[str, Any]) -> DatasetFormat:
         shape=tuple(fields["shape"]),
         dtype=descr_to_dtype(ast.literal_eval(fields["dtype"])),
         chunks=None if fields["chunks"] is None else tuple(fields["chunks"]),
-        filters=tuple(Filter(*entry) for entry in fields["filters"]),
+        filters=tuple(Filter(filter_id, tuple(parameters)) for filter_id, parameters in fields["filters"]),
         fill=bytes.fromhex(fields["fill"]),
         needs_h5py=None if needs_h5py is None else H5pyReason[needs_h5py],
         variable_length=fields["variable_length"],

@@ -19,10 +19,12 @@ from tensorgen.faults import (
     FaultKind,
     ReadError,
 )
-from tensorgen.hdf5 import filters
 from tensorgen.hdf5.library_errors import LibraryError
 from tensorgen.hdf5.opening import open_hdf5
-from tensorgen.storage.local import FileLocked, FileVersion, check_readable
+from tensorgen.hdf5.plugins import hdf5_has_filter, missing_filter
+from tensorgen.storage.base import FileVersion
+from tensorgen.storage.local import FileLocked
+from tensorgen.storage.registry import storage_for
 
 NO_DATASET = Cause(FaultKind.ABSENT, "the file has no such dataset")
 
@@ -37,8 +39,8 @@ def open_dataset(file: h5py.File, name: str) -> h5d.DatasetID:
     except (KeyError, ValueError, RuntimeError, OSError) as error:
         raise _why_no_dataset(file, name, error) from None
     externals = _externals(dataset, dataset.get_create_plist())
-    folder = os.path.dirname(file_of(dataset))
-    if externals and all(os.path.exists(os.path.join(folder, path)) for path, _ in externals):
+    folder = os.path.dirname(_local_path_of(dataset))
+    if externals and all(_exists(os.path.join(folder, path)) for path, _ in externals):
         # Left alone, HDF5 would look only in the working directory.
         dataset.close()
         access = h5p.create(h5p.DATASET_ACCESS)
@@ -66,8 +68,8 @@ def _why_no_dataset(file: h5py.File, name: str, error: Exception) -> ReadError:
     return ReadError(Cause(FaultKind.UNREADABLE, f"it cannot be opened ({error})"))
 
 
-def file_of(dataset: h5d.DatasetID) -> str:
-    """The path of the file that really holds a dataset."""
+def _local_path_of(dataset: h5d.DatasetID) -> str:
+    """The path by which HDF5 has opened the file that really holds a dataset."""
     return os.path.abspath(os.fsdecode(h5py.h5f.get_name(dataset)))
 
 
@@ -76,40 +78,46 @@ def filter_pipeline(creation: h5p.PropDCID) -> list[tuple[int, int, tuple[int, .
 
 
 def require_filters(dataset: h5d.DatasetID, creation: h5p.PropDCID) -> None:
-    """Raise if a chunk needs a filter that is not installed."""
+    """Raise if h5py would need a filter that HDF5 does not have to read some chunk."""
     for number, (code, _, _, name) in enumerate(filter_pipeline(creation)):
-        if filters.is_available(code):
+        if hdf5_has_filter(code):
             continue
         # An optional filter may have been left out of every chunk. The walk stops at the first true answer.
         if dataset.chunk_iter(lambda chunk, bit=1 << number: not chunk.filter_mask & bit or None):
-            raise filters.missing_filter(code, name.decode(errors="replace").split(";")[0].strip())
+            raise missing_filter(code, name.decode(errors="replace").split(";")[0].strip())
 
 
 class LinkResolver:
     """Collects the files that some datasets draw on, with their stamps."""
 
-    def __init__(self, path: str, *, isolated: bool) -> None:
+    def __init__(self, path: str, file: h5py.File, *, isolated: bool) -> None:
+        self.path = path
         self.linked_files: dict[str, FileVersion] = {}
-        self._path = path
+        self._name = h5py.h5f.get_name(file.id)
         self._isolated = isolated
         self._sources: dict[tuple[str, str], tuple[tuple[int, ...], int]] = {}
 
+    def file_of(self, thing: Any) -> str:
+        """The path of the file that really holds a group or a dataset."""
+        return self.path if h5py.h5f.get_name(thing) == self._name else _local_path_of(thing)
+
     def note_file_of(self, thing: Any) -> None:
         """Note the file that really holds a group or a dataset."""
-        self._note(file_of(thing))
+        self._note(self.file_of(thing))
 
     def follow(self, dataset: h5d.DatasetID, creation: h5p.PropDCID, depth: int = 0) -> int:
         """Check all that a dataset draws on. The result is how many rows are best read together."""
-        home = file_of(dataset)
+        home = self.file_of(dataset)
         self._note(home)
-        require_filters(dataset, creation)
+        if depth:  # A virtual dataset's sources are read through h5py.
+            require_filters(dataset, creation)
         for name, needed in _externals(dataset, creation):
             prefix = os.fsdecode(dataset.get_access_plist().get_efile_prefix())
             path = os.path.abspath(os.path.join(_prefixes("HDF5_EXTFILE_PREFIX", home, prefix)[0], name))
-            if not os.path.exists(path):
+            if not _exists(path):
                 raise ReadError(Cause(FaultKind.UNREADABLE, f"its values are in {name}, which is not beside the file"))
             self._note(path)
-            if os.path.getsize(path) < needed:
+            if storage_for(path).version(path).size < needed:
                 raise ReadError(Cause(FaultKind.UNREADABLE, f"its values are in {path}, which is truncated"))
         if creation.get_layout() != h5d.VIRTUAL:
             return 1
@@ -158,13 +166,17 @@ class LinkResolver:
         return self._sources[path, name]
 
     def _note(self, path: str) -> None:
-        if path != self._path and path not in self.linked_files:
+        if path != self.path and path not in self.linked_files:
             try:
-                self.linked_files[path] = check_readable(path)
+                self.linked_files[path] = storage_for(path).check_readable(path)
             except ReadError as error:
                 # The writer may be this very program.
                 why = FileLocked.words("a program") if isinstance(error, FileLocked) else error.cause
                 raise ReadError(Cause(FaultKind.UNREADABLE, f"it draws on {path}, and {why}")) from None
+
+
+def _exists(path: str) -> bool:
+    return storage_for(path).exists(path)
 
 
 def _externals(dataset: h5d.DatasetID, creation: h5p.PropDCID) -> list[tuple[str, int]]:
@@ -213,7 +225,7 @@ def _find_source(name: str, home: str) -> str | None:
         os.path.dirname(os.path.realpath(home)),
     ]
     candidates += [os.path.join(folder, name) for folder in folders]
-    return next((os.path.abspath(path) for path in candidates if os.path.exists(path)), None)
+    return next((os.path.abspath(path) for path in candidates if _exists(path)), None)
 
 
 def _is_unlimited(space: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Hashable
 
 import h5py
 
@@ -14,18 +15,14 @@ from tensorgen.faults import (
     ReadError,
 )
 from tensorgen.hdf5.library_errors import LibraryError
+from tensorgen.storage.local import file_identity
+from tensorgen.storage.registry import storage_for
 
 _CHUNK_CACHE_BYTES = 1 << 20
 
 
-def has_hdf5_signature(path: str) -> bool:
-    with contextlib.suppress(OSError):
-        return os.path.isfile(path) and bool(h5py.is_hdf5(path))
-    return False
-
-
-def open_for_writing_here() -> set[tuple[int, int]]:
-    """The device and inode of each file that this program has open for writing through h5py."""
+def open_for_writing_here() -> set[Hashable]:
+    """The identity of each file that this program has open for writing through h5py."""
     h5f = h5py.h5f
     found = set()
     for handle in h5f.get_obj_ids(types=h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET):
@@ -33,8 +30,7 @@ def open_for_writing_here() -> set[tuple[int, int]]:
             file = h5py.h5i.get_file_id(handle)
             if file.get_intent() & h5f.ACC_RDWR:
                 on_disk = file.get_access_plist().get_driver() == h5py.h5fd.SEC2
-                status = os.stat(file.get_vfd_handle() if on_disk else file.name)
-                found.add((status.st_dev, status.st_ino))
+                found.add(file_identity(file.get_vfd_handle() if on_disk else os.fsdecode(file.name)))
     return found
 
 
@@ -47,7 +43,9 @@ def open_hdf5(path: str, *, isolated: bool) -> h5py.File:
     first_error = None
     for locking in (False,) if isolated else (None, False, True, "best-effort"):
         try:
-            return h5py.File(path, "r", locking=locking, rdcc_nbytes=_CHUNK_CACHE_BYTES)
+            return h5py.File(
+                storage_for(path).source_for_h5py(path), "r", locking=locking, rdcc_nbytes=_CHUNK_CACHE_BYTES
+            )
         except OSError as error:
             first_error = first_error or error
             if not LibraryError.LOCKING.matches(error):
@@ -59,7 +57,10 @@ def open_hdf5(path: str, *, isolated: bool) -> h5py.File:
 def _why_not_opened(path: str, error: OSError) -> Exception:
     if LibraryError.NOT_HDF5.matches(error):
         return ReadError(
-            Cause(FaultKind.UNREADABLE, "it is not an HDF5 file" if os.path.getsize(path) else "the file is empty")
+            Cause(
+                FaultKind.UNREADABLE,
+                "it is not an HDF5 file" if storage_for(path).version(path).size else "the file is empty",
+            )
         )
     if LibraryError.TRUNCATED.matches(error):
         return ReadError(Cause(FaultKind.UNREADABLE, f"the file is truncated ({error})"))

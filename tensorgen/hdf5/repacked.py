@@ -7,7 +7,6 @@ in shape, each is a child of the group `SAMPLES`, which has that attribute inste
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,8 +20,8 @@ from tensorgen.faults import (
     cause_of,
     error_for,
 )
-from tensorgen.hdf5.direct import read_fully
 from tensorgen.hdf5.index import OFFSET, DatasetKey, ShardIndex
+from tensorgen.storage.registry import read_file_ranges
 from tensorgen.util.arrays import Integers
 from tensorgen.util.string_arrays import as_text
 
@@ -69,24 +68,16 @@ class RepackedIds:
         return ids.tolist()  # type: ignore[no-any-return,unused-ignore]
 
     def _read(self, shard: int, rows: Integers) -> list[str]:
-        dataset_index, found = self.index.datasets[DATASET_KEYS[0]], []
-        dtype, origin = (
-            dataset_index.format_of(shard).dtype,
-            dataset_index.chunk_table.item(dataset_index.table_starts.item(shard), OFFSET),
-        )
-        descriptor = os.open(self.index.paths[shard], os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            for run in np.split(rows, np.flatnonzero(np.diff(rows) > _GAP_ROWS) + 1):
-                stretch = np.empty(run[-1] - run[0] + 1, dtype)
-                read_fully(descriptor, origin + run.item(0) * dtype.itemsize, stretch.view(np.uint8).data)
-                found.append(stretch[run - run[0]])
-        finally:
-            os.close(descriptor)
+        """The ids in these ascending rows."""
+        dataset_index = self.index.datasets[DATASET_KEYS[0]]
+        dtype = dataset_index.format_of(shard).dtype
+        start = dataset_index.chunk_table.item(dataset_index.table_starts.item(shard), OFFSET)
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) > _GAP_ROWS) + 1)
+        firsts, lasts = np.array([(run[0], run[-1]) for run in runs]).T
+        offsets, sizes = start + firsts * dtype.itemsize, (lasts - firsts + 1) * dtype.itemsize
+        stretches = read_file_ranges(self.index.paths[shard], offsets, sizes)
+        found = [np.frombuffer(stretch, dtype)[run - run[0]] for stretch, run in zip(stretches, runs, strict=True)]
         if self.index.changed_file(shard):
-            raise ReadError(
-                Cause(
-                    FaultKind.CHANGED,
-                    "the file has changed since it was scanned; make a new loader to read it as it is",
-                )
-            )
+            problem = "the file has changed since it was scanned; make a new loader to read it as it is"
+            raise ReadError(Cause(FaultKind.CHANGED, problem))
         return as_text(np.concatenate(found)).tolist()  # type: ignore[no-any-return,unused-ignore]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import posixpath
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -22,7 +21,8 @@ from tensorgen.hdf5.catalog import Catalog, list_datasets
 from tensorgen.hdf5.finder import NO_GROUP, DatasetFinder, children, is_dataset
 from tensorgen.hdf5.index import DatasetIndex, DatasetKey, LinkedFiles, ScannedDataset, ShardIndex
 from tensorgen.hdf5.opening import open_hdf5
-from tensorgen.storage.local import FileVersion, check_readable, is_unchanged
+from tensorgen.storage.base import FileVersion
+from tensorgen.storage.registry import is_unchanged, storage_for
 from tensorgen_workers.job import Context
 
 T = TypeVar("T")
@@ -70,7 +70,7 @@ class _ScannedFile(NamedTuple):
 class ScanJob:
     def run(self, task: CatalogTask | ScanTask, context: Context) -> Catalog | Fault | ScanResult:
         if isinstance(task, CatalogTask):
-            return visit(task.path, 0, context, lambda file, _: list_datasets(file, task.group))
+            return visit(task.path, 0, context, lambda file, _: list_datasets(file, task.path, task.group))
 
         def scan(number: int, path: str) -> _ScannedFile | Fault:
             return visit(path, number, context, lambda file, version: _scan_file(file, version, task, number, context))
@@ -93,7 +93,8 @@ class ScanJob:
 
     def unreachable_files(self, result: Catalog | Fault | ScanResult) -> list[str]:
         faults = result.faults if isinstance(result, ScanResult) else [result] if isinstance(result, Fault) else []
-        return [fault.file for fault in faults if fault.file is not None and not os.access(fault.file, os.R_OK)]
+        paths = [fault.file for fault in faults if fault.file is not None]
+        return [path for path in paths if not storage_for(path).is_readable(path)]
 
     def confirm(self) -> bool:
         return True
@@ -112,7 +113,7 @@ def visit(path: str, item: int, context: Context, look: Callable[[h5py.File, Fil
         )
     context.working_on(item)
     try:
-        version = check_readable(path)
+        version = storage_for(path).check_readable(path)
         with open_hdf5(path, isolated=context.isolated) as file:
             result = look(file, version)
         if not is_unchanged(path, version):
@@ -129,10 +130,10 @@ def _scan_file(
     if task.parent is not None:
         names = children(file, task.parent)
         if names is None:
-            return Fault(file.filename, task.parent, None, NO_GROUP)
+            return Fault(task.paths[number], task.parent, None, NO_GROUP)
         groups = [posixpath.join(task.parent, name) for name in names]
     low, high = (len(groups) * edge // task.stripes for edge in (task.stripe, task.stripe + 1))
-    lookup = DatasetFinder(file, isolated=context.isolated)
+    lookup = DatasetFinder(task.paths[number], file, isolated=context.isolated)
     # Where the fields lie below the children, a dataset among those is no sample.
     below = task.parent is not None and all(dataset_key.path != "." for dataset_key in task.dataset_keys)
     shards = {}

@@ -10,7 +10,6 @@ import numpy as np
 from tensorgen.order.blocks import Blocks
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.tasks import BlockBufferRef, BufferRows, DecodeTask
-from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.util.arrays import Integers, starts_of
 from tensorgen.util.counters import ReadCounters
 from tensorgen.util.sizes import MiB
@@ -62,12 +61,9 @@ class BlockBuffer:
         self.buffer = engine.arena.allocate(placement.packing.size)
         placement.packing.arrays(np.asarray(self.buffer))[-1][:] = 0
         self._ref = placement.ref(self.buffer.slot)
-        sources = [
-            source
-            for n in blocks.source_ids
-            if isinstance(source := placement.selection.sample_set.sources[n], Hdf5Source)
-        ]
-        self._bands = max(geometry.bands for source in sources for geometry in source.dataset.geometries)
+        sources = placement.selection.sample_set.sources
+        datasets = [dataset for number in blocks.source_ids for dataset in sources[number].datasets]
+        self._bands = max(geometry.bands for dataset in datasets for geometry in dataset.geometries)
         # A unit is the runs that are decoded together.
         group = rows[:-1] * blocks.row_bytes // _TASK_BYTES + np.arange(len(rows) - 1) // _MOST_RUNS_A_TASK
         self._unit_runs = np.append(np.unique(group, return_index=True)[1], len(group))

@@ -19,8 +19,8 @@ from tensorgen.batching.job import BatchJob
 from tensorgen.order.order import BatchIndices, Order, Position
 from tensorgen.pipeline.block_buffer import BlockPlacement
 from tensorgen.pipeline.loaded_batch import LoadedBatch, unpack
-from tensorgen.plan.plan import Plan
-from tensorgen.plan.tasks import BatchResult, BatchTask, BufferRows, ComponentRows, DecodeTask
+from tensorgen.plan.plan import Plan, Traversal
+from tensorgen.plan.tasks import BatchResult, BatchTask, BufferRows, ComponentRows, DecodeTask, Mode
 from tensorgen.util.arrays import Array, Integers
 from tensorgen.util.counters import ReadCounters
 from tensorgen.util.sizes import MiB
@@ -79,31 +79,31 @@ class DaskPrefetcher:
         self._queue: deque[_BatchCall] = deque()
         self._arrived: deque[tuple[Position, LoadedBatch]] = deque()
         self._bytes_ahead = 0
-        self._follow(plan.order, Position(0, 0))
+        self._follow(plan.traversal(Mode.TRAIN), Position(0, 0))
         self._batch_bytes = max(job_spec.batch_bytes, 1)
         #: How long a batch takes. Until that is known, and how large a transform makes it, each goes by itself.
         self._seconds: float | None = None
 
-    def get(self, order: Order, position: Position) -> LoadedBatch:
+    def get(self, traversal: Traversal, position: Position) -> LoadedBatch:
         """That batch, with those after it made ahead."""
-        if order is not self._order or not self._arrived or self._arrived[0][0] != position:
+        if traversal != self._traversal or not self._arrived or self._arrived[0][0] != position:
             self._arrived.clear()
-            follows = order is self._order and self._queue and self._queue[0].position == position
+            follows = traversal == self._traversal and self._queue and self._queue[0].position == position
             if not follows or (position.batch == 0 and self._is_stale()):
-                self._seek(order, position)
+                self._seek(traversal, position)
             self._top_up()
             loaded_batches = self._loaded_batches(self._queue[0], topping_up=True)
-            self._arrived += ((position.plus(n, len(order)), each) for n, each in enumerate(loaded_batches))
+            self._arrived += ((position.plus(n, len(traversal.order)), each) for n, each in enumerate(loaded_batches))
             self._bytes_ahead -= self._queue.popleft().call.size
             self._top_up()
         return self._arrived.popleft()[1]
 
-    def get_without_prefetch(self, order: Order, position: Position) -> LoadedBatch:
+    def get_without_prefetch(self, traversal: Traversal, position: Position) -> LoadedBatch:
         """That batch, leaving what is being made ahead as it is."""
-        indices = order.batch(*position)
-        keys = _window_keys(order, indices)
+        indices = traversal.order.batch(*position)
+        keys = _window_keys(traversal.order, indices)
         windows = {key: window for key in keys if (window := self._windows.get(key)) is not None}
-        group = self._submit(order, position, [indices], windows if len(windows) == len(keys) else {})
+        group = self._submit(traversal, position, [indices], windows if len(windows) == len(keys) else {})
         return self._loaded_batches(group, topping_up=False)[0]
 
     def abandon(self) -> None:
@@ -111,17 +111,18 @@ class DaskPrefetcher:
         self._arrived.clear()
         self._bytes_ahead = 0
 
-    def _follow(self, order: Order, position: Position) -> None:
-        self._order, self._cursor = order, position
-        own = order is self._plan.order
+    def _follow(self, traversal: Traversal, position: Position) -> None:
+        self._traversal, self._cursor = traversal, position
+        training = traversal.mode == Mode.TRAIN
         self._window_bytes = sum(
-            component.group_bytes(component.order if own else order) for component in self._plan.components
+            component.group_bytes(component.order if training else traversal.order)
+            for component in self._plan.components
         )
 
-    def _seek(self, order: Order, position: Position) -> None:
+    def _seek(self, traversal: Traversal, position: Position) -> None:
         old = list(self._queue)  # Their windows may serve the new groups.
         self.abandon()
-        self._follow(order, position)
+        self._follow(traversal, position)
         self._top_up()
         del old
 
@@ -147,7 +148,7 @@ class DaskPrefetcher:
         queue, threads = self._queue, self._engine.size
         if not queue:
             return True
-        if self._order is not self._plan.order and not self._cursor.batch:  # A tour has no next epoch.
+        if self._traversal.mode != Mode.TRAIN and not self._cursor.batch:  # A full pass has no next epoch.
             return False
         if len(queue) < _GROUPS_A_THREAD * threads:
             return True
@@ -156,7 +157,7 @@ class DaskPrefetcher:
 
     def _next_group(self) -> _BatchCall:
         """Consecutive batches of one epoch, which need no window that the first does not."""
-        order, (epoch, first) = self._order, self._cursor
+        order, (epoch, first) = self._traversal.order, self._cursor
         most = min(_GROUP_BYTES // self._batch_bytes, int(_GROUP_SECONDS / (self._seconds or 1)), _GROUP_BATCHES)
         indices = [order.batch(epoch, first)]
         keys = _window_keys(order, indices[0])
@@ -164,7 +165,7 @@ class DaskPrefetcher:
             if not set(_window_keys(order, following := order.batch(epoch, index))) <= set(keys):
                 break
             indices.append(following)
-        group = self._submit(order, self._cursor, indices, {key: self._window(key) for key in keys})
+        group = self._submit(self._traversal, self._cursor, indices, {key: self._window(key) for key in keys})
         self._cursor = self._cursor.plus(len(indices), len(order))
         return group
 
@@ -187,9 +188,9 @@ class DaskPrefetcher:
         return Slot(next(self._numbers), size, 0, size)
 
     def _submit(
-        self, order: Order, first: Position, indices: list[BatchIndices], windows: dict[Any, _DaskBlockBuffer]
+        self, traversal: Traversal, first: Position, indices: list[BatchIndices], windows: dict[Any, _DaskBlockBuffer]
     ) -> _BatchCall:
-        job_spec, mode, tasks = self._plan.job_spec, self._plan.mode_of(order), []
+        job_spec, (order, mode), tasks = self._plan.job_spec, traversal, []
         for index, each in enumerate(indices, first.batch):
             components = []
             for component, batch_rows, order_of_component, drawn in order.components(each):

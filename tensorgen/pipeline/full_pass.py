@@ -1,97 +1,109 @@
-"""Every sample of a loader once, in file order and with no augmentation, apart from its epochs."""
+"""Reading every sample once, with no augmentation, apart from a loader's epochs."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
-import numpy as np
-
-from tensorgen.errors import ConfigError, DataError
+from tensorgen.errors import DataError
 from tensorgen.faults import (
     Fault,
 )
-from tensorgen.fields.shapes import padded
 from tensorgen.order.order import Position
 from tensorgen.pipeline.batch_source import BatchSequence, BatchSource
 from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.pipeline.stats import EpochCounter, FaultLog
 from tensorgen.plan.tasks import Mode
-from tensorgen.util.arrays import Array
 from tensorgen.util.progress import ProgressBar
-from tensorgen.util.tree import LeafPath, build, flatten, keyed_leaves, leaves_of
+from tensorgen.util.sizes import MiB
+from tensorgen.util.tree import LeafPath, keyed_leaves
 
 logger = logging.getLogger("tensorgen")
 
+_BATCH_BYTES, _MOST_SAMPLES = 4 * MiB, 4096
+#: The batch size where a user's function is called, whose samples may be of any size and take any time.
+FUNCTION_BATCH_SIZE = 16
+
+
+class FullPass:
+    """The loop that reads every sample once, apart from a loader's epochs, with a progress bar around it.
+
+    `arrays`, `predict`, `Samples.values`, the normalisation statistics, `check` and `repack` all read through it.
+    `total` is the number of samples in all the sequences that will be read.
+    """
+
+    def __init__(self, label: str, total: int) -> None:
+        #: The samples that have failed so far.
+        self.failed: list[Fault] = []
+        #: How many samples have been delivered so far.
+        self.delivered = 0
+        self._bar = ProgressBar(label, lambda: (self.delivered + len(self.failed), total))
+
+    def __enter__(self) -> FullPass:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.__exit__()
+
+    def read(self, sequence: BatchSequence, *, named: bool = False) -> Iterator[LoadedBatch]:
+        """Each batch of a sequence. One whose samples have all failed has none. With `named`, each has its ids."""
+        for number in range(sequence.batch_spec.batches):
+            loaded = sequence.fetch(Position(0, number), ahead=True, named=named)
+            self.failed += loaded.lost
+            self.delivered += len(loaded.samples)
+            yield loaded
+            self._bar.tick()
+
+
+def full_pass_batch_size(sample_bytes: int, most: int = _MOST_SAMPLES) -> int:
+    """How many samples of this size a full pass reads at a time.
+
+    Normalisation statistics are added up batch by batch, so a change here would change their last digits.
+    """
+    return min(max(_BATCH_BYTES // sample_bytes, 1), most)
+
 
 class EvaluationPass:
-    """Iterating gives each batch that has samples. The attributes grow as it goes."""
+    """A full pass over a loader's samples, with their ids and under its `max_errors`, for `arrays` and `predict`.
+
+    Iterating gives each batch that has samples.
+    """
 
     def __init__(self, batch_source: BatchSource, mode: Mode, label: str) -> None:
         self.ids: list[str] = []
-        #: The samples and the files that are not among `ids`.
+        #: At the end, the samples and the files that are not among `ids`.
         self.failed: list[Fault] = []
-        #: For each place in a batch, why some of `ids` have no output there.
+        #: For each leaf of a batch, why some of `ids` have no output there.
         self.unlabelled: dict[LeafPath, list[Fault]] = {}
         self._batch_source = batch_source
         self._mode = mode
         self._label = label
+        self._drew_randomly = False
 
     def __iter__(self) -> Iterator[LoadedBatch]:
         self._batch_source.require_open()
-        total, failed, sequences = self._batch_source.full_pass(self._mode)
-        self.failed += failed
-        random = False
-        with ProgressBar(self._label, lambda: (len(self.ids), total)) as bar, contextlib.closing(sequences):
+        total, left_out, sequences = self._batch_source.full_pass(self._mode)
+        with FullPass(self._label, total) as full_pass, contextlib.closing(sequences):
             for sequence in sequences:
-                for loaded in self._loaded_batches(sequence):
-                    random |= loaded.random
-                    yield loaded
-                    bar.tick()
+                yield from self._read(full_pass, sequence)
+        self.failed = [*left_out, *full_pass.failed]
         if not self.ids:
             raise DataError(f"None of the {total:,} samples can be read. The first: {self.failed[-1]}")
-        if random:
+        if self._drew_randomly:
             logger.warning(
                 "These results are for randomly changed samples, since transform or batch_transform drew from its "
                 "rng. Use a generator that has no such transform."
             )
 
-    def _loaded_batches(self, sequence: BatchSequence) -> Iterator[LoadedBatch]:
-        keys = [key for key, _ in keyed_leaves(sequence.batch_spec.template)]
+    def _read(self, full_pass: FullPass, sequence: BatchSequence) -> Iterator[LoadedBatch]:
+        paths = [path for path, _ in keyed_leaves(sequence.batch_spec.template)]
         epoch_counter = EpochCounter(sequence.batch_spec, 0, 0, FaultLog())
-        for index in range(sequence.batch_spec.batches):
-            loaded = sequence.fetch(Position(0, index), ahead=True, named=True)
+        for loaded in full_pass.read(sequence, named=True):
             epoch_counter.add(loaded)
-            self.failed += loaded.lost
             for leaf, fault in loaded.unlabelled:
-                self.unlabelled.setdefault(keys[leaf], []).append(fault)
+                self.unlabelled.setdefault(paths[leaf], []).append(fault)
             if loaded.ids:
                 self.ids += loaded.ids
+                self._drew_randomly |= loaded.random
                 yield loaded
-
-
-def copied(batch: Any) -> Any:
-    """Out of shared memory, so that its slot can be used again."""
-    leaves: list[Array] = []
-    template = flatten(batch, leaves)
-    return build(template, [leaf.copy() for leaf in leaves])
-
-
-def concatenate(batches: Sequence[Any], padding: dict[LeafPath, Any]) -> Any:
-    """Batches as one. Those places that are padded to a batch's longest are padded to the longest of all."""
-    template = flatten(batches[0], [])
-    keys = [key for key, _ in keyed_leaves(batches[0])]
-    joined = []
-    for key, parts in zip(keys, zip(*(leaves_of(template, batch) for batch in batches), strict=True), strict=True):
-        shapes = {part.shape[1:] for part in parts}
-        if len(shapes) > 1 and (key not in padding or len(set(map(len, shapes))) > 1):
-            raise ConfigError(
-                f"The batches do not make one array, since their samples have shapes {sorted(shapes)[:3]}. "
-                "Give that Field a shape, with None for an axis that is padded to the longest."
-            )
-        longest = [max(sizes) for sizes in zip(*shapes, strict=True)]
-        arrays: list[Array] = [padded(part, longest, padding.get(key)) for part in parts]
-        joined.append(np.concatenate(arrays))
-    return build(template, joined)

@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from tensorgen.faults import Cause, FaultKind
-from tensorgen.order.order import Order, Position
+from tensorgen.order.order import Position
 from tensorgen.pipeline.batch_source import BatchSequence, FullPassSegments
 from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan import checkpoint
 from tensorgen.plan.batch_spec import BatchSpec
-from tensorgen.plan.plan import make_plan
+from tensorgen.plan.plan import Plan, Traversal, make_plan
 from tensorgen.plan.segments import FullPassPlan
 from tensorgen.plan.tasks import Mode
 
@@ -22,22 +22,31 @@ _LEFT_OUT_BEFORE = Cause(FaultKind.UNREADABLE, "it was left out when the state w
 
 
 class LocalSequence:
-    def __init__(self, runner: PipelineRunner, order: Order) -> None:
+    """The batches of one traversal of a runner's plan."""
+
+    def __init__(self, runner: PipelineRunner, traversal: Traversal) -> None:
         self.runner = runner
-        self._follow(order)
+        self._use(traversal)
 
     def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
-        return self.runner.fetch(self._order, position, ahead=ahead, named=named)
+        return self.runner.fetch(self._traversal, position, ahead=ahead, named=named)
 
-    def _follow(self, order: Order) -> None:
-        self._order, self.batch_spec = order, BatchSpec.of(self.runner.plan, order)
+    def _use(self, traversal: Traversal) -> None:
+        self._traversal = traversal
+        self.batch_spec = BatchSpec.of(self.runner.plan, traversal.order)
+
+
+def start_sequence(runner: PipelineRunner, plan: Plan, mode: Mode) -> LocalSequence:
+    """Give a runner another plan, and traverse that."""
+    runner.use_plan(plan)
+    return LocalSequence(runner, plan.traversal(mode))
 
 
 class LocalBatchSource(LocalSequence):
-    """The batches of a runtime's plan."""
+    """A `BatchSource` whose batches are made by this program's own workers, or on its Dask cluster."""
 
     def __init__(self, runner: PipelineRunner) -> None:
-        super().__init__(runner, runner.plan.order)
+        super().__init__(runner, runner.plan.traversal(Mode.TRAIN))
         self._description: dict[str, Any] | None = None
 
     @property
@@ -59,7 +68,7 @@ class LocalBatchSource(LocalSequence):
         checkpoint.require_fit(state, description, len(plan.order), samples.left_out)
         if plan is not self.runner.plan:
             self.runner.use_plan(plan)
-            self._follow(plan.order)
+            self._use(plan.traversal(Mode.TRAIN))
             self._description = description
 
     def full_pass(self, mode: Mode) -> FullPassSegments:
@@ -80,9 +89,8 @@ class LocalBatchSource(LocalSequence):
 
     def _sequences(self, full_pass_plan: FullPassPlan, mode: Mode) -> Generator[BatchSequence]:
         if full_pass_plan.is_same_samples:
-            yield LocalSequence(self.runner, self.runner.plan.tours[mode])
+            yield LocalSequence(self.runner, self.runner.plan.traversal(mode))
             return
         with contextlib.closing(self.runner.another()) as runner:
             for segment in range(len(full_pass_plan)):
-                runner.use_plan(full_pass_plan.plan(segment, self.runner.plan.job_spec.settings))
-                yield LocalSequence(runner, runner.plan.tours[mode])
+                yield start_sequence(runner, full_pass_plan.plan(segment, self.runner.plan.job_spec.settings), mode)

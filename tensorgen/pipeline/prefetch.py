@@ -14,7 +14,7 @@ from tensorgen.order.order import BatchIndices, Order, Position
 from tensorgen.pipeline.loaded_batch import LoadedBatch, unpack
 from tensorgen.pipeline.shared_caches import SharedCaches
 from tensorgen.pipeline.shuffle_buffer import ShuffleBuffer
-from tensorgen.plan.plan import Plan
+from tensorgen.plan.plan import Plan, Traversal
 from tensorgen.plan.tasks import BatchResult, BatchTask, ComponentRows, Mode
 from tensorgen.util.counters import ReadCounters
 from tensorgen.util.progress import ProgressBar
@@ -77,7 +77,7 @@ class Prefetcher:
         self._queue: deque[InFlightBatch] = deque()
         #: The rest of a bundle whose first batch has been taken.
         self._unbundled: deque[tuple[Position, LoadedBatch]] = deque()
-        self._order = plan.order
+        self._traversal = plan.traversal(Mode.TRAIN)
         self._awaited: Task | None = None
         #: The next batch to ask the workers for, and the last one that was.
         self._cursor = Position(0, 0)
@@ -110,24 +110,24 @@ class Prefetcher:
     def bytes_ahead(self) -> int:
         return self._slot_bytes * self._bundle * (self._depth_for(known=True) + 1)
 
-    def get(self, order: Order, position: Position) -> LoadedBatch:
+    def get(self, traversal: Traversal, position: Position) -> LoadedBatch:
         """That batch, with those after it made ahead."""
-        while (loaded := self.try_get(order, position)) is None:
+        while (loaded := self.try_get(traversal, position)) is None:
             self._wait(self._queue[0].task)
         return loaded
 
-    def try_get(self, order: Order, position: Position) -> LoadedBatch | None:
+    def try_get(self, traversal: Traversal, position: Position) -> LoadedBatch | None:
         """The same if it is ready, and otherwise None. This never blocks."""
         queue, unbundled = self._queue, self._unbundled
-        if unbundled and order is self._order and unbundled[0][0] == position:
+        if unbundled and traversal == self._traversal and unbundled[0][0] == position:
             self._engine.poll()
             return unbundled.popleft()[1]
         unbundled.clear()
-        if order is not self._order or not queue or queue[0].position != position:
-            self._seek(order, position)
+        if traversal != self._traversal or not queue or queue[0].position != position:
+            self._seek(traversal, position)
         elif position.batch == 0 and queue[0].task is not self._awaited and self._is_stale():
             self.cancel()
-            self._seek(order, position)
+            self._seek(traversal, position)
         self._top_up()
         self._engine.poll()
         if not queue[0].task.done:
@@ -142,11 +142,11 @@ class Prefetcher:
             self._set_depth(known=True)
         else:
             unbundled += _unbundle(pending, loaded, self._plan.job_spec.mixture.template)
-        return self.try_get(order, position)
+        return self.try_get(traversal, position)
 
-    def get_without_prefetch(self, order: Order, position: Position) -> LoadedBatch:
+    def get_without_prefetch(self, traversal: Traversal, position: Position) -> LoadedBatch:
         """That batch, leaving what is being made ahead as it is."""
-        pending = self.submit_one(order, position)
+        pending = self.submit_one(traversal, position)
         try:
             self._wait(pending.task)
         except BaseException:
@@ -155,8 +155,9 @@ class Prefetcher:
             raise
         return self.collect(pending)
 
-    def submit_one(self, order: Order, position: Position) -> InFlightBatch:
+    def submit_one(self, traversal: Traversal, position: Position) -> InFlightBatch:
         """Begin a `peek`, which `deliver` ends once its task is done."""
+        order = traversal.order
         indices = order.batch(*position)
         idle = not self._queue and not self._cursor.batch  # Otherwise the windows belong to an epoch under way.
         if idle:
@@ -164,7 +165,7 @@ class Prefetcher:
         windows = idle or all(
             self._shuffle_buffers[p.component].holds(p.order, p.indices) for p in order.components(indices)
         )
-        return self._submit(order, position, 1, indices, windows=windows)
+        return self._submit(traversal, position, 1, indices, windows=windows)
 
     def cancel(self, count: int | None = None) -> None:
         """Drop the first `count` batches that are being made ahead, or all."""
@@ -179,13 +180,13 @@ class Prefetcher:
         if self._own_commons is not None:
             self._own_commons.abandon()
 
-    def _seek(self, order: Order, position: Position) -> None:
-        positions = [pending.position for pending in self._queue] if order is self._order else []
+    def _seek(self, traversal: Traversal, position: Position) -> None:
+        positions = [pending.position for pending in self._queue] if traversal == self._traversal else []
         if position in positions:
             self.cancel(positions.index(position))
-        elif self._queue or order is not self._order or position != self._cursor:
+        elif self._queue or traversal != self._traversal or position != self._cursor:
             self.cancel()
-            self._order, self._cursor = order, position
+            self._traversal, self._cursor = traversal, position
 
     def _is_stale(self) -> bool:
         """Whether a file has changed since the start of this epoch was read from it, in the last one."""
@@ -207,8 +208,8 @@ class Prefetcher:
         self._size_is_known = known
 
     def _top_up(self) -> None:
-        order, queue = self._order, self._queue
-        once = order is not self._plan.order
+        (order, mode), queue = self._traversal, self._queue
+        once = mode != Mode.TRAIN
         if len(queue) <= self._low_water:
             batches, full = len(order), order.full_batches
             while len(queue) < self._depth and self._may_go_on(once):
@@ -217,7 +218,7 @@ class Prefetcher:
                 indices = order.batch(*position, count)
                 if not self._make_room(order, indices, idle=not queue) and queue:
                     break
-                queue.append(self._submit(order, position, count, indices, windows=True))
+                queue.append(self._submit(self._traversal, position, count, indices, windows=True))
                 self._cursor, self._newest = position.plus(count, batches), indices
                 self._fill_next(once)
         self._fill_next(once)
@@ -230,7 +231,7 @@ class Prefetcher:
         return all(room)
 
     def _fill_next(self, once: bool) -> None:
-        for component_indices in self._order.components(self._newest) if self._newest is not None else ():
+        for component_indices in self._traversal.order.components(self._newest) if self._newest is not None else ():
             self._shuffle_buffers[component_indices.component].fill_next(
                 component_indices.order, component_indices.indices, last_epoch=once or not self._engine.size
             )
@@ -242,9 +243,9 @@ class Prefetcher:
         return not once and not any(cache.writers for cache in self._caches.values())
 
     def _submit(
-        self, order: Order, position: Position, count: int, indices: BatchIndices, *, windows: bool
+        self, traversal: Traversal, position: Position, count: int, indices: BatchIndices, *, windows: bool
     ) -> InFlightBatch:
-        mode, buffer = self._plan.mode_of(order), self._engine.arena.allocate(self._slot_bytes * count)
+        (order, mode), buffer = traversal, self._engine.arena.allocate(self._slot_bytes * count)
         components, buffers, after, block_counters, endings = [], [buffer], [], [], []
         for component, batch_rows, order_of_component, drawn in order.components(indices):
             needs = self._shuffle_buffers[component].dependencies(order_of_component, drawn, windows=windows)

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from tensorgen.batching.job import BatchJob
 from tensorgen.errors import ConfigError, TensorgenError, WorkerError, WorkerTimeout
-from tensorgen.order.order import Order, Position
+from tensorgen.order.order import Position
 from tensorgen.pipeline.dask_prefetch import DaskPrefetcher
 from tensorgen.pipeline.loaded_batch import LoadedBatch, with_ids_and_faults
 from tensorgen.pipeline.prefetch import Prefetcher
-from tensorgen.plan.plan import Plan
+from tensorgen.plan.plan import Plan, Traversal
 from tensorgen.settings import Settings
 from tensorgen.util.single_user import SingleUserResource
 from tensorgen_workers.engine import Engine, EngineError
@@ -96,12 +96,13 @@ class PipelineRunner(SingleUserResource):
 
         self._guarded(switch)
 
-    def fetch(self, order: Order, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
+    def fetch(self, traversal: Traversal, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
         """A batch. With `ahead`, those after it are made meanwhile. With `named`, it has its ids."""
 
         def fetch() -> LoadedBatch:
             prefetcher = self._fed()
-            loaded = prefetcher.get(order, position) if ahead else prefetcher.get_without_prefetch(order, position)
+            get = prefetcher.get if ahead else prefetcher.get_without_prefetch
+            loaded = get(traversal, position)
             self._drain()
             return loaded
 

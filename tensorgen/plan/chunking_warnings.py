@@ -6,7 +6,6 @@ import logging
 from collections import Counter
 
 from tensorgen.plan.plan import ComponentPlan, Plan
-from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.util.sizes import format_size
 
 logger = logging.getLogger("tensorgen")
@@ -17,17 +16,15 @@ _FEW_SOURCES = 4
 
 def warn_of_chunking(plan: Plan) -> None:
     for sample_set in plan.job_spec.mixture.sample_sets:
-        for source in (sample_set.sources[number] for number in sample_set.used_sources):
-            if isinstance(source, Hdf5Source) and not source.dense and source.dataset.dtype.itemsize:
-                rows = int(source.dataset.rows_decoded_together.max())
-                if rows > 1 and not any(
-                    dataset_format.variable_length for dataset_format in source.dataset.index.formats
-                ):
-                    logger.warning(
-                        "Reading %r will be slow: its samples differ in shape, so each batch decodes its chunks of "
-                        "up to %d rows again. Store it with one shape, or with one row a chunk.",
-                        *(source.name, rows),
-                    )
+        for dataset in sample_set.datasets:
+            is_text, rows = not dataset.dtype.itemsize, int(dataset.rows_decoded_together.max())
+            if dataset.shape is None and rows > 1 and not (is_text or dataset.has_variable_length):
+                logger.warning(
+                    "Reading %r will be slow: its samples differ in shape, so each batch decodes its chunks of "
+                    "up to %d rows again. Store it with one shape, or with one row a chunk.",
+                    dataset.key.name(),
+                    rows,
+                )
     decoding = Counter(
         component.selection.sample_set for component in plan.components if component.block_plan.shuffled is not None
     )

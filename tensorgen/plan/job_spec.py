@@ -9,7 +9,6 @@ from functools import cached_property
 import numpy as np
 
 from tensorgen.samples.mixture import Mixture
-from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.settings import Settings
 from tensorgen.util.packing import ArrayPacking, pack
 
@@ -53,7 +52,7 @@ class JobSpec:
         """The arrays of a shelf of rows or of samples: one for each origin, and then the marks."""
         arrays = []
         for source in (self.mixture.components[component].sample_set.sources[number] for number in source_ids):
-            shape = source.dataset.shape if by_row and isinstance(source, Hdf5Source) else source.spec.whole_shape
+            shape = source.row_shape if by_row else source.spec.whole_shape
             arrays.append(((capacity, *(shape or ())), np.dtype(source.spec.dtype)))
         return pack([*arrays, ((capacity,), _BYTE)])
 

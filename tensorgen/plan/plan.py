@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,6 @@ from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.tasks import Mode
 from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.selection import Selection
-from tensorgen.samples.value_sources import Hdf5Source, TableSource
 from tensorgen.settings import Settings
 from tensorgen.util.arrays import Integers, starts_of
 from tensorgen.util.sizes import MiB, format_size
@@ -54,16 +54,27 @@ class ComponentPlan:
         return max(int(sizes.sum()) * min(order.group_size, len(order.share)) // order.count, int(sizes.max()))
 
 
+class Traversal(NamedTuple):
+    """One way through a plan's samples: the order of the batches, and the mode that they are built in."""
+
+    order: Order
+    mode: Mode
+
+
 @dataclass(frozen=True)
 class Plan:
+    """How a mixture is read with some settings: the order of its epochs, and each component's blocks and cache."""
+
     job_spec: JobSpec
     components: tuple[ComponentPlan, ...]
     order: Order
-    #: For the other modes, unless this is a mix.
-    tours: dict[Mode, Order]
 
-    def mode_of(self, order: Order) -> Mode:
-        return next((mode for mode, full_pass in self.tours.items() if full_pass is order), Mode.TRAIN)
+    def traversal(self, mode: Mode) -> Traversal:
+        """The epochs for training. For the other modes, which need one component, each sample once in file order."""
+        if mode == Mode.TRAIN:
+            return Traversal(self.order, mode)
+        (component,) = self.components
+        return Traversal(component.in_file_order, mode)
 
 
 def decoded_rows(selection: Selection, firsts: Integers, counts: Integers) -> Integers:
@@ -80,25 +91,21 @@ def make_plan(samples: Mixture, settings: Settings, *, staged: bool = True) -> P
     drawing = {name: getattr(settings, name) for name in ("drop_last", "shuffle", "seed", "rank", "world_size")}
     if samples.counts is None:
         components: tuple[ComponentPlan, ...] = (_plan_component(samples.components[0], settings, staged),)
-        order, whole = components[0].order, components[0].in_file_order
-        tours = {Mode.EVAL: whole, Mode.PREDICT: replace(whole)}
+        order = components[0].order
     else:
         components = tuple(
             _plan_component(component, _component_settings(settings, samples, n), staged)
             for n, component in enumerate(samples.components)
         )
-        datasets = tuple(component.order for component in components)
-        order, tours = (
-            MixedOrder(len(samples), settings.batch_size, **drawing, component_orders=datasets, counts=samples.counts),
-            {},
-        )
+        orders = tuple(component.order for component in components)
+        order = MixedOrder(len(samples), settings.batch_size, **drawing, component_orders=orders, counts=samples.counts)
     if not len(order):
         whose = " on each rank" if settings.world_size > 1 else ""
         raise ConfigError(
             f"drop_last=True leaves no batch: batch_size is {settings.batch_size:,}, "
             f"and there are {len(samples) // settings.world_size:,} samples{whose}."
         )
-    plan = Plan(JobSpec(samples, settings), components, order, tours)
+    plan = Plan(JobSpec(samples, settings), components, order)
     _require_memory(plan)
     return plan
 
@@ -140,11 +147,7 @@ def _plan_component(selection: Selection, settings: Settings, staged: bool) -> C
         blocks=in_file_order.blocks if arrangement is None else None,
     )
     decoded = {number for blocks in (*block_plan.resident, windowed) if blocks for number in blocks.source_ids}
-    by_sample = tuple(
-        n
-        for n in selection.sample_set.used_sources
-        if n not in decoded and sources[n].dense and not isinstance(sources[n], TableSource)
-    )
+    by_sample = tuple(n for n in selection.sample_set.used_sources if n not in decoded and sources[n].cacheable)
     sample_bytes = sum(sources[number].sample_bytes for number in by_sample) + window_bytes
     first = 0 if settings.shuffle or settings.served or arrangement is not None else order.share.start
     cached = range(first, min(first + (settings.cache_size // sample_bytes if sample_bytes else 0), count))
@@ -159,14 +162,10 @@ def _block_plan(selection: Selection, settings: Settings) -> BlockPlan:
     sample_set, locator, shards = selection.sample_set, selection.sample_set.sample_index.locator, selection.shards
     if not locator.has_rows:
         return BlockPlan((), None, len(selection))
-    alone = np.ones(len(shards), np.int64)
-    chunkings = [Chunking(0, alone)] * len(sample_set.sources)
+    unused = Chunking(0, np.ones(len(shards), np.int64))
+    chunkings = [unused] * len(sample_set.sources)
     for number in sample_set.used_sources:
-        if isinstance(source := sample_set.sources[number], Hdf5Source):
-            dataset = source.dataset
-            chunkings[number] = Chunking(
-                dataset.row_bytes, dataset.rows_decoded_together[shards] if source.dense else alone
-            )
+        chunkings[number] = sample_set.sources[number].chunking(shards)
     starts = starts_of(locator.extents[shards, 0])
     block_plan = plan_blocks(
         chunkings,

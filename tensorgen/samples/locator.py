@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -77,6 +77,9 @@ class SampleLocator:
         rows = numbers - self.starts[shards]
         return shards, rows if self.windows is None else self._first_row + rows * self.windows.stride
 
+    def located(self, numbers: Integers) -> LocatedSamples:
+        return LocatedSamples(self, numbers, *self.locate(numbers))
+
     def first_from(self, shards: Integers, rows: Integers) -> Integers:
         """The number of the first sample at or after each row."""
         if self.windows is not None:
@@ -124,3 +127,15 @@ class SampleLocator:
     def _grids(self) -> Integers:
         sizes, strides = self._patch
         return np.asarray(-(-(self.extents - sizes) // strides) + 1)
+
+
+class LocatedSamples(NamedTuple):
+    """Some samples, each with its number, its shard and its row there."""
+
+    locator: SampleLocator
+    numbers: Integers
+    shards: Integers
+    rows: Integers
+
+    def take(self, chosen: Integers) -> LocatedSamples:
+        return LocatedSamples(self.locator, self.numbers[chosen], self.shards[chosen], self.rows[chosen])

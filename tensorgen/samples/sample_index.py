@@ -17,7 +17,7 @@ from tensorgen.hdf5.repacked import RepackedIds
 from tensorgen.samples.file_set import FileSet, IdNames
 from tensorgen.samples.locator import SampleLocator
 from tensorgen.samples.range_set import RangeSet
-from tensorgen.samples.value_sources import TableSource
+from tensorgen.samples.table_source import TableSource
 from tensorgen.util.arrays import Integers
 
 
@@ -46,8 +46,9 @@ class SampleIndex:
     noticed: tuple[Fault, ...] = ()
 
     def ids(self, numbers: Integers) -> list[str]:
-        shards, rows = self.locator.locate(numbers)
-        if self.given_ids is not None and ((entries := self.given_ids.find(numbers, shards)) >= 0).all():
+        samples = self.locator.located(numbers)
+        shards, rows = samples.shards, samples.rows
+        if self.given_ids is not None and ((entries := self.given_ids.table_rows_of(samples)) >= 0).all():
             return self.given_ids.values[entries].tolist()  # type: ignore[no-any-return]
         if self.repacked_ids is not None:
             return self.repacked_ids.at(shards, rows)

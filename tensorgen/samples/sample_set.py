@@ -8,10 +8,10 @@ from functools import cached_property
 
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.processing_spec import Figures
-from tensorgen.fields.tensor_maps import TensorMapReader
+from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.index import ShardIndex
 from tensorgen.samples.sample_index import SampleIndex
-from tensorgen.samples.value_sources import FunctionSource, ValueSource
+from tensorgen.samples.value_source import ValueSource
 from tensorgen.util.tree import Template
 
 
@@ -32,20 +32,33 @@ class SampleSet:
         return list(dict.fromkeys(number for field in self.fields for number, _ in field.source_refs))
 
     @cached_property
+    def datasets(self) -> list[ShardedDataset]:
+        """The HDF5 datasets and attributes that are read."""
+        return [dataset for number in self.used_sources for dataset in self.sources[number].datasets]
+
+    @cached_property
     def augments(self) -> list[str]:
         """The fields that have augmentations of their own."""
-        functions = [getattr(self.sources[field.source_refs[0][0]], "function", None) for field in self.fields]
-        return [
-            name
-            for name, field, function in zip(self.names, self.fields, functions, strict=True)
-            if field.processing.gives == "values"
-            and (field.processing.augment or (isinstance(function, TensorMapReader) and function.augments))
-        ]
+        names = []
+        for name, field in zip(self.names, self.fields, strict=True):
+            function = self.source_of(field).function
+            if field.processing.gives == "values" and (field.processing.augment or (function and function.augments)):
+                names.append(name)
+        return names
 
     @cached_property
     def calls_functions(self) -> bool:
-        called = any(isinstance(self.sources[number], FunctionSource) for number in self.used_sources)
-        return called or any(field.processing.validate or field.processing.augment for field in self.fields)
+        """Whether building a sample runs any function of the user's."""
+        reads = any(self.sources[number].function for number in self.used_sources)
+        return reads or any(field.processing.validate or field.processing.augment for field in self.fields)
+
+    def source_of(self, field: BoundField) -> ValueSource:
+        """The source of a field, or the first of those that it stacks."""
+        return self.sources[field.source_refs[0][0]]
+
+    def datasets_of(self, field: BoundField) -> list[ShardedDataset]:
+        """The HDF5 datasets and attributes that a field is read from."""
+        return [dataset for number, _ in field.source_refs for dataset in self.sources[number].datasets]
 
     def with_figures(self, figures: Mapping[str, Figures]) -> SampleSet:
         fields = tuple(

@@ -16,8 +16,8 @@ from tensorgen.pipeline.prefetch import Prefetcher
 from tensorgen.plan import checkpoint
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.plan import make_plan
+from tensorgen.plan.tasks import Mode
 from tensorgen.samples.mixture import Mixture
-from tensorgen.samples.value_sources import TableSource
 from tensorgen.util.sizes import MiB
 from tensorgen.util.tree import keyed_leaves
 from tensorgen_workers.engine import Engine
@@ -49,11 +49,12 @@ def fingerprint(job_spec: JobSpec, engine: Engine) -> str:
             add(index.versions)
             add(sorted(index.linked_files.items()))
         for source in sample_set.sources:
-            for array in (source.values, source.absent, source.entries) if isinstance(source, TableSource) else ():
+            for array in source.known_values:
                 add(array)
     plan = make_plan(samples, replace(settings, cache_size=0), staged=False)
     prefetcher = Prefetcher(engine, plan)
-    first, second = (_digest_of(prefetcher.get_without_prefetch(plan.order, Position(0, 0)), samples) for _ in range(2))
+    traversal = plan.traversal(Mode.TRAIN)
+    first, second = (_digest_of(prefetcher.get_without_prefetch(traversal, Position(0, 0)), samples) for _ in range(2))
     if first != second:
         logger.warning(
             "The same batch came out differently twice, so streams cannot be repeated or resumed exactly. "

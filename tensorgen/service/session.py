@@ -29,7 +29,8 @@ class Session:
         self.queue = session_plan.queue
         self._session_plan = session_plan
         self._plan = plan = session_plan.plan
-        self._order = plan.order if session_plan.mode == Mode.TRAIN else plan.tours[session_plan.mode]
+        self._traversal = plan.traversal(session_plan.mode)
+        self._order = self._traversal.order
         self._prefetcher = Prefetcher(
             self.queue, plan, shared_caches=session_plan.shared_caches, most_bytes=most_bytes_ahead
         )
@@ -66,9 +67,9 @@ class Session:
         if self._apart is not None and (request.ahead or self._apart[0] != position):
             self._drop_apart()
         if request.ahead:
-            loaded = self._prefetcher.try_get(self._order, position)
+            loaded = self._prefetcher.try_get(self._traversal, position)
         else:
-            self._apart = self._apart or (position, self._prefetcher.submit_one(self._order, position))
+            self._apart = self._apart or (position, self._prefetcher.submit_one(self._traversal, position))
             if not self._apart[1].task.done:
                 return None
             loaded, self._apart = self._prefetcher.collect(self._apart[1]), None

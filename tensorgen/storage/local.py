@@ -1,26 +1,17 @@
-"""Files on a file system of this machine."""
+"""Files on a file system that this machine has mounted."""
 
 from __future__ import annotations
 
 import fcntl
 import os
 import stat
-from typing import NamedTuple
+from collections.abc import Hashable
 
-from tensorgen.faults import (
-    Cause,
-    FaultKind,
-    ReadError,
-)
-
-
-class FileVersion(NamedTuple):
-    """What changes whenever a file does. The change time is here because programs can set the other back."""
-
-    inode: int
-    size: int
-    modified: int
-    changed: int
+from tensorgen.faults import Cause, FaultKind, ReadError
+from tensorgen.storage.base import FileList, FileVersion, RangeReader, ReadOptions, Storage
+from tensorgen.storage.local_listing import list_local_files
+from tensorgen.storage.local_reader import LocalRangeReader
+from tensorgen.util.counters import ReadCounters
 
 
 class FileLocked(ReadError):
@@ -34,30 +25,53 @@ class FileLocked(ReadError):
         return f"{writer} has the file open for writing; wait until it is closed"
 
 
-def _numbers(status: os.stat_result) -> tuple[int, int, int, int]:
-    return status.st_ino & 0x7FFF_FFFF_FFFF_FFFF, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+class LocalStorage(Storage):
+    """The storage of plain paths: local disks, and network file systems that are mounted."""
 
+    def list_files(self, pattern: str) -> list[str]:
+        return list_local_files(pattern)
 
-def is_unchanged(path: str, version: tuple[int, ...]) -> bool:
-    try:
-        return _numbers(os.stat(path)) == version
-    except OSError:
-        return False
+    def version(self, path: str) -> FileVersion:
+        return _version_of(os.stat(path))
 
+    def source_for_h5py(self, path: str) -> str:
+        return path
 
-def check_readable(path: str) -> FileVersion:
-    """The stamp of a regular, readable file that no HDF5 program is writing."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise ReadError(Cause(FaultKind.UNREADABLE, "it is not a regular file"))
+    def range_reader(self, files: FileList, options: ReadOptions, counters: ReadCounters) -> RangeReader:
+        return LocalRangeReader(files, options, counters)
+
+    def check_readable(self, path: str) -> FileVersion:
+        """It must be a regular file that no HDF5 program is writing."""
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise FileLocked from None
-        except OSError:
-            pass  # This file system has no locks.
-        return FileVersion(*_numbers(status))
-    finally:
-        os.close(descriptor)
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise ReadError(Cause(FaultKind.UNREADABLE, "it is not a regular file"))
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise FileLocked from None
+            except OSError:
+                pass  # This file system has no locks.
+            return _version_of(status)
+        finally:
+            os.close(descriptor)
+
+    def is_listed(self, path: str) -> bool:
+        return os.path.lexists(path)
+
+    def is_readable(self, path: str) -> bool:
+        return os.access(path, os.R_OK)
+
+    def identity(self, path: str) -> Hashable:
+        return file_identity(path)
+
+
+def file_identity(file: str | int) -> Hashable:
+    """The device and the inode of a path or of an open descriptor."""
+    status = os.stat(file)
+    return status.st_dev, status.st_ino
+
+
+def _version_of(status: os.stat_result) -> FileVersion:
+    return FileVersion(status.st_ino & 0x7FFF_FFFF_FFFF_FFFF, status.st_size, status.st_mtime_ns, status.st_ctime_ns)

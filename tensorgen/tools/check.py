@@ -14,10 +14,10 @@ from tensorgen.faults import (
     Fault,
     FaultKind,
 )
-from tensorgen.order.order import Position
+from tensorgen.pipeline.full_pass import FUNCTION_BATCH_SIZE, FullPass, full_pass_batch_size
+from tensorgen.pipeline.local_source import start_sequence
 from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.pipeline.stats import EpochCounter, FaultLog
-from tensorgen.plan.batch_spec import BatchSpec
 from tensorgen.plan.plan import make_plan
 from tensorgen.plan.tasks import Mode
 from tensorgen.samples.mixture import Mixture
@@ -26,12 +26,9 @@ from tensorgen.settings import Settings
 from tensorgen.tools.class_counts import ClassCounter, labels_in
 from tensorgen.tools.ragged import sample_bytes
 from tensorgen.util.arrays import Array
-from tensorgen.util.progress import ProgressBar
-from tensorgen.util.sizes import MiB
 
 MOST_IDS = 1000
 
-_BATCH_BYTES, _MOST_SAMPLES, _UNSIZED_SAMPLES = 4 * MiB, 4096, 16
 _MOST_RAGGED = 256
 #: What the report calls each kind of fault. Any other is "unreadable".
 _REPORTED_KINDS = {
@@ -94,38 +91,36 @@ def check(readings: Iterable[CheckTarget], faults: Iterable[Fault], workers: int
     settings = Settings(1, num_workers=workers, timeout=timeout, on_error="skip")
     with (
         contextlib.closing(PipelineRunner(settings)) as runner,
-        ProgressBar("Checking", lambda: (report.read, total)) as bar,
+        FullPass("Checking", total) as full_pass,
     ):
         for reading in readings:
             report.begin(reading)
             for part in reading.mixture.components:
-                _check_part(part.in_file_order(unlabelled=True), runner, settings, report, bar)
+                _check_part(part.in_file_order(unlabelled=True), runner, settings, report, full_pass)
     report.note_new(faults)
     return report.report()
 
 
 def _check_part(
-    selection: Selection, runner: PipelineRunner, settings: Settings, report: _CheckReport, bar: ProgressBar
+    selection: Selection, runner: PipelineRunner, settings: Settings, report: _CheckReport, full_pass: FullPass
 ) -> None:
     # With no field an input, each fails by itself, and the others of its sample are still read.
     sample_set = replace(
         selection.sample_set, template=(tuple(range(len(selection.sample_set.fields))),), input_count=0
     )
     mixture = Mixture((replace(selection, sample_set=sample_set),))
-    size = min(
-        max(_BATCH_BYTES // sample_bytes(mixture), 1), _UNSIZED_SAMPLES if sample_set.calls_functions else _MOST_SAMPLES
-    )
+    size = full_pass_batch_size(sample_bytes(mixture))
+    if sample_set.calls_functions:
+        size = min(size, FUNCTION_BATCH_SIZE)
     if all(spec.whole_shape is not None for spec in mixture.specs):
         settings = replace(settings, batch_size=size, batch_transform=_measure)
     elif all(spec.shape is not None and spec.dtype is not None for spec in mixture.specs):
         settings = replace(settings, batch_size=min(size, _MOST_RAGGED), transform=_measure_one)
     else:
         settings = replace(settings, batch_transform=_measure)
-    runner.use_plan(make_plan(mixture, settings))
-    order = runner.plan.tours[Mode.PREDICT]
-    epoch_counter = EpochCounter(BatchSpec.of(runner.plan, order), 0, 0, FaultLog())
-    for index in range(len(order)):
-        loaded = runner.fetch(order, Position(0, index), ahead=True)
+    sequence = start_sequence(runner, make_plan(mixture, settings), Mode.PREDICT)
+    epoch_counter = EpochCounter(sequence.batch_spec, 0, 0, FaultLog())
+    for loaded in full_pass.read(sequence):
         epoch_counter.add(loaded)
         assert loaded.result.contents is not None
         for fault in loaded.lost:
@@ -140,7 +135,6 @@ def _check_part(
             report.measured(mixture, leaf, loaded.samples[sound], figures[sound])
             report.current[leaf].classes.add_labels(labels[sound])
         report.count(len(loaded.samples) + len(loaded.lost))
-        bar.tick()
     for name, summary in epoch_counter.close(0, {}).fields.items():
         report.current[sample_set.names.index(name)].classes.add_summary(summary.classes)
 
@@ -181,7 +175,6 @@ def _figures(leaf: Array) -> Array:
 
 class _CheckReport:
     def __init__(self) -> None:
-        self.read = 0
         #: The fields of the reading that is under way.
         self.current: list[_FieldTotals] = []
         self._fields: dict[str, _FieldTotals] = {}
@@ -204,7 +197,6 @@ class _CheckReport:
             self.note(fault)
 
     def count(self, samples: int) -> None:
-        self.read += samples
         self._samples += 0 if self._optional else samples
 
     def note_new(self, faults: Iterable[Fault]) -> None:

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import h5py
@@ -24,6 +25,7 @@ from tensorgen.hdf5.describe import grid_of
 from tensorgen.hdf5.links import filter_pipeline
 from tensorgen.hdf5.repacked import IDS, MARK, SAMPLES
 from tensorgen.hdf5.scan import visit
+from tensorgen.storage.base import FileVersion
 from tensorgen.tools.attributes import AttributeValue, names_of, value_of
 from tensorgen.util.arrays import Shape
 from tensorgen.util.progress import ProgressBar
@@ -165,7 +167,7 @@ class _InventoryJob:
         paths, children, limits = task
         whole = Inventory()
         for number, path in enumerate(paths):
-            found = visit(path, number, context, lambda file, _: _FileWalk(file, children, limits, context).found)
+            found = visit(path, number, context, partial(_walk_file, path, children, limits, context))
             whole.add(Inventory(faults=[found]) if isinstance(found, Fault) else found)
         return whole
 
@@ -176,10 +178,16 @@ class _InventoryJob:
         """It leaves nothing open."""
 
 
+def _walk_file(
+    path: str, children: int | None, limits: WalkLimits, context: Context, file: h5py.File, _: FileVersion
+) -> Inventory:
+    return _FileWalk(path, file, children, limits, context).found
+
+
 class _FileWalk:
-    def __init__(self, file: h5py.File, children: int | None, limits: WalkLimits, context: Context) -> None:
-        self.found = Inventory(files=[file.filename])
-        self._path = file.filename
+    def __init__(self, path: str, file: h5py.File, children: int | None, limits: WalkLimits, context: Context) -> None:
+        self.found = Inventory(files=[path])
+        self._path = path
         self._most_children = children
         self._limits = limits
         self._wanted = {name[:depth] for name in limits.only or () for depth in range(len(name) + 1)}

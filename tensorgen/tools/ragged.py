@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 from collections import Counter
 from typing import NamedTuple
 
@@ -11,8 +9,8 @@ import numpy as np
 
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.samples.mixture import Mixture
-from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.settings import Settings
+from tensorgen.storage.base import FileVersion
 from tensorgen.util.arrays import Shape
 
 # An odd shape is taken for a mistake if it is one of a few, which between them have up to this share of the shards.
@@ -51,19 +49,17 @@ class ShapeCounts(NamedTuple):
 
 
 def shape_counts(mixture: Mixture) -> dict[str, ShapeCounts]:
-    """For plain datasets, those whose shards disagree on the shape of a sample."""
-    sample_set, found = mixture.sample_sets[0], {}
-    for source in (sample_set.sources[number] for number in sample_set.used_sources):
-        if isinstance(source, Hdf5Source):
-            dataset_index, by_row = source.dataset.index, source.dataset.sample_slice.axis is not None
-            shapes: Counter[Shape] = Counter()
-            for dataset_format, count in zip(
-                dataset_index.formats, np.bincount(dataset_index.format_ids).tolist(), strict=False
-            ):
-                if count and not dataset_format.fault:
-                    shapes[dataset_format.shape[by_row:]] += count
-            if len(shapes) > 1:
-                found[source.name] = ShapeCounts(shapes, by_row)
+    """The datasets whose shards disagree on the shape of a sample."""
+    found = {}
+    for dataset in mixture.sample_sets[0].datasets:
+        by_row = dataset.sample_slice.axis is not None
+        shapes: Counter[Shape] = Counter()
+        shard_counts = np.bincount(dataset.index.format_ids).tolist()
+        for dataset_format, count in zip(dataset.index.formats, shard_counts, strict=False):
+            if count and not dataset_format.fault:
+                shapes[dataset_format.shape[by_row:]] += count
+        if len(shapes) > 1:
+            found[dataset.key.name()] = ShapeCounts(shapes, by_row)
     return found
 
 
@@ -75,12 +71,8 @@ def mistaken(found: dict[str, ShapeCounts]) -> set[str]:
 
 def has_sequences(mixture: Mixture, leaf: int) -> bool:
     """Whether a leaf is made of HDF5's variable-length rows."""
-    sources = [
-        sample_set.sources[number]
-        for sample_set in mixture.sample_sets
-        for number, _ in sample_set.fields[leaf].source_refs
-    ]
-    return any(each.variable_length for o in sources if isinstance(o, Hdf5Source) for each in o.dataset.index.formats)
+    datasets = [dataset for each in mixture.sample_sets for dataset in each.datasets_of(each.fields[leaf])]
+    return any(dataset.has_variable_length for dataset in datasets)
 
 
 def sample_bytes(mixture: Mixture) -> int:
@@ -88,8 +80,7 @@ def sample_bytes(mixture: Mixture) -> int:
     size = max(JobSpec(mixture, Settings(1)).packing(64).size // 64, 1)
     if not any(has_sequences(mixture, leaf) for leaf in range(len(mixture.specs))):
         return size
-    stored = 0
-    for path in {path for sample_set in mixture.sample_sets for index in sample_set.indexes for path in index.paths}:
-        with contextlib.suppress(OSError):
-            stored += os.path.getsize(path)
+    indexes = [index for sample_set in mixture.sample_sets for index in sample_set.indexes]
+    sizes = {index.paths[file]: FileVersion(*index.versions[file]).size for index in indexes for file in index.files}
+    stored = int(sum(sizes.values()))
     return size + stored // max(sum(len(sample_set.sample_index.locator) for sample_set in mixture.sample_sets), 1)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.index import H5pyReason
 from tensorgen.order.order import Order
 from tensorgen.plan.plan import ComponentPlan, Plan
-from tensorgen.samples.value_sources import FunctionSource, Hdf5Source
 from tensorgen.util.sizes import format_size
 
 #: Below this share of a full shuffle's entropy, the mixing is called poor.
@@ -35,17 +35,18 @@ def field_facts(plan: Plan) -> list[dict[str, Any]]:
         sample_set = component.selection.sample_set
         for number in sample_set.used_sources:
             source, why, cost = sample_set.sources[number], None, "It is held in memory."
-            if isinstance(source, FunctionSource):
+            if source.function is not None:
                 why, cost = "it is read by a function", "Its function opens each sample with h5py."
-            elif isinstance(source, Hdf5Source):
-                why, cost = _why_not_direct(source, component), _cost(source, number, component)
+            elif source.datasets:
+                dataset = max(source.datasets, key=lambda each: each.row_bytes)
+                why, cost = _why_not_direct(dataset, component), _cost(dataset, number, component)
             fact = {"name": source.name, "direct": why is None, "why_not": why, "cost": cost}
             facts.setdefault((id(sample_set), number), fact)
     return list(facts.values())
 
 
-def _why_not_direct(source: Hdf5Source, component: ComponentPlan) -> str | None:
-    dataset_index, shards = source.dataset.index, component.selection.shards
+def _why_not_direct(dataset: ShardedDataset, component: ComponentPlan) -> str | None:
+    dataset_index, shards = dataset.index, component.selection.shards
     counts = np.bincount(dataset_index.format_ids[shards], minlength=len(dataset_index.formats)).tolist()
     reasons: Counter[H5pyReason] = Counter()
     for dataset_format, count in zip(dataset_index.formats, counts, strict=True):
@@ -58,8 +59,8 @@ def _why_not_direct(source: Hdf5Source, component: ComponentPlan) -> str | None:
     return why if count == len(shards) else f"{why}, in {count:,} of {len(shards):,} shards"
 
 
-def _cost(source: Hdf5Source, number: int, component: ComponentPlan) -> str:
-    dataset, block_plan = source.dataset, component.block_plan
+def _cost(dataset: ShardedDataset, number: int, component: ComponentPlan) -> str:
+    block_plan = component.block_plan
     geometries = [geometry for geometry in dataset.geometries if not geometry.format.fault]
     together = int(dataset.rows_decoded_together[component.selection.shards].max())
     if all(geometry.format.inline for geometry in geometries):

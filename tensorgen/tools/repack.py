@@ -21,24 +21,23 @@ from tensorgen.faults import (
     fault_to_json,
 )
 from tensorgen.hdf5.repacked import FORMAT, IDS, SAMPLES
-from tensorgen.order.order import Position
+from tensorgen.pipeline.full_pass import FullPass, full_pass_batch_size
+from tensorgen.pipeline.local_source import LocalSequence
 from tensorgen.pipeline.runner import PipelineRunner
-from tensorgen.plan.plan import make_plan
+from tensorgen.plan.plan import Traversal, make_plan
 from tensorgen.plan.tasks import Mode
 from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.sample_set import SampleSet
-from tensorgen.samples.value_sources import Hdf5Source
 from tensorgen.settings import OnError, Settings
-from tensorgen.storage.paths import SUFFIXES
+from tensorgen.storage.local_listing import SUFFIXES
 from tensorgen.tools.ragged import has_sequences, sample_bytes
 from tensorgen.tools.read_costs import shuffle_facts
 from tensorgen.tools.shard_writer import CopiedMetadata, ShardFormat, write_shard
 from tensorgen.util.arrays import Array
-from tensorgen.util.progress import ProgressBar
-from tensorgen.util.sizes import MiB, format_size
+from tensorgen.util.sizes import format_size
 from tensorgen_workers.resources import usable_cores
 
-_BATCH_BYTES, _MOST_BATCH, _MOST_ROWS, _MOST_GROUPS = 4 * MiB, 4096, 1 << 22, 10_000
+_MOST_BATCH, _MOST_ROWS, _MOST_GROUPS = 4096, 1 << 22, 10_000
 # Sequences are padded to the longest of their batch on their way here.
 _MOST_SEQUENCES = 128
 
@@ -123,12 +122,8 @@ def dataset_names(sample_set: SampleSet) -> list[str]:
     leaves = []
     for key, field in zip(sample_set.names, sample_set.fields, strict=True):
         identity = field.source_refs if field.is_as_stored else (field.source_refs, id(field.processing))
-        source = sample_set.sources[field.source_refs[0][0]]
-        own = (
-            isinstance(source, Hdf5Source)
-            and field.name == source.dataset.key.path
-            and field.processing.gives == "values"
-        )
+        paths = [dataset.key.path for dataset in sample_set.source_of(field).datasets]
+        own = paths == [field.name] and field.processing.gives == "values"
         flat = key.replace("/", "_").lstrip("@.") or "data"
         choices = (
             [field.name] * (own and field.name[0] != ".") + [flat] + [f"{flat}_{n}" for n in range(2, len(names) + 3)]
@@ -143,9 +138,7 @@ def _compression(sample_set: SampleSet) -> str:
     largest = max(
         (sample_set.sources[number] for number in sample_set.used_sources), key=lambda source: source.sample_bytes
     )
-    filtered = isinstance(largest, Hdf5Source) and any(
-        dataset_format.filters for dataset_format in largest.dataset.index.formats
-    )
+    filtered = any(each.filters for dataset in largest.datasets for each in dataset.index.formats)
     return "gzip" if filtered else "none"
 
 
@@ -181,7 +174,7 @@ class _ShardFiller:
         shards = -(-len(mixture) // min(max(options.shard_bytes // size, 1), _MOST_ROWS))
         self._rows = -(-len(mixture) // shards)
         most = 1 if self.ragged else _MOST_SEQUENCES if varying else _MOST_BATCH
-        self._batch_size = min(max(_BATCH_BYTES // size, 1), most)
+        self._batch_size = full_pass_batch_size(size, most)
 
     def shards(self, faults: list[Fault]) -> Any:
         return self._as_groups(faults) if self.ragged else self._as_rows(faults)
@@ -197,19 +190,15 @@ class _ShardFiller:
             on_error=options.on_error,
         )
         plan = make_plan(mixture, settings)
-        order, self.mixing = replace(plan.order), shuffle_facts(plan)["mixing"]
-        with (
-            contextlib.closing(PipelineRunner(settings)) as runner,
-            ProgressBar("Repacking", lambda: (self.done, len(mixture))) as bar,
-        ):
-            runner.use_plan(replace(plan, tours={Mode.EVAL: order}))  # So that no sample stands in for another.
-            for index in range(len(order)):
-                loaded = runner.fetch(order, Position(0, index), ahead=True)
-                faults += loaded.lost
-                self.done += len(loaded.samples)
+        self.mixing = shuffle_facts(plan)["mixing"]
+        with contextlib.closing(PipelineRunner(settings)) as runner, FullPass("Repacking", len(mixture)) as full_pass:
+            runner.use_plan(plan)
+            # In the shuffled order, but not as for training, where one sample may stand in for another.
+            for loaded in full_pass.read(LocalSequence(runner, Traversal(plan.order, Mode.EVAL))):
                 if len(loaded.samples):
                     yield mixture.ids(loaded.samples), self._unpadded(loaded.batch[0])
-                bar.tick()
+        faults += full_pass.failed
+        self.done = full_pass.delivered
 
     def _unpadded(self, batch: tuple[Array, ...]) -> tuple[Array, ...]:
         leaves = list(batch[: len(self.names)])

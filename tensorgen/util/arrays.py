@@ -14,6 +14,7 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
+Bytes = bytes | bytearray | memoryview
 
 
 def starts_of(counts: Sequence[int] | Integers) -> Integers:

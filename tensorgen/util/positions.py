@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any
 
@@ -55,6 +56,14 @@ def as_positions(values: Integers) -> Positions:
 
 def as_slice(axis: range) -> slice:
     return slice(axis.start, axis.stop, axis.step)
+
+
+def as_index(box: Sequence[Positions]) -> tuple[Any, ...]:
+    """A NumPy index that takes these positions along each axis."""
+    index = [slice(axis.start, axis.stop, axis.step) if isinstance(axis, range) else axis for axis in box]
+    if sum([not isinstance(axis, slice) for axis in index]) > 1:
+        return np.ix_(*map(np.asarray, box))
+    return (*index, ...)
 
 
 def pick(array: NDArray[Any], box: list[Positions], first_axis: int = 0) -> NDArray[Any]:

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from support import CORPUS, datasets_of, write
 from tensorgen import DataError, Loader
+from tensorgen.codecs.builtin import fletcher32
 from tensorgen.hdf5.catalog import list_datasets
-from tensorgen.hdf5.filters import fletcher32
 
 
 def assert_reads(path, expected, layout="rows", **arguments):
@@ -43,7 +43,7 @@ def test_public_files(corpus, path, monkeypatch):
     by_length, unreadable, scalars, ragged, texts = {}, [], {}, {}, {}
     with monkeypatch.context() as patch, h5py.File(path, "r") as file:
         patch.chdir(path.parent)  # Only there does h5py find external storage.
-        for name, _, _ in list_datasets(file).entries:
+        for name, _, _ in list_datasets(file, file.filename).entries:
             try:
                 values = file[name][()]
             except OSError:

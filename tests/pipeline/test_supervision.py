@@ -81,7 +81,7 @@ def sabotage(tmp_path, monkeypatch, module, owner, function, condition):
 
 
 @pytest.mark.parametrize(
-    "place", [("tensorgen.hdf5.scan", "module", "_scan_file"), ("tensorgen.hdf5.direct", "module", "_copy_tile")]
+    "place", [("tensorgen.hdf5.scan", "module", "_scan_file"), ("tensorgen.hdf5.execute", "module", "_copy")]
 )
 def test_a_crash_during_the_scan_or_halfway_through_a_shared_block(tmp_path, monkeypatch, place):
     paths = write_shards(tmp_path, **STORAGES["blocks"])
@@ -101,7 +101,8 @@ def test_a_file_that_crashes_every_scan_is_left_out(tmp_path, monkeypatch):
 
 def test_a_block_that_crashes_every_decoder_loses_its_samples(tmp_path, monkeypatch):
     paths = write_shards(tmp_path, **STORAGES["blocks"])
-    sabotage(tmp_path, monkeypatch, "tensorgen.hdf5.direct", "module.DirectReader", "read_slab", "args[2:4] == (0, 1)")
+    of_rows_8_to_15 = "module.np.frombuffer(args[0], 'f4')[0] // 24 == 8"
+    sabotage(tmp_path, monkeypatch, "tensorgen.hdf5.execute", "module", "_copy", of_rows_8_to_15)
     with Loader(paths, on_error="skip", num_workers=1) as loader:
         assert set(range(100)) - set(labels(loader)) == set(range(8, 16))
 

@@ -79,7 +79,7 @@ def test_many_groups_take_one_descriptor_and_are_scanned_once(tmp_path, monkeypa
     with loader_of(path, "y", layout=Groups(), batch_size=500) as loader:
         assert np.concatenate([y for (y,) in loader]).tolist() == list(range(1500))
         (reader,) = loader._batch_source.runner._engine._job._builder.readers
-        assert len(reader._handles._open) == 1
+        assert len(reader._files._open_files._open) == 1
     monkeypatch.delattr(scan, "_scan_file")
     assert len(samples_of(path, "y", layout=Groups())) == 1500
 

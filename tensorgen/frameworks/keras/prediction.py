@@ -13,7 +13,8 @@ from tensorgen.faults import (
     Fault,
 )
 from tensorgen.fields.shapes import spread
-from tensorgen.pipeline.full_pass import EvaluationPass, concatenate, copied
+from tensorgen.pipeline.full_pass import EvaluationPass
+from tensorgen.pipeline.joining import concatenate, copied
 from tensorgen.plan.tasks import Mode
 from tensorgen.settings import flag
 from tensorgen.util.tree import LeafPath, build, flatten, keyed_leaves, leaves_of

@@ -10,16 +10,18 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tensorgen.fields.tensor_maps import TensorMapReader
-from tensorgen.hdf5.filters import load_plugins
+from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.finder import dataset_path
-from tensorgen.hdf5.handles import descriptor_limit
+from tensorgen.hdf5.index import ShardIndex
 from tensorgen.hdf5.links import open_dataset
 from tensorgen.hdf5.opening import open_hdf5
+from tensorgen.hdf5.plugins import load_plugins
 from tensorgen.order.order import Order
 from tensorgen.plan.plan import Plan
+from tensorgen.samples.read_function import SampleCall
 from tensorgen.samples.sample_set import SampleSet
-from tensorgen.samples.value_sources import FunctionSource, Hdf5Source
+from tensorgen.storage.open_files import descriptor_limit
+from tensorgen.util.arrays import Integers
 
 _MOST_FILES = 512
 
@@ -53,28 +55,27 @@ class _BaselineReader:
 
     def read(self, sample_set: SampleSet, shard: int, row: int) -> list[Any]:
         locator, values = sample_set.sample_index.locator, []
-        dependents: dict[Any, Any] = {}
+        call = SampleCall(locator, shard, row, {}, augment=False, caching=False)
         for source in (sample_set.sources[number] for number in sample_set.used_sources):
-            index = sample_set.indexes[source.index_number if isinstance(source, Hdf5Source) else 0]
-            group = index.groups[shard]
-            if isinstance(source, FunctionSource):
-                more = [locator.h5py_index(shard, row)] if source.indexed else []
-                more = [dependents, False, False] if isinstance(source.function, TensorMapReader) else more
-                file = self._file(index.paths[shard])[0]
-                values.append(source.function(file[group] if group else file, *more))
-            elif isinstance(source, Hdf5Source) and not source.dataset.index.format_of(shard).fault:
-                (file, datasets), dataset_key = self._file(index.paths[shard]), source.dataset.key
-                if dataset_key.attribute is not None:
-                    values.append(file[dataset_path(file, group, dataset_key)].attrs[dataset_key.attribute])
-                    continue
-                if (group, dataset_key) not in datasets:
-                    datasets[group, dataset_key] = h5py.Dataset(
-                        open_dataset(file, dataset_path(file, group, dataset_key)), readonly=True
-                    )
+            if source.function is not None:
+                index = sample_set.indexes[0]
+                file, group = self._file(index.paths[shard])[0], index.groups[shard]
                 values.append(
-                    datasets[group, dataset_key][_selection(source, locator.h5py_index(shard, row), row, shard)]
+                    source.function.callable(file[group] if group else file, *source.function.arguments(call))
                 )
+            for dataset in source.datasets:
+                if not dataset.index.format_of(shard).fault:
+                    selection = _selection(dataset, source.offsets, locator.h5py_index(shard, row), row, shard)
+                    values.append(self._value(sample_set.indexes[dataset.index_number], shard, dataset, selection))
         return values
+
+    def _value(self, index: ShardIndex, shard: int, dataset: ShardedDataset, selection: Any) -> Any:
+        (file, opened), group, key = self._file(index.paths[shard]), index.groups[shard], dataset.key
+        if key.attribute is not None:
+            return file[dataset_path(file, group, key)].attrs[key.attribute]
+        if (group, key) not in opened:
+            opened[group, key] = h5py.Dataset(open_dataset(file, dataset_path(file, group, key)), readonly=True)
+        return opened[group, key][selection]
 
     def close(self) -> None:
         for file, _ in self._open.values():
@@ -88,11 +89,12 @@ class _BaselineReader:
         return self._open[path]
 
 
-def _selection(source: Hdf5Source, index: Any, row: int, shard: int) -> Any:
-    axis, patch = source.dataset.geometry(shard).axis, source.dataset.sample_slice.patch
+def _selection(dataset: ShardedDataset, offsets: Integers | None, index: Any, row: int, shard: int) -> Any:
+    """What takes one sample out of an h5py dataset."""
+    axis, patch = dataset.geometry(shard).axis, dataset.sample_slice.patch
     if patch:
         cuts = iter(index)
         return tuple(next(cuts) if size else slice(None) for size in patch)
-    if source.offsets is not None:
-        index = slice(max(row + int(source.offsets.min()), 0), max(row + int(source.offsets.max()) + 1, 1))
+    if offsets is not None:
+        index = slice(max(row + int(offsets.min()), 0), max(row + int(offsets.max()) + 1, 1))
     return () if axis is None else (*[slice(None)] * axis, index)

@@ -9,7 +9,6 @@ from typing import Any
 
 from tensorgen.errors import ConfigError
 from tensorgen.plan.plan import Plan, make_plan
-from tensorgen.samples.value_sources import FunctionSource, TableSource
 from tensorgen.tools.profile.trial import Trial
 from tensorgen.tools.profile.wording import rate
 from tensorgen.tools.ragged import has_sequences
@@ -116,7 +115,7 @@ def _pacing(trial: Trial, step: float, *, fed: bool) -> str:
 
 def _has_functions(plan: Plan, *, cached: bool = False) -> bool:
     sources = [source for sample_set in plan.job_spec.mixture.sample_sets for source in sample_set.sources]
-    return any(isinstance(source, FunctionSource) and (source.dense or not cached) for source in sources)
+    return any(source.function is not None and (source.dense or not cached) for source in sources)
 
 
 def _cures(stage: str, plan: Plan, best: Trial, fields: list[dict[str, Any]], *, cold: bool) -> list[str]:
@@ -217,7 +216,7 @@ def _cache(plan: Plan, verdict: list[str]) -> dict[str, str]:
     needed = 0
     for component in plan.components:
         sources = [component.selection.sample_set.sources[number] for number in component.cached_sources]
-        needed += len(component.selection) * sum(o.sample_bytes for o in sources if not isinstance(o, TableSource))
+        needed += len(component.selection) * sum(source.sample_bytes for source in sources)
         needed += (
             0 if component.block_plan.shuffled is None else int(component.sizes(component.block_plan.shuffled).sum())
         )

@@ -6,12 +6,17 @@ import pytest
 
 from support import STORAGES, labels, run_script, write_cohort, write_shards
 from tensorgen import Loader
-from tensorgen.hdf5 import readahead
+from tensorgen.storage import readahead
+from tensorgen.storage.base import ByteRanges
 
 
 def test_extents_are_sorted_and_merged_within_a_file():
-    shards, offsets = np.array([[1, 0, 0, 0, 0], [0, 900_000, 100, -1, 0]])
-    assert readahead.merge((shards, offsets, np.full(5, 50))) == [(0, 0, 150), (0, 900_000, 900_050), (1, 0, 50)]
+    files, offsets = np.array([[1, 0, 0, 0], [0, 900_000, 100, 0]])
+    assert readahead.merge(ByteRanges(files, offsets, np.full(4, 50))) == [
+        (0, 0, 150),
+        (0, 900_000, 900_050),
+        (1, 0, 50),
+    ]
 
 
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="this system takes no advice")

@@ -1,0 +1,36 @@
+"""What a worker knows of some samples while it reads them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorgen.batching.user_code import RngKeys
+from tensorgen.faults import Cause
+from tensorgen.plan.tasks import SampleFailure
+from tensorgen.samples.selection import Selection
+from tensorgen.util.arrays import Integers
+
+
+class ReadState:
+    """The samples that one component gives to a batch, and which of them have failed so far.
+
+    Here a batch row counts among these samples alone.
+    """
+
+    __slots__ = ("allowed_missing", "augment", "dependents", "failures", "keys", "samples", "selected")
+
+    def __init__(self, selection: Selection, selected: Integers, keys: RngKeys, *, augment: bool) -> None:
+        #: Each sample's index in the selection.
+        self.selected = selected
+        self.samples = selection.sample_set.sample_index.locator.located(selection.numbers.at(selected))
+        self.keys = keys
+        self.augment = augment
+        self.failures: dict[int, SampleFailure] = {}
+        #: When predicting, the batch rows and leaves whose values are all missing, as their fields allow.
+        self.allowed_missing: list[tuple[int, int]] | None = None
+        #: For each batch row, what its TensorMaps have made for one another.
+        self.dependents: dict[int, dict[Any, Any]] = {}
+
+    def fail(self, batch_row: int, cause: Cause, dataset: str | None = None, file: str | None = None) -> None:
+        """Note that a sample has failed. Only its first failure is kept."""
+        self.failures.setdefault(batch_row, SampleFailure(self.keys.samples.item(batch_row), file, dataset, cause))

@@ -1,0 +1,138 @@
+"""Planning the read of any box of a dataset, so that only the chunks or the stretches of bytes that it needs are read.
+
+Windows, patches, a field's `part` and rows along a later axis are all boxes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorgen.hdf5.describe import grid_of
+from tensorgen.hdf5.index import OFFSET, UNWRITTEN, DatasetIndex
+from tensorgen.hdf5.read_plan import CopyRule, PlanBuilder
+from tensorgen.hdf5.regions import Region
+from tensorgen.util.arrays import DType, Shape
+from tensorgen.util.positions import Positions, as_index, as_positions, bounds, shifted
+from tensorgen.util.sizes import KiB, MiB
+
+# One more read costs about as much as this many more bytes.
+_READ_BYTES = 8 * KiB
+# The ranges of one piece take at most this, unless it is one range that is mostly wanted.
+_PIECE_BYTES = 8 * MiB
+
+
+class _PlainArray(NamedTuple):
+    """An array that lies in a file as it would in memory: a contiguous dataset, or a chunk with no filters."""
+
+    file: int
+    offset: int
+    shape: Shape
+    dtype: DType
+    is_mapped: bool
+
+
+def add_box(builder: PlanBuilder, index: DatasetIndex, region: Region, file: int, *, is_mapped: bool) -> None:
+    """Add the pieces of a region that has a box."""
+    (box, target), sample, stored = region.in_dataset_axes(), region.sample, region.geometry.format
+    first, dtype = index.table_starts.item(region.shard), stored.dtype
+    builder.set_target(target)
+    if stored.chunks is None:
+        offset = index.chunk_table.item(first, OFFSET)
+        if offset == UNWRITTEN:
+            builder.add_fill(sample, CopyRule(dtype, (), 0), stored.fill)
+        else:
+            places: list[Positions] = [range(len(axis)) for axis in box]
+            _add_plain(builder, sample, _PlainArray(file, offset, stored.shape, dtype, is_mapped), box, places)
+        return
+    chunk_bytes = math.prod(stored.chunks) * dtype.itemsize
+    line_steps = _strides(grid_of(stored.shape, stored.chunks))
+    axes = [list(_by_chunk(*each)) for each in zip(box, stored.chunks, line_steps, strict=True)]
+    for tile in itertools.product(*axes):
+        lines, tile_places, inside = zip(*tile, strict=True)
+        offset, size, filter_mask = index.chunk_table[first + sum(lines)].tolist()
+        if offset == UNWRITTEN:
+            builder.add_fill(sample, CopyRule(dtype, (), 0, target_index=as_index(tile_places)), stored.fill)
+        elif stored.filters:
+            indexes = as_index(inside), as_index(tile_places)
+            rule = CopyRule(dtype, stored.chunks, chunk_bytes, *indexes, region.geometry.decoder)
+            builder.add(sample, rule, file, offset, size, filter_mask)
+        else:
+            chunk = _PlainArray(file, offset, stored.chunks, dtype, is_mapped)
+            _add_plain(builder, sample, chunk, list(inside), list(tile_places))
+
+
+def _add_plain(
+    builder: PlanBuilder, sample: int, array: _PlainArray, box: list[Positions], places: list[Positions]
+) -> None:
+    """Add a box of a plain array, which goes to `places` in the target.
+
+    Each position of its leading `outer` axes is a range, which spans all that is wanted along the other axes.
+    In a mapped file the whole box is one range, since only the bytes that are copied are touched.
+    """
+    itemsize = array.dtype.itemsize
+    strides, ends = [stride * itemsize for stride in _strides(array.shape)], [bounds(axis) for axis in box]
+    outer = 0 if array.is_mapped else _cheapest_outer_axes(box, ends, strides, itemsize)
+    span = _span(ends[outer:], strides[outer:], itemsize)
+    counts = tuple(len(axis) for axis in box[:outer])
+    if math.prod(counts) > 1 and math.prod(counts) * span > _PIECE_BYTES:
+        axis = next(axis for axis, count in enumerate(counts) if count > 1)
+        for half in slice(counts[axis] // 2), slice(counts[axis] // 2, None):
+            halves = ([*each[:axis], each[axis][half], *each[axis + 1 :]] for each in (box, places))
+            _add_plain(builder, sample, array, *halves)
+        return
+    offsets = [array.offset + sum(low * stride for (low, _), stride in zip(ends[outer:], strides[outer:], strict=True))]
+    for positions, stride in zip(box[:outer], strides, strict=False):
+        offsets = np.add.outer(offsets, np.asarray(positions) * stride).ravel().tolist()
+    inner = [shifted(positions, -low) for positions, (low, _) in zip(box[outer:], ends[outer:], strict=True)]
+    rule = CopyRule(
+        array.dtype,
+        shape=(*counts, *(high - low + 1 for low, high in ends[outer:])),
+        size=len(offsets) * span,
+        source_index=as_index([*map(range, counts), *inner]),
+        target_index=as_index(places),
+        strides=(*(stride * span for stride in _strides(counts)), *strides[outer:]),
+        range_count=len(offsets),
+        is_view=array.is_mapped,
+    )
+    builder.add_ranges(sample, rule, array.file, offsets)
+
+
+def _strides(shape: Shape) -> list[int]:
+    """In elements, for C order."""
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _span(ends: list[tuple[int, int]], strides: list[int], itemsize: int) -> int:
+    """The bytes from the first to the last element of a box, given the ends of each of its axes."""
+    return itemsize + sum((high - low) * stride for (low, high), stride in zip(ends, strides, strict=True))
+
+
+def _cheapest_outer_axes(box: list[Positions], ends: list[tuple[int, int]], strides: list[int], itemsize: int) -> int:
+    """How many leading axes should get a read for each position."""
+    costs = {}
+    for outer in range(len(box) + 1):
+        span = _span(ends[outer:], strides[outer:], itemsize)
+        if span <= max(_PIECE_BYTES, 2 * itemsize * math.prod(map(len, box[outer:]))):
+            costs[outer] = math.prod(map(len, box[:outer])) * (span + _READ_BYTES)
+    return min(costs, key=costs.__getitem__)
+
+
+def _by_chunk(axis: Positions, size: int, line_step: int) -> Iterator[tuple[int, Positions, Positions]]:
+    """For each chunk that an axis meets: its share of the table's line, and its positions in the box and in it."""
+    if not isinstance(axis, range):
+        chunks = axis // size
+        for chunk in np.unique(chunks).tolist():
+            places = np.flatnonzero(chunks == chunk)
+            yield chunk * line_step, as_positions(places), as_positions(axis[places] - chunk * size)
+        return
+    low = 0
+    while low < len(axis):
+        chunk = axis[low] // size
+        high = min(-(-((chunk + 1) * size - axis.start) // axis.step), len(axis))
+        yield chunk * line_step, range(low, high), shifted(axis[low:high], -chunk * size)
+        low = high

@@ -1,0 +1,217 @@
+"""Finding which bytes hold the rows that are asked for, and writing that down as read plans. It reads nothing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from tensorgen.hdf5.box_planner import add_box
+from tensorgen.hdf5.dataset import ShardedDataset
+from tensorgen.hdf5.geometry import ChunkGeometry
+from tensorgen.hdf5.index import FILTER_MASK, OFFSET, SIZE, UNWRITTEN
+from tensorgen.hdf5.read_plan import CopyRule, GatherPlan, PlanBuilder, ReadPlan
+from tensorgen.hdf5.regions import Region
+from tensorgen.storage.base import ByteRanges
+from tensorgen.storage.memory_maps import ContiguousRows, MappedFiles
+from tensorgen.util.arrays import Array, DType, Integers
+from tensorgen.util.sizes import KiB
+
+# Larger rows are copied one by one, which is never more than once.
+_LARGEST_GATHERED_ROW = 16 * KiB
+# Windows of up to so many plain rows are gathered row by row, all in one call. Longer ones are copied as runs.
+_MOST_GATHERED_ROWS = 128
+
+
+class DatasetPlanner:
+    """The maker of read plans for one dataset, in one process.
+
+    `plan_batch` plans the usual kinds of batch with a few array operations. `plan_regions` plans anything else.
+    """
+
+    def __init__(self, dataset: ShardedDataset, file_of_shard: Integers, maps: MappedFiles | None) -> None:
+        self._dataset = dataset
+        self._index = dataset.index
+        self._file_of_shard = file_of_shard
+        self._maps = maps
+        self._whole_slab_rules: dict[ChunkGeometry, list[CopyRule]] = {}
+
+    def plan_batch(
+        self, shards: Integers, rows: Integers, out: Array
+    ) -> tuple[list[ReadPlan | GatherPlan], Sequence[int]]:
+        """Plans for as much of a `RowRequest` as can be planned at once, and the rows of `out` that they leave."""
+        dataset, everything = self._dataset, range(len(shards))
+        plan: ReadPlan | GatherPlan | None = None
+        if dataset.shape is None:
+            return [], everything
+        if rows.ndim > 1:
+            count, length = rows.shape
+            if dataset.plain_alike and length <= _MOST_GATHERED_ROWS:
+                flat = out.reshape(count * length, *dataset.shape)
+                plan = self._gather(dataset.geometries[0], shards.repeat(length), rows.ravel(), flat)
+        elif dataset.plain_alike:
+            plan = self._gather(dataset.geometries[0], shards, rows, out) or self._plain_rows(shards, rows, out)
+        elif dataset.plain_types and self._maps is not None:
+            return self._gather_each_type(shards, rows, out)
+        elif dataset.has_chunk_per_row:
+            plan = self._row_chunks(shards, rows, out)
+        return ([], everything) if plan is None else ([plan], ())
+
+    def plan_regions(self, regions: Iterable[Region]) -> ReadPlan | None:
+        """A plan for regions of shards in which the dataset is read directly, unless they hold no bytes."""
+        builder = PlanBuilder()
+        for region in regions:
+            if not region.out.size or not region.geometry.row_bytes:
+                continue
+            file = self._file_of_shard.item(region.shard)
+            if region.box is not None:
+                is_mapped = not region.geometry.format.filters and self._is_mapped(file)
+                add_box(builder, self._index, region, file, is_mapped=is_mapped)
+            elif region.geometry.plain:
+                self._add_plain_run(builder, region, file)
+            else:
+                self._add_slab(builder, region, file)
+        return builder.build() if builder else None
+
+    def _is_mapped(self, file: int) -> bool:
+        return self._maps is not None and self._maps.of(file) is not None
+
+    @cached_property
+    def _contiguous_rows(self) -> ContiguousRows | None:
+        """The dataset as a run of rows for each shard, if in all of them it is one stretch of one type."""
+        dataset = self._dataset
+        if not dataset.plain_alike or dataset.base_offsets is None:
+            return None
+        return ContiguousRows(self._file_of_shard, dataset.base_offsets, dataset.geometries[0].row_bytes)
+
+    def _plain_offsets(self, shards: Integers, rows: Integers, row_bytes: int) -> Integers | None:
+        """Where each of these plain rows lies in its file, or None if one was never written."""
+        if self._dataset.base_offsets is not None:
+            return self._dataset.base_offsets[shards] + rows * row_bytes
+        chunks, rows = np.divmod(rows, self._dataset.chunk_rows[shards])
+        starts = self._index.chunk_table[:, OFFSET][self._index.table_starts[shards] + chunks]
+        return None if UNWRITTEN in starts else starts + rows * row_bytes
+
+    def _gather(
+        self, like: ChunkGeometry, shards: Integers, rows: Integers, out: Array, out_rows: Integers | None = None
+    ) -> GatherPlan | None:
+        """For small plain rows in mapped files, all of which are stored as `like` is."""
+        if self._maps is None or not 0 < like.row_bytes <= _LARGEST_GATHERED_ROW:
+            return None
+        files = self._file_of_shard[shards]
+        if not self._maps.has_all(files):
+            return None
+        if self._contiguous_rows is not None:
+            return GatherPlan(self._contiguous_rows, shards, rows, True, like.format.dtype, out, out_rows)
+        offsets = self._plain_offsets(shards, rows, like.row_bytes)
+        if offsets is None:
+            return None
+        each_a_run = ContiguousRows(files, offsets, like.row_bytes)
+        return GatherPlan(
+            each_a_run, np.arange(len(rows)), np.zeros_like(rows), False, like.format.dtype, out, out_rows
+        )
+
+    def _gather_each_type(
+        self, shards: Integers, rows: Integers, out: Array
+    ) -> tuple[list[ReadPlan | GatherPlan], Sequence[int]]:
+        """For shards that store the dataset in several ways: a gather for each type of plain rows."""
+        plans: list[ReadPlan | GatherPlan] = []
+        left = np.ones(len(rows), bool)
+        for like, has_this_type in self._dataset.plain_types:
+            chosen = np.flatnonzero(has_this_type[shards])
+            if len(chosen) and (plan := self._gather(like, shards[chosen], rows[chosen], out, chosen)):
+                plans.append(plan)
+                left[chosen] = False
+        return plans, np.flatnonzero(left).tolist()
+
+    def _plain_rows(self, shards: Integers, rows: Integers, out: Array) -> ReadPlan | None:
+        """For plain rows of the delivered type, which are read straight into `out`, in file order."""
+        geometry = self._dataset.geometries[0]
+        samples = np.lexsort((rows, shards))
+        offsets = self._plain_offsets(shards[samples], rows[samples], geometry.row_bytes)
+        if offsets is None or geometry.format.dtype != out.dtype:
+            return None
+        ranges = ByteRanges(self._file_of_shard[shards[samples]], offsets, np.full(len(rows), geometry.row_bytes))
+        rule, zeros = CopyRule(out.dtype, out.shape[1:], geometry.row_bytes), np.zeros_like(rows)
+        return _one_piece_a_row(samples, ranges, zeros, zeros, [rule], out)
+
+    def _row_chunks(self, shards: Integers, rows: Integers, out: Array) -> ReadPlan | None:
+        """For rows that are one filtered chunk each, which are decoded straight into `out`."""
+        lines = self._index.chunk_table[self._index.table_starts[shards] + rows]
+        if UNWRITTEN in lines[:, OFFSET]:
+            return None
+        ranges = ByteRanges(self._file_of_shard[shards], lines[:, OFFSET], lines[:, SIZE])
+        format_ids = self._index.format_ids[shards]
+        return _one_piece_a_row(np.arange(len(rows)), ranges, lines[:, FILTER_MASK], format_ids, self._row_rules, out)
+
+    @cached_property
+    def _row_rules(self) -> list[CopyRule]:
+        """For each format, the rule that decodes a whole chunk into its place."""
+        geometries = self._dataset.geometries
+        return [CopyRule(g.format.dtype, g.chunks, g.chunk_bytes, decoder=g.decoder) for g in geometries]
+
+    def _add_plain_run(self, builder: PlanBuilder, region: Region, file: int) -> None:
+        """Add consecutive plain rows, which are one range."""
+        geometry, out = region.geometry, region.out
+        dtype, size = geometry.format.dtype, len(region.rows) * geometry.row_bytes
+        chunk, row = divmod(int(region.rows[0]), geometry.chunks[0])
+        start = self._index.chunk_table.item(self._index.table_starts.item(region.shard) + chunk, OFFSET)
+        rule = CopyRule(dtype, out.shape, size)
+        builder.set_target(out)
+        if start == UNWRITTEN:
+            builder.add_fill(region.sample, rule, geometry.format.fill)
+            return
+        if dtype != out.dtype:
+            rule = rule._replace(source_index=(...,), target_index=(...,), is_view=self._is_mapped(file))
+        builder.add(region.sample, rule, file, start + row * geometry.row_bytes, size)
+
+    def _add_slab(self, builder: PlanBuilder, region: Region, file: int) -> None:
+        """Add the chunks of one slab, or of some of its bands."""
+        geometry, count = region.geometry, region.geometry.slab_chunks
+        tiles = slice(0, count)
+        if region.bands is not None:
+            tiles = slice(region.bands.start * count // geometry.bands, region.bands.stop * count // geometry.bands)
+        first = self._index.table_starts.item(region.shard) + int(region.rows[0]) // geometry.chunks[0] * count
+        lines = self._index.chunk_table[first + tiles.start : first + tiles.stop].tolist()
+        builder.set_target(region.out)
+        for (offset, size, filter_mask), rule in zip(lines, self._slab_rules(region, tiles), strict=True):
+            if offset == UNWRITTEN:
+                builder.add_fill(region.sample, rule, geometry.format.fill)
+            else:
+                builder.add(region.sample, rule, file, offset, size, filter_mask)
+
+    def _slab_rules(self, region: Region, tiles: slice) -> list[CopyRule]:
+        """The rules for these tiles of a slab. Those for all its rows are kept, since most slabs are read whole."""
+        geometry, rows, dtype = region.geometry, region.rows, region.out.dtype
+        if len(rows) == geometry.chunks[0]:
+            if geometry not in self._whole_slab_rules:
+                self._whole_slab_rules[geometry] = _tile_rules(geometry, slice(None), slice(None), dtype)
+            return self._whole_slab_rules[geometry][tiles]
+        first = int(rows[0]) % geometry.chunks[0]
+        is_run = rows[-1] - rows[0] + 1 == len(rows)
+        wanted = slice(first, first + len(rows)) if is_run else np.mod(rows, geometry.chunks[0])
+        return _tile_rules(geometry, wanted, tiles, dtype)
+
+
+def _one_piece_a_row(
+    samples: Integers, ranges: ByteRanges, filter_masks: Integers, rule: Integers, rules: list[CopyRule], out: Array
+) -> ReadPlan:
+    """A plan in which range i holds the whole of row `samples[i]` of `out`."""
+    row_bytes = math.prod(out.shape[1:]) * out.itemsize
+    first_ranges, targets = np.arange(len(samples)), np.zeros(len(samples), np.int64)
+    return ReadPlan(samples, first_ranges, filter_masks, rule, targets, samples * row_bytes, ranges, rules, [out], {})
+
+
+def _tile_rules(geometry: ChunkGeometry, rows: slice | Integers, tiles: slice, target_type: DType) -> list[CopyRule]:
+    """For each of these chunks of a slab, the rule that copies some of its rows to their place."""
+    dtype, rules = geometry.format.dtype, []
+    for place, inside in geometry.tiles[tiles]:
+        run = 0 if geometry.whole_rows or dtype != target_type else inside[-1].stop
+        run_type = np.dtype((np.void, run * dtype.itemsize)) if run > 1 else None
+        indexes = (rows, *inside), (slice(None), *place)
+        rules.append(
+            CopyRule(dtype, geometry.chunks, geometry.chunk_bytes, *indexes, geometry.decoder, run_type=run_type)
+        )
+    return rules

@@ -1,0 +1,143 @@
+"""Read plans: arrays that say which bytes of which files go where in memory.
+
+`planner.py` makes them from the index and does no reading. `execute.py` carries them out, and knows nothing of shards,
+layouts or chunk tables.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorgen.codecs.registry import ChunkDecoder
+from tensorgen.storage.base import ByteRanges
+from tensorgen.storage.memory_maps import ContiguousRows
+from tensorgen.util.arrays import Array, DType, Integers, Shape
+
+#: In place of a piece's first range: nothing was ever written there, so it reads as the dataset's fill value.
+NO_RANGE = -1
+
+
+class CopyRule(NamedTuple):
+    """How the stored bytes of a piece become an array, and which of its elements go where. Many pieces share one."""
+
+    #: The array that the bytes are, once decoded: its type, its shape, and how many bytes it spans.
+    dtype: DType
+    shape: Shape
+    size: int
+    #: NumPy indexes, for `target[target_index] = array[source_index]`. With none, the bytes go to the target as they
+    #: are, and are read or decoded straight into it.
+    source_index: tuple[Any, ...] | None = None
+    target_index: tuple[Any, ...] | None = None
+    #: For a whole chunk, which is read with one call and counted as decoded. Other pieces are plain bytes.
+    decoder: ChunkDecoder | None = None
+    #: The array's strides, unless it lies in C order with no gaps.
+    strides: Shape | None = None
+    #: How many ranges of equal size make the piece, end to end.
+    range_count: int = 1
+    #: Whether its range is a view of a memory map, of which only the indexed elements are touched.
+    is_view: bool = False
+    #: NumPy is slow over many short runs. If this is set, each run along the last axis is copied as one such element.
+    run_type: DType | None = None
+
+
+class ReadPlan(NamedTuple):
+    """The direct reads of one dataset for one task, as pieces. A piece is a chunk, or a stretch of plain bytes.
+
+    Each array from `sample` to `target_offset` has an entry for each piece.
+    """
+
+    #: The sample that is to blame if the piece fails or kills its worker, as a row of the array that was asked for.
+    sample: Integers
+    #: Its first range in `ranges`, or `NO_RANGE`.
+    first_range: Integers
+    #: Bit i is set if the dataset's filter i was not applied to its chunk.
+    filter_mask: Integers
+    #: Its numbers in `rules` and in `targets`.
+    rule: Integers
+    target: Integers
+    #: For a rule with no indexes, where its bytes begin in the target.
+    target_offset: Integers
+    ranges: ByteRanges
+    rules: list[CopyRule]
+    targets: list[Array]
+    #: For each piece that has `NO_RANGE`, by its number, the bytes of one element.
+    fills: dict[int, bytes]
+
+    def ranges_to_prefetch(self) -> ByteRanges:
+        """All but the views of which under half is touched."""
+        wanted = np.ones(len(self.ranges.files), bool)
+        for first, rule, target in zip(*(a.tolist() for a in (self.first_range, self.rule, self.target)), strict=True):
+            if self.rules[rule].is_view and 2 * self.targets[target].nbytes < self.rules[rule].size:
+                wanted[first] = False
+        return ByteRanges(*(column[wanted] for column in self.ranges))
+
+
+class GatherPlan(NamedTuple):
+    """Reads of small plain rows from memory maps, which are one NumPy call and so have no piece for each row.
+
+    Row i is row `rows[i]` of run `runs[i]` of `contiguous`.
+    """
+
+    contiguous: ContiguousRows
+    runs: Integers
+    rows: Integers
+    #: Whether `contiguous` will be used again, so that preparing for it pays.
+    is_reused: bool
+    dtype: DType
+    target: Array
+    #: The rows of the target that are filled, unless all are.
+    target_rows: Integers | None = None
+
+    def ranges_to_prefetch(self) -> ByteRanges:
+        size = self.contiguous.row_bytes
+        offsets = self.contiguous.offsets[self.runs] + self.rows * size
+        return ByteRanges(self.contiguous.files[self.runs], offsets, np.full(len(offsets), size))
+
+
+class PlanBuilder:
+    """A `ReadPlan` that is being put together, piece by piece."""
+
+    def __init__(self) -> None:
+        # Rows of the plan's arrays, end to end.
+        self._pieces: list[int] = []
+        self._ranges: list[int] = []
+        self._rules: list[CopyRule] = []
+        self._targets: list[Array] = []
+        self._fills: dict[int, bytes] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._pieces)
+
+    def set_target(self, target: Array) -> None:
+        """Name the array that the following pieces go to."""
+        self._targets.append(target)
+
+    def add(self, sample: int, rule: CopyRule, file: int, offset: int, size: int, filter_mask: int = 0) -> None:
+        """Add a piece that is one range."""
+        self._pieces += sample, len(self._ranges) // 3, filter_mask, len(self._rules), len(self._targets) - 1, 0
+        self._rules.append(rule)
+        self._ranges += file, offset, size
+
+    def add_ranges(self, sample: int, rule: CopyRule, file: int, offsets: Iterable[int]) -> None:
+        """Add a piece that is `rule.range_count` ranges."""
+        first, *others = offsets
+        size = rule.size // rule.range_count
+        self.add(sample, rule, file, first, size)
+        for offset in others:
+            self._ranges += file, offset, size
+
+    def add_fill(self, sample: int, rule: CopyRule, fill: bytes) -> None:
+        """Add a piece that was never written."""
+        self._fills[len(self._rules)] = fill
+        self._pieces += sample, NO_RANGE, 0, len(self._rules), len(self._targets) - 1, 0
+        self._rules.append(rule)
+
+    def build(self) -> ReadPlan:
+        sample, first_range, filter_mask, rule, target, offset = np.array(self._pieces, np.int64).reshape(-1, 6).T
+        ranges = ByteRanges(*np.array(self._ranges, np.int64).reshape(-1, 3).T)
+        return ReadPlan(
+            sample, first_range, filter_mask, rule, target, offset, ranges, self._rules, self._targets, self._fills
+        )

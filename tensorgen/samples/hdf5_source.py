@@ -1,0 +1,62 @@
+"""Values that are read from an HDF5 dataset or attribute."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorgen.fields.array_spec import ArraySpec, PartialShape
+from tensorgen.hdf5.dataset import ShardedDataset
+from tensorgen.hdf5.requests import RowRequest, RowRun, RunRequest
+from tensorgen.order.blocks import Chunking
+from tensorgen.samples.locator import LocatedSamples
+from tensorgen.samples.value_source import ValueSource
+from tensorgen.util.arrays import Array, Flags, Integers, Shape
+
+
+class Hdf5Source(ValueSource):
+    """A value source that is one dataset or attribute in every shard. `row_shape` is None if even its rank varies."""
+
+    def __init__(self, dataset: ShardedDataset, row_shape: PartialShape | None, offsets: Integers | None) -> None:
+        window_shape, window_rows = ((), 1) if offsets is None else (offsets.shape, offsets.size)
+        spec = ArraySpec(None if row_shape is None else window_shape + row_shape, dataset.dtype)
+        super().__init__(dataset.key.name(), spec, dataset.row_bytes * window_rows, dense=dataset.shape is not None)
+        self._dataset = dataset
+        self.datasets = (dataset,)
+        self.offsets = offsets
+        self.applies_part = bool(dataset.sample_slice.part)
+
+    def read(self, samples: LocatedSamples, out: Array) -> Sequence[RowRequest]:
+        return [RowRequest(self._dataset, self.rows_to_read(samples), out)]
+
+    @property
+    def complete(self) -> bool:
+        return self.dense and self._dataset.unreadable is None
+
+    def absent(self, samples: LocatedSamples) -> Flags | None:
+        unreadable = self._dataset.unreadable
+        return None if unreadable is None else unreadable[samples.shards]
+
+    def chunking(self, shards: Integers) -> Chunking:
+        # A block is one array, so rows that differ in shape are never decoded in blocks.
+        together = self._dataset.rows_decoded_together[shards] if self.dense else np.ones(len(shards), np.int64)
+        return Chunking(self._dataset.row_bytes, together)
+
+    @property
+    def row_shape(self) -> Shape:
+        return self._dataset.shape or ()
+
+    def rows_to_read(self, samples: LocatedSamples) -> Integers:
+        """For a patch, that is its corner."""
+        locator, sample_slice = samples.locator, self._dataset.sample_slice
+        if self.offsets is not None:
+            return locator.inside(samples.shards, np.add.outer(samples.rows, self.offsets))
+        if sample_slice.patch:
+            return locator.corners(samples.shards, samples.rows)
+        if sample_slice.axis is None and not locator.one_sample_per_shard:
+            return np.zeros_like(samples.rows)  # The whole dataset belongs to each sample of its shard.
+        return samples.rows
+
+    def read_block(self, runs: Sequence[RowRun], out: Array) -> Sequence[RunRequest]:
+        return [RunRequest(self._dataset, runs, out)]

@@ -1,0 +1,99 @@
+"""The contract for whatever a field's values are read from."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorgen.faults import Cause, FaultKind
+from tensorgen.fields.array_spec import ArraySpec
+from tensorgen.hdf5.dataset import ShardedDataset
+from tensorgen.hdf5.requests import RowRequest, RowRun, RunRequest
+from tensorgen.order.blocks import Chunking
+from tensorgen.samples.locator import LocatedSamples, SampleLocator
+from tensorgen.samples.range_set import EMPTY_SET, RangeSet
+from tensorgen.samples.read_function import ReadFunction
+from tensorgen.util.arrays import Array, Flags, Integers, Shape
+
+
+class ValueSource(ABC):
+    """Where a field's stored values come from, such as a dataset, a table's column or a user's function.
+
+    The planner, the workers and the commands know a source only by this class, so a new kind of source is a subclass
+    and the code in `discovery/bind.py` that makes it. The defaults are for one that reads no file.
+
+    Args:
+        name: What messages call it.
+        spec: The shape and the type of one sample's value, as far as they are known.
+        sample_bytes: What one sample's value takes, or 0 if that is unknown.
+        dense: Whether all values have one shape and type, so that a batch of them is one array. Otherwise a batch
+            is an array of objects, with None for a sample that has no value.
+    """
+
+    #: The HDF5 datasets and attributes that it reads.
+    datasets: tuple[ShardedDataset, ...] = ()
+    #: The user's function that gives its values. The worker calls it for each sample, with the sample's file open.
+    function: ReadFunction | None = None
+    #: In windows, the rows that it takes, counted from a window's start: one number, or an array of them.
+    offsets: Integers | None = None
+    #: Whether it reads only the field's `part`, so that processing has nothing left to cut.
+    applies_part = False
+
+    def __init__(self, name: str, spec: ArraySpec, sample_bytes: int, *, dense: bool) -> None:
+        self.name = name
+        self.spec = spec
+        self.sample_bytes = sample_bytes
+        self.dense = dense
+
+    @abstractmethod
+    def read(self, samples: LocatedSamples, out: Array) -> Sequence[RowRequest]:
+        """Put into `out` what is known without reading, and give the reads that will fill the rest.
+
+        The caller carries out all sources' reads together, so that each file is opened once.
+        """
+
+    @property
+    def cacheable(self) -> bool:
+        """Whether `cache_size` should be spent on its values."""
+        return self.dense
+
+    @property
+    def complete(self) -> bool:
+        """Whether it is dense, and every sample has a value."""
+        return self.dense
+
+    @property
+    def known_values(self) -> tuple[Array, ...]:
+        """What it holds that is in no HDF5 file, by which a server's clients notice other labels."""
+        return ()
+
+    def absent(self, samples: LocatedSamples) -> Flags | None:
+        """Which of these samples have no value. None if all have, or if reading marks the others with None."""
+        return None
+
+    def samples_without_value(self, locator: SampleLocator) -> RangeSet:
+        """The single samples that are known at start-up to have no value. Discovery finds whole shards itself."""
+        return EMPTY_SET
+
+    def why_no_value(self, sample: LocatedSamples) -> Cause:
+        """The cause for one of `samples_without_value`."""
+        return Cause(FaultKind.NO_VALUE, f"it has no value in {self.name}")
+
+    def chunking(self, shards: Integers) -> Chunking:
+        """How its rows share chunks in these shards. Where they do, it is decoded in blocks, by the members below."""
+        return Chunking(0, np.ones(len(shards), np.int64))
+
+    @property
+    def row_shape(self) -> Shape:
+        """The shape of one row of a block. In windows, a sample is several rows."""
+        return self.spec.whole_shape or ()
+
+    def rows_to_read(self, samples: LocatedSamples) -> Integers:
+        """For each sample, its row or the rows of its window."""
+        return samples.rows
+
+    def read_block(self, runs: Sequence[RowRun], out: Array) -> Sequence[RunRequest]:
+        """The reads that decode these runs of rows into the block buffer `out`."""
+        raise NotImplementedError(f"{type(self).__name__} does not say that its rows share chunks.")

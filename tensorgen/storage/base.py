@@ -1,0 +1,145 @@
+"""The contract for a kind of storage, such as a file system or an object store."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Sequence
+from typing import BinaryIO, NamedTuple
+
+from tensorgen.storage.memory_maps import MappedFiles
+from tensorgen.util.arrays import Bytes, Integers
+from tensorgen.util.counters import ReadCounters
+
+
+class FileVersion(NamedTuple):
+    """Four 63-bit numbers that differ whenever a file's content does. Only `size` is used by itself."""
+
+    inode: int
+    size: int
+    modified: int
+    #: When the file last changed, in nanoseconds. It is here because programs can set `modified` back.
+    changed: int
+
+
+class ByteRanges(NamedTuple):
+    """Ranges of bytes, with an entry in each array for each. A file is known by its number in a `FileList`."""
+
+    files: Integers
+    offsets: Integers
+    sizes: Integers
+
+
+class FileList(NamedTuple):
+    """The files of a `RangeReader`. A file's number is its place in `paths` and `versions`."""
+
+    paths: Sequence[str]
+    #: A row for each path, as `FileVersion` has it.
+    versions: Integers
+    #: The numbers that are used. Any others repeat one of these files.
+    numbers: Integers
+
+    @property
+    def sizes(self) -> Integers:
+        return self.versions[:, FileVersion._fields.index("size")]
+
+
+class ReadOptions(NamedTuple):
+    """How a `RangeReader` will be used."""
+
+    #: Whether it is in a worker, which can be replaced if it crashes, and not in the user's own process.
+    isolated: bool
+    #: How many readers divide this process's open files among them.
+    reader_count: int = 1
+    #: Whether each file is read once an epoch, as one sample.
+    whole_files: bool = False
+
+
+class RangeReads(ABC):
+    """Reads of many ranges that have been asked for at once. Each range is taken at most once, mostly in order.
+
+    Taking one waits for it, and raises `ReadError` or `OSError` if that range cannot be read.
+    """
+
+    @abstractmethod
+    def read(self, number: int) -> Bytes:
+        """All the bytes of a range."""
+
+    def read_into(self, number: int, target: memoryview) -> None:
+        """The same, into a buffer of its size."""
+        target[:] = self.read(number)
+
+    def view(self, number: int) -> Bytes:
+        """The same, for a caller that may touch only a few of them. From a mapped file they are not copied."""
+        return self.read(number)
+
+
+class RangeReader(ABC):
+    """One process's reader of byte ranges in some files. One thread uses it at a time."""
+
+    #: How many files it can have open at once.
+    capacity: int
+    #: The files' memory maps, where it has any.
+    maps: MappedFiles | None = None
+
+    @abstractmethod
+    def read_ranges(self, ranges: ByteRanges) -> RangeReads:
+        """Ask for many ranges at once. Storage with a long latency should have several in flight."""
+
+    def prefetch(self, ranges: Iterable[ByteRanges]) -> contextlib.AbstractContextManager[object]:
+        """A hint of all that will be read inside the `with` block. `ranges` costs nothing unless it is iterated."""
+        return contextlib.nullcontext()
+
+    @abstractmethod
+    def forget(self, file: int) -> None:
+        """Let go of a file that has changed."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of all files."""
+
+
+class Storage(ABC):
+    """A kind of place where HDF5 files are kept. To add one, subclass this and list it in `registry.STORES`."""
+
+    @abstractmethod
+    def list_files(self, pattern: str) -> list[str]:
+        """The full paths that a file's name, a folder or a glob stands for, in natural order.
+
+        A name stands for itself even if there is no such file. A folder or a glob with no files is a `ConfigError`.
+        """
+
+    @abstractmethod
+    def version(self, path: str) -> FileVersion:
+        """A file's present version. Raises `FileNotFoundError` or another `OSError` where there is none."""
+
+    @abstractmethod
+    def source_for_h5py(self, path: str) -> str | BinaryIO:
+        """What `h5py.File` takes to open a file, for the scan and for datasets that are not read directly."""
+
+    @abstractmethod
+    def range_reader(self, files: FileList, options: ReadOptions, counters: ReadCounters) -> RangeReader:
+        """A reader of these files, which opens none until it reads it."""
+
+    def check_readable(self, path: str) -> FileVersion:
+        """The version of a file that is fit to be scanned. Raises `ReadError` or `OSError` for any other."""
+        return self.version(path)
+
+    def exists(self, path: str) -> bool:
+        try:
+            self.version(path)
+        except OSError:
+            return False
+        return True
+
+    def is_listed(self, path: str) -> bool:
+        """Whether anything has this name, even a link that leads nowhere."""
+        return self.exists(path)
+
+    def is_readable(self, path: str) -> bool:
+        """Whether this process may read a file."""
+        return self.exists(path)
+
+    def identity(self, path: str) -> Hashable:
+        """A value that two paths share if they lead to one file. Raises `OSError` where there is no file."""
+        return path

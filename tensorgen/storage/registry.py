@@ -1,0 +1,44 @@
+"""Which storage a path belongs to."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+
+import numpy as np
+
+from tensorgen.errors import ConfigError
+from tensorgen.storage.base import ByteRanges, FileList, ReadOptions, Storage
+from tensorgen.storage.local import LocalStorage
+from tensorgen.util.arrays import Bytes, Integers
+from tensorgen.util.counters import ReadCounters
+
+#: By the scheme of their URLs. "" is for plain paths.
+STORES: dict[str, Storage] = {"": LocalStorage()}
+
+_URL = re.compile(r"(\w+)://")
+
+
+def storage_for(path: str) -> Storage:
+    url = _URL.match(path)
+    storage = STORES.get(url[1] if url else "")
+    if storage is None:
+        raise ConfigError(f"{path} is a URL. tensorgen reads files: mount the storage, or copy them.")
+    return storage
+
+
+def is_unchanged(path: str, version: tuple[int, ...]) -> bool:
+    """Whether a file is still there, with this version."""
+    try:
+        return storage_for(path).version(path) == version
+    except OSError:
+        return False
+
+
+def read_file_ranges(path: str, offsets: Integers, sizes: Integers) -> list[Bytes]:
+    """Some ranges of one file, for a caller that reads it only now and then."""
+    storage = storage_for(path)
+    file = FileList([path], np.array([storage.version(path)]), np.array([0]))
+    with contextlib.closing(storage.range_reader(file, ReadOptions(isolated=False), ReadCounters())) as reader:
+        reads = reader.read_ranges(ByteRanges(np.zeros_like(offsets), offsets, sizes))
+        return [reads.read(number) for number in range(len(offsets))]

@@ -6,6 +6,7 @@ import codecs
 import csv
 import io
 import itertools
+import json
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from tensorgen.errors import ConfigError
 
 _DELIMITERS = "\t;,|"
+_ENCODINGS = {"utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"}
 _SAMPLED_ROWS = 200
 
 
@@ -55,19 +57,17 @@ def _decoded(path: str) -> str:
             content = file.read()
     except OSError as error:
         raise ConfigError(f"The table {path} cannot be read: {error.strerror}.") from None
-    encodings = ["utf-8-sig", "cp1252"]
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in content[:2]:
-        encodings = ["utf-16-le" if content[0] else "utf-16-be"]
-    for encoding in encodings:
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.rstrip("\x1a")
-    raise ConfigError(f"The table {path} is not text. Save it as CSV, or pass it as a DataFrame.")
+    if not content:
+        return ""
+    from bs4.dammit import UnicodeDammit  # Only a program that reads a table should pay for the import.
+
+    # It takes a byte-order mark's encoding, or else the first of these that decodes. A detector that goes by
+    # statistics misreads short tables. JSON's rule tells UTF-16 from UTF-8 by the zeros in the first characters.
+    decoded = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "cp1252"])
+    text, encoding = decoded.unicode_markup, codecs.lookup(decoded.original_encoding or "utf-8").name
+    if text is None or "\0" in text or decoded.contains_replacement_characters or encoding not in _ENCODINGS:
+        raise ConfigError(f"The table {path} is not text. Save it as CSV, or pass it as a DataFrame.")
+    return text.rstrip("\x1a")
 
 
 def _rows(path: str, text: str, delimiter: str, most: int | None) -> list[CsvRow]:

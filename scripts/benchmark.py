@@ -16,7 +16,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from bench import limit, ours, peers
+from bench import against, limit, ours, peers
 from bench.contest import best_peer, show
 from bench.scenarios import SCENARIOS
 from bench.timing import Effort, Rate, in_turns, isolated
@@ -63,6 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)} (default: the first five)")
     parser.add_argument("--cold", action="store_true", help="time the first epoch, with the page cache dropped")
+    parser.add_argument("--against", metavar="COMMIT", help="take turns with that commit, in place of the peers")
     parser.add_argument("--data", type=Path, help="keep the generated files here (default: a temporary folder)")
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds of each contender (default: 5)")
     parser.add_argument("--tiny", action="store_true", help="use tiny files, to see that it runs")
@@ -77,6 +78,7 @@ def main() -> None:
         os.environ["TENSORGEN_CACHE"] = scratch
         data = arguments.data or Path(scratch)
         data.mkdir(parents=True, exist_ok=True)
+        other = arguments.against and against.export(arguments.against, Path(scratch, "other"))
         rows = []
         for name in arguments.names or WORKLOADS:
             if name in SCENARIOS:
@@ -86,8 +88,13 @@ def main() -> None:
                 continue
             workload = WORKLOADS[name].shrunk() if arguments.tiny else WORKLOADS[name]
             print(f"{name}, samples a second", flush=True)
-            rows.append((cold if arguments.cold else warm)(workload, workload.paths(data), effort))
+            if other:
+                rows.append(against.compare(workload, workload.paths(data), effort, other, cold=arguments.cold))
+            else:
+                rows.append((cold if arguments.cold else warm)(workload, workload.paths(data), effort))
         header = ["Workload", "tensorgen", "Best peer", "Times the best peer", "The limit", "Share of the limit"]
+        if other:
+            header = ["Workload", "This checkout", arguments.against, "Ratio (least to most)"]
         if rows:
             print_table(header[: len(rows[0])], rows)
 

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tensorgen.hdf5.index import OFFSET, UNWRITTEN, DatasetIndex
 from tensorgen.hdf5.read_plan import CopyRule, PlanBuilder
 from tensorgen.hdf5.regions import Region
 from tensorgen.util.arrays import DType, Shape
-from tensorgen.util.positions import Positions, as_index, as_positions, bounds, shifted
+from tensorgen.util.positions import Positions, as_index, as_positions, as_slices_and_takes, bounds, shifted
 from tensorgen.util.sizes import KiB, MiB
 
 # One more read costs about as much as this many more bytes.
@@ -33,7 +33,6 @@ class _PlainArray(NamedTuple):
     offset: int
     shape: Shape
     dtype: DType
-    is_mapped: bool
 
 
 def add_box(builder: PlanBuilder, index: DatasetIndex, region: Region, file: int, *, is_mapped: bool) -> None:
@@ -45,9 +44,11 @@ def add_box(builder: PlanBuilder, index: DatasetIndex, region: Region, file: int
         offset = index.chunk_table.item(first, OFFSET)
         if offset == UNWRITTEN:
             builder.add_fill(sample, CopyRule(dtype, (), 0), stored.fill)
+        elif is_mapped:
+            _add_view(builder, sample, _PlainArray(file, offset, stored.shape, dtype), box, (...,))
         else:
             places: list[Positions] = [range(len(axis)) for axis in box]
-            _add_plain(builder, sample, _PlainArray(file, offset, stored.shape, dtype, is_mapped), box, places)
+            _add_ranges(builder, sample, _PlainArray(file, offset, stored.shape, dtype), box, places)
         return
     chunk_bytes = math.prod(stored.chunks) * dtype.itemsize
     line_steps = _strides(grid_of(stored.shape, stored.chunks))
@@ -58,46 +59,58 @@ def add_box(builder: PlanBuilder, index: DatasetIndex, region: Region, file: int
         if offset == UNWRITTEN:
             builder.add_fill(sample, CopyRule(dtype, (), 0, target_index=as_index(tile_places)), stored.fill)
         elif stored.filters:
-            indexes = as_index(inside), as_index(tile_places)
-            rule = CopyRule(dtype, stored.chunks, chunk_bytes, *indexes, region.geometry.decoder)
+            source_index, source_takes = as_slices_and_takes(inside)
+            indexes = source_index, as_index(tile_places)
+            rule = CopyRule(dtype, stored.chunks, chunk_bytes, *indexes, region.geometry.decoder, source_takes)
             builder.add(sample, rule, file, offset, size, filter_mask)
+        elif is_mapped:
+            _add_view(builder, sample, _PlainArray(file, offset, stored.chunks, dtype), inside, as_index(tile_places))
         else:
-            chunk = _PlainArray(file, offset, stored.chunks, dtype, is_mapped)
-            _add_plain(builder, sample, chunk, list(inside), list(tile_places))
+            chunk = _PlainArray(file, offset, stored.chunks, dtype)
+            _add_ranges(builder, sample, chunk, list(inside), list(tile_places))
 
 
-def _add_plain(
+def _add_view(
+    builder: PlanBuilder, sample: int, array: _PlainArray, box: Sequence[Positions], target_index: tuple[Any, ...]
+) -> None:
+    """Add a box of a plain array in a mapped file. Its range is the whole array, since only the box is touched."""
+    size, (source_index, source_takes) = math.prod(array.shape) * array.dtype.itemsize, as_slices_and_takes(box)
+    rule = CopyRule(array.dtype, array.shape, size, source_index, target_index, None, source_takes, is_view=True)
+    builder.add(sample, rule, array.file, array.offset, size)
+
+
+def _add_ranges(
     builder: PlanBuilder, sample: int, array: _PlainArray, box: list[Positions], places: list[Positions]
 ) -> None:
-    """Add a box of a plain array, which goes to `places` in the target.
+    """Add a box of a plain array that must be read, and which goes to `places` in the target.
 
     Each position of its leading `outer` axes is a range, which spans all that is wanted along the other axes.
-    In a mapped file the whole box is one range, since only the bytes that are copied are touched.
     """
     itemsize = array.dtype.itemsize
     strides, ends = [stride * itemsize for stride in _strides(array.shape)], [bounds(axis) for axis in box]
-    outer = 0 if array.is_mapped else _cheapest_outer_axes(box, ends, strides, itemsize)
+    outer = _cheapest_outer_axes(box, ends, strides, itemsize)
     span = _span(ends[outer:], strides[outer:], itemsize)
     counts = tuple(len(axis) for axis in box[:outer])
     if math.prod(counts) > 1 and math.prod(counts) * span > _PIECE_BYTES:
         axis = next(axis for axis, count in enumerate(counts) if count > 1)
         for half in slice(counts[axis] // 2), slice(counts[axis] // 2, None):
             halves = ([*each[:axis], each[axis][half], *each[axis + 1 :]] for each in (box, places))
-            _add_plain(builder, sample, array, *halves)
+            _add_ranges(builder, sample, array, *halves)
         return
     offsets = [array.offset + sum(low * stride for (low, _), stride in zip(ends[outer:], strides[outer:], strict=True))]
     for positions, stride in zip(box[:outer], strides, strict=False):
         offsets = np.add.outer(offsets, np.asarray(positions) * stride).ravel().tolist()
     inner = [shifted(positions, -low) for positions, (low, _) in zip(box[outer:], ends[outer:], strict=True)]
+    source_index, source_takes = as_slices_and_takes([*map(range, counts), *inner])
     rule = CopyRule(
         array.dtype,
         shape=(*counts, *(high - low + 1 for low, high in ends[outer:])),
         size=len(offsets) * span,
-        source_index=as_index([*map(range, counts), *inner]),
+        source_index=source_index,
+        source_takes=source_takes,
         target_index=as_index(places),
         strides=(*(stride * span for stride in _strides(counts)), *strides[outer:]),
         range_count=len(offsets),
-        is_view=array.is_mapped,
     )
     builder.add_ranges(sample, rule, array.file, offsets)
 

@@ -9,21 +9,24 @@ import numpy as np
 from tensorgen.faults import READ_ERRORS, Cause, cause_of
 from tensorgen.hdf5.read_plan import NO_RANGE, CopyRule, GatherPlan, ReadPlan
 from tensorgen.storage.base import RangeReader, RangeReads
-from tensorgen.util.arrays import Array, Bytes
+from tensorgen.util.arrays import Array, Bytes, Integers
 from tensorgen.util.counters import DECODE, READ, ReadCounters
+from tensorgen_workers.job import Context
 
 
 def execute(
-    plan: ReadPlan | GatherPlan, files: RangeReader, counters: ReadCounters, working_on: Callable[[int], None]
+    plan: ReadPlan | GatherPlan, files: RangeReader, counters: ReadCounters, context: Context, items: Integers | None
 ) -> dict[int, Cause]:
     """Carry out a plan, and give the cause for each sample that failed. The other samples are whole.
 
-    `working_on` is told a piece's sample before the piece is touched, so that a crash or a stall can be blamed on it.
+    Before a piece is touched, the engine is told its sample, so that a crash or a stall can be blamed on that. `items`
+    has the number by which the engine knows each sample, unless that is the plan's own.
     """
     if isinstance(plan, GatherPlan):
         _gather(plan, files, counters)
         return {}
-    return _Execution(plan, files.read_ranges(plan.ranges), counters).run(working_on)
+    execution = _Execution(plan, files.read_ranges(plan.ranges), counters)
+    return execution.run(plan.sample if items is None else items[plan.sample], context.working_on)
 
 
 def _gather(plan: GatherPlan, files: RangeReader, counters: ReadCounters) -> None:
@@ -38,6 +41,17 @@ def _gather(plan: GatherPlan, files: RangeReader, counters: ReadCounters) -> Non
     target[... if plan.target_rows is None else plan.target_rows] = rows.reshape(-1, *target.shape[1:])
 
 
+class _TargetBytes(dict[int, memoryview]):
+    """A plan's targets as flat bytes, by their numbers. Only those that are asked for need be contiguous."""
+
+    def __init__(self, targets: list[Array]) -> None:
+        self._targets = targets
+
+    def __missing__(self, number: int) -> memoryview:
+        flat = self[number] = self._targets[number].reshape(-1).view(np.uint8).data
+        return flat
+
+
 class _Execution:
     """One run through the pieces of a `ReadPlan`."""
 
@@ -45,55 +59,54 @@ class _Execution:
         self._plan = plan
         self._reads = reads
         self._counters = counters
+        self._bytes_of = _TargetBytes(plan.targets)
         self._scratch = memoryview(b"")
 
-    def run(self, working_on: Callable[[int], None]) -> dict[int, Cause]:
-        plan, reads, counters, enter_phase = self._plan, self._reads, self._counters, self._counters.enter_phase
+    def run(self, items: Integers, working_on: Callable[[int], None]) -> dict[int, Cause]:
+        plan, read, enter_phase = self._plan, self._reads.read, self._counters.enter_phase
+        rules, targets = plan.rules, plan.targets
         failures: dict[int, Cause] = {}
-        flat_number, flat = -1, self._scratch
-        columns = plan.sample, plan.first_range, plan.filter_mask, plan.rule, plan.target, plan.target_offset
-        pieces = zip(*(column.tolist() for column in columns), strict=True)
-        for piece, (sample, first_range, filter_mask, rule_number, target_number, offset) in enumerate(pieces):
+        chunks = stored_bytes = decoded_bytes = 0
+        columns = plan.sample, items, plan.first_range, plan.filter_mask, plan.rule, plan.target, plan.target_offset
+        pieces = zip(*[column.tolist() for column in columns], strict=True)
+        for sample, item, first_range, filter_mask, rule_number, target_number, offset in pieces:
             if sample in failures:
                 continue
-            working_on(sample)
-            rule, target = plan.rules[rule_number], plan.targets[target_number]
-            decoder, size = rule.decoder, rule.size
-            if first_range == NO_RANGE:
-                target[rule.target_index or ...] = np.frombuffer(plan.fills[piece], rule.dtype)[0]
-                continue
-            if rule.target_index is None and target_number != flat_number:
-                flat_number, flat = target_number, target.reshape(-1).view(np.uint8).data
-            phase = enter_phase(READ)
+            working_on(item)
+            rule, phase = rules[rule_number], enter_phase(READ)
             try:
-                if decoder is not None:
-                    stored = reads.read(first_range)
+                if first_range == NO_RANGE:
+                    targets[target_number][rule.target_index or ...] = np.frombuffer(rule.fill, rule.dtype)[0]
+                elif (decoder := rule.decoder) is None:
+                    self._read_plain(rule, first_range, target_number, offset)
+                else:
+                    stored, size = read(first_range), rule.size
                     enter_phase(DECODE if decoder.has_filters else READ)
                     if rule.target_index is None:
-                        decoder.decode_into(stored, filter_mask, flat[offset : offset + size])
+                        decoder.decode_into(stored, filter_mask, self._bytes_of[target_number][offset : offset + size])
                     else:
-                        _copy(decoder.decode(stored, filter_mask, self._room(size)), rule, target)
-                    counters.bytes_read += len(stored)
-                    counters.inflation += size - len(stored)
-                    counters.chunks_decoded += 1
-                elif rule.target_index is None:
-                    reads.read_into(first_range, flat[offset : offset + size])
-                    counters.bytes_read += size
-                else:
-                    copied = _copy(self._plain_bytes(rule, first_range), rule, target)
-                    counters.bytes_read += copied if rule.is_view else size
+                        _copy(decoder.decode(stored, filter_mask, self._room(size)), rule, targets[target_number])
+                    chunks, stored_bytes, decoded_bytes = chunks + 1, stored_bytes + len(stored), decoded_bytes + size
             except READ_ERRORS as error:
                 failures[sample] = cause_of(error)
             enter_phase(phase)
+        self._counters.chunks_decoded += chunks
+        self._counters.bytes_read += stored_bytes
+        self._counters.inflation += decoded_bytes - stored_bytes
         return failures
 
-    def _plain_bytes(self, rule: CopyRule, first_range: int) -> Bytes:
-        if rule.is_view:
-            return self._reads.view(first_range)
-        room, size = self._room(rule.size), rule.size // rule.range_count
-        for number in range(rule.range_count):
-            self._reads.read_into(first_range + number, room[number * size : (number + 1) * size])
-        return room
+    def _read_plain(self, rule: CopyRule, first_range: int, target_number: int, offset: int) -> None:
+        target, size = self._plan.targets[target_number], rule.size
+        if rule.target_index is None:
+            self._reads.read_into(first_range, self._bytes_of[target_number][offset : offset + size])
+        elif rule.is_view:
+            size = _copy(self._reads.view(first_range), rule, target).nbytes
+        else:
+            room, step = self._room(size), size // rule.range_count
+            for number in range(rule.range_count):
+                self._reads.read_into(first_range + number, room[number * step : (number + 1) * step])
+            _copy(room, rule, target)
+        self._counters.bytes_read += size
 
     def _room(self, size: int) -> memoryview:
         """A buffer for one piece, which the next piece will use again."""
@@ -102,11 +115,13 @@ class _Execution:
         return self._scratch[:size]
 
 
-def _copy(data: Bytes, rule: CopyRule, target: Array) -> int:
-    """Copy the elements that a rule takes from a piece's decoded bytes, and give their size."""
-    values = np.ndarray(rule.shape, rule.dtype, data, 0, rule.strides)[rule.source_index]
+def _copy(data: Bytes, rule: CopyRule, target: Array) -> Array:
+    """Copy the elements that a rule takes from a piece's decoded bytes, and give them."""
+    values: Array = np.ndarray(rule.shape, rule.dtype, data, 0, rule.strides)[rule.source_index]
+    for axis, positions in rule.source_takes:
+        values = values.take(positions, axis)
     if rule.run_type is None:
         target[rule.target_index] = values
     else:
         target[rule.target_index].view(rule.run_type)[...] = values.view(rule.run_type)
-    return int(values.nbytes)
+    return values

@@ -201,7 +201,7 @@ def _one_piece_a_row(
     """A plan in which range i holds the whole of row `samples[i]` of `out`."""
     row_bytes = math.prod(out.shape[1:]) * out.itemsize
     first_ranges, targets = np.arange(len(samples)), np.zeros(len(samples), np.int64)
-    return ReadPlan(samples, first_ranges, filter_masks, rule, targets, samples * row_bytes, ranges, rules, [out], {})
+    return ReadPlan(samples, first_ranges, filter_masks, rule, targets, samples * row_bytes, ranges, rules, [out])
 
 
 def _tile_rules(geometry: ChunkGeometry, rows: slice | Integers, tiles: slice, target_type: DType) -> list[CopyRule]:

@@ -6,6 +6,7 @@ layouts or chunk tables.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from tensorgen.codecs.registry import ChunkDecoder
 from tensorgen.storage.base import ByteRanges
 from tensorgen.storage.memory_maps import ContiguousRows
 from tensorgen.util.arrays import Array, DType, Integers, Shape
+from tensorgen.util.positions import Takes
 
 #: In place of a piece's first range: nothing was ever written there, so it reads as the dataset's fill value.
 NO_RANGE = -1
@@ -33,6 +35,8 @@ class CopyRule(NamedTuple):
     target_index: tuple[Any, ...] | None = None
     #: For a whole chunk, which is read with one call and counted as decoded. Other pieces are plain bytes.
     decoder: ChunkDecoder | None = None
+    #: What is still to be taken from `array[source_index]`, along the axes whose positions are no range.
+    source_takes: Takes = ()
     #: The array's strides, unless it lies in C order with no gaps.
     strides: Shape | None = None
     #: How many ranges of equal size make the piece, end to end.
@@ -41,6 +45,18 @@ class CopyRule(NamedTuple):
     is_view: bool = False
     #: NumPy is slow over many short runs. If this is set, each run along the last axis is copied as one such element.
     run_type: DType | None = None
+    #: For a piece that was never written, the bytes of one element.
+    fill: bytes = b""
+
+    def dense_part(self) -> tuple[int, int]:
+        """The offset and the size of the bytes that a view touches, or a size of 0 if it touches under half of them."""
+        box = [range(size)[index] for size, index in zip(self.shape, (self.source_index or ())[:-1], strict=False)]
+        box += map(range, self.shape[len(box) :])
+        first = last = 0
+        for axis, size in zip(box, self.shape, strict=True):
+            first, last = first * size + axis[0], last * size + axis[-1]
+        count = last - first + 1 if 2 * math.prod(map(len, box)) > last - first else 0
+        return first * self.dtype.itemsize, count * self.dtype.itemsize
 
 
 class ReadPlan(NamedTuple):
@@ -63,16 +79,15 @@ class ReadPlan(NamedTuple):
     ranges: ByteRanges
     rules: list[CopyRule]
     targets: list[Array]
-    #: For each piece that has `NO_RANGE`, by its number, the bytes of one element.
-    fills: dict[int, bytes]
 
     def ranges_to_prefetch(self) -> ByteRanges:
-        """All but the views of which under half is touched."""
-        wanted = np.ones(len(self.ranges.files), bool)
-        for first, rule, target in zip(*(a.tolist() for a in (self.first_range, self.rule, self.target)), strict=True):
-            if self.rules[rule].is_view and 2 * self.targets[target].nbytes < self.rules[rule].size:
-                wanted[first] = False
-        return ByteRanges(*(column[wanted] for column in self.ranges))
+        """Its ranges, but of each view only what is worth reading ahead."""
+        files, offsets, sizes = (column.copy() for column in self.ranges)
+        for first_range, rule in zip(self.first_range.tolist(), self.rule.tolist(), strict=True):
+            if self.rules[rule].is_view:
+                skipped, sizes[first_range] = self.rules[rule].dense_part()
+                offsets[first_range] += skipped
+        return ByteRanges(files[sizes > 0], offsets[sizes > 0], sizes[sizes > 0])
 
 
 class GatherPlan(NamedTuple):
@@ -106,7 +121,6 @@ class PlanBuilder:
         self._ranges: list[int] = []
         self._rules: list[CopyRule] = []
         self._targets: list[Array] = []
-        self._fills: dict[int, bytes] = {}
 
     def __bool__(self) -> bool:
         return bool(self._pieces)
@@ -131,13 +145,10 @@ class PlanBuilder:
 
     def add_fill(self, sample: int, rule: CopyRule, fill: bytes) -> None:
         """Add a piece that was never written."""
-        self._fills[len(self._rules)] = fill
         self._pieces += sample, NO_RANGE, 0, len(self._rules), len(self._targets) - 1, 0
-        self._rules.append(rule)
+        self._rules.append(rule._replace(fill=fill))
 
     def build(self) -> ReadPlan:
         sample, first_range, filter_mask, rule, target, offset = np.array(self._pieces, np.int64).reshape(-1, 6).T
         ranges = ByteRanges(*np.array(self._ranges, np.int64).reshape(-1, 3).T)
-        return ReadPlan(
-            sample, first_range, filter_mask, rule, target, offset, ranges, self._rules, self._targets, self._fills
-        )
+        return ReadPlan(sample, first_range, filter_mask, rule, target, offset, ranges, self._rules, self._targets)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,7 +123,7 @@ class ShardReader:
             planned.append((self._plan(request.dataset, [], safe), rows_of))
         with self._files.prefetch(plan.ranges_to_prefetch() for reads, _ in planned for plan in reads.plans):
             for reads, rows_of in planned:
-                failed += [(rows_of[first], False) for first in self._run(reads, self._context.working_on)]
+                failed += [(rows_of[first], False) for first in self._run(reads, None)]
         return failed
 
     def close(self) -> None:
@@ -145,10 +145,10 @@ class ShardReader:
             regions = BatchRegions(request, shards, left) if left else None
             planned.append((self._plan(dataset, plans, regions.regions if regions else ()), regions))
 
-        working_on, item_of, failed = self._context.working_on, items.item, []
+        failed = []
         with self._files.prefetch(plan.ranges_to_prefetch() for reads, _ in planned for plan in reads.plans):
             for reads, regions in planned:
-                failures = self._run(reads, lambda row: working_on(item_of(row)))
+                failures = self._run(reads, items)
                 if regions is not None:
                     regions.finish(failures)
                 failed += [(reads.dataset, row, cause) for row, cause in failures.items()]
@@ -172,12 +172,12 @@ class ShardReader:
         plan = self._planner(dataset).plan_regions(direct) if direct else None
         return _DatasetReads(dataset, plans if plan is None else [*plans, plan], unplanned)
 
-    def _run(self, reads: _DatasetReads, working_on: Callable[[int], None]) -> dict[int, Cause]:
+    def _run(self, reads: _DatasetReads, items: Integers | None) -> dict[int, Cause]:
         failures: dict[int, Cause] = {}
         for plan in reads.plans:
-            failures |= execute(plan, self._files, self._counters, working_on)
+            failures |= execute(plan, self._files, self._counters, self._context, items)
         for region in reads.unplanned:
-            working_on(region.sample)
+            self._context.working_on(region.sample if items is None else items.item(region.sample))
             try:
                 self._read_unplanned(reads.dataset, region)
             except READ_ERRORS as error:

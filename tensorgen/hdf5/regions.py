@@ -103,6 +103,7 @@ class BatchRegions:
     def _add_windows_or_patches(self, shards: Integers, rows: Integers, samples: Iterable[int]) -> None:
         dataset, out = self._dataset, self._out
         is_patch = bool(dataset.sample_slice.patch)
+        first_rows, is_run = rows[:, 0].tolist(), (np.diff(rows) == 1).all(axis=1).tolist()
         for sample in samples:
             shard = shards.item(sample)
             geometry = dataset.geometry(shard)
@@ -112,6 +113,8 @@ class BatchRegions:
             wanted: Positions
             if is_patch:  # A volume is one row.
                 wanted, box = range(1), dataset.sample_slice.box(geometry.stored_shape, rows[sample].tolist())[0]
+            elif is_run[sample]:
+                wanted, box = range(first_rows[sample], first_rows[sample] + rows.shape[1]), geometry.box
             else:
                 wanted, box = as_positions(rows[sample]), geometry.box
             if dataset.shape is None:

@@ -18,6 +18,8 @@ from tensorgen.util.arrays import Integers, Shape
 
 #: The positions that are taken along one axis. A range always ascends.
 Positions = range | Integers
+#: Axes, each with a list of positions to take along it.
+Takes = tuple[tuple[int, Integers], ...]
 #: An index as in NumPy, except that each list picks along its own axis.
 Part = tuple[int | slice | tuple[int, ...] | EllipsisType, ...]
 
@@ -25,6 +27,8 @@ Part = tuple[int | slice | tuple[int, ...] | EllipsisType, ...]
 def narrow_to_part(axes: list[range], part: Part) -> tuple[list[Positions], Shape]:
     """Narrow the axes to a part. In the shape, an axis that a single number picks from is gone."""
     shape = tuple(map(len, axes))
+    if not part:
+        return list(axes), shape
     entries: list[Any] = list(part) if ... in part else [*part, ...]
     at = entries.index(...)
     if len(entries) - 1 > len(axes):
@@ -59,21 +63,32 @@ def as_slice(axis: range) -> slice:
 
 
 def as_index(box: Sequence[Positions]) -> tuple[Any, ...]:
-    """A NumPy index that takes these positions along each axis."""
-    index = [slice(axis.start, axis.stop, axis.step) if isinstance(axis, range) else axis for axis in box]
-    if sum([not isinstance(axis, slice) for axis in index]) > 1:
+    """A NumPy index of these positions along each axis, which can be assigned to."""
+    slices, takes = as_slices_and_takes(box)
+    if len(takes) > 1:
         return np.ix_(*map(np.asarray, box))
-    return (*index, ...)
+    return (*slices[: takes[0][0]], takes[0][1], *slices[takes[0][0] + 1 :]) if takes else slices
+
+
+def as_slices_and_takes(box: Sequence[Positions]) -> tuple[tuple[Any, ...], Takes]:
+    """An index of the axes that are ranges, and what is left to `take`, which is quicker than indexing by lists."""
+    slices: list[Any] = []
+    takes: Takes = ()
+    for axis in box:
+        if isinstance(axis, range):
+            slices.append(slice(axis.start, axis.stop, axis.step))
+        else:
+            takes += ((len(slices), axis),)
+            slices.append(slice(None))
+    return (*slices, ...), takes
 
 
 def pick(array: NDArray[Any], box: list[Positions], first_axis: int = 0) -> NDArray[Any]:
     """The elements at these positions of the axes from `first_axis` on."""
-    slices = [as_slice(axis) if isinstance(axis, range) else slice(None) for axis in box]
-    index: tuple[Any, ...] = (*[slice(None)] * first_axis, *slices, ...)
-    array = np.asarray(array[index])
-    for number, axis in enumerate(box, first_axis):
-        if not isinstance(axis, range):
-            array = array.take(axis, number)
+    slices, takes = as_slices_and_takes(box)
+    array = array[(*[slice(None)] * first_axis, *slices)]
+    for axis, positions in takes:
+        array = array.take(positions, first_axis + axis)
     return array
 
 

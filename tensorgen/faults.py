@@ -49,7 +49,7 @@ class FaultKind(Enum):
 
 
 class Cause(str):
-    """Why something failed: a string for people, which also has its `kind` and its parts for code.
+    """The reason for a failure: a string for people, which also has its `kind` and its parts for code.
 
     It is a string because users see it as `Fault.cause`.
 
@@ -101,7 +101,7 @@ def _with_advice(problem: str, advice: str) -> str:
 
 @dataclass(frozen=True)
 class Fault:
-    """What is wrong with a file or a sample. `file`, `dataset` and `sample` are None if they do not apply."""
+    """A failure of a file or a sample, with its cause. `file`, `dataset` and `sample` are None if they do not apply."""
 
     file: str | None
     dataset: str | None
@@ -155,7 +155,10 @@ def error_for(fault: Fault, preface: str = "") -> DataError:
 
 
 class ReadError(Exception):
-    """A file, a dataset or a value cannot be read. It never reaches users: whoever catches it knows the place."""
+    """The internal error for a file, a dataset or a value that cannot be read.
+
+    It never reaches users: whoever catches it knows the file and the sample, and makes it a `Fault`.
+    """
 
     def __init__(self, cause: Cause) -> None:
         super().__init__(cause)

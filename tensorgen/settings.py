@@ -20,17 +20,17 @@ OnError = Literal["raise", "skip", "replace"]
 _MOST_AUTOMATIC_WORKERS = 32
 
 
-class _Text(str):
-    """It equals the same text, but is never the same object."""
+class _DefaultText(str):
+    """The text of an argument's default. It equals the same text from a user, but is never the same object."""
 
 
 # A server's client must tell these defaults from the same values given, and does so by their identity.
-SHUFFLE_BUFFER, ON_ERROR, MAX_ERRORS = _Text("1GiB"), cast(OnError, _Text("raise")), 0.1
+SHUFFLE_BUFFER, ON_ERROR, MAX_ERRORS = _DefaultText("1GiB"), cast(OnError, _DefaultText("raise")), 0.1
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The defaults are for reading everything once, in order."""
+    """A loader's arguments, other than its samples and its engine. The defaults read everything once, in order."""
 
     batch_size: int
     drop_last: bool = False
@@ -47,13 +47,14 @@ class Settings:
     on_error: OnError = "raise"
     max_errors: int | float | None = None
     timeout: float = 300
-    #: Whether the job times its stages, for the profiler.
+    #: Whether the job times its phases, for the profiler.
     timed: bool = False
     #: Whether other ranks share the cache, which then cannot be this rank's own stretch.
     served: bool = False
 
     @classmethod
     def checked(cls, **given: Any) -> Settings:
+        """The settings for a loader's arguments. One that is wrong raises `ConfigError`."""
         world_size = whole_number("world_size", given["world_size"], 1)
         rank = whole_number("rank", given["rank"], 0)
         if rank >= world_size:

@@ -37,7 +37,8 @@ class _PlainArray(NamedTuple):
 
 def add_box(builder: PlanBuilder, index: DatasetIndex, region: Region, file: int, *, is_mapped: bool) -> None:
     """Add the pieces of a region that has a box."""
-    (box, target), sample, stored = region.in_dataset_axes(), region.sample, region.geometry.format
+    box, target = region.in_dataset_axes()
+    sample, stored = region.sample, region.geometry.format
     first, dtype = index.table_starts.item(region.shard), stored.dtype
     builder.set_target(target)
     if stored.chunks is None:
@@ -47,54 +48,56 @@ def add_box(builder: PlanBuilder, index: DatasetIndex, region: Region, file: int
         elif is_mapped:
             _add_view(builder, sample, _PlainArray(file, offset, stored.shape, dtype), box, (...,))
         else:
-            places: list[Positions] = [range(len(axis)) for axis in box]
-            _add_ranges(builder, sample, _PlainArray(file, offset, stored.shape, dtype), box, places)
+            target_box: list[Positions] = [range(len(axis)) for axis in box]
+            _add_ranges(builder, sample, _PlainArray(file, offset, stored.shape, dtype), box, target_box)
         return
     chunk_bytes = math.prod(stored.chunks) * dtype.itemsize
     line_steps = _strides(grid_of(stored.shape, stored.chunks))
     axes = [list(_by_chunk(*each)) for each in zip(box, stored.chunks, line_steps, strict=True)]
     for tile in itertools.product(*axes):
-        lines, tile_places, inside = zip(*tile, strict=True)
+        lines, tile_target, inside = zip(*tile, strict=True)
         offset, size, filter_mask = index.chunk_table[first + sum(lines)].tolist()
         if offset == UNWRITTEN:
-            builder.add_fill(sample, CopyRule(dtype, (), 0, target_index=as_index(tile_places)), stored.fill)
+            builder.add_fill(sample, CopyRule(dtype, (), 0, target_index=as_index(tile_target)), stored.fill)
         elif stored.filters:
             source_index, source_takes = as_slices_and_takes(inside)
-            indexes = source_index, as_index(tile_places)
+            indexes = source_index, as_index(tile_target)
             rule = CopyRule(dtype, stored.chunks, chunk_bytes, *indexes, region.geometry.decoder, source_takes)
             builder.add(sample, rule, file, offset, size, filter_mask)
         elif is_mapped:
-            _add_view(builder, sample, _PlainArray(file, offset, stored.chunks, dtype), inside, as_index(tile_places))
+            _add_view(builder, sample, _PlainArray(file, offset, stored.chunks, dtype), inside, as_index(tile_target))
         else:
             chunk = _PlainArray(file, offset, stored.chunks, dtype)
-            _add_ranges(builder, sample, chunk, list(inside), list(tile_places))
+            _add_ranges(builder, sample, chunk, list(inside), list(tile_target))
 
 
 def _add_view(
     builder: PlanBuilder, sample: int, array: _PlainArray, box: Sequence[Positions], target_index: tuple[Any, ...]
 ) -> None:
     """Add a box of a plain array in a mapped file. Its range is the whole array, since only the box is touched."""
-    size, (source_index, source_takes) = math.prod(array.shape) * array.dtype.itemsize, as_slices_and_takes(box)
+    size = math.prod(array.shape) * array.dtype.itemsize
+    source_index, source_takes = as_slices_and_takes(box)
     rule = CopyRule(array.dtype, array.shape, size, source_index, target_index, None, source_takes, is_view=True)
     builder.add(sample, rule, array.file, array.offset, size)
 
 
 def _add_ranges(
-    builder: PlanBuilder, sample: int, array: _PlainArray, box: list[Positions], places: list[Positions]
+    builder: PlanBuilder, sample: int, array: _PlainArray, box: list[Positions], target_box: list[Positions]
 ) -> None:
-    """Add a box of a plain array that must be read, and which goes to `places` in the target.
+    """Add a box of a plain array that must be read, and which goes to `target_box` in the target.
 
     Each position of its leading `outer` axes is a range, which spans all that is wanted along the other axes.
     """
     itemsize = array.dtype.itemsize
-    strides, ends = [stride * itemsize for stride in _strides(array.shape)], [bounds(axis) for axis in box]
+    strides = [stride * itemsize for stride in _strides(array.shape)]
+    ends = [bounds(axis) for axis in box]
     outer = _cheapest_outer_axes(box, ends, strides, itemsize)
     span = _span(ends[outer:], strides[outer:], itemsize)
     counts = tuple(len(axis) for axis in box[:outer])
     if math.prod(counts) > 1 and math.prod(counts) * span > _PIECE_BYTES:
         axis = next(axis for axis, count in enumerate(counts) if count > 1)
         for half in slice(counts[axis] // 2), slice(counts[axis] // 2, None):
-            halves = ([*each[:axis], each[axis][half], *each[axis + 1 :]] for each in (box, places))
+            halves = ([*each[:axis], each[axis][half], *each[axis + 1 :]] for each in (box, target_box))
             _add_ranges(builder, sample, array, *halves)
         return
     offsets = [array.offset + sum(low * stride for (low, _), stride in zip(ends[outer:], strides[outer:], strict=True))]
@@ -108,7 +111,7 @@ def _add_ranges(
         size=len(offsets) * span,
         source_index=source_index,
         source_takes=source_takes,
-        target_index=as_index(places),
+        target_index=as_index(target_box),
         strides=(*(stride * span for stride in _strides(counts)), *strides[outer:]),
         range_count=len(offsets),
     )
@@ -116,7 +119,7 @@ def _add_ranges(
 
 
 def _strides(shape: Shape) -> list[int]:
-    """In elements, for C order."""
+    """The strides of an array in C order, in elements."""
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
@@ -136,12 +139,16 @@ def _cheapest_outer_axes(box: list[Positions], ends: list[tuple[int, int]], stri
 
 
 def _by_chunk(axis: Positions, size: int, line_step: int) -> Iterator[tuple[int, Positions, Positions]]:
-    """For each chunk that an axis meets: its share of the table's line, and its positions in the box and in it."""
+    """Cut one axis of a box at the chunks' edges.
+
+    For each chunk, this gives what the axis adds to its line number in the chunk table, the positions within the box,
+    and the same positions within the chunk.
+    """
     if not isinstance(axis, range):
         chunks = axis // size
         for chunk in np.unique(chunks).tolist():
-            places = np.flatnonzero(chunks == chunk)
-            yield chunk * line_step, as_positions(places), as_positions(axis[places] - chunk * size)
+            in_chunk = np.flatnonzero(chunks == chunk)
+            yield chunk * line_step, as_positions(in_chunk), as_positions(axis[in_chunk] - chunk * size)
         return
     low = 0
     while low < len(axis):

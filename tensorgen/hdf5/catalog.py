@@ -8,12 +8,7 @@ from typing import NamedTuple
 
 import h5py
 
-from tensorgen.faults import (
-    READ_ERRORS,
-    Cause,
-    FaultKind,
-    ReadError,
-)
+from tensorgen.faults import READ_ERRORS, Cause, FaultKind, ReadError
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.util.arrays import Shape
 
@@ -21,12 +16,16 @@ MOST_LINKS = 5000
 
 
 class CatalogEntry(NamedTuple):
+    """One dataset of a `Catalog`. Its shape is None if HDF5 gives it a null dataspace."""
+
     name: str
     shape: Shape | None
     dtype: str
 
 
 class Catalog(NamedTuple):
+    """The names, shapes and types of the datasets below one group of a file."""
+
     #: The file, or a group in it, in words.
     path: str
     entries: list[CatalogEntry]
@@ -40,22 +39,24 @@ def list_datasets(file: h5py.File, path: str, top: str = "") -> Catalog:
     entries = []
     if top and top not in file:
         raise ReadError(Cause(FaultKind.UNREADABLE, "the file has no such group or dataset"))
-    root, where = file[top or "/"], f"{top!r} in {path}" if top else path
+    root = file[top or "/"]
+    where = f"{top!r} in {path}" if top else path
     if isinstance(root, h5py.Dataset):
         return Catalog(where, [_entry(".", root)], True, tuple(root.attrs))
-    groups, seen = deque([("", root)]), {root.id}
+    groups = deque([("", root)])
+    seen = {root.id}
     budget = MOST_LINKS
     while groups and budget > 0:
         prefix, group = groups.popleft()
         for name in itertools.islice(group, budget):
             budget -= 1
             try:
-                member = group[name]
-                if isinstance(member, h5py.Dataset):
-                    entries.append(_entry(prefix + name, member))
-                elif isinstance(member, h5py.Group) and member.id not in seen:
-                    seen.add(member.id)
-                    groups.append((f"{prefix}{name}/", member))
+                child = group[name]
+                if isinstance(child, h5py.Dataset):
+                    entries.append(_entry(prefix + name, child))
+                elif isinstance(child, h5py.Group) and child.id not in seen:
+                    seen.add(child.id)
+                    groups.append((f"{prefix}{name}/", child))
             except READ_ERRORS:
                 continue  # A link that leads nowhere, or a type that NumPy does not have.
     entries = [entry for entry in entries if entry.name != IDS]

@@ -18,6 +18,11 @@ from tensorgen.util.arrays import Flags, Integers, Shape
 
 @dataclass(frozen=True, eq=False)
 class ShardedDataset:
+    """One dataset across all shards, with how it is cut into rows and the type that those are delivered in.
+
+    Discovery makes it and workers read through it. Its properties are what the planner asks, each worked out once.
+    """
+
     key: DatasetKey
     index: DatasetIndex
     sample_slice: SampleSlice
@@ -43,18 +48,15 @@ class ShardedDataset:
     @cached_property
     def inline_rows(self) -> NDArray[Any] | None:
         """Every shard's one row, if the scan took them all and they are alike."""
-        dataset_index = self.index
-        if (
-            self.shape is None
-            or self.sample_slice != SampleSlice(None)
-            or not all(s.inline or s.fault for s in dataset_index.formats)
-        ):
+        index = self.index
+        all_inline = all(each.inline or each.fault for each in index.formats)
+        if self.shape is None or self.sample_slice != SampleSlice(None) or not all_inline:
             return None
-        rows = np.zeros((len(dataset_index.format_ids), *self.shape), self.dtype)
-        for kind, dataset_format in enumerate(dataset_index.formats):
-            if dataset_format.inline and (size := self.geometries[kind].row_bytes):
-                shards = np.flatnonzero(dataset_index.format_ids == kind)
-                stored = dataset_index.inline_bytes[dataset_index.inline_starts[shards, np.newaxis] + np.arange(size)]
+        rows = np.zeros((len(index.format_ids), *self.shape), self.dtype)
+        for format_id, dataset_format in enumerate(index.formats):
+            if dataset_format.inline and (size := self.geometries[format_id].row_bytes):
+                shards = np.flatnonzero(index.format_ids == format_id)
+                stored = index.inline_bytes[index.inline_starts[shards, np.newaxis] + np.arange(size)]
                 rows[shards] = stored.view(dataset_format.dtype).reshape(-1, *self.shape)
         return rows
 
@@ -103,6 +105,7 @@ class ShardedDataset:
 
     @cached_property
     def rows_decoded_together(self) -> Integers:
+        """For each shard, how many rows must be decoded to get one."""
         return self.index.per_shard([geometry.rows_decoded_together for geometry in self.geometries])
 
     def geometry(self, shard: int) -> ChunkGeometry:

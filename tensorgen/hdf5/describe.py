@@ -13,11 +13,7 @@ from h5py import h5d, h5p, h5s, h5t
 
 from tensorgen.codecs.base import Filter
 from tensorgen.codecs.registry import can_decode
-from tensorgen.faults import (
-    Cause,
-    FaultKind,
-    ReadError,
-)
+from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.hdf5.index import FILTER_MASK, NO_TABLE, OFFSET, SIZE, UNWRITTEN, DatasetFormat, H5pyReason
 from tensorgen.hdf5.links import LinkResolver, filter_pipeline, require_filters
 from tensorgen.storage.registry import read_file_ranges, storage_for
@@ -37,7 +33,7 @@ _REFERENCES = Cause(FaultKind.VALUE, "it holds references, which do not make a t
 
 
 class _NeedsH5py(Exception):
-    """The direct reader does not fully understand the dataset."""
+    """The signal that a dataset is not fully understood, and so must be read through h5py."""
 
     def __init__(self, reason: H5pyReason) -> None:
         self.reason = reason
@@ -46,9 +42,9 @@ class _NeedsH5py(Exception):
 def describe(
     dataset: h5d.DatasetID, file: h5py.File, links: LinkResolver, member: str | None
 ) -> tuple[DatasetFormat, Integers]:
-    """A dataset's storage, and its chunk table if it can be read directly."""
+    """A dataset's format, and its chunk table if it can be read directly."""
     creation = dataset.get_create_plist()
-    dataset_format = _outline(dataset, creation, member)
+    dataset_format = _format_of(dataset, creation, member)
     source_rows = links.follow(dataset, creation)
     if source_rows > 1 and dataset_format.shape:
         dataset_format = replace(
@@ -58,11 +54,10 @@ def describe(
         if member is not None:
             raise _NeedsH5py(H5pyReason.TYPE)
         _require_understood(dataset, creation, dataset_format, links)
-        table = (
-            _chunk_table(dataset, dataset_format, file, links.path)
-            if dataset_format.chunks
-            else _extent(dataset, dataset_format)
-        )
+        if dataset_format.chunks:
+            table = _chunk_table(dataset, dataset_format, file, links.path)
+        else:
+            table = _extent(dataset, dataset_format)
         end = file.id.get_filesize() + file.userblock_size
         if ((table[:, OFFSET] > end - table[:, SIZE]) | (table[:, SIZE] < 0)).any():
             raise ReadError(Cause(FaultKind.DAMAGED, "the file is damaged: some of the dataset lies past its end"))
@@ -74,18 +69,15 @@ def describe(
     return dataset_format, table
 
 
-def _outline(dataset: h5d.DatasetID, creation: h5p.PropDCID, member: str | None) -> DatasetFormat:
+def _format_of(dataset: h5d.DatasetID, creation: h5p.PropDCID, member: str | None) -> DatasetFormat:
+    """The shape, type, chunks and filters that a dataset declares."""
     shape, dtype = dataset.shape, dataset.dtype
     if shape is None:
         raise ReadError(Cause(FaultKind.UNREADABLE, "it is empty: it has no shape and no values"))
     if member is not None:
         if member not in (dtype.names or ()):
-            raise ReadError(
-                Cause(
-                    FaultKind.NO_VALUE,
-                    f"it has no member {member!r}, only {', '.join(map(repr, dtype.names or ['one value']))}",
-                )
-            )
+            members = ", ".join(map(repr, dtype.names or ["one value"]))
+            raise ReadError(Cause(FaultKind.NO_VALUE, f"it has no member {member!r}, only {members}"))
         dtype = dtype[member]
     element = h5py.check_vlen_dtype(dtype.base)
     variable = isinstance(element, np.dtype)
@@ -101,35 +93,32 @@ def _outline(dataset: h5d.DatasetID, creation: h5p.PropDCID, member: str | None)
         tuple(Filter(filter_id, tuple(parameters)) for filter_id, _, parameters, _ in filter_pipeline(creation)),
         variable_length=variable,
     )
-    for what, size, limit in ("", dataset_format.shape, MOST_BYTES), ("chunks of ", chunks or (), MOST_CHUNK_BYTES):
-        if math.prod(max(length, 1) for length in size) * dataset_format.dtype.itemsize > limit:
-            raise ReadError(
-                Cause(
-                    FaultKind.UNREADABLE,
-                    f"it declares {what}shape {size}, which is over the limit of {format_size(limit)}",
-                )
-            )
-    if chunks and (len(chunks) != len(dataset_format.shape) or 0 in chunks):
-        raise ReadError(
-            Cause(
-                FaultKind.DAMAGED,
-                f"the file is damaged: chunks of {chunks} do not fit the shape {dataset_format.shape}",
-            )
-        )
-    if chunks and (count := math.prod(grid_of(dataset_format.shape, chunks))) > MOST_UNWRITTEN_CHUNKS:
-        unwritten = count - dataset.get_num_chunks()
-        if unwritten > MOST_UNWRITTEN_CHUNKS:
-            raise ReadError(
-                Cause(
-                    FaultKind.UNREADABLE,
-                    f"it declares shape {shape}, of which {unwritten:,} chunks were never written; "
-                    f"the limit is {MOST_UNWRITTEN_CHUNKS:,}",
-                )
-            )
+    _require_within_limits(dataset, dataset_format)
     return dataset_format
 
 
+def _require_within_limits(dataset: h5d.DatasetID, dataset_format: DatasetFormat) -> None:
+    shape, chunks = dataset_format.shape, dataset_format.chunks
+    for what, size, limit in ("", shape, MOST_BYTES), ("chunks of ", chunks or (), MOST_CHUNK_BYTES):
+        if math.prod(max(length, 1) for length in size) * dataset_format.dtype.itemsize > limit:
+            problem = f"it declares {what}shape {size}, which is over the limit of {format_size(limit)}"
+            raise ReadError(Cause(FaultKind.UNREADABLE, problem))
+    if not chunks:
+        return
+    if len(chunks) != len(shape) or 0 in chunks:
+        problem = f"the file is damaged: chunks of {chunks} do not fit the shape {shape}"
+        raise ReadError(Cause(FaultKind.DAMAGED, problem))
+    count = math.prod(grid_of(shape, chunks))
+    if count > MOST_UNWRITTEN_CHUNKS and (unwritten := count - dataset.get_num_chunks()) > MOST_UNWRITTEN_CHUNKS:
+        problem = (
+            f"it declares shape {dataset.shape}, of which {unwritten:,} chunks were never written; "
+            f"the limit is {MOST_UNWRITTEN_CHUNKS:,}"
+        )
+        raise ReadError(Cause(FaultKind.UNREADABLE, problem))
+
+
 def grid_of(shape: Shape, chunks: Shape) -> Shape:
+    """How many chunks lie along each axis."""
     return tuple(-(-size // step) for size, step in zip(shape, chunks, strict=True))
 
 
@@ -149,6 +138,7 @@ def _require_understood(
 
 
 def _extent(dataset: h5d.DatasetID, dataset_format: DatasetFormat) -> Integers:
+    """The chunk table of a contiguous dataset, which has one line."""
     # Behind a user block, even an unwritten dataset has an offset.
     stored, offset = dataset.get_storage_size(), dataset.get_offset()
     if not stored:
@@ -175,18 +165,18 @@ def _chunk_table(dataset: h5d.DatasetID, dataset_format: DatasetFormat, file: h5
         return table
     if (corners >= dataset_format.shape).any() or (found < 0).any():
         raise _NeedsH5py(H5pyReason.UNUSUAL_CHUNK_INDEX)
-    places = np.ravel_multi_index(tuple((corners // dataset_format.chunks).T), grid)
-    table[places] = lines
+    line_numbers = np.ravel_multi_index(tuple((corners // dataset_format.chunks).T), grid)
+    table[line_numbers] = lines
     # A sound index lists each chunk once and in order. In any other, a search may not find what a walk does.
-    if (places[1:] <= places[:-1]).any():
+    if (line_numbers[1:] <= line_numbers[:-1]).any():
         raise _NeedsH5py(H5pyReason.UNUSUAL_CHUNK_INDEX)
-    as_is = lines[:, SIZE] == math.prod(dataset_format.chunks) * dataset_format.dtype.itemsize
-    if not dataset_format.filters and not as_is.all():
+    has_raw_size = lines[:, SIZE] == math.prod(dataset_format.chunks) * dataset_format.dtype.itemsize
+    if not dataset_format.filters and not has_raw_size.all():
         raise ReadError(Cause(FaultKind.DAMAGED, "the file is damaged: a chunk has the wrong size"))
-    if dataset_format.filters and as_is.any():
+    if dataset_format.filters and has_raw_size.any():
         # A file may leave its edge chunks unfiltered, and h5py cannot ask whether it does.
         at_edge = (corners + dataset_format.chunks > dataset_format.shape).any(axis=1)
-        if (as_is & at_edge & (lines[:, FILTER_MASK] == 0)).any():
+        if (has_raw_size & at_edge & (lines[:, FILTER_MASK] == 0)).any():
             raise _NeedsH5py(H5pyReason.UNFILTERED_EDGES)
     if file.userblock_size:
         # Whether these offsets count the user block depends on HDF5's version.
@@ -200,6 +190,7 @@ def _chunk_table(dataset: h5d.DatasetID, dataset_format: DatasetFormat, file: h5
 
 
 def _fill(dataset: h5d.DatasetID, creation: h5p.PropDCID, dataset_format: DatasetFormat) -> bytes:
+    """The bytes of the element that stands for whatever was never written."""
     if creation.get_fill_time() == h5d.FILL_TIME_NEVER or dataset_format.dtype.kind not in "biufc":
         raise _NeedsH5py(H5pyReason.FILL_VALUE)
     if creation.fill_value_defined() == h5d.FILL_VALUE_UNDEFINED:

@@ -85,7 +85,8 @@ class _Execution:
                     if rule.target_index is None:
                         decoder.decode_into(stored, filter_mask, self._bytes_of[target_number][offset : offset + size])
                     else:
-                        _copy(decoder.decode(stored, filter_mask, self._room(size)), rule, targets[target_number])
+                        decoded = decoder.decode(stored, filter_mask, self._scratch_buffer(size))
+                        _copy(decoded, rule, targets[target_number])
                     chunks, stored_bytes, decoded_bytes = chunks + 1, stored_bytes + len(stored), decoded_bytes + size
             except READ_ERRORS as error:
                 failures[sample] = cause_of(error)
@@ -102,13 +103,13 @@ class _Execution:
         elif rule.is_view:
             size = _copy(self._reads.view(first_range), rule, target).nbytes
         else:
-            room, step = self._room(size), size // rule.range_count
+            scratch, step = self._scratch_buffer(size), size // rule.range_count
             for number in range(rule.range_count):
-                self._reads.read_into(first_range + number, room[number * step : (number + 1) * step])
-            _copy(room, rule, target)
+                self._reads.read_into(first_range + number, scratch[number * step : (number + 1) * step])
+            _copy(scratch, rule, target)
         self._counters.bytes_read += size
 
-    def _room(self, size: int) -> memoryview:
+    def _scratch_buffer(self, size: int) -> memoryview:
         """A buffer for one piece, which the next piece will use again."""
         if len(self._scratch) < size:
             self._scratch = np.empty(size, np.uint8).data

@@ -9,13 +9,7 @@ import h5py
 import numpy as np
 from h5py import h5d, h5f, h5g, h5i, h5o, h5t
 
-from tensorgen.faults import (
-    READ_ERRORS,
-    Cause,
-    FaultKind,
-    ReadError,
-    cause_of,
-)
+from tensorgen.faults import READ_ERRORS, Cause, FaultKind, ReadError, cause_of
 from tensorgen.hdf5.describe import describe
 from tensorgen.hdf5.index import DatasetFormat, DatasetKey, ScannedDataset
 from tensorgen.hdf5.links import NO_DATASET, LinkResolver, open_dataset
@@ -26,7 +20,7 @@ from tensorgen.util.text import natural_key
 NO_GROUP = Cause(FaultKind.ABSENT, "the file has no such group")
 _NO_ATTRIBUTE = Cause(FaultKind.ABSENT, "the file has no such attribute")
 
-_DEEPEST_FIRST = 16
+_MOST_LEVELS_TO_FIRST_DATASET = 16
 _NO_IDS = ScannedDataset(DatasetFormat.unreadable(NO_DATASET))
 
 
@@ -48,8 +42,11 @@ def is_dataset(file: h5py.File, path: str) -> bool:
 
 
 def dataset_path(file: h5py.File, group: str, dataset_key: DatasetKey) -> str:
+    """The path in the file that a key stands for, in the shard at `group`."""
     path = dataset_key.within(group)
-    for _ in range(_DEEPEST_FIRST if dataset_key.first else 0):
+    if not dataset_key.first:
+        return path
+    for _ in range(_MOST_LEVELS_TO_FIRST_DATASET):
         names = children(file, path)
         if names is None:
             break
@@ -67,22 +64,25 @@ class _LastSeenType(NamedTuple):
 
 
 class DatasetFinder:
+    """The scanner of one open file: it finds a dataset or an attribute in a shard, and says how that is stored."""
+
     def __init__(self, path: str, file: h5py.File, *, isolated: bool) -> None:
         self.links = LinkResolver(path, file, isolated=isolated)
         self._file = file
         self._name = h5f.get_name(file.id)
         self._end = file.id.get_filesize()
         self._user_block = file.userblock_size
-        self._precedents: dict[DatasetKey, _LastSeenType] = {}
+        self._last_seen: dict[DatasetKey, _LastSeenType] = {}
 
     def find(self, group: str, dataset_key: DatasetKey) -> ScannedDataset:
+        """Scan one dataset of the shard at `group`. What cannot be read has a format with a fault."""
         try:
             if dataset_key.path == IDS and not self._file.id.links.exists(IDS.encode()):  # As in nearly every file.
                 return _NO_IDS
             path = dataset_path(self._file, group, dataset_key)
             if dataset_key.attribute is not None:
                 return self._attribute(path, dataset_key.attribute)
-            return self._like_the_last(path, dataset_key) or self._dataset(path, dataset_key)
+            return self._of_last_seen_type(path, dataset_key) or self._dataset(path, dataset_key)
         except READ_ERRORS as error:
             return ScannedDataset(DatasetFormat.unreadable(cause_of(error)))
 
@@ -92,13 +92,16 @@ class DatasetFinder:
         if dataset_format.is_text and dataset_format.shape in ((), (1,)) and dataset_key.member is None:
             return _inline(h5py.Dataset(dataset)[...])
         if not (dataset_format.needs_h5py or dataset_format.chunks or self._user_block):
-            self._precedents[dataset_key] = _LastSeenType(dataset.get_type(), dataset_format.dtype)
+            self._last_seen[dataset_key] = _LastSeenType(dataset.get_type(), dataset_format.dtype)
         return ScannedDataset(dataset_format, table)
 
-    def _like_the_last(self, path: str, dataset_key: DatasetKey) -> ScannedDataset | None:
-        """A written, contiguous dataset of a type seen before needs few questions. Most in groups are such."""
-        precedent = self._precedents.get(dataset_key)
-        if precedent is None:
+    def _of_last_seen_type(self, path: str, dataset_key: DatasetKey) -> ScannedDataset | None:
+        """A quick scan of a written, contiguous dataset of the type last seen, or None for any other.
+
+        It needs few calls of HDF5, and most datasets in files with a group for each sample are such.
+        """
+        last_seen = self._last_seen.get(dataset_key)
+        if last_seen is None:
             return None
         try:
             dataset = h5d.open(self._file.id, path.encode())
@@ -106,13 +109,13 @@ class DatasetFinder:
             return None
         # Only contiguous storage in an HDF5 file has an offset.
         offset = dataset.get_offset()
-        if offset is None or h5f.get_name(dataset) != self._name or not dataset.get_type().equal(precedent.type):
+        if offset is None or h5f.get_name(dataset) != self._name or not dataset.get_type().equal(last_seen.type):
             return None
         space, size = dataset.get_space(), dataset.get_storage_size()
-        if not 0 < size == space.get_simple_extent_npoints() * precedent.dtype.itemsize <= self._end - offset:
+        if not 0 < size == space.get_simple_extent_npoints() * last_seen.dtype.itemsize <= self._end - offset:
             return None
         return ScannedDataset(
-            DatasetFormat(space.shape, precedent.dtype, None), np.array([[offset, size, 0]], np.int64)
+            DatasetFormat(space.shape, last_seen.dtype, None), np.array([[offset, size, 0]], np.int64)
         )
 
     def _attribute(self, path: str, name: str) -> ScannedDataset:
@@ -127,6 +130,7 @@ class DatasetFinder:
 
 
 def _inline(values: np.ndarray[Any, Any]) -> ScannedDataset:
+    """A dataset whose values are kept in the index."""
     if values.dtype.kind in "OS":
         values = as_text(values)
     if values.dtype.hasobject:

@@ -20,7 +20,11 @@ _STRIPE_BYTES, _STRIPED_BYTES = 4 * KiB, 4 * MiB
 
 
 class ChunkGeometry:
-    """How the rows of one storage fall into chunks. A slab is the chunks that hold the same rows."""
+    """The way in which the rows of one dataset format fall into its chunks.
+
+    A slab is the chunks that hold the same rows, and a tile is one of those. A band is the tiles of a slab that lie at
+    one position along its second axis.
+    """
 
     def __init__(self, dataset_format: DatasetFormat, sample_slice: SampleSlice) -> None:
         if dataset_format.fault:
@@ -44,8 +48,9 @@ class ChunkGeometry:
         self.chunk_bytes = math.prod(self.chunks) * dataset_format.dtype.itemsize
         self.grid = grid_of(self.stored_shape, chunk_shape)
         self.slab_chunks = math.prod(self.grid)
-        #: A slab can be decoded in this many pieces, cut along its second axis.
+        #: The number of bands in a slab, which several tasks can share.
         self.bands = self.grid[0] if self.grid and not self.boxed else 1
+        #: Whether a chunk holds whole rows.
         self.whole_rows = chunk_shape == self.stored_shape
         #: Whether whole slabs are read through the chunk table.
         self.direct = not (dataset_format.needs_h5py or dataset_format.inline or dataset_format.fault or self.boxed)
@@ -64,15 +69,15 @@ class ChunkGeometry:
             for size, step in zip(self.row_shape, self.chunks[1:], strict=True)
         ]
         return [
-            (tuple(place for place, _ in tile), tuple(inside for _, inside in tile))
+            (tuple(in_row for in_row, _ in tile), tuple(inside for _, inside in tile))
             for tile in itertools.product(*axes)
         ]
 
     @cached_property
     def decoder(self) -> ChunkDecoder:
-        """Only a dataset that is read directly has one."""
+        """The decoder of its chunks. Only a dataset that is read directly has one."""
         return ChunkDecoder(self.format.filters)
 
-    def band(self, part: int, parts: int) -> range:
+    def bands_of_task(self, task: int, task_count: int) -> range:
         """The bands of a slab that fall to one of several tasks."""
-        return range(self.bands * part // parts, self.bands * (part + 1) // parts)
+        return range(self.bands * task // task_count, self.bands * (task + 1) // task_count)

@@ -10,11 +10,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgen.faults import (
-    Cause,
-    FaultKind,
-    ReadError,
-)
+from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.finder import dataset_path
 from tensorgen.hdf5.index import DatasetKey, H5pyReason, ShardIndex
@@ -61,11 +57,14 @@ class H5pyReader:
             slabs = (stop - 1) // geometry.chunks[0] - start // geometry.chunks[0] + 1
             share = geometry.bands if bands is None else len(bands)
             chunks = slabs * geometry.slab_chunks * share // geometry.bands
-        rows = self._counted(dataset, shard, rows, chunks)
+        rows = self._count_and_convert(dataset, shard, rows, chunks)
         out[...] = rows if stop - start == len(region.rows) else rows[np.subtract(region.rows, start)]
 
     def read_box(self, dataset: ShardedDataset, shard: int, box: list[Positions]) -> Any:
-        """h5py takes one ascending list in a selection. Along any other axis with a list, all between is read."""
+        """Read a box of the dataset.
+
+        h5py takes one ascending list in a selection. Along any other axis with a list, all between is read.
+        """
         chunks = dataset.index.format_of(shard).chunks
         selection: list[Any] = []
         within: list[Positions] = []
@@ -76,19 +75,19 @@ class H5pyReader:
                 within.append(range(len(axis)))
             elif not listed:
                 listed = True
-                distinct, places = np.unique(axis, return_inverse=True)
+                distinct, inverse = np.unique(axis, return_inverse=True)
                 selection.append(distinct)
-                within.append(places)
+                within.append(inverse)
             else:
                 low, high = bounds(axis)
                 selection.append(slice(low, high + 1))
                 within.append(axis - low)
-        met = (
-            [len(np.unique(np.asarray(axis) // size)) for axis, size in zip(box, chunks, strict=True)]
-            if chunks
-            else [0]
-        )
-        return pick(self._counted(dataset, shard, self._read_box(dataset, shard, selection), math.prod(met)), within)
+        chunk_count = 0
+        if chunks:
+            along_axes = (len(np.unique(np.asarray(axis) // size)) for axis, size in zip(box, chunks, strict=True))
+            chunk_count = math.prod(along_axes)
+        values = self._read_box(dataset, shard, selection)
+        return pick(self._count_and_convert(dataset, shard, values, chunk_count), within)
 
     def group(self, shard: int) -> Any:
         """The shard as h5py has it: its file, or a group or a dataset in that."""
@@ -106,7 +105,10 @@ class H5pyReader:
         for file in list(self._open):
             self.forget(file)
 
-    def _counted(self, dataset: ShardedDataset, shard: int, values: NDArray[Any], chunks: int) -> NDArray[Any]:
+    def _count_and_convert(
+        self, dataset: ShardedDataset, shard: int, values: NDArray[Any], chunks: int
+    ) -> NDArray[Any]:
+        """Add a read to the counters, and give its values, with text as `str`."""
         dataset_format = dataset.index.format_of(shard)
         self._counters.chunks_decoded += chunks
         if dataset_format.filters:
@@ -118,6 +120,7 @@ class H5pyReader:
         return values
 
     def _read_box(self, dataset: ShardedDataset, shard: int, selection: list[Any]) -> NDArray[Any]:
+        """Read a selection, by halves if it is virtual and draws on more files than may be open."""
         try:
             values: NDArray[Any] = self._read(dataset, shard, tuple(selection))
         except _OutOfDescriptors:
@@ -131,11 +134,11 @@ class H5pyReader:
 
     def _read(self, dataset: ShardedDataset, shard: int, selection: tuple[Any, ...]) -> Any:
         if dataset.geometry(shard).format.needs_h5py is not H5pyReason.VIRTUAL:
-            return self._timed(dataset, shard, selection)
+            return self._timed_read(dataset, shard, selection)
         # HDF5 keeps each source open, and silently reads fill values for one that it had no descriptor for.
         limit = descriptor_limit()
         for _ in range(2 if self._open else 1):
-            values = self._timed(dataset, shard, selection)
+            values = self._timed_read(dataset, shard, selection)
             taken = descriptors_in_use()
             if taken > limit * 3 // 4 or taken > limit - _SPARE_DESCRIPTORS:
                 self.close()
@@ -148,8 +151,8 @@ class H5pyReader:
             )
         )
 
-    def _timed(self, dataset: ShardedDataset, shard: int, selection: tuple[Any, ...]) -> Any:
-        """h5py reads and decodes in one call, which counts as decoding if there is a filter."""
+    def _timed_read(self, dataset: ShardedDataset, shard: int, selection: tuple[Any, ...]) -> Any:
+        """Read a selection. h5py reads and decodes in one call, which is timed as decoding if there is a filter."""
         phase = self._counters.enter_phase(OPEN)
         opened = self._dataset(dataset, shard)
         self._counters.enter_phase(DECODE if dataset.index.format_of(shard).filters else READ)
@@ -158,16 +161,16 @@ class H5pyReader:
         return values
 
     def _file(self, shard: int) -> tuple[h5py.File, _Datasets]:
-        home = self._index.file_of_shard.item(shard)
-        if home in self._open and self._open[home][0]:  # A user's function may have closed it.
-            self._open.move_to_end(home)
+        file = self._index.file_of_shard.item(shard)
+        if file in self._open and self._open[file][0]:  # A user's function may have closed it.
+            self._open.move_to_end(file)
         else:
             if len(self._open) >= self._capacity:
                 self.forget(next(iter(self._open)))
-            self._index.require_unchanged(home)
+            self._index.require_unchanged(file)
             load_plugins()
-            self._open[home] = open_hdf5(self._index.paths[home], isolated=self._isolated), {}
-        return self._open[home]
+            self._open[file] = open_hdf5(self._index.paths[file], isolated=self._isolated), {}
+        return self._open[file]
 
     def _dataset(self, dataset: ShardedDataset, shard: int) -> h5py.Dataset:
         file, datasets = self._file(shard)
@@ -181,7 +184,7 @@ class H5pyReader:
 
 
 def _select(dataset: h5py.Dataset, member: str | None, selection: tuple[Any, ...]) -> Any:
-    """The axes of an array type count as the dataset's last, but h5py cannot select along them."""
+    """Index a dataset. The axes of an array type count as its last, though h5py cannot select along them."""
     outer, inner = selection[: dataset.ndim], selection[dataset.ndim :]
     if selection and selection[0] is ...:
         outer, inner = selection, ()

@@ -33,7 +33,7 @@ NO_TABLE = np.empty((0, 3), np.int64)
 
 
 class DatasetKey(NamedTuple):
-    """What to look for in each shard."""
+    """The name of what to look for in each shard: a dataset, an attribute, or a member of a dataset's records."""
 
     #: Below the shard's group. "." is the group itself.
     path: str
@@ -53,7 +53,7 @@ class DatasetKey(NamedTuple):
 
 
 class H5pyReason(Enum):
-    """Why a dataset is read through h5py, and not directly."""
+    """A reason why a dataset is read through h5py, and not directly."""
 
     VIRTUAL = "virtual"
     COMPACT = "compact"
@@ -70,7 +70,7 @@ class H5pyReason(Enum):
 
 @dataclass(frozen=True)
 class DatasetFormat:
-    """How one dataset is stored in one shard. Shards that store it alike share one of these."""
+    """The shape, type, chunks and filters of one dataset in one shard. Shards that store it alike share one."""
 
     shape: Shape
     dtype: np.dtype[Any]
@@ -79,7 +79,7 @@ class DatasetFormat:
     filters: tuple[Filter, ...] = ()
     #: One element, in the stored type, for chunks that were never written.
     fill: bytes = b""
-    #: Why it is read through h5py, or None if it is read directly. Only then has it a chunk table.
+    #: Why it is read through h5py, or None if it is read directly. Only a direct read has a chunk table.
     needs_h5py: H5pyReason | None = None
     #: Whether each element is itself a sequence of `dtype`, of any length.
     variable_length: bool = False
@@ -102,7 +102,7 @@ class DatasetFormat:
 
 
 class ScannedDataset(NamedTuple):
-    """One dataset in one shard."""
+    """The result of scanning one dataset in one shard."""
 
     format: DatasetFormat
     chunk_table: Integers = NO_TABLE
@@ -111,9 +111,10 @@ class ScannedDataset(NamedTuple):
 
 @dataclass(frozen=True)
 class DatasetIndex:
-    """One dataset in every shard. Shard i stores it as `storages[kind[i]]`, with table lines from `first[i]`.
+    """The index of one dataset in every shard, as columns.
 
-    Any values that the scan took are the bytes of `held` from `held_first[i]`.
+    Shard i stores it as `formats[format_ids[i]]`. Its lines of `chunk_table` begin at `table_starts[i]`, and any inline
+    values begin at `inline_starts[i]` of `inline_bytes`.
     """
 
     formats: tuple[DatasetFormat, ...]
@@ -134,41 +135,41 @@ class DatasetIndex:
     @classmethod
     def of(cls, shards: Sequence[ScannedDataset]) -> DatasetIndex:
         numbers: dict[DatasetFormat, int] = {}
-        kind = np.array([numbers.setdefault(found.format, len(numbers)) for found in shards], np.int64)
-        tables, held = [found.chunk_table for found in shards], [found.inline_bytes for found in shards]
+        format_ids = np.array([numbers.setdefault(shard.format, len(numbers)) for shard in shards], np.int64)
+        tables = [shard.chunk_table for shard in shards]
+        inline = [shard.inline_bytes for shard in shards]
         return cls(
             tuple(numbers),
-            kind,
+            format_ids,
             starts_of(list(map(len, tables))),
             np.concatenate([NO_TABLE, *tables]),
-            starts_of(list(map(len, held))),
-            np.frombuffer(b"".join(held), np.uint8),
+            starts_of(list(map(len, inline))),
+            np.frombuffer(b"".join(inline), np.uint8),
         )
 
     @classmethod
-    def join(cls, columns: Sequence[DatasetIndex]) -> DatasetIndex:
+    def join(cls, indexes: Sequence[DatasetIndex]) -> DatasetIndex:
+        """One index of the shards of all of these, in order."""
         numbers: dict[DatasetFormat, int] = {}
-        kinds = [
-            np.array([numbers.setdefault(dataset_format, len(numbers)) for dataset_format in c.formats], np.int64)[
-                c.format_ids
-            ]
-            for c in columns
-        ]
+        format_ids = []
+        for index in indexes:
+            new_ids = np.array([numbers.setdefault(each, len(numbers)) for each in index.formats], np.int64)
+            format_ids.append(new_ids[index.format_ids])
         return cls(
             tuple(numbers),
-            np.concatenate(kinds),
-            starts_of(np.concatenate([np.diff(dataset_index.table_starts) for dataset_index in columns])),
-            np.concatenate([dataset_index.chunk_table for dataset_index in columns]),
-            starts_of(np.concatenate([np.diff(dataset_index.inline_starts) for dataset_index in columns])),
-            np.concatenate([dataset_index.inline_bytes for dataset_index in columns]),
+            np.concatenate(format_ids),
+            starts_of(np.concatenate([np.diff(index.table_starts) for index in indexes])),
+            np.concatenate([index.chunk_table for index in indexes]),
+            starts_of(np.concatenate([np.diff(index.inline_starts) for index in indexes])),
+            np.concatenate([index.inline_bytes for index in indexes]),
         )
 
     def take(self, shards: Integers) -> DatasetIndex:
-        used, kind = np.unique(self.format_ids[shards], return_inverse=True)
+        used, format_ids = np.unique(self.format_ids[shards], return_inverse=True)
         lines, sizes = np.diff(self.table_starts)[shards], np.diff(self.inline_starts)[shards]
         return DatasetIndex(
             tuple(self.formats[number] for number in used),
-            kind,
+            format_ids,
             starts_of(lines),
             self.chunk_table[ranges(self.table_starts[shards], lines)],
             starts_of(sizes),
@@ -179,11 +180,11 @@ class DatasetIndex:
         """The same, with nothing to read in these shards."""
         if not shards.any():
             return self
-        lacking = DatasetIndex.of([ScannedDataset(DatasetFormat.unreadable(cause))])
-        return DatasetIndex.join([self, lacking]).take(np.where(shards, len(shards), np.arange(len(shards))))
+        unreadable = DatasetIndex.of([ScannedDataset(DatasetFormat.unreadable(cause))])
+        return DatasetIndex.join([self, unreadable]).take(np.where(shards, len(shards), np.arange(len(shards))))
 
     def per_shard(self, values: Sequence[int]) -> Integers:
-        """Spread a value for each storage over the shards."""
+        """Spread a value for each format over the shards."""
         return np.array(values, np.int64)[self.format_ids]
 
     @property
@@ -201,7 +202,10 @@ class DatasetIndex:
 
 @dataclass(frozen=True)
 class ShardIndex:
-    """Every list and array has an entry for each shard. Those of one file are neighbours."""
+    """The result of a scan: the shards, their files' versions, and the index of each dataset in them.
+
+    Every list and array has an entry for each shard. The shards of one file are neighbours.
+    """
 
     paths: list[str]
     #: The shard's path in its file, or "" if it is the whole file.
@@ -264,6 +268,7 @@ class ShardIndex:
         )
 
     def where(self, shard: int) -> str:
+        """A shard in words."""
         return f"{self.groups[shard]!r} in {self.paths[shard]}" if self.groups[shard] else self.paths[shard]
 
     def range_reader(self, options: ReadOptions, counters: ReadCounters) -> RangeReader:
@@ -284,7 +289,7 @@ class ShardIndex:
     def changed_file(self, shard: int) -> str | None:
         """The path of whatever is no longer as it was scanned: the shard's file, or one that it draws on."""
         path, version = self.paths[shard], tuple(self.versions[shard].tolist())
-        if any(version) and not is_unchanged(path, version):  # A paired file that is absent has no stamp.
+        if any(version) and not is_unchanged(path, version):  # A paired file that is absent has no version.
             return path
         for other, version in self.linked_files.get(path, ()):
             if not is_unchanged(other, version):

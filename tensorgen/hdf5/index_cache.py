@@ -23,11 +23,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr, read_array, write_a
 
 from tensorgen.codecs.base import Filter
 from tensorgen.codecs.registry import CODECS
-from tensorgen.faults import (
-    Cause,
-    FaultKind,
-    ReadError,
-)
+from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.hdf5.index import DatasetFormat, DatasetIndex, DatasetKey, H5pyReason, ShardIndex
 from tensorgen.hdf5.plugins import hdf5_has_filter
 from tensorgen.storage.base import FileVersion
@@ -37,7 +33,9 @@ from tensorgen.util.sizes import GiB
 logger = logging.getLogger("tensorgen")
 
 # Raise this whenever a scan would record something else for the same file.
-_FORMAT = 3
+_FORMAT = 4
+_KEY_DIGITS = 32
+_HEX_DIGIT = "[0-9a-f]"
 _MOST_BYTES = 2 * GiB
 # Other faults can mend while the file stays as it is, as when a filter is installed.
 _LASTING_FAULTS = FaultKind.ABSENT, FaultKind.MIXED_RECORDS
@@ -59,7 +57,7 @@ class IndexCache:
     def __init__(self, folder: str, dataset_keys: Sequence[DatasetKey], scope: object) -> None:
         readers = [h5py.version.hdf5_version, sorted(CODECS)]  # They decide what is read directly.
         key = json.dumps([_FORMAT, readers, folder, sorted(map(repr, dataset_keys)), scope])
-        self._key = hashlib.sha256(key.encode()).hexdigest()[:32]
+        self._key = hashlib.sha256(key.encode()).hexdigest()[:_KEY_DIGITS]
         self._path = cache_folder() / f"{self._key}.index"
         self._began = time.time_ns()
         self._known: ShardIndex | None = None
@@ -94,9 +92,11 @@ class IndexCache:
         if not len(index):
             return
         if self._known is not None:
-            known, again = self._known, set(scanned.paths)
+            known, rescanned = self._known, set(scanned.paths)
             keep = [
-                file for file in known.files.tolist() if known.paths[file] not in again and not known.changed_file(file)
+                file
+                for file in known.files.tolist()
+                if known.paths[file] not in rescanned and not known.changed_file(file)
             ]
             index = ShardIndex.join([_shards_of(known, keep), index])
         try:
@@ -106,6 +106,7 @@ class IndexCache:
             logger.info("The index is not cached, since %s cannot be written: %s", self._path.parent, error)
 
     def _is_settled(self, index: ShardIndex, file: int) -> bool:
+        """Whether a file's version can be trusted to change if what was scanned does."""
         # Where a link leads can depend on the working directory, and on files that appear later.
         if index.paths[file] in index.linked_files:
             return False
@@ -114,18 +115,18 @@ class IndexCache:
 
     def _write(self, content: bytes) -> None:
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(dir=self._path.parent, prefix=self._key, suffix=".index")
+        descriptor, temporary_path = tempfile.mkstemp(dir=self._path.parent, prefix=self._key, suffix=".index")
         try:
             with os.fdopen(descriptor, "wb") as file:
                 file.write(content)
-            os.replace(draft, self._path)
+            os.replace(temporary_path, self._path)
         except BaseException:
-            os.unlink(draft)
+            os.unlink(temporary_path)
             raise
 
     def _prune(self) -> None:
         """Remove the least recently used cache files, past a total size."""
-        files = [(path.stat(), path) for path in self._path.parent.glob("[0-9a-f]" * 32 + "*.index")]
+        files = [(path.stat(), path) for path in self._path.parent.glob(_HEX_DIGIT * _KEY_DIGITS + "*.index")]
         total = 0
         for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
             total += status.st_size
@@ -158,33 +159,33 @@ def _serialise(index: ShardIndex, key: str) -> bytes:
     ]
     paths = [index.paths[file] for file in index.files.tolist()]
     body = io.BytesIO()
-    body.write(json.dumps({"paths": paths, "groups": index.groups, "storages": formats}).encode() + b"\n")
+    body.write(json.dumps({"paths": paths, "groups": index.groups, "formats": formats}).encode() + b"\n")
     write_array(body, index.files.searchsorted(index.file_of_shard), allow_pickle=False)
     write_array(body, index.versions, allow_pickle=False)
     for dataset_index in index.datasets.values():
         for array in dataset_index.arrays:
             write_array(body, array, allow_pickle=False)
-    return _seal(body.getbuffer(), key) + body.getbuffer()
+    return _first_line(body.getbuffer(), key) + body.getbuffer()
 
 
-def _seal(body: memoryview, key: str) -> bytes:
+def _first_line(body: memoryview, key: str) -> bytes:
     return f"tensorgen index {key} {deflate.crc32(body):08x}\n".encode()
 
 
 def _parse(content: bytes, key: str) -> ShardIndex:
     body = io.BytesIO(content)
-    if body.readline() != _seal(memoryview(content)[body.tell() :], key):
+    if body.readline() != _first_line(memoryview(content)[body.tell() :], key):
         raise ValueError("it is damaged")
     header = json.loads(body.readline())
     files, versions = (read_array(body, allow_pickle=False) for _ in range(2))
-    columns = {
+    datasets = {
         DatasetKey(*dataset_key): DatasetIndex(
             tuple(map(_format_from_json, formats)),
             *(read_array(body, allow_pickle=False) for _ in range(5)),
         )
-        for dataset_key, formats in header["storages"]
+        for dataset_key, formats in header["formats"]
     }
-    return ShardIndex([header["paths"][file] for file in files.tolist()], header["groups"], versions, columns, {})
+    return ShardIndex([header["paths"][file] for file in files.tolist()], header["groups"], versions, datasets, {})
 
 
 def _format_to_json(dataset_format: DatasetFormat) -> dict[str, Any]:

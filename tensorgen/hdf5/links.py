@@ -14,11 +14,7 @@ from typing import Any
 import h5py
 from h5py import h5d, h5p, h5s
 
-from tensorgen.faults import (
-    Cause,
-    FaultKind,
-    ReadError,
-)
+from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.hdf5.library_errors import LibraryError
 from tensorgen.hdf5.opening import open_hdf5
 from tensorgen.hdf5.plugins import hdf5_has_filter, missing_filter
@@ -88,7 +84,10 @@ def require_filters(dataset: h5d.DatasetID, creation: h5p.PropDCID) -> None:
 
 
 class LinkResolver:
-    """Collects the files that some datasets draw on, with their stamps."""
+    """The follower of one file's links, virtual sources and external storage.
+
+    It checks each other file that a dataset draws on, and collects it with its version in `linked_files`.
+    """
 
     def __init__(self, path: str, file: h5py.File, *, isolated: bool) -> None:
         self.path = path
@@ -107,13 +106,13 @@ class LinkResolver:
 
     def follow(self, dataset: h5d.DatasetID, creation: h5p.PropDCID, depth: int = 0) -> int:
         """Check all that a dataset draws on. The result is how many rows are best read together."""
-        home = self.file_of(dataset)
-        self._note(home)
+        holder_path = self.file_of(dataset)
+        self._note(holder_path)
         if depth:  # A virtual dataset's sources are read through h5py.
             require_filters(dataset, creation)
         for name, needed in _externals(dataset, creation):
             prefix = os.fsdecode(dataset.get_access_plist().get_efile_prefix())
-            path = os.path.abspath(os.path.join(_prefixes("HDF5_EXTFILE_PREFIX", home, prefix)[0], name))
+            path = os.path.abspath(os.path.join(_prefixes("HDF5_EXTFILE_PREFIX", holder_path, prefix)[0], name))
             if not _exists(path):
                 raise ReadError(Cause(FaultKind.UNREADABLE, f"its values are in {name}, which is not beside the file"))
             self._note(path)
@@ -129,13 +128,14 @@ class LinkResolver:
                 )
             )
         numbers = range(creation.get_virtual_count())
-        return max((self._follow_source(creation, number, home, depth) for number in numbers), default=1)
+        return max((self._follow_source(creation, number, holder_path, depth) for number in numbers), default=1)
 
-    def _follow_source(self, creation: h5p.PropDCID, number: int, home: str, depth: int) -> int:
+    def _follow_source(self, creation: h5p.PropDCID, number: int, holder_path: str, depth: int) -> int:
+        """Check one mapping of a virtual dataset, and give how many rows are best read together."""
         wanted = creation.get_virtual_vspace(number)
         rows = 1
-        for file_name, name in _source_names(creation, number, home):
-            path = _find_source(file_name, home)
+        for file_name, name in _source_names(creation, number, holder_path):
+            path = _find_source(file_name, holder_path)
             if path is None:
                 raise ReadError(Cause(FaultKind.UNREADABLE, f"it is virtual, and its source {file_name} is missing"))
             shape, rows = self._source(path, name, depth)
@@ -150,6 +150,7 @@ class LinkResolver:
         return rows if in_step else rows * _CHUNKS_OUT_OF_STEP
 
     def _source(self, path: str, name: str, depth: int) -> tuple[tuple[int, ...], int]:
+        """The shape of a virtual dataset's source, and how many of its rows are best read together."""
         if (path, name) not in self._sources:
             try:
                 self._note(path)
@@ -191,12 +192,13 @@ def _externals(dataset: h5d.DatasetID, creation: h5p.PropDCID) -> list[tuple[str
     return found
 
 
-def _prefixes(variable: str, home: str, otherwise: str) -> list[str]:
+def _prefixes(variable: str, holder_path: str, otherwise: str) -> list[str]:
+    """The folders that HDF5 searches, as an environment variable or a property lists them."""
     setting = os.environ.get(variable) or otherwise
-    return setting.replace("${ORIGIN}", os.path.dirname(home) + os.sep).split(os.pathsep)
+    return setting.replace("${ORIGIN}", os.path.dirname(holder_path) + os.sep).split(os.pathsep)
 
 
-def _source_names(creation: h5p.PropDCID, number: int, home: str) -> Iterator[tuple[str, str]]:
+def _source_names(creation: h5p.PropDCID, number: int, holder_path: str) -> Iterator[tuple[str, str]]:
     """The sources of one mapping. A pattern stands for as many files as exist in a row."""
     names = creation.get_virtual_filename(number), creation.get_virtual_dsetname(number)
 
@@ -205,24 +207,24 @@ def _source_names(creation: h5p.PropDCID, number: int, home: str) -> Iterator[tu
 
     if numbered(names[0], 0) != numbered(names[0], 1):
         block = 0
-        while _find_source(numbered(names[0], block), home):
+        while _find_source(numbered(names[0], block), holder_path):
             yield numbered(names[0], block), numbered(names[1], block)
             block += 1
     else:
         yield numbered(names[0], 0), numbered(names[1], 0)
 
 
-def _find_source(name: str, home: str) -> str | None:
+def _find_source(name: str, holder_path: str) -> str | None:
     """The file that HDF5 will take for a virtual source, by its order of search."""
     if name == ".":
-        return home
+        return holder_path
     candidates = [name] if os.path.isabs(name) else []
     name = os.path.basename(name) if os.path.isabs(name) else name
     folders = [
-        *filter(None, _prefixes("HDF5_VDS_PREFIX", home, "")),
-        os.path.dirname(home),
+        *filter(None, _prefixes("HDF5_VDS_PREFIX", holder_path, "")),
+        os.path.dirname(holder_path),
         os.curdir,
-        os.path.dirname(os.path.realpath(home)),
+        os.path.dirname(os.path.realpath(holder_path)),
     ]
     candidates += [os.path.join(folder, name) for folder in folders]
     return next((os.path.abspath(path) for path in candidates if _exists(path)), None)
@@ -242,6 +244,7 @@ def _first_row(space: Any) -> int:
 
 
 def _covers(shape: tuple[int, ...], selection: Any, wanted: Any) -> bool:
+    """Whether a source of this shape has all that a mapping takes from it."""
     if selection.get_select_type() != h5s.SEL_HYPERSLABS:
         return bool(h5s.create_simple(shape).get_select_npoints() >= wanted.get_select_npoints())
     last = selection.get_select_bounds()[1]

@@ -8,12 +8,7 @@ from collections.abc import Hashable
 
 import h5py
 
-from tensorgen.faults import (
-    READ_ERRORS,
-    Cause,
-    FaultKind,
-    ReadError,
-)
+from tensorgen.faults import READ_ERRORS, Cause, FaultKind, ReadError
 from tensorgen.hdf5.library_errors import LibraryError
 from tensorgen.storage.local import file_identity
 from tensorgen.storage.registry import storage_for
@@ -24,14 +19,14 @@ _CHUNK_CACHE_BYTES = 1 << 20
 def open_for_writing_here() -> set[Hashable]:
     """The identity of each file that this program has open for writing through h5py."""
     h5f = h5py.h5f
-    found = set()
+    identities = set()
     for handle in h5f.get_obj_ids(types=h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET):
         with contextlib.suppress(*READ_ERRORS):
             file = h5py.h5i.get_file_id(handle)
             if file.get_intent() & h5f.ACC_RDWR:
                 on_disk = file.get_access_plist().get_driver() == h5py.h5fd.SEC2
-                found.add(file_identity(file.get_vfd_handle() if on_disk else os.fsdecode(file.name)))
-    return found
+                identities.add(file_identity(file.get_vfd_handle() if on_disk else os.fsdecode(file.name)))
+    return identities
 
 
 def open_hdf5(path: str, *, isolated: bool) -> h5py.File:
@@ -41,7 +36,8 @@ def open_hdf5(path: str, *, isolated: bool) -> h5py.File:
     be opened again only with the same locking, so there the usual setting comes first.
     """
     first_error = None
-    for locking in (False,) if isolated else (None, False, True, "best-effort"):
+    locking_settings = (False,) if isolated else (None, False, True, "best-effort")
+    for locking in locking_settings:
         try:
             return h5py.File(
                 storage_for(path).source_for_h5py(path), "r", locking=locking, rdcc_nbytes=_CHUNK_CACHE_BYTES

@@ -7,11 +7,7 @@ import functools
 
 import h5py
 
-from tensorgen.faults import (
-    Cause,
-    FaultKind,
-    ReadError,
-)
+from tensorgen.faults import Cause, FaultKind, ReadError
 
 
 @functools.cache

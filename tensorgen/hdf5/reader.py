@@ -54,7 +54,7 @@ class ShardReader:
         self._changed: set[int] = set()
 
     def mark_used(self, shards: Integers) -> dict[int, Fault]:
-        """Note that these shards are in use. The result has the positions of those whose files are known to differ."""
+        """Note that these shards are in use. The result has the positions of those whose files have changed."""
         files = shards if len(self._index.files) == len(self._index) else self._index.file_of_shard[shards]
         self._used.update(files.tolist())
         faults: dict[int, Fault] = {}
@@ -93,11 +93,11 @@ class ShardReader:
         # In steps, so that a file stays open from its first dataset to its last.
         step = self._files.capacity if len(self._index.files) > self._files.capacity else max(len(shards), 1)
         for low in range(0, len(shards), step):
-            some = slice(low, low + step)
-            parts = requests
+            in_step = slice(low, low + step)
+            step_requests = requests
             if step < len(shards):
-                parts = [RowRequest(dataset, rows[some], out[some]) for dataset, rows, out in requests]
-            for dataset, row, cause in self._read_step(parts, shards[some], items[some]):
+                step_requests = [RowRequest(dataset, rows[in_step], out[in_step]) for dataset, rows, out in requests]
+            for dataset, row, cause in self._read_step(step_requests, shards[in_step], items[in_step]):
                 shard = shards.item(low + row)
                 name = dataset.key.name(self._index.groups[shard])
                 faults.setdefault(low + row, Fault(self._index.paths[shard], name, None, cause))

@@ -42,7 +42,7 @@ class Region(NamedTuple):
         return [*box[:axis], self.rows, *box[axis:]], np.moveaxis(out, 0, axis) if axis else out
 
 
-class _StagedRows(NamedTuple):
+class _SharedRows(NamedTuple):
     """Rows that are read into an array of their own, since several samples share them or `out` holds objects."""
 
     values: Array
@@ -58,15 +58,15 @@ class BatchRegions:
         """`samples` is the rows of `out` that are left to fill."""
         self.regions: list[Region] = []
         self._dataset, self._out = request.dataset, request.out
-        self._staged: list[_StagedRows] = []
+        self._shared: list[_SharedRows] = []
         if request.rows.ndim == 1:
             self._add_rows(shards, request.rows, samples)
         else:
             self._add_windows_or_patches(shards, request.rows, samples)
 
     def finish(self, failures: dict[int, Cause]) -> None:
-        """Once the regions are read, hand out the staged rows, and add to `failures` all who shared a failed one."""
-        for values, samples, picks in self._staged:
+        """Once the regions are read, hand out the shared rows, and add to `failures` all who shared a failed one."""
+        for values, samples, picks in self._shared:
             cause = failures.get(samples[0])
             try:
                 if cause is None:
@@ -95,9 +95,10 @@ class BatchRegions:
             target = out[sample : sample + 1]
             if len(sharing) > 1:
                 distinct, picks = np.unique(rows[sharing], return_inverse=True)
-                wanted, target = as_positions(distinct), self._stage(geometry, len(distinct), sharing, picks.tolist())
+                wanted = as_positions(distinct)
+                target = self._add_shared_rows(geometry, len(distinct), sharing, picks.tolist())
             elif dataset.shape is None:
-                target = self._stage(geometry, 1, sharing, [0])
+                target = self._add_shared_rows(geometry, 1, sharing, [0])
             self.regions.append(_slab_region(sample, shard, geometry, wanted, target, None))
 
     def _add_windows_or_patches(self, shards: Integers, rows: Integers, samples: Iterable[int]) -> None:
@@ -118,25 +119,27 @@ class BatchRegions:
             else:
                 wanted, box = as_positions(rows[sample]), geometry.box
             if dataset.shape is None:
-                target = self._stage(geometry, len(wanted), [sample], [0 if is_patch else slice(None)])
+                target = self._add_shared_rows(geometry, len(wanted), [sample], [0 if is_patch else slice(None)])
             else:
                 target = out[sample : sample + 1] if is_patch else out[sample]
             self.regions.append(Region(sample, shard, geometry, wanted, target, box))
 
-    def _stage(self, geometry: ChunkGeometry, count: int, samples: list[int], picks: list[int | slice]) -> Array:
+    def _add_shared_rows(
+        self, geometry: ChunkGeometry, count: int, samples: list[int], picks: list[int | slice]
+    ) -> Array:
         is_unsized = geometry.format.variable_length or not self._dataset.dtype.itemsize
         values = np.empty((count, *geometry.row_shape), object if is_unsized else self._dataset.dtype)
-        self._staged.append(_StagedRows(values, samples, picks))
+        self._shared.append(_SharedRows(values, samples, picks))
         return values
 
-    def _as_value(self, staged: Array) -> Array:
+    def _as_value(self, values: Array) -> Array:
         """What `out` takes for one sample. If that holds objects, it is an array that no other sample shares."""
         dataset = self._dataset
         if dataset.shape is not None:
-            return staged
+            return values
         if not dataset.dtype.itemsize:
-            return as_text(staged)
-        return np.array(staged.item() if staged.dtype.hasobject else staged, dataset.dtype)
+            return as_text(values)
+        return np.array(values.item() if values.dtype.hasobject else values, dataset.dtype)
 
 
 def block_regions(request: RunRequest, band: int, band_count: int) -> Iterator[Region]:
@@ -147,7 +150,7 @@ def block_regions(request: RunRequest, band: int, band_count: int) -> Iterator[R
         if geometry.format.fault:
             out[first : first + len(rows)] = _blank(dataset)
             continue
-        bands = geometry.band(band, band_count)
+        bands = geometry.bands_of_task(band, band_count)
         some_bands = None if len(bands) == geometry.bands else bands
         slab_rows, low = geometry.chunks[0], 0
         while bands and low < len(rows):
@@ -168,4 +171,5 @@ def _slab_region(
 
 
 def _blank(dataset: ShardedDataset) -> Array | None:
+    """What a sample gets where its shard lacks the dataset."""
     return None if dataset.shape is None else np.zeros((), dataset.dtype)

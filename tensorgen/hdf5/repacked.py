@@ -11,15 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorgen.faults import (
-    READ_ERRORS,
-    Cause,
-    Fault,
-    FaultKind,
-    ReadError,
-    cause_of,
-    error_for,
-)
+from tensorgen.faults import READ_ERRORS, Cause, Fault, FaultKind, ReadError, cause_of, error_for
 from tensorgen.hdf5.index import OFFSET, DatasetKey, ShardIndex
 from tensorgen.storage.registry import read_file_ranges
 from tensorgen.util.arrays import Integers
@@ -41,13 +33,13 @@ def is_repacked(index: ShardIndex) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class RepackedIds:
-    """They are read when they are asked for, so that a start does not depend on how many there are."""
+    """The sample ids that repacked shards keep. They are read on demand, so start-up does not grow with their count."""
 
     index: ShardIndex
 
     @classmethod
     def of(cls, index: ShardIndex, rows: Integers) -> RepackedIds | None:
-        """None unless all the shards are from one run, and are as it left them. Only then are the ids unique."""
+        """The ids, or None unless all shards are from one run and as it left them. Only then are the ids unique."""
         if not is_repacked(index):
             return None
         ids, marks = (index.datasets[dataset_key] for dataset_key in DATASET_KEYS)
@@ -58,11 +50,15 @@ class RepackedIds:
         return cls(index) if np.array_equal(ids.per_shard([s.shape[0] for s in ids.formats]), rows) else None
 
     def at(self, shards: Integers, rows: Integers) -> list[str]:
-        ids, order = np.empty(len(rows), object), np.lexsort((rows, shards))
-        for places in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1) if len(rows) else ():
-            shard = shards.item(places[0])
+        """The ids of these rows of these shards."""
+        if not len(rows):
+            return []
+        ids = np.empty(len(rows), object)
+        order = np.lexsort((rows, shards))
+        for of_one_shard in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
+            shard = shards.item(of_one_shard[0])
             try:
-                ids[places] = self._read(shard, rows[places])
+                ids[of_one_shard] = self._read(shard, rows[of_one_shard])
             except READ_ERRORS as error:
                 raise error_for(Fault(self.index.paths[shard], IDS, None, cause_of(error))) from None
         return ids.tolist()  # type: ignore[no-any-return,unused-ignore]

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorgen.faults import (
-    Cause,
-    FaultKind,
-    ReadError,
-)
+from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.util.arrays import Shape
 from tensorgen.util.positions import Part, Positions, narrow_to_part
 
 
 @dataclass(frozen=True)
 class SampleSlice:
+    """The rule that cuts a dataset into rows, and a row into what a sample takes of it."""
+
     #: The axis that runs over the rows, or None if the whole dataset is one row.
     axis: int | None = 0
+    #: A field's `part`.
     part: Part = ()
     #: Where a row is cut into patches: for each axis a patch's size, or None if the axis is taken whole.
     patch: tuple[int | None, ...] = ()

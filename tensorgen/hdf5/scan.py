@@ -9,14 +9,7 @@ from typing import NamedTuple, TypeVar
 import h5py
 import numpy as np
 
-from tensorgen.faults import (
-    READ_ERRORS,
-    Cause,
-    Fault,
-    FaultKind,
-    ReadError,
-    cause_of,
-)
+from tensorgen.faults import READ_ERRORS, Cause, Fault, FaultKind, ReadError, cause_of
 from tensorgen.hdf5.catalog import Catalog, list_datasets
 from tensorgen.hdf5.finder import NO_GROUP, DatasetFinder, children, is_dataset
 from tensorgen.hdf5.index import DatasetIndex, DatasetKey, LinkedFiles, ScannedDataset, ShardIndex
@@ -39,7 +32,7 @@ class CatalogTask(NamedTuple):
 
 
 class ScanTask(NamedTuple):
-    """A task whose result is `ScanResult`."""
+    """A task that indexes some datasets in some files. Its result is a `ScanResult`."""
 
     paths: list[str]
     dataset_keys: tuple[DatasetKey, ...]
@@ -55,6 +48,8 @@ class ScanTask(NamedTuple):
 
 
 class ScanResult(NamedTuple):
+    """The result of a `ScanTask`."""
+
     #: The shards of the files that open.
     shards: ShardIndex
     #: One for each of the other files.
@@ -62,12 +57,16 @@ class ScanResult(NamedTuple):
 
 
 class _ScannedFile(NamedTuple):
+    """What a scan found in one file: for each shard's group, a result for each dataset key."""
+
     version: FileVersion
     shards: dict[str, list[ScannedDataset]]
     linked_files: LinkedFiles
 
 
 class ScanJob:
+    """The job that workers run at start-up. It opens files through h5py, and gives their catalog or their index."""
+
     def run(self, task: CatalogTask | ScanTask, context: Context) -> Catalog | Fault | ScanResult:
         if isinstance(task, CatalogTask):
             return visit(task.path, 0, context, lambda file, _: list_datasets(file, task.path, task.group))
@@ -92,7 +91,12 @@ class ScanJob:
         return ScanResult(index, [outcome for outcome in outcomes.values() if isinstance(outcome, Fault)])
 
     def unreachable_files(self, result: Catalog | Fault | ScanResult) -> list[str]:
-        faults = result.faults if isinstance(result, ScanResult) else [result] if isinstance(result, Fault) else []
+        """The files that failed because this process cannot reach them, though another machine might."""
+        faults = []
+        if isinstance(result, ScanResult):
+            faults = result.faults
+        elif isinstance(result, Fault):
+            faults = [result]
         paths = [fault.file for fault in faults if fault.file is not None]
         return [path for path in paths if not storage_for(path).is_readable(path)]
 
@@ -104,13 +108,10 @@ class ScanJob:
 
 
 def visit(path: str, item: int, context: Context, look: Callable[[h5py.File, FileVersion], T]) -> T | Fault:
+    """The result of calling `look` on the open file, or the fault that prevents it. The engine knows it as `item`."""
     if item in context.fatal:
-        return Fault(
-            path,
-            None,
-            None,
-            Cause(FaultKind.UNREADABLE, f"each worker that opened the file {context.fatal[item].cause}"),
-        )
+        problem = f"each worker that opened the file {context.fatal[item].cause}"
+        return Fault(path, None, None, Cause(FaultKind.UNREADABLE, problem))
     context.working_on(item)
     try:
         version = storage_for(path).check_readable(path)
@@ -133,15 +134,16 @@ def _scan_file(
             return Fault(task.paths[number], task.parent, None, NO_GROUP)
         groups = [posixpath.join(task.parent, name) for name in names]
     low, high = (len(groups) * edge // task.stripes for edge in (task.stripe, task.stripe + 1))
-    lookup = DatasetFinder(task.paths[number], file, isolated=context.isolated)
+    finder = DatasetFinder(task.paths[number], file, isolated=context.isolated)
     # Where the fields lie below the children, a dataset among those is no sample.
-    below = task.parent is not None and all(dataset_key.path != "." for dataset_key in task.dataset_keys)
+    keys = task.dataset_keys
+    fields_lie_below = task.parent is not None and bool(keys) and all(key.path != "." for key in keys)
     shards = {}
     for group in groups[low:high]:
         found = []
         for dataset_key in task.dataset_keys:
             context.beat()
-            found.append(lookup.find(group, dataset_key))
-        if not (below and task.dataset_keys and all(each.format.fault for each in found) and is_dataset(file, group)):
+            found.append(finder.find(group, dataset_key))
+        if not (fields_lie_below and all(each.format.fault for each in found) and is_dataset(file, group)):
             shards[group] = found
-    return _ScannedFile(version, shards, tuple(lookup.links.linked_files.items()))
+    return _ScannedFile(version, shards, tuple(finder.links.linked_files.items()))

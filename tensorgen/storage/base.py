@@ -45,7 +45,7 @@ class FileList(NamedTuple):
 
 
 class ReadOptions(NamedTuple):
-    """How a `RangeReader` will be used."""
+    """The conditions under which a `RangeReader` will be used."""
 
     #: Whether it is in a worker, which can be replaced if it crashes, and not in the user's own process.
     isolated: bool

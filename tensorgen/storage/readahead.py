@@ -37,7 +37,7 @@ def merge(ranges: ByteRanges, grain: int = 1) -> list[tuple[int, int, int]]:
 
 
 class ReadAhead:
-    """The giver of advice to the kernel. It stops once reads no longer wait, since advice then costs more than they."""
+    """Read-ahead through `posix_fadvise`. It pauses while reads do not wait, since hints then cost more than reads."""
 
     def __init__(self, open_files: OpenFiles, *, fits_in_memory: bool) -> None:
         self._open_files = open_files

@@ -9,17 +9,23 @@ from dataclasses import dataclass
 OPEN, READ, DECODE, TRANSFORM, HANDOVER = PHASES = "open", "read", "decode", "transform", "handover"
 
 
+def _untimed(phase: str) -> str:
+    return phase
+
+
 @dataclass(slots=True)
 class ReadCounters:
+    """The running totals of one job's readers, and the hook by which they tell the profiler their phase."""
+
     bytes_read: int = 0
     chunks_decoded: int = 0
     #: How many more bytes were decoded than read. It only grows.
     inflation: int = 0
-    #: Begins a stage, and gives the one to go back to. Unless the job is being profiled, it costs next to nothing.
-    enter_phase: Callable[[str], str] = str
+    #: Begins a phase, and gives the one to go back to. Unless the job is being profiled, it does nothing.
+    enter_phase: Callable[[str], str] = _untimed
 
     def take(self) -> tuple[int, int]:
-        """The first two counts, which then start again."""
+        """The bytes read and the chunks decoded since the last call."""
         counts = self.bytes_read, self.chunks_decoded
         self.bytes_read = self.chunks_decoded = 0
         return counts

@@ -15,6 +15,8 @@ _ALIGNMENT = 64
 
 
 class ArrayPacking(NamedTuple):
+    """The layout of several arrays in one buffer: its size, and each array's shape, type and offset."""
+
     size: int
     entries: tuple[tuple[Shape, np.dtype[Any], int], ...]
 
@@ -23,8 +25,8 @@ class ArrayPacking(NamedTuple):
 
 
 def pack(arrays: Iterable[tuple[Shape, np.dtype[Any]]]) -> ArrayPacking:
-    places, size = [], 0
+    entries, size = [], 0
     for shape, dtype in arrays:
-        places.append((shape, dtype, size))
+        entries.append((shape, dtype, size))
         size += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-    return ArrayPacking(size, tuple(places))
+    return ArrayPacking(size, tuple(entries))

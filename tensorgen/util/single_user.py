@@ -1,4 +1,4 @@
-"""What one thread uses at a time, and any thread may close."""
+"""A base for resources that one thread uses at a time, and any thread may close."""
 
 from __future__ import annotations
 
@@ -16,9 +16,12 @@ _CLOSE_SECONDS = 2.0
 
 
 class SingleUserResource(ABC):
-    """Unless it is `forkable`, only the process that made it may use it."""
+    """A resource that one thread uses at a time, and any thread may close, such as a pipeline or a connection.
 
-    #: What a user is told who uses it after its end, from a fork, or from inside a use.
+    Unless it is `forkable`, only the process that made it may use it.
+    """
+
+    #: The messages for a use after closing, from a forked process, and from inside another use.
     _CLOSED: ClassVar[str]
     _FORKED: ClassVar[str]
     _REENTERED: ClassVar[str]
@@ -49,6 +52,7 @@ class SingleUserResource(ABC):
         return os.getpid() != self._owner and not self._forkable
 
     def _guarded(self, work: Callable[[], T]) -> T:
+        """Do some work as the only user."""
         if self._is_in_fork():
             raise ConfigError(self._FORKED)
         if self._holder == threading.get_ident():

@@ -7,11 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgen.faults import (
-    Cause,
-    FaultKind,
-    ReadError,
-)
+from tensorgen.faults import Cause, FaultKind, ReadError
 
 
 def as_text(values: NDArray[Any]) -> NDArray[np.str_]:

@@ -9,21 +9,24 @@ _LINE = 79
 
 
 def printable(text: str, keep: str = "") -> str:
-    """With control characters, and marks that turn the direction of text, spelt out."""
+    """The text with control characters, and marks that turn the direction of text, spelt out."""
     return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)
 
 
 def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
+    """A number with its noun, as in "1 file" and "2,000 files"."""
+    return f"1 {thing}" if count == 1 else f"{count:,} {thing}s"
 
 
 def listed(items: Sequence[str], most: int | None) -> str:
+    """The first `most` items with commas between, and how many more there are."""
     shown = items[:most]
-    return ", ".join(shown) + f" and {len(items) - len(shown):,} more" * (len(items) > len(shown))
+    text = ", ".join(shown)
+    return text if len(shown) == len(items) else f"{text} and {len(items) - len(shown):,} more"
 
 
 def generator_to_paste(imports: Iterable[str], arguments: Sequence[str]) -> str:
-    """The call is on one line if that fits, or else has a line for each argument."""
+    """Code that makes a `TensorGenerator`. The call is on one line if that fits, or has a line for each argument."""
     call = f"train = TensorGenerator({', '.join(arguments)})"
     if len(call) > _LINE:
         call = "\n".join(["train = TensorGenerator(", *(f"    {each}," for each in arguments), ")"])
@@ -31,6 +34,6 @@ def generator_to_paste(imports: Iterable[str], arguments: Sequence[str]) -> str:
 
 
 def natural_key(text: str) -> tuple[list[str | int], str]:
-    """Sorts `2` before `10`."""
+    """A sort key that puts `2` before `10`."""
     parts = re.split(r"([0-9]+)", text)
     return [int(part) if number % 2 else part for number, part in enumerate(parts)], text

@@ -1,1 +1,1 @@
-"""What follows from the samples and the settings before any batch is made, and the tasks that carry it out."""
+"""Planning: what follows from the samples and the settings before any batch is made, and the tasks for workers."""

@@ -1,4 +1,4 @@
-"""What the trainer's side knows of its batches. It is plain data, and so the same for files and for a server."""
+"""The batch spec: what the trainer's process knows about its batches before any arrives."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tensorgen.faults import (
-    Fault,
-)
+from tensorgen.faults import Fault
 from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.fields.summary import SummaryColumn
 from tensorgen.order.order import Order
@@ -18,21 +16,30 @@ from tensorgen.util.tree import LeafPath, Template
 
 @dataclass(frozen=True)
 class BatchSpec:
-    #: The samples, in a line.
+    """A description of a loader's batches: their structure, shapes and types, and how many an epoch has.
+
+    The statistics and the framework adapters work from it. It is plain data, so a server can send one to its clients,
+    and they need not care where their batches are made.
+    """
+
+    #: One line that describes the samples, for logs and `repr`.
     summary: str
-    #: A batch before any transform: its structure, and the name and the form of each leaf.
+    #: A batch before any transform: its structure, and the name and the array spec of each leaf.
     template: Template
     names: list[str]
     specs: list[ArraySpec]
-    #: The places in a batch that are padded to its longest, and what with.
+    #: The leaves that are padded to the longest sample of their batch, and the value that each is padded with.
     padding: dict[LeafPath, Any]
+    #: Whether there is a `transform` or a `batch_transform`, after which a batch may be unlike the above.
     transformed: bool
+    #: Where each summarised field lies in the summary rows.
     summary_columns: list[SummaryColumn]
-    #: What was left out before any epoch.
+    #: The files and samples that were left out before any epoch.
     faults: list[Fault]
-    #: This rank's epoch, and how many samples its first and its last batch are to have.
+    #: The number of batches, and of samples, in this rank's share of an epoch.
     batches: int
     samples: int
+    #: How many samples are planned for the first batch and for the last.
     sizes: tuple[int, int]
     #: The size of every batch, if that is sure to be the same in every epoch and on every rank.
     even_size: int | None
@@ -46,24 +53,26 @@ class BatchSpec:
 
     @classmethod
     def of(cls, plan: Plan, order: Order) -> BatchSpec:
-        samples, settings, batches = plan.job_spec.mixture, plan.job_spec.settings, len(order)
-        even = order.drop_last or order.count % (order.world_size * order.batch_size) == 0
+        """The spec of the batches that `plan` gives in `order`."""
+        mixture, settings = plan.job_spec.mixture, plan.job_spec.settings
+        batches = len(order)
+        all_full = order.drop_last or order.count % (order.world_size * order.batch_size) == 0
         return cls(
-            summary=str(samples),
-            template=samples.template,
-            names=list(samples.sample_sets[0].names),
-            specs=samples.specs,
-            padding=samples.padding,
+            summary=str(mixture),
+            template=mixture.template,
+            names=list(mixture.sample_sets[0].names),
+            specs=mixture.specs,
+            padding=mixture.padding,
             transformed=plan.job_spec.transformed,
             summary_columns=[
-                SummaryColumn.of(samples.sample_sets[0].names[leaf], samples.fields[leaf], stretch.start)
-                for leaf, stretch in samples.summary_columns.items()
+                SummaryColumn.of(mixture.sample_sets[0].names[leaf], mixture.fields[leaf], columns.start)
+                for leaf, columns in mixture.summary_columns.items()
             ],
-            faults=samples.faults,
+            faults=mixture.faults,
             batches=batches,
             samples=len(order.share),
             sizes=(order.size_of(0), order.size_of(batches - 1)),
-            even_size=order.batch_size if even and settings.on_error != "skip" else None,
+            even_size=order.batch_size if all_full and settings.on_error != "skip" else None,
             world_size=order.world_size,
             max_errors=settings.max_errors,
         )

@@ -1,4 +1,7 @@
-"""A position as JSON, with enough about the data and the settings to refuse it where it would mislead."""
+"""Checkpoints: saving a loader's position as JSON, and checking a saved state before it is resumed.
+
+A state also describes the data and the settings, so that it is refused where it would lead to other batches.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorgen.errors import ConfigError
-from tensorgen.faults import (
-    Fault,
-)
+from tensorgen.faults import Fault
 from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.fields.casting import TEXT
 from tensorgen.order.order import Position
@@ -27,6 +28,7 @@ from tensorgen.util.arrays import Integers, starts_of
 
 VERSION = 1
 
+# What the keys of a state are called in the message that refuses it.
 _LABELS = {
     "samples": "the number of samples",
     "files": "the number of files",
@@ -41,22 +43,28 @@ _selection_digests: weakref.WeakKeyDictionary[Selection, dict[bool, str]] = weak
 
 @dataclass(frozen=True)
 class SavedState:
+    """A checkpoint from `Loader.state_dict`, parsed, but not yet compared with the loader that is to resume it."""
+
+    #: The next batch to deliver.
     position: Position
+    #: How many samples of that epoch had failed, which still count towards `max_errors`.
     failed: int
+    #: The settings and the data of the loader that saved it, as `describe` gives them.
     settings: Mapping[str, Any]
     data: Mapping[str, Any]
+    #: The keys of the shards and files that the loader had left out.
     left_out: frozenset[str]
 
 
 def describe(plan: Plan) -> dict[str, Any]:
-    """The part of a state that is the same at every step."""
-    samples, settings = plan.job_spec.mixture, plan.job_spec.settings
-    parts = list(map(_describe_component, plan.components))
-    data = parts[0]
-    if samples.counts is not None:
-        sources = _digest(json.dumps([parts, samples.counts]).encode())
-        data = {"layout": "mix", "samples": len(samples), "fields": parts[0]["fields"], "sources": sources}
-    return {"settings": _describe_settings(settings), "data": data, "left_out": sorted(samples.left_out)}
+    """The entries of a state that are the same at every step: the settings, the data, and what was left out."""
+    mixture, settings = plan.job_spec.mixture, plan.job_spec.settings
+    components = list(map(_describe_component, plan.components))
+    data = components[0]
+    if mixture.counts is not None:
+        sources = _digest(json.dumps([components, mixture.counts]).encode())
+        data = {"layout": "mix", "samples": len(mixture), "fields": components[0]["fields"], "sources": sources}
+    return {"settings": _describe_settings(settings), "data": data, "left_out": sorted(mixture.left_out)}
 
 
 def _describe_settings(settings: Settings) -> dict[str, Any]:
@@ -75,16 +83,17 @@ def _describe_settings(settings: Settings) -> dict[str, Any]:
     return described
 
 
-def _describe_component(part: ComponentPlan) -> dict[str, Any]:
-    selection, order = part.selection, part.order
-    sample_index, used = selection.sample_set.sample_index, selection.shards
-    paths = [sample_index.shards.paths[shard] for shard in used.tolist()]
-    # Below the folder of the files in use, so that one that was left out has no say.
+def _describe_component(component: ComponentPlan) -> dict[str, Any]:
+    """A state's description of one selection: its layout, sizes and fields, and digests of what sets its order."""
+    selection, order = component.selection, component.order
+    sample_index, used_shards = selection.sample_set.sample_index, selection.shards
+    paths = [sample_index.shards.paths[shard] for shard in used_shards.tolist()]
+    # Names are relative to the folder of the files in use, so that a file that was left out cannot change them.
     names = relative_paths(paths, common_folder(paths))
-    groups = [sample_index.shards.groups[shard] for shard in used.tolist()]
+    groups = [sample_index.shards.groups[shard] for shard in used_shards.tolist()]
     names = [f"{name}:{group}" if group else name for name, group in zip(names, groups, strict=True)]
-    starts = starts_of(sample_index.locator.counts[used])
-    fields = dict.fromkeys(f"{field.name} {_form_text(field.spec)}" for field in selection.sample_set.fields)
+    starts = starts_of(sample_index.locator.counts[used_shards])
+    fields = dict.fromkeys(f"{field.name} {_spec_text(field.spec)}" for field in selection.sample_set.fields)
     data = {
         "layout": layout_text(sample_index.locator.layout),
         "samples": len(selection),
@@ -109,7 +118,7 @@ def layout_text(layout: ResolvedLayout) -> str:
     return str(layout)
 
 
-def _form_text(spec: ArraySpec) -> str:
+def _spec_text(spec: ArraySpec) -> str:
     """A field's shape and type as states have them. Messages have their own wording, which may change."""
     shape = "(varying shape)" if spec.shape is None else str(spec.shape)
     if spec.dtype is None:
@@ -118,14 +127,19 @@ def _form_text(spec: ArraySpec) -> str:
 
 
 def _selection_digest(selection: Selection, *, arranged: bool) -> str:
-    """It is kept, since it takes a pass over the selection and a server needs it for every client."""
-    known = _selection_digests.setdefault(selection, {})
-    if arranged not in known:
-        whole = selection.sample_set.sample_index.samples_of(selection.shards)
-        runs = RangeSet.between(whole.rank(selection.numbers.firsts), whole.rank(selection.numbers.ends))
+    """A digest of which samples are selected and, if `arranged`, of the order that the user gave them in.
+
+    It is cached, since it takes a pass over the selection and a server needs it for every client.
+    """
+    digests = _selection_digests.setdefault(selection, {})
+    if arranged not in digests:
+        in_used_shards = selection.sample_set.sample_index.samples_of(selection.shards)
+        runs = RangeSet.between(
+            in_used_shards.rank(selection.numbers.firsts), in_used_shards.rank(selection.numbers.ends)
+        )
         arrangement = _bytes(selection.arrangement) if arranged and selection.arrangement is not None else b""
-        known[arranged] = _digest(_bytes(runs.firsts) + _bytes(runs.before) + arrangement)
-    return known[arranged]
+        digests[arranged] = _digest(_bytes(runs.firsts) + _bytes(runs.before) + arrangement)
+    return digests[arranged]
 
 
 def _bytes(numbers: Integers) -> bytes:
@@ -137,11 +151,13 @@ def _digest(content: bytes) -> str:
 
 
 def save(description: Mapping[str, Any], position: Position, failed: int) -> dict[str, Any]:
-    place = {"version": VERSION, "epoch": position.epoch, "batch": position.batch, "failed": failed}
-    return place | {key: part.copy() for key, part in description.items()}
+    """A state that is ready for JSON, from what `describe` gave, a position and its epoch's count of failed samples."""
+    cursor = {"version": VERSION, "epoch": position.epoch, "batch": position.batch, "failed": failed}
+    return cursor | {key: section.copy() for key, section in description.items()}
 
 
 def parse(state: object) -> SavedState:
+    """Read a state that `save` made. Raises `ConfigError` if it is no state, is of another version or is damaged."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise ConfigError(f"This is not a state from state_dict(): {state!r:.200}")
     if state["version"] != VERSION:
@@ -149,7 +165,7 @@ def parse(state: object) -> SavedState:
             f"The state has format version {state['version']!r}, and this tensorgen reads version {VERSION}. "
             "Upgrade tensorgen to load it."
         )
-    kinds = {
+    expected_types = {
         "epoch": int,
         "batch": int,
         "failed": int,
@@ -157,9 +173,9 @@ def parse(state: object) -> SavedState:
         "data": Mapping,
         "left_out": list,
     }
-    for key, kind in kinds.items():
+    for key, expected_type in expected_types.items():
         value = state.get(key)
-        if not isinstance(value, kind) or isinstance(value, bool) or (isinstance(value, int) and value < 0):
+        if not isinstance(value, expected_type) or isinstance(value, bool) or (isinstance(value, int) and value < 0):
             raise ConfigError(f"The state is damaged: its {key!r} is {value!r:.200}.")
     left_out = frozenset(map(str, state["left_out"]))
     return SavedState(
@@ -168,6 +184,10 @@ def parse(state: object) -> SavedState:
 
 
 def require_fit(state: SavedState, description: Mapping[str, Any], batches: int, left_out: Mapping[str, Fault]) -> None:
+    """Raise `ConfigError`, listing every difference, unless a state was saved with the same data and settings.
+
+    `description`, `batches` (in an epoch) and `left_out` are those of the loader that is to resume it.
+    """
     differences = [
         f"{_LABELS.get(key, key)}: {saved.get(key)!r} in the state, {present.get(key)!r} here"
         for saved, present in ((state.settings, description["settings"]), (state.data, description["data"]))
@@ -175,8 +195,8 @@ def require_fit(state: SavedState, description: Mapping[str, Any], batches: int,
         if saved.get(key) != present.get(key)
     ]
     if differences:
-        lost = [fault for name, fault in left_out.items() if name not in state.left_out]
-        differences += [f"in use then, but left out now: {fault}" for fault in lost[:3]]
+        newly_left_out = [fault for name, fault in left_out.items() if name not in state.left_out]
+        differences += [f"in use then, but left out now: {fault}" for fault in newly_left_out[:3]]
         raise ConfigError(
             "The state does not fit this loader, so the run would not go on as it was:\n  "
             + "\n  ".join(differences)

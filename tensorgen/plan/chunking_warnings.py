@@ -10,14 +10,18 @@ from tensorgen.util.sizes import format_size
 
 logger = logging.getLogger("tensorgen")
 
+# A shuffle group with fewer blocks than this mixes poorly.
 _FEW_BLOCKS = 32
-_FEW_SOURCES = 4
+# So many components of a mixture may decode the same chunks without a warning.
+_FEW_COMPONENTS = 4
 
 
 def warn_of_chunking(plan: Plan) -> None:
+    """Log a warning, with its cure, for each way in which the files' chunks suit this plan badly."""
     for sample_set in plan.job_spec.mixture.sample_sets:
         for dataset in sample_set.datasets:
-            is_text, rows = not dataset.dtype.itemsize, int(dataset.rows_decoded_together.max())
+            is_text = not dataset.dtype.itemsize
+            rows = int(dataset.rows_decoded_together.max())
             if dataset.shape is None and rows > 1 and not (is_text or dataset.has_variable_length):
                 logger.warning(
                     "Reading %r will be slow: its samples differ in shape, so each batch decodes its chunks of "
@@ -25,25 +29,29 @@ def warn_of_chunking(plan: Plan) -> None:
                     dataset.key.name(),
                     rows,
                 )
-    decoding = Counter(
+    decoders_per_set = Counter(
         component.selection.sample_set for component in plan.components if component.block_plan.shuffled is not None
     )
-    if (most := max(decoding.values(), default=0)) > _FEW_SOURCES:
+    most_decoders = max(decoders_per_set.values(), default=0)
+    if most_decoders > _FEW_COMPONENTS:
         logger.warning(
             "%d sources of the mix draw on the same chunks of many rows, and each decodes those for itself. "
             "Raise shuffle_buffer until each source fits in its share, or use `tensorgen repack`.",
-            most,
+            most_decoders,
         )
-    warnings = (_of_blocks(component, plan.job_spec.settings.shuffle_buffer) for component in plan.components)
+    warnings = (_block_warning(component, plan.job_spec.settings.shuffle_buffer) for component in plan.components)
     if warning := next(filter(None, warnings), None):
         logger.warning("%s", warning)
 
 
-def _of_blocks(component: ComponentPlan, buffer: int) -> str | None:
+def _block_warning(component: ComponentPlan, shuffle_buffer: int) -> str | None:
+    """The warning that a component's blocks call for, if any. `shuffle_buffer` is the whole setting, in bytes."""
     blocks, order = component.block_plan.shuffled, component.order
     if blocks is None:
         return None
-    names = ", ".join(repr(component.selection.sample_set.sources[number].name) for number in blocks.source_ids[:3])
+    names = ", ".join(
+        repr(component.selection.sample_set.sources[source_id].name) for source_id in blocks.source_ids[:3]
+    )
     if order.arrangement is not None:
         return (
             f"Reading {names} will be slow: its chunks hold many rows each, and the samples are not in file order. "
@@ -51,19 +59,20 @@ def _of_blocks(component: ComponentPlan, buffer: int) -> str | None:
         )
     largest = int(component.sizes(blocks).max())
     cures = (
-        f"Raise shuffle_buffer (now {format_size(buffer)}) to "
-        f"{format_size(4 * _FEW_BLOCKS * largest * buffer / component.buffer_bytes)}, "
+        f"Raise shuffle_buffer (now {format_size(shuffle_buffer)}) to "
+        f"{format_size(4 * _FEW_BLOCKS * largest * shuffle_buffer / component.buffer_bytes)}, "
         "or give the files fewer rows in a chunk with `tensorgen repack`."
     )
-    per_window = order.group_size * (len(blocks.starts) - 1) // order.count
+    blocks_per_group = order.group_size * (len(blocks.starts) - 1) // order.count
     if largest > component.buffer_bytes // 2:
+        unmixed = ", and a batch comes from one block" if order.shuffle else ""
         return (
             f"A block of {names} takes {format_size(largest)} decoded, which is over half of shuffle_buffer. "
-            f"Two are held all the same{', and a batch comes from one block' * order.shuffle}. {cures}"
+            f"Two are held all the same{unmixed}. {cures}"
         )
-    if order.shuffle and per_window < _FEW_BLOCKS and order.group_size < len(order.share):
+    if order.shuffle and blocks_per_group < _FEW_BLOCKS and order.group_size < len(order.share):
         return (
             f"The shuffle mixes poorly: the chunks of {names} hold many rows each, so a batch draws on only about "
-            f"{per_window} blocks of neighbouring rows. {cures}"
+            f"{blocks_per_group} blocks of neighbouring rows. {cures}"
         )
     return None

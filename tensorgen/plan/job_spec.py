@@ -1,4 +1,4 @@
-"""All that a worker needs to make any batch, given its samples."""
+"""The job spec: what a worker is given once, so that a task need only say which samples it is for."""
 
 from __future__ import annotations
 
@@ -13,10 +13,18 @@ from tensorgen.settings import Settings
 from tensorgen.util.packing import ArrayPacking, pack
 
 _BYTE = np.dtype("u1")
+# The size of an element whose type is not known yet. A batch that outgrows its slot travels in its result.
+_ASSUMED_ITEM_BYTES = 4
 
 
 @dataclass(frozen=True)
 class JobSpec:
+    """The samples and the settings: all that a worker needs to make any batch, given that batch's sample numbers.
+
+    The trainer's process and the workers each have a copy, and work out from it the same packing of arrays into shared
+    memory.
+    """
+
     mixture: Mixture
     settings: Settings
     _packings: dict[int, ArrayPacking] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -27,21 +35,24 @@ class JobSpec:
 
     @property
     def batch_bytes(self) -> int:
-        """What a full batch takes, before any transform."""
+        """The bytes of a full batch, before any transform."""
         return self.packing(min(self.settings.batch_size, len(self.mixture))).size
 
     @cached_property
     def fixed(self) -> bool:
-        """Whether a batch's shapes and types are known beforehand, so that it is made in its slot."""
+        """Whether a batch's shapes and types are known beforehand, so that it can be built straight in its slot."""
         return not self.transformed and all(spec.fixed for spec in self.mixture.specs)
 
     def packing(self, count: int) -> ArrayPacking:
-        """The arrays of a batch of so many samples, before any transform. Where shapes differ, room for the largest."""
+        """How the arrays of a batch of `count` samples lie in its slot, before any transform.
+
+        A leaf whose samples differ in shape gets plain bytes, with room for the largest.
+        """
         if count not in self._packings:
             self._packings[count] = pack(
                 ((count, *(spec.whole_shape or ())), spec.dtype)
                 if spec.fixed and spec.dtype is not None
-                else ((count, self._room(leaf)), _BYTE)
+                else ((count, self._sample_room(leaf)), _BYTE)
                 for leaf, spec in enumerate(self.mixture.specs)
             )
         return self._packings[count]
@@ -49,18 +60,23 @@ class JobSpec:
     def buffer_packing(
         self, component: int, source_ids: tuple[int, ...], capacity: int, *, by_row: bool
     ) -> ArrayPacking:
-        """The arrays of a shelf of rows or of samples: one for each origin, and then the marks."""
+        """How the arrays of a block buffer or a row cache lie in memory: one for each source, then the row statuses.
+
+        Each has `capacity` entries, which are stored rows if `by_row`, and otherwise whole samples.
+        """
         arrays = []
-        for source in (self.mixture.components[component].sample_set.sources[number] for number in source_ids):
+        for source_id in source_ids:
+            source = self.mixture.components[component].sample_set.sources[source_id]
             shape = source.row_shape if by_row else source.spec.whole_shape
             arrays.append(((capacity, *(shape or ())), np.dtype(source.spec.dtype)))
         return pack([*arrays, ((capacity,), _BYTE)])
 
-    def _room(self, leaf: int) -> int:
+    def _sample_room(self, leaf: int) -> int:
+        """The bytes to set aside for one sample of a leaf whose shape or type is not known beforehand."""
         sizes = []
         for sample_set in self.mixture.sample_sets:
             field = sample_set.fields[leaf]
-            stored = sum(sample_set.sources[number].sample_bytes for number, _ in field.source_refs)
-            whole = field.spec.whole_shape
-            sizes.append(stored if whole is None else math.prod(whole) * 4)
+            stored_bytes = sum(sample_set.sources[source_id].sample_bytes for source_id, _ in field.source_refs)
+            shape = field.spec.whole_shape
+            sizes.append(stored_bytes if shape is None else math.prod(shape) * _ASSUMED_ITEM_BYTES)
         return max(sizes)

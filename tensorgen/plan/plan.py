@@ -1,4 +1,4 @@
-"""Everything about a run that follows from the samples and the settings."""
+"""The read plan: the order, the blocks and the cache that follow from a mixture and a loader's settings."""
 
 from __future__ import annotations
 
@@ -21,24 +21,26 @@ from tensorgen.util.arrays import Integers, starts_of
 from tensorgen.util.sizes import MiB, format_size
 from tensorgen_workers.resources import usable_memory
 
-# In file order, a window need only be large enough to keep the workers busy.
+# In file order, a shuffle group need only be large enough to keep the workers busy.
 _UNSHUFFLED_GROUP_BYTES = 32 * MiB
 
 
 @dataclass(frozen=True)
 class ComponentPlan:
-    """How one selection is read."""
+    """The plan for one component of a mixture: its order, what is decoded in blocks, and what is cached."""
 
     selection: Selection
-    #: With blocks and windows counted in the selection's members.
+    #: Its blocks and shuffle groups are counted in selected indices.
     block_plan: BlockPlan
     #: Its share of `shuffle_buffer`.
     buffer_bytes: int
+    #: The order of its samples in training.
     order: Order
-    #: Every member once, in file order, whatever the rank.
+    #: Every sample once, in file order, whatever the rank.
     in_file_order: Order
-    #: The members that the cache holds, the origins that it holds sample by sample, and its size.
+    #: The selected indices of the samples that are cached between epochs.
     cached: range
+    #: The sources that are cached sample by sample, and not as decoded blocks.
     cached_sources: tuple[int, ...]
     cache_bytes: int
 
@@ -47,7 +49,7 @@ class ComponentPlan:
         return decoded_rows(self.selection, blocks.starts[:-1], np.diff(blocks.starts)) * blocks.row_bytes
 
     def group_bytes(self, order: Order) -> int:
-        """About the most that one window of an order takes, beside the cache."""
+        """About the most bytes that one shuffle group of `order` takes, not counting the cache."""
         if self.block_plan.shuffled is None or order.blocks is None or len(self.cached) == order.count:
             return 0
         sizes = self.sizes(self.block_plan.shuffled)
@@ -63,7 +65,10 @@ class Traversal(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """How a mixture is read with some settings: the order of its epochs, and each component's blocks and cache."""
+    """The plan for reading a mixture with some settings: the order of its epochs, and each component's own plan.
+
+    `make_plan` works it out in the trainer's process, without reading any file, and a prefetcher carries it out.
+    """
 
     job_spec: JobSpec
     components: tuple[ComponentPlan, ...]
@@ -78,63 +83,74 @@ class Plan:
 
 
 def decoded_rows(selection: Selection, firsts: Integers, counts: Integers) -> Integers:
-    """How many decoded rows each run of members needs."""
-    return (
-        counts
-        if selection.sample_set.sample_index.locator.windows is None
-        else selection.window_rows(firsts, counts)[2]
-    )
+    """How many decoded rows each run of samples needs. A run is `counts` samples from the selected index `firsts`."""
+    if selection.sample_set.sample_index.locator.windows is None:
+        return counts
+    _, _, row_counts = selection.window_rows(firsts, counts)
+    return row_counts
 
 
-def make_plan(samples: Mixture, settings: Settings, *, staged: bool = True) -> Plan:
-    """Without `staged`, every sample is read by itself."""
-    drawing = {name: getattr(settings, name) for name in ("drop_last", "shuffle", "seed", "rank", "world_size")}
-    if samples.counts is None:
-        components: tuple[ComponentPlan, ...] = (_plan_component(samples.components[0], settings, staged),)
+def make_plan(mixture: Mixture, settings: Settings, *, staged: bool = True) -> Plan:
+    """Plan how to read a mixture. Raises `ConfigError` if an epoch would have no batch, or memory would not suffice.
+
+    Without `staged`, nothing is decoded in blocks, and every sample is read by itself.
+    """
+    order_settings = {name: getattr(settings, name) for name in ("drop_last", "shuffle", "seed", "rank", "world_size")}
+    if mixture.counts is None:
+        components: tuple[ComponentPlan, ...] = (_plan_component(mixture.components[0], settings, staged),)
         order = components[0].order
     else:
         components = tuple(
-            _plan_component(component, _component_settings(settings, samples, n), staged)
-            for n, component in enumerate(samples.components)
+            _plan_component(component, _component_settings(settings, mixture, number), staged)
+            for number, component in enumerate(mixture.components)
         )
         orders = tuple(component.order for component in components)
-        order = MixedOrder(len(samples), settings.batch_size, **drawing, component_orders=orders, counts=samples.counts)
+        order = MixedOrder(
+            len(mixture), settings.batch_size, **order_settings, component_orders=orders, counts=mixture.counts
+        )
     if not len(order):
-        whose = " on each rank" if settings.world_size > 1 else ""
+        per_rank = " on each rank" if settings.world_size > 1 else ""
         raise ConfigError(
             f"drop_last=True leaves no batch: batch_size is {settings.batch_size:,}, "
-            f"and there are {len(samples) // settings.world_size:,} samples{whose}."
+            f"and there are {len(mixture) // settings.world_size:,} samples{per_rank}."
         )
-    plan = Plan(JobSpec(samples, settings), components, order)
+    plan = Plan(JobSpec(mixture, settings), components, order)
     _require_memory(plan)
     return plan
 
 
-def _component_settings(settings: Settings, samples: Mixture, number: int) -> Settings:
-    """Each source of a mix has an order of its own. Half of the memory is shared evenly, and half by size."""
-    total, size, datasets = int(samples.starts[-1]), len(samples.components[number]), len(samples.components)
+def _component_settings(settings: Settings, mixture: Mixture, number: int) -> Settings:
+    """The settings for one component of a mix: a seed of its own, and its share of the memory.
+
+    Half of the shuffle buffer is shared evenly, and half by size. The cache is shared by size.
+    """
+    total, size = int(mixture.starts[-1]), len(mixture.components[number])
+    component_count = len(mixture.components)
+    buffer_bytes = settings.shuffle_buffer * (total + size * component_count) // (2 * total * component_count)
     return replace(
         settings,
         seed=int(seed_for(settings.seed, RngDomain.SOURCE, number).generate_state(1, np.uint64)[0]),
-        shuffle_buffer=max(settings.shuffle_buffer * (total + size * datasets) // (2 * total * datasets), 1),
+        shuffle_buffer=max(buffer_bytes, 1),
         cache_size=settings.cache_size * size // total,
         rank=0,
         world_size=1,
     )
 
 
-def _plan_component(selection: Selection, settings: Settings, staged: bool) -> ComponentPlan:
-    count, sources = len(selection), selection.sample_set.sources
+def _plan_component(selection: Selection, settings: Settings, in_blocks: bool) -> ComponentPlan:
+    count = len(selection)
     arrangement = None if settings.shuffle else selection.arrangement
-    block_plan = _block_plan(selection, settings) if staged else BlockPlan((), None, count)
-    windowed, window_bytes = block_plan.shuffled, 0
+    block_plan = _block_plan(selection, settings) if in_blocks else BlockPlan((), None, count)
+    shuffled = block_plan.shuffled
+    block_bytes_per_sample = 0
     in_file_order = Order(count, settings.batch_size)
-    if windowed is not None:
-        rows = int(decoded_rows(selection, windowed.starts[:-1], np.diff(windowed.starts)).sum())
-        window_bytes = -(-rows * windowed.row_bytes // count)
+    if shuffled is not None:
+        rows = int(decoded_rows(selection, shuffled.starts[:-1], np.diff(shuffled.starts)).sum())
+        block_bytes_per_sample = -(-rows * shuffled.row_bytes // count)
+        # The group size comes in rows, and the order counts samples.
         block_plan = replace(block_plan, group_size=max(block_plan.group_size * count // rows, 1))
-        window = min(block_plan.group_size, max(_UNSHUFFLED_GROUP_BYTES // window_bytes, 1))
-        in_file_order = replace(in_file_order, blocks=windowed.starts, group_size=window)
+        unshuffled_size = min(block_plan.group_size, max(_UNSHUFFLED_GROUP_BYTES // block_bytes_per_sample, 1))
+        in_file_order = replace(in_file_order, blocks=shuffled.starts, group_size=unshuffled_size)
     order = replace(
         in_file_order,
         drop_last=settings.drop_last,
@@ -146,67 +162,94 @@ def _plan_component(selection: Selection, settings: Settings, staged: bool) -> C
         arrangement=arrangement,
         blocks=in_file_order.blocks if arrangement is None else None,
     )
-    decoded = {number for blocks in (*block_plan.resident, windowed) if blocks for number in blocks.source_ids}
-    by_sample = tuple(n for n in selection.sample_set.used_sources if n not in decoded and sources[n].cacheable)
-    sample_bytes = sum(sources[number].sample_bytes for number in by_sample) + window_bytes
-    first = 0 if settings.shuffle or settings.served or arrangement is not None else order.share.start
-    cached = range(first, min(first + (settings.cache_size // sample_bytes if sample_bytes else 0), count))
-    buffer = settings.shuffle_buffer
+    cached_sources = _sources_cached_by_sample(selection, block_plan)
+    sources = selection.sample_set.sources
+    sample_bytes = sum(sources[source_id].sample_bytes for source_id in cached_sources) + block_bytes_per_sample
+    cached = _cached_range(order, settings, sample_bytes)
     return ComponentPlan(
-        selection, block_plan, buffer, order, in_file_order, cached, by_sample, len(cached) * sample_bytes
+        selection=selection,
+        block_plan=block_plan,
+        buffer_bytes=settings.shuffle_buffer,
+        order=order,
+        in_file_order=in_file_order,
+        cached=cached,
+        cached_sources=cached_sources,
+        cache_bytes=len(cached) * sample_bytes,
     )
 
 
+def _sources_cached_by_sample(selection: Selection, block_plan: BlockPlan) -> tuple[int, ...]:
+    """The sources that are worth caching, and are not decoded in blocks."""
+    sample_set = selection.sample_set
+    all_blocks = (*block_plan.resident, block_plan.shuffled)
+    in_blocks = {source_id for blocks in all_blocks if blocks for source_id in blocks.source_ids}
+    return tuple(
+        source_id
+        for source_id in sample_set.used_sources
+        if source_id not in in_blocks and sample_set.sources[source_id].cacheable
+    )
+
+
+def _cached_range(order: Order, settings: Settings, sample_bytes: int) -> range:
+    """The selected indices to cache: as many as fit, from the start of this rank's share if it reads no others."""
+    reads_any_sample = settings.shuffle or settings.served or order.arrangement is not None
+    first = 0 if reads_any_sample else order.share.start
+    capacity = settings.cache_size // sample_bytes if sample_bytes else 0
+    return range(first, min(first + capacity, order.count))
+
+
 def _block_plan(selection: Selection, settings: Settings) -> BlockPlan:
-    """Blocks are cut from the rows of the shards in use, and then counted in members."""
-    sample_set, locator, shards = selection.sample_set, selection.sample_set.sample_index.locator, selection.shards
+    """Cut the rows of the shards in use into blocks, and give the blocks' starts as selected indices."""
+    sample_set, shards = selection.sample_set, selection.shards
+    locator = sample_set.sample_index.locator
     if not locator.has_rows:
         return BlockPlan((), None, len(selection))
     unused = Chunking(0, np.ones(len(shards), np.int64))
     chunkings = [unused] * len(sample_set.sources)
-    for number in sample_set.used_sources:
-        chunkings[number] = sample_set.sources[number].chunking(shards)
-    starts = starts_of(locator.extents[shards, 0])
+    for source_id in sample_set.used_sources:
+        chunkings[source_id] = sample_set.sources[source_id].chunking(shards)
+    shard_starts = starts_of(locator.extents[shards, 0])
     block_plan = plan_blocks(
         chunkings,
-        starts,
+        shard_starts,
         settings.shuffle_buffer,
         shared=settings.world_size > 1,
         kept=0 if locator.windows else len(selection),
         overlap=locator.window_reach[1] - locator.window_reach[0],
     )
 
-    def in_members(blocks: Blocks) -> Blocks:
-        places = starts.searchsorted(blocks.starts[:-1], "right") - 1
-        numbers = locator.first_from(shards[places], blocks.starts[:-1] - starts[places])
+    def in_selected_indices(blocks: Blocks) -> Blocks:
+        shard_of_block = shard_starts.searchsorted(blocks.starts[:-1], "right") - 1
+        numbers = locator.first_from(shards[shard_of_block], blocks.starts[:-1] - shard_starts[shard_of_block])
         return replace(blocks, starts=np.unique(np.append(selection.numbers.rank(numbers), len(selection))))
 
     return BlockPlan(
-        tuple(map(in_members, block_plan.resident)),
-        block_plan.shuffled and in_members(block_plan.shuffled),
+        tuple(map(in_selected_indices, block_plan.resident)),
+        block_plan.shuffled and in_selected_indices(block_plan.shuffled),
         block_plan.group_size,
     )
 
 
 def _require_memory(plan: Plan) -> None:
-    samples = plan.job_spec.mixture
-    count = min(plan.job_spec.settings.batch_size, len(samples))
-    staged = largest = 0
+    """Raise `ConfigError` if a batch, a block, the shuffle buffer or the cache alone exceeds the usable memory."""
+    mixture = plan.job_spec.mixture
+    count = min(plan.job_spec.settings.batch_size, len(mixture))
+    buffer_bytes = largest_block = 0
     for component in plan.components:
-        staged += sum(int(component.sizes(blocks).sum()) for blocks in component.block_plan.resident)
+        buffer_bytes += sum(int(component.sizes(blocks).sum()) for blocks in component.block_plan.resident)
         if component.block_plan.shuffled is not None:
             sizes = component.sizes(component.block_plan.shuffled)
-            staged += int(sizes.sum() * min(2 * component.order.group_size / component.order.count, 1))
-            largest = max(largest, int(sizes.max()))
+            buffer_bytes += int(sizes.sum() * min(2 * component.order.group_size / component.order.count, 1))
+            largest_block = max(largest_block, int(sizes.max()))
     memory = usable_memory()
     for what, size in (
         (f"A batch of {count:,} (batch_size)", plan.job_spec.batch_bytes),
-        ("One block of rows that share their chunks", largest),
-        ("The shuffle_buffer", staged),
+        ("One block of rows that share their chunks", largest_block),
+        ("The shuffle_buffer", buffer_bytes),
         ("The cache (cache_size)", sum(component.cache_bytes for component in plan.components)),
     ):
         if size > memory:
             raise ConfigError(
                 f"{what} takes {format_size(size)}, over the limit of {format_size(memory)}, which is all the "
-                f"memory that this process may use. There are {samples}."
+                f"memory that this process may use. There are {mixture}."
             )

@@ -1,23 +1,22 @@
-"""Refusing samples that a loader's settings cannot make batches of."""
+"""Checks that a loader's settings can make batches of its samples."""
 
 from __future__ import annotations
 
 from tensorgen.discovery.bind import ragged_fault
 from tensorgen.discovery.schema import RAGGED_CURE
 from tensorgen.errors import ConfigError
-from tensorgen.faults import (
-    error_for,
-)
+from tensorgen.faults import error_for
 from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings
 
 
 def is_lenient(settings: Settings) -> bool:
-    """Whether samples may differ in shape."""
+    """Whether samples may differ in shape, because a transform can make them alike or each is a batch by itself."""
     return settings.transform is not None or settings.batch_size == 1
 
 
 def require_fit(mixture: Mixture, settings: Settings) -> None:
+    """Raise if `augment` must be given, if ranks could disagree on the files, or if samples cannot be stacked."""
     for sample_set in mixture.sample_sets:
         if sample_set.augments and settings.augment is None:
             raise ConfigError(

@@ -1,4 +1,4 @@
-"""Which samples a tour visits."""
+"""Which samples a full pass reads, segment by segment."""
 
 from __future__ import annotations
 
@@ -11,25 +11,33 @@ from tensorgen.settings import Settings
 
 
 class FullPassPlan:
-    """A leg for each source of a mix. When predicting, it takes in the samples that were left out for their labels."""
+    """The samples of a full pass, as one segment for each component of a mixture, in file order.
 
-    def __init__(self, whole: Mixture, mode: Mode) -> None:
+    `LocalBatchSource` and the server make one for `arrays` and `predict`. When predicting, it includes the samples
+    that were left out only because they lack an output.
+    """
+
+    def __init__(self, mixture: Mixture, mode: Mode) -> None:
         predicting = mode == Mode.PREDICT
-        self._segments = [Mixture((component.in_file_order(unlabelled=predicting),)) for component in whole.components]
+        self._segments = [
+            Mixture((component.in_file_order(unlabelled=predicting),)) for component in mixture.components
+        ]
+        #: The number of samples in all the segments.
         self.total = sum(map(len, self._segments))
-        regained = {
-            f
-            for component in whole.components
+        excused = {
+            fault
+            for component in mixture.components
             if predicting and len(component.unlabelled)
-            for f in component.unlabelled_faults
+            for fault in component.unlabelled_faults
         }
-        #: What is left out all the same.
-        self.failed = [fault for fault in whole.faults if fault not in regained]
-        #: Whether these are just the loader's own samples, so that its own plan has the tour.
-        self.is_same_samples = whole.counts is None and self.total == len(whole)
+        #: The faults of the files and samples that even this pass leaves out.
+        self.failed = [fault for fault in mixture.faults if fault not in excused]
+        #: Whether these are just the loader's own samples, so that the loader's plan serves for the full pass too.
+        self.is_same_samples = mixture.counts is None and self.total == len(mixture)
 
     def __len__(self) -> int:
         return len(self._segments)
 
     def plan(self, segment: int, settings: Settings) -> Plan:
+        """The plan for one segment. It drops no last batch and has no cache, since each sample is read once."""
         return make_plan(self._segments[segment], replace(settings, drop_last=False, cache_size=0))

@@ -1,14 +1,14 @@
-"""The tasks of the batch job, and their results. Arrays of numbers travel as bytes, which pickle faster."""
+"""The tasks that the trainer's process sends to the workers, and the results that come back.
+
+Arrays of numbers travel as bytes, which pickle faster. They are 64-bit integers unless a comment says otherwise.
+"""
 
 from __future__ import annotations
 
 from enum import IntEnum
 from typing import NamedTuple
 
-from tensorgen.faults import (
-    Cause,
-    Fault,
-)
+from tensorgen.faults import Cause, Fault
 from tensorgen.order.order import BatchIndices, Position
 from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings
@@ -18,43 +18,61 @@ from tensorgen_workers.job import Slot
 
 
 class BlockBufferRef(NamedTuple):
-    """A buffer of `capacity` decoded rows, or samples, of each of some origins, and a `RowStatus` for each."""
+    """A reference to a block buffer or a row cache, by which a worker finds its arrays.
+
+    The memory holds `capacity` decoded entries from each of some value sources, and a `RowStatus` for each entry.
+    """
 
     slot: Slot
-    #: The number of the selection that they belong to.
+    #: The component of the mixture whose samples it holds.
     component: int
     source_ids: tuple[int, ...]
     capacity: int
+    #: Whether an entry is a stored row, as in a block buffer, or a whole sample, as in a row cache.
     by_row: bool
 
 
 class Mode(IntEnum):
+    """What batches are made for, which decides on augmentation and on what becomes of a sample that fails."""
+
     TRAIN = 0
     #: With no augmentation, and no sample standing in for another.
     EVAL = 1
-    #: The same, and a sample whose outputs fail is still delivered.
+    #: As `EVAL`, and a sample whose outputs fail is still delivered.
     PREDICT = 2
 
 
 class RowStatus(IntEnum):
+    """How the decoding of a row went. The worker that decodes it notes this in the block buffer, for batches to see."""
+
     OK = 0
     #: Decoding failed. A batch that needs the row reads it again, and so learns why.
     FAILED = 1
+    #: Decoding it killed or stalled the workers that tried, so it is not read again.
     FATAL = 2
 
 
 class CacheUse(IntEnum):
+    """What a worker does with the row cache for one sample of a batch. `RowCache` decides it."""
+
+    #: Read the sample from its sources: it is outside the cache's range, or another task is writing it.
     NONE = 0
+    #: Read it from its sources, and copy it into the cache.
     WRITE = 1
+    #: Take it from the cache.
     READ = 2
 
 
 class DecodeTask(NamedTuple):
-    """Fill one part of some rows of a shelf. The result is the bytes read and the chunks decoded."""
+    """A task that decodes some blocks, or one band of them, into a block buffer.
+
+    Its result is the number of bytes read and of chunks decoded.
+    """
 
     buffer: BlockBufferRef
-    #: Each is a first member, a number of members, and a first row of the shelf.
+    #: For each run of samples: its first selected index, its number of samples, and its first row in the buffer.
     runs: list[tuple[int, int, int]]
+    #: Which band this task decodes, of the `band_count` that the runs are divided into.
     band: int
     band_count: int
 
@@ -63,50 +81,60 @@ class DecodeTask(NamedTuple):
 
 
 class BufferRows(NamedTuple):
-    """Rows of a shelf, or the rows at which windows start, for some places of a piece. With no places, for all."""
+    """The rows that a batch copies from one block buffer."""
 
     buffer: BlockBufferRef
+    #: Each sample's row in the buffer or, for windows, the row at which it starts.
     rows: bytes
+    #: Which of the component's samples in this batch they are for. None for all of them.
     batch_rows: bytes | None
 
 
 class CacheRequest(NamedTuple):
+    """A worker's instructions for the row cache, for the samples that one component gives to a batch."""
+
     buffer: BlockBufferRef
-    #: The member in the shelf's first row, and a `CacheUse` for each place of a piece.
+    #: The selected index of the sample in the cache's first row.
     first: int
+    #: A `CacheUse` for each sample, one byte each.
     uses: bytes
 
 
 class ComponentRows(NamedTuple):
-    """What one selection gives to a batch. Origins that no draw covers are read from the files, or the cache."""
+    """The rows of a batch that one component fills, and where a worker finds their values.
+
+    Sources that `buffer_rows` do not cover are read from the files, or from the cache.
+    """
 
     component: int
-    #: Its places in the batch, unless it has them all.
+    #: None if it fills the whole batch.
     batch_rows: bytes | None
     buffer_rows: list[BufferRows]
     cache: CacheRequest | None
 
 
 class BatchTask(NamedTuple):
-    """The result is `BatchResult`."""
+    """A task that makes one batch, or a bundle of consecutive batches, in `slot`. Its result is a `BatchResult`."""
 
     epoch: int
     batch: int
     #: These come with the task and not with the job, so that one job serves every client of a server.
     seed: int
     rank: int
+    #: Each sample's number in the mixture.
     samples: bytes
+    #: In a mix, for each sample, how often its component had been used up before.
     repeats: bytes | None
     slot: Slot
     components: list[ComponentRows]
     mode: Mode
-    #: Whether it is several batches as one. If any sample fails, that is refused whatever `on_error` says.
+    #: Whether it is several batches as one. If any sample fails, so does the bundle, whatever `on_error` says.
     bundle: bool
 
     @classmethod
     def of(
         cls,
-        at: Position,
+        position: Position,
         settings: Settings,
         indices: BatchIndices,
         slot: Slot,
@@ -116,7 +144,7 @@ class BatchTask(NamedTuple):
     ) -> BatchTask:
         repeats = None if indices.repeats is None else indices.repeats.tobytes()
         return cls(
-            *at, settings.seed, settings.rank, indices.samples.tobytes(), repeats, slot, components, mode, bundle
+            *position, settings.seed, settings.rank, indices.samples.tobytes(), repeats, slot, components, mode, bundle
         )
 
     def __str__(self) -> str:
@@ -124,37 +152,45 @@ class BatchTask(NamedTuple):
 
 
 class SampleFailure(NamedTuple):
+    """A worker's report of why a sample failed. The trainer's process, which knows the ids, makes a `Fault` of it."""
+
+    #: Its number in the mixture.
     sample: int
-    #: None for the sample's own.
+    #: The file at fault, or None if that is the sample's own file.
     file: str | None
     dataset: str | None
     cause: Cause
 
-    def fault(self, samples: Mixture) -> Fault:
-        return samples.fault(self.sample, self.dataset, self.cause, self.file)
+    def fault(self, mixture: Mixture) -> Fault:
+        return mixture.fault(self.sample, self.dataset, self.cause, self.file)
 
 
 class BatchContents(NamedTuple):
-    """What a batch turned out to be, where that does not follow from its plan."""
+    """A description of a batch that does not follow from its plan: after transforms, padding or failed samples."""
 
     template: Template
     packing: ArrayPacking
+    #: The numbers of the samples that it really holds.
     samples: bytes
     #: The packed arrays, if they did not fit their slot.
     overflow: bytearray | None
+    #: How many of its samples replace ones that failed.
     repeated: int
-    #: Whether a user's function drew from its generator. It is not looked at in training.
+    #: Whether a transform drew from its generator. This is not checked in training.
     random: bool
     #: When predicting: the outputs that could not be made, by their leaves before any transform.
     unlabelled: tuple[tuple[int, SampleFailure], ...]
 
 
 class BatchResult(NamedTuple):
+    """A worker's answer to a `BatchTask`. The batch's arrays are not in it, but in the task's slot, if they fit."""
+
     bytes_read: int
     chunks_decoded: int
-    #: The samples' rows for the statistics.
+    #: A summary row of 64-bit floats for each sample.
     summary_rows: bytes = b""
+    #: None if the batch is just as it was planned.
     contents: BatchContents | None = None
     failures: tuple[SampleFailure, ...] = ()
-    #: Whether there is no batch, because of the first failure.
+    #: Whether there is no batch, because of the first of `failures` or because a bundle had a failure.
     failed: bool = False

@@ -1,4 +1,4 @@
-"""Putting a batch together sample by sample: transforms, padding, and what to do about samples that fail."""
+"""Collating a batch sample by sample: transforms, padding, and what to do about samples that fail."""
 
 from __future__ import annotations
 
@@ -29,27 +29,37 @@ _MOST_TRIES = 10_000
 
 
 class BatchFailed(Exception):
-    """No batch can be made."""
+    """The error that ends a batch because of one sample's failure. `BatchJob` turns it into a failed result."""
 
     def __init__(self, failure: SampleFailure) -> None:
         self.failure = failure
 
 
 class _BuiltSample(NamedTuple):
+    """One sample that is ready to be stacked: its number, its nested arrays after `transform`, and its summary row."""
+
     number: int
     value: Any
     summary_row: Array
 
 
+_Outcome = _BuiltSample | SampleFailure
+
+
 class Collator:
-    """The making of one batch. Afterwards, its attributes say what went into it."""
+    """The last step in making one batch in a worker: it runs the transforms, applies `on_error` and stacks the samples.
+
+    `BatchJob` makes one for each batch that is not complete once its fields are built. After `run`, its attributes say
+    what went into the batch.
+    """
 
     def __init__(self, job_spec: JobSpec, builder: FieldBuilder, context: Context, task: BatchTask) -> None:
         self.samples: list[int] = []
         self.summary_rows: Array = np.empty(0)
         self.failures: list[SampleFailure] = []
+        #: How many of `samples` replace ones that failed.
         self.repeated = 0
-        self.transform_runner = TransformRunner(builder.counters, watching=task.mode != Mode.TRAIN)
+        self.transform_runner = TransformRunner(builder.counters, detect_draws=task.mode != Mode.TRAIN)
         self._mixture = job_spec.mixture
         self._settings = job_spec.settings
         self._builder = builder
@@ -57,16 +67,16 @@ class Collator:
         self._task = task
 
     def run(self, keys: RngKeys, built: BuiltFields) -> Any:
-        """The batch, or `()` where nothing may stand in for samples that have all failed."""
-        self.samples = indices = keys.samples.tolist()
+        """Return the batch, or `()` if all its samples have failed and none may replace them. Raises `BatchFailed`."""
+        self.samples = planned = keys.samples.tolist()
         self.summary_rows = built.summary_rows
         _fill_unlabelled(built, self._mixture.specs)
         if built.failures or self._settings.transform is not None or any(leaf.dtype.hasobject for leaf in built.leaves):
             outcomes = [
-                self._checked(built.failures.get(batch_row) or self._transformed(keys, built, batch_row))
-                for batch_row in range(len(indices))
+                self._raise_if_strict(built.failures.get(batch_row) or self._transformed(keys, built, batch_row))
+                for batch_row in range(len(planned))
             ]
-            batch = self._stack(self._alike(outcomes))
+            batch = self._stack(self._fail_odd_shapes(outcomes))
         else:
             batch = build(self._mixture.template, built.leaves)
         function = self._settings.batch_transform
@@ -75,12 +85,17 @@ class Collator:
         try:
             return self._batch_transformed(batch)
         except FunctionFailed as error:
-            failed = {failure.sample for failure in self.failures}
+            # No one sample is to blame, so all count as failed. In training, their replacements get one more try.
+            already_failed = {failure.sample for failure in self.failures}
             cause = error.cause.extended(before=f"in batch {self._task.batch}, ")
-            lost = [
-                self._checked(SampleFailure(sample, None, None, cause)) for sample in indices if sample not in failed
+            new_failures = [
+                self._raise_if_strict(SampleFailure(sample, None, None, cause))
+                for sample in planned
+                if sample not in already_failed
             ]
-            outcomes, self.failures, self.repeated = [*self.failures, *lost], [], 0
+            outcomes = [*self.failures, *new_failures]
+            self.failures = []
+            self.repeated = 0
             batch = self._stack(outcomes)
         try:
             return self._batch_transformed(batch) if self.samples else batch
@@ -88,10 +103,12 @@ class Collator:
             cause = cause.extended(
                 after=f"\nIt failed on other samples too, {len(self.samples)} in their place: {error.cause.problem}"
             )
-            raise BatchFailed(SampleFailure(indices[0], None, None, cause)) from None
+            raise BatchFailed(SampleFailure(planned[0], None, None, cause)) from None
 
-    def _transformed(self, keys: RngKeys, built: BuiltFields, batch_row: int) -> _BuiltSample | SampleFailure:
-        sample, function = keys.samples.item(batch_row), self._settings.transform
+    def _transformed(self, keys: RngKeys, built: BuiltFields, batch_row: int) -> _Outcome:
+        """Take one sample out of the built fields, and apply `transform` to it if there is one."""
+        sample = keys.samples.item(batch_row)
+        function = self._settings.transform
         if function is None:
             values = [leaf[batch_row] if leaf.dtype.hasobject else leaf[batch_row, ...] for leaf in built.leaves]
             return _BuiltSample(sample, build(self._mixture.template, values), built.summary_rows[batch_row])
@@ -114,53 +131,64 @@ class Collator:
         key = seed_for(task.seed, RngDomain.BATCH_TRANSFORM, task.epoch, task.rank, task.batch)
         return self.transform_runner.run("batch_transform", settings.batch_transform, batch, key)
 
-    def _checked(self, outcome: _BuiltSample | SampleFailure) -> _BuiltSample | SampleFailure:
+    def _raise_if_strict(self, outcome: _Outcome) -> _Outcome:
+        """Return `outcome`, unless it is a failure and `on_error` is "raise"."""
         if isinstance(outcome, SampleFailure) and self._settings.on_error == "raise":
             raise BatchFailed(outcome)
         return outcome
 
-    def _form(self, value: Any) -> Hashable:
-        """What samples must share to be stacked: structure, shapes, and whether each part is numbers."""
+    def _signature(self, value: Any) -> Hashable:
+        """What samples must share to be stacked: their structure, their shapes, and which leaves are numbers."""
         padding = self._mixture.padding
         return frozenset(
             (key, leaf.ndim if key in padding else leaf.shape, leaf.dtype.kind in "biufc")
             for key, leaf in keyed_leaves(value)
         )
 
-    def _alike(self, outcomes: list[_BuiltSample | SampleFailure]) -> list[_BuiltSample | SampleFailure]:
+    def _fail_odd_shapes(self, outcomes: list[_Outcome]) -> list[_Outcome]:
         """Fail the samples whose shapes differ from those of most."""
-        forms = [self._form(outcome.value) if isinstance(outcome, _BuiltSample) else None for outcome in outcomes]
-        counts = Counter(form for form in forms if form is not None)
+        signatures = [
+            self._signature(outcome.value) if isinstance(outcome, _BuiltSample) else None for outcome in outcomes
+        ]
+        counts = Counter(signature for signature in signatures if signature is not None)
         if len(counts) > 1:
             usual = counts.most_common(1)[0][0]
-            example = _shapes(outcomes[forms.index(usual)][1])
+            usual_sample = outcomes[signatures.index(usual)]
+            assert isinstance(usual_sample, _BuiltSample)
+            example = _shapes(usual_sample.value)
             transformed = self._settings.transform is not None
             when = "after transform " if transformed else ""
             cure = "Pad or crop every sample to the same shapes" if transformed else RAGGED_CURE
             for batch_row, outcome in enumerate(outcomes):
-                if isinstance(outcome, _BuiltSample) and forms[batch_row] != usual:
+                if isinstance(outcome, _BuiltSample) and signatures[batch_row] != usual:
                     problem = f"{when}it has shapes {_shapes(outcome.value)}, but others in its batch have {example}"
                     cause = Cause(FaultKind.SHAPE, problem, cure)
-                    outcomes[batch_row] = self._checked(SampleFailure(outcome.number, None, None, cause))
+                    outcomes[batch_row] = self._raise_if_strict(SampleFailure(outcome.number, None, None, cause))
         return outcomes
 
-    def _stack(self, outcomes: list[_BuiltSample | SampleFailure]) -> Any:
-        """Apply `on_error` to the failures, and join what remains."""
-        form = next((self._form(outcome.value) for outcome in outcomes if isinstance(outcome, _BuiltSample)), None)
+    def _stack(self, outcomes: list[_Outcome]) -> Any:
+        """Replace or skip the samples that failed, as `on_error` says, and stack the rest into a batch.
+
+        In training, a batch whose samples have all failed gets one replacement even under "skip", so it is never empty.
+        """
+        signature = next(
+            (self._signature(outcome.value) for outcome in outcomes if isinstance(outcome, _BuiltSample)), None
+        )
         kept: list[_BuiltSample] = []
         for outcome in outcomes:
             if isinstance(outcome, _BuiltSample):
                 kept.append(outcome)
                 continue
             self.failures.append(outcome)
-            if self._task.mode == Mode.TRAIN and (self._settings.on_error == "replace" or form is None):
-                kept.append(self._replacement(outcome, form))
-                form = self._form(kept[-1].value)
+            if self._task.mode == Mode.TRAIN and (self._settings.on_error == "replace" or signature is None):
+                kept.append(self._replacement(outcome, signature))
+                signature = self._signature(kept[-1].value)
         self.samples = [sample.number for sample in kept]
         self.summary_rows = np.array([sample.summary_row for sample in kept])
         if not kept:
             return ()
-        template, padding = flatten(kept[0].value, []), self._mixture.padding
+        template = flatten(kept[0].value, [])
+        padding = self._mixture.padding
         columns = zip(*(leaves_of(template, sample.value) for sample in kept), strict=True)
         keys = [key for key, _ in keyed_leaves(kept[0].value)]
         stacks = [
@@ -169,14 +197,15 @@ class Collator:
         ]
         return build(template, stacks)
 
-    def _replacement(self, failure: SampleFailure, form: Hashable | None) -> _BuiltSample:
+    def _replacement(self, failure: SampleFailure, signature: Hashable | None) -> _BuiltSample:
+        """Build a sample to replace one that failed. It must have `signature`, unless that is None."""
         component = self._mixture.component_of(failure.sample)
         for sample in self._candidates(failure.sample, component):
             keys = RngKeys(self._task.seed, self._task.epoch, np.array([sample]))
             built = self._builder.build(keys, [ComponentRows(component, None, [], None)], Mode.TRAIN)
             if not built.failures:
                 outcome = self._transformed(keys, built, 0)
-                if isinstance(outcome, _BuiltSample) and form in (None, self._form(outcome.value)):
+                if isinstance(outcome, _BuiltSample) and signature in (None, self._signature(outcome.value)):
                     self.repeated += 1
                     return outcome
         raise BatchFailed(
@@ -184,13 +213,13 @@ class Collator:
         )
 
     def _candidates(self, failed: int, component: int) -> Iterator[int]:
-        """Other samples of the same source."""
+        """The samples to try in place of a failed one, from its component: some at random, then some evenly spread."""
         first, count = self._mixture.starts.item(component), len(self._mixture.components[component])
         key = seed_for(self._task.seed, RngDomain.REPLACEMENT, self._task.epoch, failed)
         drawn = (random_u64(key, _RANDOM_TRIES) % np.uint64(count)).tolist()
         tries = min(count, _MOST_TRIES)
         spread = ((drawn[0] + step * count // tries) % count for step in range(tries))
-        return (first + member for member in itertools.chain(drawn, spread) if first + member != failed)
+        return (first + selected for selected in itertools.chain(drawn, spread) if first + selected != failed)
 
 
 def is_augmentation(function: object) -> bool:
@@ -198,20 +227,23 @@ def is_augmentation(function: object) -> bool:
     return getattr(function, "augments", None) is True
 
 
-def _fill_unlabelled(built: BuiltFields, forms: list[ArraySpec]) -> None:
-    """Outputs that could not be made become zeros, shaped like another sample's."""
-    for batch_row, number in (
-        key for key, failure in built.unlabelled.items() if failure.cause.kind is not FaultKind.ALLOWED_MISSING
-    ):
-        leaf, form = built.leaves[number], forms[number]
-        like = np.zeros([size or 0 for size in form.shape or ()], form.dtype)
+def _fill_unlabelled(built: BuiltFields, specs: list[ArraySpec]) -> None:
+    """Put zeros, shaped like another sample's value, in place of the outputs that could not be built."""
+    for (batch_row, number), failure in built.unlabelled.items():
+        if failure.cause.kind is FaultKind.ALLOWED_MISSING:
+            continue
+        leaf, spec = built.leaves[number], specs[number]
+        like = np.zeros([size or 0 for size in spec.shape or ()], spec.dtype)
         if leaf.dtype.hasobject:
-            sound = (at for at in range(len(leaf)) if at not in built.failures and (at, number) not in built.unlabelled)
-            like = next((leaf[at] for at in sound), like)
+            sound_rows = (
+                row for row in range(len(leaf)) if row not in built.failures and (row, number) not in built.unlabelled
+            )
+            like = next((leaf[row] for row in sound_rows), like)
         leaf[batch_row] = np.zeros_like(like)
 
 
 def _shapes(value: Any) -> Any:
+    """A sample's structure with each array's shape in its place, for a message."""
     leaves: list[Array] = []
     template = flatten(value, leaves)
     return build(template, [leaf.shape for leaf in leaves])

@@ -1,4 +1,4 @@
-"""Making the tensors of some samples in a worker, before any transform."""
+"""Building the fields of a batch in a worker: from stored values to arrays, before any transform."""
 
 from __future__ import annotations
 
@@ -30,21 +30,33 @@ _REFUSED = Cause(FaultKind.VALUE, "validate refused its value")
 _ALLOWED_MISSING = Cause(FaultKind.ALLOWED_MISSING, "it is missing")
 
 
+def _accept_any(batch_row: int, value: Array) -> None:
+    """A validator that refuses nothing."""
+
+
 class BuiltFields(NamedTuple):
+    """The fields of some samples as `FieldBuilder` built them, before any transform, and what failed on the way."""
+
     #: An array for each leaf of the batch. Where its samples differ in shape, that is an array of objects.
     leaves: list[Array]
     #: A row for each sample, for the statistics.
     summary_rows: Array
-    #: By place. When predicting, an output that fails is `unlabelled` instead, by place and leaf.
+    #: The samples that failed, by batch row.
     failures: dict[int, SampleFailure]
+    #: When predicting, the outputs that failed or are missing, by batch row and leaf. These do not fail their sample.
     unlabelled: dict[tuple[int, int], SampleFailure]
 
 
 class FieldBuilder:
+    """A worker's builder of fields: it reads their stored values, and processes, validates and augments them.
+
+    `BatchJob` keeps one for as long as it is open. It owns a `SourceReader` for each sample set, and so the open files.
+    """
+
     def __init__(self, job_spec: JobSpec, context: Context) -> None:
         self.counters = ReadCounters()
         self._job_spec = job_spec
-        self._samples = job_spec.mixture
+        self._mixture = job_spec.mixture
         self._context = context
         self._source_readers: dict[SampleSet, SourceReader] = {}
 
@@ -52,8 +64,9 @@ class FieldBuilder:
     def readers(self) -> list[ShardReader]:
         return [reader for source_reader in self._source_readers.values() for reader in source_reader.readers]
 
-    def source_reader(self, part: int) -> SourceReader:
-        sample_set = self._samples.components[part].sample_set
+    def source_reader(self, component: int) -> SourceReader:
+        """The reader for a component, made on first use. Components of one sample set share it."""
+        sample_set = self._mixture.components[component].sample_set
         if sample_set not in self._source_readers:
             self._source_readers[sample_set] = SourceReader(self._job_spec, sample_set, self._context, self.counters)
         return self._source_readers[sample_set]
@@ -61,25 +74,30 @@ class FieldBuilder:
     def build(
         self, keys: RngKeys, components: Sequence[ComponentRows], mode: Mode, outs: Sequence[Array] | None = None
     ) -> BuiltFields:
-        """In `outs`, if the batch's forms are fixed and there is room for it already."""
-        if self._samples.counts is None:
-            return self._part(keys, components[0], mode, outs)
+        """Build every field for the samples in `keys`.
+
+        `outs` has an array to fill for each leaf, if the batch's array specs are fixed and its memory is there already.
+        """
+        if self._mixture.counts is None:
+            return self._build_component(keys, components[0], mode, outs)
         count = len(keys.samples)
         leaves = list(outs or ()) or [
             np.zeros((count, *(spec.whole_shape or ())), spec.dtype) if spec.fixed else np.empty(count, object)
-            for spec in self._samples.specs
+            for spec in self._mixture.specs
         ]
-        whole = BuiltFields(leaves, np.empty((count, self._samples.summary_width)), {}, {})
+        merged = BuiltFields(leaves, np.empty((count, self._mixture.summary_width)), {}, {})
         for component_rows in components:
             batch_rows = (
                 np.arange(count)
                 if component_rows.batch_rows is None
                 else np.frombuffer(component_rows.batch_rows, np.int64)
             )
-            part = self._part(keys.at(batch_rows), component_rows, mode, None)
-            whole.summary_rows[batch_rows] = part.summary_rows
-            whole.failures.update({batch_rows.item(batch_row): failure for batch_row, failure in part.failures.items()})
-            for out, leaf, spec in zip(leaves, part.leaves, self._samples.specs, strict=True):
+            built = self._build_component(keys.at(batch_rows), component_rows, mode, None)
+            merged.summary_rows[batch_rows] = built.summary_rows
+            merged.failures.update(
+                {batch_rows.item(batch_row): failure for batch_row, failure in built.failures.items()}
+            )
+            for out, leaf, spec in zip(leaves, built.leaves, self._mixture.specs, strict=True):
                 if not out.dtype.hasobject:
                     out[batch_rows] = leaf
                     continue
@@ -88,49 +106,48 @@ class FieldBuilder:
                     out[batch_row] = (
                         value if value is None or spec.dtype is None else value.astype(spec.dtype, copy=False)
                     )
-        return whole
+        return merged
 
-    def _part(
+    def _build_component(
         self, keys: RngKeys, component_rows: ComponentRows, mode: Mode, outs: Sequence[Array] | None
     ) -> BuiltFields:
-        selection = self._samples.components[component_rows.component]
-        sample_set, members = (
-            selection.sample_set,
-            keys.samples - self._samples.starts[component_rows.component] if component_rows.component else keys.samples,
-        )
+        """Build every field for samples that all belong to one component."""
+        component = component_rows.component
+        selection = self._mixture.components[component]
+        sample_set = selection.sample_set
+        selected = keys.samples - self._mixture.starts[component] if component else keys.samples
         augment = mode == Mode.TRAIN and bool(self._job_spec.settings.augment)
-        state = ReadState(selection, members, keys, augment=augment)
-        summary_rows = np.empty((len(members), self._samples.summary_width))
+        state = ReadState(selection, selected, keys, augment=augment)
+        summary_rows = np.empty((len(selected), self._mixture.summary_width))
         if mode != Mode.PREDICT:
-            return BuiltFields(
-                self._leaves(state, component_rows, range(len(sample_set.fields)), outs, summary_rows),
-                summary_rows,
-                state.failures,
-                {},
-            )
-        leaves = self._leaves(state, component_rows, range(sample_set.input_count), outs, summary_rows)
-        failures, outputs = dict(state.failures), range(sample_set.input_count, len(sample_set.fields))
-        state.allowed_missing = []
-        leaves += self._leaves(state, component_rows, outputs, outs, summary_rows)
-        unlabelled: dict[tuple[int, int], SampleFailure] = {}
-        for leaf in outputs if len(state.failures) > len(failures) else ():  # One output's failure spoils no other.
-            state.failures = dict(failures)
-            (leaves[leaf],) = self._leaves(state, component_rows, range(leaf, leaf + 1), outs, summary_rows)
-            unlabelled |= {
-                (batch_row, leaf): each for batch_row, each in state.failures.items() if batch_row not in failures
-            }
-        for batch_row, leaf in unlabelled:
-            if leaf in self._samples.summary_columns:
-                observe_nothing(sample_set.fields[leaf], summary_rows[batch_row, self._samples.summary_columns[leaf]])
-        for batch_row, leaf in state.allowed_missing:
-            if batch_row not in failures:
-                unlabelled.setdefault(
-                    (batch_row, leaf),
-                    SampleFailure(keys.samples.item(batch_row), None, sample_set.fields[leaf].name, _ALLOWED_MISSING),
-                )
-        return BuiltFields(leaves, summary_rows, failures, unlabelled)
+            leaves = self._build_leaves(state, component_rows, range(len(sample_set.fields)), outs, summary_rows)
+            return BuiltFields(leaves, summary_rows, state.failures, {})
 
-    def _leaves(
+        # When predicting, a sample fails only if one of its inputs does, so those are built before the outputs.
+        leaves = self._build_leaves(state, component_rows, range(sample_set.input_count), outs, summary_rows)
+        input_failures = dict(state.failures)
+        outputs = range(sample_set.input_count, len(sample_set.fields))
+        state.allowed_missing = []
+        leaves += self._build_leaves(state, component_rows, outputs, outs, summary_rows)
+        unlabelled: dict[tuple[int, int], SampleFailure] = {}
+        if len(state.failures) > len(input_failures):
+            # Each output is built again by itself, so that one's failure spoils no other.
+            for leaf in outputs:
+                state.failures = dict(input_failures)
+                (leaves[leaf],) = self._build_leaves(state, component_rows, range(leaf, leaf + 1), outs, summary_rows)
+                for batch_row, failure in state.failures.items():
+                    if batch_row not in input_failures:
+                        unlabelled[batch_row, leaf] = failure
+        for batch_row, leaf in unlabelled:
+            if leaf in self._mixture.summary_columns:
+                observe_nothing(sample_set.fields[leaf], summary_rows[batch_row, self._mixture.summary_columns[leaf]])
+        for batch_row, leaf in state.allowed_missing:
+            if batch_row not in input_failures:
+                sample, name = keys.samples.item(batch_row), sample_set.fields[leaf].name
+                unlabelled.setdefault((batch_row, leaf), SampleFailure(sample, None, name, _ALLOWED_MISSING))
+        return BuiltFields(leaves, summary_rows, input_failures, unlabelled)
+
+    def _build_leaves(
         self,
         state: ReadState,
         component_rows: ComponentRows,
@@ -138,40 +155,46 @@ class FieldBuilder:
         outs: Sequence[Array] | None,
         summary_rows: Array,
     ) -> list[Array]:
-        sample_set, source_reader = (
-            self._samples.components[component_rows.component].sample_set,
-            self.source_reader(component_rows.component),
-        )
+        """Read the sources of the `wanted` leaves, each once, and return an array for each of those leaves."""
+        sample_set = self._mixture.components[component_rows.component].sample_set
+        source_reader = self.source_reader(component_rows.component)
         stored: dict[int, Array] = {}
-        owners: dict[int, int] = {}  # A tensor that is just its origin is read where it will be delivered.
+        # The source id of each leaf that needs no processing, and so is read straight into the array that is delivered.
+        as_stored: dict[int, int] = {}
         for leaf in wanted:
             field = sample_set.fields[leaf]
-            for source, _ in field.source_refs:
-                if source not in stored and field.is_as_stored:
-                    owners[leaf] = source
-                    stored[source] = source_reader.allocate(source, len(summary_rows)) if outs is None else outs[leaf]
-                elif source not in stored:
-                    stored[source] = source_reader.allocate(source, len(summary_rows))
+            for source_id, _ in field.source_refs:
+                if source_id not in stored and field.is_as_stored:
+                    as_stored[leaf] = source_id
+                    stored[source_id] = (
+                        source_reader.allocate(source_id, len(summary_rows)) if outs is None else outs[leaf]
+                    )
+                elif source_id not in stored:
+                    stored[source_id] = source_reader.allocate(source_id, len(summary_rows))
         source_reader.read(state, stored, component_rows.buffer_rows, component_rows.cache)
-        for array in stored.values() if state.failures else ():
-            array[list(state.failures)] = None if array.dtype.hasobject else np.zeros((), array.dtype)
+        if state.failures:
+            for array in stored.values():
+                array[list(state.failures)] = None if array.dtype.hasobject else np.zeros((), array.dtype)
         leaves = []
         for leaf in wanted:
-            field, stretch = sample_set.fields[leaf], self._samples.summary_columns.get(leaf)
-            if leaf in owners:
-                leaves.append(stored[owners[leaf]])
-                if stretch is not None:
-                    observe_values(field, leaves[-1], None, None, summary_rows[:, stretch])
+            field = sample_set.fields[leaf]
+            columns = self._mixture.summary_columns.get(leaf)
+            if leaf in as_stored:
+                leaves.append(stored[as_stored[leaf]])
+                if columns is not None:
+                    observe_values(field, leaves[-1], None, None, summary_rows[:, columns])
                 continue
-            row = (
-                summary_rows[:, stretch]
-                if stretch is not None
+            field_summary = (
+                summary_rows[:, columns]
+                if columns is not None
                 else np.empty((len(summary_rows), field.summary_spec.width if field.summary_spec else 0))
             )
-            leaves.append(self._made(state, sample_set, leaf, stored, None if outs is None else outs[leaf], row))
+            leaves.append(
+                self._process(state, sample_set, leaf, stored, None if outs is None else outs[leaf], field_summary)
+            )
         return leaves
 
-    def _made(
+    def _process(
         self,
         state: ReadState,
         sample_set: SampleSet,
@@ -180,49 +203,47 @@ class FieldBuilder:
         out: Array | None,
         summary_rows: Array,
     ) -> Array:
-        field, locator = sample_set.fields[leaf], sample_set.sample_index.locator
+        """Turn the `stored` values of a field's sources into its leaf, and note in `state` the samples that fail."""
+        field = sample_set.fields[leaf]
+        locator = sample_set.sample_index.locator
         phase = self.counters.enter_phase(TRANSFORM)
         if out is None and field.spec.fixed:
             out = np.zeros((len(summary_rows), *(field.spec.whole_shape or ())), field.spec.dtype)
-        source, rows = sample_set.source_of(field), None
+        source = sample_set.source_of(field)
+        window_padding = None
         if locator.windows and locator.windows.pad and source.offsets is not None:
-            asked = np.add.outer(state.samples.rows, source.offsets)
-            outside = asked != locator.inside(state.samples.shards, asked)
-            rows = (
-                WindowPadding(outside, locator.windows.pad is True or field.processing.blanks_edges)
-                if outside.any()
-                else None
-            )
-        components = [
-            RawValues(stored[number], sample_set.sources[number].absent(state.samples))
-            for number, _ in field.source_refs
+            window_rows = np.add.outer(state.samples.rows, source.offsets)
+            outside = window_rows != locator.inside(state.samples.shards, window_rows)
+            if outside.any():
+                window_padding = WindowPadding(outside, locator.windows.pad is True or field.processing.blanks_edges)
+        raw_values = [
+            RawValues(stored[source_id], sample_set.sources[source_id].absent(state.samples))
+            for source_id, _ in field.source_refs
         ]
-        result, problems = process_field(
-            field, components, rows, partial(self._validate, state, field, leaf), out, summary_rows
+        result, causes = process_field(
+            field, raw_values, window_padding, partial(self._validate, state, field, leaf), out, summary_rows
         )
-        if state.allowed_missing is not None and (present := field.presence()) is not None:
-            flags = process_field(
-                present,
-                components,
-                rows,
-                lambda *_: None,
+        if state.allowed_missing is not None and (presence_field := field.presence()) is not None:
+            is_present, _ = process_field(
+                presence_field,
+                raw_values,
+                window_padding,
+                _accept_any,
                 np.ones(len(summary_rows), bool),
                 np.empty((len(summary_rows), 0)),
-            )[0]
-            state.allowed_missing += [(batch_row, leaf) for batch_row in np.flatnonzero(~flags).tolist()]
-        for batch_row, cause in problems.items():
+            )
+            state.allowed_missing += [(batch_row, leaf) for batch_row in np.flatnonzero(~is_present).tolist()]
+        for batch_row, cause in causes.items():
             state.fail(batch_row, cause, field.name)
-        for batch_row in (
-            range(len(summary_rows))
-            if state.augment and field.processing.augment and field.processing.gives == "values"
-            else ()
-        ):
-            if batch_row not in state.failures:
-                self._augment(state, field, leaf, batch_row, result)
+        if state.augment and field.processing.augment and field.processing.gives == "values":
+            for batch_row in range(len(summary_rows)):
+                if batch_row not in state.failures:
+                    self._augment(state, field, leaf, batch_row, result)
         self.counters.enter_phase(phase)
         return result
 
     def _validate(self, state: ReadState, field: BoundField, leaf: int, batch_row: int, value: Array) -> Cause | None:
+        """Run a field's `validate` on one sample's value. Returns why it is refused, or None."""
         assert field.processing.validate is not None
         if batch_row in state.failures:
             return None
@@ -237,6 +258,7 @@ class FieldBuilder:
             self._context.working_on()
 
     def _augment(self, state: ReadState, field: BoundField, leaf: int, batch_row: int, result: Array) -> None:
+        """Augment one sample of a field, in place in `result`. The new value must keep its shape and fit its type."""
         self._context.working_on(state.keys.samples.item(batch_row))
         rng = seeded(state.keys.of(RngDomain.AUGMENT, batch_row, leaf))
         target = result[batch_row] if result.dtype.hasobject else result[batch_row, ...]

@@ -20,48 +20,65 @@ from tensorgen.util.packing import pack
 from tensorgen.util.tree import flatten
 from tensorgen_workers.job import Context
 
+_SAMPLE_NUMBER_BYTES = np.dtype(np.int64).itemsize
+
 
 class BatchJob:
+    """The job that a loader's engine runs: it carries out each `DecodeTask` and `BatchTask`.
+
+    It is sent to every worker, and opens files there only when tasks need them. With no workers, it runs in the
+    trainer's process. Its public methods are those of `tensorgen_workers.job.Job`.
+    """
+
     def __init__(self, job_spec: JobSpec) -> None:
         self._job_spec = job_spec
         self._builder: FieldBuilder | None = None
         self._stopwatch: Stopwatch | None = None
+        #: Whether a task may run the user's code, and so seed the global random generators.
         self.seeds_globals = not job_spec.fixed or any(
             sample_set.calls_functions for sample_set in job_spec.mixture.sample_sets
         )
 
     @classmethod
     def to_send(cls, job_spec: JobSpec) -> BatchJob:
+        """The job for workers, without the data that only the trainer's process needs."""
         return cls(JobSpec(job_spec.mixture.for_workers(), job_spec.settings))
 
     def run(self, task: DecodeTask | BatchTask, context: Context) -> BatchResult | tuple[int, int]:
+        """Carry out one task. If the job is being profiled, also report its phases and the amount of work."""
         builder = self._builder = self._builder or FieldBuilder(self._job_spec, context)
         if not self._job_spec.settings.timed:
             return self._run(task, builder, context)
         self._stopwatch = self._stopwatch or Stopwatch(context)
-        builder.counters.enter_phase, inflation = self._stopwatch.enter_phase, builder.counters.inflation
+        builder.counters.enter_phase = self._stopwatch.enter_phase
+        inflation_before = builder.counters.inflation
         with self._stopwatch.running(HANDOVER):
             result = self._run(task, builder, context)
-        shelf, count = None, len(task.samples) // 8 if isinstance(task, BatchTask) else 0
         if isinstance(task, DecodeTask):
-            shelf, count = (
-                (task.buffer.component, task.buffer.source_ids),
-                sum(run[1] for run in task.runs) * (not task.band),
-            )
-        context.report(WorkKey(shelf, "bytes"), result[0] + builder.counters.inflation - inflation)
-        context.report(WorkKey(shelf, "samples"), count)
+            buffer = task.buffer.component, task.buffer.source_ids
+            # All bands of a block are for the same samples, so only the first counts them.
+            sample_count = 0 if task.band else sum(count for _, count, _ in task.runs)
+        else:
+            buffer = None
+            sample_count = len(task.samples) // _SAMPLE_NUMBER_BYTES
+        bytes_read = result[0]  # Both kinds of result begin with it.
+        context.report(WorkKey(buffer, "bytes"), bytes_read + builder.counters.inflation - inflation_before)
+        context.report(WorkKey(buffer, "samples"), sample_count)
         return result
 
     def confirm(self) -> bool:
+        """Whether the results since the last call stand, because no file that they used has changed unnoticed."""
         with self._stopwatch.running(OPEN) if self._stopwatch else contextlib.nullcontext():
             verdicts = [reader.confirm() for reader in self._builder.readers] if self._builder is not None else []
         return all(verdicts)
 
     def unreachable_files(self, result: BatchResult | tuple[int, int]) -> list[str]:
+        """The files of a result's failed samples that have changed, or that this machine cannot read."""
         if not isinstance(result, BatchResult):  # A batch reads again what could not be decoded, and so tells.
             return []
         unlabelled = result.contents.unlabelled if result.contents else ()
-        failed = np.array([each.sample for each in (*result.failures, *(f for _, f in unlabelled))], np.int64)
+        failures = [*result.failures, *(failure for _, failure in unlabelled)]
+        failed = np.array([failure.sample for failure in failures], np.int64)
         paths = []
         for index, shard in self._job_spec.mixture.files_of(failed):
             if changed := index.changed_file(shard):
@@ -72,8 +89,9 @@ class BatchJob:
 
     def close(self) -> None:
         builder, self._builder = self._builder, None
-        for reader in builder.readers if builder is not None else ():
-            reader.close()
+        if builder is not None:
+            for reader in builder.readers:
+                reader.close()
 
     def _run(
         self, task: DecodeTask | BatchTask, builder: FieldBuilder, context: Context
@@ -85,27 +103,31 @@ class BatchJob:
             context.report("read", time.perf_counter() - began)
             return builder.counters.take()
         with global_generators_restored() if self.seeds_globals and not context.isolated else contextlib.nullcontext():
-            return self._make(task, builder, context)
+            return self._make_batch(task, builder, context)
 
-    def _make(self, task: BatchTask, builder: FieldBuilder, context: Context) -> BatchResult:
-        began, job_spec = time.perf_counter(), self._job_spec
+    def _make_batch(self, task: BatchTask, builder: FieldBuilder, context: Context) -> BatchResult:
+        """Build a batch's fields, straight in its slot if its shapes are fixed, and collate it only if need be."""
+        began = time.perf_counter()
+        job_spec = self._job_spec
         samples = np.frombuffer(task.samples, np.int64)
-        keys = RngKeys(task.seed, task.epoch, samples, task.repeats and np.frombuffer(task.repeats, np.int64))  # type: ignore[arg-type]
+        repeats = None if task.repeats is None else np.frombuffer(task.repeats, np.int64)
+        keys = RngKeys(task.seed, task.epoch, samples, repeats)
         outs = job_spec.packing(len(samples)).arrays(context.output(task.slot)) if job_spec.fixed else None
         built = builder.build(keys, task.components, task.mode, outs)
-        read = time.perf_counter()
-        context.report("read", read - began)
+        built_at = time.perf_counter()
+        context.report("read", built_at - began)
         if job_spec.fixed and not built.failures and not built.unlabelled:
             return BatchResult(*builder.counters.take(), built.summary_rows.tobytes())
         if task.bundle:
             return BatchResult(*builder.counters.take(), failed=True)
-        result = self._assemble(task, keys, built, builder, context)
-        context.report("transform", time.perf_counter() - read)
+        result = self._collate(task, keys, built, builder, context)
+        context.report("transform", time.perf_counter() - built_at)
         return result
 
-    def _assemble(
+    def _collate(
         self, task: BatchTask, keys: RngKeys, built: BuiltFields, builder: FieldBuilder, context: Context
     ) -> BatchResult:
+        """Collate a batch and copy it into its slot or, if it does not fit there, into the result."""
         collator = Collator(self._job_spec, builder, context, task)
         try:
             batch = collator.run(keys, built)

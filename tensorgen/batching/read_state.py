@@ -12,9 +12,10 @@ from tensorgen.util.arrays import Integers
 
 
 class ReadState:
-    """The samples that one component gives to a batch, and which of them have failed so far.
+    """The state of reading the samples that one component gives to a batch: where they are, and which have failed.
 
-    Here a batch row counts among these samples alone.
+    In a worker, `FieldBuilder` makes one for each component of a batch, and hands it to `SourceReader`. Here a batch
+    row counts among these samples alone.
     """
 
     __slots__ = ("allowed_missing", "augment", "dependents", "failures", "keys", "samples", "selected")
@@ -22,9 +23,11 @@ class ReadState:
     def __init__(self, selection: Selection, selected: Integers, keys: RngKeys, *, augment: bool) -> None:
         #: Each sample's index in the selection.
         self.selected = selected
+        #: Each sample's shard, and where it lies in that shard.
         self.samples = selection.sample_set.sample_index.locator.located(selection.numbers.at(selected))
         self.keys = keys
         self.augment = augment
+        #: By batch row.
         self.failures: dict[int, SampleFailure] = {}
         #: When predicting, the batch rows and leaves whose values are all missing, as their fields allow.
         self.allowed_missing: list[tuple[int, int]] | None = None

@@ -33,15 +33,20 @@ from tensorgen.util.counters import READ, ReadCounters
 from tensorgen.util.positions import Positions
 from tensorgen_workers.job import Context, WorkerLoss
 
+# For each component, the arrays of so many buffers are kept from task to task.
 _REMEMBERED_BUFFERS = 64
 _FATAL_BLOCK = WorkerLoss("died or stalled while decoding its block", stalled=False)
 
 
 class SourceReader:
-    """One process's reader of the value sources of one sample set. Arrays to fill are keyed by their source's id."""
+    """A worker's reader of the value sources of one sample set.
+
+    It fills block buffers for decode tasks, and gets `FieldBuilder` the stored values of a batch. The arrays to fill
+    are keyed by their source's id.
+    """
 
     def __init__(self, job_spec: JobSpec, sample_set: SampleSet, context: Context, counters: ReadCounters) -> None:
-        reader_count = sum(len(each.indexes) for each in job_spec.mixture.sample_sets)
+        reader_count = sum(len(other_set.indexes) for other_set in job_spec.mixture.sample_sets)
         self._locator = sample_set.sample_index.locator
         whole_files = self._locator.layout == "files"
         #: One for each `ShardIndex`.
@@ -63,13 +68,13 @@ class SourceReader:
             for source_id, out in zip(task.buffer.source_ids, outs, strict=True)
             for request in self._sources[source_id].read_block(runs, out)
         ]
-        for number, reader in enumerate(self.readers):
-            own = [request for request in requests if request.dataset.index_number == number]
-            for rows, is_fatal in reader.read_runs(own, task.band, task.band_count):
+        for index_number, reader in enumerate(self.readers):
+            reader_requests = [request for request in requests if request.dataset.index_number == index_number]
+            for rows, is_fatal in reader.read_runs(reader_requests, task.band, task.band_count):
                 statuses[rows] = np.maximum(statuses[rows], RowStatus.FATAL if is_fatal else RowStatus.FAILED)
 
     def allocate(self, source_id: int, count: int) -> Array:
-        """An array for so many samples' values from a source."""
+        """An array that can take a source's values for `count` samples."""
         source = self._sources[source_id]
         shape, dtype = source.spec.whole_shape, source.spec.dtype
         if not source.dense or shape is None or dtype is None:
@@ -117,34 +122,37 @@ class SourceReader:
         return runs
 
     def _copy_from_blocks(self, state: ReadState, buffer_rows: BufferRows, outs: Mapping[int, Array]) -> None:
+        """Copy some samples' rows from a block buffer into `outs`, and deal with those that could not be decoded."""
         *arrays, statuses = self._arrays(buffer_rows.buffer)
         first_rows = np.frombuffer(buffer_rows.rows, np.int64)
         batch_rows = None if buffer_rows.batch_rows is None else np.frombuffer(buffer_rows.batch_rows, np.int64)
         wanted = {n: array for n, array in zip(buffer_rows.buffer.source_ids, arrays, strict=True) if n in outs}
         in_windows = self._locator.windows is not None
-        worst = np.zeros(len(first_rows), statuses.dtype) if in_windows else statuses[first_rows]
+        worst_status = np.zeros(len(first_rows), statuses.dtype) if in_windows else statuses[first_rows]
         for source_id, array in wanted.items():
             rows = first_rows
             if in_windows:
                 samples = state.samples if batch_rows is None else state.samples.take(batch_rows)
                 rows = (self._sources[source_id].rows_to_read(samples).T + (first_rows - samples.rows)).T
-                worst = np.maximum(worst, statuses[rows].reshape(len(rows), -1).max(axis=1))
+                worst_status = np.maximum(worst_status, statuses[rows].reshape(len(rows), -1).max(axis=1))
             phase = self._counters.enter_phase(READ)
             if batch_rows is None:
                 array.take(rows, axis=0, out=outs[source_id], mode="clip")  # "raise" would copy twice.
             else:
                 outs[source_id][batch_rows] = array[rows]
             self._counters.enter_phase(phase)
-        if worst.any():
+        if worst_status.any():
             batch_rows = np.arange(len(first_rows)) if batch_rows is None else batch_rows
-            for batch_row in batch_rows[worst == RowStatus.FATAL].tolist():
+            for batch_row in batch_rows[worst_status == RowStatus.FATAL].tolist():
                 state.fail(batch_row, _cause_of_loss(_FATAL_BLOCK))
             # A row that failed to decode is read again, which meets the error with its sample at hand.
-            self._read_sources(state, {n: outs[n] for n in wanted}, batch_rows[worst == RowStatus.FAILED])
+            self._read_sources(state, {n: outs[n] for n in wanted}, batch_rows[worst_status == RowStatus.FAILED])
 
     def _read_through_cache(self, state: ReadState, outs: Mapping[int, Array], cache: CacheRequest) -> None:
+        """Fill `outs` from the row cache where it has a sample, read the rest, and write to it what `cache` asks."""
         cached = dict(zip(cache.buffer.source_ids, self._arrays(cache.buffer), strict=False))
-        uses, cache_rows = np.frombuffer(cache.uses, np.uint8), state.selected - cache.first
+        uses = np.frombuffer(cache.uses, np.uint8)
+        cache_rows = state.selected - cache.first
         hits, writes = uses == CacheUse.READ, uses == CacheUse.WRITE
         self._read_sources(state, {n: outs[n] for n in cached}, np.flatnonzero(~hits) if hits.any() else None)
         self._read_sources(state, {n: out for n, out in outs.items() if n not in cached}, None)
@@ -168,16 +176,19 @@ class SourceReader:
         if state.failures:
             wanted = np.arange(len(state.selected)) if batch_rows is None else batch_rows
             batch_rows = np.setdiff1d(wanted, list(state.failures))
-        samples, items, targets = state.samples, state.keys.samples, outs
+        samples, sample_numbers = state.samples, state.keys.samples
+        targets = outs
         if batch_rows is not None:
-            samples, items = samples.take(batch_rows), items[batch_rows]
+            samples, sample_numbers = samples.take(batch_rows), sample_numbers[batch_rows]
             targets = {source_id: self.allocate(source_id, len(batch_rows)) for source_id in outs}
         requests: dict[int, list[RowRequest]] = {}
         for source_id, target in targets.items():
             for request in self._sources[source_id].read(samples, target):
                 requests.setdefault(request.dataset.index_number, []).append(request)
-        for number in sorted(requests):
-            for row, fault in self.readers[number].read_rows(requests[number], samples.shards, items).items():
+        for index_number in sorted(requests):
+            for row, fault in (
+                self.readers[index_number].read_rows(requests[index_number], samples.shards, sample_numbers).items()
+            ):
                 state.fail(row if batch_rows is None else batch_rows.item(row), fault.cause, fault.dataset, fault.file)
         if batch_rows is not None:
             for source_id, out in outs.items():
@@ -194,7 +205,8 @@ class SourceReader:
         for batch_row, shard in enumerate(state.samples.shards.tolist()):
             row = state.samples.rows.item(batch_row)
             dependents = state.dependents.setdefault(batch_row, {})
-            sample_call, group = SampleCall(self._locator, shard, row, dependents, state.augment, caching), None
+            sample_call = SampleCall(self._locator, shard, row, dependents, state.augment, caching)
+            group = None
             for source_id, function in functions.items():
                 is_cached = hits is not None and hits[batch_row] and source_id in cached
                 if batch_row in state.failures or (is_cached and not function.is_set_by_another(sample_call)):
@@ -203,12 +215,13 @@ class SourceReader:
                 try:
                     group = group or self.readers[0].group(shard)  # A function may have closed it.
                     value = self._call(state, batch_row, source_id, group, sample_call)
-                    self._store(value, source_id, outs[source_id], batch_row)
+                    self._put_result(value, source_id, outs[source_id], batch_row)
                 except READ_ERRORS as error:
                     state.fail(batch_row, cause_of(error), self._sources[source_id].name)
             self._context.working_on()
 
     def _call(self, state: ReadState, batch_row: int, source_id: int, group: Any, sample_call: SampleCall) -> Any:
+        """Call a source's read function for one sample. A value that may be cached has one seed in all epochs."""
         source = self._sources[source_id]
         assert source.function is not None
         seed_for = state.keys.lasting if source.dense else state.keys.of
@@ -218,7 +231,7 @@ class SourceReader:
         self._counters.enter_phase(phase)
         return value
 
-    def _store(self, value: Any, source_id: int, out: Array, batch_row: int) -> None:
+    def _put_result(self, value: Any, source_id: int, out: Array, batch_row: int) -> None:
         """Put a function's result into its row: as it is, or fitted to the shape and the type that the cache has."""
         source = self._sources[source_id]
         assert source.function is not None

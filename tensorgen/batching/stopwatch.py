@@ -1,4 +1,4 @@
-"""Timing a job's stages for the profiler. The figures travel on the statistics queue."""
+"""Timing the phases of a worker's work, for the profiler. The timings travel on the statistics queue."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ TICK_SECONDS = 0.02
 
 
 class TimeKey(NamedTuple):
-    """The key of the seconds that a process gave to a stage, in one tick of the monotonic clock."""
+    """The key under which a process reports the seconds it spent in one phase, in one tick of the monotonic clock."""
 
     pid: int
     tick: int
@@ -23,38 +23,50 @@ class TimeKey(NamedTuple):
 
 
 class WorkKey(NamedTuple):
-    """The key of how many "bytes" were decoded, or "samples" they were for, on a shelf or, with None, in batches."""
+    """The key under which a worker reports an amount of work, for the profiler."""
 
+    #: The component and the source ids of the block buffer that was filled, or None for making batches.
     buffer: tuple[int, tuple[int, ...]] | None
+    #: "bytes" that were decoded, or the "samples" that they were for.
     unit: str
 
 
 class Stopwatch:
+    """A worker's timer, which divides its time among the phases. `BatchJob` uses one only while it is profiled."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._seconds = dict.fromkeys(PHASES, 0.0)
         self._phase = HANDOVER
-        self._since = 0.0
-        self._rested: float | None = None
+        self._phase_began = 0.0
+        #: The process's CPU time when the last piece of work ended. None unless it is a worker process of its own.
+        self._cpu_at_last_end: float | None = None
 
     def enter_phase(self, phase: str) -> str:
-        now, last = time.monotonic(), self._phase
-        self._seconds[last] += now - self._since
-        self._phase, self._since = phase, now
-        return last
+        """Charge the time from here on to `phase`, and return the phase that ends, for the caller to go back to."""
+        now = time.monotonic()
+        previous = self._phase
+        self._seconds[previous] += now - self._phase_began
+        self._phase, self._phase_began = phase, now
+        return previous
 
     @contextlib.contextmanager
     def running(self, phase: str) -> Iterator[None]:
-        """Time one piece of work. The CPU that a worker uses between two goes to their messages."""
-        between = time.process_time() - self._rested if self._rested is not None else 0.0
-        self._seconds = dict.fromkeys(PHASES, 0.0) | {HANDOVER: between}
-        self._phase, self._since = phase, time.monotonic()
-        began = self._since - between
+        """Time one piece of work, which starts in `phase`, and report its phases, spread over the ticks that it spans.
+
+        The CPU time that a worker uses between two pieces of work goes on their messages, so it counts as handover.
+        """
+        cpu_between = time.process_time() - self._cpu_at_last_end if self._cpu_at_last_end is not None else 0.0
+        self._seconds = dict.fromkeys(PHASES, 0.0) | {HANDOVER: cpu_between}
+        self._phase, self._phase_began = phase, time.monotonic()
+        began = self._phase_began - cpu_between
         yield
         self.enter_phase(HANDOVER)
-        for tick in range(int(began / TICK_SECONDS), int(self._since / TICK_SECONDS) + 1):
-            overlap = min(self._since, (tick + 1) * TICK_SECONDS) - max(began, tick * TICK_SECONDS)
+        for tick in range(int(began / TICK_SECONDS), int(self._phase_began / TICK_SECONDS) + 1):
+            overlap = min(self._phase_began, (tick + 1) * TICK_SECONDS) - max(began, tick * TICK_SECONDS)
             for name, seconds in self._seconds.items():
                 if seconds and overlap > 0:
-                    self._context.report(TimeKey(os.getpid(), tick, name), seconds * overlap / (self._since - began))
-        self._rested = time.process_time() if self._context.isolated else None
+                    self._context.report(
+                        TimeKey(os.getpid(), tick, name), seconds * overlap / (self._phase_began - began)
+                    )
+        self._cpu_at_last_end = time.process_time() if self._context.isolated else None

@@ -8,11 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorgen.batching.user_code import FunctionFailed, call, seeded
-from tensorgen.faults import (
-    Cause,
-    FaultKind,
-    ReadError,
-)
+from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.settings import Transform
 from tensorgen.util.arrays import Array
 from tensorgen.util.counters import TRANSFORM, ReadCounters
@@ -20,30 +16,36 @@ from tensorgen.util.string_arrays import as_text
 
 
 class TransformRunner:
-    """Calls transforms with all their randomness set by a key. If `watching`, it notes whether they use it."""
+    """A worker's caller of `transform` and `batch_transform`, which seeds them and checks what they return.
 
-    def __init__(self, counters: ReadCounters, *, watching: bool) -> None:
+    `Collator` makes one for each batch. With `detect_draws`, it notes whether a transform draws from its generator, so
+    that the user can be warned of randomly changed samples in evaluation.
+    """
+
+    def __init__(self, counters: ReadCounters, *, detect_draws: bool) -> None:
         self._counters = counters
+        #: Whether a transform has been seen to draw from its generator.
         self.drew = False
-        self._watching = watching
+        self._detect_draws = detect_draws
 
     def run(self, name: str, function: Transform, value: Any, key: np.random.SeedSequence) -> tuple[Any, ...]:
-        """The function's result, as a tuple of one to three structures of arrays that are ours alone."""
+        """Call a transform, and return a copy of its result, as a tuple of one to three structures of arrays."""
         phase = self._counters.enter_phase(TRANSFORM)
         rng = seeded(key)
-        before = rng.bit_generator.state if self._watching else None
+        rng_state = rng.bit_generator.state if self._detect_draws else None
         result = call(name, function, value, rng)
         self._counters.enter_phase(phase)
-        self.drew |= self._watching and rng.bit_generator.state != before
+        self.drew |= self._detect_draws and rng.bit_generator.state != rng_state
         if not isinstance(result, tuple | list) or not 1 <= len(result) <= 3:
-            found = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
+            returned = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
             raise FunctionFailed(
-                Cause(FaultKind.USER_CODE, f"{name} must return a tuple (x,), (x, y) or (x, y, w), not {found}")
+                Cause(FaultKind.USER_CODE, f"{name} must return a tuple (x,), (x, y) or (x, y, w), not {returned}")
             )
-        return tuple(_as_arrays(name, part) for part in result)
+        return tuple(_as_arrays(name, item) for item in result)
 
 
 def as_array(name: str, value: Any) -> Array:
+    """Copy what the function `name` returned into an array of numbers or text, or raise `FunctionFailed`."""
     try:
         # A copy, since the function may fill the same array again for the next sample.
         array: Array = np.asarray(value).copy()
@@ -64,10 +66,11 @@ def as_array(name: str, value: Any) -> Array:
 
 
 def _as_arrays(name: str, value: Any) -> Any:
+    """Apply `as_array` to each leaf of a nested result."""
     if isinstance(value, Mapping):
-        return {key: _as_arrays(name, member) for key, member in value.items()}
+        return {key: _as_arrays(name, item) for key, item in value.items()}
     if isinstance(value, tuple | list) and not (isinstance(value, list) and _is_numbers(value)):
-        return tuple(_as_arrays(name, member) for member in value)
+        return tuple(_as_arrays(name, item) for item in value)
     return as_array(name, value)
 
 

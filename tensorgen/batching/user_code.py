@@ -1,4 +1,4 @@
-"""Calling the user's functions repeatably."""
+"""Calling the user's functions, with randomness that can be repeated and with their errors turned into faults."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from tensorgen.util.arrays import Integers
 
 
 class FunctionFailed(ReadError):
-    """A user's function raised, or returned something that cannot be used."""
+    """The error for a user's function that raised, or returned something that cannot be used."""
 
 
 class RngKeys(NamedTuple):
-    """What sets the randomness for the samples of a batch."""
+    """The numbers from which a worker derives each sample's random seed, so that any worker draws the same."""
 
     seed: int
     epoch: int
@@ -29,14 +29,16 @@ class RngKeys(NamedTuple):
     repeats: Integers | None = None
 
     def of(self, domain: RngDomain, batch_row: int, *more: int) -> np.random.SeedSequence:
+        """The seed for one use of randomness on one sample in this epoch. `more` tells fields or sources apart."""
         repeat = () if self.repeats is None else (self.repeats.item(batch_row),)
         return seed_for(self.seed, domain, self.epoch, self.samples.item(batch_row), *repeat, *more)
 
     def lasting(self, domain: RngDomain, batch_row: int, *more: int) -> np.random.SeedSequence:
-        """The same in every epoch and for every seed, for what may be cached and shared."""
+        """Like `of`, but the same in every epoch and for every `seed`, for values that may be cached and shared."""
         return seed_for(0, domain, self.samples.item(batch_row), *more)
 
     def at(self, batch_rows: Integers) -> RngKeys:
+        """The keys of the samples in these batch rows."""
         return self._replace(
             samples=self.samples[batch_rows], repeats=None if self.repeats is None else self.repeats[batch_rows]
         )
@@ -44,6 +46,7 @@ class RngKeys(NamedTuple):
 
 @contextlib.contextmanager
 def global_generators_restored() -> Iterator[None]:
+    """Put NumPy's and Python's global generators back afterwards, for work that runs in the trainer's process."""
     numpy_state, python_state = np.random.get_state(), random.getstate()
     try:
         yield
@@ -53,13 +56,14 @@ def global_generators_restored() -> Iterator[None]:
 
 
 def seed_globals(key: np.random.SeedSequence) -> None:
+    """Seed NumPy's and Python's global generators, which a user's function may draw from."""
     seeds = key.generate_state(16)  # A generator from the same key takes the first eight.
     np.random.seed(seeds[8:12])
     random.seed(int.from_bytes(seeds[12:].tobytes(), "little"))
 
 
 def seeded(key: np.random.SeedSequence) -> np.random.Generator:
-    """A generator, with the global ones seeded too."""
+    """Seed the global generators from `key`, and return a new generator that is seeded from it too."""
     seed_globals(key)
     return np.random.Generator(np.random.PCG64(key))
 

@@ -1,13 +1,11 @@
-"""Where a loader's batches come from: its own workers, or a server."""
+"""The protocols for where a loader's batches come from: its own workers, or a server."""
 
 from __future__ import annotations
 
 from collections.abc import Generator
 from typing import Any, NamedTuple, Protocol
 
-from tensorgen.faults import (
-    Fault,
-)
+from tensorgen.faults import Fault
 from tensorgen.order.order import Position
 from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.plan import checkpoint
@@ -16,42 +14,53 @@ from tensorgen.plan.tasks import Mode
 
 
 class BatchSequence(Protocol):
-    """One order of batches."""
+    """A series of batches that can be fetched by position: a loader's epochs, or one segment of a full pass."""
 
     batch_spec: BatchSpec
 
     def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
-        """A batch. With `ahead`, those after it are made meanwhile. With `named`, it has its ids."""
+        """Return the batch at `position`. With `ahead`, prefetch those after it. With `named`, it has its ids."""
 
 
 class FullPassSegments(NamedTuple):
-    """Every sample once: how many there are, what is not among them, and the courses that give them."""
+    """A full pass that is ready to be read, as `BatchSource.full_pass` returns it."""
 
+    #: The number of samples in all the segments.
     total: int
+    #: The files and samples that were left out beforehand.
     failed: list[Fault]
+    #: The batches of each segment in turn. Closing it releases whatever the pass has started.
     sequences: Generator[BatchSequence]
 
 
 class BatchSource(BatchSequence, Protocol):
-    """Any thread may ask it for a batch, or close it. As a course, it is the loader's epochs."""
+    """The provider of a loader's batches, which hides whether they are made locally or by a server.
+
+    `LocalBatchSource` and `RemoteBatchSource` implement it. As a `BatchSequence`, it is the loader's epochs. Any thread
+    may ask it for a batch, or close it.
+    """
 
     @property
     def pids(self) -> list[int]:
-        """The live local workers."""
+        """The process ids of the live local workers."""
 
     def describe(self) -> dict[str, Any]:
-        """The part of a state that is the same at every step."""
+        """The entries of a checkpoint that are the same at every step."""
 
     def resume(self, state: checkpoint.SavedState, seed: int | None) -> None:
-        """Give the batches that a state was saved from, with another seed if there is one, or raise."""
+        """Prepare to give the batches that `state` was saved from, or raise if it does not fit.
 
-    def full_pass(self, mode: Mode) -> FullPassSegments: ...
+        `seed` replaces the source's own, unless it is None.
+        """
+
+    def full_pass(self, mode: Mode) -> FullPassSegments:
+        """Prepare to read every sample once, in file order, apart from the epochs."""
 
     def drain(self) -> None:
         """Empty the statistics queue."""
 
     def take_counters(self) -> tuple[int, dict[str, float]]:
-        """The restarts and the workers' seconds since the last call."""
+        """Return the number of worker restarts, and the workers' seconds by phase, since the last call."""
 
     def require_open(self) -> None: ...
 

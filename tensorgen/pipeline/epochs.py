@@ -1,4 +1,4 @@
-"""A loader's place in its endless run of epochs."""
+"""Tracking a loader's position in its endless run of epochs, and iterating from there."""
 
 from __future__ import annotations
 
@@ -15,13 +15,15 @@ from tensorgen.pipeline.stats import EpochCounter, FaultLog, Stats
 
 logger = logging.getLogger("tensorgen")
 
-# From this many requests for consecutive batches on, the next ones are made ahead.
-_RUN_TO_READ_AHEAD = 3
+# From this many requests for consecutive batches on, `peek` prefetches the next ones.
+_PEEKS_TO_PREFETCH = 3
 # Keras may fetch this far ahead of its step, where epochs are tiny.
 _REMEMBERED_EPOCHS = 256
 
 
 class Cursor(NamedTuple):
+    """A loader's position in its epochs: how far it has come, and where its next iteration begins."""
+
     #: The batch after the last one delivered, and how many samples of its epoch have failed so far.
     position: Position
     failed: int
@@ -33,17 +35,29 @@ class Cursor(NamedTuple):
 
 @dataclass
 class FrameworkQueueCount:
-    """An iteration that feeds a framework's own queue, and so runs ahead of the trainer."""
+    """The count of batches into and out of a framework's own prefetch queue, such as that of `tf.data`.
 
+    An iteration that fills such a queue runs ahead of the trainer, so a checkpoint needs this count to tell how far the
+    trainer itself has come.
+    """
+
+    #: Where the iteration began.
     start: Position
     #: How many batches the queue can hold.
     most_ahead: int
+    #: How many batches have gone into the queue.
     fetched: int = 0
-    #: It stays behind where the trainer takes batches by a way that does not count them.
+    #: How many the trainer has taken out. It falls behind if the trainer takes them in a way that is not counted.
     received: int = 0
 
 
 class EpochTracker:
+    """The keeper of a loader's cursor and of its last epoch's statistics.
+
+    Each `Loader` has one, in the trainer's process. It starts an `EpochIterator` for each iteration, which reports back
+    to it, and it says which position a checkpoint should save.
+    """
+
     def __init__(self, batch_source: BatchSource) -> None:
         self.batch_source = batch_source
         self.cursor = Cursor(Position(0, 0), 0, Position(0, 0))
@@ -56,15 +70,19 @@ class EpochTracker:
         #: For recent epochs in which samples failed: how many had, before each batch at which that changed.
         self.failures: dict[int, dict[int, int]] = {}
         self._queue_count: FrameworkQueueCount | None = None
-        self._run: tuple[Position | None, int] = None, 0
+        #: The position after the last that `peek` was asked for, and how many consecutive ones led up to it.
+        self._next_peek: Position | None = None
+        self._consecutive_peeks = 0
 
     def __len__(self) -> int:
         return self.batch_source.batch_spec.batches
 
     def move_to(self, position: Position, failed: int = 0) -> None:
+        """Make the next iteration begin at a position that the user chose, with `failed` samples counted already."""
         self.set_cursor(Cursor(position, failed, position, chosen=True))
 
     def set_cursor(self, cursor: Cursor) -> None:
+        """Replace the cursor. Iterations that began earlier no longer move it."""
         self.cursor = cursor
         self.moves += 1
         self._queue_count = None
@@ -76,12 +94,14 @@ class EpochTracker:
 
     def begin(self) -> EpochIterator:
         """Start an iteration, after which the next one begins with the next epoch."""
-        cursor, self._queue_count = self.cursor, None
+        cursor = self.cursor
+        self._queue_count = None
         failed = cursor.failed if cursor.start == cursor.position else 0
         self.cursor = Cursor(cursor.start, failed, Position(cursor.start.epoch + 1, 0))
         return EpochIterator(self, cursor.start, failed)
 
     def count_framework_queue(self, iterator: EpochIterator, most_ahead: int) -> FrameworkQueueCount:
+        """Start the count for a framework's queue of `most_ahead` batches, which `iterator` fills."""
         self._queue_count = FrameworkQueueCount(iterator.position, most_ahead)
         return self._queue_count
 
@@ -104,16 +124,22 @@ class EpochTracker:
         return cursor.position, cursor.failed
 
     def peek(self, position: Position) -> LoadedBatch:
-        expected, run = self._run
-        run = run + 1 if position == expected else 1
-        self._run = position.plus(1, len(self)), run
+        """Fetch any batch, without moving the cursor or counting it in the statistics.
+
+        A run of consecutive requests starts prefetching, unless that would disturb an epoch that is under way.
+        """
+        self._consecutive_peeks = self._consecutive_peeks + 1 if position == self._next_peek else 1
+        self._next_peek = position.plus(1, len(self))
         between_epochs = self.cursor.position == self.cursor.start
-        ahead = run >= _RUN_TO_READ_AHEAD and between_epochs
-        return self.batch_source.fetch(position, ahead=ahead)
+        prefetch = self._consecutive_peeks >= _PEEKS_TO_PREFETCH and between_epochs
+        return self.batch_source.fetch(position, ahead=prefetch)
 
 
 class EpochIterator:
-    """Consecutive batches from some position on, counted in the statistics of their epochs."""
+    """One iteration over a loader: consecutive batches from some position on, counted in their epochs' statistics.
+
+    `EpochTracker.begin` makes it. It runs on into the next epoch, so its user decides where to stop.
+    """
 
     def __init__(self, tracker: EpochTracker, position: Position, failed: int) -> None:
         self.position = position
@@ -123,12 +149,12 @@ class EpochIterator:
         self._batches = len(tracker)
         self._failed = failed
         self._epoch_counter: EpochCounter | None = None
-        self._moves = tracker.moves
+        self._moves_at_start = tracker.moves
 
     @property
     def leads(self) -> bool:
-        """Whether the stream's position follows this iteration."""
-        return self._moves == self._tracker.moves
+        """Whether the tracker's cursor follows this iteration, as it does until it is set from outside."""
+        return self._moves_at_start == self._tracker.moves
 
     def next(self) -> LoadedBatch:
         loaded = self.fetch(self.position)
@@ -136,8 +162,9 @@ class EpochIterator:
         return loaded
 
     def fetch(self, position: Position) -> LoadedBatch:
-        """The next batch or a later one of its epoch, which counts for nothing until it is accepted."""
-        tracker, epoch_counter = self._tracker, self._opened()
+        """Fetch the next batch, or a later one of its epoch. It is not counted as delivered until it is accepted."""
+        tracker = self._tracker
+        epoch_counter = self._current_counter()
         began = time.perf_counter()
         loaded = tracker.batch_source.fetch(position, ahead=True, named=self.named)
         waited = time.perf_counter() - began
@@ -146,8 +173,9 @@ class EpochIterator:
         return loaded
 
     def accept(self, loaded: LoadedBatch) -> None:
-        """Count the next batch as delivered."""
-        tracker, position, epoch_counter = self._tracker, self.position, self._opened()
+        """Count the next batch as delivered and move on. At an epoch's end, publish and log its statistics."""
+        tracker, position = self._tracker, self.position
+        epoch_counter = self._current_counter()
         epoch_counter.add(loaded)
         if loaded.lost:
             tracker.failures.setdefault(position.epoch, {})[position.batch + 1] = epoch_counter.failed
@@ -161,7 +189,8 @@ class EpochIterator:
             tracker.stats = epoch_counter.close(*tracker.batch_source.take_counters())
             logger.info("%s", tracker.stats)
 
-    def _opened(self) -> EpochCounter:
+    def _current_counter(self) -> EpochCounter:
+        """The counter of the current epoch, which is started on first use."""
         if self._epoch_counter is None:
             tracker, position = self._tracker, self.position
             self._epoch_counter = EpochCounter(

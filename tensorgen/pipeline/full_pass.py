@@ -7,9 +7,7 @@ import logging
 from collections.abc import Iterator
 
 from tensorgen.errors import DataError
-from tensorgen.faults import (
-    Fault,
-)
+from tensorgen.faults import Fault
 from tensorgen.order.order import Position
 from tensorgen.pipeline.batch_source import BatchSequence, BatchSource
 from tensorgen.pipeline.loaded_batch import LoadedBatch
@@ -21,7 +19,9 @@ from tensorgen.util.tree import LeafPath, keyed_leaves
 
 logger = logging.getLogger("tensorgen")
 
-_BATCH_BYTES, _MOST_SAMPLES = 4 * MiB, 4096
+# A full pass reads batches of about this many bytes, and of no more samples than this.
+_BATCH_BYTES = 4 * MiB
+_MOST_SAMPLES = 4096
 #: The batch size where a user's function is called, whose samples may be of any size and take any time.
 FUNCTION_BATCH_SIZE = 16
 
@@ -47,7 +47,7 @@ class FullPass:
         self._bar.__exit__()
 
     def read(self, sequence: BatchSequence, *, named: bool = False) -> Iterator[LoadedBatch]:
-        """Each batch of a sequence. One whose samples have all failed has none. With `named`, each has its ids."""
+        """Yield each batch of a sequence, even one whose samples have all failed. With `named`, each has its ids."""
         for number in range(sequence.batch_spec.batches):
             loaded = sequence.fetch(Position(0, number), ahead=True, named=named)
             self.failed += loaded.lost
@@ -71,6 +71,7 @@ class EvaluationPass:
     """
 
     def __init__(self, batch_source: BatchSource, mode: Mode, label: str) -> None:
+        #: The ids of the samples that have been delivered so far.
         self.ids: list[str] = []
         #: At the end, the samples and the files that are not among `ids`.
         self.failed: list[Fault] = []

@@ -1,4 +1,4 @@
-"""A batch on its way to the trainer, with all that its epoch's statistics need."""
+"""A finished batch in the trainer's process, and how it is unpacked from a worker's result."""
 
 from __future__ import annotations
 
@@ -7,10 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorgen.faults import (
-    Fault,
-    error_for,
-)
+from tensorgen.faults import Fault, error_for
 from tensorgen.order.order import BatchIndices
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.tasks import BatchResult
@@ -23,28 +20,39 @@ NO_SUMMARY_ROWS = np.empty((0, 0))
 
 
 class LoadedBatch(NamedTuple):
+    """A batch on its way to the trainer, with all that its epoch's statistics need.
+
+    A prefetcher makes it from a worker's result, and a client from a server's reply. Users see only `batch` and `ids`.
+    """
+
+    #: The nested arrays, or None if the task failed.
     batch: Any
+    #: The numbers of the samples in it.
     samples: Integers
     result: BatchResult
     #: How many of the samples are there in place of others.
     repeated: int
-    #: The work done for the stores that it drew on.
+    #: The work done for the block buffers that it drew on.
     block_counters: Sequence[ReadCounters] = ()
     #: A row for each sample, for the statistics.
     summary_rows: Array = NO_SUMMARY_ROWS
-    #: The rest is what `result` says, in the user's terms. `unlabelled` is by leaf, and `ids` come on request.
+    #: The faults of the samples that failed. `with_ids_and_faults` fills in this and the rest, from `result`.
     lost: Sequence[Fault] = ()
+    #: When predicting, the leaf and the fault of each output that could not be built.
     unlabelled: Sequence[tuple[int, Fault]] = ()
+    #: Whether a transform drew from its generator. This is not checked in training.
     random: bool = False
+    #: The samples' ids, if they were asked for.
     ids: list[str] | None = None
 
     def take_work(self) -> tuple[int, int]:
-        """The bytes read and the chunks decoded for it, and for its stores since they were last asked."""
-        size, chunks = self.result.bytes_read, self.result.chunks_decoded
+        """The bytes read and the chunks decoded for this batch, and for its block buffers since last asked."""
+        bytes_read, chunks_decoded = self.result.bytes_read, self.result.chunks_decoded
         for counters in self.block_counters:
-            more = counters.take()
-            size, chunks = size + more[0], chunks + more[1]
-        return size, chunks
+            block_bytes, block_chunks = counters.take()
+            bytes_read += block_bytes
+            chunks_decoded += block_chunks
+        return bytes_read, chunks_decoded
 
 
 def unpack(
@@ -52,34 +60,38 @@ def unpack(
     indices: BatchIndices,
     result: BatchResult,
     block_counters: Sequence[ReadCounters],
-    slot: Callable[[int], Any],
+    view_slot: Callable[[int], Any],
 ) -> LoadedBatch:
-    """A task's result as a batch. `slot` gives so many bytes of what the task wrote."""
-    samples, contents, repeated = indices.samples, result.contents, int(indices.padding)
+    """Turn a task's result into a batch, without copying. `view_slot(size)` gives the bytes that the task wrote."""
+    samples = indices.samples
+    contents = result.contents
+    repeated = int(indices.padding)
     if result.failed:
         return LoadedBatch(None, samples, result, 0)
     if contents is None:
         template, packing = job_spec.mixture.template, job_spec.packing(len(samples))
     else:
         template, packing = contents.template, contents.packing
-        samples, repeated = np.frombuffer(contents.samples, np.int64), max(repeated, contents.repeated)
-    memory = slot(packing.size) if contents is None or contents.overflow is None else contents.overflow
+        samples = np.frombuffer(contents.samples, np.int64)
+        repeated = max(repeated, contents.repeated)
+    memory = view_slot(packing.size) if contents is None or contents.overflow is None else contents.overflow
     summary_rows = (
         np.frombuffer(result.summary_rows).reshape(len(samples), -1) if result.summary_rows else NO_SUMMARY_ROWS
     )
     return LoadedBatch(build(template, packing.arrays(memory)), samples, result, repeated, block_counters, summary_rows)
 
 
-def with_ids_and_faults(loaded: LoadedBatch, samples: Mixture, *, named: bool = False) -> LoadedBatch:
-    """The same, with files and ids for its numbers. Raises if there is no batch."""
+def with_ids_and_faults(loaded: LoadedBatch, mixture: Mixture, *, named: bool = False) -> LoadedBatch:
+    """Add a batch's faults, which name files and ids, and with `named` its samples' ids. Raises if its task failed."""
     result, contents = loaded.result, loaded.result.contents
     if result.failed:
-        raise error_for(result.failures[0].fault(samples))
+        raise error_for(result.failures[0].fault(mixture))
     if contents is None and not named:
         return loaded
+    unlabelled = contents.unlabelled if contents else ()
     return loaded._replace(
-        lost=[failure.fault(samples) for failure in result.failures],
-        unlabelled=[(leaf, failure.fault(samples)) for leaf, failure in (contents.unlabelled if contents else ())],
+        lost=[failure.fault(mixture) for failure in result.failures],
+        unlabelled=[(leaf, failure.fault(mixture)) for leaf, failure in unlabelled],
         random=contents is not None and contents.random,
-        ids=samples.ids(loaded.samples) if named else None,
+        ids=mixture.ids(loaded.samples) if named else None,
     )

@@ -22,7 +22,7 @@ _LEFT_OUT_BEFORE = Cause(FaultKind.UNREADABLE, "it was left out when the state w
 
 
 class LocalSequence:
-    """The batches of one traversal of a runner's plan."""
+    """A `BatchSequence` that is one traversal of a runner's plan: its epochs, or its samples once in file order."""
 
     def __init__(self, runner: PipelineRunner, traversal: Traversal) -> None:
         self.runner = runner
@@ -37,7 +37,7 @@ class LocalSequence:
 
 
 def start_sequence(runner: PipelineRunner, plan: Plan, mode: Mode) -> LocalSequence:
-    """Give a runner another plan, and traverse that."""
+    """Switch a runner to `plan`, and return the sequence of that plan's batches in `mode`."""
     runner.use_plan(plan)
     return LocalSequence(runner, plan.traversal(mode))
 
@@ -59,13 +59,15 @@ class LocalBatchSource(LocalSequence):
         return self._description
 
     def resume(self, state: checkpoint.SavedState, seed: int | None) -> None:
-        plan, description = self.runner.plan, self.describe()
-        samples = plan.job_spec.mixture.without(state.left_out, _LEFT_OUT_BEFORE)
+        """Check that `state` fits. Plan again if the seed changes, or if the state left out shards that are in use."""
+        plan = self.runner.plan
+        description = self.describe()
+        mixture = plan.job_spec.mixture.without(state.left_out, _LEFT_OUT_BEFORE)
         settings = plan.job_spec.settings if seed is None else replace(plan.job_spec.settings, seed=seed)
-        if samples is not plan.job_spec.mixture or settings.seed != plan.job_spec.settings.seed:
-            plan = make_plan(samples, settings)
+        if mixture is not plan.job_spec.mixture or settings.seed != plan.job_spec.settings.seed:
+            plan = make_plan(mixture, settings)
             description = checkpoint.describe(plan)
-        checkpoint.require_fit(state, description, len(plan.order), samples.left_out)
+        checkpoint.require_fit(state, description, len(plan.order), mixture.left_out)
         if plan is not self.runner.plan:
             self.runner.use_plan(plan)
             self._use(plan.traversal(Mode.TRAIN))
@@ -88,6 +90,7 @@ class LocalBatchSource(LocalSequence):
         self.runner.close()
 
     def _sequences(self, full_pass_plan: FullPassPlan, mode: Mode) -> Generator[BatchSequence]:
+        """Yield each segment's batches. Samples other than the loader's own get a second runner while they are read."""
         if full_pass_plan.is_same_samples:
             yield LocalSequence(self.runner, self.runner.plan.traversal(mode))
             return

@@ -1,4 +1,4 @@
-"""Keeping the workers ahead of the trainer, and handing their batches over."""
+"""Prefetching: keeping local workers ahead of the trainer, and handing their batches over in order."""
 
 from __future__ import annotations
 
@@ -24,28 +24,43 @@ from tensorgen_workers.arena import Buffer
 from tensorgen_workers.engine import Engine, Task
 from tensorgen_workers.resources import usable_memory
 
-_BATCHES_A_WORKER = 16
-# Reading ahead stops at the first size, unless that would leave a worker without two batches.
-_USUAL_BYTES, _MOST_BYTES = 256 * MiB, 1 * GiB
-# Handling a task costs as much as copying a megabyte, so batches of a fixed form go several to a task.
-_BUNDLE_BATCHES, _BUNDLE_BYTES = 8, 16 * MiB
+# The most batches that are prefetched for each worker.
+_BATCHES_PER_WORKER = 16
+# Prefetching stops at the usual size. It goes on towards the most only to give each worker two batches.
+_USUAL_BYTES = 256 * MiB
+_MOST_BYTES = 1 * GiB
+# Handling a task costs as much as copying a megabyte, so batches of fixed shapes go several to a task, as a bundle.
+_BUNDLE_BATCHES = 8
+_BUNDLE_BYTES = 16 * MiB
 _NO_WORK = BatchResult(0, 0)
 
 
 class InFlightBatch(NamedTuple):
+    """A batch, or a bundle of consecutive batches, that has been submitted to the workers and not yet collected."""
+
+    #: The position of the first batch, and how many there are.
     position: Position
     batches: int
     indices: BatchIndices
     task: Task
+    #: The shared memory that the worker writes to.
     buffer: Buffer
+    #: The counters of the block buffers that it draws on.
     counters: list[ReadCounters]
 
 
 class Prefetcher:
-    """An engine's work on one plan, whose job it has loaded. `check` is called during every wait, and may raise.
+    """The queue of batches that local workers are making before the trainer asks for them.
 
-    With `shared_caches`, it shares the lasting stores with other feeds.
-    It reads at most `most_bytes` ahead, or two batches.
+    It runs in the trainer's process, for a `PipelineRunner`, or in a server, for one client. It submits each batch's
+    task together with the decoding that the batch needs, and starts afresh when it is asked for another position than
+    the next.
+
+    Args:
+        engine: What runs the tasks. It must have loaded the plan's job.
+        check: Called during every wait, and may raise to end it.
+        shared_caches: The lasting block buffers and row caches, if they are shared with other prefetchers.
+        most_bytes: The most to prefetch, though two batches are always allowed.
     """
 
     def __init__(
@@ -57,12 +72,12 @@ class Prefetcher:
         most_bytes: int = _MOST_BYTES,
     ) -> None:
         job_spec = plan.job_spec
-        self._own_commons = None
+        self._own_caches = None
         if shared_caches is None:
-            shared_caches = self._own_commons = SharedCaches(engine)
+            shared_caches = self._own_caches = SharedCaches(engine)
         self._shuffle_buffers = [
-            ShuffleBuffer(engine, shared_caches, job_spec, n, p.block_plan, p.cached)
-            for n, p in enumerate(plan.components)
+            ShuffleBuffer(engine, shared_caches, job_spec, number, component.block_plan, component.cached)
+            for number, component in enumerate(plan.components)
         ]
         #: The CPU time that this process has spent on seeing whether files have changed.
         self.checking_seconds = 0.0
@@ -78,46 +93,43 @@ class Prefetcher:
         #: The rest of a bundle whose first batch has been taken.
         self._unbundled: deque[tuple[Position, LoadedBatch]] = deque()
         self._traversal = plan.traversal(Mode.TRAIN)
+        #: The task that `try_get` last found unfinished, so that asking again does not check its files again.
         self._awaited: Task | None = None
         #: The next batch to ask the workers for, and the last one that was.
         self._cursor = Position(0, 0)
-        self._newest: BatchIndices | None = None
+        self._last_submitted: BatchIndices | None = None
         self._most_bytes = min(most_bytes, _MOST_BYTES, usable_memory() // 8)
         self._slot_bytes = job_spec.batch_bytes
-        fit = min(_BUNDLE_BYTES, self._most_bytes // 4) // max(self._slot_bytes, 1) if job_spec.fixed else 1
-        fit = (
-            1 if any(sample_set.calls_functions for sample_set in job_spec.mixture.sample_sets) else fit
-        )  # Those take any time.
-        if plan.order.blocks is not None:  # A bundle must not hold more windows open than its batches would.
-            fit = min(fit, plan.order.group_size // (4 * plan.order.batch_size))
-        self._bundle = max(min(fit, _BUNDLE_BATCHES, plan.order.full_batches), 1)
+        self._batches_per_task = _bundle_size(plan, self._most_bytes)
         self._set_depth(known=job_spec.fixed)
 
     @property
     def batches_a_task(self) -> int:
-        return self._bundle
+        return self._batches_per_task
 
     @property
     def batches_ahead(self) -> int:
-        return self._bundle * self._depth
+        """The most batches that are prefetched at a time."""
+        return self._batches_per_task * self._depth
 
     @property
     def batch_bytes(self) -> int:
-        """The most that a batch is known to take."""
+        """The most bytes that a batch is known to take."""
         return self._slot_bytes
 
     @property
     def bytes_ahead(self) -> int:
-        return self._slot_bytes * self._bundle * (self._depth_for(known=True) + 1)
+        """The most bytes that a full queue takes, with the task whose batches are being delivered."""
+        return self._slot_bytes * self._batches_per_task * (self._depth_for(known=True) + 1)
 
     def get(self, traversal: Traversal, position: Position) -> LoadedBatch:
-        """That batch, with those after it made ahead."""
+        """Wait for the batch at `position`, and prefetch those after it."""
         while (loaded := self.try_get(traversal, position)) is None:
             self._wait(self._queue[0].task)
         return loaded
 
     def try_get(self, traversal: Traversal, position: Position) -> LoadedBatch | None:
-        """The same if it is ready, and otherwise None. This never blocks."""
+        """Like `get`, but return None if the batch is not ready yet. This never blocks."""
         queue, unbundled = self._queue, self._unbundled
         if unbundled and traversal == self._traversal and unbundled[0][0] == position:
             self._engine.poll()
@@ -133,55 +145,58 @@ class Prefetcher:
         if not queue[0].task.done:
             self._awaited = queue[0].task
             return None
-        pending, self._awaited = queue.popleft(), None
-        loaded = self.collect(pending)
-        if pending.batches == 1:
+        in_flight = queue.popleft()
+        self._awaited = None
+        loaded = self.collect(in_flight)
+        if in_flight.batches == 1:
             return loaded
         if loaded.result.failed:  # What becomes of a failed sample is decided batch by batch.
-            self._bundle = 1
+            self._batches_per_task = 1
             self._set_depth(known=True)
         else:
-            unbundled += _unbundle(pending, loaded, self._plan.job_spec.mixture.template)
+            unbundled += _unbundle(in_flight, loaded, self._plan.job_spec.mixture.template)
         return self.try_get(traversal, position)
 
     def get_without_prefetch(self, traversal: Traversal, position: Position) -> LoadedBatch:
-        """That batch, leaving what is being made ahead as it is."""
-        pending = self.submit_one(traversal, position)
+        """Wait for the batch at `position`, and leave the prefetched batches as they are."""
+        in_flight = self.submit_one(traversal, position)
         try:
-            self._wait(pending.task)
+            self._wait(in_flight.task)
         except BaseException:
             if self._engine.at_rest:
-                self._engine.cancel([pending.task])
+                self._engine.cancel([in_flight.task])
             raise
-        return self.collect(pending)
+        return self.collect(in_flight)
 
     def submit_one(self, traversal: Traversal, position: Position) -> InFlightBatch:
-        """Begin a `peek`, which `deliver` ends once its task is done."""
+        """Submit one batch outside the prefetch queue. Pass the result to `collect` once its task is done."""
         order = traversal.order
         indices = order.batch(*position)
-        idle = not self._queue and not self._cursor.batch  # Otherwise the windows belong to an epoch under way.
+        idle = not self._queue and not self._cursor.batch  # Otherwise the shuffle groups belong to an epoch under way.
         if idle:
             self._make_room(order, indices, idle=True)
-        windows = idle or all(
-            self._shuffle_buffers[p.component].holds(p.order, p.indices) for p in order.components(indices)
+        use_groups = idle or all(
+            self._shuffle_buffers[component].holds(component_order, component_indices)
+            for component, _, component_order, component_indices in order.components(indices)
         )
-        return self._submit(traversal, position, 1, indices, windows=windows)
+        return self._submit(traversal, position, 1, indices, use_groups=use_groups)
 
     def cancel(self, count: int | None = None) -> None:
-        """Drop the first `count` batches that are being made ahead, or all."""
+        """Drop the first `count` tasks of the prefetch queue, or all of them."""
         self._engine.cancel([self._queue.popleft().task for _ in range(count or len(self._queue))])
-        self._newest = None
+        self._last_submitted = None
 
     def abandon(self) -> None:
         """Drop all work, so that the engine can take another job."""
         self.cancel()
         for shuffle_buffer in self._shuffle_buffers:
             shuffle_buffer.abandon()
-        if self._own_commons is not None:
-            self._own_commons.abandon()
+        if self._own_caches is not None:
+            self._own_caches.abandon()
 
     def _seek(self, traversal: Traversal, position: Position) -> None:
-        positions = [pending.position for pending in self._queue] if traversal == self._traversal else []
+        """Make `position` the next batch, keeping the queue from there on if it has that position."""
+        positions = [in_flight.position for in_flight in self._queue] if traversal == self._traversal else []
         if position in positions:
             self.cancel(positions.index(position))
         elif self._queue or traversal != self._traversal or position != self._cursor:
@@ -189,82 +204,102 @@ class Prefetcher:
             self._traversal, self._cursor = traversal, position
 
     def _is_stale(self) -> bool:
-        """Whether a file has changed since the start of this epoch was read from it, in the last one."""
-        began, samples = time.thread_time(), np.concatenate([each.indices.samples for each in self._queue])
+        """Whether a file has changed since this epoch's first batches were prefetched from it, in the epoch before."""
+        began = time.thread_time()
+        samples = np.concatenate([in_flight.indices.samples for in_flight in self._queue])
         stale = self._plan.job_spec.mixture.has_changed(samples)
         self.checking_seconds += time.thread_time() - began
         return stale
 
     def _depth_for(self, *, known: bool) -> int:
-        workers, size = self._engine.size, max(self._slot_bytes, 1) * self._bundle
-        depth = max(min(_USUAL_BYTES, self._most_bytes) // size, min(2 * workers, self._most_bytes // size), 2)
+        """How many tasks to keep in the queue. `known` says whether the size of a batch is known."""
+        workers = self._engine.size
+        task_bytes = max(self._slot_bytes, 1) * self._batches_per_task
+        usual = min(_USUAL_BYTES, self._most_bytes) // task_bytes
+        two_for_each_worker = min(2 * workers, self._most_bytes // task_bytes)
+        depth = max(usual, two_for_each_worker, 2)
         # Until a transform has shown how large its batches are, each worker makes only one.
-        return max(min(depth, _BATCHES_A_WORKER // self._bundle * workers if known else workers), 1)
+        limit = _BATCHES_PER_WORKER // self._batches_per_task * workers if known else workers
+        return max(min(depth, limit), 1)
 
     def _set_depth(self, *, known: bool) -> None:
-        self._depth, workers = self._depth_for(known=known), self._engine.size
+        self._depth = self._depth_for(known=known)
+        workers = self._engine.size
         # Tasks go out several to a message, where the queue is deep enough to spare them.
         self._low_water = self._depth - max((self._depth - 2 * workers) // 2, 1)
         self._size_is_known = known
 
     def _top_up(self) -> None:
-        (order, mode), queue = self._traversal, self._queue
-        once = mode != Mode.TRAIN
+        """Refill the queue if it has fallen to its low-water mark, and keep the next shuffle groups decoding."""
+        order, mode = self._traversal
+        queue = self._queue
+        is_full_pass = mode != Mode.TRAIN
         if len(queue) <= self._low_water:
-            batches, full = len(order), order.full_batches
-            while len(queue) < self._depth and self._may_go_on(once):
+            batches, full_batches = len(order), order.full_batches
+            while len(queue) < self._depth and self._may_go_on(is_full_pass):
                 position = self._cursor
-                count = max(min(self._bundle, full - position.batch), 1)
+                count = max(min(self._batches_per_task, full_batches - position.batch), 1)
                 indices = order.batch(*position, count)
                 if not self._make_room(order, indices, idle=not queue) and queue:
                     break
-                queue.append(self._submit(self._traversal, position, count, indices, windows=True))
-                self._cursor, self._newest = position.plus(count, batches), indices
-                self._fill_next(once)
-        self._fill_next(once)
+                queue.append(self._submit(self._traversal, position, count, indices, use_groups=True))
+                self._cursor = position.plus(count, batches)
+                self._last_submitted = indices
+                self._fill_next(is_full_pass)
+        self._fill_next(is_full_pass)
 
     def _make_room(self, order: Order, indices: BatchIndices, *, idle: bool) -> bool:
-        room = [
-            self._shuffle_buffers[p.component].make_room(p.order, p.indices, idle=idle)
-            for p in order.components(indices)
+        """Make room for a batch in each component's shuffle buffer, and say whether all of them have it."""
+        has_room = [
+            self._shuffle_buffers[component].make_room(component_order, component_indices, idle=idle)
+            for component, _, component_order, component_indices in order.components(indices)
         ]
-        return all(room)
+        return all(has_room)
 
-    def _fill_next(self, once: bool) -> None:
-        for component_indices in self._traversal.order.components(self._newest) if self._newest is not None else ():
-            self._shuffle_buffers[component_indices.component].fill_next(
-                component_indices.order, component_indices.indices, last_epoch=once or not self._engine.size
-            )
+    def _fill_next(self, is_full_pass: bool) -> None:
+        """Have each component decode the shuffle group after the one that the last submitted batch draws on."""
+        if self._last_submitted is None:
+            return
+        for component, _, order, indices in self._traversal.order.components(self._last_submitted):
+            self._shuffle_buffers[component].fill_next(order, indices, last_epoch=is_full_pass or not self._engine.size)
 
-    def _may_go_on(self, once: bool) -> bool:
+    def _may_go_on(self, is_full_pass: bool) -> bool:
+        """Whether the batch at the cursor may be submitted. Only an epoch's first batch is ever held back."""
         if self._cursor.batch or not self._queue:
             return True
         # The next epoch waits for rows that are on their way into the cache, so as not to read them again.
-        return not once and not any(cache.writers for cache in self._caches.values())
+        return not is_full_pass and not any(cache.writers for cache in self._caches.values())
 
     def _submit(
-        self, traversal: Traversal, position: Position, count: int, indices: BatchIndices, *, windows: bool
+        self, traversal: Traversal, position: Position, count: int, indices: BatchIndices, *, use_groups: bool
     ) -> InFlightBatch:
-        (order, mode), buffer = traversal, self._engine.arena.allocate(self._slot_bytes * count)
-        components, buffers, after, block_counters, endings = [], [buffer], [], [], []
-        for component, batch_rows, order_of_component, drawn in order.components(indices):
-            needs = self._shuffle_buffers[component].dependencies(order_of_component, drawn, windows=windows)
-            cache, ending = None, None
-            if (
-                component in self._caches and mode != Mode.PREDICT
-            ):  # There, a sample is delivered without all its fields.
-                cache, ending = self._caches[component].use(drawn.samples)
-            components.append(
-                ComponentRows(component, None if batch_rows is None else batch_rows.tobytes(), needs.buffer_rows, cache)
-            )
+        """Submit one task for `count` batches, to run once the blocks that they need are decoded."""
+        order, mode = traversal
+        buffer = self._engine.arena.allocate(self._slot_bytes * count)
+        components = []
+        buffers = [buffer]
+        decode_tasks = []
+        block_counters = []
+        callbacks = []
+        for component, batch_rows, component_order, component_indices in order.components(indices):
+            shuffle_buffer = self._shuffle_buffers[component]
+            needs = shuffle_buffer.dependencies(component_order, component_indices, use_groups=use_groups)
+            cache_request = None
+            # Prediction may deliver a sample without all its fields, so it does not use the cache.
+            if component in self._caches and mode != Mode.PREDICT:
+                cache_request, callback = self._caches[component].use(component_indices.samples)
+                if callback is not None:
+                    callbacks.append(callback)
+            packed_rows = None if batch_rows is None else batch_rows.tobytes()
+            components.append(ComponentRows(component, packed_rows, needs.buffer_rows, cache_request))
             buffers += needs.buffers
-            after += needs.tasks
+            decode_tasks += needs.tasks
             block_counters += needs.counters
-            endings += [ending] if ending else []
         payload = BatchTask.of(
-            position, self._plan.job_spec.settings, indices, buffer.slot, components, mode, count > 1
+            position, self._plan.job_spec.settings, indices, buffer.slot, components, mode, bundle=count > 1
         )
-        task = self._engine.submit(payload, buffers, after, partial(_call_each, endings) if endings else None)
+        on_done = partial(_call_each, callbacks) if callbacks else None
+        task = self._engine.submit(payload, buffers, decode_tasks, on_done)
         return InFlightBatch(position, count, indices, task, buffer, block_counters)
 
     def _progress(self) -> tuple[int, int]:
@@ -272,6 +307,7 @@ class Prefetcher:
         return sum(done), sum(totals)
 
     def _wait(self, task: Task) -> None:
+        """Run the engine until `task` is done, with a progress bar while it waits for blocks to be decoded."""
         with ProgressBar("Filling the shuffle buffer", self._progress) as bar:
             while not task.done:
                 self._check()
@@ -281,13 +317,26 @@ class Prefetcher:
                 if self._queue:
                     self._top_up()
 
-    def collect(self, pending: InFlightBatch) -> LoadedBatch:
-        result: BatchResult = pending.task.result
+    def collect(self, in_flight: InFlightBatch) -> LoadedBatch:
+        """The batch of a task that is done. Later slots grow to its size, if it is the largest so far."""
+        result: BatchResult = in_flight.task.result
         if result.contents is not None and (result.contents.packing.size > self._slot_bytes or not self._size_is_known):
             self._slot_bytes = max(self._slot_bytes, result.contents.packing.size)
             self._set_depth(known=True)
-        lend = partial(self._engine.arena.lend, pending.buffer)
-        return unpack(self._plan.job_spec, pending.indices, result, pending.counters, lend)
+        lend = partial(self._engine.arena.lend, in_flight.buffer)
+        return unpack(self._plan.job_spec, in_flight.indices, result, in_flight.counters, lend)
+
+
+def _bundle_size(plan: Plan, most_bytes: int) -> int:
+    """How many batches go into one task, where at most `most_bytes` are prefetched."""
+    job_spec, order = plan.job_spec, plan.order
+    # A user's function may take any time, so batches that call one are not bundled.
+    if not job_spec.fixed or any(sample_set.calls_functions for sample_set in job_spec.mixture.sample_sets):
+        return 1
+    size = min(_BUNDLE_BYTES, most_bytes // 4) // max(job_spec.batch_bytes, 1)
+    if order.blocks is not None:  # A bundle must not hold more shuffle groups open than its batches would.
+        size = min(size, order.group_size // (4 * order.batch_size))
+    return max(min(size, _BUNDLE_BATCHES, order.full_batches), 1)
 
 
 def _call_each(functions: list[Callable[[Task], None]], task: Task) -> None:
@@ -295,14 +344,18 @@ def _call_each(functions: list[Callable[[Task], None]], task: Task) -> None:
         function(task)
 
 
-def _unbundle(pending: InFlightBatch, whole: LoadedBatch, template: Template) -> Iterator[tuple[Position, LoadedBatch]]:
-    leaves, size = leaves_of(template, whole.batch), len(whole.samples) // pending.batches
-    epoch, first = pending.position
-    for number in range(pending.batches):
-        rows = slice(number * size, (number + 1) * size)
+def _unbundle(
+    in_flight: InFlightBatch, bundle: LoadedBatch, template: Template
+) -> Iterator[tuple[Position, LoadedBatch]]:
+    """Cut a bundle into its batches, without copying. The first of them carries the count of the bundle's work."""
+    leaves = leaves_of(template, bundle.batch)
+    batch_size = len(bundle.samples) // in_flight.batches
+    epoch, first = in_flight.position
+    for number in range(in_flight.batches):
+        rows = slice(number * batch_size, (number + 1) * batch_size)
         batch = build(template, [leaf[rows] for leaf in leaves])
-        result = _NO_WORK if number else whole.result
+        result = _NO_WORK if number else bundle.result
         yield (
             Position(epoch, first + number),
-            LoadedBatch(batch, whole.samples[rows], result, 0, whole.block_counters, whole.summary_rows[rows]),
+            LoadedBatch(batch, bundle.samples[rows], result, 0, bundle.block_counters, bundle.summary_rows[rows]),
         )

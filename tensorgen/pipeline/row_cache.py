@@ -1,8 +1,8 @@
 """The shared cache of fields that are read a sample at a time.
 
 Every sample is used once an epoch, so no choice of samples to keep is better than another, and evicting could
-only lose hits. The cache therefore holds a fixed range of samples. The parent alone knows which rows are
-filled, and gives each row one writer, so workers need no lock.
+only lose hits. The cache therefore holds a fixed range of samples. Only the trainer's process knows which
+rows are filled, and it gives each row one writer, so workers need no lock.
 """
 
 from __future__ import annotations
@@ -20,7 +20,11 @@ from tensorgen_workers.engine import Task
 
 
 class RowCache:
-    """It holds a range of one selection's members."""
+    """A cache in shared memory for a range of one selection's samples, and the record of which rows are filled.
+
+    It lives in the trainer's process, where a `Prefetcher` asks it what each task should do. Workers copy the values in
+    and out.
+    """
 
     def __init__(
         self, arena: Arena, job_spec: JobSpec, component: int, source_ids: tuple[int, ...], samples: range
@@ -29,28 +33,33 @@ class RowCache:
         #: How many tasks are writing to it.
         self.writers = 0
         self._ref = BlockBufferRef(self.buffer.slot, component, source_ids, len(samples), by_row=False)
-        self._offset = job_spec.mixture.starts.item(component)
+        self._component_start = job_spec.mixture.starts.item(component)
         self._first = samples.start
         # What the next batch with that sample does. The last entry stands for all samples outside the range.
         self._uses = np.full(len(samples) + 1, CacheUse.WRITE, np.uint8)
         self._uses[-1] = CacheUse.NONE
 
-    def use(self, samples: Integers) -> tuple[CacheRequest, Callable[[Task], None] | None]:
-        """What a batch's task is told of the cache, and what must be called when that task ends."""
-        rows = samples - self._first
+    def use(self, selected: Integers) -> tuple[CacheRequest, Callable[[Task], None] | None]:
+        """Decide what a task does with the cache for these selected indices, and reserve the rows that it will write.
+
+        Returns the request for the worker and, if any rows were reserved, a function to call when the task ends.
+        """
+        rows = selected - self._first
         rows[(rows < 0) | (rows > self._ref.capacity)] = self._ref.capacity
         uses = self._uses[rows]
-        claimed = rows[uses == CacheUse.WRITE]
-        self._uses[claimed] = CacheUse.NONE
-        self.writers += bool(len(claimed))
-        return CacheRequest(self._ref, self._first, uses.tobytes()), partial(self._settle, claimed) if len(
-            claimed
-        ) else None
+        reserved = rows[uses == CacheUse.WRITE]
+        self._uses[reserved] = CacheUse.NONE
+        request = CacheRequest(self._ref, self._first, uses.tobytes())
+        if not len(reserved):
+            return request, None
+        self.writers += 1
+        return request, partial(self._finish_writing, reserved)
 
-    def _settle(self, claimed: Integers, task: Task) -> None:
+    def _finish_writing(self, reserved: Integers, task: Task) -> None:
+        """Mark the rows that a task wrote as readable, and leave those that it did not for a later task to write."""
         result: BatchResult | None = task.result
         self.writers -= 1
-        self._uses[claimed] = CacheUse.WRITE
+        self._uses[reserved] = CacheUse.WRITE
         if result is not None and not result.failed:
-            failed = [failure.sample - self._offset - self._first for failure in result.failures]
-            self._uses[np.setdiff1d(claimed, failed) if failed else claimed] = CacheUse.READ
+            failed = [failure.sample - self._component_start - self._first for failure in result.failures]
+            self._uses[np.setdiff1d(reserved, failed) if failed else reserved] = CacheUse.READ

@@ -1,4 +1,4 @@
-"""The life of a loader's engine: one user at a time, a fresh start after a mishap, and the end."""
+"""The pipeline runner, which starts a loader's engine, restarts it after an error, and stops it."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 
 def public_error(error: EngineError | UnpicklableJob) -> TensorgenError:
+    """The error that users see for one from the workers' package."""
     if isinstance(error, EngineError):
         return (WorkerTimeout if error.stalled else WorkerError)(str(error))
     return ConfigError(
@@ -38,7 +39,12 @@ def local_engine(settings: Settings) -> Engine:
 
 
 class PipelineRunner(SingleUserResource):
-    """Any thread may ask for a batch or close it. It does not refer to its loader, which can be collected."""
+    """The owner of an engine and of the prefetcher that drives it, in the trainer's process.
+
+    A loader gets its batches through one, and so do `FieldReader` and the commands. It starts the engine on first use,
+    and afresh after an error. Any thread may ask for a batch or close it, and one at a time is let in. It does not
+    refer to its loader, so that the loader can be garbage-collected.
+    """
 
     _CLOSED = "This loader is closed. Make a new one to read the files again."
     _FORKED = (
@@ -47,6 +53,7 @@ class PipelineRunner(SingleUserResource):
     )
     _REENTERED = "The loader was asked for a batch while it was making one, in the same thread."
 
+    #: The plan that batches come from. There is none until `use_plan` is called.
     plan: Plan
 
     def __init__(self, settings: Settings, cluster: Any = None) -> None:
@@ -59,7 +66,7 @@ class PipelineRunner(SingleUserResource):
         self._engine: Engine | None = None
         self._prefetcher: Prefetcher | DaskPrefetcher | None = None
         self._restarts = 0
-        self._work: Counter[Any] = Counter()
+        self._work_seconds: Counter[Any] = Counter()
 
     @property
     def pids(self) -> list[int]:
@@ -68,21 +75,25 @@ class PipelineRunner(SingleUserResource):
 
     @property
     def prefetcher(self) -> Prefetcher:
-        """For the profiler to look at."""
-        prefetcher = self._guarded(self._fed)
+        """The prefetcher of the local workers, for the profiler to look at."""
+        prefetcher = self._guarded(self._ensure_prefetcher)
         assert isinstance(prefetcher, Prefetcher)
         return prefetcher
 
     def another(self) -> PipelineRunner:
-        """One with an engine of its own, of the same kind."""
+        """A new runner with the same settings, and an engine of its own."""
         return PipelineRunner(self._settings, self._cluster)
 
+    def start_engine(self) -> None:
+        """Start the engine before its first use, so that its workers get ready meanwhile."""
+        self._guarded(self._ensure_engine)
+
     def with_engine(self, work: Callable[[Engine], T]) -> T:
-        """Lend the engine for another job."""
+        """Call `work` with the engine, to run another job such as a scan. Prefetched batches are dropped."""
 
         def lend() -> T:
-            self._drop_feed()
-            return work(self._started())
+            self._drop_prefetcher()
+            return work(self._ensure_engine())
 
         return self._guarded(lend)
 
@@ -90,20 +101,20 @@ class PipelineRunner(SingleUserResource):
         """Make `plan` the one that batches come from."""
 
         def switch() -> None:
-            self._drop_feed()
+            self._drop_prefetcher()
             self.plan = plan
-            self._fed()
+            self._ensure_prefetcher()
 
         self._guarded(switch)
 
     def fetch(self, traversal: Traversal, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
-        """A batch. With `ahead`, those after it are made meanwhile. With `named`, it has its ids."""
+        """Return the batch at `position`. With `ahead`, prefetch those after it. With `named`, it has its ids."""
 
         def fetch() -> LoadedBatch:
-            prefetcher = self._fed()
+            prefetcher = self._ensure_prefetcher()
             get = prefetcher.get if ahead else prefetcher.get_without_prefetch
             loaded = get(traversal, position)
-            self._drain()
+            self._collect_reports()
             return loaded
 
         return with_ids_and_faults(self._guarded(fetch), self.plan.job_spec.mixture, named=named)
@@ -114,16 +125,17 @@ class PipelineRunner(SingleUserResource):
         def drain() -> None:
             if self._engine is not None:
                 self._engine.poll()
-                self._drain()
+                self._collect_reports()
 
         if not self._closed and not self._lock.locked():
             self._guarded(drain)
 
     def take_counters(self) -> tuple[int, dict[str, float]]:
-        """The restarts and the workers' seconds since the last call."""
-        restarts, work = self._restarts, dict(self._work)
-        self._restarts, self._work = 0, Counter()
-        return restarts, work
+        """Return the number of worker restarts, and the workers' seconds by phase, since the last call."""
+        restarts, work_seconds = self._restarts, dict(self._work_seconds)
+        self._restarts = 0
+        self._work_seconds = Counter()
+        return restarts, work_seconds
 
     def _recover(self, error: BaseException) -> None:
         # An interrupt may land halfway through the bookkeeping. Batches can always be made again, so the next
@@ -135,7 +147,7 @@ class PipelineRunner(SingleUserResource):
         if isinstance(error, EngineError | UnpicklableJob):
             raise public_error(error) from None
 
-    def _started(self) -> Engine:
+    def _ensure_engine(self) -> Engine:
         if self._engine is None and self._cluster is not None:
             from tensorgen_workers.dask_engine import DaskEngine
 
@@ -144,8 +156,8 @@ class PipelineRunner(SingleUserResource):
             self._engine = local_engine(self._settings)
         return self._engine
 
-    def _fed(self) -> Prefetcher | DaskPrefetcher:
-        engine: Any = self._started()
+    def _ensure_prefetcher(self) -> Prefetcher | DaskPrefetcher:
+        engine: Any = self._ensure_engine()
         if self._prefetcher is None and self._cluster is not None:
             self._prefetcher = DaskPrefetcher(engine, self.plan)
         elif self._prefetcher is None:
@@ -153,19 +165,20 @@ class PipelineRunner(SingleUserResource):
             self._prefetcher = Prefetcher(engine, self.plan, self.require_open)
         return self._prefetcher
 
-    def _drop_feed(self) -> None:
+    def _drop_prefetcher(self) -> None:
         prefetcher, self._prefetcher = self._prefetcher, None
         if prefetcher is not None:
             prefetcher.abandon()
 
-    def _drain(self) -> None:
+    def _collect_reports(self) -> None:
         assert self._engine is not None
         if reports := self._engine.drain_reports():
-            (self.timings if self._settings.timed else self._work).update(reports)
+            (self.timings if self._settings.timed else self._work_seconds).update(reports)
         self._restarts += self._engine.restarts
         self._engine.restarts = 0
 
     def _stop(self) -> None:
-        engine, self._engine, self._prefetcher = self._engine, None, None
+        engine, self._engine = self._engine, None
+        self._prefetcher = None
         if engine is not None:
             engine.close()

@@ -1,4 +1,4 @@
-"""The stores that last from epoch to epoch. No seed shapes them, so a server's clients share them."""
+"""The block buffers and row caches that last from epoch to epoch."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ from tensorgen_workers.engine import Engine
 
 
 class SharedCaches:
-    """It serves one blend of samples. Each store lives for as long as somebody uses it, or `keep` has seen it."""
+    """A registry of the lasting block buffers and row caches of one mixture, so that prefetchers can share them.
+
+    No seed affects what they hold, so a server has one registry for all its clients, while a loader's prefetcher makes
+    its own. Each buffer or cache is freed with its last user, unless `keep` holds it.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -25,10 +29,11 @@ class SharedCaches:
 
     @property
     def bytes(self) -> int:
-        return sum(each.buffer.slot.size for each in self._all())
+        return sum(cached.buffer.slot.size for cached in self._all())
 
-    def block_buffer(self, job_spec: JobSpec, component: int, blocks: Blocks, members: range) -> BlockBuffer:
-        edges = np.unique(np.clip(blocks.starts, members.start, members.stop))
+    def block_buffer(self, job_spec: JobSpec, component: int, blocks: Blocks, selected: range) -> BlockBuffer:
+        """The buffer for the `blocks` within a range of selected indices, which is made if nobody has it yet."""
+        edges = np.unique(np.clip(blocks.starts, selected.start, selected.stop))
         key = component, blocks.source_ids, edges.tobytes()
         if (buffer := self._buffers.get(key)) is None:
             buffer = self._buffers[key] = BlockBuffer(
@@ -36,16 +41,19 @@ class SharedCaches:
             )
         return buffer
 
-    def row_cache(self, job_spec: JobSpec, component: int, source_ids: tuple[int, ...], members: range) -> RowCache:
-        key = component, source_ids, members
+    def row_cache(self, job_spec: JobSpec, component: int, source_ids: tuple[int, ...], selected: range) -> RowCache:
+        """The cache of some sources for a range of selected indices, which is made if nobody has it yet."""
+        key = component, source_ids, selected
         if (cache := self._caches.get(key)) is None:
-            cache = self._caches[key] = RowCache(self._engine.arena, job_spec, component, source_ids, members)
+            cache = self._caches[key] = RowCache(self._engine.arena, job_spec, component, source_ids, selected)
         return cache
 
     def keep(self) -> None:
+        """Hold every buffer and cache that exists at this moment, so that it outlasts its users."""
         self._kept = self._all()
 
     def abandon(self) -> None:
+        """Cancel the block buffers' decode tasks that have not begun."""
         for buffer in list(self._buffers.values()):
             buffer.abandon()
 

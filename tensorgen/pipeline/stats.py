@@ -1,4 +1,4 @@
-"""What happened in an epoch, and the limit on what may go wrong in one."""
+"""An epoch's statistics, the logging of its faults, and the `max_errors` limit."""
 
 from __future__ import annotations
 
@@ -10,11 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tensorgen.errors import Message
-from tensorgen.faults import (
-    Fault,
-    error_for,
-    fault_message,
-)
+from tensorgen.faults import Fault, error_for, fault_message
 from tensorgen.fields.summary import Summary, SummaryAccumulator
 from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.plan.batch_spec import BatchSpec
@@ -23,6 +19,7 @@ from tensorgen.util.sizes import format_size
 
 logger = logging.getLogger("tensorgen")
 
+#: The most faults of single samples that are kept for `Stats.errors`.
 MOST_LISTED = 1000
 _MOST_LOGGED = 10
 # Adding up costs little more for many values than for few, so batches wait until they have this many.
@@ -31,7 +28,7 @@ _SUMMED_TOGETHER = 1 << 15
 
 @dataclass(frozen=True)
 class Stats:
-    """One finished epoch. `print(loader.stats)` gives the line that was logged for it."""
+    """The statistics of one finished epoch. `print(loader.stats)` gives the line that was logged for it."""
 
     #: None until an epoch has finished.
     epoch: int | None = None
@@ -43,12 +40,13 @@ class Stats:
     repeated: int = 0
     #: What was left out beforehand, and then the first 1,000 samples that failed.
     errors: list[Fault] = field(default_factory=list)
+    #: Workers that were replaced, because they died or stalled.
     restarts: int = 0
     seconds: float = 0.0
     #: How much of `seconds` was spent waiting for batches.
     wait_seconds: float = 0.0
-    #: The workers' time, by stage: "read" and "transform". It is sampled when the epoch ends, so it takes in
-    #: what was read ahead for the next.
+    #: The workers' time, by phase: "read" and "transform". It is sampled when the epoch ends, so it takes in
+    #: what was prefetched for the next.
     work_seconds: Mapping[str, float] = field(default_factory=dict)
     bytes_read: int = 0
     chunks_decoded: int = 0
@@ -67,16 +65,19 @@ class Stats:
 
 
 class FaultLog:
-    """Logs the first fault of each kind in each file, up to a number. The rest are only counted."""
+    """The log of failed samples, which keeps a loader from flooding the user with warnings.
+
+    It logs the first fault of each kind in each file, up to a number. The rest are only counted.
+    """
 
     def __init__(self) -> None:
-        self._seen: set[tuple[object, object]] = set()
+        self._logged: set[tuple[object, object]] = set()
 
     def note(self, fault: Fault) -> None:
         # A user's function fails alike in every file, so its faults are told apart by where they were raised.
         key = (fault.file, fault.dataset) if fault.dataset else (fault.cause.kind, fault.cause.short_detail)
-        if key not in self._seen and len(self._seen) < _MOST_LOGGED:
-            self._seen.add(key)
+        if key not in self._logged and len(self._logged) < _MOST_LOGGED:
+            self._logged.add(key)
             skipping = fault_message(fault, "Skipping ")
             logger.warning(
                 Message(
@@ -87,23 +88,27 @@ class FaultLog:
 
 
 class EpochCounter:
-    """The running count of one epoch. A batch is entered only when it is delivered."""
+    """The running totals of one epoch, which become its `Stats`. It also enforces `max_errors`.
+
+    An `EpochIterator` or a full pass keeps one, and adds a batch only when it is delivered, not when it is prefetched.
+    """
 
     def __init__(self, batch_spec: BatchSpec, epoch: int, failed_before: int, log: FaultLog) -> None:
         self.epoch = epoch
         #: How many samples have failed in this epoch, including those before a resume.
         self.failed = self._failed_before = failed_before
         self.wait_seconds = 0.0
-        self._faults = batch_spec.faults
+        self._left_out = batch_spec.faults
         self._log = log
         self._max_errors = limit = batch_spec.max_errors
         self._limit = limit * batch_spec.samples if isinstance(limit, float) else limit
         self._began = time.perf_counter()
         self._errors: list[Fault] = []
-        self._count = self._batches = self._repeated = self._bytes = self._chunks = 0
-        self._sums = {column.name: SummaryAccumulator(column) for column in batch_spec.summary_columns}
-        self._seen: list[Array] = []
-        self._unsummed = 0
+        self._samples = self._batches = self._repeated = self._bytes = self._chunks = 0
+        self._accumulators = {column.name: SummaryAccumulator(column) for column in batch_spec.summary_columns}
+        #: The summary rows that have not been added up yet, and how many values they hold.
+        self._pending_rows: list[Array] = []
+        self._pending_values = 0
 
     def add(self, loaded: LoadedBatch) -> None:
         """Count a batch, and the blocks that were decoded for it. Raises past `max_errors`."""
@@ -118,39 +123,42 @@ class EpochCounter:
             if len(self._errors) < MOST_LISTED:
                 self._errors.append(fault)
                 self._log.note(fault)
-        self._count += len(loaded.samples)
+        self._samples += len(loaded.samples)
         self._batches += 1
         self._repeated += loaded.repeated
-        size, chunks = loaded.take_work()
-        self._bytes += size
+        bytes_read, chunks = loaded.take_work()
+        self._bytes += bytes_read
         self._chunks += chunks
         if loaded.summary_rows.size:
-            self._seen.append(loaded.summary_rows)
-            self._unsummed += loaded.summary_rows.size
-            if self._unsummed >= _SUMMED_TOGETHER:
+            self._pending_rows.append(loaded.summary_rows)
+            self._pending_values += loaded.summary_rows.size
+            if self._pending_values >= _SUMMED_TOGETHER:
                 self._sum_up()
 
     def close(self, restarts: int, work_seconds: Mapping[str, float]) -> Stats:
+        """End the epoch, and return its statistics."""
         self._sum_up()
         return Stats(
             epoch=self.epoch,
-            samples=self._count,
+            samples=self._samples,
             batches=self._batches,
             skipped=self.failed - self._failed_before,
             repeated=self._repeated,
-            errors=[*self._faults, *self._errors],
+            errors=[*self._left_out, *self._errors],
             restarts=restarts,
             seconds=time.perf_counter() - self._began,
             wait_seconds=self.wait_seconds,
             work_seconds=work_seconds,
             bytes_read=self._bytes,
             chunks_decoded=self._chunks,
-            fields={name: summing.result() for name, summing in self._sums.items()},
+            fields={name: accumulator.result() for name, accumulator in self._accumulators.items()},
         )
 
     def _sum_up(self) -> None:
-        if self._seen:
-            seen = np.concatenate(self._seen)
-            self._seen, self._unsummed = [], 0
-            for summing in self._sums.values():
-                summing.add(seen)
+        """Add the pending summary rows to each field's summary."""
+        if self._pending_rows:
+            summary_rows = np.concatenate(self._pending_rows)
+            self._pending_rows = []
+            self._pending_values = 0
+            for accumulator in self._accumulators.values():
+                accumulator.add(summary_rows)

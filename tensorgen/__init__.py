@@ -49,8 +49,9 @@ __all__ = [
     "siamese_pairs",
 ]
 
-# Every worker imports this package too, and should not pay for what only the parent uses.
-_HOMES = {
+# These names are imported on first use: every worker imports this package too, and should not pay for what only the
+# trainer's process needs.
+_MODULE_OF = {
     "Device": "tensorgen.devices.device",
     "Field": "tensorgen.fields.field",
     "Groups": "tensorgen.samples.layouts",
@@ -69,9 +70,9 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'tensorgen' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        value = globals()[name] = getattr(importlib.import_module(_MODULE_OF[name]), name)
         return value
 
 

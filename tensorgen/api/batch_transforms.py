@@ -40,17 +40,21 @@ def siamese_pairs() -> Transform:
     >>> left.shape, right.shape, differ.shape
     ((6, 3), (6, 3), (6, 1))
     """
-    return _pairs
+    return _make_pairs
 
 
 @dataclass(frozen=True)
 class _Mixup:
+    """The batch transform that `mixup` returns."""
+
     alpha: float
+    #: Marks it as an augmentation, which runs only in training. `is_augmentation` looks for this.
     augments = True
 
     def __call__(self, batch: Any, rng: np.random.Generator) -> Any:
         count = len(_leaves(batch)[0])
-        cycle, partners = rng.permutation(count), np.empty(count, np.int64)
+        cycle = rng.permutation(count)
+        partners = np.empty(count, np.int64)
         partners[cycle] = np.roll(cycle, 1)
         # Each keeps the larger share of itself, so that its id still says what it mostly is.
         weights = 0.5 + np.abs(rng.beta(self.alpha, self.alpha, count) - 0.5)
@@ -61,10 +65,11 @@ class _Mixup:
             if leaf.dtype.kind not in "iufc":
                 return leaf
             dtype = leaf.dtype if leaf.dtype.kind in "fc" else np.result_type(leaf.dtype, np.float32)
-            own = weights.reshape(-1, *[1] * (leaf.ndim - 1))
-            return leaf * own.astype(dtype) + leaf[partners] * (1 - own).astype(dtype)
+            own_share = weights.reshape(-1, *[1] * (leaf.ndim - 1))
+            return leaf * own_share.astype(dtype) + leaf[partners] * (1 - own_share).astype(dtype)
 
-        for label in _leaves(batch[1:2]):
+        outputs = batch[1:2]  # Empty if the batch has none.
+        for label in _leaves(outputs):
             if label.dtype.kind not in "fc":
                 raise ConfigError(
                     f"mixup cannot blend outputs of {label.dtype}. Make classes one-hot with Field(..., classes=n), "
@@ -73,25 +78,28 @@ class _Mixup:
         return _mapped(mixed, batch)
 
 
-def _pairs(batch: Any, rng: np.random.Generator) -> Any:
+def _make_pairs(batch: Any, rng: np.random.Generator) -> Any:
+    """The batch transform that `siamese_pairs` returns."""
     if len(batch) < 2:
         raise ConfigError("siamese_pairs needs outputs, by which two samples are alike or not.")
     inputs, outputs, *weights = batch
     labels = [
         np.unique(leaf.reshape(len(leaf), -1), axis=0, return_inverse=True)[1].ravel() for leaf in _leaves(outputs)
     ]
-    kinds = np.unique(labels, axis=1, return_inverse=True)[1].ravel()
-    same = kinds[:, np.newaxis] == kinds
+    classes = np.unique(labels, axis=1, return_inverse=True)[1].ravel()
+    same = classes[:, np.newaxis] == classes
     # The wanted kind of partner comes first, then any other, and the sample itself last.
-    liking = rng.random(same.shape) + (same == (rng.random((len(kinds), 1)) < 0.5)) - 2 * np.eye(len(kinds))
-    partners = liking.argmax(axis=1)
-    target = (kinds != kinds[partners]).astype(np.float32)[:, np.newaxis]
+    tie_breaks = rng.random(same.shape)
+    wants_same = rng.random((len(classes), 1)) < 0.5
+    scores = tie_breaks + (same == wants_same) - 2 * np.eye(len(classes))
+    partners = scores.argmax(axis=1)
+    target = (classes != classes[partners]).astype(np.float32)[:, np.newaxis]
     right = _mapped(lambda leaf: leaf[partners], inputs)
     pair: Any = inputs, right
     if isinstance(inputs, Mapping):
         pair = {f"{key}_{name}": side[key] for key in inputs for name, side in (("left", inputs), ("right", right))}
-    shared = [math.prod((leaf + leaf[partners]) / 2 for leaf in _leaves(weights))] if weights else []
-    return pair, {"output_siamese": target} if isinstance(outputs, Mapping) else target, *shared
+    pair_weights = [math.prod((leaf + leaf[partners]) / 2 for leaf in _leaves(weights))] if weights else []
+    return pair, {"output_siamese": target} if isinstance(outputs, Mapping) else target, *pair_weights
 
 
 def _leaves(value: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""From a user's description to the samples that it means."""
+"""Building a `Selection` from a user's description: scanning the files, binding the fields, leaving out faults."""
 
 from __future__ import annotations
 
@@ -16,12 +16,7 @@ from tensorgen.discovery.scanned_datasets import without_paired_files
 from tensorgen.discovery.table_fields import as_keys
 from tensorgen.discovery.table_samples import TableSamples
 from tensorgen.errors import ConfigError, Message
-from tensorgen.faults import (
-    Cause,
-    Fault,
-    FaultKind,
-    error_for,
-)
+from tensorgen.faults import Cause, Fault, FaultKind, error_for
 from tensorgen.fields.field import Field, as_field
 from tensorgen.pipeline.stats import MOST_LISTED
 from tensorgen.samples.file_set import FileSet
@@ -37,59 +32,69 @@ _LOGGED_FAULTS = 5
 
 @dataclass(frozen=True)
 class SamplesSpec:
+    """A user's description of some samples, before any file is scanned.
+
+    `Samples`, `Loader` and the commands each make one from their arguments, for `build_selection`.
+    """
+
     #: The files, or a table's lines.
     source: list[str] | TableSamples
     inputs: Fields | None
     outputs: Fields | None
     sample_weight: Fields | None
     layout: Layout
+    #: Where each sample's id is stored, if it does not follow from its file and row.
     id: str | Field | None
-    #: Whether what is faulty is left out.
+    #: Whether faulty files and samples are left out. Otherwise the first one raises.
     tolerant: bool
-    #: Whether something will make odd shapes alike.
+    #: Whether samples may differ in shape, since something will make them alike.
     ragged: bool = False
     #: Whether every field counts as an output, so that a sample which lacks some is kept among the unlabelled.
     all_labels: bool = False
 
 
-def build_selection(described: SamplesSpec, field_reader: FieldReader) -> Selection:
-    source, inputs, outputs = described.source, described.inputs, described.outputs
-    file_set = source.file_set if isinstance(source, TableSamples) else FileSet(source, parent_group(described.layout))
+def build_selection(spec: SamplesSpec, field_reader: FieldReader) -> Selection:
+    """Scan the files that `spec` describes, and select every sample that has all its fields."""
+    source, inputs, outputs = spec.source, spec.inputs, spec.outputs
+    file_set = source.file_set if isinstance(source, TableSamples) else FileSet(source, parent_group(spec.layout))
     scanner = field_reader.scanner(None if file_set.has_groups else len(file_set.files))
     if inputs is None:
-        inputs, outputs = Discovery(scanner, file_set, tolerant=described.tolerant, ragged=False).infer_fields()
-    request = request_fields(inputs, outputs, described.sample_weight)
-    request = replace(request, input_count=0) if described.all_labels else request
+        inputs, outputs = Discovery(scanner, file_set, tolerant=spec.tolerant, ragged=False).infer_fields()
+    request = request_fields(inputs, outputs, spec.sample_weight)
+    if spec.all_labels:
+        request = replace(request, input_count=0)
     if not isinstance(source, TableSamples):
         file_set = replace(file_set, files=without_paired_files(file_set.files, request.fields))
-    id_field = None if described.id is None else as_field(described.id)
-    discovery = Discovery(scanner, file_set, tolerant=described.tolerant, ragged=described.ragged)
-    discovered = discovery.run(request if id_field is None else request.plus_input(id_field), described.layout)
-    draft = _SelectionBuilder(discovered, described.tolerant)
+    id_field = None if spec.id is None else as_field(spec.id)
+    discovery = Discovery(scanner, file_set, tolerant=spec.tolerant, ragged=spec.ragged)
+    discovered = discovery.run(request if id_field is None else request.plus_input(id_field), spec.layout)
+    builder = _SelectionBuilder(discovered, spec.tolerant)
     if isinstance(source, TableSamples):
-        draft.keep_lines(source)
+        builder.keep_lines(source)
     if id_field is not None:
-        draft.take_ids(id_field, field_reader)
-    sample_index = draft.discovered.sample_index
-    return draft.finished(
-        Selection(
-            bind(draft.discovered, request, field_reader.table_joiner(sample_index, sample_index.population)),
-            sample_index.population,
-        )
-    )
+        builder.take_ids(id_field, field_reader)
+    sample_index = builder.discovered.sample_index
+    sample_set = bind(builder.discovered, request, field_reader.table_joiner(sample_index, sample_index.population))
+    return builder.finished(Selection(sample_set, sample_index.population))
 
 
 class _SelectionBuilder:
-    """What is learnt of single samples, once the shards are known."""
+    """The second half of `build_selection`: once the shards are known, it settles which single samples are kept.
+
+    It applies a table's lines and the user's ids, and collects the faults of the samples that must be left out.
+    """
 
     def __init__(self, discovered: DiscoveryResult, tolerant: bool) -> None:
         self.discovered = discovered
         self._tolerant = tolerant
+        #: The sample numbers in the order of a table's lines, if there is a table.
         self._order: Any = None
         self._faults: list[Fault] = []
+        #: The samples whose ids are not unique.
         self._dropped = RangeSet.between([], [])
 
     def keep_lines(self, lines: TableSamples) -> None:
+        """Keep only the samples that a table's lines name, in the table's order."""
         sample_index, self._order, faults = lines.applied_to(self.discovered.sample_index)
         self.discovered = self.discovered._replace(sample_index=sample_index)
         self._note(faults)
@@ -97,69 +102,62 @@ class _SelectionBuilder:
             raise error_for(faults[0])
 
     def take_ids(self, field: Field, field_reader: FieldReader) -> None:
+        """Read each sample's id from `field`. Samples that share an id are faulty, and all of them are left out."""
         sample_index = self.discovered.sample_index
-        if sample_index.locator.windows is not None or not (
-            sample_index.locator.one_sample_per_shard or sample_index.locator.has_rows
-        ):
+        locator, population = sample_index.locator, sample_index.population
+        if locator.windows is not None or not (locator.one_sample_per_shard or locator.has_rows):
             raise ConfigError("Windows and patches are named by their place, so they take no id=.")
-        sample_set = bind(
-            self.discovered, request_fields(field), field_reader.table_joiner(sample_index, sample_index.population)
-        )
-        ids = np.array(as_keys(field_reader.read(Selection(sample_set, sample_index.population)), "id"))
-        _, first, which, counts = np.unique(ids, return_index=True, return_inverse=True, return_counts=True)
-        repeats = np.flatnonzero(counts[which] > 1)
-        numbers, name = sample_index.population.at(repeats), field._source_spec.name
-        twins = np.flatnonzero(first[which] != np.arange(len(ids)))[:MOST_LISTED]
-        others = sample_index.ids(sample_index.population.at(first[which[twins]]))
-        self._note(
-            [
-                sample_index.fault(
-                    number,
-                    name,
-                    Cause(
-                        FaultKind.VALUE,
-                        f"its id, {str(ids[twin])!r}, is also that of {other!r}, and ids must be unique",
-                    ),
-                )
-                for twin, number, other in zip(twins, sample_index.population.at(twins).tolist(), others, strict=True)
-            ]
-        )
-        self._dropped = RangeSet.of(numbers)  # There is no telling which of them a table means.
-        given = TableSource(name, ids, np.zeros(len(ids), bool), np.arange(len(ids)), sample_index.population)
-        self.discovered = self.discovered._replace(sample_index=replace(sample_index, given_ids=given))
+        sample_set = bind(self.discovered, request_fields(field), field_reader.table_joiner(sample_index, population))
+        ids = np.array(as_keys(field_reader.read(Selection(sample_set, population)), "id"))
+        name = field._source_spec.name
+        _, firsts, distinct_index, counts = np.unique(ids, return_index=True, return_inverse=True, return_counts=True)
+        first_with_id = firsts[distinct_index]
+        duplicates = np.flatnonzero(first_with_id != np.arange(len(ids)))[:MOST_LISTED]
+        originals = sample_index.ids(population.at(first_with_id[duplicates]))
+        faults = []
+        for duplicate, number, original in zip(duplicates, population.at(duplicates).tolist(), originals, strict=True):
+            problem = f"its id, {str(ids[duplicate])!r}, is also that of {original!r}, and ids must be unique"
+            faults.append(sample_index.fault(number, name, Cause(FaultKind.VALUE, problem)))
+        self._note(faults)
+        # The first with an id goes too, since there is no telling which of them a table means.
+        self._dropped = RangeSet.of(population.at(np.flatnonzero(counts[distinct_index] > 1)))
+        given_ids = TableSource(name, ids, np.zeros(len(ids), bool), np.arange(len(ids)), population)
+        self.discovered = self.discovered._replace(sample_index=replace(sample_index, given_ids=given_ids))
 
     def finished(self, selection: Selection) -> Selection:
-        sample_index, lacking = self.discovered.sample_index, self.discovered.unlabelled
-        keys = sample_index.keys() if lacking else []
-        left_out = sample_index.left_out | {keys[shard]: lacking[shard] for shard in sorted(lacking)}
-        dropped, unlabelled = self._dropped, sample_index.samples_of(sorted(lacking)) & selection.numbers
-        label_faults = set(lacking.values())
-        for runs, describe, is_input in without_values(selection.sample_set):
-            runs = (
-                (runs & selection.numbers) - dropped - unlabelled
-                if not is_input
-                else (runs & selection.numbers) - dropped
-            )
-            faults = [describe(number) for number in runs.at(np.arange(min(len(runs), MOST_LISTED))).tolist()]
+        """Return `selection` without its faulty samples, and with the record of why each was left out.
+
+        Samples that lack only an output are kept apart as unlabelled, since they can still be predicted.
+        """
+        sample_index = self.discovered.sample_index
+        unlabelled_shards = self.discovered.unlabelled
+        keys = sample_index.keys() if unlabelled_shards else []
+        left_out = sample_index.left_out | {
+            keys[shard]: unlabelled_shards[shard] for shard in sorted(unlabelled_shards)
+        }
+        dropped = self._dropped
+        unlabelled = sample_index.samples_of(sorted(unlabelled_shards)) & selection.numbers
+        label_faults = set(unlabelled_shards.values())
+        for without_value, fault_of, is_input in without_values(selection.sample_set):
+            lacking = (without_value & selection.numbers) - dropped
+            if not is_input:
+                lacking = lacking - unlabelled
+            faults = [fault_of(number) for number in lacking.at(np.arange(min(len(lacking), MOST_LISTED))).tolist()]
             self._note(faults)
-            label_faults.update(() if is_input else faults)
-            dropped, unlabelled = (dropped | runs, unlabelled) if is_input else (dropped, unlabelled | runs)
-        whole = len(selection)
-        selection = (selection if self._order is None else selection.of(self._order)).minus(dropped | unlabelled)
+            if is_input:
+                dropped = dropped | lacking
+            else:
+                unlabelled = unlabelled | lacking
+                label_faults.update(faults)
+        count_before = len(selection)
+        if self._order is not None:
+            selection = selection.of(self._order)
+        selection = selection.minus(dropped | unlabelled)
         faults = [*left_out.values(), *self._faults]
         if not len(selection) and (selection.sample_set.input_count or not len(unlabelled)):
             raise error_for(faults[-1] if self._faults else faults[0], preface="No sample has all of its fields. ")
         if faults:
-            what = (
-                "groups"
-                if sample_index.id_names.file_set.has_groups
-                else f"of {len(sample_index.id_names.file_set.files):,} files"
-            )
-            counts = [f"{len(left_out):,} {what}"] if left_out else []
-            counts += [f"{max(whole - len(selection), len(self._faults)):,} samples"] if self._faults else []
-            listed = "".join(f"\n  {fault}" for fault in faults[:_LOGGED_FAULTS])
-            start = f"Leaving out {' and '.join(counts)}, which"
-            logger.warning(Message(f"{start} stats.errors lists:{listed}", f"{start} `tensorgen check` lists:{listed}"))
+            self._warn(faults, len(left_out), count_before - len(selection))
         return replace(
             selection,
             unlabelled=unlabelled - dropped,
@@ -168,7 +166,21 @@ class _SelectionBuilder:
             unlabelled_faults=frozenset(label_faults),
         )
 
+    def _warn(self, faults: list[Fault], shard_count: int, sample_count: int) -> None:
+        """Log how many shards and samples are left out, and the first few faults."""
+        file_set = self.discovered.sample_index.id_names.file_set
+        counts = []
+        if shard_count:
+            shards = "groups" if file_set.has_groups else f"of {len(file_set.files):,} files"
+            counts.append(f"{shard_count:,} {shards}")
+        if self._faults:
+            counts.append(f"{max(sample_count, len(self._faults)):,} samples")
+        listed = "".join(f"\n  {fault}" for fault in faults[:_LOGGED_FAULTS])
+        start = f"Leaving out {' and '.join(counts)}, which"
+        logger.warning(Message(f"{start} stats.errors lists:{listed}", f"{start} `tensorgen check` lists:{listed}"))
+
     def _note(self, faults: list[Fault]) -> None:
+        """Record the faults of single samples, or raise the first unless faults are tolerated."""
         if faults and not self._tolerant:
             raise error_for(faults[0])
         self._faults += faults

@@ -11,15 +11,12 @@ import numpy as np
 
 from tensorgen.api.field_reader import FieldReader
 from tensorgen.errors import ConfigError, DataError
-from tensorgen.faults import (
-    Fault,
-    error_for,
-    fault_message,
-)
+from tensorgen.faults import Fault, error_for, fault_message
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field, as_field
 from tensorgen.fields.processing_spec import ProcessingSpec
 from tensorgen.fields.tensor_maps import fields_of, is_tensor_map
+from tensorgen.pipeline.stats import MOST_LISTED
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.samples.selection import Selection
 from tensorgen.util.arrays import Array, Flags
@@ -28,45 +25,54 @@ logger = logging.getLogger("tensorgen")
 
 
 class FieldLookup:
-    """Values come in file order. `finished` gives a set with the figures that its fields need."""
+    """The reader behind `Samples.values`, `split` and `balanced`, which works out what field the user means.
 
-    def __init__(self, field_reader: FieldReader, finished: Callable[[SampleSet], SampleSet]) -> None:
+    A field may be named by its key in the batch, a dataset's path, a table's column, a `Field` or a TensorMap. Values
+    come in file order. `with_figures` adds to a sample set the normalisation statistics that its fields need.
+    """
+
+    def __init__(self, field_reader: FieldReader, with_figures: Callable[[SampleSet], SampleSet]) -> None:
         self._field_reader = field_reader
-        self._finished = finished
+        self._with_figures = with_figures
 
     def values(self, selection: Selection, field: Any) -> Array:
-        return self._field_reader.read(self._giving(selection, field, None))
+        return self._field_reader.read(self._with_only(selection, field, None))
 
     def present(self, selection: Selection, field: Any) -> Flags:
-        """Which samples have a value, by that field or by the selection's own of that name."""
-        own = _own(selection.sample_set, field)
-        sample_set = (
-            self._giving(selection, field, None).sample_set if own is None else selection.sample_set.with_fields([own])
-        )
-        if (bound_field := sample_set.fields[0].presence()) is None:
+        """Which samples have a value for `field`. If the selection has a field of that name, that one decides."""
+        declared = _declared_field(selection.sample_set, field)
+        if declared is None:
+            sample_set = self._with_only(selection, field, None).sample_set
+        else:
+            sample_set = selection.sample_set.with_fields([declared])
+        presence_field = sample_set.fields[0].presence()
+        if presence_field is None:
             return np.ones(len(selection), bool)
-        return self._field_reader.read(replace(selection, sample_set=sample_set.with_fields([bound_field])))
+        return self._field_reader.read(replace(selection, sample_set=sample_set.with_fields([presence_field])))
 
     def having(self, selection: Selection, field: Any) -> Selection:
-        """Without the samples for which a field cannot be read."""
+        """The selection without the samples for which `field` cannot be read. Raises if none is left."""
         faults: list[Fault] = []
-        kept = self._field_reader.readable(self._giving(selection, field, faults), faults)
+        kept = self._field_reader.readable(self._with_only(selection, field, faults), faults)
         if not len(kept):
             raise error_for(faults[0])
         if faults:
             logger.warning(fault_message(faults[0], f"Leaving out {len(selection) - len(kept):,} samples. The first: "))
-        return replace(selection.minus(selection.numbers - kept), excluded=(*selection.excluded, *faults[:1000]))
+        excluded = (*selection.excluded, *faults[:MOST_LISTED])
+        return replace(selection.minus(selection.numbers - kept), excluded=excluded)
 
     def tolerantly(self, selection: Selection, fields: list[Any], work: Callable[[Selection], Any]) -> Any:
-        """Do something that reads these fields, and if that fails, do it without the samples that are to blame."""
+        """Call `work`, which reads `fields`. After a `DataError`, call it again without the samples to blame."""
         try:
             return work(selection)
         except DataError:
             for field in fields:
-                selection = selection if field is None or field is False else self.having(selection, field)
+                if field is not None and field is not False:
+                    selection = self.having(selection, field)
             return work(selection)
 
-    def _giving(self, selection: Selection, field: Any, faults: list[Fault] | None) -> Selection:
+    def _with_only(self, selection: Selection, field: Any, faults: list[Fault] | None) -> Selection:
+        """The same samples, with `field` as their only field. `faults` is as for `FieldReader.bound`."""
         sample_set, table = selection.sample_set, selection.sample_set.sample_index.table
         if (
             isinstance(field, str)
@@ -74,16 +80,19 @@ class FieldLookup:
             and all(field != bound_field.name for bound_field in sample_set.fields)
         ):
             leaf = sample_set.names.index(field)  # A key of the batch gives what the batch has.
-            sample_set = self._finished(sample_set) if sample_set.fields[leaf].processing.needs_figures else sample_set
+            if sample_set.fields[leaf].processing.needs_figures:
+                sample_set = self._with_figures(sample_set)
             return replace(selection, sample_set=sample_set.with_fields([sample_set.fields[leaf]]))
-        if (own := _own(sample_set, field)) is not None and not _is_plain(sample_set, own):
-            processing = own.processing
+        declared = _declared_field(sample_set, field)
+        if declared is not None and not _is_found_by_name(sample_set, declared):
+            # Only the declared field knows how to find these values, so it is read, with little or no processing.
+            processing = declared.processing
             raw = (
                 ProcessingSpec()
                 if processing.classes or processing.standardize
                 else ProcessingSpec(processing.dtype, missing=processing.missing)
             )
-            return replace(selection, sample_set=sample_set.with_fields([replace(own, processing=raw)]))
+            return replace(selection, sample_set=sample_set.with_fields([replace(declared, processing=raw)]))
         if is_tensor_map(field):
             (field,) = fields_of([field])
         elif not isinstance(field, str | Field):
@@ -93,16 +102,19 @@ class FieldLookup:
         return self._field_reader.bound(sample_set.sample_index, selection.numbers, as_field(field), faults)
 
 
-def _own(sample_set: SampleSet, field: Any) -> BoundField | None:
-    pairs = zip(sample_set.names, sample_set.fields, strict=True) if isinstance(field, str) else ()
-    named = (
-        bound_field for key, bound_field in pairs if field in (key, bound_field.name, bound_field.name.lstrip("@"))
-    )
-    return next((bound_field for bound_field in named if bound_field.processing.gives == "values"), None)
+def _declared_field(sample_set: SampleSet, field: Any) -> BoundField | None:
+    """The sample set's own field of values that `field` names, by its key in the batch or its name, if any."""
+    if not isinstance(field, str):
+        return None
+    for key, bound_field in zip(sample_set.names, sample_set.fields, strict=True):
+        is_named = field in (key, bound_field.name, bound_field.name.lstrip("@"))
+        if is_named and bound_field.processing.gives == "values":
+            return bound_field
+    return None
 
 
-def _is_plain(sample_set: SampleSet, bound_field: BoundField) -> bool:
-    """Whether its name alone finds its dataset."""
+def _is_found_by_name(sample_set: SampleSet, bound_field: BoundField) -> bool:
+    """Whether a field's name alone finds its dataset, with no other argument of `Field`."""
     datasets = sample_set.source_of(bound_field).datasets
     if len(datasets) != 1:
         return False

@@ -1,4 +1,4 @@
-"""The scanning and the reading that are needed before any epoch: for ids, values and figures."""
+"""The scanning and the reading that come before any epoch: for ids, values and normalisation statistics."""
 
 from __future__ import annotations
 
@@ -16,10 +16,7 @@ from tensorgen.discovery.requested import request_fields
 from tensorgen.discovery.scanner import Scanner
 from tensorgen.discovery.table_fields import TableJoiner
 from tensorgen.errors import DataError
-from tensorgen.faults import (
-    Fault,
-    error_for,
-)
+from tensorgen.faults import Fault, error_for
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field
 from tensorgen.fields.processing_spec import Figures
@@ -47,11 +44,17 @@ logger = logging.getLogger("tensorgen")
 # What a sample with variable-length rows is taken to need, since its size is known only once it is read.
 _VARIABLE_LENGTH_BYTES = 32 * KiB
 # Less than this is read sooner than workers start.
-_FEW_BYTES, _FEW_SHARDS = 32 * MiB, 2000
+_FEW_BYTES = 32 * MiB
+_FEW_FILES = 2000
 
 
 class FieldReader:
-    """It starts workers only when it needs them, unless it is lent a loader's."""
+    """A reader of whole fields outside a loader's epochs, which also provides the workers for scanning files.
+
+    `Samples`, a loader that is starting and the commands use one as a context manager, in the trainer's process. It
+    starts up to `workers` processes only when it needs them, and stops them on exit. If it is `lent` a loader's runner,
+    it uses those workers instead, and leaves them running.
+    """
 
     def __init__(self, workers: int, lent: PipelineRunner | None = None) -> None:
         self._workers = workers
@@ -66,25 +69,31 @@ class FieldReader:
             runner.close()
 
     def scanner(self, tasks: int | None) -> Scanner:
-        """`tasks` is how many workers could be kept busy, if that is known."""
+        """A scanner of files. `tasks` is how many workers it could keep busy, if that is known."""
         return Scanner(self._runner(self._workers if tasks is None else min(self._workers, tasks)).with_engine)
 
     def table_joiner(self, sample_index: SampleIndex, among: RangeSet) -> TableJoiner:
+        """A joiner of tables to the samples `among`, which reads the fields to join on through this reader."""
         return TableJoiner(sample_index, among, lambda field: self.values(sample_index, among, field))
 
     def values(self, sample_index: SampleIndex, among: RangeSet, field: Field) -> Array:
-        """A field that need not be among the frame's own, for these samples in file order."""
+        """Read any field of the files, declared or not, for the sample numbers `among`, in file order."""
         return self.read(self.bound(sample_index, among, field))
 
     def bound(
         self, sample_index: SampleIndex, among: RangeSet, field: Field, faults: list[Fault] | None = None
     ) -> Selection:
-        """These samples, giving that field. With `faults`, those of faulty shards are left out and noted there."""
-        file_set, request = sample_index.id_names.file_set, request_fields(field)
-        used = np.diff(among.rank(sample_index.locator.starts)) > 0
+        """Scan for `field`, and return a selection of the samples `among` that has it as its only field.
+
+        If `faults` is a list, the samples of faulty shards are left out and their faults added to it. Otherwise a fault
+        raises.
+        """
+        file_set = sample_index.id_names.file_set
+        request = request_fields(field)
+        is_shard_used = np.diff(among.rank(sample_index.locator.starts)) > 0
         scanner = self.scanner(None if file_set.has_groups else len(file_set.files))
         discovered = Discovery(scanner, file_set, tolerant=faults is not None, ragged=True).extend(
-            sample_index, request, used
+            sample_index, request, is_shard_used
         )
         if faults is not None:
             faults += discovered.unlabelled.values()
@@ -95,73 +104,88 @@ class FieldReader:
         return selection
 
     def read(self, selection: Selection) -> Array:
-        """A selection's first tensor. Samples that differ in shape come as an array of objects."""
+        """Read a selection's first field for all its samples. Samples that differ in shape come as an object array."""
         bound_field = selection.sample_set.fields[0]
-        partial_shape, label = bound_field.spec.shape, f"Reading {bound_field.name}"
+        partial_shape = bound_field.spec.shape
+        label = f"Reading {bound_field.name}"
         if bound_field.spec.whole_shape is not None or bound_field.processing.shape is not None:
-            mixture = Mixture((replace(selection, sample_set=selection.sample_set.with_fields([bound_field])),))
-            (values,) = concatenate([copied(d.batch) for d in self._sweep(mixture, label)], mixture.padding)[0]
+            mixture = _mixture_of(selection, [bound_field])
+            batches = [copied(loaded.batch) for loaded in self._full_pass(mixture, label)]
+            (values,) = concatenate(batches, mixture.padding)[0]
             return as_text(values) if values.dtype.kind == "S" else values
-        if (
-            partial_shape is not None and None not in partial_shape[1:]
-        ):  # Padded, and cut again, they come many to a batch.
+        if partial_shape is not None and None not in partial_shape[1:]:
+            # Only the length varies. Padded, and cut to length again, such samples can come many to a batch.
             bound_field = bound_field.with_processing(shape=bound_field.fitted)
-            sample_set = selection.sample_set.with_fields([bound_field, bound_field.with_processing(gives="lengths")])
-            batches = (d.batch[0] for d in self._sweep(Mixture((replace(selection, sample_set=sample_set),)), label))
-            rows = [row[:length].copy() for batch in batches for row, length in zip(*batch, strict=True)]
+            mixture = _mixture_of(selection, [bound_field, bound_field.with_processing(gives="lengths")])
+            inputs = (loaded.batch[0] for loaded in self._full_pass(mixture, label))
+            rows = [
+                row[:length].copy() for padded, lengths in inputs for row, length in zip(padded, lengths, strict=True)
+            ]
         else:
-            mixture = Mixture((replace(selection, sample_set=selection.sample_set.with_fields([bound_field])),))
-            rows = [loaded.batch[0][0][0, ...].copy() for loaded in self._sweep(mixture, label, batch_size=1)]
+            mixture = _mixture_of(selection, [bound_field])
+            inputs = (loaded.batch[0] for loaded in self._full_pass(mixture, label, batch_size=1))
+            rows = [leaf[0, ...].copy() for (leaf,) in inputs]
         rows = [as_text(row) if row.dtype.kind == "S" else row for row in rows]
         if len({row.shape for row in rows}) == 1:
             return np.stack(rows)
         return np.fromiter(rows, object, len(rows))
 
     def readable(self, selection: Selection, faults: list[Fault]) -> RangeSet:
-        """The samples whose tensor can be made. Why the others cannot is noted in `faults`."""
-        mixture, members = Mixture((selection,)), [np.empty(0, np.int64)]
-        size = 1 if mixture.specs[0].whole_shape is None else None
-        for loaded in self._sweep(mixture, "Reading", batch_size=size, on_error="skip") if len(selection) else ():
-            members.append(loaded.samples)
-            faults += loaded.lost
-        return RangeSet.of(selection.numbers.at(np.concatenate(members)))
+        """The numbers of the samples whose field can be built. The faults of the others are added to `faults`."""
+        mixture = Mixture((selection,))
+        selected = [np.empty(0, np.int64)]
+        batch_size = 1 if mixture.specs[0].whole_shape is None else None
+        if len(selection):
+            for loaded in self._full_pass(mixture, "Reading", batch_size=batch_size, on_error="skip"):
+                selected.append(loaded.samples)
+                faults += loaded.lost
+        return RangeSet.of(selection.numbers.at(np.concatenate(selected)))
 
     def figures(self, selections: list[Selection]) -> dict[str, Figures]:
         """The mean and the deviation of each field that needs them, over the samples that can be read."""
         sample_set = selections[0].sample_set
         leaves = [leaf for leaf, bound_field in enumerate(sample_set.fields) if bound_field.processing.needs_figures]
+        if not leaves:
+            return {}
         axes = [_channel_axis(sample_set.fields[leaf]) for leaf in leaves]
         totals: dict[int, Moments] = {}
-        ranks: dict[int, int] = {}
+        ndims: dict[int, int] = {}
 
         def moments(batch: Any, _: object) -> Any:
-            columns = [
+            """A batch transform that reduces each field to its moments and its number of axes, in the worker."""
+            inputs = batch[0]
+            by_channel = [
                 values.reshape(1, -1) if axis is None else np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
-                for values, axis in zip(batch[0], axes, strict=True)
+                for values, axis in zip(inputs, axes, strict=True)
             ]
-            return tuple(Moments.of(each, np.isfinite(each)) for each in columns), [each.ndim for each in batch[0]]
+            batch_moments = tuple(Moments.of(values, np.isfinite(values)) for values in by_channel)
+            return batch_moments, [values.ndim for values in inputs]
 
-        for selection in selections if leaves else ():
-            raw = selection.sample_set.with_fields([_as_stored(selection.sample_set.fields[leaf]) for leaf in leaves])
-            size = 1 if any(bound_field.spec.shape is None for bound_field in raw.fields) else None
-            mixture, label = Mixture((replace(selection, sample_set=raw),)), "Computing means and deviations"
-            for loaded in self._sweep(mixture, label, batch_size=size, batch_transform=moments, on_error="skip"):
-                for number, (figures, rank) in enumerate(zip(*loaded.batch, strict=True)):
-                    totals.setdefault(number, Moments(figures.shape[1])).add(figures)
-                    ranks[number] = int(rank)
-        found = {}
+        label = "Computing means and deviations"
+        for selection in selections:
+            raw_fields = [_unstandardized(selection.sample_set.fields[leaf]) for leaf in leaves]
+            batch_size = 1 if any(bound_field.spec.shape is None for bound_field in raw_fields) else None
+            mixture = _mixture_of(selection, raw_fields)
+            for loaded in self._full_pass(mixture, label, batch_size, batch_transform=moments, on_error="skip"):
+                for number, (field_moments, ndim) in enumerate(zip(*loaded.batch, strict=True)):
+                    totals.setdefault(number, Moments(field_moments.shape[1])).add(field_moments)
+                    ndims[number] = int(ndim)
+        figures = {}
         for number, (leaf, axis) in enumerate(zip(leaves, axes, strict=True)):
             name = sample_set.names[leaf]
-            if number not in totals or not (total := totals[number]).count.any():
+            total = totals.get(number)
+            if total is None or not total.count.any():
                 raise DataError(f"{name!r} cannot be standardized: no sample has a value that can be read.")
-            shape = () if axis is None else (-1,) if axis < 0 else (-1, *[1] * (ranks[number] - 2))
-            found[name] = total.mean.reshape(shape), np.where(total.deviation > 0, total.deviation, 1.0).reshape(shape)
-            logger.info("Standardizing %r with mean %s and deviation %s.", name, *found[name])
-        return found
+            shape = _figures_shape(axis, ndims[number])
+            deviation = np.where(total.deviation > 0, total.deviation, 1.0)
+            figures[name] = total.mean.reshape(shape), deviation.reshape(shape)
+            logger.info("Standardizing %r with mean %s and deviation %s.", name, *figures[name])
+        return figures
 
-    def _sweep(
+    def _full_pass(
         self, mixture: Mixture, label: str, batch_size: int | None = None, **settings: Any
     ) -> Iterator[LoadedBatch]:
+        """Yield the batches of a full pass over one selection, with a progress bar. `settings` go to `Settings`."""
         (selection,) = mixture.components
         if "on_error" not in settings and (fault := _first_without_value(selection)):
             raise error_for(fault)
@@ -171,6 +195,7 @@ class FieldReader:
             yield from full_pass.read(start_sequence(runner, plan, Mode.EVAL))
 
     def _runner(self, workers: int) -> PipelineRunner:
+        """A runner with this many workers, or the lent one, unless the work is meant to do without its workers."""
         if self._lent is not None and (workers or not self._workers):
             return self._lent
         if workers not in self._runners:
@@ -178,8 +203,13 @@ class FieldReader:
         return self._runners[workers]
 
 
+def _mixture_of(selection: Selection, fields: list[BoundField]) -> Mixture:
+    """A mixture of one selection's samples, with `fields` as its inputs and no outputs."""
+    return Mixture((replace(selection, sample_set=selection.sample_set.with_fields(fields)),))
+
+
 def _sample_bytes(mixture: Mixture) -> int:
-    """About what a sample takes: as it is stored, or as 64-bit numbers if that is more."""
+    """About how many bytes a sample takes: as it is stored, or as 64-bit numbers if that is more."""
     (sample_set,) = mixture.sample_sets
     stored = sum(sample_set.sources[number].sample_bytes for number in sample_set.used_sources)
     if any(dataset.has_variable_length for dataset in sample_set.datasets):
@@ -188,7 +218,10 @@ def _sample_bytes(mixture: Mixture) -> int:
 
 
 def _batch_size(mixture: Mixture) -> int:
-    """It depends on the samples alone, so that their statistics do not depend on who computes them."""
+    """The batch size for a full pass.
+
+    It depends on the samples alone, so that their normalisation statistics do not depend on who computes them.
+    """
     (sample_set,) = mixture.sample_sets
     if any(sample_set.sources[number].function for number in sample_set.used_sources):
         return FUNCTION_BATCH_SIZE
@@ -197,24 +230,34 @@ def _batch_size(mixture: Mixture) -> int:
 
 def _needs_workers(mixture: Mixture) -> bool:
     """Whether reading could crash or hang this process, or would take longer than starting workers does."""
-    (selection,), (sample_set,) = mixture.components, mixture.sample_sets
-    formats = [each for dataset in sample_set.datasets for each in dataset.index.formats]
-    from_files = [each for each in formats if not (each.inline or each.fault)]
-    if sample_set.calls_functions or any(each.needs_h5py for each in from_files):
+    (selection,) = mixture.components
+    (sample_set,) = mixture.sample_sets
+    formats = [dataset_format for dataset in sample_set.datasets for dataset_format in dataset.index.formats]
+    from_files = [dataset_format for dataset_format in formats if not (dataset_format.inline or dataset_format.fault)]
+    if sample_set.calls_functions or any(dataset_format.needs_h5py for dataset_format in from_files):
         return True
-    files = len(np.unique(sample_set.sample_index.shards.file_of_shard[selection.shards]))
-    return bool(from_files) and (_sample_bytes(mixture) * len(mixture) > _FEW_BYTES or files > _FEW_SHARDS)
+    file_count = len(np.unique(sample_set.sample_index.shards.file_of_shard[selection.shards]))
+    return bool(from_files) and (_sample_bytes(mixture) * len(mixture) > _FEW_BYTES or file_count > _FEW_FILES)
 
 
 def _channel_axis(bound_field: BoundField) -> int | None:
-    """In a batch, the axis with a pair of figures for each position."""
+    """The axis of a batch along which each position has its own mean and deviation, or None if all share one."""
     if bound_field.processing.standardize == "channels_first":
         return 1
     return -1 if bound_field.stacked or bound_field.processing.standardize == "channels" else None
 
 
-def _as_stored(bound_field: BoundField) -> BoundField:
-    """The values that would be standardized, with NaN for all that the figures leave out."""
+def _figures_shape(channel_axis: int | None, batch_ndim: int) -> tuple[int, ...]:
+    """The shape in which a mean or a deviation broadcasts against one sample."""
+    if channel_axis is None:
+        return ()
+    if channel_axis < 0:
+        return (-1,)
+    return (-1, *[1] * (batch_ndim - 2))
+
+
+def _unstandardized(bound_field: BoundField) -> BoundField:
+    """The field as it is before it is standardised, with NaN for missing values and padding, which do not count."""
     blanks = {"missing": np.nan, "pad": np.nan, "dtype": np.dtype(np.float64)}
     return bound_field.with_processing(
         standardize="", augment=(), blanks_edges=True, shape=bound_field.fitted, **blanks
@@ -222,15 +265,23 @@ def _as_stored(bound_field: BoundField) -> BoundField:
 
 
 def _first_without_value(selection: Selection) -> Fault | None:
-    """A table's missing row is known without reading, and has a better explanation than reading would give."""
-    for runs, describe, _ in without_values(selection.sample_set):
-        if len(lacking := runs & selection.numbers):
-            return describe(lacking.firsts.item(0))
+    """The fault of the first sample that is known to have no value, if there is one.
+
+    A table's missing row is known without reading, and has a better explanation than reading would give.
+    """
+    for numbers, fault_of, _ in without_values(selection.sample_set):
+        lacking = numbers & selection.numbers
+        if len(lacking):
+            return fault_of(lacking.firsts.item(0))
     return None
 
 
 def without_values(sample_set: SampleSet) -> Iterator[tuple[RangeSet, Callable[[int], Fault], bool]]:
-    """For each source that a field needs: the samples with no value, each one's fault, and whether it is an input's."""
+    """Find the samples that are known, without reading, to lack a value that a field requires.
+
+    For each source that has any, it yields their sample numbers, a function from such a number to its fault, and
+    whether the field is an input.
+    """
     sample_index = sample_set.sample_index
 
     def fault(source: ValueSource, name: str, number: int) -> Fault:
@@ -239,6 +290,8 @@ def without_values(sample_set: SampleSet) -> Iterator[tuple[RangeSet, Callable[[
     for leaf, bound_field in enumerate(sample_set.fields):
         if bound_field.processing.missing is not None:
             continue
-        for source in (sample_set.sources[number] for number, _ in bound_field.source_refs):
-            if len(numbers := source.samples_without_value(sample_index.locator)):
+        for source_id, _ in bound_field.source_refs:
+            source = sample_set.sources[source_id]
+            numbers = source.samples_without_value(sample_index.locator)
+            if len(numbers):
                 yield numbers, partial(fault, source, bound_field.name), leaf < sample_set.input_count

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
-from tensorgen.api.open_loader import count_given, open_local_source, open_remote_source, samples_spec
+from tensorgen.api.open_loader import open_local_source, open_remote_source, requested_workers, samples_spec
 from tensorgen.api.samples import Samples
 from tensorgen.api.train_valid_test import loader_arguments, three_subsets
 from tensorgen.devices.device import get_device, require_installed
@@ -34,7 +34,7 @@ Self = TypeVar("Self", bound="Loader")
 
 
 class BatchIndexError(ConfigError, IndexError):
-    """There is no batch with that number."""
+    """The error for a batch number that is outside the epoch. It is an `IndexError` too."""
 
 
 class Loader:
@@ -53,7 +53,7 @@ class Loader:
         outputs: The same, for the targets.
         layout: "rows" if each row of the datasets is a sample, "files" if each file is one, "auto", or a
             `Groups`, `Windows` or `Patches`.
-        sample_weight: The same as `inputs`, for a third part of each batch.
+        sample_weight: The same as `inputs`, for a third element of each batch.
         batch_size: Samples in a batch.
         drop_last: Whether to leave out a last batch that is not full.
         shuffle: Whether each epoch has a new random order.
@@ -118,14 +118,25 @@ class Loader:
         self._seed_was_drawn = seed is None
         self._batch_source: BatchSource
         if isinstance(paths, ServerAddress):
-            given = {"inputs": inputs, "outputs": outputs, "sample_weight": sample_weight, "engine": engine}
-            given |= {"layout": None if layout == "auto" else layout, "num_workers": count_given(num_workers)}
-            given["shuffle_buffer"] = None if shuffle_buffer is SHUFFLE_BUFFER else shuffle_buffer
-            policies = {"on_error": on_error is not ON_ERROR, "max_errors": max_errors is not MAX_ERRORS}
-            self._batch_source = open_remote_source(paths, settings, given, **policies)
+            server_arguments = {
+                "inputs": inputs,
+                "outputs": outputs,
+                "sample_weight": sample_weight,
+                "engine": engine,
+                "layout": None if layout == "auto" else layout,
+                "num_workers": requested_workers(num_workers),
+                "shuffle_buffer": None if shuffle_buffer is SHUFFLE_BUFFER else shuffle_buffer,
+            }
+            self._batch_source = open_remote_source(
+                paths,
+                settings,
+                server_arguments,
+                on_error_given=on_error is not ON_ERROR,
+                max_errors_given=max_errors is not MAX_ERRORS,
+            )
         else:
             source = samples_spec(paths, inputs, outputs, layout, sample_weight, settings)
-            self._batch_source = open_local_source(source, settings, engine, count_given(num_workers))
+            self._batch_source = open_local_source(source, settings, engine, requested_workers(num_workers))
         self._tracker = EpochTracker(self._batch_source)
         self._finalizer = weakref.finalize(self, self._batch_source.close)
 
@@ -162,12 +173,15 @@ class Loader:
             raise ConfigError(
                 "A server's samples cannot be split by a client. Serve each part from a recipe of its own."
             )
-        parts = three_subsets(paths, inputs, outputs, arguments, split, by=by, stratify=stratify)
-        parts[0] = parts[0] if balance is None else parts[0].balanced(balance)
+        subsets = three_subsets(paths, inputs, outputs, arguments, split, by=by, stratify=stratify)
+        if balance is not None:
+            subsets[0] = subsets[0].balanced(balance)
         with contextlib.ExitStack() as stack:
             loaders = []
-            for part, each in zip(parts, loader_arguments(parts, steps, training or {}, arguments), strict=True):
-                loaders.append(cls(part, **each))
+            for subset, subset_arguments in zip(
+                subsets, loader_arguments(subsets, steps, training or {}, arguments), strict=True
+            ):
+                loaders.append(cls(subset, **subset_arguments))
                 stack.callback(loaders[-1].close)
             stack.pop_all()
         return loaders[0], loaders[1], loaders[2]
@@ -220,7 +234,7 @@ class Loader:
         return TorchBatches(self, chosen)
 
     def to_jax(self, device: Any = "auto") -> Any:
-        """The same for JAX. `device` may also be a `jax.sharding.Sharding`.
+        """Like `to_torch`, but of JAX arrays. `device` may also be a `jax.sharding.Sharding`.
 
         >>> [x.shape for x, y in Loader("shards/*.h5", batch_size=4).to_jax("cpu")]
         [(4, 3), (2, 3)]
@@ -298,9 +312,11 @@ class Loader:
         )
 
     def _begin(self) -> EpochIterator:
+        """Start an iteration. The framework adapters call this too, and `TensorGenerator` overrides it."""
         return self._tracker.begin()
 
     def _epoch(self, *, named: bool = False) -> Iterator[LoadedBatch]:
+        """Yield the batches up to the end of an epoch. With `named`, each has its ids."""
         iterator = self._begin()
         iterator.named = named
         yield iterator.next()
@@ -308,6 +324,7 @@ class Loader:
             yield iterator.next()
 
     def _batch_number(self, i: int) -> int:
+        """Check a user's batch number, which counts from the end if it is negative."""
         try:
             number = operator.index(i)
         except TypeError:

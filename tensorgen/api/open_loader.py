@@ -1,4 +1,4 @@
-"""From a loader's checked arguments to what supplies its batches: local workers, a Dask cluster or a server."""
+"""Opening a loader's batch source from its checked arguments: local workers, a Dask cluster or a server."""
 
 from __future__ import annotations
 
@@ -29,22 +29,26 @@ from tensorgen.util.text import counted
 logger = logging.getLogger("tensorgen")
 
 
-def count_given(num_workers: Any) -> int | None:
-    """How many local workers have been asked for, if any have."""
+def requested_workers(num_workers: Any) -> int | None:
+    """How many local workers the user asked for, or None for "auto" and for 0."""
     return None if num_workers == "auto" else num_workers or None
 
 
 def open_local_source(
     source: SamplesSpec | Samples, settings: Settings, engine: Any, workers: int | None
 ) -> LocalBatchSource:
+    """Start the workers, find the samples and plan their epochs.
+
+    `engine` is a Dask client or None, and `workers` is what `requested_workers` gave.
+    """
     if engine is not None:
         settings = _for_cluster(settings, engine, workers)
     runner = PipelineRunner(settings, engine)
     try:
-        samples = prepare_samples(source, settings, runner)
-        runner.use_plan(make_plan(samples, settings))
+        mixture = prepare_samples(source, settings, runner)
+        runner.use_plan(make_plan(mixture, settings))
         how = "on Dask" if engine is not None else f"with {counted(settings.num_workers, 'worker')}"
-        logger.info("%s. Reading %s.", samples, how)
+        logger.info("%s. Reading %s.", mixture, how)
         warn_of_chunking(runner.plan)
         return LocalBatchSource(runner)
     except BaseException:
@@ -53,6 +57,8 @@ def open_local_source(
 
 
 def _for_cluster(settings: Settings, engine: Any, workers: int | None) -> Settings:
+    """Check that `engine` is a usable Dask client, and return the settings without local workers or a cache."""
+    # Whoever has a client has imported `distributed`, so it need not be imported here.
     is_client: bool = isinstance(engine, getattr(sys.modules.get("distributed"), "Client", ()))
     if not is_client:
         raise ConfigError(f"engine must be None or a dask.distributed.Client, not {engine!r:.100}.")
@@ -66,10 +72,18 @@ def _for_cluster(settings: Settings, engine: Any, workers: int | None) -> Settin
 
 
 def open_remote_source(
-    server: ServerAddress, settings: Settings, given: dict[str, Any], *, on_error: bool, max_errors: bool
+    server: ServerAddress,
+    settings: Settings,
+    server_arguments: dict[str, Any],
+    *,
+    on_error_given: bool,
+    max_errors_given: bool,
 ) -> RemoteBatchSource:
-    """`given` has None for each argument that was left out. The flags say whether those two were given."""
-    given = given | {name: getattr(settings, name) for name in ("transform", "batch_transform", "augment")}
+    """Connect to a server, and refuse the arguments that only the server may set.
+
+    `server_arguments` has those of them that `settings` cannot tell of, with None for each that the user left out.
+    """
+    given = server_arguments | {name: getattr(settings, name) for name in ("transform", "batch_transform", "augment")}
     given["cache_size"] = settings.cache_size or None
     if names := [name for name, value in given.items() if value is not None]:
         raise ConfigError(
@@ -77,12 +91,14 @@ def open_remote_source(
             "shuffle, seed, rank, world_size, max_errors and timeout."
         )
     batch_source = RemoteBatchSource(server, settings)
-    if on_error and settings.on_error != (policy := batch_source.describe()["settings"]["on_error"]):
-        batch_source.close()
-        raise ConfigError(
-            f"The server sets on_error, and has {policy!r}. Start it with --on-error {settings.on_error}."
-        )
-    if max_errors:
+    if on_error_given:
+        policy = batch_source.describe()["settings"]["on_error"]
+        if settings.on_error != policy:
+            batch_source.close()
+            raise ConfigError(
+                f"The server sets on_error, and has {policy!r}. Start it with --on-error {settings.on_error}."
+            )
+    if max_errors_given:
         batch_source.limit_errors(settings.max_errors)
     logger.info("%s. Reading from %s.", batch_source.batch_spec.summary, server.address)
     return batch_source
@@ -96,29 +112,42 @@ def samples_spec(
     weights: Fields | None,
     settings: Settings,
 ) -> SamplesSpec | Samples:
-    """Check all that can be checked before workers start."""
+    """Check all that can be checked before workers start. Returns a `Samples` as it is, and a spec for paths."""
     if isinstance(paths, Samples):
         if inputs is not None or outputs is not None or weights is not None or layout != "auto":
             raise ConfigError("Samples already have their inputs, outputs, layout and sample_weight. Pass them there.")
-        refuse_if_being_written(
-            list({p: None for sample_set in paths._mixture.sample_sets for i in sample_set.indexes for p in i.paths})
-        )
+        indexes = [index for sample_set in paths._mixture.sample_sets for index in sample_set.indexes]
+        refuse_if_being_written(list(dict.fromkeys(path for index in indexes for path in index.paths)))
         return paths
-    if isinstance(paths, list | tuple) and any(isinstance(each, Samples) for each in paths):
+    if isinstance(paths, list | tuple) and any(isinstance(item, Samples) for item in paths):
         raise ConfigError("A loader takes one Samples. To draw on several, pass Samples.mix([...]).")
     check_fields(inputs, outputs, weights)
     check_layout(layout)
     files = find_files(paths)
     refuse_if_being_written(files)
     return SamplesSpec(
-        files, inputs, outputs, weights, layout, None, settings.on_error != "raise", is_lenient(settings)
+        files,
+        inputs,
+        outputs,
+        weights,
+        layout,
+        id=None,
+        tolerant=settings.on_error != "raise",
+        ragged=is_lenient(settings),
     )
 
 
 def prepare_samples(source: SamplesSpec | Samples, settings: Settings, runner: PipelineRunner) -> Mixture:
-    """The loader's own workers do whatever scanning and reading that takes."""
-    runner.with_engine(lambda _: None)  # They start meanwhile.
+    """The mixture that a loader draws from, checked against its settings and with its normalisation statistics.
+
+    The loader's own workers do whatever scanning and reading that takes.
+    """
+    runner.start_engine()  # The workers start while this process goes on.
     with FieldReader(settings.num_workers, runner) as field_reader:
-        mixture = source._mixture if isinstance(source, Samples) else Mixture((build_selection(source, field_reader),))
+        if isinstance(source, Samples):
+            mixture, standardization = source._mixture, source._standardization
+        else:
+            mixture = Mixture((build_selection(source, field_reader),))
+            standardization = Standardization()
         require_fit(mixture, settings)
-        return (source._figures if isinstance(source, Samples) else Standardization()).applied(mixture, field_reader)
+        return standardization.applied(mixture, field_reader)

@@ -31,6 +31,7 @@ from tensorgen.plan.plan import make_plan
 from tensorgen.plan.tasks import Mode
 from tensorgen.samples.layouts import Layout, check_layout
 from tensorgen.samples.mixture import Mixture
+from tensorgen.samples.sample_set import SampleSet
 from tensorgen.samples.selection import Selection
 from tensorgen.settings import OnError, Settings, error_policy, flag, whole_number, worker_count
 from tensorgen.storage.paths import Path, find_files
@@ -42,7 +43,7 @@ logger = logging.getLogger("tensorgen")
 
 
 class SampleIndexError(ConfigError, IndexError):
-    """There is no sample with that number."""
+    """The error for a sample's index that is out of range. It is an `IndexError` too."""
 
 
 class Samples:
@@ -55,12 +56,13 @@ class Samples:
     `paths`, `inputs`, `outputs`, `layout` and `sample_weight` are as for `Loader`.
 
     Args:
-        id: A path or a `Field` with each sample's id, in place of the id that follows from its place.
+        id: A path or a `Field` with each sample's id, in place of the id that follows from its file and row.
         on_error: Unless it is "raise", what the scan finds faulty is left out.
         num_workers: The most processes to scan and read with. They end as soon as each job does.
-        figures: Another `Samples`'s `figures`, to standardize as that does.
+        figures: Another `Samples`'s `figures`, to standardise as that does.
     """
 
+    # Each is made on first use: the ids by `ids`, and the runner that reads single samples by `__getitem__`.
     _ids: list[str] | None = None
     _reader: PipelineRunner | None = None
 
@@ -80,8 +82,8 @@ class Samples:
         check_fields(inputs, outputs, sample_weight)
         check_layout(layout)
         tolerant = error_policy(on_error) != "raise"
-        described = SamplesSpec(find_files(paths), inputs, outputs, sample_weight, layout, id, tolerant)
-        self._build(described, worker_count(num_workers), figures)
+        spec = SamplesSpec(find_files(paths), inputs, outputs, sample_weight, layout, id, tolerant)
+        self._build(spec, worker_count(num_workers), figures)
 
     @classmethod
     def from_table(
@@ -121,8 +123,8 @@ class Samples:
         id = Field(column=id, dtype=str) if isinstance(id, str) and lines.table.has(id) else id
         tolerant = error_policy(on_error) != "raise"
         samples = cls.__new__(cls)
-        described = SamplesSpec(lines, inputs, outputs, sample_weight, lines.layout, id, tolerant)
-        samples._build(described, worker_count(num_workers), figures)
+        spec = SamplesSpec(lines, inputs, outputs, sample_weight, lines.layout, id, tolerant)
+        samples._build(spec, worker_count(num_workers), figures)
         return samples
 
     @classmethod
@@ -139,29 +141,29 @@ class Samples:
         """
         if not isinstance(sources, Sequence) or not sources or not all(isinstance(s, Samples) for s in sources):
             raise ConfigError(f"mix takes a list of Samples, not {sources!r:.100}.")
-        given = [1.0] * len(sources) if weights is None else list(weights) if isinstance(weights, Iterable) else []
-        sound = all(isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf for weight in given)
-        if len(given) != len(sources) or not sound or not sum(given):
-            raise ConfigError(f"weights must be {len(sources)} numbers, 0 or more and not all 0, not {weights!r}.")
+        weights = _checked_weights(weights, len(sources))
         length = sum(map(len, sources)) if length is None else whole_number("length", length, 1, "None or ")
         if length > MOST_MIXED:
             raise ConfigError(f"An epoch of a mix may have {MOST_MIXED:,} samples, not {length:,}. Pass a length.")
-        figures = Standardization.common([source._figures for source in sources])
-        if figures is None:  # Each was split apart, and so must stay as its own validation part is.
-            sources, figures = [source._with(source._resolved()) for source in sources], Standardization()
+        standardization = Standardization.common([source._standardization for source in sources])
+        if standardization is None:  # Each was split by itself, so must stay as its validation subset is.
+            sources = [source._derived(source._standardized()) for source in sources]
+            standardization = Standardization()
         shares = [
-            (part, weight * count / len(source))
-            for source, weight in zip(sources, given, strict=True)
-            for part, count in zip(source._mixture.components, source._mixture.counts or [len(source)], strict=True)
+            (component, weight * count / len(source))
+            for source, weight in zip(sources, weights, strict=True)
+            for component, count in zip(
+                source._mixture.components, source._mixture.counts or [len(source)], strict=True
+            )
             if weight
         ]
         counts = apportion([share for _, share in shares], length).tolist()
         if 0 in counts:
             raise ConfigError(f"In {length:,} samples, source {counts.index(0)} would have none. Pass a larger length.")
-        mixture = Mixture(tuple(part for part, _ in shares), tuple(counts))
+        mixture = Mixture(tuple(component for component, _ in shares), tuple(counts))
         mixture.specs  # noqa: B018  (it refuses sources that cannot share a batch)
-        mixed = sources[0]._with(mixture.with_distinct_ids())
-        mixed._figures = figures
+        mixed = sources[0]._derived(mixture.with_distinct_ids())
+        mixed._standardization = standardization
         return mixed
 
     def __len__(self) -> int:
@@ -180,7 +182,7 @@ class Samples:
         if self._reader is None:
             reader = PipelineRunner(Settings(1))
             weakref.finalize(self, reader.close)
-            reader.use_plan(make_plan(self._resolved(), Settings(1), staged=False))
+            reader.use_plan(make_plan(self._standardized(), Settings(1), staged=False))
             self._reader = reader
         leaves: list[Array] = []
         traversal = self._reader.plan.traversal(Mode.TRAIN)
@@ -201,18 +203,18 @@ class Samples:
     def ids(self) -> list[str]:
         """Each sample's id. Those of a mix are its first epoch's, unshuffled."""
         if self._ids is None:
-            self._ids = self._mixture.ids(self._order())
+            self._ids = self._mixture.ids(self._numbers_at())
         return list(self._ids)
 
     @property
     def figures(self) -> dict[str, Any]:
         """The mean and the deviation of each field that has them computed, ready for JSON.
 
-        They come from these samples or, once those have been split, from the split's first part.
+        They come from these samples or, once those have been split, from the split's first subset.
         """
         with FieldReader(self._workers) as field_reader:
-            found = self._figures.of(self._mixture, field_reader)
-        return {name: [mean.tolist(), deviation.tolist()] for name, (mean, deviation) in found.items()}
+            figures = self._standardization.of(self._mixture, field_reader)
+        return {name: [mean.tolist(), deviation.tolist()] for name, (mean, deviation) in figures.items()}
 
     def values(self, field: str | Field) -> Array:
         """A field's value for each sample. It need not be among the inputs and outputs.
@@ -220,9 +222,9 @@ class Samples:
         >>> Samples("shards/*.h5").values("y")
         array([0, 1, 0, 0, 1, 0])
         """
-        with self._lookups() as lookups:
-            parts = [lookups.values(part, field) for part in self._mixture.components]
-        return np.concatenate(parts)[self._order()]  # type: ignore[no-any-return,unused-ignore]
+        with self._field_lookup() as lookup:
+            by_component = [lookup.values(component, field) for component in self._mixture.components]
+        return np.concatenate(by_component)[self._numbers_at()]  # type: ignore[no-any-return,unused-ignore]
 
     def select(self, which: Any = None, *, ids: Any = None) -> Samples:
         """The samples that a mask, indices or a slice picks, or that a list or a file of `ids` names, in that order.
@@ -231,16 +233,16 @@ class Samples:
         >>> samples.select(samples.values("y") == 1).ids, samples.select(ids=["b:2", "a:0"]).ids
         (['a:1', 'b:1'], ['b:2', 'a:0'])
         """
-        selection = self._single("select from")
+        selection = self._only_selection("select from")
         if (which is None) == (ids is None):
             raise ConfigError("select takes either a mask or indices, or ids=.")
         if ids is None:
-            chosen = selection.of(selection.numbers.at(self._order(subsets.positions_of(which, len(self)))))
+            chosen = selection.of(selection.numbers.at(self._numbers_at(subsets.positions_of(which, len(self)))))
         else:
             chosen = selection.of(*subsets.IdLists(selection, self._tolerant).find(ids))
         if not len(chosen):
             raise ConfigError(f"The selection is empty: it has none of the {len(self):,} samples.")
-        return self._with(Mixture((chosen,)))
+        return self._derived(Mixture((chosen,)))
 
     def split(
         self,
@@ -251,32 +253,33 @@ class Samples:
         stratify: str | Field | None = None,
         stable: bool = False,
     ) -> list[Samples]:
-        """Disjoint parts. Each is a fraction, or a list or file of ids. All are standardized as the first is.
+        """Split the samples into disjoint subsets, which are all standardised as the first is.
 
         >>> train, valid = Samples("shards/*.h5").split([0.5, 0.5], stratify="y")
         >>> sorted(train.values("y").tolist()), sorted(valid.values("y").tolist())
         ([0, 0, 1], [0, 0, 1])
 
         Args:
-            parts: Fractions add up to 1, or else divide what the lists leave.
+            parts: For each subset, a fraction, or a list or file of ids. Fractions add up to 1, or else divide
+                what the lists leave.
             by: Samples that share this value stay together, and lists name these values. Windows and patches
                 stay with their episode or volume, unless it is False.
-            stratify: A field whose classes every part should have in proportion.
-            stable: Whether a side follows from the seed and the id alone, so that it stays as files are added.
+            stratify: A field whose classes every subset should have in proportion.
+            stable: Whether a sample's subset follows from the seed and its id alone, and so stays as files are added.
         """
-        selection = self._single("split")
-        how: dict[str, Any] = {"seed": whole_number("seed", seed, 0), "stable": flag("stable", stable)}
-        with self._lookups() as lookups:
+        selection = self._only_selection("split")
+        options: dict[str, Any] = {"seed": whole_number("seed", seed, 0), "stable": flag("stable", stable)}
+        with self._field_lookup() as lookup:
 
-            def split(some: Selection) -> list[Selection]:
-                values = partial(lookups.values, some)
-                return subsets.split(some, parts, values, by=by, stratify=stratify, tolerant=self._tolerant, **how)
+            def split(among: Selection) -> list[Selection]:
+                values = partial(lookup.values, among)
+                return subsets.split(among, parts, values, by=by, stratify=stratify, tolerant=self._tolerant, **options)
 
-            chosen = lookups.tolerantly(selection, [by, stratify], split) if self._tolerant else split(selection)
-        results = [self._with(Mixture((part,))) for part in chosen]
-        figures = self._figures.pinned_to(chosen[0])
+            chosen = lookup.tolerantly(selection, [by, stratify], split) if self._tolerant else split(selection)
+        results = [self._derived(Mixture((subset,))) for subset in chosen]
+        standardization = self._standardization.pinned_to(chosen[0])
         for result in results:
-            result._figures = figures
+            result._standardization = standardization
         return results
 
     def balanced(self, by: str | Field, length: int | None = None) -> Samples:
@@ -285,70 +288,83 @@ class Samples:
         >>> Samples("shards/*.h5").balanced("y").values("y")
         array([0, 1, 0, 1, 0, 1])
         """
-        selection = self._single("balance")
-        with self._lookups() as lookups:
+        selection = self._only_selection("balance")
+        with self._field_lookup() as lookup:
 
-            def labelled(some: Selection) -> tuple[Selection, Array]:
-                present = lookups.present(some, by)
+            def labelled(among: Selection) -> tuple[Selection, Array]:
+                present = lookup.present(among, by)
                 if not present.any():
                     raise ConfigError(f"{by!r} is missing from every sample, so there is nothing to balance.")
-                some = some if present.all() else some.of(some.numbers.at(np.flatnonzero(present)))
-                return some, lookups.values(some, by)
+                if not present.all():
+                    among = among.of(among.numbers.at(np.flatnonzero(present)))
+                return among, lookup.values(among, by)
 
-            selection, values = lookups.tolerantly(selection, [by], labelled) if self._tolerant else labelled(selection)
+            selection, values = lookup.tolerantly(selection, [by], labelled) if self._tolerant else labelled(selection)
         labels, distinct = subsets.labels_of(values, "by")
         if len(distinct) > max(len(self) // 2, 16):
             raise ConfigError(f"{by!r} has {len(distinct):,} different values. Divide it with Field(..., bins=[...]).")
         sources = [
-            self._with(Mixture((selection.of(selection.numbers.at(members)),))) for members in indices_by_label(labels)
+            self._derived(Mixture((selection.of(selection.numbers.at(selected)),)))
+            for selected in indices_by_label(labels)
         ]
         return self.mix(sources, length=length)
 
-    def _build(self, described: SamplesSpec, workers: int, figures: Mapping[str, Any] | None) -> None:
-        if not isinstance(described.id, str | Field | None):
-            raise ConfigError(f"id must be a dataset's path or a Field, not {described.id!r}.")
+    def _build(self, spec: SamplesSpec, workers: int, figures: Mapping[str, Any] | None) -> None:
+        if not isinstance(spec.id, str | Field | None):
+            raise ConfigError(f"id must be a dataset's path or a Field, not {spec.id!r}.")
         with FieldReader(workers) as field_reader:
-            self._start(Mixture((build_selection(described, field_reader),)), workers, described.tolerant)
-        self._figures = Standardization.given(figures, self._mixture)
+            self._set_up(Mixture((build_selection(spec, field_reader),)), workers, spec.tolerant)
+        self._standardization = Standardization.given(figures, self._mixture)
         logger.info("%s.", self._mixture)
 
-    def _start(self, mixture: Mixture, workers: int, tolerant: bool) -> None:
+    def _set_up(self, mixture: Mixture, workers: int, tolerant: bool) -> None:
         self._mixture = mixture
         self._workers = workers
         self._tolerant = tolerant
 
-    def _with(self, mixture: Mixture) -> Samples:
+    def _derived(self, mixture: Mixture) -> Samples:
+        """A new `Samples` of `mixture`, with these options and, if they are pinned, these normalisation statistics."""
         other = type(self).__new__(type(self))
-        other._start(mixture, self._workers, self._tolerant)
-        other._figures = self._figures.for_others()
+        other._set_up(mixture, self._workers, self._tolerant)
+        other._standardization = self._standardization.for_others()
         return other
 
-    def _single(self, action: str) -> Selection:
+    def _only_selection(self, action: str) -> Selection:
+        """The one selection of these samples. A mix is refused, with `action` in the message."""
         if self._mixture.counts is not None:
             raise ConfigError(f"A mix repeats samples, so one cannot {action} it. Do that to its sources first.")
         return self._mixture.components[0]
 
-    def _order(self, positions: Any = None) -> Any:
-        """The blend's numbers for the samples at these positions, or at all."""
+    def _numbers_at(self, positions: Any = None) -> Any:
+        """The mixture's numbers for the samples at these positions in the user's order, or for all of them."""
         if self._mixture.counts is not None:
             return make_plan(self._mixture, Settings(1), staged=False).order.stretch(0, 0, len(self)).samples
-        positions, arrangement = (
-            np.arange(len(self)) if positions is None else positions,
-            self._mixture.components[0].arrangement,
-        )
+        if positions is None:
+            positions = np.arange(len(self))
+        arrangement = self._mixture.components[0].arrangement
         return positions if arrangement is None else arrangement[positions]
 
     @contextlib.contextmanager
-    def _lookups(self) -> Iterator[FieldLookup]:
+    def _field_lookup(self) -> Iterator[FieldLookup]:
         with FieldReader(self._workers) as field_reader:
-            yield FieldLookup(
-                field_reader,
-                lambda sample_set: self._resolved(field_reader).sample_sets[
-                    self._mixture.sample_sets.index(sample_set)
-                ],
-            )
 
-    def _resolved(self, field_reader: FieldReader | None = None) -> Mixture:
-        """With the figures that its fields need."""
-        with FieldReader(self._workers) as own:
-            return self._figures.applied(self._mixture, field_reader or own)
+            def with_figures(sample_set: SampleSet) -> SampleSet:
+                return self._standardized(field_reader).sample_sets[self._mixture.sample_sets.index(sample_set)]
+
+            yield FieldLookup(field_reader, with_figures)
+
+    def _standardized(self, field_reader: FieldReader | None = None) -> Mixture:
+        """The mixture with the normalisation statistics that its fields need, which are computed if need be."""
+        with FieldReader(self._workers) as new_reader:
+            return self._standardization.applied(self._mixture, field_reader or new_reader)
+
+
+def _checked_weights(weights: Any, source_count: int) -> list[float]:
+    """The weights of a mix's sources, which are equal if the user gave none."""
+    if weights is None:
+        return [1.0] * source_count
+    listed = list(weights) if isinstance(weights, Iterable) else []
+    all_valid = all(isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf for weight in listed)
+    if len(listed) != source_count or not all_valid or not sum(listed):
+        raise ConfigError(f"weights must be {source_count} numbers, 0 or more and not all 0, not {weights!r}.")
+    return listed

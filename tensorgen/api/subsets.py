@@ -25,16 +25,19 @@ from tensorgen.util.arrays import Array, Flags, Integers
 
 logger = logging.getLogger("tensorgen")
 
+# The subset of a sample that has not been given one.
+_UNASSIGNED = -1
 
-def positions_of(which: Any, count: int) -> Integers:
-    """From a mask, indices or a slice."""
-    if isinstance(which, slice):
-        return np.arange(*which.indices(count))
-    array = np.asarray(which)
+
+def positions_of(selector: Any, count: int) -> Integers:
+    """The positions that a mask, indices or a slice picks among `count` samples. None may be picked twice."""
+    if isinstance(selector, slice):
+        return np.arange(*selector.indices(count))
+    array = np.asarray(selector)
     array = array.ravel() if array.ndim > 1 and array.size == len(array) else array
     if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
         hint = " For ids, pass ids=." if array.dtype.kind in "SUO" else ""
-        raise ConfigError(f"select takes a mask or indices, one axis of them, not {which!r:.80}.{hint}")
+        raise ConfigError(f"select takes a mask or indices, one axis of them, not {selector!r:.80}.{hint}")
     if array.dtype.kind == "b":
         if len(array) != count:
             raise ConfigError(f"The mask has {len(array):,} flags, but there are {count:,} samples.")
@@ -52,7 +55,12 @@ def positions_of(which: Any, count: int) -> Integers:
 
 
 class IdLists:
-    """Finds the samples that lists of ids name: by their own ids, or their episodes', or the values of a field."""
+    """A finder of the samples that a list of ids names, for `Samples.select` and `Samples.split`.
+
+    A list may have the samples' own ids, or their episodes'. With `keys`, which has the value of a field for each
+    sample of the selection, it has those values instead. `hint` is that field's name, by which the column is chosen in
+    a file of ids.
+    """
 
     def __init__(self, selection: Selection, tolerant: bool, keys: list[str] | None = None, hint: str = "") -> None:
         self._selection = selection
@@ -64,62 +72,72 @@ class IdLists:
             if keys is None
             else [IdLevel(IdMatcher(keys), selection.numbers)]
         )
-        self._complete = keys is None
+        #: Whether the ids of all the files' samples are known, and not only the selection's.
+        self._knows_all_ids = keys is None
 
     def find(self, source: Any) -> tuple[Integers, RangeSet]:
-        """The selection's samples, in the list's order, and those that it names which only lack a label."""
+        """The numbers of the selected samples that a list names, in its order, and of the unlabelled that it names."""
         selection, sample_index = self._selection, self._selection.sample_set.sample_index
         keys = read_ids(source, [level.matcher for level in self._levels], self._hint)
         if not keys:
             raise ConfigError(f"{_title(source)} has no ids.")
-        matches = [level.matcher.find(keys) for level in self._levels]
-        best = int(np.argmax([(found != NO_ROW).sum() for found in matches]))
-        (matcher, among), found = self._levels[best], matches[best]
-        self._judge_unknown(source, [key for key, at in zip(keys, found, strict=True) if at == NO_ROW], keys, matcher)
-        turn = np.full(len(matcher.ids), len(keys))
-        np.minimum.at(turn, found[found != NO_ROW], np.flatnonzero(found != NO_ROW))
-        turn = turn[[matcher.exact[name] for name in matcher.ids]]
-        named = np.flatnonzero(turn < len(keys))
-        runs = sample_index.samples_of(named) if among is None else RangeSet.of(among.at(named))
-        chosen = (runs & selection.numbers).to_array()
-        turns = turn[sample_index.locator.locate(chosen)[0] if among is None else among.rank(chosen)]
-        return chosen[np.argsort(turns, kind="stable")], runs & selection.unlabelled
+        # The list is taken to be of the level, samples or shards, at which most of its ids are known.
+        rows_by_level = [level.matcher.find(keys) for level in self._levels]
+        best = int(np.argmax([(rows != NO_ROW).sum() for rows in rows_by_level]))
+        matcher, among = self._levels[best]
+        rows = rows_by_level[best]
+        unknown = [key for key, row in zip(keys, rows, strict=True) if row == NO_ROW]
+        self._report_unknown(source, unknown, keys, matcher)
+        # For each of the level's ids, where the list first has it, or the list's length if it does not.
+        list_position = np.full(len(matcher.ids), len(keys))
+        np.minimum.at(list_position, rows[rows != NO_ROW], np.flatnonzero(rows != NO_ROW))
+        list_position = list_position[[matcher.exact[name] for name in matcher.ids]]
+        named = np.flatnonzero(list_position < len(keys))
+        named_samples = sample_index.samples_of(named) if among is None else RangeSet.of(among.at(named))
+        chosen = (named_samples & selection.numbers).to_array()
+        chosen_rows = sample_index.locator.locate(chosen)[0] if among is None else among.rank(chosen)
+        return chosen[np.argsort(list_position[chosen_rows], kind="stable")], named_samples & selection.unlabelled
 
-    def _judge_unknown(self, source: Any, unknown: list[str], keys: list[str], matcher: IdMatcher) -> None:
+    def _report_unknown(self, source: Any, unknown: list[str], keys: list[str], matcher: IdMatcher) -> None:
+        """Raise or warn for the ids of a list that no sample has, except those of shards that were left out."""
         sample_index = self._selection.sample_set.sample_index
-        lost = {name for key in sample_index.left_out for name in (key.rpartition("/")[2], key.rpartition(":")[2])}
-        lost |= {
+        left_out = {name for key in sample_index.left_out for name in (key.rpartition("/")[2], key.rpartition(":")[2])}
+        left_out |= {
             sample_index.id_names.stems[path]
             for path, key in sample_index.id_names.relative.items()
             if key in sample_index.left_out
         }
-        excused = IdMatcher(sorted(lost)).find([key.rpartition(":")[0] or key for key in unknown])
-        unknown = [key for key, at in zip(unknown, excused, strict=True) if at == NO_ROW and key not in lost]
+        left_out_rows = IdMatcher(sorted(left_out)).find([key.rpartition(":")[0] or key for key in unknown])
+        unknown = [
+            key for key, row in zip(unknown, left_out_rows, strict=True) if row == NO_ROW and key not in left_out
+        ]
         if not unknown:
             return
         message = (
             f"{_title(source)} names {len(unknown):,} ids that no sample has, such as {unknown[0]!r}. "
             f"The samples' are like {matcher.ids[0]!r}."
         )
-        if len(unknown) == len(keys) or (self._complete and not self._tolerant):
-            raise ConfigError(
-                message + " To go on without them, make the Samples with on_error='skip'." * (len(unknown) < len(keys))
-            )
+        if len(unknown) == len(keys) or (self._knows_all_ids and not self._tolerant):
+            if len(unknown) < len(keys):
+                message += " To go on without them, make the Samples with on_error='skip'."
+            raise ConfigError(message)
         logger.warning("%s", message)
 
 
 def _title(source: Any) -> str:
+    """What a message calls a list of ids."""
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "The list"
 
 
 def labels_of(values: Array, argument: str) -> tuple[Integers, list[Any]]:
-    """Each sample's number among the distinct values, and those. A row of several values is one label."""
+    """Return each sample's index among the distinct values, and those values. A row of several values is one label."""
     if values.dtype.hasobject:
         raise ConfigError(f"{argument} must have a value of one shape for each sample.")
     rows = values.reshape(len(values), -1)
-    distinct, labels = np.unique(
-        rows[:, 0] if rows.shape[1] == 1 else rows, axis=None if rows.shape[1] == 1 else 0, return_inverse=True
-    )
+    if rows.shape[1] == 1:
+        distinct, labels = np.unique(rows[:, 0], return_inverse=True)
+    else:
+        distinct, labels = np.unique(rows, axis=0, return_inverse=True)
     return labels.reshape(-1), distinct.tolist()
 
 
@@ -134,94 +152,118 @@ def split(
     stable: bool,
     tolerant: bool,
 ) -> list[Selection]:
-    """`values` gives a field for each member, in file order."""
+    """Divide a selection as `Samples.split` describes: first by the lists of ids, then what is left by the fractions.
+
+    `values(field)` gives a field's value for each sample of the selection, in file order.
+    """
     fractions = _fractions(parts)
     if stable and stratify is not None:
         raise ConfigError("stable=True sets each side from an id alone, so it cannot also stratify.")
     groups, names = _groups(selection, by, values)
-    side = np.full(len(selection), -1)
+    sample_index = selection.sample_set.sample_index
+    subset_of = np.full(len(selection), _UNASSIGNED)
     listed: dict[int, tuple[Integers, RangeSet]] = {}
     if len(fractions) < len(parts):
-        keys = None if by is None or by is False else [names[group] for group in groups.tolist()]  # type: ignore[union-attr]
+        keys = None
+        if by is not None and by is not False and groups is not None:
+            keys = [names[group] for group in groups.tolist()]
         lists = IdLists(selection, tolerant, keys, by if isinstance(by, str) else "")
-        listed = {number: lists.find(part) for number, part in enumerate(parts) if number not in fractions}
+        listed = {number: lists.find(ids) for number, ids in enumerate(parts) if number not in fractions}
     for number, (chosen, _) in listed.items():
-        members = selection.numbers.rank(chosen)
-        for member in members[side[members] >= 0][:1].tolist():
-            name = (
-                names[groups[member]]
-                if by and groups is not None
-                else selection.sample_set.sample_index.ids(selection.numbers.at(np.array([member])))[0]
-            )
-            raise ConfigError(f"The lists of parts {side[member]} and {number} overlap: both have {name!r}.")
-        side[members] = number
-    free = side < 0
+        selected = selection.numbers.rank(chosen)
+        taken = selected[subset_of[selected] != _UNASSIGNED]
+        if len(taken):
+            if by and groups is not None:
+                name = names[groups[taken[0]]]
+            else:
+                (name,) = sample_index.ids(selection.numbers.at(taken[:1]))
+            raise ConfigError(f"The lists of parts {subset_of[taken[0]]} and {number} overlap: both have {name!r}.")
+        subset_of[selected] = number
+    free = subset_of == _UNASSIGNED
     if fractions and free.any():
-        shares, own = list(fractions.values()), None if groups is None else np.unique(groups[free], return_inverse=True)
+        shares = list(fractions.values())
         if stable:
-            ids = (
-                selection.sample_set.sample_index.ids(selection.numbers.to_array()[free])
-                if own is None
-                else [names[g] for g in own[0]]
-            )
-            drawn = assign_subsets_by_id(ids, shares, seed)[slice(None) if own is None else own[1]]
+            drawn = _draw_by_id(selection, free, groups, names, shares, seed)
         else:
+            free_groups = None if groups is None else np.unique(groups[free], return_inverse=True)[1]
             strata = None if stratify is None else _strata(values(stratify), free)
-            drawn = assign_subsets(int(free.sum()), shares, seed, None if own is None else own[1], strata)
-        side[free] = np.array(list(fractions))[drawn]
+            drawn = assign_subsets(int(free.sum()), shares, seed, free_groups, strata)
+        subset_of[free] = np.array(list(fractions))[drawn]
     if groups is not None and listed:
-        for group in np.flatnonzero(np.bincount(np.unique(np.stack([groups, side])[:, side >= 0], axis=1)[0]) > 1)[:1]:
-            raise ConfigError(f"The lists put {names[group]!r} in two parts. If that is meant, pass by=False.")
+        _require_whole_groups(groups, names, subset_of)
     for number in range(len(parts)):
-        if number not in side:
+        if number not in subset_of:
             among = f"{len(selection):,} samples" + ("" if groups is None else f" in {len(names):,} groups")
             raise ConfigError(f"Part {number} of the split ({parts[number]!r:.60}) would be empty: there are {among}.")
-    members = np.arange(len(selection)) if selection.arrangement is None else selection.arrangement
+    in_order = np.arange(len(selection)) if selection.arrangement is None else selection.arrangement
     return [
-        selection.of(*listed[n]) if n in listed else selection.of(selection.numbers.at(members[side[members] == n]))
-        for n in range(len(parts))
+        selection.of(*listed[number])
+        if number in listed
+        else selection.of(selection.numbers.at(in_order[subset_of[in_order] == number]))
+        for number in range(len(parts))
     ]
 
 
+def _draw_by_id(
+    selection: Selection, free: Flags, groups: Integers | None, names: list[str], shares: list[float], seed: int
+) -> Integers:
+    """For each `free` sample, the index of its share, which follows from the seed and its id, or its group's."""
+    if groups is None:
+        ids = selection.sample_set.sample_index.ids(selection.numbers.to_array()[free])
+        return assign_subsets_by_id(ids, shares, seed)
+    free_groups, group_of_sample = np.unique(groups[free], return_inverse=True)
+    return assign_subsets_by_id([names[group] for group in free_groups], shares, seed)[group_of_sample]
+
+
+def _require_whole_groups(groups: Integers, names: list[str], subset_of: Integers) -> None:
+    """Raise if the samples of one group are in more than one subset."""
+    assigned = np.stack([groups, subset_of])[:, subset_of != _UNASSIGNED]
+    group_of_pair, _ = np.unique(assigned, axis=1)
+    divided = np.flatnonzero(np.bincount(group_of_pair) > 1)
+    if len(divided):
+        raise ConfigError(f"The lists put {names[divided[0]]!r} in two parts. If that is meant, pass by=False.")
+
+
 def _fractions(parts: Any) -> dict[int, float]:
-    """By the number of the part. They divide whatever the lists of ids leave."""
+    """Check a split's `parts`, and return its fractions by subset. They divide whatever the lists of ids leave."""
     if not isinstance(parts, Sequence | np.ndarray) or isinstance(parts, str) or len(parts) < 2:
         raise ConfigError(f"split takes two or more fractions or lists of ids, such as [0.8, 0.2], not {parts!r:.80}.")
-    fractions = {n: float(part) for n, part in enumerate(parts) if isinstance(part, numbers.Real)}
-    for part in itertools.filterfalse(is_id_list, parts):
-        if not isinstance(part, numbers.Real) or not 0 < float(part) <= 1:
-            raise ConfigError(f"Each part of a split must be a fraction above 0, or a list of ids, not {part!r}.")
-    if len(fractions) == len(parts) and not math.isclose(total := sum(fractions.values()), 1, abs_tol=0.011):
+    fractions = {number: float(entry) for number, entry in enumerate(parts) if isinstance(entry, numbers.Real)}
+    for entry in itertools.filterfalse(is_id_list, parts):
+        if not isinstance(entry, numbers.Real) or not 0 < float(entry) <= 1:
+            raise ConfigError(f"Each part of a split must be a fraction above 0, or a list of ids, not {entry!r}.")
+    total = sum(fractions.values())
+    if len(fractions) == len(parts) and not math.isclose(total, 1, abs_tol=0.011):
         raise ConfigError(f"The fractions of a split must add up to 1, but {list(parts)} add up to {total:g}.")
     return fractions
 
 
 def _groups(selection: Selection, by: Any, values: Callable[[Any], Array]) -> tuple[Integers | None, list[str]]:
-    """Each member's group, and the groups' ids, or None if each sample goes by itself."""
+    """Which samples must stay together: each sample's group, and the groups' ids. None if each goes by itself."""
     sample_index = selection.sample_set.sample_index
     if by is not None and by is not False:
-        found = values(by)
-        if sample_index.locator.windows and found.ndim > 1:  # An id in every row of a window.
-            if (found != found[:, :1]).any():
+        by_values = values(by)
+        if sample_index.locator.windows and by_values.ndim > 1:  # An id in every row of a window.
+            if (by_values != by_values[:, :1]).any():
                 raise ConfigError("by changes within a window, so such windows belong to no one group.")
-            found = found[:, 0]
-        if found.dtype.kind == "f" and np.isnan(found).any():
+            by_values = by_values[:, 0]
+        if by_values.dtype.kind == "f" and np.isnan(by_values).any():
             raise ConfigError("by is NaN for some samples, so their groups are unknown. Select the others first.")
-        as_keys(found[:1], "by")
-        groups, distinct = labels_of(found, "by")
+        as_keys(by_values[:1], "by")  # This raises for values that cannot be ids.
+        groups, distinct = labels_of(by_values, "by")
         # Text that differs only in the spaces around it is one id, as it is in a table.
         keys = as_keys(np.array(distinct), "by")
-        merged = {key: number for number, key in enumerate(dict.fromkeys(keys))}
-        return np.array([merged[key] for key in keys])[groups], list(merged)
+        group_of_key = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        return np.array([group_of_key[key] for key in keys])[groups], list(group_of_key)
     if by is None and (sample_index.locator.windows or isinstance(sample_index.locator.layout, Patches)):
         sizes = np.diff(selection.starts)[selection.shards]
-        return np.repeat(np.arange(len(sizes)), sizes), [
-            sample_index.names[shard] for shard in selection.shards.tolist()
-        ]
+        shard_names = [sample_index.names[shard] for shard in selection.shards.tolist()]
+        return np.repeat(np.arange(len(sizes)), sizes), shard_names
     return None, []
 
 
 def _strata(values: Array, free: Flags) -> Integers:
+    """The stratum of each `free` sample. Raises if there are too many different values for them to be classes."""
     strata, distinct = labels_of(values[free], "stratify")
     if len(distinct) > max(len(strata) // 2, 16):
         raise ConfigError(

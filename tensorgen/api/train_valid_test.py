@@ -1,4 +1,4 @@
-"""The arguments of the loaders for training, validation and test, from one set of them."""
+"""The work behind `Loader.train_valid_test`: three subsets, and each one's loader arguments, from one set of them."""
 
 from __future__ import annotations
 
@@ -18,45 +18,61 @@ from tensorgen.util.sizes import parse_size
 
 
 def three_subsets(
-    paths: Any, inputs: Any, outputs: Any, arguments: dict[str, Any], split: Any, **how: Any
+    paths: Any, inputs: Any, outputs: Any, arguments: dict[str, Any], split: Any, **split_options: Any
 ) -> list[Samples]:
-    """What describes the samples is taken out of `arguments`."""
-    described = {name: arguments.pop(name) for name in ("layout", "sample_weight", "id") if name in arguments}
-    ready = isinstance(paths, list | tuple) and any(isinstance(each, Samples) for each in paths)
-    if (ready or isinstance(paths, Samples)) and (inputs is not None or outputs is not None or described):
+    """The samples for training, validation and test: the user's own three, or a split of `paths`.
+
+    The arguments that describe the samples are removed from `arguments`. `split_options` go to `Samples.split`.
+    """
+    sample_arguments = {name: arguments.pop(name) for name in ("layout", "sample_weight", "id") if name in arguments}
+    already_split = isinstance(paths, list | tuple) and any(isinstance(item, Samples) for item in paths)
+    if (already_split or isinstance(paths, Samples)) and (
+        inputs is not None or outputs is not None or sample_arguments
+    ):
         raise ConfigError("Samples already have their inputs, outputs, layout, sample_weight and id.")
-    if ready and any(value is not None for value in how.values()):
+    if already_split and any(value is not None for value in split_options.values()):
         raise ConfigError("by and stratify say how to split, but these Samples are split already.")
-    parts = paths if ready else split
-    if not isinstance(parts, Sequence) or len(parts) != 3 or (ready and not all(isinstance(p, Samples) for p in parts)):
-        raise ConfigError(f"Training, validation and test need three parts, not {parts!r:.200}.")
-    if ready:
-        return _agreeing(list(paths))
+    subsets = paths if already_split else split
+    if (
+        not isinstance(subsets, Sequence)
+        or len(subsets) != 3
+        or (already_split and not all(isinstance(subset, Samples) for subset in subsets))
+    ):
+        raise ConfigError(f"Training, validation and test need three parts, not {subsets!r:.200}.")
+    if already_split:
+        return _checked_subsets(list(paths))
     if not isinstance(paths, Samples):
-        scanning = {name: arguments[name] for name in ("on_error", "num_workers") if name in arguments}
-        paths = Samples(paths, inputs, outputs, **described, **scanning)
-    return paths.split(split, **how)  # type: ignore[no-any-return]
+        scan_arguments = {name: arguments[name] for name in ("on_error", "num_workers") if name in arguments}
+        paths = Samples(paths, inputs, outputs, **sample_arguments, **scan_arguments)
+    return paths.split(split, **split_options)  # type: ignore[no-any-return]
 
 
-def _agreeing(parts: list[Samples]) -> list[Samples]:
-    """The user's own three, standardized as the first is, and with no sample in two of them."""
+def _checked_subsets(subsets: list[Samples]) -> list[Samples]:
+    """Check that no sample is in two of the user's own three subsets, and standardise them all as the first is."""
     for first, second in itertools.combinations(range(3), 2):
-        for one, other in itertools.product(parts[first]._mixture.components, parts[second]._mixture.components):
-            if one.sample_set.sample_index is other.sample_set.sample_index and len(
-                both := one.numbers & other.numbers
-            ):
-                (shared,) = one.sample_set.sample_index.ids(both.firsts[:1])
+        for one, other in itertools.product(subsets[first]._mixture.components, subsets[second]._mixture.components):
+            sample_index = one.sample_set.sample_index
+            if sample_index is not other.sample_set.sample_index:
+                continue
+            in_both = one.numbers & other.numbers
+            if len(in_both):
+                (shared,) = sample_index.ids(in_both.firsts[:1])
                 raise ConfigError(f"Parts {first} and {second} overlap: both have {shared!r}.")
-    figures = parts[0]._figures.pinned_to(*parts[0]._mixture.components)
-    parts = [part._with(part._mixture) for part in parts]
-    for part in parts:
-        part._figures = figures
-    return parts
+    training = subsets[0]
+    standardization = training._standardization.pinned_to(*training._mixture.components)
+    copies = [subset._derived(subset._mixture) for subset in subsets]
+    for copy in copies:
+        copy._standardization = standardization
+    return copies
 
 
 def loader_arguments(
-    parts: Sequence[Samples], steps: Sequence[int] | None, training: Mapping[str, Any], shared: Mapping[str, Any]
+    subsets: Sequence[Samples], steps: Sequence[int] | None, training: Mapping[str, Any], shared: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
+    """The arguments of the three loaders, with the workers shared by their steps and the cache by their samples.
+
+    Validation and test neither shuffle, augment, drop a last batch nor replace a sample.
+    """
     if {"num_workers", "cache_size"} & set(training):
         raise ConfigError("num_workers and cache_size are shared among the three, by their steps.")
     evaluating = {**shared, "shuffle": False, "augment": False, "drop_last": False}
@@ -65,21 +81,29 @@ def loader_arguments(
         evaluating["batch_transform"] = None
     arguments = [{"augment": True, **shared, **training}, evaluating, dict(evaluating)]
     if steps is None:
-        sizes = [whole_number("batch_size", each.get("batch_size", 32), 1) for each in arguments]
-        steps = [-(-len(part) // size) for part, size in zip(parts, sizes, strict=True)]
-    elif len(steps) != 3 or not all(isinstance(n, numbers.Real) and float(n) >= 0 for n in steps) or not sum(steps):
+        batch_sizes = [whole_number("batch_size", one_loader.get("batch_size", 32), 1) for one_loader in arguments]
+        steps = [-(-len(subset) // size) for subset, size in zip(subsets, batch_sizes, strict=True)]
+    elif (
+        len(steps) != 3
+        or not all(isinstance(count, numbers.Real) and float(count) >= 0 for count in steps)
+        or not sum(steps)
+    ):
         raise ConfigError(f"steps must be the steps of training, validation and test, not {steps!r}.")
     if shared.get("engine") is not None:  # The cluster is shared as it is.
         return arguments
     workers = share_workers(worker_count(shared.get("num_workers", "auto")), steps)
-    cache = apportion(list(map(len, parts)), parse_size("cache_size", shared.get("cache_size", 0))).tolist()
+    cache_sizes = apportion(list(map(len, subsets)), parse_size("cache_size", shared.get("cache_size", 0))).tolist()
     return [
-        each | {"num_workers": n, "cache_size": size} for each, n, size in zip(arguments, workers, cache, strict=True)
+        one_loader | {"num_workers": count, "cache_size": size}
+        for one_loader, count, size in zip(arguments, workers, cache_sizes, strict=True)
     ]
 
 
 def share_workers(budget: int, steps: Sequence[float]) -> list[int]:
-    """In proportion, but one at least for each that has steps. Where there are too few, the busiest have one."""
+    """Share `budget` workers among loaders in proportion to their steps, with one at least for each that has steps.
+
+    Where there are too few for that, the busiest loaders have one each.
+    """
     weights = np.asarray(steps, np.float64)
     counts = apportion(weights, budget)
     for starved in np.argsort(-weights, kind="stable").tolist():

@@ -1,4 +1,4 @@
-"""The order of a mix: which source fills each place of an epoch, and with which of its samples."""
+"""The order of a mixture: which component fills each position of an epoch, and with which of its samples."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ MOST_MIXED = 1 << 31
 
 @dataclass(frozen=True, eq=False)
 class MixedOrder(Order):
-    """Each source is an endless stream of its own epochs, called turns, and gives `counts` samples to each epoch.
+    """The order of a mixture of several components.
 
-    The sources are interleaved evenly, so that every batch has them in proportion, and how far each has come at
-    any position follows by arithmetic. What a seed gives here is part of the checkpoint format.
+    Each component is an endless stream of its own epochs, called repeats, and gives `counts` samples to each epoch of
+    the mixture. The components are interleaved evenly, so that every batch has them in proportion, and how far each has
+    come at any position follows by arithmetic. What a seed gives here is part of the checkpoint format.
     """
 
     component_orders: tuple[Order, ...] = ()
@@ -37,12 +38,14 @@ class MixedOrder(Order):
         if self.shuffle:
             moved = np.argsort(random_u64(seed_for(self.seed, RngDomain.MIX, epoch, start), stop - start))
             drawn = [(component, first, np.sort(moved[batch_rows])) for component, first, batch_rows in drawn]
-        samples, repeats, components = np.empty(stop - start, np.int64), np.empty(stop - start, np.int64), []
+        samples = np.empty(stop - start, np.int64)
+        repeats = np.empty(stop - start, np.int64)
+        components = []
         for component, first, batch_rows in drawn:
-            # Unshuffled, as for validation, every epoch is the same.
-            first += epoch * self.counts[component] * self.shuffle
+            if self.shuffle:  # Unshuffled, as for validation, every epoch is the same.
+                first += epoch * self.counts[component]
             indices = self._draws(self.component_orders[component], first, len(batch_rows))
-            samples[batch_rows] = indices.samples + self._offsets[component]
+            samples[batch_rows] = indices.samples + self._first_samples[component]
             repeats[batch_rows] = (first + np.arange(len(batch_rows))) // self.component_orders[component].count
             components.append(ComponentIndices(component, batch_rows, self.component_orders[component], indices))
         return BatchIndices(samples, [], components=tuple(components), repeats=repeats)
@@ -54,33 +57,43 @@ class MixedOrder(Order):
         )
 
     @cached_property
-    def _offsets(self) -> list[int]:
+    def _first_samples(self) -> list[int]:
+        """The number that each component's first sample has in the mixture."""
         return [0, *np.cumsum([component.count for component in self.component_orders]).tolist()]
 
     @cached_property
-    def _before(self) -> list[int]:
+    def _first_positions(self) -> list[int]:
+        """How many samples of an epoch come from the components before each, and then the total."""
         return [0, *np.cumsum(self.counts).tolist()]
 
     def _interleave(
-        self, low: int, high: int, at: Integers, batch_rows: Integers
+        self, low: int, high: int, positions: Integers, batch_rows: Integers
     ) -> Iterator[tuple[int, int, Integers]]:
-        """Each source, its first draw and its places, for consecutive positions among the sources `low` to `high`."""
-        if len(at) and high - low == 1:
-            yield low, int(at[0]), batch_rows
-        elif len(at):
+        """Share consecutive positions among the components `low` to `high`, by halving that range.
+
+        Yields each component that gets any, with the number of its first draw and its batch rows.
+        """
+        if len(positions) and high - low == 1:
+            yield low, int(positions[0]), batch_rows
+        elif len(positions):
             middle = (low + high) // 2
-            left, total = (self._before[end] - self._before[low] for end in (middle, high))
-            earlier = (at * left + total // 2) // total
-            goes_left = ((at + 1) * left + total // 2) // total > earlier
+            left, total = (self._first_positions[end] - self._first_positions[low] for end in (middle, high))
+            earlier = (positions * left + total // 2) // total
+            goes_left = ((positions + 1) * left + total // 2) // total > earlier
             yield from self._interleave(low, middle, earlier[goes_left], batch_rows[goes_left])
-            yield from self._interleave(middle, high, (at - earlier)[~goes_left], batch_rows[~goes_left])
+            yield from self._interleave(middle, high, (positions - earlier)[~goes_left], batch_rows[~goes_left])
 
     def _draws(self, component: Order, first: int, count: int) -> BatchIndices:
-        parts, spans, done = [], [], 0
+        """Draw `count` samples from a component's endless stream, from position `first` on."""
+        stretches = []
+        spans = []
+        done = 0
         while done < count:
             repeat, start = divmod(first + done, component.count)
             indices = component.stretch(repeat, start, min(start + count - done, component.count))
-            parts.append(indices.samples)
-            spans += [(e, window, slice(s.start + done, s.stop + done)) for e, window, s in indices.spans]
+            stretches.append(indices.samples)
+            spans += [
+                (epoch, group, slice(span.start + done, span.stop + done)) for epoch, group, span in indices.spans
+            ]
             done += len(indices.samples)
-        return BatchIndices(np.concatenate(parts), spans, indices.drawn)
+        return BatchIndices(np.concatenate(stretches), spans, indices.drawn)

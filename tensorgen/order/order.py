@@ -16,43 +16,56 @@ from tensorgen.util.arrays import Integers
 
 T = TypeVar("T")
 
-_REMEMBERED = 8
+_MEMO_SIZE = 8
 
 
 class Position(NamedTuple):
+    """A batch of an epoch, both counted from 0."""
+
     epoch: int
     batch: int
 
     def plus(self, batches: int, per_epoch: int) -> Position:
+        """The position that many batches later, in epochs of `per_epoch` batches."""
         epochs, batch = divmod(self.batch + batches, per_epoch)
         return Position(self.epoch + epochs, batch)
 
 
 class BatchIndices(NamedTuple):
+    """The samples of one batch, as an `Order` gives them, with what the prefetcher needs to find their blocks."""
+
+    #: Selected indices. In a mixture, they run through all the components, end to end.
     samples: Integers
-    #: Which epoch and window each stretch of `samples` comes from. Empty if there are no windows.
+    #: The epoch and the shuffle group that each slice of `samples` comes from. Empty if there are no shuffle groups.
     spans: list[tuple[int, int, slice]]
-    #: The share of the last of those windows that has been drawn, with this batch.
+    #: The share of the last of those shuffle groups that has been drawn, with this batch.
     drawn: float = 0.0
     #: Whether its one sample also belongs to another batch, because this rank had too few.
     padding: bool = False
-    #: In a mix: what each source gives, and for each sample how often its source had been used up before.
+    #: In a mixture, the `ComponentIndices` of each component that gives any samples.
     components: tuple[Any, ...] = ()
+    #: In a mixture, for each sample how often its component had been used up before.
     repeats: Integers | None = None
 
 
 class ComponentIndices(NamedTuple):
-    """What one source gives to a batch, and at which places. With no places, at all of them."""
+    """The samples that one component of a mixture gives to a batch."""
 
     component: int
+    #: Where they go in the batch. None if they are all of it.
     batch_rows: Integers | None
+    #: The component's own order, and the samples as that numbers them.
     order: Order
     indices: BatchIndices
 
 
 @dataclass(frozen=True, eq=False)
 class Order:
-    """What a seed gives here is part of the checkpoint format."""
+    """The order in which one rank takes `count` samples in each epoch, and how they fall into batches.
+
+    It is part of a loader's plan, and the trainer asks it for the samples of each batch. Every answer follows from the
+    settings alone, so resuming replays nothing. What a seed gives here is part of the checkpoint format.
+    """
 
     count: int
     batch_size: int
@@ -63,7 +76,7 @@ class Order:
     world_size: int = 1
     #: The starts of the blocks that are drawn on together, or None for a full permutation.
     blocks: Integers | None = None
-    #: The most samples in a window of blocks.
+    #: The most samples in a shuffle group.
     group_size: int = 1
     #: With no shuffle and no blocks, the samples in another order than their own.
     arrangement: Integers | None = None
@@ -81,24 +94,27 @@ class Order:
         return range(self.count * self.rank // self.world_size, self.count * (self.rank + 1) // self.world_size)
 
     def batch(self, epoch: int, index: int, count: int = 1) -> BatchIndices:
-        """The samples of a batch, or of `count` in a row."""
+        """The samples of a batch, or of `count` consecutive batches."""
         share, batches = self.share, len(self)
         if index >= len(share):
             return self.spare()
         return self.stretch(
-            epoch, self._edge(index, len(share), batches), self._edge(index + count, len(share), batches)
+            epoch, self._batch_start(index, len(share), batches), self._batch_start(index + count, len(share), batches)
         )
 
     def size_of(self, index: int) -> int:
         """How many samples a batch has."""
         size, batches = len(self.share), len(self)
-        return self._edge(index + 1, size, batches) - self._edge(index, size, batches) if index < size else 1
+        return (
+            self._batch_start(index + 1, size, batches) - self._batch_start(index, size, batches) if index < size else 1
+        )
 
     def spare(self) -> BatchIndices:
-        """A batch for a rank that has run out of samples."""
+        """A padding batch of one sample, for a rank that has run out of samples."""
         return BatchIndices(np.array([self.share.start % self.count]), [], padding=True)
 
     def components(self, indices: BatchIndices) -> tuple[ComponentIndices, ...]:
+        """A batch's samples by component. The order of a single selection has one component."""
         return indices.components or (ComponentIndices(0, None, self, indices),)
 
     def stretch(self, epoch: int, start: int, stop: int) -> BatchIndices:
@@ -108,17 +124,21 @@ class Order:
             samples = self._draw(epoch, 0, self.count, low + start, low + stop)
             return BatchIndices(samples if self.arrangement is None else self.arrangement[samples], [])
         bounds = self.shuffle_groups(epoch).bounds
-        parts, spans, at = [], [], start
-        while at < stop:
-            window = bisect.bisect_right(bounds, at) - 1
-            base, size = bounds[window], bounds[window + 1] - bounds[window]
-            end = min(stop, base + size)
-            rows = self._draw(epoch, window, size, at - base, end - base)
-            ends, shifts = self._layout(epoch, window)
-            parts.append(rows + shifts[np.searchsorted(ends, rows, side="right")])
-            spans.append((epoch, window, slice(at - start, end - start)))
-            at = end
-        return BatchIndices(parts[0] if len(parts) == 1 else np.concatenate(parts), spans, (stop - base) / size)
+        stretches = []
+        spans = []
+        position = start
+        while position < stop:
+            group = bisect.bisect_right(bounds, position) - 1
+            group_start, size = bounds[group], bounds[group + 1] - bounds[group]
+            end = min(stop, group_start + size)
+            rows = self._draw(epoch, group, size, position - group_start, end - group_start)
+            ends, shifts = self._group_layout(epoch, group)
+            stretches.append(rows + shifts[np.searchsorted(ends, rows, side="right")])
+            spans.append((epoch, group, slice(position - start, end - start)))
+            position = end
+        return BatchIndices(
+            stretches[0] if len(stretches) == 1 else np.concatenate(stretches), spans, (stop - group_start) / size
+        )
 
     @property
     def full_batches(self) -> int:
@@ -127,44 +147,48 @@ class Order:
         return batches if size >= batches * self.batch_size else max(min(batches - 2, size), 0)
 
     def shuffle_groups(self, epoch: int) -> ShuffleGroups:
+        """This rank's blocks in an epoch, divided into shuffle groups."""
+
         def make() -> ShuffleGroups:
             assert self.blocks is not None
             count = len(self.blocks) - 1
             order = np.arange(count)
             if self.shuffle:
-                per_window = min(self.group_size, self.count // self.world_size) * count // self.count
-                order = deal(count, per_window, seed_for(self.seed, RngDomain.BLOCKS, epoch))
+                per_group = min(self.group_size, self.count // self.world_size) * count // self.count
+                order = deal(count, per_group, seed_for(self.seed, RngDomain.BLOCKS, epoch))
             return ShuffleGroups(self.blocks, order, self.share.start, self.share.stop, self.group_size)
 
-        return self._remember(("windows", epoch if self.shuffle else 0), make)
+        return self._memoized(("shuffle groups", epoch if self.shuffle else 0), make)
 
-    def _edge(self, index: int, size: int, batches: int) -> int:
+    def _batch_start(self, index: int, size: int, batches: int) -> int:
         """Where a batch starts in the share. A rank that is one sample short leaves one for its last batch."""
         return min(index * self.batch_size, size - max(min(batches, size) - index, 0))
 
-    def _draw(self, epoch: int, window: int, size: int, start: int, stop: int) -> Integers:
+    def _draw(self, epoch: int, group: int, size: int, start: int, stop: int) -> Integers:
+        """Positions `start` to `stop` of the permutation of a shuffle group, or of all samples if there are none."""
         if not self.shuffle:
             return np.arange(start, stop)
 
         def make() -> Permutation:
-            rank = 0 if self.blocks is None else self.rank  # Without windows, ranks share one permutation.
-            return Permutation(size, seed_for(self.seed, RngDomain.SAMPLES, epoch, rank, window))
+            rank = 0 if self.blocks is None else self.rank  # Without blocks, ranks share one permutation.
+            return Permutation(size, seed_for(self.seed, RngDomain.SAMPLES, epoch, rank, group))
 
-        return self._remember(("permutation", epoch, window), make).between(start, stop)
+        return self._memoized(("permutation", epoch, group), make).between(start, stop)
 
-    def _layout(self, epoch: int, window: int) -> tuple[Integers, Integers]:
-        """With a window's blocks end to end: where each ends, and what turns its rows into samples."""
+    def _group_layout(self, epoch: int, group: int) -> tuple[Integers, Integers]:
+        """With a shuffle group's blocks end to end: where each ends, and the shift from its rows to samples."""
 
         def make() -> tuple[Integers, Integers]:
-            starts, sizes = self.shuffle_groups(epoch).runs(window)
+            starts, sizes = self.shuffle_groups(epoch).runs(group)
             ends = np.cumsum(sizes)
             return ends, starts - (ends - sizes)
 
-        return self._remember(("layout", epoch, window), make)
+        return self._memoized(("layout", epoch, group), make)
 
-    def _remember(self, key: Hashable, make: Callable[[], T]) -> T:
+    def _memoized(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The result of `make`, from a small cache that drops what was least recently used."""
         value: T = self._memo.pop(key) if key in self._memo else make()
         self._memo[key] = value
-        if len(self._memo) > _REMEMBERED:
+        if len(self._memo) > _MEMO_SIZE:
             del self._memo[next(iter(self._memo))]
         return value

@@ -40,7 +40,8 @@ class Permutation:
             page = self._scramble(np.arange(start, min(max(stop, start + _PAGE), self._size)))
             while len(outside := np.flatnonzero(page >= self._size)):
                 page[outside] = self._scramble(page[outside])
-            self._page_start, self._page = start, page
+            self._page_start = start
+            self._page = page
         return self._page[start - self._page_start : stop - self._page_start]
 
     def _scramble(self, values: Integers) -> Integers:
@@ -48,7 +49,7 @@ class Permutation:
         high, low = values >> self._bits, values & mask
         for high_shifts, low_shifts in zip(self._high_shifts, self._low_shifts, strict=True):
             high += high_shifts[low]
-            high -= (high >= self._highs) * self._highs
+            high -= (high >= self._highs) * self._highs  # The remainder, without the cost of a division.
             low += low_shifts[high]
             low &= mask
         return high << self._bits | low

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 
 class RngDomain(IntEnum):
-    """These numbers are part of the checkpoint format."""
+    """What a stream of random numbers is for. These numbers are part of the checkpoint format."""
 
     SAMPLES = 0
     BLOCKS = 1
@@ -24,8 +24,9 @@ class RngDomain(IntEnum):
     SOURCE = 10
 
 
-def seed_for(seed: int, domain: RngDomain, *place: int) -> np.random.SeedSequence:
-    return np.random.SeedSequence(seed, spawn_key=(int(domain), *place))
+def seed_for(seed: int, domain: RngDomain, *key: int) -> np.random.SeedSequence:
+    """The seed of one independent stream. `key`, such as an epoch and a sample, picks it within its domain."""
+    return np.random.SeedSequence(seed, spawn_key=(int(domain), *key))
 
 
 def random_u64(source: np.random.SeedSequence, count: int) -> NDArray[np.uint64]:

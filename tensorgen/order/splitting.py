@@ -1,4 +1,4 @@
-"""Dividing samples, or groups of them, among the parts of a split."""
+"""Dividing samples, or groups of them, among the subsets of a split."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ def apportion(weights: Sequence[float] | Floats, total: int) -> Integers:
 
 
 def assign_subsets_by_id(ids: Sequence[str], fractions: Sequence[float], seed: int) -> Integers:
-    """A side for each id that depends on nothing else. This is a promise to users: it must never change."""
+    """A subset for each id, which does not depend on the other ids.
+
+    This is a promise to users: what it gives must never change.
+    """
     digests = b"".join(hashlib.sha256(f"{seed}:{name}".encode(errors="surrogateescape")).digest()[:6] for name in ids)
     points = np.frombuffer(digests, np.uint8).reshape(-1, 6) @ 256.0 ** -np.arange(1, 7)
     return np.searchsorted(np.cumsum(fractions)[:-1] / np.sum(fractions), points, "right")
@@ -35,82 +38,95 @@ def assign_subsets_by_id(ids: Sequence[str], fractions: Sequence[float], seed: i
 def assign_subsets(
     count: int, fractions: Sequence[float], seed: int, groups: Integers | None, strata: Integers | None
 ) -> Integers:
-    """A side for each sample. `groups` and `strata` number theirs from 0, with no gaps.
+    """A subset for each sample. `groups` and `strata` give each sample's, numbered from 0 with no gaps.
 
-    Strata are placed from the rarest on. Each takes the groups that have one of its samples and no side yet.
+    Strata are placed from the rarest on. Each takes the groups that have one of its samples and no subset yet.
     """
     shares = np.asarray(fractions, np.float64) / np.sum(fractions)
     group_of = np.arange(count) if groups is None else groups
     sizes = np.bincount(group_of)
-    turns = random_u64(seed_for(seed, RngDomain.SPLIT), len(sizes))
-    side = np.full(len(sizes), -1)
+    random_keys = random_u64(seed_for(seed, RngDomain.SPLIT), len(sizes))
+    subset_of = np.full(len(sizes), -1)
     placed = np.zeros(len(shares))
     by_stratum = [np.arange(count)] if strata is None else sorted(indices_by_label(strata), key=len)
-    for members in by_stratum:
-        own, weights = np.unique(group_of[members], return_counts=True)
-        free = side[own] < 0
-        held = np.bincount(side[own[~free]], weights[~free], len(shares))
-        order = np.argsort(turns[own[free]])
-        own, weights = own[free][order], weights[free][order]
+    for samples in by_stratum:
+        # A group's weight is how many of this stratum's samples it has.
+        stratum_groups, weights = np.unique(group_of[samples], return_counts=True)
+        free = subset_of[stratum_groups] < 0
+        if not free.any():
+            continue
+        already_placed = np.bincount(subset_of[stratum_groups[~free]], weights[~free], len(shares))
+        order = np.argsort(random_keys[stratum_groups[free]])
+        free_groups, weights = stratum_groups[free][order], weights[free][order]
         # What earlier strata were short of is made up here, by less than a group, so that the totals come out right.
-        owed = np.clip(shares * placed.sum() - placed, -0.49 * weights.mean(), 0.49 * weights.mean()) if len(own) else 0
-        targets = np.maximum(shares * len(members) + owed - held, 0)
-        if len(own):
-            targets = targets + 1e-9 * shares
-            side[own] = _divide(weights, targets * weights.sum() / targets.sum())
-            placed += np.bincount(side[own], sizes[own], len(shares))
+        owed = np.clip(shares * placed.sum() - placed, -0.49 * weights.mean(), 0.49 * weights.mean())
+        targets = np.maximum(shares * len(samples) + owed - already_placed, 0) + 1e-9 * shares
+        subset_of[free_groups] = _divide(weights, targets * weights.sum() / targets.sum())
+        placed += np.bincount(subset_of[free_groups], sizes[free_groups], len(shares))
     if groups is not None:
-        _fill_empty(side, sizes, turns, len(shares))
-    return side[group_of]
+        _fill_empty(subset_of, sizes, random_keys, len(shares))
+    return subset_of[group_of]
 
 
 def indices_by_label(labels: Integers) -> list[Integers]:
-    """The places that have each label."""
+    """For each label from 0 up, the indices that have it."""
     return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
 
 
 def _divide(sizes: Integers, targets: Floats) -> Integers:
-    """Sides for groups of these sizes, which are in random order, so that each side is near its target."""
-    parts = len(targets)
+    """Subsets for groups of these sizes, which are in random order, so that each subset is near its target."""
+    subset_count = len(targets)
     if (sizes == sizes[0]).all():
-        return np.repeat(np.arange(parts), apportion(targets, len(sizes)))
-    if len(sizes) <= 16 and parts ** len(sizes) <= _MOST_TRIED:
-        ways = np.array(list(itertools.product(range(parts), repeat=len(sizes))))
-        totals = np.stack([(ways == part) @ sizes for part in range(parts)], axis=1)
+        return np.repeat(np.arange(subset_count), apportion(targets, len(sizes)))
+    if len(sizes) <= 16 and subset_count ** len(sizes) <= _MOST_TRIED:
+        ways = np.array(list(itertools.product(range(subset_count), repeat=len(sizes))))
+        totals = np.stack([(ways == subset) @ sizes for subset in range(subset_count)], axis=1)
         misses = np.round(np.square(totals - targets).sum(axis=1), 6)
-        return np.asarray(ways[np.lexsort((misses, (totals == 0).sum(axis=1) * (len(sizes) >= parts)))[0]])
-    side = np.searchsorted(np.cumsum(targets)[:-1], np.cumsum(sizes) - sizes / 2)
+        # Where there are groups enough, leaving no subset empty comes before nearness.
+        empty = (totals == 0).sum(axis=1) if len(sizes) >= subset_count else np.zeros(len(ways), np.int64)
+        return np.asarray(ways[np.lexsort((misses, empty))[0]])
+    subset_of = np.searchsorted(np.cumsum(targets)[:-1], np.cumsum(sizes) - sizes / 2)
     for _ in range(_MOST_EXCHANGES):
-        if not _exchange(side, sizes, np.bincount(side, sizes, parts) - targets):
+        if not _exchange(subset_of, sizes, np.bincount(subset_of, sizes, subset_count) - targets):
             break
-    return side
+    return subset_of
 
 
-def _exchange(side: Integers, sizes: Integers, excess: Floats) -> bool:
-    """Move one group, or swap two, if that brings two sides nearer to their targets."""
-    for over, under in sorted(itertools.permutations(range(len(excess)), 2), key=lambda p: excess[p[1]] - excess[p[0]]):
+def _exchange(subset_of: Integers, sizes: Integers, excess: Floats) -> bool:
+    """Move one group, or swap two, if that brings two subsets nearer to their targets. False if nothing does."""
+    pairs = itertools.permutations(range(len(excess)), 2)
+    widest_gap_first = sorted(pairs, key=lambda pair: excess[pair[1]] - excess[pair[0]])
+    for over, under in widest_gap_first:
         gap = excess[over] - excess[under]
-        givers, takers = np.flatnonzero(side == over), np.flatnonzero(side == under)
+        givers, takers = np.flatnonzero(subset_of == over), np.flatnonzero(subset_of == under)
         if gap <= 1 + 1e-6 or not len(givers):
             continue
-        back, first = np.unique(sizes[takers], return_index=True)
-        back, takers = np.append(0, back), np.append(-1, takers[first])
-        above = np.searchsorted(back, sizes[givers] - gap / 2)
-        choices = np.clip([above - 1, above], 0, len(back) - 1)
-        moved = sizes[givers] - back[choices]
+        returned_sizes, first = np.unique(sizes[takers], return_index=True)
+        # A plain move is a swap with nothing: size 0, and group -1.
+        returned_sizes, takers = np.append(0, returned_sizes), np.append(-1, takers[first])
+        above = np.searchsorted(returned_sizes, sizes[givers] - gap / 2)
+        choices = np.clip([above - 1, above], 0, len(returned_sizes) - 1)
+        moved = sizes[givers] - returned_sizes[choices]
         gains = moved * (gap - moved)
-        which, giver = np.unravel_index(gains.argmax(), gains.shape)
-        if gains[which, giver] > 1e-6:
-            side[givers[giver]] = under
-            if (taker := takers[choices[which, giver]]) >= 0:
-                side[taker] = over
+        choice, giver = np.unravel_index(gains.argmax(), gains.shape)
+        if gains[choice, giver] > 1e-6:
+            subset_of[givers[giver]] = under
+            taker = takers[choices[choice, giver]]
+            if taker >= 0:
+                subset_of[taker] = over
             return True
     return False
 
 
-def _fill_empty(side: Integers, sizes: Integers, turns: NDArray[np.uint64], parts: int) -> None:
-    """With few groups, nearest may be empty. Such a side takes the smallest group that another can spare."""
-    for part in range(parts):
-        counts = np.bincount(side, minlength=parts)
-        if not counts[part] and len(spare := np.flatnonzero(counts[side] > 1)):
-            side[spare[np.lexsort((turns[spare], sizes[spare]))[0]]] = part
+def _fill_empty(subset_of: Integers, sizes: Integers, random_keys: NDArray[np.uint64], subset_count: int) -> None:
+    """Give each empty subset the smallest group that another can spare.
+
+    With few groups, the division that is nearest to the fractions may leave a subset empty.
+    """
+    for subset in range(subset_count):
+        counts = np.bincount(subset_of, minlength=subset_count)
+        if counts[subset]:
+            continue
+        spare = np.flatnonzero(counts[subset_of] > 1)
+        if len(spare):
+            subset_of[spare[np.lexsort((random_keys[spare], sizes[spare]))[0]]] = subset

@@ -1,4 +1,4 @@
-"""From the cells of a table to keys, and to arrays of numbers or text."""
+"""Converting the cells of a table to ids, and to arrays of numbers or text."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tensorgen.util.arrays import Flags
 
+# What people and programs write in a column of numbers where there is no value.
 _NOT_GIVEN = {"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "-", "?", "."}
 _TRUTHS = {"true": True, "false": False}
 _WHOLE_WITH_POINT = re.compile(r"([+-]?[0-9]+)[.,]00?")
@@ -30,17 +31,23 @@ _NUMBER = {
 
 
 class BadCell(Exception):
+    """The error for a cell that cannot be converted. `Table` adds the table, the line and the column to it."""
+
     def __init__(self, row: int, cause: str) -> None:
         super().__init__(cause)
         self.row = row
 
 
 class ColumnValues(NamedTuple):
+    """One column of a table, converted to an array."""
+
     array: NDArray[Any]
+    #: For each row, whether its cell has no value. `array` holds a stand-in there.
     absent: Flags
 
 
 def is_blank(cell: Any) -> bool:
+    """Whether a cell is empty text, None, NaN, or pandas's NA or NaT."""
     if isinstance(cell, str):
         return not cell
     return cell is None or type(cell).__name__ in ("NAType", "NaTType") or (isinstance(cell, float) and cell != cell)
@@ -58,42 +65,54 @@ def as_key(cell: Any) -> str:
 
 def without_point(key: str) -> str:
     """A whole number as it was before it became a float: `1002.0`, or R's `1e+05`."""
-    if _WITH_EXPONENT.fullmatch(key) and (number := float(key.replace(",", "."))).is_integer() and number < 2**53:
-        return str(int(number))
+    if _WITH_EXPONENT.fullmatch(key):
+        number = float(key.replace(",", "."))
+        if number.is_integer() and number < 2**53:
+            return str(int(number))
     match = _WHOLE_WITH_POINT.fullmatch(key)
     return match[1] if match else key
 
 
 def decimal_marks(cells: Sequence[Any]) -> set[str]:
-    """The marks that some of these cells can only be read with."""
+    """The decimal marks that these cells prove: those without which some cell is no number."""
     marks: set[str] = set()
-    for cell in set(filter(lambda cell: isinstance(cell, str), cells)):
+    for cell in {cell for cell in cells if isinstance(cell, str)}:
         if "," in cell or "." in cell:
             readings = [mark for mark, number in _NUMBER.items() if number.fullmatch(cell)]
-            marks.update(readings if len(readings) == 1 else ())
+            if len(readings) == 1:
+                marks.update(readings)
     return marks
 
 
 def as_values(cells: Sequence[Any], mark: str | None, *, text: bool) -> ColumnValues:
-    """A column as truths, integers, floats or text. `mark` is its decimal mark, if that is known."""
+    """A column as booleans, integers, floats or text. `mark` is its decimal mark, if that is known.
+
+    It is text if `text` is set, or if half of its values or more are no numbers. Fewer of those are an error.
+    """
     cells = [cell.item() if isinstance(cell, np.generic) else cell for cell in cells]
     if any(isinstance(cell, list | tuple | np.ndarray) for cell in cells):
         return _vectors(cells)
     blank = [is_blank(cell) for cell in cells]
     if not text:
-        absent = [b or (isinstance(c, str) and c.lower() in _NOT_GIVEN) for b, c in zip(blank, cells, strict=True)]
-        parsed = [0 if gone else _number(cell, mark or ".") for gone, cell in zip(absent, cells, strict=True)]
-        wordy = [row for row, value in enumerate(parsed) if value is None]
-        if not wordy:
+        absent = [
+            empty or (isinstance(cell, str) and cell.lower() in _NOT_GIVEN)
+            for empty, cell in zip(blank, cells, strict=True)
+        ]
+        parsed = [0 if is_absent else _number(cell, mark or ".") for is_absent, cell in zip(absent, cells, strict=True)]
+        non_numbers = [row for row, value in enumerate(parsed) if value is None]
+        if not non_numbers:
             _require_one_reading(cells, mark)
             return ColumnValues(_array(parsed, absent), np.array(absent, bool))
-        if len(wordy) * 2 < len(cells) - sum(absent):
-            cause = f"{cells[wordy[0]]!r} is no number, unlike most of its column. If they are names, pass dtype=str"
-            raise BadCell(wordy[0], cause)
+        if len(non_numbers) * 2 < len(cells) - sum(absent):
+            cause = (
+                f"{cells[non_numbers[0]]!r} is no number, unlike most of its column. If they are names, pass dtype=str"
+            )
+            raise BadCell(non_numbers[0], cause)
     return ColumnValues(np.array([as_key(cell) for cell in cells], str), np.array(blank, bool))
 
 
 def _number(cell: Any, mark: str) -> Any:
+    """A cell as a number or a boolean, or None if it is neither."""
     if not isinstance(cell, str):
         return cell if isinstance(cell, numbers.Real) else None
     cell = cell.replace("\u2212", "-")
@@ -104,14 +123,17 @@ def _number(cell: Any, mark: str) -> Any:
 
 
 def _require_one_reading(cells: Sequence[Any], mark: str | None) -> None:
-    for row, cell in enumerate(cells if mark is None else ()):
+    """Refuse a number with a comma where the decimal mark is unknown."""
+    if mark is not None:
+        return
+    for row, cell in enumerate(cells):
         if isinstance(cell, str) and "," in cell:
             cause = f"in {cell!r} the comma could mark decimals or thousands. Save the numbers with a decimal point"
             raise BadCell(row, cause)
 
 
 def require_no_thousands(cells: Sequence[str]) -> None:
-    """For a table from where the point may well group thousands."""
+    """Refuse a number such as `1.234`, in a table from where the point may well group thousands."""
     for row, cell in enumerate(cells):
         if "." in cell and all(number.fullmatch(cell) for number in _NUMBER.values()):
             raise BadCell(
@@ -120,7 +142,8 @@ def require_no_thousands(cells: Sequence[str]) -> None:
 
 
 def _array(parsed: list[Any], absent: list[bool]) -> NDArray[Any]:
-    given = [value for value, gone in zip(parsed, absent, strict=True) if not gone]
+    """The parsed numbers as bool, int64 or float64, whichever comes first that holds them exactly."""
+    given = [value for value, is_absent in zip(parsed, absent, strict=True) if not is_absent]
     if given and all(isinstance(value, bool) for value in given):
         return np.array(parsed, bool)
     whole = bool(given) and all(isinstance(value, int) for value in given)
@@ -131,6 +154,7 @@ def _array(parsed: list[Any], absent: list[bool]) -> NDArray[Any]:
 
 
 def _vectors(cells: Sequence[Any]) -> ColumnValues:
+    """A column whose cells are arrays of one shape, stacked."""
     absent = np.array([not isinstance(cell, list | tuple | np.ndarray) and is_blank(cell) for cell in cells])
     rows = np.flatnonzero(~absent).tolist()
     arrays = [np.asarray(cells[row]) for row in rows]

@@ -20,29 +20,39 @@ _SAMPLED_ROWS = 200
 
 
 class CsvRow(NamedTuple):
+    """One row of a CSV file: the line that it starts on, counted from 1, and its cells."""
+
     line: int
     cells: list[str]
 
 
 class CsvRows(NamedTuple):
+    """The rows of a CSV file, and the delimiter that was found to separate their cells."""
+
     #: Without the empty ones.
     rows: list[CsvRow]
     delimiter: str
 
 
 def read_csv(path: str, is_anchor: Callable[[list[str]], bool]) -> CsvRows:
-    """`is_anchor` knows a row that has been split rightly, such as the header."""
+    """Read a file, working out its encoding and its delimiter.
+
+    `is_anchor` recognises a row that has been split rightly, such as the header.
+    """
     text = _decoded(path)
     delimiters = _DELIMITERS
     if hint := re.match(r'"?sep=(.)"?[\r\n]', text):  # Excel's own way to name it.
-        delimiters, text = hint[1], text[hint.end() - 1 :]
+        delimiters = hint[1]
+        text = text[hint.end() - 1 :]
 
     def fitness(delimiter: str) -> tuple[bool, float, int]:
+        """Rank a delimiter: by finding an anchor, by the share of rows of one width, and then by that width."""
         rows = [row.cells for row in _rows(path, text, delimiter, _SAMPLED_ROWS)]
         anchor = next((number for number, cells in enumerate(rows) if is_anchor(cells)), None)
         widths = Counter(map(len, rows[anchor or 0 :]))
         width = len(rows[anchor]) if anchor is not None else max(widths, key=widths.__getitem__, default=0)
-        return anchor is not None, widths[width] / max(widths.total(), 1) if width > 1 else 0.0, width
+        regularity = widths[width] / max(widths.total(), 1) if width > 1 else 0.0
+        return anchor is not None, regularity, width
 
     delimiter = max(delimiters, key=fitness)
     rows = _rows(path, text, delimiter, None)
@@ -52,6 +62,7 @@ def read_csv(path: str, is_anchor: Callable[[list[str]], bool]) -> CsvRows:
 
 
 def _decoded(path: str) -> str:
+    """A file's text, from UTF-8, UTF-16 or Windows-1252."""
     try:
         with open(path, "rb") as file:
             content = file.read()
@@ -64,19 +75,23 @@ def _decoded(path: str) -> str:
     # It takes a byte-order mark's encoding, or else the first of these that decodes. A detector that goes by
     # statistics misreads short tables. JSON's rule tells UTF-16 from UTF-8 by the zeros in the first characters.
     decoded = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "cp1252"])
-    text, encoding = decoded.unicode_markup, codecs.lookup(decoded.original_encoding or "utf-8").name
+    text = decoded.unicode_markup
+    encoding = codecs.lookup(decoded.original_encoding or "utf-8").name
     if text is None or "\0" in text or decoded.contains_replacement_characters or encoding not in _ENCODINGS:
         raise ConfigError(f"The table {path} is not text. Save it as CSV, or pass it as a DataFrame.")
     return text.rstrip("\x1a")
 
 
 def _rows(path: str, text: str, delimiter: str, most: int | None) -> list[CsvRow]:
+    """The rows that are not empty. With `most`, it only tries the delimiter on that many, and ignores errors."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    rows, line = [], 1
+    rows = []
+    line = 1
     try:
         for cells in itertools.islice(reader, most):
-            if any(cells := [cell.strip().lstrip("\ufeff") for cell in cells]):
-                rows.append(CsvRow(line, cells))
+            stripped = [cell.strip().lstrip("\ufeff") for cell in cells]
+            if any(stripped):
+                rows.append(CsvRow(line, stripped))
             line = reader.line_num + 1
     except csv.Error as error:
         if most is None:

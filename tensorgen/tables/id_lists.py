@@ -17,57 +17,78 @@ from tensorgen.tables.table import Table, load_table
 
 
 def is_id_list(value: Any) -> bool:
+    """Whether `read_ids` could take this: a path, or anything iterable but bytes."""
     return isinstance(value, os.PathLike | Iterable) and not isinstance(value, bytes)
 
 
 def read_ids(source: Any, levels: Sequence[IdMatcher], hint: str) -> list[str]:
-    """The ids as they are written. `levels` has the known ones, by which their column is found."""
+    """The ids of a list, a file or a DataFrame, as they are written.
+
+    Among several columns, theirs is found by the known ids in `levels`, or by `hint`, the name that ids have in the
+    files.
+    """
     if isinstance(source, str | os.PathLike):
         table = _from_file(os.path.expanduser(os.fspath(source)), levels)
     elif hasattr(source, "columns"):
         table = load_table(source, [])
     elif is_id_list(source):
-        keys = [as_key(each) for each in source]
+        keys = [as_key(item) for item in source]
         return sorted(keys) if isinstance(source, set | frozenset) else keys
     else:
         raise ConfigError(f"A list of ids must be a list, a file or a DataFrame, not {source!r:.100}.")
-    match = id_column(table, None, [], levels, hint, "Keep only the column of ids.") if len(table.names) > 1 else None
-    if match is None and len(table.names) > 1:
-        raise ConfigError(f"No column of {table.title} holds the samples' ids, such as {levels[0].ids[0]!r}.")
-    return [key for key in table.keys(match.column if match else 0) if key] if table.names else []
+    if not table.names:
+        return []
+    column = 0
+    if len(table.names) > 1:
+        match = id_column(table, None, [], levels, hint, "Keep only the column of ids.")
+        if match is None:
+            raise ConfigError(f"No column of {table.title} holds the samples' ids, such as {levels[0].ids[0]!r}.")
+        column = match.column
+    return [key for key in table.keys(column) if key]
 
 
 def _from_file(path: str, levels: Sequence[IdMatcher]) -> Table:
-    def known(cells: list[str]) -> list[int]:
-        return np.flatnonzero(np.any([matcher.find(cells) != NO_ROW for matcher in levels], axis=0)).tolist()  # type: ignore[no-any-return,unused-ignore]
+    """Read a file of ids, which may have a title, a header and other columns, or all its ids on one line."""
 
-    rows = read_csv(path, lambda cells: bool(known(cells))).rows
+    def known_columns(cells: list[str]) -> list[int]:
+        is_known = np.any([matcher.find(cells) != NO_ROW for matcher in levels], axis=0)
+        return np.flatnonzero(is_known).tolist()  # type: ignore[no-any-return,unused-ignore]
+
+    rows = read_csv(path, lambda cells: bool(known_columns(cells))).rows
     rows = [row for row in rows if not row.cells[0].startswith("# ")]
-    first = next((number for number, row in enumerate(rows) if known(row.cells)), None)
+    first = next((number for number, row in enumerate(rows) if known_columns(row.cells)), None)
     if first is None:
         return Table(path, [""], [[row.cells[0] for row in rows]])
     # Above the first known id, what looks like it is an unknown id, and the rest is a header or a title.
-    column, top = known(rows[first].cells)[-1], first
+    column = known_columns(rows[first].cells)[-1]
+    top = first
     example = rows[first].cells[column]
-    while top and _resembles([*rows[top - 1].cells[column:], ""][0], example):
+    while top and _resembles(_cell(rows[top - 1].cells, column), example):
         top -= 1
     body = rows[top:]
-    if len(body) == 1 and len(known(body[0].cells)) == _filled(body[0].cells) > 1:  # All on one line.
+    if len(body) == 1 and len(known_columns(body[0].cells)) == _filled(body[0].cells) > 1:  # All on one line.
         return Table(path, [""], [body[0].cells])
     width = max(len(row.cells) for row in body)
-    header = [*(rows[top - 1].cells if top else []), *[""] * width][:width]
-    columns = [[[*row.cells, *[""] * width][number] for row in body] for number in range(width)]
+    header = rows[top - 1].cells if top else []
+    columns = [[_cell(row.cells, number) for row in body] for number in range(width)]
     used = [number for number in range(width) if any(columns[number])]
-    return Table(path, [header[n] for n in used], [columns[n] for n in used], [row.line for row in body])
+    names = [_cell(header, number) for number in used]
+    return Table(path, names, [columns[number] for number in used], [row.line for row in body])
 
 
 def _filled(cells: list[str]) -> int:
     return sum(map(bool, cells))
 
 
+def _cell(cells: list[str], column: int) -> str:
+    """A row's cell, which is empty past the row's end."""
+    return cells[column] if column < len(cells) else ""
+
+
 def _resembles(cell: str, example: str) -> bool:
-    if not cell or names_ids(cell) or (" " in cell) > (" " in example):
+    """Whether a cell looks like an id of the same kind as `example`, and not like a header or a title."""
+    if not cell or names_ids(cell) or (" " in cell and " " not in example):
         return False
     if without_point(example).isdigit():
         return without_point(cell).isdigit() and (cell != "0" or example == "0")  # pandas calls a nameless column 0.
-    return bool(re.search(r"\d", cell)) >= bool(re.search(r"\d", example))
+    return bool(re.search(r"\d", cell)) or not re.search(r"\d", example)

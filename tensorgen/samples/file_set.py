@@ -13,10 +13,12 @@ from tensorgen.storage.paths import common_folder, relative_paths, unique_names
 
 @dataclass(frozen=True)
 class FileSet:
-    """Some files, whose shards are the children of `parent`, or the groups `listed` for each, or themselves."""
+    """The files to take samples from, and which of their groups are shards. With no groups, each file is one."""
 
     files: list[str]
+    #: The group whose children are the shards.
     parent: str | None = None
+    #: Otherwise, the groups of each file that a table lists as shards.
     listed: Mapping[str, list[str]] | None = None
 
     @property
@@ -26,7 +28,10 @@ class FileSet:
 
 @dataclass(frozen=True, eq=False)
 class IdNames:
-    """Names come from all the files, so that an id does not depend on which of them can be read."""
+    """The names that files and shards have in sample ids.
+
+    They are worked out from all the files, so that an id does not depend on which of them can be read.
+    """
 
     file_set: FileSet
 
@@ -38,19 +43,21 @@ class IdNames:
 
     @cached_property
     def stems(self) -> dict[str, str]:
+        """Each file's short name, which no other of the files has."""
         return dict(zip(self.relative, unique_names(list(self.relative.values())), strict=True))
 
     def key(self, path: str, group: str) -> str:
-        """What a shard that is left out is recorded as."""
+        """The key by which a shard that is left out is recorded. With no group, that of a whole file."""
         return f"{self.relative[path]}:{group}" if group else self.relative[path]
 
     def shard_names(self, index: ShardIndex) -> list[str]:
+        """A name for each shard, in the shortest form that tells all of them apart."""
         if not any(index.groups):
             return [self.stems[path] for path in index.paths]
-        short = list(map(posixpath.basename, index.groups))
+        group_names = list(map(posixpath.basename, index.groups))
         stems = [self.stems[path] for path in index.paths]
-        for names in (short,), (stems, short), (index.groups,), (stems, index.groups):
-            joined = list(map("/".join, zip(*names, strict=True)))
-            if len(set(joined)) == len(joined):
+        for pieces in (group_names,), (stems, group_names), (index.groups,), (stems, index.groups):
+            names = list(map("/".join, zip(*pieces, strict=True)))
+            if len(set(names)) == len(names):
                 break
-        return joined
+        return names

@@ -1,4 +1,4 @@
-"""Values that a function of the user's reads."""
+"""The value source for a field that a function of the user's reads."""
 
 from __future__ import annotations
 

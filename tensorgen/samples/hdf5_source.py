@@ -16,10 +16,17 @@ from tensorgen.util.arrays import Array, Flags, Integers, Shape
 
 
 class Hdf5Source(ValueSource):
-    """A value source that is one dataset or attribute in every shard. `row_shape` is None if even its rank varies."""
+    """A value source that is one dataset or attribute in every shard.
+
+    Args:
+        dataset: The dataset, across the shards.
+        row_shape: The shape of one row, or None if even its rank varies.
+        offsets: In windows, the rows that it takes, counted from a window's start.
+    """
 
     def __init__(self, dataset: ShardedDataset, row_shape: PartialShape | None, offsets: Integers | None) -> None:
-        window_shape, window_rows = ((), 1) if offsets is None else (offsets.shape, offsets.size)
+        window_shape = () if offsets is None else offsets.shape
+        window_rows = 1 if offsets is None else offsets.size
         spec = ArraySpec(None if row_shape is None else window_shape + row_shape, dataset.dtype)
         super().__init__(dataset.key.name(), spec, dataset.row_bytes * window_rows, dense=dataset.shape is not None)
         self._dataset = dataset
@@ -48,8 +55,9 @@ class Hdf5Source(ValueSource):
         return self._dataset.shape or ()
 
     def rows_to_read(self, samples: LocatedSamples) -> Integers:
-        """For a patch, that is its corner."""
-        locator, sample_slice = samples.locator, self._dataset.sample_slice
+        """For each sample: its row, the rows of its window, or the corner of its patch."""
+        locator = samples.locator
+        sample_slice = self._dataset.sample_slice
         if self.offsets is not None:
             return locator.inside(samples.shards, np.add.outer(samples.rows, self.offsets))
         if sample_slice.patch:

@@ -1,4 +1,4 @@
-"""The layouts that take arguments."""
+"""The layouts, which say what one sample is. Those that take arguments are classes, and the others are strings."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from tensorgen.settings import whole_number
 
 @dataclass(frozen=True)
 class Groups:
-    """Each child of a group is a sample. Field paths are relative to it, and "." is the child itself.
+    """The layout in which each child of a group is a sample.
+
+    Field paths are relative to the child, and "." is the child itself.
 
     >>> Samples("episodes.h5", Field("states", shape=(8, 2)), layout=Groups("/data")).ids
     ['demo_1', 'demo_2', 'demo_10']
@@ -27,7 +29,9 @@ class Groups:
 
 @dataclass(frozen=True)
 class Windows:
-    """`length` consecutive rows are a sample, every `stride` rows, within one file or one child of `within`.
+    """The layout in which `length` consecutive rows are a sample, every `stride` rows.
+
+    A window lies within one episode: a file, or a child of the group `within`.
 
     A field's `offsets` picks other rows, counted from the window's start. Only windows whose rows all lie inside
     their episode are taken, unless `pad` is set. Then one starts at every `stride`-th row, and rows past the
@@ -55,7 +59,7 @@ class Windows:
 
 @dataclass(frozen=True)
 class Patches:
-    """A box of `shape` is a sample, every `stride` along each axis, and a last one that ends at the edge.
+    """The layout in which a box of `shape` is a sample: one every `stride` along each axis, and a last one at the edge.
 
     The same box is cut from each of a file's volumes. An axis of channels is taken whole: mark it with None in
     `shape` where that cannot be told. `stride` is `shape` unless it is given.
@@ -82,6 +86,7 @@ class Patches:
 
     @property
     def _sizes(self) -> tuple[int, ...]:
+        """The size of a patch along the axes that are cut."""
         return tuple(size for size in self.shape if size is not None)
 
 
@@ -99,11 +104,15 @@ def check_layout(layout: object) -> None:
 
 def parent_group(layout: Layout) -> str | None:
     """The group whose children are the shards, if the files are not."""
-    path = layout.path if isinstance(layout, Groups) else layout.within if isinstance(layout, Windows) else None
-    return None if path is None else group_path(path)
+    if isinstance(layout, Groups):
+        return group_path(layout.path)
+    if isinstance(layout, Windows) and layout.within is not None:
+        return group_path(layout.within)
+    return None
 
 
 def group_path(path: str) -> str:
+    """A group's path in normal form, with no slash at either end. The root is ""."""
     return posixpath.normpath("/" + path).strip("/")
 
 

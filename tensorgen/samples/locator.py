@@ -1,4 +1,4 @@
-"""How shards fall into numbered samples, in each layout."""
+"""Numbering the samples of the shards in each layout, and finding a sample by its number."""
 
 from __future__ import annotations
 
@@ -15,18 +15,21 @@ from tensorgen.util.arrays import Integers, starts_of
 
 MOST_SAMPLES = 1 << 40
 
+#: A layout once "auto" has been decided.
 ResolvedLayout = Literal["rows", "files"] | Groups | Windows | Patches
 
 
 @dataclass(frozen=True, eq=False)
 class SampleLocator:
-    """Samples are numbered in file order: shard i has those from `starts[i]` up to `starts[i + 1]`.
+    """The map from sample numbers to shards and rows, for one layout.
 
-    In its shard, a sample is at a row: its own, the first of its window, the number of its patch, or 0.
+    Discovery makes it, and both the trainer and the workers use it. Samples are numbered in file order: shard i has
+    those from `starts[i]` up to `starts[i + 1]`. In its shard, a sample is at a row: its own, the first of its window,
+    the number of its patch, or 0.
     """
 
     layout: ResolvedLayout
-    #: For each shard: its rows, the shape of its volumes, or nothing.
+    #: For each shard: its number of rows, the shape of its volumes, or nothing.
     extents: Integers
     #: The lowest and the highest row that a window takes, counted from its start.
     window_reach: tuple[int, int] = (0, 0)
@@ -39,7 +42,6 @@ class SampleLocator:
 
     @cached_property
     def one_sample_per_shard(self) -> bool:
-        """Whether each shard is one sample."""
         return self.layout == "files" or isinstance(self.layout, Groups)
 
     @cached_property
@@ -48,14 +50,17 @@ class SampleLocator:
 
     @property
     def has_rows(self) -> bool:
+        """Whether samples are cut from the rows of datasets, singly or in windows."""
         return self.layout == "rows" or self.windows is not None
 
     @cached_property
     def counts(self) -> Integers:
+        """How many samples each shard has."""
         if isinstance(self.layout, Patches):
             counts = [math.prod(grid) for grid in self._grids.tolist()]
         elif self.windows is not None:
-            room = self.extents[:, 0] - (0 if self.windows.pad else self.window_reach[1] - self.window_reach[0])
+            lowest, highest = self.window_reach
+            room = self.extents[:, 0] - (0 if self.windows.pad else highest - lowest)
             counts = np.maximum(-(-room // self.windows.stride), 0).tolist()
         else:
             counts = [1] * len(self.extents) if self.one_sample_per_shard else self.extents[:, 0].tolist()
@@ -65,6 +70,7 @@ class SampleLocator:
 
     @cached_property
     def starts(self) -> Integers:
+        """The number of each shard's first sample, and then the number of samples."""
         return starts_of(self.counts)
 
     def __len__(self) -> int:
@@ -92,11 +98,13 @@ class SampleLocator:
         return np.clip(rows, 0, last if rows.ndim == 1 else last[:, np.newaxis])
 
     def corners(self, shards: Integers, patches: Integers) -> Integers:
-        grids, places = self._grids[shards], np.empty((len(shards), self.extents.shape[1]), np.int64)
-        for axis in reversed(range(places.shape[1])):
-            patches, places[:, axis] = np.divmod(patches, grids[:, axis])
+        """The first element of each of these patches. The last patch on an axis is moved back to end at the edge."""
+        grids = self._grids[shards]
+        cells = np.empty((len(shards), self.extents.shape[1]), np.int64)
+        for axis in reversed(range(cells.shape[1])):
+            patches, cells[:, axis] = np.divmod(patches, grids[:, axis])
         sizes, strides = self._patch
-        return np.asarray(np.minimum(places * strides, self.extents[shards] - sizes))
+        return np.asarray(np.minimum(cells * strides, self.extents[shards] - sizes))
 
     def suffixes(self, shards: Integers, rows: Integers) -> list[str]:
         """What follows the shard's name in each sample's id."""
@@ -105,26 +113,30 @@ class SampleLocator:
         return [""] * len(rows) if self.one_sample_per_shard else [f":{row}" for row in rows.tolist()]
 
     def h5py_index(self, shard: int, row: int) -> Any:
-        """What takes a sample out of an h5py dataset."""
+        """The index that takes a sample out of an h5py dataset."""
         if isinstance(self.layout, Patches):
             corner = self.corners(np.array([shard]), np.array([row]))[0].tolist()
             return tuple(slice(at, at + size) for at, size in zip(corner, self.layout._sizes, strict=True))
         return row if self.windows is None else slice(row, row + self.windows.length)
 
     def take(self, shards: Integers) -> SampleLocator:
+        """The locator of only these shards, whose samples are numbered afresh."""
         return SampleLocator(self.layout, self.extents[shards], self.window_reach)
 
     @property
     def _first_row(self) -> int:
+        """The row at which a shard's first window starts, late enough for negative offsets to lie inside."""
         return 0 if self.windows is None or self.windows.pad else -self.window_reach[0]
 
     @cached_property
     def _patch(self) -> tuple[Integers, Integers]:
+        """The sizes and the strides of a patch."""
         assert isinstance(self.layout, Patches)
         return np.array(self.layout._sizes), np.array(self.layout.stride)
 
     @cached_property
     def _grids(self) -> Integers:
+        """For each shard, how many patches lie along each axis."""
         sizes, strides = self._patch
         return np.asarray(-(-(self.extents - sizes) // strides) + 1)
 

@@ -1,4 +1,4 @@
-"""What a loader draws from: one selection of samples, or a mix of several."""
+"""What a loader draws from: one selection of samples, or a mixture of several."""
 
 from __future__ import annotations
 
@@ -11,10 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorgen.errors import ConfigError
-from tensorgen.faults import (
-    Cause,
-    Fault,
-)
+from tensorgen.faults import Cause, Fault
 from tensorgen.fields.array_spec import ArraySpec, common_shape
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.casting import promote
@@ -26,39 +23,49 @@ from tensorgen.samples.selection import Selection
 from tensorgen.util.arrays import Integers, starts_of
 from tensorgen.util.tree import LeafPath, Template, keyed_leaves
 
+_FIELDS_SHOWN = 6
+
 
 @dataclass(frozen=True, eq=False)
 class Mixture:
-    """A sample's number here is its number among the members of all the parts, end to end."""
+    """The selections that a loader draws from, called its components. Usually there is only one.
+
+    `Samples` and loaders each hold one in the trainer, and workers get the copy that `for_workers` makes. Its methods
+    number the samples by their selected indices, with the components end to end.
+    """
 
     components: tuple[Selection, ...]
-    #: In a mix, how many samples each part gives to an epoch.
+    #: How many samples each component gives to an epoch. None for a single selection that is taken as it is.
     counts: tuple[int, ...] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mixture, (self.components, self.counts)
 
     def __len__(self) -> int:
-        """The samples of an epoch."""
+        """How many samples an epoch has."""
         return len(self.components[0]) if self.counts is None else sum(self.counts)
 
     def __str__(self) -> str:
         shown = [f"{field.name} {spec}" for field, spec in zip(self.fields, self.specs, strict=True)]
         shown = list(dict.fromkeys(shown))
-        fields = ", ".join(shown[:6]) + (f" and {len(shown) - 6} more" if shown[6:] else "")
+        fields = ", ".join(shown[:_FIELDS_SHOWN])
+        if len(shown) > _FIELDS_SHOWN:
+            fields += f" and {len(shown) - _FIELDS_SHOWN} more"
         if self.counts is not None:
             return f"{len(self):,} samples an epoch, mixed from {len(self.components):,} sources: {fields}"
         (component,) = self.components
         files = len(np.unique(component.sample_set.sample_index.shards.file_of_shard[component.shards]))
         layout = component.sample_set.sample_index.locator.layout
-        return f"{len(self):,} samples in {files:,} file{'s' * (files > 1)} (layout {layout!r}): {fields}"
+        return f"{len(self):,} samples in {files:,} file{'s' if files > 1 else ''} (layout {layout!r}): {fields}"
 
     @cached_property
     def starts(self) -> Integers:
+        """The number of each component's first sample, and then the number of samples."""
         return starts_of(list(map(len, self.components)))
 
     @cached_property
     def sample_sets(self) -> list[SampleSet]:
+        """The distinct sample sets that the components select from."""
         return list(dict.fromkeys(component.sample_set for component in self.components))
 
     @cached_property
@@ -71,7 +78,7 @@ class Mixture:
 
     @cached_property
     def specs(self) -> list[ArraySpec]:
-        """What each leaf is in every part. Raises where the parts cannot share a batch."""
+        """The array spec of each leaf, over all the components. Raises if they cannot share a batch."""
         for sample_set in self.sample_sets[1:]:
             if list(keyed_leaves(sample_set.template)) != list(keyed_leaves(self.template)):
                 raise ConfigError(
@@ -79,37 +86,42 @@ class Mixture:
                     f"but one has {self.sample_sets[0].names} and another {sample_set.names}."
                 )
         return [
-            _common_form(fields) for fields in zip(*(sample_set.fields for sample_set in self.sample_sets), strict=True)
+            _common_spec(fields) for fields in zip(*(sample_set.fields for sample_set in self.sample_sets), strict=True)
         ]
 
     @cached_property
     def padding(self) -> dict[LeafPath, Any]:
-        """The places in a batch that are padded to its longest, and what with."""
+        """The leaves that are padded to the longest in their batch, each with the value to pad with."""
         leaves = keyed_leaves(self.template)
         return {key: self.fields[leaf].padding for key, leaf in leaves if self.fields[leaf].to_longest}
 
     @cached_property
     def summary_columns(self) -> dict[int, slice]:
-        """For each leaf that the statistics sum up, its stretch of a sample's row."""
+        """For each leaf that has a summary, its columns of a sample's summary row.
 
-        def summary_spec(field: BoundField) -> Any:
+        A leaf has one only if it is summarised alike in every component.
+        """
+
+        def summarised_as(field: BoundField) -> Any:
             return field.summary_spec, field.processing.classes, field.processing.channels
 
-        found, width = {}, 0
+        columns = {}
+        start = 0
         for leaf, field in enumerate(self.fields):
             if field.summary_spec is not None and all(
-                summary_spec(sample_set.fields[leaf]) == summary_spec(field) for sample_set in self.sample_sets
+                summarised_as(sample_set.fields[leaf]) == summarised_as(field) for sample_set in self.sample_sets
             ):
-                found[leaf] = slice(width, width := width + field.summary_spec.width)
-        return found
+                columns[leaf] = slice(start, start + field.summary_spec.width)
+                start += field.summary_spec.width
+        return columns
 
     @cached_property
     def summary_width(self) -> int:
-        return max((stretch.stop for stretch in self.summary_columns.values()), default=0)
+        return max((columns.stop for columns in self.summary_columns.values()), default=0)
 
     @property
     def faults(self) -> list[Fault]:
-        """What was left out before any epoch."""
+        """The faults of the shards and the samples that were left out before any epoch."""
         return list(
             dict.fromkeys(
                 fault for component in self.components for fault in (*component.left_out.values(), *component.excluded)
@@ -118,9 +130,10 @@ class Mixture:
 
     @property
     def left_out(self) -> dict[str, Fault]:
+        """The shards that were left out, by keys that in a mixture begin with their component's number."""
         return {
-            self._prefix(n) + key: fault
-            for n, component in enumerate(self.components)
+            self._prefix(number) + key: fault
+            for number, component in enumerate(self.components)
             for key, fault in component.left_out.items()
         }
 
@@ -128,15 +141,17 @@ class Mixture:
         return int(self.starts.searchsorted(sample, "right")) - 1
 
     def ids(self, samples: Integers) -> list[str]:
-        ids, components = np.empty(len(samples), object), self.starts.searchsorted(samples, "right") - 1
+        ids = np.empty(len(samples), object)
+        components = self.starts.searchsorted(samples, "right") - 1
         for number in np.unique(components).tolist():
-            component, places = self.components[number], components == number
-            ids[places] = component.sample_set.sample_index.ids(
-                component.numbers.at(samples[places] - self.starts[number])
+            component, in_component = self.components[number], components == number
+            ids[in_component] = component.sample_set.sample_index.ids(
+                component.numbers.at(samples[in_component] - self.starts[number])
             )
         return ids.tolist()  # type: ignore[no-any-return,unused-ignore]
 
     def fault(self, sample: int, dataset: str | None, cause: Cause, file: str | None) -> Fault:
+        """The fault of one sample, with its id and its file filled in."""
         number = self.component_of(sample)
         component = self.components[number]
         return component.sample_set.sample_index.fault(
@@ -150,9 +165,9 @@ class Mixture:
             component = self.components[number]
             shards = component.locate(samples[components == number] - self.starts[number])[0]
             yield from (
-                (index, home)
+                (index, first_shard)
                 for index in component.sample_set.indexes
-                for home in np.unique(index.file_of_shard[shards]).tolist()
+                for first_shard in np.unique(index.file_of_shard[shards]).tolist()
             )
 
     def has_changed(self, samples: Integers) -> bool:
@@ -160,7 +175,7 @@ class Mixture:
         return any(index.changed_file(shard) for index, shard in self.files_of(samples))
 
     def without(self, keys: Collection[str], cause: Cause) -> Mixture:
-        """The same, with what these keys of `left_out` name left out too."""
+        """A copy that also leaves out the shards with these keys, which are as `left_out` has them."""
         components = tuple(
             component.without_shards({key[len(prefix) :] for key in keys if key.startswith(prefix)}, cause)
             for component, prefix in zip(self.components, map(self._prefix, range(len(self.components))), strict=True)
@@ -168,7 +183,10 @@ class Mixture:
         return self if components == self.components else replace(self, components=components)
 
     def with_distinct_ids(self) -> Mixture:
-        """Where shards of different sources have one name, all gain their paths below the folder of all the files."""
+        """A copy in which no two shards have one name.
+
+        If any do, all are named by their paths below the folder of all the components' files.
+        """
         shards = {
             (name, path, group)
             for sample_index in {sample_set.sample_index for sample_set in self.sample_sets}
@@ -191,6 +209,7 @@ class Mixture:
         return self.with_sample_sets(renamed)
 
     def with_sample_sets(self, change: Callable[[SampleSet], SampleSet]) -> Mixture:
+        """A copy with `change` applied once to each sample set."""
         changed = {sample_set: change(sample_set) for sample_set in self.sample_sets}
         return replace(
             self,
@@ -200,7 +219,7 @@ class Mixture:
         )
 
     def for_workers(self) -> Mixture:
-        """Without what only the parent needs."""
+        """A copy without what only the trainer needs, such as ids and faults."""
         mixture = self.with_sample_sets(
             lambda sample_set: replace(sample_set, sample_index=sample_set.sample_index.for_workers())
         )
@@ -215,12 +234,17 @@ class Mixture:
         return "" if self.counts is None else f"{component}|"
 
 
-def _common_form(fields: tuple[BoundField, ...]) -> ArraySpec:
-    first, specs = fields[0], [field.spec for field in fields]
-    if len(listed := {field.processing.classes for field in fields if isinstance(field.processing.classes, tuple)}) > 1:
-        pairs = {(name, number) for classes in listed for number, name in enumerate(classes) if isinstance(name, str)}
+def _common_spec(fields: tuple[BoundField, ...]) -> ArraySpec:
+    """The array spec that holds one leaf of every component. Raises if there is none, or if their classes clash."""
+    field_name = fields[0].name
+    class_lists = {field.processing.classes for field in fields if isinstance(field.processing.classes, tuple)}
+    if len(class_lists) > 1:
+        pairs = {
+            (name, number) for classes in class_lists for number, name in enumerate(classes) if isinstance(name, str)
+        }
         if len(dict(pairs)) < len(pairs):
-            raise ConfigError(f"In the sources of a mix, {first.name!r} gives one class's name two numbers.")
+            raise ConfigError(f"In the sources of a mix, {field_name!r} gives one class's name two numbers.")
+    specs = [field.spec for field in fields]
     if len(set(specs)) == 1:
         return specs[0]
     types = [spec.dtype for spec in specs if spec.dtype is not None]
@@ -228,6 +252,6 @@ def _common_form(fields: tuple[BoundField, ...]) -> ArraySpec:
     shapes = [spec.shape for spec in specs if spec.shape is not None]
     ranks_differ = len(set(map(len, shapes))) > 1
     if ranks_differ or (dtype is None and len(types) == len(specs)):
-        found = " and ".join(dict.fromkeys(map(str, specs)))
-        raise ConfigError(f"In the sources of a mix, {first.name!r} is {found}. Give each Field one shape and dtype.")
+        shown = " and ".join(dict.fromkeys(map(str, specs)))
+        raise ConfigError(f"In the sources of a mix, {field_name!r} is {shown}. Give each Field one shape and dtype.")
     return ArraySpec(common_shape([spec.shape for spec in specs]), dtype)

@@ -13,10 +13,15 @@ from tensorgen.util.arrays import Flags, Integers, ranges, starts_of
 
 @dataclass(frozen=True, eq=False)
 class RangeSet:
-    """Its members are counted from 0, in ascending order."""
+    """An immutable set of sample numbers, held as ascending runs of consecutive ones.
 
+    A number's index is its position in the set, counted from 0 in ascending order. In a selection, `at` so turns
+    selected indices into sample numbers, and `rank` turns them back.
+    """
+
+    #: The first number of each run.
     firsts: Integers
-    #: How many members lie before each run, and then how many there are.
+    #: How many of the numbers lie before each run, and then how many there are.
     before: Integers
 
     def __post_init__(self) -> None:
@@ -27,9 +32,10 @@ class RangeSet:
 
     @classmethod
     def between(cls, lows: Any, highs: Any) -> RangeSet:
-        """From ascending stretches that do not overlap."""
+        """The set of the ranges from `lows` up to `highs`, which must ascend and not overlap."""
         lows, highs = np.asarray(lows, np.int64), np.asarray(highs, np.int64)
         lows, highs = lows[highs > lows], highs[highs > lows]
+        # Ranges that touch are joined. A gap before a range opens a run, and closes the previous one.
         opens = np.ones(len(lows) + 1, bool)
         opens[1:-1] = lows[1:] != highs[:-1]
         return cls(lows[opens[:-1]], starts_of(highs[opens[1:]] - lows[opens[:-1]]))
@@ -43,6 +49,7 @@ class RangeSet:
 
     @property
     def ends(self) -> Integers:
+        """One past the last number of each run."""
         return self.firsts + np.diff(self.before)
 
     @cached_property
@@ -52,14 +59,15 @@ class RangeSet:
     def to_array(self) -> Integers:
         return ranges(self.firsts, np.diff(self.before))
 
-    def at(self, members: Integers) -> Integers:
+    def at(self, indices: Integers) -> Integers:
+        """The numbers at these indices."""
         if self._from_zero:
-            return members
-        runs = self.before.searchsorted(members, "right") - 1
-        return self.firsts[runs] + members - self.before[runs]
+            return indices
+        runs = self.before.searchsorted(indices, "right") - 1
+        return self.firsts[runs] + indices - self.before[runs]
 
     def rank(self, numbers: Integers) -> Integers:
-        """How many members lie below each number."""
+        """How many of the set's numbers lie below each of these. For one that is in the set, that is its index."""
         if not len(self):
             return np.zeros_like(numbers)
         runs = np.maximum(self.firsts.searchsorted(numbers, "right") - 1, 0)
@@ -78,6 +86,7 @@ class RangeSet:
         return self._combined(other, np.logical_and)
 
     def _combined(self, other: RangeSet, rule: Any) -> RangeSet:
+        """The set of the numbers for which `rule(in this set, in the other)` holds."""
         edges = np.unique(np.concatenate([self.firsts, self.ends, other.firsts, other.ends]))
         kept = rule(self.contains(edges[:-1]), other.contains(edges[:-1]))
         return RangeSet.between(edges[:-1][kept], edges[1:][kept])

@@ -11,20 +11,22 @@ from tensorgen.samples.locator import SampleLocator
 
 
 class SampleCall(NamedTuple):
-    """What the read functions of one sample may be told, besides its open file or group."""
+    """The context in which a worker calls the read functions of one sample, besides its open file or group."""
 
     locator: SampleLocator
     shard: int
     row: int
     #: What the sample's TensorMaps have made for one another so far.
     dependents: dict[Any, Any]
+    #: Whether TensorMaps should apply their augmentations.
     augment: bool
+    #: Whether the loader has a cache of samples.
     caching: bool
 
 
 @dataclass(frozen=True, eq=False)
 class ReadFunction:
-    """A field's `read`, or the reader of an ml4h TensorMap."""
+    """A field's `read`, or the reader of an ml4h TensorMap, with what a worker must know to call it."""
 
     callable: Callable[..., Any]
     #: Whether it takes the sample's index as well as its group.
@@ -42,7 +44,7 @@ class ReadFunction:
         return isinstance(self.callable, TensorMapReader) and self.callable.augments
 
     def arguments(self, call: SampleCall) -> tuple[Any, ...]:
-        """Those that follow the sample's group."""
+        """The arguments to pass after the sample's file or group."""
         if isinstance(self.callable, TensorMapReader):
             return call.dependents, call.augment, call.caching
         return (call.locator.h5py_index(call.shard, call.row),) if self.indexed else ()

@@ -8,10 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorgen.errors import DataError
-from tensorgen.faults import (
-    Cause,
-    Fault,
-)
+from tensorgen.faults import Cause, Fault
 from tensorgen.hdf5.index import ShardIndex
 from tensorgen.hdf5.repacked import RepackedIds
 from tensorgen.samples.file_set import FileSet, IdNames
@@ -23,15 +20,21 @@ from tensorgen.util.arrays import Integers
 
 @dataclass(frozen=True, eq=False)
 class SampleIndex:
+    """The samples that some files hold: where each is, what its id is, and which shards were left out.
+
+    Discovery makes it once, in the trainer. Sample sets that read different fields of the same samples share it, so
+    they agree on sample numbers.
+    """
+
     id_names: IdNames
-    #: With whatever datasets the first survey found.
+    #: The shards, with the datasets that the first discovery scanned for.
     shards: ShardIndex
     locator: SampleLocator
-    #: For each shard, its part of a sample's id.
+    #: For each shard, the name with which its samples' ids begin.
     names: list[str]
-    #: The shards and the files that are not here, by their keys.
+    #: The faults of the shards and the files that were left out, by `IdNames.key`.
     left_out: dict[str, Fault]
-    #: Whether one of those failed in a way that another process might not see.
+    #: The first fault, if any, that another process might not see, so that ranks could disagree on the samples.
     uncertain: Fault | None
     #: The samples that the user described: all, unless a table lists them.
     population: RangeSet
@@ -40,22 +43,26 @@ class SampleIndex:
     table_rows: Integers | None = None
     #: Ids that are stored, or come from the table, and what they are called there.
     given_ids: TableSource | None = None
-    #: Otherwise, those that repacked shards keep.
+    #: Otherwise, the ids that repacked shards keep.
     repacked_ids: RepackedIds | None = None
-    #: Every fault that the survey saw, where `left_out` has only the first of each shard.
+    #: Every fault that discovery saw, where `left_out` has only the first of each shard.
     noticed: tuple[Fault, ...] = ()
 
     def ids(self, numbers: Integers) -> list[str]:
+        """The ids of these samples: given ones if all have one, else repacked ones, else made from shard names."""
         samples = self.locator.located(numbers)
         shards, rows = samples.shards, samples.rows
-        if self.given_ids is not None and ((entries := self.given_ids.table_rows_of(samples)) >= 0).all():
-            return self.given_ids.values[entries].tolist()  # type: ignore[no-any-return]
+        if self.given_ids is not None:
+            table_rows = self.given_ids.table_rows_of(samples)
+            if (table_rows >= 0).all():
+                return self.given_ids.values[table_rows].tolist()  # type: ignore[no-any-return]
         if self.repacked_ids is not None:
             return self.repacked_ids.at(shards, rows)
         suffixes = self.locator.suffixes(shards, rows)
         return [self.names[shard] + suffix for shard, suffix in zip(shards.tolist(), suffixes, strict=True)]
 
     def fault(self, number: int, dataset: str | None, cause: Cause, file: str | None = None) -> Fault:
+        """The fault of one sample, with its id filled in. Its file is its shard's, unless `file` is given."""
         numbers = np.array([number])
         path = file or self.shards.paths[self.locator.locate(numbers)[0].item()]
         try:
@@ -64,15 +71,17 @@ class SampleIndex:
             return replace(self, repacked_ids=None).fault(number, dataset, cause, file)
 
     def keys(self) -> list[str]:
+        """For each shard, the key by which `left_out` would record it."""
         return list(map(self.id_names.key, self.shards.paths, self.shards.groups))
 
     def samples_of(self, shards: Any) -> RangeSet:
-        """All the samples of these shards, which ascend."""
-        starts, shards = self.locator.starts, np.asarray(shards, np.int64)
+        """All the samples of these shards, which must be in ascending order."""
+        starts = self.locator.starts
+        shards = np.asarray(shards, np.int64)
         return RangeSet.between(starts[shards], starts[shards + 1])
 
     def for_workers(self) -> SampleIndex:
-        """Without what only the parent needs."""
+        """A copy without what only the trainer needs, such as ids and faults."""
         return replace(
             self,
             id_names=IdNames(FileSet([])),

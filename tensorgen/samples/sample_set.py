@@ -1,4 +1,4 @@
-"""The numbered samples of some files, with the tensors that are made of each."""
+"""The numbered samples of some files, with the fields that are made of each."""
 
 from __future__ import annotations
 
@@ -17,10 +17,18 @@ from tensorgen.util.tree import Template
 
 @dataclass(frozen=True, eq=False)
 class SampleSet:
+    """All the samples of a `SampleIndex`, with the bound fields to make of each and the sources that those read.
+
+    `discovery.bind` makes it in the trainer, and workers build batches from a copy. A `Selection` picks some of its
+    samples.
+    """
+
     sample_index: SampleIndex
+    #: The index of the samples' own files, and then one for each `file=` that pairs other files with them.
     indexes: tuple[ShardIndex, ...]
+    #: A source's id is its position here.
     sources: tuple[ValueSource, ...]
-    #: The structure of a batch. The rest has an entry for each of its leaves, of which the inputs come first.
+    #: The structure of a batch. `fields` and `names` have an entry for each of its leaves, inputs first.
     template: Template
     fields: tuple[BoundField, ...]
     names: tuple[str, ...]
@@ -28,7 +36,7 @@ class SampleSet:
 
     @cached_property
     def used_sources(self) -> list[int]:
-        """The origins that are read, in the order of the fields."""
+        """The ids of the sources that are read, in the order of the fields."""
         return list(dict.fromkeys(number for field in self.fields for number, _ in field.source_refs))
 
     @cached_property
@@ -38,7 +46,7 @@ class SampleSet:
 
     @cached_property
     def augments(self) -> list[str]:
-        """The fields that have augmentations of their own."""
+        """The names of the fields that have augmentations of their own."""
         names = []
         for name, field in zip(self.names, self.fields, strict=True):
             function = self.source_of(field).function
@@ -61,6 +69,7 @@ class SampleSet:
         return [dataset for number, _ in field.source_refs for dataset in self.sources[number].datasets]
 
     def with_figures(self, figures: Mapping[str, Figures]) -> SampleSet:
+        """A copy in which each field that needs normalisation statistics has those under its name."""
         fields = tuple(
             field.with_processing(figures=figures[name]) if field.processing.needs_figures else field
             for name, field in zip(self.names, self.fields, strict=True)
@@ -68,7 +77,7 @@ class SampleSet:
         return replace(self, fields=fields)
 
     def with_fields(self, fields: Sequence[BoundField]) -> SampleSet:
-        """The same samples, as a tuple of other tensors from the same origins."""
+        """A copy whose batches are a tuple of these fields, which must be bound to the same sources."""
         names = tuple(field.name for field in fields)
         template = (tuple(range(len(fields))),)
         return replace(self, template=template, fields=tuple(fields), names=names, input_count=len(fields))

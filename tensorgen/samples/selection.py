@@ -1,4 +1,4 @@
-"""Some of a set's samples."""
+"""A choice among the samples of a sample set."""
 
 from __future__ import annotations
 
@@ -8,10 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tensorgen.faults import (
-    Cause,
-    Fault,
-)
+from tensorgen.faults import Cause, Fault
 from tensorgen.samples.range_set import EMPTY_SET, RangeSet
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.util.arrays import Integers
@@ -19,18 +16,23 @@ from tensorgen.util.arrays import Integers
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """Its members are counted from 0 in file order, which is what the order and the workers go by."""
+    """Some of a `SampleSet`'s samples, such as one subset of a split, with a record of what was left out.
+
+    Its samples are counted from 0 in file order. The order and the workers go by these selected indices, and not by
+    sample numbers.
+    """
 
     sample_set: SampleSet
+    #: The sample numbers that are selected.
     numbers: RangeSet
-    #: The members in the order that the user gave them in, unless that is file order.
+    #: The selected indices in the order that the user gave them in, unless that is file order.
     arrangement: Integers | None = None
-    #: Samples that are not members only because they lack an output, and so can still be predicted.
+    #: Samples that are left out only because they lack an output, and so can still be predicted.
     unlabelled: RangeSet = EMPTY_SET
     #: The shards that were left out, by their keys, and the first single samples that were.
     left_out: Mapping[str, Fault] = field(default_factory=dict)
     excluded: tuple[Fault, ...] = ()
-    #: Those of all these faults that are only of an output.
+    #: The faults in `left_out` and `excluded` that concern only an output.
     unlabelled_faults: frozenset[Fault] = frozenset()
 
     def __len__(self) -> int:
@@ -38,57 +40,66 @@ class Selection:
 
     @cached_property
     def starts(self) -> Integers:
-        """The first member of each shard, and then their number."""
+        """The first selected index of each shard, and then the number of samples."""
         return self.numbers.rank(self.sample_set.sample_index.locator.starts)
 
     @cached_property
     def shards(self) -> Integers:
-        """The shards that have members."""
+        """The shards that have a selected sample."""
         return np.flatnonzero(np.diff(self.starts))
 
-    def locate(self, members: Integers) -> tuple[Integers, Integers]:
-        return self.sample_set.sample_index.locator.locate(self.numbers.at(members))
+    def locate(self, selected_indices: Integers) -> tuple[Integers, Integers]:
+        """The shard and the row of each of these samples."""
+        return self.sample_set.sample_index.locator.locate(self.numbers.at(selected_indices))
 
     def numbers_in_order(self) -> Integers:
-        """The samples, in the user's order."""
+        """The sample numbers, in the user's order."""
         numbers = self.numbers.to_array()
         return numbers if self.arrangement is None else numbers[self.arrangement]
 
     def window_rows(self, firsts: Integers, counts: Integers) -> tuple[Integers, Integers, Integers]:
-        """For runs of windows within a shard each: the shard, the first row that they take, and how many follow."""
+        """The rows that runs of windows cover: for each run its shard, its first row and its number of rows.
+
+        A run is `counts` samples from the selected index `firsts` on, and must lie within one shard.
+        """
         locator = self.sample_set.sample_index.locator
-        (shards, lows), (_, highs) = self.locate(firsts), self.locate(firsts + counts - 1)
-        lows, highs = (
-            locator.inside(shards, rows + by) for rows, by in zip((lows, highs), locator.window_reach, strict=True)
-        )
+        shards, first_starts = self.locate(firsts)
+        _, last_starts = self.locate(firsts + counts - 1)
+        lowest_offset, highest_offset = locator.window_reach
+        lows = locator.inside(shards, first_starts + lowest_offset)
+        highs = locator.inside(shards, last_starts + highest_offset)
         return shards, lows, highs - lows + 1
 
     def of(self, numbers: Integers, unlabelled: RangeSet = EMPTY_SET) -> Selection:
-        """These distinct samples of the same set instead, in this order."""
+        """A copy that selects these distinct sample numbers instead, in this order."""
         if (numbers[1:] > numbers[:-1]).all():
             return replace(self, numbers=RangeSet.of(numbers), arrangement=None, unlabelled=unlabelled)
         runs = RangeSet.of(np.sort(numbers))
         return replace(self, numbers=runs, arrangement=runs.rank(numbers), unlabelled=unlabelled)
 
     def minus(self, others: RangeSet) -> Selection:
+        """A copy without these sample numbers."""
         if self.arrangement is None:
             return replace(self, numbers=self.numbers - others, unlabelled=self.unlabelled - others)
         numbers = self.numbers_in_order()
         return self.of(numbers[~others.contains(numbers)], self.unlabelled - others)
 
     def without_shards(self, keys: Collection[str], cause: Cause) -> Selection:
-        """The same, with the shards or the files that have these keys left out too."""
+        """A copy that also leaves out the shards or the files with these keys, unless none would remain."""
         sample_index = self.sample_set.sample_index
         if not set(keys) - set(self.left_out):
             return self
-        found: dict[int, str] = {}
+        key_of_shard: dict[int, str] = {}
         for shard, key in zip(self.shards.tolist(), np.array(sample_index.keys(), object)[self.shards], strict=True):
             for candidate in {key, sample_index.id_names.key(sample_index.shards.paths[shard], "")}.intersection(keys):
-                found[shard] = candidate
-        if len(found) in (0, len(self.shards)):
+                key_of_shard[shard] = candidate
+        if len(key_of_shard) in (0, len(self.shards)):
             return self
-        faults = {key: Fault(sample_index.shards.paths[shard], None, None, cause) for shard, key in found.items()}
-        return replace(self.minus(sample_index.samples_of(sorted(found))), left_out={**self.left_out, **faults})
+        faults = {
+            key: Fault(sample_index.shards.paths[shard], None, None, cause) for shard, key in key_of_shard.items()
+        }
+        return replace(self.minus(sample_index.samples_of(sorted(key_of_shard))), left_out={**self.left_out, **faults})
 
     def in_file_order(self, *, unlabelled: bool = False) -> Selection:
+        """A copy without the user's order. With `unlabelled`, it selects the unlabelled samples too."""
         return replace(self, numbers=self.numbers | self.unlabelled if unlabelled else self.numbers, arrangement=None)

@@ -19,9 +19,11 @@ class TableSource(ValueSource):
     """A value source that is a column of values, and the row of it that each sample has.
 
     Args:
+        name: What messages call it.
         values: The column.
         blank: Which of its rows have no value.
         table_rows: The row of each shard or, if `among` is given, of each of those samples. -1 is no row.
+        among: The sample numbers that `table_rows` is for, or None if it is for shards.
     """
 
     def __init__(self, name: str, values: Array, blank: Flags, table_rows: Integers, among: RangeSet | None) -> None:
@@ -35,6 +37,7 @@ class TableSource(ValueSource):
         super().__init__(name, ArraySpec(values.shape[1:], self.values.dtype), self.values[:1].nbytes, dense=True)
 
     def table_rows_of(self, samples: LocatedSamples) -> Integers:
+        """Each sample's row of the column, or -1 if it has none."""
         if self._among is None:
             return self._table_rows[samples.shards]
         rows = self._table_rows.take(self._among.rank(samples.numbers), mode="clip")

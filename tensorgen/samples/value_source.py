@@ -66,7 +66,7 @@ class ValueSource(ABC):
 
     @property
     def known_values(self) -> tuple[Array, ...]:
-        """What it holds that is in no HDF5 file, by which a server's clients notice other labels."""
+        """The arrays that it holds and no HDF5 file does. By them a server's clients notice other labels."""
         return ()
 
     def absent(self, samples: LocatedSamples) -> Flags | None:
@@ -78,11 +78,11 @@ class ValueSource(ABC):
         return EMPTY_SET
 
     def why_no_value(self, sample: LocatedSamples) -> Cause:
-        """The cause for one of `samples_without_value`."""
+        """The cause to report for a sample that `samples_without_value` lists."""
         return Cause(FaultKind.NO_VALUE, f"it has no value in {self.name}")
 
     def chunking(self, shards: Integers) -> Chunking:
-        """How its rows share chunks in these shards. Where they do, it is decoded in blocks, by the members below."""
+        """How its rows share chunks in these shards. Where they do, it is decoded in blocks, by the methods below."""
         return Chunking(0, np.ones(len(shards), np.int64))
 
     @property

@@ -1,1 +1,1 @@
-"""How a tensor is made from stored values: pure functions on arrays, with no I/O."""
+"""Fields, and how their arrays are made from stored values: pure functions, with no I/O."""

@@ -10,13 +10,14 @@ from tensorgen.util.arrays import DType, Shape
 
 
 class ArraySpec(NamedTuple):
-    """What is known beforehand of one sample's value. None is unknown."""
+    """The shape and the dtype of one sample's value, as far as they are known before reading. None is unknown."""
 
     shape: PartialShape | None
     dtype: DType | None
 
     @property
     def whole_shape(self) -> Shape | None:
+        """The shape, if every axis of it is known."""
         return None if self.shape is None or None in self.shape else tuple(axis or 0 for axis in self.shape)
 
     @property
@@ -26,11 +27,13 @@ class ArraySpec(NamedTuple):
 
     def __str__(self) -> str:
         shape = "(varying shape)" if self.shape is None else str(self.shape)
-        return f"{shape} {'of any type' if self.dtype is None else 'text' if self.dtype == TEXT else self.dtype}"
+        if self.dtype is None:
+            return f"{shape} of any type"
+        return f"{shape} {'text' if self.dtype == TEXT else self.dtype}"
 
 
 def common_shape(shapes: Collection[PartialShape | None]) -> PartialShape | None:
-    """With None for each axis on which they differ. None if even their number of axes does."""
+    """The shape that covers all of these, with None for each axis on which they differ. None if ranks do."""
     known = [shape for shape in shapes if shape is not None]
     if len(known) < len(shapes) or len(set(map(len, known))) != 1:
         return None

@@ -11,40 +11,47 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from tensorgen.errors import ConfigError
-from tensorgen.faults import (
-    ReadError,
-)
+from tensorgen.faults import ReadError
 from tensorgen.fields.array_spec import ArraySpec, PartialShape, common_shape
 from tensorgen.fields.casting import TEXT, holds, promote
 from tensorgen.fields.processing_spec import ProcessingSpec
 from tensorgen.util.arrays import DType, Shape
 from tensorgen.util.positions import Part, narrow_to_part
 
-# A field with up to so many values in a sample, or with up to so many classes, is summed up each epoch.
-_SMALL, _FEW_CLASSES = 16, 256
+# A field with up to so many values in a sample, or with up to so many classes, gets a summary each epoch.
+_MOST_SUMMARY_VALUES = 16
+_MOST_SUMMARY_CLASSES = 256
 
 
 class SummarySpec(NamedTuple):
-    """What the statistics are told of each sample: its values, its class, or its count of each class."""
+    """What a field puts into each sample's summary row: its values, its class, or its count of each class."""
 
     kind: Literal["values", "class", "counts"]
     shape: Shape
 
     @property
     def width(self) -> int:
+        """How many columns of a summary row it takes."""
         return math.prod(self.shape)
 
 
 @dataclass(frozen=True, eq=False)
 class BoundField:
+    """A `Field` tied to the value sources that it reads, so that its shape and its dtype are known.
+
+    Discovery makes it in the trainer, which refuses there any options that do not suit the data. Workers pass it to
+    `process_field`. It is made of one or more pieces, each a source or one member of a source's records.
+    """
+
     name: str
     processing: ProcessingSpec
-    #: The origins that it is made from, and the member of each if they are records.
+    #: For each piece, the id of its source, and the member to take if that holds records.
     source_refs: tuple[tuple[int, str | None], ...]
+    #: Whether the pieces go side by side, along a new last axis.
     stacked: bool
-    #: What is left to take of each piece, where the reader has not done so.
+    #: The `part` that is left to take of each piece, where the reader has not done so.
     parts: tuple[Part, ...]
-    #: The stored values, side by side.
+    #: The spec of the stored values once the pieces are stacked, before any processing.
     stored: ArraySpec
     #: Whether a sample's first axis is the rows of a window.
     windowed: bool = False
@@ -63,46 +70,55 @@ class BoundField:
         windowed: bool,
         complete: bool,
     ) -> BoundField:
+        """Bind a field to its pieces, each a source's id, a member and the source's spec, and check it."""
         specs = [
             _part_of(name, _member_of(name, spec, member), part, windowed)
             for (_, member, spec), part in zip(pieces, parts, strict=True)
         ]
-        stored = _side_by_side(name, specs, windowed) if stacked else specs[0]
-        field = cls(
-            name, processing, tuple(piece[:2] for piece in pieces), stacked, tuple(parts), stored, windowed, complete
-        )
-        field._require_sense()
+        stored = _stacked_spec(name, specs, windowed) if stacked else specs[0]
+        source_refs = tuple((source_id, member) for source_id, member, _ in pieces)
+        field = cls(name, processing, source_refs, stacked, tuple(parts), stored, windowed, complete)
+        field._check()
         return field
 
     def with_processing(self, **changes: Any) -> BoundField:
+        """A checked copy with these options of `processing` changed."""
         field = replace(self, processing=replace(self.processing, **changes))
-        field._require_sense()
+        field._check()
         return field
 
     def presence(self) -> BoundField | None:
-        """A flag for each sample that has any value, or None if one that has none fails."""
+        """A field that flags each sample that has any value. None if a sample that has none fails instead."""
         if self.processing.gives != "values" or (self.processing.missing is None and not self.processing.sentinels):
             return None
         return replace(self, processing=replace(self.processing, gives="mask", mask_axes=0))
 
     @cached_property
     def is_as_stored(self) -> bool:
-        """Whether it is its one origin just as that is read."""
+        """Whether it is its one source just as that is read, and so needs no processing."""
         processing = self.processing
-        idle = processing.classes is None and not (
+        no_steps = processing.classes is None and not (
             processing.standardize or processing.sentinels or processing.validate or processing.augment
         )
-        alone = self.complete and not (self.stacked or self.parts[0]) and self.source_refs[0][1] is None
-        return idle and alone and processing.gives == "values" and self.spec.fixed and self.spec == self.stored
+        one_whole_source = self.complete and not (self.stacked or self.parts[0]) and self.source_refs[0][1] is None
+        return (
+            no_steps
+            and one_whole_source
+            and processing.gives == "values"
+            and self.spec.fixed
+            and self.spec == self.stored
+        )
 
     @cached_property
     def fitted(self) -> PartialShape | None:
         """The shape of the stored values once they are padded or cropped."""
-        stored, wanted = self.stored.shape, self.processing.shape
+        stored = self.stored.shape
+        wanted = self.processing.shape
         if wanted is None:
+            if stored is None or self.processing.classes is None:
+                return stored
             # A label stored as a column is one label, as it is for Keras's to_categorical.
-            column = stored is not None and stored[self.windowed :][-1:] == (1,)
-            return stored[:-1] if stored is not None and column and self.processing.classes is not None else stored
+            return _column_shape(stored, self.windowed)
         if stored is None:
             return wanted
         if any(axis != 1 for axis in (*stored[len(wanted) :], *wanted[len(stored) :])):
@@ -114,7 +130,9 @@ class BoundField:
 
     @cached_property
     def spec(self) -> ArraySpec:
-        processing, shape = self.processing, self.fitted
+        """The shape and the dtype of one sample, as it is delivered."""
+        processing = self.processing
+        shape = self.fitted
         if processing.gives == "lengths":
             return ArraySpec((), np.dtype(np.int64))
         if processing.gives == "mask":
@@ -130,24 +148,24 @@ class BoundField:
 
     @cached_property
     def summary_spec(self) -> SummarySpec | None:
-        processing, shape, dtype = self.processing, ArraySpec(self.fitted, None).whole_shape, self.stored.dtype
+        """What it adds to each epoch's summary. None if it is too large, or is neither numbers nor classes."""
+        processing = self.processing
+        shape = ArraySpec(self.fitted, None).whole_shape
         if processing.gives != "values":
             return None
-        if processing.channels is not None or (
-            processing.classes is not None and shape is not None and math.prod(shape) == 1
-        ):
+        if processing.channels is not None:
             return SummarySpec("class", ())
         if processing.classes is not None:
-            return (
-                SummarySpec("counts", (len(processing.classes) + 1,))
-                if len(processing.classes) <= _FEW_CLASSES
-                else None
-            )
-        dtype = processing.dtype if dtype is None else dtype
+            if shape is not None and math.prod(shape) == 1:
+                return SummarySpec("class", ())
+            if len(processing.classes) > _MOST_SUMMARY_CLASSES:
+                return None
+            return SummarySpec("counts", (len(processing.classes) + 1,))  # The last counts what is missing.
+        dtype = processing.dtype if self.stored.dtype is None else self.stored.dtype
         numeric = dtype is not None and dtype.kind in "biuf"
-        return (
-            SummarySpec("values", shape) if numeric and shape is not None and 0 < math.prod(shape) <= _SMALL else None
-        )
+        if numeric and shape is not None and 0 < math.prod(shape) <= _MOST_SUMMARY_VALUES:
+            return SummarySpec("values", shape)
+        return None
 
     @property
     def padding(self) -> Any:
@@ -160,61 +178,81 @@ class BoundField:
         if processing.dtype is None and processing.classes is not None:
             return np.dtype(np.float32 if processing.one_hot else np.int64)
         if processing.dtype is None and processing.standardize:
-            return None if stored is None else np.dtype(np.float64 if stored == np.float64 else np.float32)
+            if stored is None:
+                return None
+            return np.dtype(np.float64 if stored == np.float64 else np.float32)
         dtype = stored if processing.dtype is None else processing.dtype
-        words = [value for value in (processing.pad, processing.missing) if isinstance(value, str)]
-        if stored is None or dtype is None or stored.kind not in "SU" or not (dtype.kind == "U" or words):
+        fillers = [value for value in (processing.pad, processing.missing) if isinstance(value, str)]
+        if stored is None or dtype is None or stored.kind not in "SU" or not (dtype.kind == "U" or fillers):
             return dtype
+        # Text must be wide enough for the stored values, and for what pads or replaces them.
         width = stored.itemsize // (4 if stored.kind == "U" else 1)
-        return np.dtype((str, max(width, *map(len, words), 1))) if width and dtype.kind in "SU" else dtype
+        return np.dtype((str, max(width, *map(len, fillers), 1))) if width and dtype.kind in "SU" else dtype
 
-    def _require_sense(self) -> None:
-        processing, stored, dtype = self.processing, self.stored, self.spec.dtype
-        if processing.gives == "lengths" and self.fitted == ():
+    def _check(self) -> None:
+        """Refuse processing options that do not suit the stored values."""
+        spec = self.spec  # This also refuses a `shape` with the wrong number of axes.
+        if self.processing.gives == "lengths" and self.fitted == ():
             raise ConfigError(f"{self.name!r} is a scalar, which has no length. Its mask() says if it is there.")
-        if processing.gives != "values":
-            return
-        kind = "f" if stored.dtype is None else stored.dtype.kind
+        if self.processing.gives == "values":
+            self._check_types(spec.dtype)
+            self._check_fillers(spec.dtype)
+            self._check_standardize_shape()
+
+    def _check_types(self, delivered: DType | None) -> None:
+        processing = self.processing
+        stored = self.stored.dtype
+        kind = "f" if stored is None else stored.kind
         if kind not in "biufcSU" and (
             processing.dtype is not None or processing.classes or processing.standardize or processing.sentinels
         ):
-            raise ConfigError(f"{self.name!r} holds {stored.dtype}, not numbers or text. Choose from it with member=.")
+            raise ConfigError(f"{self.name!r} holds {stored}, not numbers or text. Choose from it with member=.")
         if (processing.standardize or processing.bins is not None) and kind not in "biuf":
-            raise ConfigError(f"{self.name!r} holds {stored.dtype}, but standardize and bins need real numbers.")
-        if processing.standardize and dtype is not None and dtype.kind != "f":
-            raise ConfigError(f"{self.name!r} is standardized, so its dtype must be a float, not {dtype}.")
-        for value in processing.sentinels if stored.dtype is not None else ():
-            if isinstance(value, str) != (kind in "SU"):
-                raise ConfigError(f"{self.name!r} holds {stored.dtype}, which never equals sentinel={value!r}.")
+            raise ConfigError(f"{self.name!r} holds {stored}, but standardize and bins need real numbers.")
+        if processing.standardize and delivered is not None and delivered.kind != "f":
+            raise ConfigError(f"{self.name!r} is standardized, so its dtype must be a float, not {delivered}.")
+        if stored is not None:
+            for value in processing.sentinels:
+                if isinstance(value, str) != (kind in "SU"):
+                    raise ConfigError(f"{self.name!r} holds {stored}, which never equals sentinel={value!r}.")
+
+    def _check_fillers(self, delivered: DType | None) -> None:
+        """Refuse a `pad` or a `missing` that cannot be delivered."""
+        processing = self.processing
         for argument, value in ("pad", processing.pad), ("missing", processing.missing):
-            named = argument == "missing" and isinstance(value, str) and value in (processing.classes or ())
-            if value is not None and dtype is not None and not named and not holds(dtype, value):
+            names_a_class = argument == "missing" and isinstance(value, str) and value in (processing.classes or ())
+            if value is not None and delivered is not None and not names_a_class and not holds(delivered, value):
                 raise ConfigError(
-                    f"{self.name!r} is delivered as {dtype}, which cannot hold {argument}={value!r}. "
+                    f"{self.name!r} is delivered as {delivered}, which cannot hold {argument}={value!r}. "
                     "Give it another value, or another dtype."
                 )
-        if (
-            processing.classes is not None
-            and processing.one_hot
-            and isinstance(processing.missing, int | float)
-            and processing.missing > 0
-        ):
+        is_one_hot = processing.classes is not None and processing.one_hot
+        if is_one_hot and isinstance(processing.missing, int | float) and processing.missing > 0:
             raise ConfigError(
                 f"{self.name!r} is one-hot, so missing={processing.missing} would fill every class. "
                 "Pass 0, or name the classes and pass one of the names."
             )
+
+    def _check_standardize_shape(self) -> None:
+        """Refuse a shape that has no axis of channels, or that the normalisation statistics do not broadcast to."""
+        processing = self.processing
         shape = self.fitted
-        if processing.standardize.startswith("channels") and shape is not None:
+        if shape is None:
+            return
+        if processing.standardize.startswith("channels"):
             axis = 0 if processing.standardize == "channels_first" else -1
             if not shape or shape[axis] is None:
-                raise ConfigError(f"{self.name!r} is {stored}, which has no axis of channels to standardize.")
-        for figure in processing.figures or () if shape is not None else ():
-            pairs = zip(figure.shape[::-1], (shape or ())[::-1], strict=False)
-            if figure.ndim > len(shape or ()) or any(size not in (1, own) for size, own in pairs):
-                raise ConfigError(f"{self.name!r} is {stored}, which figures of shape {figure.shape} do not fit.")
+                raise ConfigError(f"{self.name!r} is {self.stored}, which has no axis of channels to standardize.")
+        if processing.figures is None:
+            return
+        for figure in processing.figures:
+            pairs = zip(figure.shape[::-1], shape[::-1], strict=False)
+            if figure.ndim > len(shape) or any(size not in (1, sample_size) for size, sample_size in pairs):
+                raise ConfigError(f"{self.name!r} is {self.stored}, which figures of shape {figure.shape} do not fit.")
 
 
 def _member_of(name: str, spec: ArraySpec, member: str | None) -> ArraySpec:
+    """The spec of one member of a source's records. With no member, the spec as it is."""
     if member is None or spec.dtype is None:
         return spec
     if member not in (spec.dtype.names or ()):
@@ -225,6 +263,7 @@ def _member_of(name: str, spec: ArraySpec, member: str | None) -> ArraySpec:
 
 
 def _part_of(name: str, spec: ArraySpec, part: Part, windowed: bool) -> ArraySpec:
+    """The spec of what `part` takes of a sample or, in a window, of each row."""
     if not part or spec.shape is None:
         return spec
     axes = [range(size or 0) for size in spec.shape[windowed:]]
@@ -236,15 +275,16 @@ def _part_of(name: str, spec: ArraySpec, part: Part, windowed: bool) -> ArraySpe
 
 
 def _column_shape(shape: PartialShape, windowed: bool) -> PartialShape:
-    """Without a last axis of one, which a dataset of one column has."""
+    """The shape without a last axis of one, which a dataset of one column has."""
     return shape[:-1] if shape[windowed:][-1:] == (1,) else shape
 
 
-def _side_by_side(name: str, specs: list[ArraySpec], windowed: bool) -> ArraySpec:
+def _stacked_spec(name: str, specs: list[ArraySpec], windowed: bool) -> ArraySpec:
+    """The spec of these pieces, stacked along a new last axis. Raises if their shapes or types clash."""
     shapes = [None if spec.shape is None else _column_shape(spec.shape, windowed) for spec in specs]
     types = [TEXT if spec.dtype is None else spec.dtype for spec in specs]
     dtype = promote(types)
-    if dtype is None and all(each.kind in "biuf" for each in types):
+    if dtype is None and all(piece_type.kind in "biuf" for piece_type in types):
         dtype = np.dtype(np.float64)  # Each integer is checked as it is cast.
     partial_shape = common_shape(shapes)
     clash = partial_shape is not None and any(

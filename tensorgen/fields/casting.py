@@ -31,6 +31,7 @@ def promote(types: Sequence[DType]) -> DType | None:
 
 
 def is_safe(source: DType, target: DType) -> bool:
+    """Whether `target` holds every value of `source` exactly."""
     wider = promote([source, target])
     return wider is not None and wider == target
 
@@ -45,7 +46,8 @@ def cast(values: Array, dtype: DType) -> tuple[Array, Flags | None]:
         return _parse(values, dtype)
     changed = np.zeros(values.shape, bool)
     if values.dtype.kind == "c" and dtype.kind != "c":
-        changed, values = values.imag != 0, values.real
+        changed = values.imag != 0
+        values = values.real
     with np.errstate(all="ignore"):
         result = values.astype(dtype)
         if values.dtype.kind in "fc" and dtype.kind in "fc":
@@ -56,14 +58,19 @@ def cast(values: Array, dtype: DType) -> tuple[Array, Flags | None]:
 
 
 def _parse(values: Array, dtype: DType) -> tuple[Array, Flags | None]:
-    result, changed = np.zeros(values.shape, dtype), np.zeros(values.shape, bool)
-    for place, text in np.ndenumerate(as_text(values)):
+    """Text as numbers of this type, and which of it is no number or does not fit."""
+    result = np.zeros(values.shape, dtype)
+    changed = np.zeros(values.shape, bool)
+    for index, text in np.ndenumerate(as_text(values)):
         try:
             number = np.array(int(text) if text.strip().lstrip("+-").isdigit() else float(text))
-            result[place], lost = cast(number, dtype) if not number.dtype.hasobject else (0, True)
-            changed[place] = lost is not None
+            if number.dtype.hasobject:  # An integer too large for any type.
+                changed[index] = True
+            else:
+                result[index], altered = cast(number, dtype)
+                changed[index] = altered is not None
         except ValueError:
-            changed[place] = True
+            changed[index] = True
     return result, changed if changed.any() else None
 
 

@@ -1,4 +1,4 @@
-"""The description of one tensor: where its values come from, and what is done to them."""
+"""`Field`, the user's description of one array of a batch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tensorgen.settings import whole_number
 
 
 class Field:
-    """One tensor of a batch. A plain path stands for `Field(path)`.
+    """One array of a batch: where its values come from, and what is done to them. A plain path means `Field(path)`.
 
     >>> x, y = Samples("shards/*.h5", Field("x", shape=(4,), dtype="float16"), Field("y", classes=2))[1]
     >>> x, y
@@ -44,7 +44,7 @@ class Field:
             the sample's index as well.
         cache: Whether what `read` returns is the same every time, so that `cache_size` may keep it.
 
-    They are then made into a tensor, in this order:
+    They are then processed, in this order:
 
     Args:
         sentinel: A stored value, or a list of them, that means missing.
@@ -117,7 +117,16 @@ class Field:
         suffix = "" if self._processing.gives == "values" else f".{self._processing.gives}()"
         return f"Field({self._source_spec.name!r}){suffix}"
 
+    @classmethod
+    def _from_specs(cls, source_spec: SourceSpec, processing: ProcessingSpec) -> Field:
+        """A field that the public arguments cannot describe, such as that of a TensorMap."""
+        field = cls.__new__(cls)
+        field._source_spec = source_spec
+        field._processing = processing
+        return field
+
     def _with(self, **changes: Any) -> Field:
+        """A copy with these options of its processing changed."""
         other = copy.copy(self)
         other._processing = replace(self._processing, **changes)
         if self._source_spec.cache:

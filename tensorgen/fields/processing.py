@@ -1,4 +1,4 @@
-"""Making a tensor from its stored values, for many samples at once."""
+"""Making a field's array from its stored values, for many samples at once. It runs in the workers."""
 
 from __future__ import annotations
 
@@ -8,11 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorgen.faults import (
-    Cause,
-    FaultKind,
-    ReadError,
-)
+from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.casting import cast, holds
 from tensorgen.fields.classes import class_numbers, one_hot
@@ -23,26 +19,29 @@ from tensorgen.util.positions import narrow_to_part, pick
 
 _NO_VALUE = Cause(FaultKind.NO_VALUE, "it has no value. To deliver the sample all the same, give its Field missing=")
 
-#: Runs the field's validator on the value at a place, and gives the cause if that is refused.
+#: Runs the field's validator on the value of one batch row, and gives the cause if that is refused.
 Validator = Callable[[int, Array], Cause | None]
 
 
 class RawValues(NamedTuple):
-    """One piece of a tensor, for some samples. Where those differ in shape, it is an array of objects."""
+    """The stored values of one piece of a field, for some samples."""
 
+    #: Its first axis runs over the samples. Where those differ in shape, it is an array of objects.
     values: Array
     #: For each sample, whether it has no value.
     absent: Flags | None = None
 
 
 class WindowPadding(NamedTuple):
-    """The rows of each sample's window that lie outside its episode, and whether they are to be blanked."""
+    """The rows of each sample's window that lie outside its episode, and what becomes of them."""
 
+    #: For each sample and each row of its window, whether that is outside.
     outside: Flags
+    #: Whether those rows get the field's `pad` value. Otherwise they repeat the nearest row.
     blank: bool
 
     def within(self, values: Array) -> Flags:
-        """The flags for as many rows as are left of a window that was cropped."""
+        """`outside`, for only as many rows as `values` has left after cropping."""
         if self.outside.ndim == 1 or values.ndim == 1:
             return self.outside.reshape(len(values), -1)[:, 0]
         return self.outside[:, : values.shape[1]]
@@ -51,34 +50,37 @@ class WindowPadding(NamedTuple):
 def process_field(
     field: BoundField,
     pieces: Sequence[RawValues],
-    rows: WindowPadding | None,
+    window_padding: WindowPadding | None,
     validator: Validator,
     out: Array | None,
     summary_rows: Array,
 ) -> tuple[Array, dict[int, Cause]]:
-    """The tensor for each sample, in `out` if that is given, and why it failed at some places.
+    """Make a field's array for some samples, in `out` if that is given.
 
-    What the statistics need goes into `summary_rows`. Samples that differ in shape come as an array of objects.
+    Returns the array, and the cause for each batch row that failed. Samples that differ in shape come as an array of
+    objects. What the epoch's summary needs goes into `summary_rows`.
     """
     if not any(piece.values.dtype.hasobject for piece in pieces):
-        making = _FieldProcessor(field, rows, validator, summary_rows)
+        processor = _FieldProcessor(field, window_padding, validator, summary_rows)
         try:
-            return making.run(pieces, out), making.problems
+            return processor.run(pieces, out), processor.causes
         except ReadError:
             pass  # Each sample is then made alone, to find those that are to blame.
     result = np.empty(len(summary_rows), object) if out is None else out
-    problems: dict[int, Cause] = {}
+    causes: dict[int, Cause] = {}
     for batch_row in range(len(summary_rows)):
         one = slice(batch_row, batch_row + 1)
-        window = rows and WindowPadding(rows.outside[one], rows.blank)
-        making = _FieldProcessor(field, window, partial(_validate_as, batch_row, validator), summary_rows[one])
+        sample_padding = window_padding and WindowPadding(window_padding.outside[one], window_padding.blank)
+        processor = _FieldProcessor(
+            field, sample_padding, partial(_validate_as, batch_row, validator), summary_rows[one]
+        )
         try:
-            result[batch_row] = making.run(_alone(field, pieces, batch_row), None)[0, ...]
+            result[batch_row] = processor.run(_alone(field, pieces, batch_row), None)[0, ...]
         except ReadError as error:
-            making.problems.setdefault(0, error.cause)
-        if making.problems:
-            problems[batch_row] = making.problems[0]
-    return result, problems
+            processor.causes.setdefault(0, error.cause)
+        if processor.causes:
+            causes[batch_row] = processor.causes[0]
+    return result, causes
 
 
 def _validate_as(batch_row: int, validator: Validator, _: int, value: Array) -> Cause | None:
@@ -87,7 +89,7 @@ def _validate_as(batch_row: int, validator: Validator, _: int, value: Array) -> 
 
 
 def _alone(field: BoundField, pieces: Sequence[RawValues], batch_row: int) -> list[RawValues]:
-    """One sample as a batch of its own."""
+    """The pieces of one sample, as a batch of its own."""
     values = [
         piece.values[batch_row] if piece.values.dtype.hasobject else piece.values[batch_row, ...] for piece in pieces
     ]
@@ -96,50 +98,56 @@ def _alone(field: BoundField, pieces: Sequence[RawValues], batch_row: int) -> li
         for piece, value in zip(pieces, values, strict=True)
     ]
     return [
-        RawValues(np.zeros(1) if value is None else value[np.newaxis], np.array([True]) if missing_elements else None)
-        for value, missing_elements in zip(values, absent, strict=True)
+        RawValues(np.zeros(1) if value is None else value[np.newaxis], np.array([True]) if is_absent else None)
+        for value, is_absent in zip(values, absent, strict=True)
     ]
 
 
 class _FieldProcessor:
-    """The steps, on arrays whose first axis runs over the samples."""
+    """One run of a field's processing steps, on arrays whose first axis runs over the samples.
+
+    `process_field` makes one for a whole batch or, where that cannot be done, one for each sample. A value that is
+    refused fails only its sample, and is noted in `causes`. A `ReadError` ends the run.
+    """
 
     def __init__(
-        self, field: BoundField, rows: WindowPadding | None, validator: Validator, summary_rows: Array
+        self, field: BoundField, window_padding: WindowPadding | None, validator: Validator, summary_rows: Array
     ) -> None:
-        self.problems: dict[int, Cause] = {}
+        #: The first cause of failure of each batch row that has one.
+        self.causes: dict[int, Cause] = {}
         self._field = field
         self._processing = field.processing
-        self._rows = rows
+        self._window_padding = window_padding
         self._validator = validator
         self._summary_rows = summary_rows
 
     def run(self, pieces: Sequence[RawValues], out: Array | None) -> Array:
+        """Stack, validate, crop, convert and pad the pieces."""
         field, processing = self._field, self._processing
-        values, absent = self._joined(pieces)
+        values, absent = self._stacked(pieces)
         missing_samples = np.zeros(len(values), bool)
         if absent is not None:
             flags = absent.reshape(len(values), -1)
             missing_samples[:] = flags.all(axis=1)
             if processing.missing is None:
-                self.problems.update(dict.fromkeys(np.flatnonzero(flags.any(axis=1)).tolist(), _NO_VALUE))
-        for batch_row in (
-            np.flatnonzero(~missing_samples).tolist() if processing.validate and processing.gives == "values" else ()
-        ):
-            if cause := self._validator(batch_row, values[batch_row, ...].copy()):
-                self.problems.setdefault(batch_row, cause)
+                self.causes.update(dict.fromkeys(np.flatnonzero(flags.any(axis=1)).tolist(), _NO_VALUE))
+        if processing.validate and processing.gives == "values":
+            for batch_row in np.flatnonzero(~missing_samples).tolist():
+                if cause := self._validator(batch_row, values[batch_row, ...].copy()):
+                    self.causes.setdefault(batch_row, cause)
         missing_elements = self._missing_elements(values, absent)
         wanted = processing.shape if processing.shape is not None else field.fitted
-        values, missing_elements = (
-            crop(values, wanted),
-            None if missing_elements is None else crop(missing_elements, wanted),
-        )
-        outside = None if self._rows is None else spread(self._rows.within(values), values)
-        shape = [size if goal is None else goal for size, goal in zip(values.shape[1:], wanted or (), strict=False)]
-        shape = shape if wanted is not None else list(values.shape[1:])
+        values = crop(values, wanted)
+        if missing_elements is not None:
+            missing_elements = crop(missing_elements, wanted)
+        outside = None if self._window_padding is None else spread(self._window_padding.within(values), values)
+        if wanted is None:
+            shape = list(values.shape[1:])
+        else:
+            shape = [size if goal is None else goal for size, goal in zip(values.shape[1:], wanted, strict=False)]
         if processing.gives != "values":
-            return padded(*self._extent(values, missing_elements, outside, missing_samples, shape), None, out)
-        blank = outside if self._rows is not None and self._rows.blank else None
+            return padded(*self._mask_or_lengths(values, missing_elements, outside, missing_samples, shape), None, out)
+        blank = outside if self._window_padding is not None and self._window_padding.blank else None
         result = self._converted(values, missing_elements, outside, _either(missing_elements, blank))
         if blank is not None:
             result = np.where(spread(blank, result), np.array(processing.pad or 0).astype(result.dtype), result)
@@ -150,26 +158,29 @@ class _FieldProcessor:
             result[missing_samples] = self._filler(result)
         return result
 
-    def _joined(self, pieces: Sequence[RawValues]) -> tuple[Array, Flags | None]:
+    def _stacked(self, pieces: Sequence[RawValues]) -> tuple[Array, Flags | None]:
         """The pieces side by side, and which of them are absent, in a shape that broadcasts to theirs."""
         field = self._field
         if len(self._summary_rows) == 1 and all(piece.absent is not None and piece.absent[0] for piece in pieces):
             partial_shape = field.stored.shape if field.stored.shape is not None else field.fitted or ()
             dtype = self._stand_in_type() if field.stored.dtype is None else field.stored.dtype
-            nothing = np.zeros((1, *(size or 0 for size in partial_shape)), dtype)
-            return nothing, np.ones([1] * nothing.ndim, bool)
+            stand_in = np.zeros((1, *(size or 0 for size in partial_shape)), dtype)
+            return stand_in, np.ones([1] * stand_in.ndim, bool)
         arrays = [self._piece(number, piece) for number, piece in enumerate(pieces)]
         flags = [np.zeros(len(self._summary_rows), bool) if piece.absent is None else piece.absent for piece in pieces]
         if not field.stacked:
             return arrays[0], flags[0].reshape(-1, *[1] * (arrays[0].ndim - 1)) if flags[0].any() else None
         assert field.stored.dtype is not None
-        whole = [array for array, flag in zip(arrays, flags, strict=True) if not flag.all()] or arrays
+        present = [array for array, flag in zip(arrays, flags, strict=True) if not flag.all()] or arrays
         shape: Any = field.stored.shape
-        shape = whole[0].shape[1:] if shape is None else whole[0].shape[1 : len(shape)]
-        if len({array.shape[1 : len(shape) + 1] for array in whole}) > 1 or any(a.size != whole[0].size for a in whole):
+        shape = present[0].shape[1:] if shape is None else present[0].shape[1 : len(shape)]
+        if len({array.shape[1 : len(shape) + 1] for array in present}) > 1 or any(
+            array.size != present[0].size for array in present
+        ):
             raise ReadError(
                 Cause(
-                    FaultKind.UNREADABLE, f"it cannot be stacked from the shapes {sorted({a.shape[1:] for a in whole})}"
+                    FaultKind.UNREADABLE,
+                    f"it cannot be stacked from the shapes {sorted({array.shape[1:] for array in present})}",
                 )
             )
         columns = [
@@ -182,35 +193,37 @@ class _FieldProcessor:
         return np.stack(columns, axis=-1), absent if absent.any() else None
 
     def _stand_in_type(self) -> Any:
-        """Where a function gave nothing, and so no type."""
+        """The dtype to assume where a function gave nothing, and so no type."""
         return np.asarray(0.0 if self._processing.missing is None else self._processing.missing).dtype
 
     def _piece(self, number: int, piece: RawValues) -> Array:
-        member, part = self._field.source_refs[number][1], self._field.parts[number]
+        """A piece's values, with its member and its `part` taken."""
+        _, member = self._field.source_refs[number]
+        part = self._field.parts[number]
         if self._field.stacked and piece.absent is not None and piece.absent.all():
             return piece.values
         values = piece.values if member is None else piece.values[member]
         if not part:
             return values
-        lead = 1 + self._field.windowed
-        box, shape = narrow_to_part([range(size) for size in values.shape[lead:]], part)
-        return pick(values, box, lead).reshape(values.shape[:lead] + shape)
+        leading_axes = 2 if self._field.windowed else 1
+        box, shape = narrow_to_part([range(size) for size in values.shape[leading_axes:]], part)
+        return pick(values, box, leading_axes).reshape(values.shape[:leading_axes] + shape)
 
     def _missing_elements(self, values: Array, absent: Flags | None) -> Flags | None:
-        """For each element, whether it is missing."""
+        """For each element, whether it is absent or equals a sentinel. None if none is."""
         missing_elements = None if absent is None else np.broadcast_to(absent, values.shape)
         for sentinel in self._processing.sentinels:
             if values.dtype.kind in "SU":
                 missing_elements = _either(
                     missing_elements, values == (str(sentinel).encode() if values.dtype.kind == "S" else str(sentinel))
                 )
-            elif sentinel != sentinel:
+            elif sentinel != sentinel:  # NaN.
                 missing_elements = _either(missing_elements, np.isnan(values))
             elif holds(values.dtype, sentinel):
                 missing_elements = _either(missing_elements, values == np.array(sentinel).astype(values.dtype))
         return missing_elements if missing_elements is not None and missing_elements.any() else None
 
-    def _extent(
+    def _mask_or_lengths(
         self,
         values: Array,
         missing_elements: Flags | None,
@@ -222,18 +235,20 @@ class _FieldProcessor:
         if self._processing.gives == "lengths":
             if values.ndim == 1:
                 raise ReadError(Cause(FaultKind.UNREADABLE, "it is a scalar, which has no length"))
-            rows = self._rows
-            lengths = values.shape[1] - (rows.within(values).sum(axis=1) if rows and self._field.windowed else 0)
+            padding = self._window_padding
+            padded_rows = padding.within(values).sum(axis=1) if padding and self._field.windowed else 0
+            lengths = values.shape[1] - padded_rows
             return np.where(missing_samples, 0, lengths).astype(np.int64), []
-        axes, unreal = min(self._processing.mask_axes, len(shape)), _either(missing_elements, outside)
-        if unreal is None:
+        axes = min(self._processing.mask_axes, len(shape))
+        masked_out = _either(missing_elements, outside)
+        if masked_out is None:
             return spread(~missing_samples, np.empty(values.shape[: 1 + axes], bool)).copy(), shape[:axes]
-        return np.asarray(~unreal.all(axis=tuple(range(1 + axes, values.ndim)))), shape[:axes]
+        return np.asarray(~masked_out.all(axis=tuple(range(1 + axes, values.ndim)))), shape[:axes]
 
     def _converted(
         self, values: Array, missing_elements: Flags | None, outside: Flags | None, ignored: Flags | None
     ) -> Array:
-        """In the delivered type, with what is missing filled in. Nothing is an error where it is `ignored`."""
+        """The values in the delivered type, with what is missing filled in. What is `ignored` is never refused."""
         field, processing = self._field, self._processing
         dtype = field.dtype_for(values.dtype) if field.spec.dtype is None else field.spec.dtype
         assert dtype is not None
@@ -259,6 +274,7 @@ class _FieldProcessor:
         return result
 
     def _filler(self, result: Array) -> Array:
+        """What replaces a missing value in `result`: the class that `missing` names, else `missing`, else 0."""
         processing = self._processing
         if isinstance(processing.missing, str) and processing.classes is not None:
             number = np.array(processing.classes.index(processing.missing))  # type: ignore[arg-type,unused-ignore]
@@ -279,6 +295,7 @@ class _FieldProcessor:
         )
 
     def _standardized(self, values: Array, ignored: Flags | None, dtype: np.dtype[Any]) -> Array:
+        """The values less their mean, over their deviation. With no given statistics, each sample's own are used."""
         if values.dtype.kind not in "biuf":
             raise ReadError(Cause(FaultKind.VALUE, f"it holds {values.dtype}, but standardize needs real numbers"))
         working = np.result_type(values.dtype, dtype, np.float32)
@@ -298,6 +315,7 @@ class _FieldProcessor:
         return result
 
     def _cast(self, values: Array, dtype: np.dtype[Any], ignored: Flags | None) -> Array:
+        """Cast the values, and fail each sample in which that changes one that is not `ignored`."""
         if values.dtype != dtype and values.dtype.kind not in "biufcSU":
             raise ReadError(Cause(FaultKind.VALUE, f"it holds {values.dtype}, which cannot be cast to {dtype}"))
         result, changed = cast(values, dtype)
@@ -306,11 +324,15 @@ class _FieldProcessor:
         return result
 
     def _blame(self, wrong: Flags, ignored: Flags | None, values: Array, why: str) -> None:
+        """Fail each sample with a `wrong` value that is not `ignored`, quoting the first such value."""
         wrong = (wrong if ignored is None else wrong & ~ignored).reshape(len(values), -1)
         for batch_row in np.flatnonzero(wrong.any(axis=1)).tolist():
             value = values[batch_row, ...].flat[int(wrong[batch_row].argmax())].item()
-            self.problems.setdefault(batch_row, Cause(FaultKind.VALUE, f"it holds {value!r}, {why}"))
+            self.causes.setdefault(batch_row, Cause(FaultKind.VALUE, f"it holds {value!r}, {why}"))
 
 
 def _either(first: Flags | None, second: Flags | None) -> Flags | None:
-    return first if second is None else second if first is None else first | second
+    """The union of two arrays of flags, where None is no flags."""
+    if second is None:
+        return first
+    return second if first is None else first | second

@@ -14,12 +14,18 @@ from tensorgen.errors import ConfigError
 from tensorgen.fields.array_spec import PartialShape
 from tensorgen.settings import flag, takes, whole_number
 
-#: A mean and a standard deviation, which broadcast against a sample.
+#: Normalisation statistics: a mean and a standard deviation, which broadcast against a sample.
 Figures = tuple[NDArray[np.float64], NDArray[np.float64]]
 
 
 @dataclass(frozen=True, eq=False)
 class ProcessingSpec:
+    """The half of a `Field`'s arguments that says what is done to the stored values, in checked form.
+
+    `Field` makes it, a `BoundField` holds it, and `process_field` carries it out. Options that have no comment are as
+    `Field` describes them.
+    """
+
     dtype: np.dtype[Any] | None = None
     shape: PartialShape | None = None
     #: The name or the stored value of each class.
@@ -34,7 +40,9 @@ class ProcessingSpec:
     sentinels: tuple[Any, ...] = ()
     validate: Callable[[Any], Any] | None = None
     augment: tuple[Callable[..., Any], ...] = ()
+    #: What is delivered: the values, or what `Field.mask` or `Field.lengths` says of them.
     gives: Literal["values", "mask", "lengths"] = "values"
+    #: How many of a sample's first axes a mask covers.
     mask_axes: int = 1
     #: Whether rows outside an episode are padded even where the layout would repeat the nearest.
     blanks_edges: bool = False
@@ -43,7 +51,10 @@ class ProcessingSpec:
 
     @classmethod
     def checked(cls, **given: Any) -> ProcessingSpec:
-        chosen = [n for n in ("classes", "bins", "standardize") if given[n] is not None and given[n] is not False]
+        """Make one from all of `Field`'s arguments, or raise for the first that is wrong."""
+        chosen = [
+            name for name in ("classes", "bins", "standardize") if given[name] is not None and given[name] is not False
+        ]
         if len(chosen) > 1:
             raise ConfigError(f"A field has {chosen[0]} or {chosen[1]}, but not both.")
         bins = _bins(given["bins"])
@@ -51,35 +62,44 @@ class ProcessingSpec:
         classes = _classes(given["classes"]) if bins is None else range(len(bins) + 1)
         if not flag("one_hot", given["one_hot"]) and classes is None:
             raise ConfigError("one_hot=False needs classes or bins.")
-        validate, augment = given["validate"], given["augment"]
+        validate = given["validate"]
         if validate is not None and not takes(validate, 1):
             raise ConfigError(f"validate must be a function of one value, not {validate!r}.")
-        functions = tuple(augment) if isinstance(augment, list | tuple) else () if augment is None else (augment,)
+        augment = given["augment"]
+        functions = _one_or_several(augment, (list, tuple))
         if not all(takes(function, 2) for function in functions):
             raise ConfigError(f"augment must be a function (tensor, rng), or a list of them, not {augment!r}.")
-        sentinel = given["sentinel"]
-        sentinels = sentinel if isinstance(sentinel, list | tuple | set) else () if sentinel is None else [sentinel]
+        sentinels = _one_or_several(given["sentinel"], (list, tuple, set))
         return cls(
-            _dtype(given["dtype"]),
-            _shape(given["shape"]),
-            classes,
-            bool(given["one_hot"]),
-            bins,
-            standardize,
-            figures,
-            _scalar("pad", given["pad"]),
-            _scalar("missing", given["missing"]),
-            tuple(_scalar("sentinel", value) for value in sentinels),
-            validate,
-            functions,
+            dtype=_dtype(given["dtype"]),
+            shape=_shape(given["shape"]),
+            classes=classes,
+            one_hot=bool(given["one_hot"]),
+            bins=bins,
+            standardize=standardize,
+            figures=figures,
+            pad=_scalar("pad", given["pad"]),
+            missing=_scalar("missing", given["missing"]),
+            sentinels=tuple(_scalar("sentinel", value) for value in sentinels),
+            validate=validate,
+            augment=functions,
         )
+
+    @classmethod
+    def fitting(cls, shape: Any, dtype: Any) -> ProcessingSpec:
+        """Make one that only pads or crops to a shape and casts to a dtype, both checked as `Field` checks them."""
+        return cls(dtype=_dtype(dtype), shape=_shape(shape))
 
     @property
     def needs_figures(self) -> bool:
+        """Whether its normalisation statistics have yet to be computed from the data."""
         return self.gives == "values" and self.standardize not in ("", "sample") and self.figures is None
 
     def require_cacheable(self) -> None:
-        """The cache has a fixed room for each sample, into which a function's result is fitted as it comes."""
+        """Refuse options that cannot go with `cache=True`.
+
+        The cache has a fixed room for each sample, into which a function's result is fitted as it comes.
+        """
         if self.shape is None or None in self.shape or self.dtype is None or self.dtype.kind not in "biufc":
             raise ConfigError("cache=True needs a whole shape and a numeric dtype, as in shape=(), dtype='float32'.")
         if self.classes is not None or self.standardize or self.missing is not None or self.gives != "values":
@@ -87,6 +107,13 @@ class ProcessingSpec:
                 "cache=True cannot go with classes, bins, standardize, missing, a mask or lengths. "
                 "Have the function return the finished tensor."
             )
+
+
+def _one_or_several(value: Any, collections: tuple[type[Any], ...]) -> tuple[Any, ...]:
+    """The items of an argument that may be None, one item, or one of these collections of items."""
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, collections) else (value,)
 
 
 def _dtype(value: Any) -> np.dtype[Any] | None:
@@ -107,6 +134,7 @@ def _shape(value: Any) -> PartialShape | None:
 
 
 def _classes(value: Any) -> tuple[Any, ...] | range | None:
+    """The classes, from a count, a list, or a mapping of names to numbers."""
     if value is None:
         return None
     if not isinstance(value, Iterable) or isinstance(value, str | bytes | set | frozenset):
@@ -116,7 +144,8 @@ def _classes(value: Any) -> tuple[Any, ...] | range | None:
             raise ConfigError(f"A mapping of classes must number them from 0, each once, unlike {value!r}.")
         value = sorted(value, key=value.__getitem__)
     names = tuple(_scalar("Each of classes", name) for name in value)
-    if not names or None in names or len(set(names)) < len(names) or len({isinstance(n, str) for n in names}) > 1:
+    mixes_text_and_numbers = len({isinstance(name, str) for name in names}) > 1
+    if not names or None in names or len(set(names)) < len(names) or mixes_text_and_numbers:
         raise ConfigError(f"classes must list distinct names, or distinct numbers, not {value!r}.")
     return names
 
@@ -131,14 +160,16 @@ def _bins(value: Any) -> NDArray[np.float64] | None:
 
 
 def _standardize(value: Any) -> tuple[str, Figures | None]:
+    """The spec's `standardize` and `figures`, from the argument `standardize`."""
     if isinstance(value, bool):
-        return "all" if value else "", None
+        return ("all" if value else ""), None
     if isinstance(value, str) and value in ("channels", "channels_first", "sample"):
         return value, None
     return "all", checked_figures("standardize must be True, 'channels', 'channels_first', 'sample' or", value)
 
 
 def checked_figures(preface: str, value: Any) -> Figures:
+    """A pair (mean, deviation) as arrays. If it is no such pair, the error begins with `preface`."""
     mean, deviation = map(_numbers, value) if isinstance(value, tuple | list) and len(value) == 2 else (None, None)
     if mean is None or deviation is None or not (deviation > 0).all():
         raise ConfigError(f"{preface} a pair (mean, deviation) with the deviation above 0, not {value!r}.")
@@ -146,6 +177,7 @@ def checked_figures(preface: str, value: Any) -> Figures:
 
 
 def _numbers(value: Any) -> NDArray[np.float64] | None:
+    """The value as an array of finite floats, or None if it is not one."""
     try:
         array = np.array(value, np.float64)
     except (TypeError, ValueError):

@@ -7,17 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.faults import (
-    Cause,
-    FaultKind,
-    ReadError,
-)
+from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.fields.array_spec import PartialShape
 from tensorgen.util.arrays import Array
 
 
 def crop(values: Array, shape: PartialShape | None) -> Array:
-    """Cut each axis at its end. Last axes of length one come and go as `shape` has them."""
+    """Cut each axis at its end, to at most `shape`. Last axes of length one are added or dropped to match it."""
     if shape is None or values.shape[1:] == shape:
         return values
     stored = values.shape[1:]
@@ -28,7 +24,7 @@ def crop(values: Array, shape: PartialShape | None) -> Array:
 
 
 def padded(values: Array, shape: Sequence[int], fill: Any, out: Array | None = None) -> Array:
-    """Lengthen each axis at its end, in `out` if that is given."""
+    """Lengthen each axis at its end to `shape`, with `fill` or else zeros, in `out` if that is given."""
     if out is None:
         if values.shape[1:] == tuple(shape):
             return values
@@ -41,11 +37,12 @@ def padded(values: Array, shape: Sequence[int], fill: Any, out: Array | None = N
 
 
 def stack_to_longest(samples: Sequence[Array], fill: Any) -> Array:
+    """Stack samples of one rank into a batch, padding each axis to the longest."""
     shape = [max(sizes) for sizes in zip(*(sample.shape for sample in samples), strict=True)]
     types = {sample.dtype for sample in samples} | ({np.array(fill).dtype} if isinstance(fill, str) else set())
     out = np.empty((len(samples), *shape), np.result_type(*types))
-    for place, sample in enumerate(samples):
-        padded(sample[np.newaxis], shape, fill, out[place : place + 1])
+    for batch_row, sample in enumerate(samples):
+        padded(sample[np.newaxis], shape, fill, out[batch_row : batch_row + 1])
     return out
 
 

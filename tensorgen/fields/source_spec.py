@@ -30,7 +30,14 @@ _DEFAULTS = {"first": False, "cache": False, "axis": 0}
 
 @dataclass(frozen=True, eq=False)
 class SourceSpec:
+    """The half of a `Field`'s arguments that says where the values come from, in checked form.
+
+    `Field` makes it, and discovery turns it into value sources. Options that have no comment are as `Field` describes
+    them, and those of other kinds of source keep their defaults.
+    """
+
     kind: Kind
+    #: What messages and statistics call the field.
     name: str
     #: Whether the values of several datasets, members or columns go side by side.
     stacked: bool = False
@@ -42,6 +49,7 @@ class SourceSpec:
     axis: int | None = 0
     offsets: int | tuple[int, ...] | None = None
     file: Any = None
+    #: The regular expression that `filename` gave. None takes the file's stem.
     pattern: str | None = None
     table: Any = None
     columns: tuple[str, ...] = ()
@@ -52,7 +60,9 @@ class SourceSpec:
 
     @classmethod
     def checked(cls, **given: Any) -> SourceSpec:
-        kind, part = _kind(given), _part(given["part"])
+        """Make one from all of `Field`'s arguments, or raise for the first that is wrong."""
+        kind = _kind(given)
+        part = _part(given["part"])
         if kind == "read":
             read = given["read"]
             if not (takes(read, 1) or takes(read, 2)):
@@ -71,14 +81,15 @@ class SourceSpec:
 
     @classmethod
     def _of_datasets(cls, given: dict[str, Any], part: Part) -> SourceSpec:
-        paths, several = _names("path", given["path"])
-        members, listed = _names("member", given["member"])
-        attribute, axis = given["attribute"], given["axis"]
+        paths, stacks_paths = _names("path", given["path"])
+        members, stacks_members = _names("member", given["member"])
+        attribute = given["attribute"]
+        axis = given["axis"]
         if attribute is not None:
             _names("attribute", [attribute])
         elif not all(path.strip("/") for path in paths):
             raise ConfigError(f"path must be a dataset's path, not {given['path']!r}.")
-        if several and listed:
+        if stacks_paths and stacks_members:
             raise ConfigError("A field stacks several datasets or several members, but not both.")
         if axis is not None and not _is_whole(axis):
             raise ConfigError(f"axis must be a whole number or None, not {axis!r}.")
@@ -89,21 +100,22 @@ class SourceSpec:
         if attribute is not None:
             name = f"{'' if name == '.' else name}@{attribute}"
         return cls(
-            "dataset",
-            f"{name}[{_joined(members)}]" if members else name,
-            several or listed,
-            part,
-            paths,
-            flag("first", given["first"]),
-            attribute,
-            members,
-            None if axis is None or attribute is not None else int(axis),
-            _offsets(given["offsets"]),
-            _file(given["file"]),
+            kind="dataset",
+            name=f"{name}[{_joined(members)}]" if members else name,
+            stacked=stacks_paths or stacks_members,
+            part=part,
+            paths=paths,
+            first=flag("first", given["first"]),
+            attribute=attribute,
+            members=members,
+            axis=None if axis is None or attribute is not None else int(axis),
+            offsets=_offsets(given["offsets"]),
+            file=_file(given["file"]),
         )
 
 
 def _kind(given: dict[str, Any]) -> Kind:
+    """The one kind of source that the arguments name. Refuses options that belong to another kind."""
     sources: dict[Kind, bool] = {
         "dataset": given["path"] is not None or given["attribute"] is not None,
         "filename": given["filename"] is not False,
@@ -112,10 +124,12 @@ def _kind(given: dict[str, Any]) -> Kind:
     }
     kinds = [kind for kind, chosen in sources.items() if chosen]
     if len(kinds) != 1:
-        found = f"both a {kinds[0]} and a {kinds[1]}" if kinds else "none"
-        raise ConfigError(f"A Field needs one source (path, attribute, filename, table or read), but has {found}.")
+        has = f"both a {kinds[0]} and a {kinds[1]}" if kinds else "none"
+        raise ConfigError(f"A Field needs one source (path, attribute, filename, table or read), but has {has}.")
     for owner, options in _OPTIONS.items():
-        for name in sorted(options) if owner != kinds[0] else ():
+        if owner == kinds[0]:
+            continue
+        for name in sorted(options):
             if given[name] is not None and not (name in _DEFAULTS and given[name] == _DEFAULTS[name]):
                 raise ConfigError(f"{name} belongs to a field from a {owner}, and this one is from a {kinds[0]}.")
     return kinds[0]
@@ -132,6 +146,7 @@ def _names(argument: str, value: Any) -> tuple[tuple[str, ...], bool]:
 
 
 def _joined(names: tuple[str, ...]) -> str:
+    """One name for several, which leaves out the middle of a long list."""
     return ",".join(names) if len(names) <= 4 else f"{names[0]},{names[1]},...,{names[-1]}"
 
 
@@ -140,14 +155,15 @@ def _is_whole(value: Any) -> bool:
 
 
 def _part(value: Any) -> Part:
+    """The argument `part` as a tuple of whole numbers, slices, tuples of whole numbers and at most one ellipsis."""
+    if value is None:
+        return ()
+    given = value if isinstance(value, tuple) else (value,)
     entries: list[Any] = []
-    for entry in () if value is None else value if isinstance(value, tuple) else (value,):
-        ends = (entry.start, entry.stop, entry.step) if isinstance(entry, slice) else None
+    for entry in given:
         if _is_whole(entry):
             entries.append(int(entry))
-        elif (entry is ... and ... not in entries) or (
-            ends and all(end is None or _is_whole(end) for end in ends) and ends[2] != 0
-        ):
+        elif (entry is ... and ... not in entries) or _is_valid_slice(entry):
             entries.append(entry)
         elif isinstance(entry, list | tuple | range | np.ndarray) and len(entry) and all(map(_is_whole, entry)):
             entries.append(tuple(map(int, entry)))
@@ -156,9 +172,17 @@ def _part(value: Any) -> Part:
     return tuple(entries)
 
 
+def _is_valid_slice(entry: Any) -> bool:
+    if not isinstance(entry, slice):
+        return False
+    return all(end is None or _is_whole(end) for end in (entry.start, entry.stop, entry.step)) and entry.step != 0
+
+
 def _offsets(value: Any) -> int | tuple[int, ...] | None:
-    if value is None or _is_whole(value):
-        return None if value is None else int(value)
+    if value is None:
+        return None
+    if _is_whole(value):
+        return int(value)
     offsets = tuple(value) if isinstance(value, Iterable) else ()
     if not offsets or not all(map(_is_whole, offsets)):
         raise ConfigError(f"offsets must be a whole number, or a range or list of them, not {value!r}.")
@@ -166,6 +190,7 @@ def _offsets(value: Any) -> int | tuple[int, ...] | None:
 
 
 def _file(value: Any) -> Any:
+    """The argument `file` as None, a function, an absolute path, or a pair `(old, new)`."""
     if value is None or takes(value, 1):
         return value
     if isinstance(value, str | os.PathLike):

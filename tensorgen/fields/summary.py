@@ -1,7 +1,7 @@
 """Each epoch's summary of the small fields.
 
-A worker sends a row of floats for each sample, with a stretch for each field, and the parent adds up the rows of
-the batches that it delivers.
+A worker sends a summary row of floats for each sample, with some columns for each field. The trainer adds up the rows
+of the batches that it delivers.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from tensorgen.fields.casting import cast
 from tensorgen.fields.shapes import padded
 from tensorgen.util.arrays import Array, Flags, Integers
 
-# Two NaNs that no arithmetic gives: a value that is missing, and a place that holds only padding.
+# Two NaNs that no arithmetic gives: a value that is missing, and an element that holds only padding.
 _MISSING_BITS, _PADDING_BITS = 0x7FF8_7467_0000_0001, 0x7FF8_7467_0000_0002
 _MISSING, _PADDING = np.array([_MISSING_BITS, _PADDING_BITS]).view(np.float64)
 # Whole numbers with more distinct values than this are not taken for labels.
@@ -27,11 +27,12 @@ _MOST_LABELS = 1000
 
 @dataclass(frozen=True)
 class Summary:
-    """One field's stored values in an epoch, leaving out what is missing and any padding.
+    """Statistics of one field's stored values over an epoch, leaving out what is missing and any padding.
 
-    Where a sample has several values, `mean`, `std`, `min` and `max` are arrays with a figure for each.
+    Where a sample has several values, `mean`, `std`, `min` and `max` are arrays with an entry for each.
     """
 
+    #: How many values there were, NaNs included, and how many more were missing.
     count: int
     missing: int
     #: How often each class came. Whole numbers with few distinct values are counted too.
@@ -47,6 +48,7 @@ class Summary:
 def observe_values(
     field: BoundField, values: Array, missing_elements: Flags | None, outside: Flags | None, summary_rows: Array
 ) -> None:
+    """Write a field's stored values into its columns of the summary rows, marking gaps and padding."""
     summary_spec = field.summary_spec
     if summary_spec is None:
         return
@@ -63,7 +65,8 @@ def observe_values(
         return
     values = cast(values, np.dtype(np.float64))[0]
     for flags, mark in (missing_elements, _MISSING), (outside, _PADDING):
-        values = values if flags is None else np.where(flags, mark, values)
+        if flags is not None:
+            values = np.where(flags, mark, values)
     summary_rows[...] = padded(values, summary_spec.shape, _PADDING).reshape(summary_rows.shape)
 
 
@@ -74,50 +77,57 @@ def observe_classes(
     outside: Flags | None,
     summary_rows: Array,
 ) -> None:
+    """Write each sample's class, or its count of each class, into a field's columns of the summary rows."""
     if summary_spec is None:
         return
     if summary_spec.kind == "class":
         summary_rows[:, 0] = _PADDING
-        summary_rows[:, : min(numbers[0].size, 1)] = np.where(numbers < 0, _MISSING, numbers).reshape(
-            len(summary_rows), -1
-        )
+        width = min(numbers[0].size, 1)  # An empty sample has no class, and stays padding.
+        summary_rows[:, :width] = np.where(numbers < 0, _MISSING, numbers).reshape(len(summary_rows), -1)
         if outside is not None:
             summary_rows[outside.reshape(summary_rows.shape)] = _PADDING
         return
     # After the classes comes a count of what is missing, and then one that is dropped.
     count = summary_spec.width + 1
-    numbers = np.where(numbers < 0, count - 1, numbers)
-    for flags, number in (missing_elements, count - 2), (outside, count - 1):
-        numbers = numbers if flags is None else np.where(flags, number, numbers)
+    missing_bin, dropped_bin = count - 2, count - 1
+    numbers = np.where(numbers < 0, dropped_bin, numbers)
+    for flags, number in (missing_elements, missing_bin), (outside, dropped_bin):
+        if flags is not None:
+            numbers = np.where(flags, number, numbers)
     cells = numbers.reshape(len(summary_rows), -1) + np.arange(len(summary_rows))[:, np.newaxis] * count
     summary_rows[...] = np.bincount(cells.ravel(), minlength=len(summary_rows) * count).reshape(-1, count)[:, :-1]
 
 
 def observe_nothing(field: BoundField, summary_rows: Array) -> None:
+    """Fill a field's columns of the summary rows so that they add nothing to its summary."""
     summary_rows[...] = 0 if field.summary_spec is not None and field.summary_spec.kind == "counts" else _PADDING
 
 
 class Moments:
-    """The count, the mean and the sum of squared deviations of each column, merged as Chan et al. do."""
+    """The running count, mean and sum of squared deviations of each column, merged as Chan et al. do.
+
+    Both summaries and normalisation statistics are computed with it.
+    """
 
     def __init__(self, width: int) -> None:
         self.count, self.mean, self.squares = np.zeros((3, width))
 
     @staticmethod
     def of(columns: Array, counted: Flags) -> Array:
-        """The three figures, for the values of each row of `columns` that are `counted`."""
+        """What `add` takes: the count, the mean and the squares of the `counted` values in each row of `columns`."""
         count = counted.sum(axis=1)
         with np.errstate(all="ignore"):
             mean = columns.sum(axis=1, where=counted) / np.maximum(count, 1)
             return np.stack([count, mean, np.square(columns - mean[:, np.newaxis]).sum(axis=1, where=counted)])
 
-    def add(self, figures: Array) -> None:
-        count, mean, squares = figures
+    def add(self, moments: Array) -> None:
+        count, mean, squares = moments
         share = count / np.maximum(self.count + count, 1)
         with np.errstate(all="ignore"):
             gap = mean - self.mean
             self.squares = self.squares + squares + gap**2 * self.count * share
-            self.count, self.mean = self.count + count, self.mean + gap * share
+            self.count = self.count + count
+            self.mean = self.mean + gap * share
 
     @property
     def deviation(self) -> Array:
@@ -129,18 +139,21 @@ def _are_whole(values: Array) -> bool:
 
 
 class SummaryColumn(NamedTuple):
-    """A field that is summed up, and where its stretch of a sample's row starts."""
+    """A field that has a summary: where it lies in a summary row, and how to add it up."""
 
     name: str
+    #: Its first column in a summary row.
     start: int
     summary_spec: SummarySpec
+    #: The names of its classes, or None.
     classes: Any
     #: Whether its values may be labels, and so are counted.
     counted: bool
 
     @classmethod
     def of(cls, name: str, field: BoundField, start: int) -> SummaryColumn:
-        summary_spec, stored = field.summary_spec, field.stored.dtype
+        summary_spec = field.summary_spec
+        stored = field.stored.dtype
         assert summary_spec is not None
         counted = summary_spec.kind != "values" or (
             summary_spec.width == 1 and stored is not None and stored.kind in "biuf"
@@ -149,22 +162,24 @@ class SummaryColumn(NamedTuple):
 
 
 class SummaryAccumulator:
-    """The running summary of one field."""
+    """The running summary of one field, to which the trainer adds the summary rows of each batch."""
 
     def __init__(self, column: SummaryColumn) -> None:
         self._summary_spec = summary_spec = column.summary_spec
-        self._stretch = slice(column.start, column.start + summary_spec.width)
-        self._names = column.classes
-        self._labels: Counter[int] | None = Counter() if column.counted else None
+        self._columns = slice(column.start, column.start + summary_spec.width)
+        self._class_names = column.classes
+        #: None once the values prove not to be labels.
+        self._label_counts: Counter[int] | None = Counter() if column.counted else None
         self._moments = Moments(summary_spec.width)
-        self._low, self._high = np.full(summary_spec.width, np.inf), np.full(summary_spec.width, -np.inf)
+        self._low = np.full(summary_spec.width, np.inf)
+        self._high = np.full(summary_spec.width, -np.inf)
         self._missing = self._nans = 0
 
     def add(self, rows: Array) -> None:
-        summary_rows = rows[:, self._stretch]
+        summary_rows = rows[:, self._columns]
         if self._summary_spec.kind == "counts":
             *counts, missing = summary_rows.sum(axis=0).astype(np.int64).tolist()
-            self._labels = Counter(dict(enumerate(counts))) + (self._labels or Counter())
+            self._label_counts = Counter(dict(enumerate(counts))) + (self._label_counts or Counter())
             self._missing += missing
             return
         columns = np.ascontiguousarray(summary_rows.T)
@@ -173,26 +188,29 @@ class SummaryAccumulator:
             bits = columns[~counted].view(np.int64)
             self._missing += int((bits == _MISSING_BITS).sum())
             self._nans += int(((bits != _MISSING_BITS) & (bits != _PADDING_BITS)).sum())
-        if self._labels is not None:
+        if self._label_counts is not None:
             labels, counts = np.unique(columns[counted], return_counts=True)
-            if self._names is None and (len(labels) > _MOST_LABELS or not _are_whole(labels)):
-                self._labels = None
+            if self._class_names is None and (len(labels) > _MOST_LABELS or not _are_whole(labels)):
+                self._label_counts = None
             else:
-                self._labels.update(dict(zip(map(int, labels.tolist()), counts.tolist(), strict=True)))
-                self._labels = self._labels if self._names or len(self._labels) <= _MOST_LABELS else None
+                self._label_counts.update(dict(zip(map(int, labels.tolist()), counts.tolist(), strict=True)))
+                if not self._class_names and len(self._label_counts) > _MOST_LABELS:
+                    self._label_counts = None
         if self._summary_spec.kind == "values":
             self._moments.add(Moments.of(columns, counted))
             self._low = np.fmin(self._low, np.fmin.reduce(columns, axis=1))
             self._high = np.fmax(self._high, np.fmax.reduce(columns, axis=1))
 
     def result(self) -> Summary:
-        labels, moments = self._labels, self._moments
+        labels = self._label_counts
+        moments = self._moments
         if self._summary_spec.kind != "values":
-            assert labels is not None and self._names is not None  # noqa: PT018
-            classes = {name: labels[number] for number, name in enumerate(self._names)}
+            assert labels is not None and self._class_names is not None  # noqa: PT018
+            classes = {name: labels[number] for number, name in enumerate(self._class_names)}
             return Summary(sum(classes.values()), self._missing, classes)
 
-        def figure(values: Array) -> Any:
+        def statistic(values: Array) -> Any:
+            """In the shape of a sample, or as a float for one value. NaN where nothing was counted."""
             values = np.where(moments.count > 0, values, np.nan)
             return values.item() if values.size == 1 else values.reshape(self._summary_spec.shape)
 
@@ -200,9 +218,9 @@ class SummaryAccumulator:
             int(moments.count.sum()) + self._nans,
             self._missing,
             None if labels is None else dict(sorted(labels.items())),
-            figure(moments.mean),
-            figure(moments.deviation),
-            figure(self._low),
-            figure(self._high),
+            statistic(moments.mean),
+            statistic(moments.deviation),
+            statistic(self._low),
+            statistic(self._high),
             self._nans,
         )

@@ -1,4 +1,4 @@
-"""From stored values to tensors."""
+"""From stored values to the arrays of a batch."""
 
 import h5py
 import numpy as np

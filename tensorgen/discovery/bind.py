@@ -13,9 +13,7 @@ from tensorgen.discovery.discover import DiscoveryResult
 from tensorgen.discovery.requested import DatasetAccess, RequestedFields
 from tensorgen.discovery.schema import DatasetSchema
 from tensorgen.errors import ConfigError
-from tensorgen.faults import (
-    Fault,
-)
+from tensorgen.faults import Fault
 from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field
@@ -34,10 +32,13 @@ MOST_SAMPLE_BYTES = 64 * GiB
 
 
 def bind(
-    discovered: DiscoveryResult, request: RequestedFields, listed: Callable[[Field], list[TableSource]]
+    discovered: DiscoveryResult, request: RequestedFields, table_sources: Callable[[Field], list[TableSource]]
 ) -> SampleSet:
-    """`listed` gives the values of a field from a table or from the files' names."""
-    binder = _Binder(discovered, listed)
+    """Make the value sources of the requested fields, and the sample set that ties the fields to them.
+
+    `table_sources` gives the sources of a field from a table or from the files' names.
+    """
+    binder = _Binder(discovered, table_sources)
     bound_fields = tuple(map(binder.bound_field, request.fields))
     indexes = tuple(discovered.scanned.indexes.values())
     return SampleSet(
@@ -52,53 +53,55 @@ def bind(
 
 
 class _Binder:
-    def __init__(self, discovered: DiscoveryResult, listed: Callable[[Field], list[TableSource]]) -> None:
+    """The state of one call of `bind`: the value sources so far, which fields that read alike share."""
+
+    def __init__(self, discovered: DiscoveryResult, table_sources: Callable[[Field], list[TableSource]]) -> None:
         self.sources: list[ValueSource] = []
         self._discovered = discovered
         self._locator = discovered.sample_index.locator
-        self._listed = listed
-        self._numbers: dict[Any, list[int]] = {}
+        self._table_sources = table_sources
+        self._source_ids: dict[Any, list[int]] = {}
 
     def bound_field(self, field: Field) -> BoundField:
-        source_spec, part = field._source_spec, field._source_spec.part
+        source_spec = field._source_spec
         pieces: list[tuple[int, str | None]]
         if source_spec.kind == "dataset":
             accesses = self._discovered.scanned.accesses(field)
             pieces = [
-                (self._number(access, partial(self._dataset, access, field))[0], member) for access, member in accesses
+                (self._ids_of(access, partial(self._hdf5_sources, access, field))[0], member)
+                for access, member in accesses
             ]
         else:
-            make = self._called if source_spec.kind == "read" else self._listed
-            pieces = [(number, None) for number in self._number(source_spec, lambda: make(field))]
-        sources = [self.sources[number] for number, _ in pieces]
-        leads = {None if source.offsets is None else source.offsets.shape for source in sources}
-        if len(leads) > 1:
+            make = self._function_sources if source_spec.kind == "read" else self._table_sources
+            pieces = [(source_id, None) for source_id in self._ids_of(source_spec, lambda: make(field))]
+        sources = [self.sources[source_id] for source_id, _ in pieces]
+        window_shapes = {None if source.offsets is None else source.offsets.shape for source in sources}
+        if len(window_shapes) > 1:
             raise ConfigError(f"{source_spec.name!r} cannot be stacked, since only some of its datasets have rows.")
         windows = self._locator.windows
-        padded = windows is not None and bool(windows.pad) and bool(leads - {None})
+        padded = windows is not None and bool(windows.pad) and bool(window_shapes - {None})
         return BoundField.of(
             source_spec.name,
             field._processing,
-            [(number, member, source.spec) for (number, member), source in zip(pieces, sources, strict=True)],
+            [(source_id, member, source.spec) for (source_id, member), source in zip(pieces, sources, strict=True)],
             stacked=source_spec.stacked,
-            parts=[() if source.applies_part else part for source in sources],
-            windowed=any(leads),
+            parts=[() if source.applies_part else source_spec.part for source in sources],
+            windowed=any(window_shapes),
             complete=not padded and all(source.complete for source in sources),
         )
 
-    def _number(self, key: Any, make: Callable[[], Sequence[ValueSource]]) -> list[int]:
-        if key not in self._numbers:
-            made = make()
-            self._numbers[key] = list(range(len(self.sources), len(self.sources) + len(made)))
-            self.sources += made
-        return self._numbers[key]
+    def _ids_of(self, key: Any, make: Callable[[], Sequence[ValueSource]]) -> list[int]:
+        """The ids of the sources that `key` stands for. `make` makes them the first time."""
+        if key not in self._source_ids:
+            new_sources = make()
+            self._source_ids[key] = list(range(len(self.sources), len(self.sources) + len(new_sources)))
+            self.sources += new_sources
+        return self._source_ids[key]
 
-    def _dataset(self, access: DatasetAccess, field: Field) -> list[Hdf5Source]:
-        scanned, sample_slice, windows = (
-            self._discovered.scanned,
-            self._discovered.sample_slices[access],
-            self._locator.windows,
-        )
+    def _hdf5_sources(self, access: DatasetAccess, field: Field) -> list[Hdf5Source]:
+        scanned = self._discovered.scanned
+        sample_slice = self._discovered.sample_slices[access]
+        windows = self._locator.windows
         schema = DatasetSchema(scanned.indexes[access.file_rule], access.key, sample_slice)
         offsets = None
         if windows is not None and sample_slice.axis is not None:
@@ -115,33 +118,31 @@ class _Binder:
             )
         return [source]
 
-    def _called(self, field: Field) -> list[FunctionSource]:
+    def _function_sources(self, field: Field) -> list[FunctionSource]:
         source_spec, processing = field._source_spec, field._processing
         assert source_spec.read is not None
-        indexed = not self._locator.one_sample_per_shard and not takes(source_spec.read, 1)
-        if isinstance(source_spec.read, TensorMapReader) and not self._locator.one_sample_per_shard:
-            raise ConfigError(
-                f"The TensorMap {source_spec.name!r} reads a whole file or group, so it needs layout='files'."
-            )
-        if (
-            self._locator.one_sample_per_shard
-            and not isinstance(source_spec.read, TensorMapReader)
-            and not takes(source_spec.read, 1)
-        ):
+        whole_shards = self._locator.one_sample_per_shard
+        if isinstance(source_spec.read, TensorMapReader):
+            if not whole_shards:
+                raise ConfigError(
+                    f"The TensorMap {source_spec.name!r} reads a whole file or group, so it needs layout='files'."
+                )
+        elif whole_shards and not takes(source_spec.read, 1):
             raise ConfigError(f"Each sample is a whole file or group, so {source_spec.name!r} must take only that.")
+        indexed = not whole_shards and not takes(source_spec.read, 1)
         spec = ArraySpec(processing.shape, processing.dtype) if source_spec.cache else ArraySpec(None, None)
         return [FunctionSource(source_spec.name, ReadFunction(source_spec.read, indexed, processing.pad), spec)]
 
 
 def ragged_fault(sample_set: SampleSet, shards: Integers) -> Fault | None:
-    """Why a field with no `shape` does not make a batch in these shards, if there is one."""
+    """The first fault, if any, of a field that has no `shape` and whose shape varies among these shards."""
     for bound_field in sample_set.fields:
         if bound_field.spec.whole_shape is not None or bound_field.processing.shape is not None:
             continue
         for dataset in sample_set.datasets_of(bound_field):
             index = sample_set.indexes[dataset.index_number].take(shards)
             format_ids = index.datasets[dataset.key].format_ids
-            causes = DatasetSchema(index, dataset.key, dataset.sample_slice).odd_shapes()[0]
+            causes, _ = DatasetSchema(index, dataset.key, dataset.sample_slice).odd_shapes()
             odd = np.flatnonzero(np.isin(format_ids, list(causes)))
             if len(odd):
                 shard = odd.item(0)

@@ -6,27 +6,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorgen.discovery.layout_inference import ABSENT, SCALAR, axis_lengths, shapes_in, shared
+from tensorgen.discovery.layout_inference import ABSENT, SCALAR, axis_lengths, lengths_agree, shapes_in
 from tensorgen.discovery.requested import DatasetAccess
 from tensorgen.discovery.scanned_datasets import ScannedDatasets
 from tensorgen.errors import ConfigError
-from tensorgen.faults import (
-    Cause,
-    Fault,
-    FaultKind,
-)
+from tensorgen.faults import Cause, Fault, FaultKind
 from tensorgen.hdf5.sample_slice import SampleSlice
 from tensorgen.samples.layouts import Groups, Patches, Windows
 from tensorgen.samples.locator import ResolvedLayout
 from tensorgen.util.arrays import Integers, Shape
 
+#: For each axis of a dataset, the size of a patch, or None where the axis is taken whole.
 _Patch = tuple[int | None, ...]
 
 
 def sample_slices_of(
-    scanned: ScannedDatasets, accesses: Sequence[DatasetAccess], layout: ResolvedLayout, known: Integers | None
+    scanned: ScannedDatasets, accesses: Sequence[DatasetAccess], layout: ResolvedLayout, known_extents: Integers | None
 ) -> dict[DatasetAccess, SampleSlice]:
-    """`known` is the shards' extents, if other fields have settled them."""
+    """How each dataset is cut into samples. `known_extents` is the shards', if other fields settled them."""
     for access in accesses:
         name = access.key.name()
         if access.offsets is not None and not isinstance(layout, Windows):
@@ -34,7 +31,7 @@ def sample_slices_of(
         if access.axis not in (0, None) and layout != "rows" and not isinstance(layout, Windows):
             raise ConfigError(f"{name!r} has axis={access.axis}, which needs the layout 'rows' or Windows(...).")
     if isinstance(layout, Patches):
-        patches = _patches(scanned, accesses, layout, known)
+        patches = _patches(scanned, accesses, layout, known_extents)
         return {access: SampleSlice(None, access.part, patches.get(access, ())) for access in accesses}
 
     def axis(access: DatasetAccess) -> int | None:
@@ -42,7 +39,8 @@ def sample_slices_of(
             return None
         # A scalar belongs to every sample of its shard. Among rows that it is asked for with, it is a mistake.
         scalar = not any(dataset_format.shape for dataset_format in scanned.dataset_index(access).formats)
-        return None if scalar and access.offsets is None and (layout != "rows" or known is not None) else access.axis
+        among_its_rows = layout == "rows" and known_extents is None
+        return None if scalar and access.offsets is None and not among_its_rows else access.axis
 
     return {access: SampleSlice(axis(access), access.part) for access in accesses}
 
@@ -51,37 +49,42 @@ def extents_of(
     scanned: ScannedDatasets,
     sample_slices: dict[DatasetAccess, SampleSlice],
     layout: ResolvedLayout,
-    known: Integers | None,
+    known_extents: Integers | None,
 ) -> tuple[Integers, dict[int, Fault]]:
-    """Each shard's rows or the shape of its volumes, and the shards whose datasets disagree on that."""
+    """Each shard's number of rows or the shape of its volumes, and the shards whose datasets disagree on that."""
     if layout == "files" or isinstance(layout, Groups):
         return np.empty((len(scanned), 0), np.int64), {}
-    axes = {
-        access: [axis for axis, size in enumerate(sample_slice.patch) if size]
-        if sample_slice.patch
-        else [sample_slice.axis]
-        for access, sample_slice in sample_slices.items()
-        if sample_slice.patch or sample_slice.axis is not None
-    }
-    if not axes and known is None:
+    axes: dict[DatasetAccess, list[int]] = {}
+    for access, sample_slice in sample_slices.items():
+        if sample_slice.patch:
+            axes[access] = [axis for axis, size in enumerate(sample_slice.patch) if size]
+        elif sample_slice.axis is not None:
+            axes[access] = [sample_slice.axis]
+    if not axes and known_extents is None:
         raise ConfigError("This layout needs at least one field that is a dataset with an axis to cut samples from.")
     accesses = list(axes)
     stacks = [
-        np.stack([axis_lengths(scanned.dataset_index(access), a or 0) for a in axes[access]], axis=1)
+        np.stack([axis_lengths(scanned.dataset_index(access), axis) for axis in axes[access]], axis=1)
         for access in accesses
     ]
-    lengths = np.stack(stacks if known is None else [*stacks, known])
+    # By dataset, shard and axis. Known extents count as one more dataset.
+    lengths = np.stack(stacks if known_extents is None else [*stacks, known_extents])
     extents = np.maximum(lengths.max(axis=0), 0)
-    agreed = shared(lengths.reshape(len(lengths), -1)).reshape(extents.shape).all(axis=1)
+    agreed = lengths_agree(lengths.reshape(len(lengths), -1)).reshape(extents.shape).all(axis=1)
     faults = {}
     for shard in np.flatnonzero(~agreed).tolist():
-        here = lengths[:, shard]
-        first = here[(here != ABSENT).all(axis=1)][0 if known is None else -1]
-        odd = (here == SCALAR).any(axis=1) if SCALAR in here else ((here != first) & (here != ABSENT)).any(axis=1)
-        shapes = shapes_in(scanned, accesses, shard) + ("" if known is None else f", where {known[shard]} is due")
+        shard_lengths = lengths[:, shard]
+        expected = shard_lengths[(shard_lengths != ABSENT).all(axis=1)][0 if known_extents is None else -1]
+        if SCALAR in shard_lengths:
+            odd = (shard_lengths == SCALAR).any(axis=1)
+        else:
+            odd = ((shard_lengths != expected) & (shard_lengths != ABSENT)).any(axis=1)
+        shapes = shapes_in(scanned, accesses, shard)
+        if known_extents is not None:
+            shapes += f", where {known_extents[shard]} is due"
         cause = _unequal_volumes(shapes) if isinstance(layout, Patches) else _unequal_rows(shapes)
         faults[shard] = scanned.fault(accesses[int(odd[: len(accesses)].argmax())], shard, cause)
-    if isinstance(layout, Patches) and known is None:
+    if isinstance(layout, Patches) and known_extents is None:
         for shard in np.flatnonzero((extents < layout._sizes).any(axis=1)).tolist():
             size = tuple(extents[shard].tolist())
             cause = Cause(FaultKind.UNREADABLE, f"its size is {size}, so a patch of {layout._sizes} does not fit in it")
@@ -104,33 +107,43 @@ def _unequal_rows(shapes: str) -> Cause:
 
 
 def _patches(
-    scanned: ScannedDatasets, accesses: Sequence[DatasetAccess], layout: Patches, known: Integers | None
+    scanned: ScannedDatasets, accesses: Sequence[DatasetAccess], layout: Patches, known_extents: Integers | None
 ) -> dict[DatasetAccess, _Patch]:
-    """For each volume, the axes that are cut. Datasets with too few axes belong to every patch."""
+    """For each volume, the axes that are cut. Datasets with too few axes belong to every patch.
+
+    A volume's channels may be first or last. The reading is taken in which all volumes have one size that a patch fits
+    in.
+    """
     sizes = layout._sizes
     volumes = [
         access
         for access in accesses
-        if access.axis == 0 and any(len(s.shape) >= len(sizes) for s in scanned.dataset_index(access).formats)
+        if access.axis == 0
+        and any(len(dataset_format.shape) >= len(sizes) for dataset_format in scanned.dataset_index(access).formats)
     ]
     if not volumes:
         return {}
+    # Judge by the shard that has the most of the volumes.
     shard = int(np.argmin(sum(scanned.dataset_index(access).unreadable.astype(int) for access in volumes)))
     choices: dict[DatasetAccess, list[tuple[Shape, _Patch]]] = {}
     for access in volumes:
         dataset_index = scanned.dataset_index(access)
         shape = dataset_index.format_of(shard).shape
-        shape = shape if len(shape) >= len(sizes) else max((s.shape for s in dataset_index.formats), key=len)
-        whole: _Patch = (None,) * (len(shape) - len(sizes))
-        patches = [tuple(layout.shape)] if len(shape) == len(layout.shape) else [whole + sizes, sizes + whole]
-        choices[access] = [(tuple(n for n, size in zip(shape, p, strict=True) if size), p) for p in patches]
+        if len(shape) < len(sizes):
+            shape = max((dataset_format.shape for dataset_format in dataset_index.formats), key=len)
+        channels: _Patch = (None,) * (len(shape) - len(sizes))
+        patches = [tuple(layout.shape)] if len(shape) == len(layout.shape) else [channels + sizes, sizes + channels]
+        choices[access] = [
+            (tuple(length for length, size in zip(shape, patch, strict=True) if size), patch) for patch in patches
+        ]
     common = set.intersection(*({extent for extent, _ in options} for options in choices.values()))
-    common &= common if known is None else {tuple(known[shard].tolist())}
+    if known_extents is not None:
+        common &= {tuple(known_extents[shard].tolist())}
     fitting = {extent for extent in common if np.greater_equal(extent, sizes).all()} or common
-    chosen = {
-        access: {p for extent, p in options if extent in fitting} or {options[0][1]}
-        for access, options in choices.items()
-    }
+    chosen = {}
+    for access, options in choices.items():
+        _, default = options[0]
+        chosen[access] = {patch for extent, patch in options if extent in fitting} or {default}
     if any(len(patches) > 1 for patches in chosen.values()):
         raise ConfigError(
             f"In {scanned.own.paths[shard]}, {shapes_in(scanned, volumes, shard)}: the channels could be first or "

@@ -1,4 +1,4 @@
-"""Choosing the inputs and outputs where a file has only one reading, and otherwise saying what it holds."""
+"""Choosing the inputs and outputs where a file leaves no doubt of them, and otherwise saying what it holds."""
 
 from __future__ import annotations
 
@@ -27,10 +27,8 @@ def is_held_out(name: str) -> bool:
 
 def is_pair(inputs: str, outputs: str) -> bool:
     """Whether two datasets are named as an input and its label usually are."""
-    (folder, first), (other_folder, second) = (
-        posixpath.split(inputs.lower()),
-        posixpath.split(outputs.lower()),
-    )
+    folder, first = posixpath.split(inputs.lower())
+    other_folder, second = posixpath.split(outputs.lower())
     if folder != other_folder:
         return False
     if first in _INPUT_WORDS:
@@ -39,6 +37,7 @@ def is_pair(inputs: str, outputs: str) -> bool:
 
 
 def _role(name: str) -> str | None:
+    """Whether a dataset is named like an "input", like an "output", or like neither."""
     word = posixpath.basename(name).lower()
     if word in _INPUT_WORDS or re.fullmatch(r"(.*_)?x", word):
         return "input"
@@ -46,6 +45,7 @@ def _role(name: str) -> str | None:
 
 
 def infer_fields(catalog: Catalog) -> tuple[str, str | None]:
+    """A shard's only dataset, or its only input and output by name. Otherwise raises, with a suggestion."""
     names = [entry.name for entry in catalog.entries]
     inputs, outputs = ([name for name in names if _role(name) == role] for role in ("input", "output"))
     if catalog.complete and len(names) == 1:
@@ -60,6 +60,7 @@ def infer_fields(catalog: Catalog) -> tuple[str, str | None]:
 
 
 def _fields_not_named(catalog: Catalog, guessed: dict[str, str]) -> ConfigError:
+    """The error that asks for the fields, worded both for Python and for the command line."""
     repeats = Counter(posixpath.basename(entry.name) for entry in catalog.entries if "/" in entry.name)
 
     def text(example: str, groups: str) -> str:
@@ -75,13 +76,16 @@ def _fields_not_named(catalog: Catalog, guessed: dict[str, str]) -> ConfigError:
 
 
 def guess_fields(catalog: Catalog) -> list[str]:
-    """The widest dataset and, of those that could be its labels, the narrowest."""
+    """Guess an input and an output: the widest dataset and, of those that could be its labels, the narrowest."""
 
     def width(entry: CatalogEntry) -> tuple[int, ...]:
+        """Orders datasets by rank, then by the values in a row, with booleans below other types."""
         return len(entry.shape or ()), math.prod((entry.shape or ())[1:]), entry.dtype != "bool"
 
     entries = [
-        e for e in catalog.entries if not e.dtype.startswith(("object", "text", "bytes")) and e.shape is not None
+        entry
+        for entry in catalog.entries
+        if not entry.dtype.startswith(("object", "text", "bytes")) and entry.shape is not None
     ]
     entries = entries or catalog.entries
     widest = max(entries, key=lambda entry: (width(entry), not is_held_out(entry.name)))
@@ -93,6 +97,7 @@ def guess_fields(catalog: Catalog) -> list[str]:
 
 
 def listing(catalog: Catalog) -> str:
+    """The lines of a message that show a shard's first datasets, with their shapes and types."""
     shown = catalog.entries[:_LISTED]
     width = max((len(entry.name) for entry in shown), default=0)
     lines = [f"  {entry.name:{width}}  {entry.shape}  {entry.dtype}" for entry in shown]
@@ -102,15 +107,18 @@ def listing(catalog: Catalog) -> str:
 
 
 def no_such_dataset(dataset_key: DatasetKey, catalog: Catalog) -> ConfigError:
-    name, names = dataset_key.path, [entry.name for entry in catalog.entries]
+    """The error for a dataset or an attribute that no file has, with what may have been meant."""
+    name = dataset_key.path
+    names = [entry.name for entry in catalog.entries]
     if dataset_key.attribute is not None:
         has = f" {catalog.path} has {_quoted(catalog.attributes[:_LISTED]) or 'none'}." if name == "." else ""
-        return ConfigError(f"No file has an attribute {dataset_key.attribute!r}{f' on {name!r}' * (name != '.')}.{has}")
+        owner = "" if name == "." else f" on {name!r}"
+        return ConfigError(f"No file has an attribute {dataset_key.attribute!r}{owner}.{has}")
     if name == ".":
         return ConfigError(f"Each sample is a group, so name the datasets in it. {listing(catalog)}")
-    if members := [other for other in names if other.startswith(name + "/")]:
+    if children := [other for other in names if other.startswith(name + "/")]:
         return ConfigError(
-            f"{name!r} is a group, not a dataset. It holds {_quoted(members[:8])}. "
+            f"{name!r} is a group, not a dataset. It holds {_quoted(children[:8])}. "
             f"For the first of them in each file, pass Field({name!r}, first=True)."
         )
     near = _near(name, names)
@@ -119,9 +127,11 @@ def no_such_dataset(dataset_key: DatasetKey, catalog: Catalog) -> ConfigError:
 
 
 def _near(name: str, names: Sequence[str]) -> list[str]:
+    """Up to three names that resemble this one, as whole paths or in their last elements."""
+
     def likeness(other: str) -> float:
-        forms = (name, other), (posixpath.basename(name), posixpath.basename(other))
-        whole, last = (difflib.SequenceMatcher(None, a.lower(), b.lower()).ratio() for a, b in forms)
+        pairs = (name, other), (posixpath.basename(name), posixpath.basename(other))
+        whole, last = (difflib.SequenceMatcher(None, a.lower(), b.lower()).ratio() for a, b in pairs)
         return max(whole, last * 0.95)
 
     ranked = sorted(((likeness(other), other) for other in names), key=lambda pair: -pair[0])

@@ -13,13 +13,14 @@ from tensorgen.discovery.requested import DatasetAccess
 from tensorgen.discovery.scanned_datasets import ScannedDatasets
 from tensorgen.errors import ConfigError, Message
 from tensorgen.hdf5.catalog import Catalog
-from tensorgen.hdf5.index import DatasetIndex
+from tensorgen.hdf5.index import DatasetFormat, DatasetIndex
 from tensorgen.util.arrays import Flags, Integers, Shape
 
 logger = logging.getLogger("tensorgen")
 
 #: In place of the length of an axis: the dataset has no such axis, or the shard has no such dataset.
 SCALAR, ABSENT = -1, -2
+_SHAPES_SHOWN = 20
 
 
 class AmbiguousLayout(ConfigError):
@@ -27,34 +28,42 @@ class AmbiguousLayout(ConfigError):
 
 
 def axis_lengths(dataset_index: DatasetIndex, axis: int) -> Integers:
-    return dataset_index.per_shard(
-        [
-            ABSENT if s.fault else s.shape[axis] if -len(s.shape) <= axis < len(s.shape) else SCALAR
-            for s in dataset_index.formats
-        ]
-    )
+    """For each shard, the length of this axis of the dataset, or else `SCALAR` or `ABSENT`."""
+
+    def length(dataset_format: DatasetFormat) -> int:
+        if dataset_format.fault:
+            return ABSENT
+        shape = dataset_format.shape
+        return shape[axis] if -len(shape) <= axis < len(shape) else SCALAR
+
+    return dataset_index.per_shard([length(dataset_format) for dataset_format in dataset_index.formats])
 
 
-def shared(lengths: Integers) -> Flags:
-    """For each shard (columns), whether all its datasets (rows) have an axis, with one length."""
+def lengths_agree(lengths: Integers) -> Flags:
+    """For each shard (a column), whether all the datasets that it has (the rows) have the axis, at one length."""
     return np.asarray(
         ((lengths == lengths.max(axis=0)) | (lengths == ABSENT)).all(axis=0) & (lengths != SCALAR).all(axis=0)
     )
 
 
 def shapes_in(scanned: ScannedDatasets, accesses: Sequence[DatasetAccess], shard: int) -> str:
+    """The words of a message that give the shapes of these datasets in one shard."""
     formats = [(access.key.name(), scanned.dataset_index(access).format_of(shard)) for access in accesses]
     shown = list(
         dict.fromkeys(
             f"{name!r} is {dataset_format.shape}" for name, dataset_format in formats if not dataset_format.fault
         )
     )
-    return ", ".join(shown[:20]) + ", ..." * (len(shown) > 20)
+    return ", ".join(shown[:_SHAPES_SHOWN]) + (", ..." if len(shown) > _SHAPES_SHOWN else "")
 
 
 def infer_layout(
-    scanned: ScannedDatasets, accesses: Sequence[DatasetAccess], several: bool, catalog: Callable[[int], Catalog]
+    scanned: ScannedDatasets, accesses: Sequence[DatasetAccess], several_files: bool, catalog: Callable[[int], Catalog]
 ) -> Literal["rows", "files"]:
+    """Decide from the datasets' shapes whether each row or each file is a sample. Raises if it could be either.
+
+    `catalog` lists a shard, and is called only where a single dataset says too little.
+    """
     if any(access.axis not in (0, None) for access in accesses):
         return "rows"
     distinct = {(access.file_rule, access.key): access for access in accesses if access.axis == 0}.values()
@@ -67,15 +76,16 @@ def infer_layout(
     # The shards that have the most of the datasets say most.
     present = (lengths != ABSENT).sum(axis=0)
     shards = np.flatnonzero(present == present.max())
-    lengths, widths, first = lengths[:, shards], widths[:, shards], int(shards[0])
+    lengths, widths = lengths[:, shards], widths[:, shards]
+    first = int(shards[0])
     if (lengths < 0).all():
         return "files"
     where = f"In {scanned.own.paths[first]}, {shapes_in(scanned, accesses, first)}"
     if present.max() == 1:
         access = accesses[int(lengths[:, 0].argmax())]
         shape = scanned.dataset_index(access).format_of(first).shape
-        return _judge_by_neighbours(access.key.path, shape, catalog(first), where) if several else "rows"
-    if several and not shared(lengths).any():
+        return _judge_by_neighbours(access.key.path, shape, catalog(first), where) if several_files else "rows"
+    if several_files and not lengths_agree(lengths).any():
         if lengths[:, 0].min() > 0.5 * lengths[:, 0].max():
             logger.warning(
                 "Each file is taken as one sample, because its datasets differ in length (%s). "
@@ -83,13 +93,14 @@ def infer_layout(
                 shapes_in(scanned, accesses, first),
             )
         return "files"
-    if shared(lengths).all() and shared(widths).all():
+    if lengths_agree(lengths).all() and lengths_agree(widths).all():
         raise _ambiguous(where, "they could be rows of samples, or one picture and its mask")
     return "rows"  # Files whose lengths are unequal are then faulty.
 
 
 def _judge_by_neighbours(name: str, shape: Shape, catalog: Catalog, where: str) -> Literal["rows", "files"]:
-    entries = [e for e in catalog.entries if e.name != name and not e.name.startswith(name + "/")]
+    """Decide the layout of a single dataset, by whether the others in its file have its length."""
+    entries = [entry for entry in catalog.entries if entry.name != name and not entry.name.startswith(name + "/")]
     others: dict[str, Shape] = {entry.name: entry.shape for entry in entries if entry.shape is not None}
     alike = [other for other in others if others[other][:1] == shape[:1]]
     if others and not alike:

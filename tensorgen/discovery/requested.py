@@ -1,4 +1,4 @@
-"""The fields that the user asked for, their places in a batch, and the datasets that they need."""
+"""The fields that the user asked for, their structure in a batch, and the datasets that they need."""
 
 from __future__ import annotations
 
@@ -20,7 +20,12 @@ Fields: TypeAlias = "str | Field | Sequence[Any] | Mapping[Any, Any]"
 
 @dataclass(frozen=True)
 class RequestedFields:
-    #: The structure of a batch: `(x,)`, `(x, y)` or `(x, y, w)`. All else has an entry for each of its leaves.
+    """The user's inputs, outputs and sample weights, flattened into a list of fields and their structure.
+
+    `request_fields` makes it before any file is opened. `Discovery` scans for it, and `bind` ties it to the data.
+    """
+
+    #: The structure of a batch: `(x,)`, `(x, y)` or `(x, y, w)`. `fields` and `names` have an entry for each leaf.
     template: Template
     fields: tuple[Field, ...]
     #: What each is called in statistics and figures.
@@ -29,7 +34,7 @@ class RequestedFields:
     input_count: int
 
     def plus_input(self, extra: Field) -> RequestedFields:
-        """For a survey, which must also find a field that is in no batch."""
+        """A request with one more input, for a discovery that must also find a field that is in no batch."""
         return RequestedFields((), (extra, *self.fields), ("", *self.names), self.input_count + 1)
 
 
@@ -40,6 +45,7 @@ class DatasetAccess:
     #: The field's `file`.
     file_rule: Any
     key: DatasetKey
+    #: The field's `axis` and `offsets`.
     axis: int | None
     offsets: int | tuple[int, ...] | None
     #: Slices cannot be hashed, so `part` is compared by its text.
@@ -48,26 +54,29 @@ class DatasetAccess:
 
 
 def accesses_of(given: Field, mixed: Collection[tuple[Any, DatasetKey]]) -> list[tuple[DatasetAccess, str | None]]:
-    """Each piece of a field, with the member to take from it. Records in `mixed` must be read by member."""
-    source_spec, pieces = given._source_spec, []
+    """The access for each piece of a field, and the member that is still to be taken from what that reads.
+
+    The records of the datasets in `mixed` cannot be read whole, so there the access itself reads the member.
+    """
+    source_spec = given._source_spec
+    members = source_spec.members or (None,)
+    pieces = []
     for path in source_spec.paths:
-        for member in source_spec.members or [None]:
+        for member in members:
             dataset_key = DatasetKey(path, source_spec.first, source_spec.attribute)
             if member is not None and (source_spec.file, dataset_key) in mixed:
-                dataset_key, member = dataset_key._replace(member=member), None
+                dataset_key = dataset_key._replace(member=member)
+                member = None
             part = source_spec.part if member is None and source_spec.attribute is None else ()
-            pieces.append(
-                (
-                    DatasetAccess(
-                        source_spec.file, dataset_key, source_spec.axis, source_spec.offsets, repr(part), part
-                    ),
-                    member,
-                )
+            access = DatasetAccess(
+                source_spec.file, dataset_key, source_spec.axis, source_spec.offsets, repr(part), part
             )
+            pieces.append((access, member))
     return pieces
 
 
 def check_fields(inputs: Fields | None, outputs: Fields | None, sample_weight: Fields | None) -> None:
+    """Refuse arguments that are no structure of fields, or that do not make a batch together."""
     for argument, fields in ("inputs", inputs), ("outputs", outputs), ("sample_weight", sample_weight):
         if fields is not None:
             _check(argument, fields)
@@ -84,34 +93,41 @@ def _check(argument: str, fields: object) -> None:
         return
     if not isinstance(fields, tuple | list | Mapping) or not fields:
         raise ConfigError(f"{argument} must be a dataset's path or a Field, or a list or dict of them, not {fields!r}.")
-    for member in fields.values() if isinstance(fields, Mapping) else fields:
-        _check(argument, member)
+    children = fields.values() if isinstance(fields, Mapping) else fields
+    for child in children:
+        _check(argument, child)
 
 
 def request_fields(
     inputs: Fields, outputs: Fields | None = None, sample_weight: Fields | None = None
 ) -> RequestedFields:
+    """Check and flatten the user's fields. Each is named by its key in a dict, or else by its source."""
     check_fields(inputs, outputs, sample_weight)
     given = zip((inputs, outputs, sample_weight), ("input_name", "output_name", "output_name"), strict=True)
-    parts = [_keyed(part, naming) for part, naming in given if part is not None]
+    structures = [_keyed(structure, naming) for structure, naming in given if structure is not None]
     leaves: list[Any] = []
-    template = flatten(parts, leaves)
+    template = flatten(structures, leaves)
     maps = iter(fields_of([leaf for leaf in leaves if is_tensor_map(leaf)]))
     fields = tuple(next(maps) if is_tensor_map(leaf) else as_field(leaf) for leaf in leaves)
-    keys = [key for key, _ in keyed_leaves(parts)]
-    seen: Counter[str] = Counter()
+    keys = [key for key, _ in keyed_leaves(structures)]
+    uses: Counter[str] = Counter()
     names = []
-    for key, each in zip(keys, fields, strict=True):
-        name = key[-1] if isinstance(key[-1], str) else each._source_spec.name
-        name += "" if each._processing.gives == "values" or isinstance(key[-1], str) else f".{each._processing.gives}"
-        seen[name] += 1
-        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
-    return RequestedFields(template, fields, tuple(names), sum(key[0] == 0 for key in keys))
+    for key, leaf_field in zip(keys, fields, strict=True):
+        name = key[-1] if isinstance(key[-1], str) else _default_name(leaf_field)
+        uses[name] += 1
+        names.append(name if uses[name] == 1 else f"{name} ({uses[name]})")
+    input_count = sum(key[0] == 0 for key in keys)
+    return RequestedFields(template, fields, tuple(names), input_count)
 
 
-def _keyed(part: Any, naming: str) -> Any:
-    """TensorMaps give a dict, keyed by their own names."""
-    maps = part if isinstance(part, list | tuple) else [part]
+def _default_name(given: Field) -> str:
+    name = given._source_spec.name
+    return name if given._processing.gives == "values" else f"{name}.{given._processing.gives}"
+
+
+def _keyed(structure: Any, naming: str) -> Any:
+    """Turn TensorMaps into a dict, keyed by what their method `naming` gives. Other structures stay as they are."""
+    maps = structure if isinstance(structure, list | tuple) else [structure]
     if not all(map(is_tensor_map, maps)):
-        return part
-    return {getattr(each, naming)(): each for each in maps}
+        return structure
+    return {getattr(tensor_map, naming)(): tensor_map for tensor_map in maps}

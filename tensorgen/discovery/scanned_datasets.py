@@ -12,12 +12,7 @@ import numpy as np
 from tensorgen.discovery.requested import DatasetAccess, accesses_of
 from tensorgen.discovery.scanner import Scanner
 from tensorgen.errors import ConfigError
-from tensorgen.faults import (
-    Cause,
-    Fault,
-    FaultKind,
-    error_for,
-)
+from tensorgen.faults import Cause, Fault, FaultKind, error_for
 from tensorgen.fields.field import Field
 from tensorgen.hdf5 import repacked
 from tensorgen.hdf5.finder import NO_GROUP
@@ -29,9 +24,14 @@ from tensorgen.util.arrays import Flags, Integers
 
 @dataclass(frozen=True)
 class ScannedDatasets:
+    """The shard indexes of the datasets that some fields read, in the samples' own files and in paired ones.
+
+    `scan_fields` makes it, and `Discovery` narrows it as shards are left out.
+    """
+
     #: By a field's `file`, which is None for the samples' own. All have the same shards, in the same order.
     indexes: dict[Any, ShardIndex]
-    #: The datasets whose records cannot be read whole.
+    #: The datasets whose records cannot be read whole, each as a field's `file` and a key.
     mixed_records: frozenset[tuple[Any, DatasetKey]]
 
     def __len__(self) -> int:
@@ -39,6 +39,7 @@ class ScannedDatasets:
 
     @property
     def own(self) -> ShardIndex:
+        """The index of the samples' own files."""
         return self.indexes[None]
 
     def accesses(self, field: Field) -> list[tuple[DatasetAccess, str | None]]:
@@ -52,35 +53,38 @@ class ScannedDatasets:
         return Fault(index.paths[shard], access.key.name(index.groups[shard]), None, cause)
 
     def take(self, shards: Integers) -> ScannedDatasets:
+        """A copy with only these shards, numbered afresh."""
         return replace(self, indexes={file_rule: index.take(shards) for file_rule, index in self.indexes.items()})
 
     def only(self, used: Flags) -> ScannedDatasets:
-        """With nothing to read in the other shards."""
-        indexes = {
-            file_rule: replace(
-                index, datasets={dataset_key: c.without(~used, NO_GROUP) for dataset_key, c in index.datasets.items()}
-            )
-            for file_rule, index in self.indexes.items()
-        }
+        """A copy that keeps every shard's number, but has nothing to read in those that are not `used`."""
+        indexes = {}
+        for file_rule, index in self.indexes.items():
+            datasets = {key: dataset_index.without(~used, NO_GROUP) for key, dataset_index in index.datasets.items()}
+            indexes[file_rule] = replace(index, datasets=datasets)
         return replace(self, indexes=indexes)
 
 
 def scan_fields(
     scanner: Scanner, file_set: FileSet, fields: Sequence[Field], like: ShardIndex | None = None
 ) -> tuple[ScannedDatasets, list[Fault]]:
-    """Scan for the fields. The faults are of files that do not open, unless the shards are given by `like`."""
-    holdings, faults = _scan(scanner, file_set, fields, like, frozenset())
+    """Scan the files for the datasets of these fields, and give the faults of the files that do not open.
+
+    With `like`, the result has just the shards of that index, and there are no faults. Where records turn out to be
+    unreadable as a whole, a second scan looks for their members.
+    """
+    scanned, faults = _scan(scanner, file_set, fields, like, frozenset())
     mixed = frozenset(
         (access.file_rule, access.key)
         for field in fields
-        for access, member in holdings.accesses(field)
+        for access, member in scanned.accesses(field)
         if member is not None
         and any(
             dataset_format.has_fault(FaultKind.MIXED_RECORDS)
-            for dataset_format in holdings.dataset_index(access).formats
+            for dataset_format in scanned.dataset_index(access).formats
         )
     )
-    return _scan(scanner, file_set, fields, like, mixed) if mixed else (holdings, faults)
+    return _scan(scanner, file_set, fields, like, mixed) if mixed else (scanned, faults)
 
 
 def _scan(
@@ -90,37 +94,54 @@ def _scan(
     like: ShardIndex | None,
     mixed: frozenset[tuple[Any, DatasetKey]],
 ) -> tuple[ScannedDatasets, list[Fault]]:
-    dataset_keys: dict[Any, dict[DatasetKey, None]] = {None: {}}
+    keys_by_rule: dict[Any, dict[DatasetKey, None]] = {None: {}}
     for field in fields:
         for access, _ in accesses_of(field, mixed):
-            dataset_keys.setdefault(access.file_rule, {})[access.key] = None
-    own_keys = tuple(
-        dataset_keys.pop(None) | dict.fromkeys(() if file_set.has_groups or like else repacked.DATASET_KEYS)
-    )
+            keys_by_rule.setdefault(access.file_rule, {})[access.key] = None
+    own_keys = keys_by_rule.pop(None)
+    if not file_set.has_groups and not like:  # These tell whether the files are repacked.
+        own_keys |= dict.fromkeys(repacked.DATASET_KEYS)
+    faults: list[Fault] = []
     if like is None:
-        own, faults = scanner.scan(file_set, own_keys)
-    elif not like.datasets.keys() >= set(own_keys):
-        own, faults = _aligned(scanner.scan(file_set, own_keys), own_keys, like.paths, like.groups), []
-        for shard in np.flatnonzero((own.versions != like.versions).any(axis=1) & own.versions.any(axis=1))[
-            :1
-        ].tolist():
-            cause = Cause(
-                FaultKind.CHANGED, "the file has changed since it was scanned; make new Samples to read it as it is"
-            )
-            raise error_for(Fault(own.paths[shard], None, None, cause))
+        own, faults = scanner.scan(file_set, tuple(own_keys))
     else:
-        own, faults = replace(like, datasets={dataset_key: like.datasets[dataset_key] for dataset_key in own_keys}), []
+        own = _scan_again(scanner, file_set, tuple(own_keys), like)
     indexes = {None: own}
-    for file_rule, wanted in dataset_keys.items() if len(own) else ():
-        found = {path: paired_file(file_rule, path) for path in dict.fromkeys(own.paths)}
-        paths = [found[path] for path in own.paths]
-        listed: dict[str, dict[str, None]] = {}
-        for path, group in zip(paths, own.groups, strict=True):
-            listed.setdefault(path, {})[group] = None
-        groups = {path: list(names) for path, names in listed.items()} if file_set.has_groups else None
-        scanned = scanner.scan(FileSet(list(listed), None, groups), tuple(wanted))
-        indexes[file_rule] = _aligned(scanned, tuple(wanted), paths, own.groups)
-    return ScannedDatasets(indexes, mixed if len(own) else frozenset()), faults
+    if not len(own):
+        return ScannedDatasets(indexes, frozenset()), faults
+    for file_rule, dataset_keys in keys_by_rule.items():
+        indexes[file_rule] = _scan_paired(scanner, file_set, own, file_rule, tuple(dataset_keys))
+    return ScannedDatasets(indexes, mixed), faults
+
+
+def _scan_again(
+    scanner: Scanner, file_set: FileSet, dataset_keys: tuple[DatasetKey, ...], like: ShardIndex
+) -> ShardIndex:
+    """Index these datasets in the shards of `like`. It scans only if that lacks one, and refuses changed files."""
+    if like.datasets.keys() >= set(dataset_keys):
+        return replace(like, datasets={dataset_key: like.datasets[dataset_key] for dataset_key in dataset_keys})
+    index = _aligned(scanner.scan(file_set, dataset_keys), dataset_keys, like.paths, like.groups)
+    changed = np.flatnonzero((index.versions != like.versions).any(axis=1) & index.versions.any(axis=1))
+    if len(changed):
+        cause = Cause(
+            FaultKind.CHANGED, "the file has changed since it was scanned; make new Samples to read it as it is"
+        )
+        raise error_for(Fault(index.paths[changed.item(0)], None, None, cause))
+    return index
+
+
+def _scan_paired(
+    scanner: Scanner, file_set: FileSet, own: ShardIndex, file_rule: Any, dataset_keys: tuple[DatasetKey, ...]
+) -> ShardIndex:
+    """An index of the files that `file_rule` pairs with those of `own`, shard for shard."""
+    paired = {path: paired_file(file_rule, path) for path in dict.fromkeys(own.paths)}
+    paths = [paired[path] for path in own.paths]
+    listed: dict[str, dict[str, None]] = {}
+    for path, group in zip(paths, own.groups, strict=True):
+        listed.setdefault(path, {})[group] = None
+    groups = {path: list(names) for path, names in listed.items()} if file_set.has_groups else None
+    scanned = scanner.scan(FileSet(list(listed), None, groups), dataset_keys)
+    return _aligned(scanned, dataset_keys, paths, own.groups)
 
 
 def paired_file(rule: Any, path: str) -> str:
@@ -128,10 +149,11 @@ def paired_file(rule: Any, path: str) -> str:
     if isinstance(rule, str):
         return rule
     if isinstance(rule, tuple):
-        before, found, after = path.rpartition(rule[0])
+        old, new = rule
+        before, found, after = path.rpartition(old)
         if not found:
-            raise ConfigError(f"file={rule} finds no {rule[0]!r} to replace in {path}.")
-        return f"{before}{rule[1]}{after}"
+            raise ConfigError(f"file={rule} finds no {old!r} to replace in {path}.")
+        return f"{before}{new}{after}"
     try:
         return os.path.abspath(os.fsdecode(rule(path)))
     except Exception as error:
@@ -139,11 +161,17 @@ def paired_file(rule: Any, path: str) -> str:
 
 
 def without_paired_files(files: list[str], fields: Sequence[Field]) -> list[str]:
-    """A folder or a glob finds the files of labels too, and those hold no samples of their own."""
+    """The files, less those that a field's `file` pairs with another, unless none would remain.
+
+    A folder or a glob finds the files of labels too, and those hold no samples of their own.
+    """
     paired_files = set()
     for rule in {field._source_spec.file for field in fields} - {None}:
         for path in files:
-            if (not isinstance(rule, tuple) or rule[0] in path) and (other := paired_file(rule, path)) != path:
+            if isinstance(rule, tuple) and rule[0] not in path:  # It has nothing to replace.
+                continue
+            other = paired_file(rule, path)
+            if other != path:
                 paired_files.add(other)
     return [path for path in files if path not in paired_files] or files
 
@@ -151,23 +179,23 @@ def without_paired_files(files: list[str], fields: Sequence[Field]) -> list[str]
 def _aligned(
     scanned: ScanResult, dataset_keys: tuple[DatasetKey, ...], paths: list[str], groups: list[str]
 ) -> ShardIndex:
-    """An index of just these shards. Those that were not found have nothing to read."""
+    """An index of just these shards, in this order. Those that the scan did not find have nothing to read."""
     index = scanned.shards
     if index.paths == paths and index.groups == groups:
         return index
-    place = {shard: number for number, shard in enumerate(zip(index.paths, index.groups, strict=True))}
-    absent = [shard for shard in dict.fromkeys(zip(paths, groups, strict=True)) if shard not in place]
-    place.update(zip(absent, range(len(index), len(index) + len(absent)), strict=True))
+    number_of = {shard: number for number, shard in enumerate(zip(index.paths, index.groups, strict=True))}
+    absent = [shard for shard in dict.fromkeys(zip(paths, groups, strict=True)) if shard not in number_of]
+    number_of.update(zip(absent, range(len(index), len(index) + len(absent)), strict=True))
     causes = {fault.file: fault.cause for fault in scanned.faults}
     versions = {index.paths[file]: index.versions[file].tolist() for file in index.files.tolist()}
     dataset_index = DatasetIndex.of(
         [ScannedDataset(DatasetFormat.unreadable(causes.get(path, NO_GROUP))) for path, _ in absent]
     )
-    rest = ShardIndex(
+    absent_index = ShardIndex(
         [path for path, _ in absent],
         [group for _, group in absent],
         np.array([versions.get(path, [0] * 4) for path, _ in absent], np.int64).reshape(-1, 4),
         dict.fromkeys(dataset_keys, dataset_index),
         {},
     )
-    return ShardIndex.join([index, rest]).take([place[shard] for shard in zip(paths, groups, strict=True)])
+    return ShardIndex.join([index, absent_index]).take([number_of[shard] for shard in zip(paths, groups, strict=True)])

@@ -8,12 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.faults import (
-    Cause,
-    Fault,
-    FaultKind,
-    error_for,
-)
+from tensorgen.faults import Cause, Fault, FaultKind, error_for
 from tensorgen.hdf5.catalog import Catalog
 from tensorgen.hdf5.index import DatasetKey, ShardIndex
 from tensorgen.hdf5.index_cache import IndexCache
@@ -27,11 +22,13 @@ from tensorgen_workers.engine import Engine
 
 _MOST_FILES_A_TASK = 64
 _TASKS_A_WORKER = 8
-# Each task that shares a file's groups lists them all first, so there are few of those.
+_TASKS_IN_FLIGHT_A_WORKER = 4
+# Several tasks may share a file's groups, each taking one stripe. Each lists them all first, so there are few stripes.
 _STRIPES_A_WORKER = 2
 
 
 def refuse_if_being_written(files: Sequence[str]) -> None:
+    """Raise if this process has any of these files open for writing through h5py."""
     if writing := open_for_writing_here():
         for path in files:
             with contextlib.suppress(OSError):
@@ -44,12 +41,18 @@ def refuse_if_being_written(files: Sequence[str]) -> None:
 
 
 class Scanner:
-    """`with_engine` calls a function with an engine, which need not start until then."""
+    """The trainer's way to learn what HDF5 files hold: it asks the index cache, and has workers scan the rest.
+
+    `with_engine` calls a function with an engine. That need not start until then, so a scan that the cache answers
+    starts no workers.
+    """
 
     def __init__(self, with_engine: Callable[[Callable[[Engine], Any]], Any]) -> None:
         self._with_engine = with_engine
 
     def catalog(self, path: str, group: str = "") -> Catalog | Fault:
+        """List the datasets of one file or group, or give the fault that prevents it."""
+
         def run(engine: Engine) -> Any:
             engine.load(ScanJob())
             return engine.wait(engine.submit(CatalogTask(path, group)))
@@ -58,42 +61,51 @@ class Scanner:
         return outcome
 
     def scan(self, file_set: FileSet, dataset_keys: tuple[DatasetKey, ...]) -> ScanResult:
-        """The shards of the files that open, in the order of the files."""
+        """Index these datasets. The result has the shards of the files that open, in the order of the files."""
         refuse_if_being_written(file_set.files)
         listed = None if file_set.listed is None else sorted(file_set.listed.items())
         cache = IndexCache(common_folder(file_set.files), dataset_keys, [file_set.parent, listed])
         recalled = cache.recall(file_set.files)
-        known = set(recalled.paths) if recalled else set()
+        cached_paths = set(recalled.paths) if recalled else set()
         indexes = [recalled] if recalled else []
         faults: list[Fault] = []
-        if files := [path for path in file_set.files if path not in known]:
-            scanned, faults = _joined(self._with_engine(lambda engine: _run(engine, file_set, files, dataset_keys)))
+        files = [path for path in file_set.files if path not in cached_paths]
+        if files:
+            scanned, faults = _joined(
+                self._with_engine(lambda engine: _scan_in_workers(engine, file_set, files, dataset_keys))
+            )
             cache.remember(scanned)
             indexes.append(scanned)
         index = ShardIndex.join(indexes)
-        place = {path: number for number, path in enumerate(file_set.files)}
-        refuse_if_being_written([path for others in index.linked_files.values() for path, _ in others])
-        return ScanResult(index.take(np.argsort([place[path] for path in index.paths], kind="stable")), faults)
+        file_order = {path: number for number, path in enumerate(file_set.files)}
+        refuse_if_being_written([path for linked in index.linked_files.values() for path, _ in linked])
+        return ScanResult(index.take(np.argsort([file_order[path] for path in index.paths], kind="stable")), faults)
 
 
-def _run(engine: Engine, file_set: FileSet, files: list[str], dataset_keys: tuple[DatasetKey, ...]) -> list[ScanResult]:
+def _scan_in_workers(
+    engine: Engine, file_set: FileSet, files: list[str], dataset_keys: tuple[DatasetKey, ...]
+) -> list[ScanResult]:
+    """Divide the files into scan tasks, run those with a progress bar, and give their results in order."""
     engine.load(ScanJob())
-    width = max(engine.size, 1)
-    step = min(max(len(files) // (width * _TASKS_A_WORKER), 1), _MOST_FILES_A_TASK)
+    workers = max(engine.size, 1)
+    files_a_task = min(max(len(files) // (workers * _TASKS_A_WORKER), 1), _MOST_FILES_A_TASK)
     stripes = max(engine.size * _STRIPES_A_WORKER // len(files), 1) if file_set.has_groups else 1
     payloads = []
-    for low in range(0, len(files), step):
-        paths = files[low : low + step]
+    for low in range(0, len(files), files_a_task):
+        paths = files[low : low + files_a_task]
         listed = None if file_set.listed is None else [file_set.listed[path] for path in paths]
-        payloads += [ScanTask(paths, dataset_keys, file_set.parent, listed, n, stripes) for n in range(stripes)]
-    tasks = [engine.submit(payload) for payload in payloads[: 4 * width]]
+        payloads += [
+            ScanTask(paths, dataset_keys, file_set.parent, listed, stripe, stripes) for stripe in range(stripes)
+        ]
+    tasks = [engine.submit(payload) for payload in payloads[: _TASKS_IN_FLIGHT_A_WORKER * workers]]
     results: list[ScanResult] = []
     with ProgressBar(f"Scanning {len(files):,} files", lambda: (len(results), len(payloads))) as bar:
         while len(results) < len(payloads):
             if tasks[len(results)].done:
                 results.append(tasks[len(results)].result)
                 # Handed out as others finish, so that a slow worker gets less.
-                tasks += [engine.submit(payload) for payload in payloads[len(tasks) : len(tasks) + 1]]
+                if len(tasks) < len(payloads):
+                    tasks.append(engine.submit(payloads[len(tasks)]))
             else:
                 engine.step()
             bar.tick()
@@ -101,7 +113,7 @@ def _run(engine: Engine, file_set: FileSet, files: list[str], dataset_keys: tupl
 
 
 def _joined(results: list[ScanResult]) -> ScanResult:
-    """A file that several tasks shared is sound only if each found it so, and the same."""
+    """Join the tasks' results. A file that several shared is sound only if each found it so, at one version."""
     index = ShardIndex.join([result.shards for result in results])
     faults = {fault.file: fault for result in results for fault in result.faults}
     for shard in np.flatnonzero((index.versions != index.versions[index.file_of_shard]).any(axis=1)).tolist():

@@ -9,11 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensorgen.faults import (
-    Cause,
-    FaultKind,
-    ReadError,
-)
+from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.fields.array_spec import PartialShape, common_shape
 from tensorgen.fields.casting import TEXT, promote
 from tensorgen.hdf5.dataset import ShardedDataset
@@ -34,7 +30,11 @@ _SMALLEST_CUT_ROW = 4 * KiB
 
 
 class DatasetSchema:
-    """One dataset, seen through a view. Causes are keyed by the number of the storage that they apply to."""
+    """The shape and the type that one dataset's samples have across the shards, and the shards that differ.
+
+    `Discovery` asks it which shards to leave out, and `bind` for the dataset to read. Causes are keyed by the id of the
+    dataset format that they apply to.
+    """
 
     def __init__(self, index: ShardIndex, dataset_key: DatasetKey, sample_slice: SampleSlice) -> None:
         self._index = index
@@ -42,32 +42,32 @@ class DatasetSchema:
         self._dataset_index = dataset_index = index.datasets[dataset_key]
         self._causes: dict[int, Cause] = {}
         self._shapes: dict[int, PartialShape] = {}
-        self.sample_slice = (
-            replace(sample_slice, part=())
-            if sample_slice.part and _is_better_read_whole(dataset_index, sample_slice)
-            else sample_slice
-        )
-        for kind, dataset_format in enumerate(dataset_index.formats):
+        if sample_slice.part and _is_better_read_whole(dataset_index, sample_slice):
+            sample_slice = replace(sample_slice, part=())
+        self.sample_slice = sample_slice
+        for format_id, dataset_format in enumerate(dataset_index.formats):
             try:
                 shape = ChunkGeometry(dataset_format, self.sample_slice).row_shape
             except ReadError as error:
-                self._causes[kind] = error.cause
+                self._causes[format_id] = error.cause
                 continue
             if dataset_format.variable_length and shape:
-                self._causes[kind] = Cause(
+                self._causes[format_id] = Cause(
                     FaultKind.UNREADABLE,
                     "each sample holds several sequences of varying length, which do not make a tensor",
                 )
             elif not dataset_format.fault:
-                self._shapes[kind] = (None,) if dataset_format.variable_length else shape
+                self._shapes[format_id] = (None,) if dataset_format.variable_length else shape
 
     def misfits(self) -> dict[int, Cause]:
-        """What cannot be delivered, or not in one type with most shards."""
-        return self._common_type()[1] | self._causes
+        """The causes for the formats that cannot be delivered, or not in one type with most shards."""
+        _, type_causes = self._common_type()
+        return type_causes | self._causes
 
     def odd_shapes(self) -> tuple[dict[int, Cause], bool]:
-        """The shapes that differ from the commonest, and whether most shards have that one."""
-        if varying := [kind for kind, partial_shape in self._shapes.items() if None in partial_shape]:
+        """The causes for the formats whose shape is not the commonest, and whether at least half the shards have it."""
+        varying = [format_id for format_id, partial_shape in self._shapes.items() if None in partial_shape]
+        if varying:
             return dict.fromkeys(varying, Cause(FaultKind.SHAPE, "its rows vary in length", RAGGED_CURE)), False
         ranked = self._by_frequency(self._shapes)
         if not ranked:
@@ -75,10 +75,10 @@ class DatasetSchema:
         usual, count, example = ranked[0]
         where = self._index.where(example)
         causes = {
-            kind: Cause(
+            format_id: Cause(
                 FaultKind.SHAPE, f"its samples have shape {shape}, but those of {where} have {usual}", RAGGED_CURE
             )
-            for kind, shape in self._shapes.items()
+            for format_id, shape in self._shapes.items()
             if shape != usual
         }
         return causes, count * 2 >= sum(total for _, total, _ in ranked)
@@ -86,47 +86,52 @@ class DatasetSchema:
     def dataset(self, fallback: PartialShape) -> tuple[ShardedDataset, PartialShape | None]:
         """The dataset and the shape of a row, once there are no misfits. `fallback` is for one that no shard has."""
         partial_shape = common_shape(set(self._shapes.values()) or {fallback})
-        dtype = self._common_type()[0]
+        dtype, _ = self._common_type()
         dense = partial_shape is not None and None not in partial_shape and dtype != TEXT and bool(self._shapes)
         shape: Any = partial_shape if dense else None
         return ShardedDataset(self._dataset_key, self._dataset_index, self.sample_slice, dtype, shape), partial_shape
 
     def _by_frequency(self, values: Mapping[int, T]) -> list[tuple[T, int, int]]:
-        """Each value of the storages, with its number of shards and the first of them, commonest first."""
-        kinds, firsts, counts = np.unique(self._dataset_index.format_ids, return_index=True, return_counts=True)
+        """Rank the formats' values, commonest first, each with its number of shards and the first of those."""
+        format_ids, firsts, counts = np.unique(self._dataset_index.format_ids, return_index=True, return_counts=True)
         totals: Counter[T] = Counter()
         first: dict[T, int] = {}
-        for shard, kind, count in sorted(zip(firsts.tolist(), kinds.tolist(), counts.tolist(), strict=True)):
-            if kind in values:
-                totals[values[kind]] += count
-                first.setdefault(values[kind], shard)
+        for shard, format_id, count in sorted(zip(firsts.tolist(), format_ids.tolist(), counts.tolist(), strict=True)):
+            if format_id in values:
+                totals[values[format_id]] += count
+                first.setdefault(values[format_id], shard)
         return [(value, total, first[value]) for value, total in totals.most_common()]
 
     def _common_type(self) -> tuple[DType, dict[int, Cause]]:
+        """The type that holds the commonest and as many others as it can, and the causes for the rest."""
         formats = self._dataset_index.formats
-        types = {kind: TEXT if formats[kind].is_text else _native(formats[kind].dtype) for kind in self._shapes}
+        types = {
+            format_id: TEXT if formats[format_id].is_text else _native(formats[format_id].dtype)
+            for format_id in self._shapes
+        }
         ranked = self._by_frequency(types)
         if not ranked:
             return np.dtype(np.float32), {}
         common, _, example = ranked[0]
-        held = [common]
+        accepted = [common]
         causes: dict[int, Cause] = {}
         for dtype, _, _ in ranked[1:]:
-            wider = promote([*held, dtype])
+            wider = promote([*accepted, dtype])
             if wider is None:
                 where = self._index.where(example)
                 cause = Cause(
                     FaultKind.TYPE,
-                    f"it is {dtype}, but in {where} it is {held[0]}, and no type holds every value of both",
+                    f"it is {dtype}, but in {where} it is {accepted[0]}, and no type holds every value of both",
                 )
-                causes |= {kind: cause for kind, other in types.items() if other == dtype}
+                causes |= {format_id: cause for format_id, other in types.items() if other == dtype}
             else:
                 common = wider
-                held.append(dtype)
+                accepted.append(dtype)
         return common, causes
 
 
 def _is_better_read_whole(dataset_index: DatasetIndex, sample_slice: SampleSlice) -> bool:
+    """Whether `part` should be cut after reading: rows vary in length, or are small, plain and alike."""
     if any(dataset_format.variable_length for dataset_format in dataset_index.formats):
         return True
     try:
@@ -142,7 +147,7 @@ def _is_better_read_whole(dataset_index: DatasetIndex, sample_slice: SampleSlice
 
 
 def _native(dtype: DType) -> DType:
-    """In native byte order and, for records, with no gaps, whose bytes would be arbitrary."""
+    """The type in native byte order and, for records, with no gaps, whose bytes would be arbitrary."""
     if dtype.subdtype is not None:
         return np.dtype((_native(dtype.base), dtype.shape))
     if dtype.names is not None:

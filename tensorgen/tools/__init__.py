@@ -1,1 +1,1 @@
-"""Inspecting, checking and repacking files. Each tool gives plain data, which the command line shows."""
+"""What the commands `inspect`, `check`, `repack` and `profile` compute: plain data, which `cli` prints."""

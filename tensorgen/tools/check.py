@@ -1,4 +1,4 @@
-"""Reading every sample, and listing all that is wrong."""
+"""The work of `tensorgen check`: reading every sample, and reporting its faults and each field's range and classes."""
 
 from __future__ import annotations
 
@@ -9,11 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorgen.faults import (
-    Cause,
-    Fault,
-    FaultKind,
-)
+from tensorgen.faults import Cause, Fault, FaultKind
 from tensorgen.pipeline.full_pass import FUNCTION_BATCH_SIZE, FullPass, full_pass_batch_size
 from tensorgen.pipeline.local_source import start_sequence
 from tensorgen.pipeline.runner import PipelineRunner
@@ -27,9 +23,10 @@ from tensorgen.tools.class_counts import ClassCounter, labels_in
 from tensorgen.tools.ragged import sample_bytes
 from tensorgen.util.arrays import Array
 
+#: The most ids of samples that the report lists for one problem.
 MOST_IDS = 1000
 
-_MOST_RAGGED = 256
+_MAX_RAGGED_BATCH_SIZE = 256
 #: What the report calls each kind of fault. Any other is "unreadable".
 _REPORTED_KINDS = {
     FaultKind.NO_FILE: "missing",
@@ -40,36 +37,55 @@ _REPORTED_KINDS = {
     FaultKind.VALUE: "value",
     FaultKind.DAMAGED: "damaged",
 }
+#: The columns of `_value_stats`.
 _NANS, _INFINITIES, _LOW, _HIGH = range(4)
 
 
 class CheckTarget(NamedTuple):
-    """Some fields of one set of samples."""
+    """Some fields of one set of samples, which `check` is to read."""
 
     mixture: Mixture
     #: What goes before its fields' names, to tell them from those of another set.
     prefix: str = ""
-    #: Whether the samples are counted with other fields, and may well lack these.
+    #: Whether these are rare fields of samples that another target counts. A sample may then lack them.
     optional: bool = False
 
 
 @dataclass
 class _FieldTotals:
+    """The running totals of one field, over the samples that have been read so far."""
+
+    #: A sample's shape and type, as text.
     spec: str
     classes: ClassCounter
+    #: The lowest and the highest finite value. Until there is one, `low` is above `high`.
     low: float = np.inf
     high: float = -np.inf
     nans: int = 0
     infinities: int = 0
 
+    def to_json(self, name: str) -> dict[str, Any]:
+        has_range = self.low <= self.high
+        return {
+            "name": name,
+            "form": self.spec,
+            "min": float(self.low) if has_range else None,
+            "max": float(self.high) if has_range else None,
+            "nans": self.nans,
+            "infinities": self.infinities,
+            "classes": self.classes.result(),
+        }
+
 
 @dataclass
 class _ReportedProblem:
+    """One entry of the report's "problems": all the faults that have the same file, dataset and cause."""
+
     kind: str
     file: str | None
     dataset: str | None
     cause: Cause
-    #: How many samples it touches, where it is not a whole file's, and the first of them.
+    #: How many samples it affects, and the ids of the first of them. A fault of a whole file counts none.
     count: int = 0
     samples: list[str] = field(default_factory=list)
 
@@ -84,133 +100,159 @@ class _ReportedProblem:
         }
 
 
-def check(readings: Iterable[CheckTarget], faults: Iterable[Fault], workers: int, timeout: float) -> dict[str, Any]:
-    """No transform and no augmentation runs. `faults` are those that are known already."""
-    report, readings = _CheckReport(), list(readings)
-    total = sum(len(part.in_file_order(unlabelled=True)) for each in readings for part in each.mixture.components)
+def check(targets: Iterable[CheckTarget], faults: Iterable[Fault], workers: int, timeout: float) -> dict[str, Any]:
+    """Read every sample of the targets, with no transform and no augmentation, and return the report.
+
+    `faults` are known beforehand. Each is reported unless the reading finds a fault of the same file and dataset.
+    """
+    targets = list(targets)
+    report = _CheckReport()
+    total = sum(
+        len(component.in_file_order(unlabelled=True)) for target in targets for component in target.mixture.components
+    )
     settings = Settings(1, num_workers=workers, timeout=timeout, on_error="skip")
     with (
         contextlib.closing(PipelineRunner(settings)) as runner,
         FullPass("Checking", total) as full_pass,
     ):
-        for reading in readings:
-            report.begin(reading)
-            for part in reading.mixture.components:
-                _check_part(part.in_file_order(unlabelled=True), runner, settings, report, full_pass)
-    report.note_new(faults)
-    return report.report()
+        for target in targets:
+            report.begin(target)
+            for component in target.mixture.components:
+                _check_selection(component.in_file_order(unlabelled=True), runner, settings, report, full_pass)
+    report.add_unreported_faults(faults)
+    return report.to_json()
 
 
-def _check_part(
+def _check_selection(
     selection: Selection, runner: PipelineRunner, settings: Settings, report: _CheckReport, full_pass: FullPass
 ) -> None:
-    # With no field an input, each fails by itself, and the others of its sample are still read.
-    sample_set = replace(
-        selection.sample_set, template=(tuple(range(len(selection.sample_set.fields))),), input_count=0
-    )
+    """Read the samples of one selection, and add their faults and statistics to the report."""
+    # When no field is an input, each fails by itself, and the others of its sample are still read.
+    all_leaves = tuple(range(len(selection.sample_set.fields)))
+    sample_set = replace(selection.sample_set, template=(all_leaves,), input_count=0)
     mixture = Mixture((replace(selection, sample_set=sample_set),))
-    size = full_pass_batch_size(sample_bytes(mixture))
-    if sample_set.calls_functions:
-        size = min(size, FUNCTION_BATCH_SIZE)
-    if all(spec.whole_shape is not None for spec in mixture.specs):
-        settings = replace(settings, batch_size=size, batch_transform=_measure)
-    elif all(spec.shape is not None and spec.dtype is not None for spec in mixture.specs):
-        settings = replace(settings, batch_size=min(size, _MOST_RAGGED), transform=_measure_one)
-    else:
-        settings = replace(settings, batch_transform=_measure)
-    sequence = start_sequence(runner, make_plan(mixture, settings), Mode.PREDICT)
+    sequence = start_sequence(runner, make_plan(mixture, _measuring_settings(mixture, settings)), Mode.PREDICT)
     epoch_counter = EpochCounter(sequence.batch_spec, 0, 0, FaultLog())
     for loaded in full_pass.read(sequence):
         epoch_counter.add(loaded)
         assert loaded.result.contents is not None
         for fault in loaded.lost:
-            report.note(fault)
-        failed: dict[int, list[int]] = {}
+            report.add_fault(fault)
+        failed_by_leaf: dict[int, list[int]] = {}
         for (leaf, failure), (_, fault) in zip(loaded.result.contents.unlabelled, loaded.unlabelled, strict=True):
             if failure.cause.kind is not FaultKind.ALLOWED_MISSING:
-                failed.setdefault(leaf, []).append(failure.sample)
-                report.note(fault, known_shard=True)
-        for leaf, (figures, labels) in enumerate(loaded.batch[0] if len(loaded.samples) else ()):
-            sound = ~np.isin(loaded.samples, failed.get(leaf, []))
-            report.measured(mixture, leaf, loaded.samples[sound], figures[sound])
-            report.current[leaf].classes.add_labels(labels[sound])
-        report.count(len(loaded.samples) + len(loaded.lost))
+                failed_by_leaf.setdefault(leaf, []).append(failure.sample)
+                report.add_fault(fault, may_repeat_scan=True)
+        if len(loaded.samples):
+            for leaf, (stats, labels) in enumerate(loaded.batch[0]):
+                is_sound = ~np.isin(loaded.samples, failed_by_leaf.get(leaf, []))
+                report.add_value_stats(mixture, leaf, loaded.samples[is_sound], stats[is_sound])
+                report.current_fields[leaf].classes.add_labels(labels[is_sound])
+        report.count_samples(len(loaded.samples) + len(loaded.lost))
     for name, summary in epoch_counter.close(0, {}).fields.items():
-        report.current[sample_set.names.index(name)].classes.add_summary(summary.classes)
+        report.current_fields[sample_set.names.index(name)].classes.add_summary(summary.classes)
 
 
-def _measure(batch: Any, _: object) -> Any:
-    return (tuple((_figures(leaf), labels_in(leaf)) for leaf in batch[0]),)
+def _measuring_settings(mixture: Mixture, settings: Settings) -> Settings:
+    """Return settings with which the workers send back each sample's statistics in place of its values."""
+    batch_size = full_pass_batch_size(sample_bytes(mixture))
+    if mixture.sample_sets[0].calls_functions:
+        batch_size = min(batch_size, FUNCTION_BATCH_SIZE)
+    if all(spec.whole_shape is not None for spec in mixture.specs):
+        return replace(settings, batch_size=batch_size, batch_transform=_measure_batch)
+    if all(spec.shape is not None and spec.dtype is not None for spec in mixture.specs):
+        return replace(settings, batch_size=min(batch_size, _MAX_RAGGED_BATCH_SIZE), transform=_measure_sample)
+    # Not even the rank or the type is known, so the batch size stays at one.
+    return replace(settings, batch_transform=_measure_batch)
 
 
-def _measure_one(sample: Any, _: object) -> Any:
-    """For samples that do not stack. Each gives figures of one shape and kind, whatever its own."""
+def _measure_batch(batch: Any, _: object) -> Any:
+    """A batch transform that replaces each leaf with its value statistics and its labels."""
+    return (tuple((_value_stats(leaf), labels_in(leaf)) for leaf in batch[0]),)
+
+
+def _measure_sample(sample: Any, _: object) -> Any:
+    """A transform that does as `_measure_batch`, for samples that do not stack. What it returns always does."""
     leaves = [np.asarray(leaf)[np.newaxis] for leaf in sample[0]]
     labels = [labels_in(leaf)[0] if leaf.ndim == 1 or leaf.dtype.kind not in "SU" else -1 for leaf in leaves]
-    return (tuple((_figures(leaf)[0], label) for leaf, label in zip(leaves, labels, strict=True)),)
+    return (tuple((_value_stats(leaf)[0], label) for leaf, label in zip(leaves, labels, strict=True)),)
 
 
-def _figures(leaf: Array) -> Array:
-    """For each sample: its NaNs, its infinities, and its lowest and highest finite values."""
-    figures = np.empty((len(leaf), 4))
-    figures[:] = 0, 0, np.inf, -np.inf
+def _value_stats(leaf: Array) -> Array:
+    """Return a row for each sample: its numbers of NaNs and infinities, and its lowest and highest finite values."""
+    stats = np.empty((len(leaf), 4))
+    stats[:] = 0, 0, np.inf, -np.inf
     if leaf.dtype.names:
-        figures[:, :_LOW] = sum(_figures(leaf[name])[:, :_LOW] for name in leaf.dtype.names)
+        stats[:, :_LOW] = sum(_value_stats(leaf[name])[:, :_LOW] for name in leaf.dtype.names)
     if leaf.dtype.kind not in "biufc" or not leaf.size:
-        return figures
+        return stats
     values = leaf.reshape(len(leaf), -1)
     values = np.abs(values) if values.dtype.kind == "c" else values
-    figures[:, _LOW], figures[:, _HIGH] = values.min(axis=1), values.max(axis=1)
-    for place in np.flatnonzero(~np.isfinite(figures[:, _LOW:]).all(axis=1)):
-        row = values[place]
+    stats[:, _LOW], stats[:, _HIGH] = values.min(axis=1), values.max(axis=1)
+    for batch_row in np.flatnonzero(~np.isfinite(stats[:, _LOW:]).all(axis=1)):
+        row = values[batch_row]
         finite = row[np.isfinite(row)]
-        figures[place] = (
+        stats[batch_row] = (
             np.isnan(row).sum(),
             np.isinf(row).sum(),
             finite.min(initial=np.inf),
             finite.max(initial=-np.inf),
         )
-    return figures
+    return stats
 
 
 class _CheckReport:
+    """The report that `check` builds up in the command's own process, one target after another."""
+
     def __init__(self) -> None:
-        #: The fields of the reading that is under way.
-        self.current: list[_FieldTotals] = []
+        #: The totals of the target that is being read, by leaf.
+        self.current_fields: list[_FieldTotals] = []
         self._fields: dict[str, _FieldTotals] = {}
-        self._problems: dict[tuple[Any, ...], _ReportedProblem] = {}
-        self._samples = 0
-        self._optional = self._lacking = False
-        self._known: set[str] = set()
+        self._problems: dict[tuple[str | None, str | None, Cause], _ReportedProblem] = {}
+        self._sample_count = 0
+        # The rest is of the target that is being read.
+        self._is_optional = False
+        self._scan_found_faults = False
+        self._known_faulty_ids: set[str] = set()
 
-    def begin(self, reading: CheckTarget) -> None:
-        mixture, self._optional = reading.mixture, reading.optional
-        self.current = [
-            _FieldTotals(str(spec), ClassCounter(t)) for spec, t in zip(mixture.specs, mixture.fields, strict=True)
+    def begin(self, target: CheckTarget) -> None:
+        """Start on a target, and report the faults that its scan has found."""
+        mixture = target.mixture
+        self._is_optional = target.optional
+        self.current_fields = [
+            _FieldTotals(str(spec), ClassCounter(bound_field))
+            for spec, bound_field in zip(mixture.specs, mixture.fields, strict=True)
         ]
-        self._fields.update(
-            zip((reading.prefix + name for name in mixture.sample_sets[0].names), self.current, strict=True)
-        )
-        noticed = [fault for sample_set in mixture.sample_sets for fault in sample_set.sample_index.noticed]
-        self._known, self._lacking = {fault.sample for fault in mixture.faults if fault.sample}, bool(noticed)
-        for fault in dict.fromkeys([*noticed, *mixture.faults]):
-            self.note(fault)
+        names = [target.prefix + name for name in mixture.sample_sets[0].names]
+        self._fields.update(zip(names, self.current_fields, strict=True))
+        scan_faults = [fault for sample_set in mixture.sample_sets for fault in sample_set.sample_index.noticed]
+        self._scan_found_faults = bool(scan_faults)
+        self._known_faulty_ids = {fault.sample for fault in mixture.faults if fault.sample}
+        for fault in dict.fromkeys([*scan_faults, *mixture.faults]):
+            self.add_fault(fault)
 
-    def count(self, samples: int) -> None:
-        self._samples += 0 if self._optional else samples
+    def count_samples(self, count: int) -> None:
+        if not self._is_optional:
+            self._sample_count += count
 
-    def note_new(self, faults: Iterable[Fault]) -> None:
-        """Those of places that no problem names yet."""
-        self._optional, named = False, {key[:2] for key in self._problems}
+    def add_unreported_faults(self, faults: Iterable[Fault]) -> None:
+        """After the last target, add the faults whose file and dataset are not in the report yet."""
+        self._is_optional = False
+        reported = {(file, dataset) for file, dataset, _ in self._problems}
         for fault in faults:
-            if (fault.file, fault.dataset) not in named:
-                self.note(fault)
+            if (fault.file, fault.dataset) not in reported:
+                self.add_fault(fault)
 
-    def note(self, fault: Fault, kind: str = "", *, known_shard: bool = False) -> None:
-        if known_shard and fault.cause.kind is FaultKind.NO_VALUE and (self._lacking or fault.sample in self._known):
-            return  # The scan has said so already.
+    def add_fault(self, fault: Fault, kind: str = "", *, may_repeat_scan: bool = False) -> None:
+        """Count a fault under its problem, whose `kind` follows from the cause unless it is given.
+
+        With `may_repeat_scan`, a missing value is left out if the scan has already reported why it is missing.
+        """
+        scan_explains_it = self._scan_found_faults or fault.sample in self._known_faulty_ids
+        if may_repeat_scan and fault.cause.kind is FaultKind.NO_VALUE and scan_explains_it:
+            return
         kind = kind or _REPORTED_KINDS.get(fault.cause.kind, "unreadable")
-        if kind == "missing" and self._optional:
+        if kind == "missing" and self._is_optional:
             return
         cause = fault.cause if fault.sample is None else fault.cause.without_detail()  # So that samples share it.
         problem = self._problems.setdefault(
@@ -218,41 +260,34 @@ class _CheckReport:
         )
         if fault.sample is not None:
             problem.count += 1
-            problem.samples += [fault.sample] * (len(problem.samples) < MOST_IDS)
+            if len(problem.samples) < MOST_IDS:
+                problem.samples.append(fault.sample)
 
-    def measured(self, mixture: Mixture, leaf: int, samples: Array, figures: Array) -> None:
+    def add_value_stats(self, mixture: Mixture, leaf: int, samples: Array, stats: Array) -> None:
+        """Add rows of `_value_stats` to a field's totals, and report the samples that hold NaNs or infinities."""
+        totals = self.current_fields[leaf]
+        totals.low = stats[:, _LOW].min(initial=totals.low)
+        totals.high = stats[:, _HIGH].max(initial=totals.high)
+        totals.nans += int(stats[:, _NANS].sum())
+        totals.infinities += int(stats[:, _INFINITIES].sum())
+        processing = mixture.sample_sets[0].fields[leaf].processing
+        declared_values = processing.missing, processing.pad, *processing.sentinels
+        nan_is_declared = any(value != value for value in declared_values)  # Only NaN differs from itself.
+        if not nan_is_declared:
+            self._add_non_finite(mixture, leaf, samples[stats[:, _NANS] > 0], "nan", "it holds NaN")
+        self._add_non_finite(mixture, leaf, samples[stats[:, _INFINITIES] > 0], "infinity", "it holds an infinity")
+
+    def _add_non_finite(self, mixture: Mixture, leaf: int, samples: Array, kind: str, message: str) -> None:
         sample_set = mixture.sample_sets[0]
-        totals, field = self.current[leaf], sample_set.fields[leaf]
-        totals.low, totals.high = figures[:, _LOW].min(initial=totals.low), figures[:, _HIGH].max(initial=totals.high)
-        totals.nans += int(figures[:, _NANS].sum())
-        totals.infinities += int(figures[:, _INFINITIES].sum())
-        meant = any(
-            value != value for value in (field.processing.missing, field.processing.pad, *field.processing.sentinels)
-        )
-        for column, kind, cause in (_NANS, "nan", "it holds NaN"), (_INFINITIES, "infinity", "it holds an infinity"):
-            odd = samples[figures[:, column] > 0] if not (meant and column == _NANS) else samples[:0]
-            shards = mixture.components[0].locate(odd)[0].tolist()
-            for name, shard in zip(mixture.ids(odd), shards, strict=True):
-                self.note(
-                    Fault(sample_set.sample_index.shards.paths[shard], field.name, name, Cause(FaultKind.VALUE, cause)),
-                    kind,
-                )
+        shards = mixture.components[0].locate(samples)[0].tolist()
+        for sample_id, shard in zip(mixture.ids(samples), shards, strict=True):
+            path = sample_set.sample_index.shards.paths[shard]
+            self.add_fault(Fault(path, sample_set.fields[leaf].name, sample_id, Cause(FaultKind.VALUE, message)), kind)
 
-    def report(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         return {
             "ok": not self._problems,
-            "samples": self._samples,
+            "samples": self._sample_count,
             "problems": [problem.to_json() for problem in self._problems.values()],
-            "fields": [
-                {
-                    "name": name,
-                    "form": each.spec,
-                    "min": float(each.low) if each.low <= each.high else None,
-                    "max": float(each.high) if each.low <= each.high else None,
-                    "nans": each.nans,
-                    "infinities": each.infinities,
-                    "classes": each.classes.result(),
-                }
-                for name, each in self._fields.items()
-            ],
+            "fields": [totals.to_json(name) for name, totals in self._fields.items()],
         }

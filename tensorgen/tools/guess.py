@@ -1,4 +1,8 @@
-"""Choosing sets of samples and their fields from an inventory, where the user has named none."""
+"""Guessing from an inventory what the samples and their fields are, where the user has not said.
+
+Files often hold several sets of samples, such as `x_train` beside `x_test`. The word in a name that tells those apart
+is its *subset*.
+"""
 
 from __future__ import annotations
 
@@ -8,20 +12,19 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from tensorgen.discovery.field_inference import guess_fields, infer_fields, is_held_out, is_pair
 from tensorgen.errors import ConfigError
-from tensorgen.faults import (
-    error_for,
-)
+from tensorgen.faults import error_for
 from tensorgen.hdf5.catalog import Catalog, CatalogEntry
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.samples.layouts import Groups, Layout
 from tensorgen.tools.inventory import EACH, DatasetSummary, Inventory, Name, name_of, shown
 from tensorgen.util.text import counted
 
-_NO_TENSORS = ("references", "mixed records")
-_SPLIT = re.compile(
+_UNLOADABLE_TYPES = ("references", "mixed records")
+_SUBSET_WORD = re.compile(
     r"(?<![a-z])(train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval|(?:fold|split)_?\d+)(?![a-z])", re.IGNORECASE
 )
 # Lengths as near as this were likely meant to be equal.
@@ -30,169 +33,255 @@ _NEAR = 0.9
 
 @dataclass(frozen=True)
 class GuessedSamples:
-    """One set of samples."""
+    """One set of samples that an inventory seems to hold: its layout, its files, and the datasets that could be fields.
+
+    The commands build real samples from it when they are given only paths.
+    """
 
     layout: Layout
-    #: What a shard is called in the inventory, and the files that hold the set.
-    top: Name
+    #: What the inventory calls a shard: a name that ends in `EACH` if shards are groups, or else the empty name.
+    shard_name: Name
+    #: The files that hold the set.
     files: list[str]
     #: The datasets that could be fields, by their paths below a shard.
     datasets: dict[str, DatasetSummary]
-    #: The likeliest input and output, and whether a loader would infer those by itself.
+    #: The likeliest input and, if there is one, output. Where the user has named datasets, it is those.
     pair: list[str]
-    inferred: bool
+    #: Whether the pair is named, or is what a loader would infer by itself.
+    pair_is_inferred: bool
     #: Whether the layout may well be another.
-    guessed: bool
+    layout_is_guessed: bool
 
     @property
-    def lead(self) -> DatasetSummary:
+    def input_summary(self) -> DatasetSummary:
+        """The summary of the likeliest input, against which the other datasets are judged."""
         return self.datasets[self.pair[0]]
 
     def full_name(self, name: str) -> Name:
-        return (*self.top, *name_of(name))
+        """Return what the inventory calls a dataset, given its path below a shard."""
+        return (*self.shard_name, *name_of(name))
 
 
 def guess_samples(inventory: Inventory, layout: Layout, named: Sequence[str] = ()) -> GuessedSamples:
-    """The likeliest set: the one that has the `named` datasets, or else the largest that is not held out."""
+    """Return the likeliest set: the one that has the `named` datasets, or else the largest that is not held out."""
     if not inventory.files:
         raise error_for(inventory.faults[0])
     if layout != "auto":
-        top = (*name_of(layout.path), EACH) if isinstance(layout, Groups) else ()
-        return _choice(inventory, top, layout, named)
-    sizes = _sizes(inventory)
+        shard_name = (*name_of(layout.path), EACH) if isinstance(layout, Groups) else ()
+        return _guess_within(inventory, shard_name, layout, named)
+    sizes = _bytes_by_shard_name(inventory)
 
-    def rank(top: Name) -> tuple[int, bool, int]:
-        having = sum((*top, *name_of(name)) in inventory.datasets for name in named)
-        return having, not is_held_out(shown(top)), sizes[top]
+    def rank(shard_name: Name) -> tuple[int, bool, int]:
+        named_count = sum((*shard_name, *name_of(name)) in inventory.datasets for name in named)
+        return named_count, not is_held_out(shown(shard_name)), sizes[shard_name]
 
-    return _choice(inventory, max(sizes, key=rank, default=()), layout, named)
+    return _guess_within(inventory, max(sizes, key=rank, default=()), layout, named)
 
 
 def sets_of(inventory: Inventory, first: GuessedSamples, *, other_groups: bool) -> list[GuessedSamples]:
-    """`first`, whose layout is settled, and the other sets beside it, such as those for validation and test."""
+    """Return `first`, whose layout must not be "auto", and the sets beside it, such as those for validation and test.
+
+    With `other_groups`, the children of every other folded group are a set too.
+    """
     sets = [first]
-    for top in _sizes(inventory) if other_groups else ():
-        if top and top != first.top:
-            with contextlib.suppress(ConfigError):
-                sets.append(_choice(inventory, top, "auto", ()))
-    taken = {name for names in fields_of(first) for name in names}
-    for name, summary in first.datasets.items() if first.layout == "rows" else ():
-        if name not in taken and _is_counterpart(first, name):
-            rest = {other: each for other, each in first.datasets.items() if other not in taken}
-            labels = [other for other in rest if _split(other) == _split(name) and is_pair(_bare(name), _bare(other))]
-            sets.append(replace(first, files=list(summary.files), datasets=rest, pair=[name, *labels[:1]]))
-            taken |= {each for names in fields_of(sets[-1]) for each in names}
-    # A file that holds only another set lacks nothing.
-    held = {path for each in sets for path in each.lead.files}
-    return [replace(each, files=[p for p in each.files if p in each.lead.files or p not in held]) for each in sets]
+    if other_groups:
+        for shard_name in _bytes_by_shard_name(inventory):
+            if shard_name and shard_name != first.shard_name:
+                with contextlib.suppress(ConfigError):
+                    sets.append(_guess_within(inventory, shard_name, "auto", ()))
+    if first.layout == "rows":
+        sets += _other_sets_of_rows(first)
+    # A file that holds only another set lacks nothing, so it is not counted among the files of this one.
+    files_with_a_set = {path for guess in sets for path in guess.input_summary.files}
+    return [
+        replace(
+            guess,
+            files=[path for path in guess.files if path in guess.input_summary.files or path not in files_with_a_set],
+        )
+        for guess in sets
+    ]
+
+
+def _other_sets_of_rows(first: GuessedSamples) -> list[GuessedSamples]:
+    """Return a set for each counterpart of the input, such as `x_test` beside `x_train`."""
+    sets = []
+    taken = set(chain(*fields_of(first)))
+    for name, summary in first.datasets.items():
+        if name in taken or not _is_counterpart(first, name):
+            continue
+        remaining = {other: first.datasets[other] for other in first.datasets if other not in taken}
+        labels = [
+            other
+            for other in remaining
+            if _subset_of(other) == _subset_of(name) and is_pair(_without_subset(name), _without_subset(other))
+        ]
+        guess = replace(first, files=list(summary.files), datasets=remaining, pair=[name, *labels[:1]])
+        sets.append(guess)
+        taken.update(chain(*fields_of(guess)))
+    return sets
 
 
 def fields_of(guess: GuessedSamples) -> tuple[list[str], list[str]]:
-    """The datasets with something for each sample: those of most shards, the likeliest pair first, and rare ones."""
-    names = [name for name in guess.datasets if name not in guess.pair and _belongs(guess, name)]
-    rare = {name for name in names if 2 * guess.datasets[name].variants.total() < guess.lead.variants.total()}
-    return [*guess.pair, *(name for name in names if name not in rare)], [name for name in names if name in rare]
+    """Return the datasets that have something for each sample, as the common ones and the rare ones.
+
+    The common ones begin with the likeliest pair. A rare one is in fewer than half as many shards as the input.
+    """
+    common = list(guess.pair)
+    rare = []
+    for name, summary in guess.datasets.items():
+        if name in guess.pair or not _is_field(guess, name):
+            continue
+        if 2 * summary.variants.total() < guess.input_summary.variants.total():
+            rare.append(name)
+        else:
+            common.append(name)
+    return common, rare
 
 
 def unequal_rows(guess: GuessedSamples) -> dict[str, str]:
-    """The datasets that seem meant to have the rows of the input and do not, each with how they differ."""
-    found, lead = {}, guess.pair[0]
-    for name, summary in guess.datasets.items() if not guess.top else ():
-        unequal = {path: rows for path, rows in _rows_beside(guess.lead, summary).items() if rows[0] != rows[1]}
-        if not unequal or _is_of_another_split(guess, name):
+    """Return the datasets that seem meant to have as many rows as the input but do not, each with how they differ."""
+    if guess.shard_name:
+        return {}
+    differences = {}
+    for name, summary in guess.datasets.items():
+        row_counts = _row_counts(guess.input_summary, summary)
+        unequal = {path: (wanted, rows) for path, (wanted, rows) in row_counts.items() if wanted != rows}
+        if not unequal or _is_of_another_subset(guess, name) or not _should_match_rows(guess, name, unequal):
             continue
-        near, paired = all(_are_near(*rows) for rows in unequal.values()), name in guess.pair
-        near &= paired or name_of(name)[:-1] == name_of(lead)[:-1]  # Another group's tables may be near by chance.
-        if (near and paired) if guess.layout == "files" else (near or paired or _has_the_rows(guess.lead, summary)):
-            path, (wanted, rows) = next(iter(unequal.items()))
-            more = f", and they differ in {counted(len(unequal) - 1, 'more file')}" * (len(unequal) > 1)
-            found[name] = f"it has {counted(rows, 'row')} where {lead!r} has {wanted:,}, in {path}{more}"
-    return found
+        path, (wanted, rows) = next(iter(unequal.items()))
+        differences[name] = f"it has {counted(rows, 'row')} where {guess.pair[0]!r} has {wanted:,}, in {path}"
+        if len(unequal) > 1:
+            differences[name] += f", and they differ in {counted(len(unequal) - 1, 'more file')}"
+    return differences
 
 
-def _sizes(inventory: Inventory) -> Counter[Name]:
+def _should_match_rows(guess: GuessedSamples, name: str, unequal: dict[str, tuple[int, int]]) -> bool:
+    """Whether a dataset seems meant to have the input's rows, given both counts in each file where it does not."""
+    is_paired = name in guess.pair
+    is_near = all(_are_near(*counts) for counts in unequal.values())
+    if guess.layout == "files":
+        return is_paired and is_near
+    # Another group's tables may be near by chance.
+    is_near_sibling = is_near and _are_siblings(name, guess.pair[0])
+    return is_paired or is_near_sibling or _has_same_rows(guess.input_summary, guess.datasets[name])
+
+
+def _bytes_by_shard_name(inventory: Inventory) -> Counter[Name]:
+    """Return the size of the data in each folded group and, under the empty name, of all that lies outside those."""
     sizes: Counter[Name] = Counter()
     for name, summary in inventory.datasets.items():
-        sizes[name[: name.index(EACH) + 1] if EACH in name else ()] += math.ceil(summary.size)
+        shard_name = name[: name.index(EACH) + 1] if EACH in name else ()
+        sizes[shard_name] += math.ceil(summary.size)
     return sizes
 
 
-def _choice(inventory: Inventory, top: Name, layout: Layout, named: Sequence[str]) -> GuessedSamples:
+def _guess_within(inventory: Inventory, shard_name: Name, layout: Layout, named: Sequence[str]) -> GuessedSamples:
+    """Return the set of samples whose shards have that name. Raise ConfigError if they hold nothing to load."""
+    depth = len(shard_name)
     summaries = {
-        shown(name[len(top) :]) or ".": summary
+        shown(name[depth:]) or ".": summary
         for name, summary in inventory.datasets.items()
-        if name[: len(top)] == top and EACH not in name[len(top) :] and name != (IDS,)
-        if summary.usual.shape is not None and summary.usual.dtype not in _NO_TENSORS
+        if name[:depth] == shard_name and EACH not in name[depth:] and name != (IDS,)
+        if summary.usual.shape is not None and summary.usual.dtype not in _UNLOADABLE_TYPES
     }
     if not summaries:
-        raise ConfigError(f"There is no dataset to read in {inventory.files[0]}{f', below {shown(top)}' * bool(top)}.")
-    by_row = layout == "rows" or (layout == "auto" and not top and len(inventory.files) == 1)
-    pair, inferred = [name for name in named if name in summaries], True
+        below = f", below {shown(shard_name)}" if shard_name else ""
+        raise ConfigError(f"There is no dataset to read in {inventory.files[0]}{below}.")
+    by_row = layout == "rows" or (layout == "auto" and not shard_name and len(inventory.files) == 1)
+    pair = [name for name in named if name in summaries]
+    pair_is_inferred = True
     if not pair:
-        pair, inferred = _pair(summaries, by_row=by_row)
-    known = top[:-1] in inventory.marked if top else inferred or (IDS,) in inventory.datasets
-    settled = Groups("/" + "/".join(top[:-1])) if top and layout == "auto" else layout
-    return GuessedSamples(settled, top, inventory.files, summaries, pair, inferred, layout == "auto" and not known)
+        pair, pair_is_inferred = _likeliest_pair(summaries, by_row=by_row)
+    if layout != "auto":
+        layout_is_known = True
+    elif shard_name:
+        parent = shard_name[:-1]
+        layout = Groups("/" + "/".join(parent))
+        layout_is_known = parent in inventory.marked
+    else:
+        layout_is_known = pair_is_inferred or (IDS,) in inventory.datasets
+    return GuessedSamples(layout, shard_name, inventory.files, summaries, pair, pair_is_inferred, not layout_is_known)
 
 
-def _pair(summaries: dict[str, DatasetSummary], *, by_row: bool) -> tuple[list[str], bool]:
-    entries = [CatalogEntry(name, each.usual.shape, each.usual.dtype) for name, each in summaries.items()]
+def _likeliest_pair(summaries: dict[str, DatasetSummary], *, by_row: bool) -> tuple[list[str], bool]:
+    """Return the likeliest input and output, or an input alone, and whether a loader would infer the same."""
+    entries = [CatalogEntry(name, summary.usual.shape, summary.usual.dtype) for name, summary in summaries.items()]
     with contextlib.suppress(ConfigError):
         return list(filter(None, infer_fields(Catalog("", entries, True, ())))), True
-    most = max(each.variants.total() for each in summaries.values())
-    entries = [entry for entry in entries if 2 * summaries[entry.name].variants.total() >= most]
-    entries = [entry for entry in entries if entry.shape or not by_row] or entries
-    lead, *guess = guess_fields(Catalog("", entries, True, ()))
-    others = [entry for entry in entries if entry.name != lead and _split(entry.name) in ("", _split(lead))]
-    if labels := [entry.name for entry in others if is_pair(_bare(lead), _bare(entry.name))]:
-        return [lead, labels[0]], False
+    most_shards = max(summary.variants.total() for summary in summaries.values())
+    entries = [entry for entry in entries if 2 * summaries[entry.name].variants.total() >= most_shards]
+    if by_row:  # A scalar has no rows.
+        entries = [entry for entry in entries if entry.shape] or entries
+    input_name, *output_names = guess_fields(Catalog("", entries, True, ()))
 
-    def fits(name: str) -> bool:
-        return not by_row or any(_are_near(*rows) for rows in _rows_beside(summaries[lead], summaries[name]).values())
+    def is_of_same_subset(name: str) -> bool:
+        return _subset_of(name) in ("", _subset_of(input_name))
 
-    return [lead, *(name for name in guess if fits(name) and _split(name) in ("", _split(lead)))], False
+    def has_fitting_rows(name: str) -> bool:
+        row_counts = _row_counts(summaries[input_name], summaries[name])
+        return not by_row or any(_are_near(*counts) for counts in row_counts.values())
 
-
-def _split(name: str) -> str:
-    return " ".join(_SPLIT.findall(name)).lower()
-
-
-def _bare(name: str) -> str:
-    """`x_train`, `train_x` and `train/x` are all `x`."""
-    return "/".join(filter(None, (step.strip("_-. ") for step in _SPLIT.sub("", name).split("/"))))
+    others = [entry.name for entry in entries if entry.name != input_name and is_of_same_subset(entry.name)]
+    for name in others:
+        if is_pair(_without_subset(input_name), _without_subset(name)):
+            return [input_name, name], False
+    return [input_name, *(name for name in output_names if has_fitting_rows(name) and is_of_same_subset(name))], False
 
 
-def _is_of_another_split(guess: GuessedSamples, name: str) -> bool:
-    return bool(_split(guess.pair[0])) and _split(name) not in ("", _split(guess.pair[0]))
+def _subset_of(name: str) -> str:
+    """Return the words of a name that tell its subset, such as "train" for `x_train`, or "" if it has none."""
+    return " ".join(_SUBSET_WORD.findall(name)).lower()
 
 
-def _belongs(guess: GuessedSamples, name: str) -> bool:
+def _without_subset(name: str) -> str:
+    """Return a name without its subset: `x_train`, `train_x` and `train/x` all give `x`."""
+    return "/".join(filter(None, (step.strip("_-. ") for step in _SUBSET_WORD.sub("", name).split("/"))))
+
+
+def _is_of_another_subset(guess: GuessedSamples, name: str) -> bool:
+    return bool(_subset_of(guess.pair[0])) and _subset_of(name) not in ("", _subset_of(guess.pair[0]))
+
+
+def _is_field(guess: GuessedSamples, name: str) -> bool:
+    """Whether a dataset has something for each sample of the set."""
     if guess.layout != "rows":
         return True
-    return not _is_of_another_split(guess, name) and _has_the_rows(guess.lead, guess.datasets[name])
+    return not _is_of_another_subset(guess, name) and _has_same_rows(guess.input_summary, guess.datasets[name])
 
 
 def _is_counterpart(guess: GuessedSamples, name: str) -> bool:
-    """Whether a dataset that is no field of these rows is named or shaped as their input is."""
-    ours, theirs = guess.lead.usual, guess.datasets[name].usual
+    """Whether a dataset that is no field of these rows could be another set's input, by its name or its shape."""
+    input_name = guess.pair[0]
+    ours, theirs = guess.input_summary.usual, guess.datasets[name].usual
     if not theirs.shape or not theirs.shape[0]:
         return False
-    shaped = len(theirs.shape) > 1 and (theirs.shape[1:], theirs.dtype) == ((ours.shape or ())[1:], ours.dtype)
-    shaped &= bool(_split(name)) or name_of(name)[:-1] == name_of(guess.pair[0])[:-1]
-    return _bare(name) == _bare(guess.pair[0]) or (shaped and bool(_rows_beside(guess.lead, guess.datasets[name])))
+    if _without_subset(name) == _without_subset(input_name):
+        return True
+    our_row_shape = ours.shape[1:] if ours.shape else ()
+    has_like_rows = len(theirs.shape) > 1 and theirs.shape[1:] == our_row_shape and theirs.dtype == ours.dtype
+    is_related = bool(_subset_of(name)) or _are_siblings(name, input_name)
+    return has_like_rows and is_related and bool(_row_counts(guess.input_summary, guess.datasets[name]))
 
 
-def _rows_beside(lead: DatasetSummary, other: DatasetSummary) -> dict[str, tuple[int, int]]:
-    """For each file in which both have rows, how many."""
-    both = ((path, lead.files.get(path), rows) for path, rows in other.files.items())
+def _are_siblings(first: str, second: str) -> bool:
+    """Whether two datasets are in the same group."""
+    return name_of(first)[:-1] == name_of(second)[:-1]
+
+
+def _row_counts(input_summary: DatasetSummary, other: DatasetSummary) -> dict[str, tuple[int, int]]:
+    """Return the numbers of rows of the input and of another dataset, for each file in which both have rows."""
+    both = ((path, input_summary.files.get(path), rows) for path, rows in other.files.items())
     return {path: (wanted, rows) for path, wanted, rows in both if wanted is not None and rows is not None}
 
 
-def _has_the_rows(lead: DatasetSummary, other: DatasetSummary) -> bool:
-    """A table with one length in every file may match a few of them by chance."""
-    pairs = _rows_beside(lead, other).values()
-    equal = sum(wanted == rows for wanted, rows in pairs)
-    return 2 * equal > len(pairs) or (bool(equal) and len({rows for _, rows in pairs}) > 1)
+def _has_same_rows(input_summary: DatasetSummary, other: DatasetSummary) -> bool:
+    """Whether a dataset has as many rows as the input: in most files or, if its length varies, in any.
+
+    A table with one length in every file may match a few of them by chance.
+    """
+    pairs = _row_counts(input_summary, other).values()
+    equal_count = sum(wanted == rows for wanted, rows in pairs)
+    return 2 * equal_count > len(pairs) or (bool(equal_count) and len({rows for _, rows in pairs}) > 1)
 
 
 def _are_near(one: int, other: int) -> bool:

@@ -1,4 +1,4 @@
-"""What `tensorgen inspect` says of an inventory: its datasets, their disagreements, and a call that loads them."""
+"""The report of `tensorgen inspect`: the datasets of an inventory, where they disagree, and a call that loads them."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorgen.faults import (
-    fault_to_json,
-)
+from tensorgen.faults import fault_to_json
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.plan.checkpoint import layout_text
 from tensorgen.plan.plan import Plan
@@ -18,30 +16,34 @@ from tensorgen.tools.inventory import EACH, DatasetSummary, DatasetVariant, Inve
 from tensorgen.tools.read_costs import field_facts, shuffle_facts
 from tensorgen.util.text import counted, generator_to_paste
 
+# Where datasets of one name have more shapes, types or filters than this, those are not listed.
 _SHOWN_VALUES = 3
 
 
 def describe_files(inventory: Inventory, unequal_rows: dict[str, str], *, by_row: bool) -> dict[str, Any]:
-    """`by_row` says that shards may well differ in their number of rows."""
+    """Return the report's entries on what the files hold. With `by_row`, shards may differ in their number of rows."""
+    disagreements = [
+        {"dataset": shown(name), "what": what, "detail": detail}
+        for name, summary in inventory.datasets.items()
+        if name != (IDS,)
+        for what, detail in _disagreements(inventory, name, summary, by_row)
+    ]
+    disagreements += [{"dataset": name, "what": "rows", "detail": detail} for name, detail in unequal_rows.items()]
     return {
         "files": len(inventory.files),
-        "datasets": [_dataset(name, summary) for name, summary in inventory.datasets.items()],
+        "datasets": [_describe_dataset(name, summary) for name, summary in inventory.datasets.items()],
         "groups": [
             {"name": shown((*name, EACH)), "children": count, "looked_at": inventory.looked_at[name]}
             for name, count in inventory.children.items()
         ],
-        "attributes": [attribute_shown(*each) for each in sorted(inventory.attributes)],
-        "disagreements": [
-            {"dataset": shown(name), "what": what, "detail": detail}
-            for name, summary in inventory.datasets.items()
-            for what, detail in (_disagreements(inventory, name, summary, by_row) if name != (IDS,) else ())
-        ]
-        + [{"dataset": name, "what": "rows", "detail": detail} for name, detail in unequal_rows.items()],
+        "attributes": [attribute_shown(holder, attribute) for holder, attribute in sorted(inventory.attributes)],
+        "disagreements": disagreements,
         "unreadable": [fault_to_json(fault) for fault in inventory.faults],
     }
 
 
 def describe_plan(plan: Plan) -> dict[str, Any]:
+    """Return the report's entries on how a loader would read the samples."""
     mixture = plan.job_spec.mixture
     layout = mixture.sample_sets[0].sample_index.locator.layout
     return {
@@ -54,34 +56,44 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
 
 
 def loading_call(paths: Sequence[str], inputs: Sequence[str], outputs: Sequence[str], mixture: Mixture) -> str:
-    """Code that loads these plain datasets, padding those whose samples differ in shape."""
-    layout, imports = mixture.sample_sets[0].sample_index.locator.layout, set()
-    fields = {}
+    """Return code to paste that loads these plain datasets, and pads those whose samples differ in shape."""
+    imports = set()
+    field_code = {}
     for name, spec in zip([*inputs, *outputs], mixture.specs, strict=True):
-        fields[name] = repr(name)
+        field_code[name] = repr(name)
         if spec.shape is not None and None in spec.shape:
-            fields[name] = f"Field({name!r}, shape={spec.shape})"
+            field_code[name] = f"Field({name!r}, shape={spec.shape})"
             imports.add("Field")
     arguments = [repr(paths[0] if len(paths) == 1 else list(paths))]
-    for argument, names in ("inputs", inputs), ("outputs", outputs):
-        listed = ", ".join(fields[name] for name in names)
-        arguments += [f"{argument}={listed if len(names) == 1 else f'[{listed}]'}"] if names else []
-    imports |= {"Groups"} if isinstance(layout, Groups) else set()
-    arguments.append(f"layout={f'Groups({layout.path!r})' if isinstance(layout, Groups) else repr(layout)}")
-    arguments += ["batch_size=1"] * any(spec.shape is None for spec in mixture.specs)
-    arguments += ["on_error='skip'"] * bool(mixture.faults)
+    for keyword, names in ("inputs", inputs), ("outputs", outputs):
+        if len(names) == 1:
+            arguments.append(f"{keyword}={field_code[names[0]]}")
+        elif names:
+            arguments.append(f"{keyword}=[{', '.join(field_code[name] for name in names)}]")
+    layout = mixture.sample_sets[0].sample_index.locator.layout
+    if isinstance(layout, Groups):
+        imports.add("Groups")
+        arguments.append(f"layout=Groups({layout.path!r})")
+    else:
+        arguments.append(f"layout={layout!r}")
+    if any(spec.shape is None for spec in mixture.specs):
+        arguments.append("batch_size=1")
+    if mixture.faults:
+        arguments.append("on_error='skip'")
     return generator_to_paste(imports, arguments)
 
 
-def _dataset(name: Name, summary: DatasetSummary) -> dict[str, Any]:
-    def distinct(part: Callable[[DatasetVariant], Any]) -> list[Any]:
-        return list(dict.fromkeys(part(variant) for variant, _ in summary.variants.most_common()))
+def _describe_dataset(name: Name, summary: DatasetSummary) -> dict[str, Any]:
+    """Return one entry of the report's "datasets". Where the files differ, it gives each value, the commonest first."""
+
+    def distinct(aspect: Callable[[DatasetVariant], Any]) -> list[Any]:
+        return list(dict.fromkeys(aspect(variant) for variant, _ in summary.variants.most_common()))
 
     return {
         "name": shown(name),
-        "shape": _spans(distinct(lambda variant: variant.shape), "empty"),
+        "shape": _shapes_text(distinct(lambda variant: variant.shape), "empty"),
         "dtype": "|".join(distinct(lambda variant: variant.dtype)),
-        "chunks": _spans(list(filter(None, distinct(lambda variant: variant.chunks))) or [None], "-"),
+        "chunks": _shapes_text(list(filter(None, distinct(lambda variant: variant.chunks))) or [None], "-"),
         "filters": "|".join(distinct(lambda variant: variant.filters or "-")),
         "files": len(summary.files),
         "bytes": round(summary.size),
@@ -89,47 +101,76 @@ def _dataset(name: Name, summary: DatasetSummary) -> dict[str, Any]:
     }
 
 
-def _spans(shapes: list[tuple[int, ...] | None], nothing: str) -> str:
-    """Shapes as one, such as `(26-36, 20)`."""
+def _shapes_text(shapes: list[tuple[int, ...] | None], text_for_none: str) -> str:
+    """Write several shapes as one, such as `(26-36, 20)`. Those of different ranks are joined with `|`."""
     by_rank: dict[int | None, list[Any]] = {}
     for shape in shapes:
         by_rank.setdefault(None if shape is None else len(shape), []).append(shape)
     texts = []
-    for rank, alike in by_rank.items():
+    for rank, same_rank in by_rank.items():
+        if rank is None:
+            texts.append(text_for_none)
+            continue
         axes = [
-            f"{min(n)}-{max(n)}" if len(set(n)) > 1 else str(n[0]) for n in (zip(*alike, strict=True) if rank else ())
+            f"{min(lengths)}-{max(lengths)}" if len(set(lengths)) > 1 else str(lengths[0])
+            for lengths in zip(*same_rank, strict=True)
         ]
-        texts.append(nothing if rank is None else f"({', '.join(axes)}{',' * (rank == 1)})")
+        texts.append(f"({axes[0]},)" if rank == 1 else f"({', '.join(axes)})")
     return "|".join(texts)
 
 
 def _disagreements(inventory: Inventory, name: Name, summary: DatasetSummary, by_row: bool) -> list[tuple[str, str]]:
-    unit, found = "group" if EACH in name else "file", []
+    """Return the ways in which shards disagree on a dataset, each as the report's "what" and "detail"."""
+
+    def shape_text(variant: DatasetVariant) -> str:
+        axes = list(map(str, variant.shape or ()))
+        if by_row and axes:
+            axes[0] = "n"
+        return f"({', '.join(axes)})"
+
+    def type_text(variant: DatasetVariant) -> str:
+        return f"{variant.dtype} {dict(variant.enum)}" if variant.enum else variant.dtype
+
+    def format_text(variant: DatasetVariant) -> str:
+        return variant.filters or ("chunked" if variant.chunks else "contiguous")
+
+    unit = "group" if EACH in name else "file"
+    details = {
+        "missing": _absence(inventory, name, summary),
+        "shape": _variation(summary, "shape", shape_text, unit),
+        "type": _variation(summary, "type", type_text, unit),
+        "storage": _variation(summary, "storage", format_text, unit),
+    }
+    return [(what, detail) for what, detail in details.items() if detail is not None]
+
+
+def _absence(inventory: Inventory, name: Name, summary: DatasetSummary) -> str | None:
+    """Say how many files or groups lack a dataset, or return None if none does."""
     if len(summary.files) < len(inventory.files):
         lacking = [path for path in inventory.files if path not in summary.files]
-        found.append(("missing", f"missing from {counted(len(lacking), 'file')}, such as {lacking[0]}"))
-    elif EACH in name and (absent := inventory.looked_at[name[: name.index(EACH)]] - summary.variants.total()) > 0:
-        found.append(("missing", f"missing from {counted(absent, 'group')}"))
+        return f"missing from {counted(len(lacking), 'file')}, such as {lacking[0]}"
+    if EACH in name:
+        folded_group = name[: name.index(EACH)]
+        lacking_count = inventory.looked_at[folded_group] - summary.variants.total()
+        if lacking_count > 0:
+            return f"missing from {counted(lacking_count, 'group')}"
+    return None
 
-    def shape(variant: DatasetVariant) -> str:
-        axes = list(map(str, variant.shape or ()))
-        return f"({', '.join(['n', *axes[1:]] if by_row and axes else axes)})"
 
-    aspects: dict[str, Callable[[DatasetVariant], str]] = {
-        "shape": shape,
-        "type": lambda variant: variant.dtype + f" {dict(variant.enum)}" * bool(variant.enum),
-        "storage": lambda variant: variant.filters or ("chunked" if variant.chunks else "contiguous"),
-    }
-    for what, aspect in aspects.items():
-        counts: Counter[str] = Counter()
-        examples: dict[str, str] = {}
-        for variant, count in summary.variants.items():
-            counts[aspect(variant)] += count
-            examples.setdefault(aspect(variant), summary.examples[variant])
-        if len(counts) > _SHOWN_VALUES:
-            found.append((what, f"its {what} varies from {unit} to {unit}"))
-        elif len(counts) > 1:
-            (first, most), *rest = counts.most_common()
-            odd = [f"{value} in {n:,}{f' ({examples[value]})' * (unit == 'file')}" for value, n in rest]
-            found.append((what, f"{first} in {counted(most, unit)}, but {' and '.join(odd)}"))
-    return found
+def _variation(summary: DatasetSummary, what: str, aspect: Callable[[DatasetVariant], str], unit: str) -> str | None:
+    """Say how one aspect of a dataset differs between files or groups, or return None if it does not."""
+    counts: Counter[str] = Counter()
+    examples: dict[str, str] = {}
+    for variant, count in summary.variants.items():
+        counts[aspect(variant)] += count
+        examples.setdefault(aspect(variant), summary.examples[variant])
+    if len(counts) <= 1:
+        return None
+    if len(counts) > _SHOWN_VALUES:
+        return f"its {what} varies from {unit} to {unit}"
+    (usual, usual_count), *others = counts.most_common()
+    exceptions = []
+    for value, count in others:
+        example = f" ({examples[value]})" if unit == "file" else ""
+        exceptions.append(f"{value} in {count:,}{example}")
+    return f"{usual} in {counted(usual_count, unit)}, but {' and '.join(exceptions)}"

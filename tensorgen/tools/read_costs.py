@@ -1,4 +1,4 @@
-"""What follows from a plan without running it: how each field is read, and how well the shuffle mixes."""
+"""What a plan tells without being run: how each field is read, what that costs, and how well the shuffle mixes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from tensorgen.util.sizes import format_size
 #: Below this share of a full shuffle's entropy, the mixing is called poor.
 WELL_MIXED = 0.9
 
-_CLASSES, _STRETCHES, _LEAST_STRETCH = 32, 48, 32
+# Mixing is measured as if the data were sorted into so many classes, on so many stretches of at least this length.
+_CLASSES = 32
+_STRETCHES = 48
+_LEAST_STRETCH = 32
 _WHY_H5PY = {
     H5pyReason.FILTERS: "it has a filter other than gzip, shuffle and Fletcher-32",
     H5pyReason.TYPE: "its type is variable-length, an array type or has an unusual layout",
@@ -29,24 +32,31 @@ _WHY_H5PY = {
 
 
 def field_facts(plan: Plan) -> list[dict[str, Any]]:
-    """For each thing that is read: whether that is direct, why not, and what its chunks cost."""
+    """Return an entry for each value source in use: whether it is read directly, why not, and what its chunks cost."""
     facts: dict[tuple[int, int], dict[str, Any]] = {}
     for component in plan.components:
         sample_set = component.selection.sample_set
-        for number in sample_set.used_sources:
-            source, why, cost = sample_set.sources[number], None, "It is held in memory."
+        for source_id in sample_set.used_sources:
+            source = sample_set.sources[source_id]
+            why_not: str | None = None
             if source.function is not None:
-                why, cost = "it is read by a function", "Its function opens each sample with h5py."
+                why_not = "it is read by a function"
+                cost = "Its function opens each sample with h5py."
             elif source.datasets:
-                dataset = max(source.datasets, key=lambda each: each.row_bytes)
-                why, cost = _why_not_direct(dataset, component), _cost(dataset, number, component)
-            fact = {"name": source.name, "direct": why is None, "why_not": why, "cost": cost}
-            facts.setdefault((id(sample_set), number), fact)
+                largest = max(source.datasets, key=lambda dataset: dataset.row_bytes)
+                why_not = _why_not_direct(largest, component)
+                cost = _cost(largest, source_id, component)
+            else:
+                cost = "It is held in memory."
+            fact = {"name": source.name, "direct": why_not is None, "why_not": why_not, "cost": cost}
+            facts.setdefault((id(sample_set), source_id), fact)
     return list(facts.values())
 
 
 def _why_not_direct(dataset: ShardedDataset, component: ComponentPlan) -> str | None:
-    dataset_index, shards = dataset.index, component.selection.shards
+    """Return the commonest reason why h5py has to read the dataset, or None if every shard is read directly."""
+    dataset_index = dataset.index
+    shards = component.selection.shards
     counts = np.bincount(dataset_index.format_ids[shards], minlength=len(dataset_index.formats)).tolist()
     reasons: Counter[H5pyReason] = Counter()
     for dataset_format, count in zip(dataset_index.formats, counts, strict=True):
@@ -59,43 +69,55 @@ def _why_not_direct(dataset: ShardedDataset, component: ComponentPlan) -> str | 
     return why if count == len(shards) else f"{why}, in {count:,} of {len(shards):,} shards"
 
 
-def _cost(dataset: ShardedDataset, number: int, component: ComponentPlan) -> str:
+def _cost(dataset: ShardedDataset, source_id: int, component: ComponentPlan) -> str:
+    """Say in words how much is decoded to read one sample of the dataset, and what the plan does about any waste."""
     block_plan = component.block_plan
     geometries = [geometry for geometry in dataset.geometries if not geometry.format.fault]
-    together = int(dataset.rows_decoded_together[component.selection.shards].max())
+    shared_rows = int(dataset.rows_decoded_together[component.selection.shards].max())
     if all(geometry.format.inline for geometry in geometries):
         return "It is held in memory."
     if dataset.sample_slice.patch and any(geometry.format.filters for geometry in geometries):
         return "Each patch decodes the chunks that it touches."
-    if together == 1:
+    if shared_rows == 1:
         filtered = any(geometry.format.filters for geometry in geometries)
         return "Each sample is decoded by itself, with no waste." if filtered else "A sample is a plain copy."
-    plain = f"{together:,} rows share their chunks, so a plain shuffled read decodes {together:,} times too much."
-    if any(number in blocks.source_ids for blocks in block_plan.resident):
+    plain_cost = (
+        f"{shared_rows:,} rows share their chunks, so a plain shuffled read decodes {shared_rows:,} times too much."
+    )
+    if any(source_id in blocks.source_ids for blocks in block_plan.resident):
         size = format_size(dataset.row_bytes * len(component.selection))
-        return f"{plain} Here it is decoded once and kept, in {size}."
-    if block_plan.shuffled is None or number not in block_plan.shuffled.source_ids:
-        return f"{plain} So does tensorgen, since its samples differ in shape."
-    block = format_size(int(component.sizes(block_plan.shuffled).max()))
-    return f"{plain} Here it is decoded once an epoch, in blocks of {block}."
+        return f"{plain_cost} Here it is decoded once and kept, in {size}."
+    if block_plan.shuffled is None or source_id not in block_plan.shuffled.source_ids:
+        return f"{plain_cost} So does tensorgen, since its samples differ in shape."
+    block_size = format_size(int(component.sizes(block_plan.shuffled).max()))
+    return f"{plain_cost} Here it is decoded once an epoch, in blocks of {block_size}."
 
 
 def shuffle_facts(plan: Plan) -> dict[str, Any]:
-    """`mixing` is a batch's label entropy as a share of a full shuffle's, were the data sorted into 32 classes."""
+    """Describe the shuffle of the component that mixes worst, as the reports' "shuffle".
+
+    "mixing" is a batch's label entropy as a share of a full shuffle's, were the data sorted into 32 classes. In the
+    reports' format, a "window" is a shuffle group.
+    """
     if not plan.order.shuffle:
         return {"kind": "none", "mixing": None, "blocks_per_window": None}
-    windowed = [component.order for component in plan.components if component.order.blocks is not None]
-    if not windowed:
+    block_orders = [component.order for component in plan.components if component.order.blocks is not None]
+    if not block_orders:
         return {"kind": "full", "mixing": 1.0, "blocks_per_window": None}
-    mixing, order = min(((_mixing(order), order) for order in windowed), key=lambda pair: pair[0])
+    mixings = [_mixing(order) for order in block_orders]
+    worst_mixing = min(mixings)
+    order = block_orders[mixings.index(worst_mixing)]
     assert order.blocks is not None
-    per_window = max(min(order.group_size, order.count) * (len(order.blocks) - 1) // order.count, 1)
-    return {"kind": "windows", "mixing": mixing, "blocks_per_window": per_window}
+    blocks_a_group = max(min(order.group_size, order.count) * (len(order.blocks) - 1) // order.count, 1)
+    return {"kind": "windows", "mixing": worst_mixing, "blocks_per_window": blocks_a_group}
 
 
 def _mixing(order: Order) -> float:
+    """Return the label entropy of stretches spread over the first epoch, as a share of a full shuffle's."""
+
     def entropy(order: Order) -> float:
-        size, total = min(max(order.batch_size, _LEAST_STRETCH), len(order.share)), 0.0
+        size = min(max(order.batch_size, _LEAST_STRETCH), len(order.share))
+        total = 0.0
         for start in np.linspace(0, len(order.share) - size, _STRETCHES).astype(int).tolist():
             counts = np.bincount(order.stretch(0, start, start + size).samples * _CLASSES // order.count)
             total -= sum(count / size * math.log2(count / size) for count in counts.tolist() if count)
@@ -106,6 +128,7 @@ def _mixing(order: Order) -> float:
 
 
 def shuffle_in_words(facts: dict[str, Any]) -> str:
+    """Put what `shuffle_facts` returns into a sentence."""
     if facts["kind"] != "windows":
         return "Each epoch is a full permutation." if facts["kind"] == "full" else "The samples are not shuffled."
     verdict = "well" if facts["mixing"] >= WELL_MIXED else "poorly"

@@ -1,4 +1,4 @@
-"""Writing samples again as shards that are laid out for training."""
+"""The work of `tensorgen repack`: writing samples again, shuffled, as shards that are laid out for training."""
 
 from __future__ import annotations
 
@@ -15,11 +15,7 @@ from typing import Any
 import numpy as np
 
 from tensorgen.errors import ConfigError, DataError, TensorgenError
-from tensorgen.faults import (
-    Fault,
-    error_for,
-    fault_to_json,
-)
+from tensorgen.faults import Fault, error_for, fault_to_json
 from tensorgen.hdf5.repacked import FORMAT, IDS, SAMPLES
 from tensorgen.pipeline.full_pass import FullPass, full_pass_batch_size
 from tensorgen.pipeline.local_source import LocalSequence
@@ -37,20 +33,26 @@ from tensorgen.util.arrays import Array
 from tensorgen.util.sizes import format_size
 from tensorgen_workers.resources import usable_cores
 
-_MOST_BATCH, _MOST_ROWS, _MOST_GROUPS = 4096, 1 << 22, 10_000
-# Sequences are padded to the longest of their batch on their way here.
-_MOST_SEQUENCES = 128
+_MOST_ROWS_A_SHARD = 1 << 22
+_MOST_GROUPS_A_SHARD = 10_000
+_MAX_BATCH_SIZE = 4096
+# Sequences are padded to the longest of their batch on their way here, so their batches are smaller.
+_MAX_SEQUENCE_BATCH_SIZE = 128
 
 
 class OutputError(TensorgenError):
-    """The shards cannot be written."""
+    """The error for shards that cannot be written, as when the disk is full."""
 
 
 @dataclass(frozen=True)
 class RepackOptions:
+    """The settings of one `tensorgen repack`, which the command takes from its flags."""
+
+    #: The folder for the shards.
     output: str
     #: "none", "gzip", "lzf", or "auto" for gzip where the sources are compressed.
     compression: str
+    #: About how large a shard is, before compression.
     shard_bytes: int
     shuffle_buffer: int
     seed: int
@@ -59,44 +61,41 @@ class RepackOptions:
 
 
 def require_free(output: str) -> None:
-    """Shards among other HDF5 files would be read with them."""
+    """Raise ConfigError if the output folder holds HDF5 files, since a loader would read them with the shards."""
     try:
-        found = [name for name in os.listdir(output) if name.lower().endswith(SUFFIXES) and not name.startswith(".")]
+        existing = [name for name in os.listdir(output) if name.lower().endswith(SUFFIXES) and not name.startswith(".")]
     except FileNotFoundError:
         return
     except OSError as error:
         raise ConfigError(f"{output} cannot hold the shards: {error.strerror}.") from None
-    if found:
-        raise ConfigError(f"{output} already holds {min(found)}, and nothing is overwritten. Choose another folder.")
+    if existing:
+        raise ConfigError(f"{output} already holds {min(existing)}, and nothing is overwritten. Choose another folder.")
 
 
 def repack(mixture: Mixture, metadata: Sequence[CopiedMetadata], options: RepackOptions) -> dict[str, Any]:
-    """Each field is written as it is made, with no augmentation and no transform, and with its `metadata`."""
+    """Write the samples as shards, and return the report.
+
+    Each field is written as a loader would give it, with no augmentation and no transform. `metadata` has an entry
+    for each leaf. No shard appears in the output folder until all have been written and verified.
+    """
     if mixture.counts is not None:
         raise ConfigError("A mix repeats samples, so it cannot be repacked. Repack its sources.")
     (selection,) = mixture.components
     names = dataset_names(selection.sample_set)
-    leaves = [names.index(name) for name in dict.fromkeys(names)]
-    flat = Mixture(
-        (
-            replace(
-                selection,
-                sample_set=selection.sample_set.with_fields([selection.sample_set.fields[leaf] for leaf in leaves]),
-            ),
-        )
-    )
-    compression = _compression(flat.sample_sets[0]) if options.compression == "auto" else options.compression
+    distinct_names = list(dict.fromkeys(names))
+    distinct_leaves = [names.index(name) for name in distinct_names]
+    sample_set = selection.sample_set.with_fields([selection.sample_set.fields[leaf] for leaf in distinct_leaves])
+    to_write = Mixture((replace(selection, sample_set=sample_set),))
+    compression = _auto_compression(sample_set) if options.compression == "auto" else options.compression
     faults = list(mixture.faults)
     with _temporary_folder(options.output) as folder, ThreadPoolExecutor(usable_cores()) as pool:
-        reading = _ShardFiller(flat, list(dict.fromkeys(names)), options)
-        shard_format = ShardFormat(
-            f"{FORMAT}:{secrets.token_hex(8)}", compression, {names[n]: metadata[n] for n in leaves}
-        )
-        if compression == "none" and reading.known_bytes > (free := shutil.disk_usage(folder).free):
-            needed = format_size(reading.known_bytes)
-            raise OutputError(f"The shards would take {needed}, and {options.output} has {format_size(free)} free.")
+        filler = _ShardFiller(to_write, distinct_names, options)
+        mark = f"{FORMAT}:{secrets.token_hex(8)}"
+        shard_format = ShardFormat(mark, compression, {names[leaf]: metadata[leaf] for leaf in distinct_leaves})
+        if compression == "none":
+            _require_space(filler.known_bytes, folder, options.output)
         drafts: list[str] = []
-        with contextlib.closing(reading.shards(faults)) as shards:
+        with contextlib.closing(filler.shards(faults)) as shards:
             for datasets, ids in shards:
                 drafts.append(os.path.join(folder, f"{len(drafts)}.partial"))
                 write_shard(drafts[-1], datasets, ids, shard_format, pool)
@@ -105,82 +104,120 @@ def repack(mixture: Mixture, metadata: Sequence[CopiedMetadata], options: Repack
         paths = _publish(drafts, options.output)
     return {
         "shards": paths,
-        "samples": reading.done,
+        "samples": filler.samples_read,
         "bytes": sum(map(os.path.getsize, paths)),
         "compression": compression,
-        "layout": "groups" if reading.ragged else "rows",
-        "datasets": {name: str(spec) for name, spec in zip(reading.names, flat.specs, strict=True)},
+        "layout": "groups" if filler.needs_groups else "rows",
+        "datasets": {name: str(spec) for name, spec in zip(distinct_names, to_write.specs, strict=True)},
         "names": names,
-        "mixing": reading.mixing,
+        "mixing": filler.mixing,
         "left_out": [fault_to_json(fault) for fault in faults],
     }
 
 
 def dataset_names(sample_set: SampleSet) -> list[str]:
-    """For each leaf: its dataset's own path where that says which it is, or else its key. Equal leaves share one."""
-    names: dict[Any, str] = {}
-    leaves = []
+    """Return the path that each leaf gets in the shards. Leaves that have the same values share one.
+
+    A field that is named after the one dataset that it reads keeps that path. Any other is named after its key in
+    the batch, with a number added if that name is taken.
+    """
+    name_by_identity: dict[Any, str] = {}
+    names = []
     for key, field in zip(sample_set.names, sample_set.fields, strict=True):
         identity = field.source_refs if field.is_as_stored else (field.source_refs, id(field.processing))
-        paths = [dataset.key.path for dataset in sample_set.source_of(field).datasets]
-        own = paths == [field.name] and field.processing.gives == "values"
-        flat = key.replace("/", "_").lstrip("@.") or "data"
-        choices = (
-            [field.name] * (own and field.name[0] != ".") + [flat] + [f"{flat}_{n}" for n in range(2, len(names) + 3)]
+        if identity not in name_by_identity:
+            paths = [dataset.key.path for dataset in sample_set.source_of(field).datasets]
+            flat_key = key.replace("/", "_").lstrip("@.") or "data"
+            candidates = [flat_key, *(f"{flat_key}_{number}" for number in range(2, len(name_by_identity) + 3))]
+            if paths == [field.name] and field.processing.gives == "values" and not field.name.startswith("."):
+                candidates.insert(0, field.name)
+            taken = [*name_by_identity.values(), IDS]
+            name_by_identity[identity] = next(
+                name for name in candidates if not any(_paths_clash(name, other) for other in taken)
+            )
+        names.append(name_by_identity[identity])
+    return names
+
+
+def _paths_clash(first: str, second: str) -> bool:
+    """Whether two datasets cannot be in one file, because their paths are equal or one lies below the other."""
+    return f"{first}/".startswith(f"{second}/") or f"{second}/".startswith(f"{first}/")
+
+
+def _require_space(needed_bytes: int, folder: str, output: str) -> None:
+    free_bytes = shutil.disk_usage(folder).free
+    if needed_bytes > free_bytes:
+        raise OutputError(
+            f"The shards would take {format_size(needed_bytes)}, and {output} has {format_size(free_bytes)} free."
         )
-        taken = [f"{name}/" for name in (*names.values(), IDS)]
-        free = (n for n in choices if not any(t.startswith(f"{n}/") or f"{n}/".startswith(t) for t in taken))
-        leaves.append(names.get(identity) or names.setdefault(identity, next(free)))
-    return leaves
 
 
-def _compression(sample_set: SampleSet) -> str:
+def _auto_compression(sample_set: SampleSet) -> str:
+    """Choose gzip if the source with the largest samples is stored with filters, and no compression otherwise."""
     largest = max(
         (sample_set.sources[number] for number in sample_set.used_sources), key=lambda source: source.sample_bytes
     )
-    filtered = any(each.filters for dataset in largest.datasets for each in dataset.index.formats)
+    filtered = any(dataset_format.filters for dataset in largest.datasets for dataset_format in dataset.index.formats)
     return "gzip" if filtered else "none"
 
 
 def _is_sequence(mixture: Mixture, leaf: int) -> bool:
-    """Whether it is stored as rows of numbers that vary in length, and can be so again."""
+    """Whether a leaf is stored as variable-length rows of numbers, and can be written that way again."""
     shape, dtype = mixture.specs[leaf]
     return shape == (None,) and dtype is not None and dtype.kind in "iuf" and has_sequences(mixture, leaf)
 
 
 def _with_lengths(mixture: Mixture, leaves: list[int]) -> Mixture:
-    """Padded, and followed by their lengths, these leaves come many to a batch."""
+    """Return the samples with these leaves padded and their lengths as further leaves, so that they can be batched."""
     (selection,) = mixture.components
-    fields = [each.with_processing(shape=each.fitted) if n in leaves else each for n, each in enumerate(mixture.fields)]
+    fields = [
+        field.with_processing(shape=field.fitted) if leaf in leaves else field
+        for leaf, field in enumerate(mixture.fields)
+    ]
     lengths = [fields[leaf].with_processing(gives="lengths") for leaf in leaves]
     return Mixture((replace(selection, sample_set=selection.sample_set.with_fields([*fields, *lengths])),))
 
 
 class _ShardFiller:
-    """The samples in a shuffled order, a shard's worth at a time."""
+    """The reader of `repack`, which loads the samples in a shuffled order and collects them a shard at a time.
+
+    It runs in the command's own process. A shard has a row for each sample, unless the samples differ in shape in a way
+    that variable-length rows cannot hold. It then has a group for each.
+    """
 
     def __init__(self, mixture: Mixture, names: list[str], options: RepackOptions) -> None:
-        self.names = names
-        self.done = 0
+        #: How many samples were read, and how well their order is mixed. Both are final once `shards` has ended.
+        self.samples_read = 0
         self.mixing = 1.0
-        varying = [leaf for leaf, spec in enumerate(mixture.specs) if spec.whole_shape is None]
+        ragged_leaves = [leaf for leaf, spec in enumerate(mixture.specs) if spec.whole_shape is None]
         #: Whether the samples need a group each.
-        self.ragged = not all(_is_sequence(mixture, leaf) for leaf in varying)
-        self._sequences = [] if self.ragged else varying
-        self._mixture = _with_lengths(mixture, self._sequences)
+        self.needs_groups = not all(_is_sequence(mixture, leaf) for leaf in ragged_leaves)
+        sample_size = sample_bytes(mixture)
+        #: The size of all the samples, or 0 if it cannot be known without reading them.
+        self.known_bytes = sample_size * len(mixture) if all(spec.fixed for spec in mixture.specs) else 0
+        self._names = names
+        self._sequence_leaves = [] if self.needs_groups else ragged_leaves
+        self._mixture = _with_lengths(mixture, self._sequence_leaves)
         self._options = options
-        size = sample_bytes(mixture)
-        self.known_bytes = size * len(mixture) if all(spec.fixed for spec in mixture.specs) else 0
-        shards = -(-len(mixture) // min(max(options.shard_bytes // size, 1), _MOST_ROWS))
-        self._rows = -(-len(mixture) // shards)
-        most = 1 if self.ragged else _MOST_SEQUENCES if varying else _MOST_BATCH
-        self._batch_size = full_pass_batch_size(size, most)
+        most_rows = min(max(options.shard_bytes // sample_size, 1), _MOST_ROWS_A_SHARD)
+        shard_count = -(-len(mixture) // most_rows)
+        self._rows_a_shard = -(-len(mixture) // shard_count)
+        if self.needs_groups:
+            max_batch_size = 1
+        elif ragged_leaves:
+            max_batch_size = _MAX_SEQUENCE_BATCH_SIZE
+        else:
+            max_batch_size = _MAX_BATCH_SIZE
+        self._batch_size = full_pass_batch_size(sample_size, max_batch_size)
 
     def shards(self, faults: list[Fault]) -> Any:
-        return self._as_groups(faults) if self.ragged else self._as_rows(faults)
+        """Return a generator of each shard's datasets and ids, as `write_shard` takes them. It adds to `faults`."""
+        return self._as_groups(faults) if self.needs_groups else self._as_rows(faults)
 
     def _batches(self, faults: list[Fault]) -> Iterator[tuple[list[str], tuple[Array, ...]]]:
-        options, mixture = self._options, self._mixture
+        """Yield the ids and the leaves of each batch, and at the end add the samples that failed to `faults`."""
+        options = self._options
+        mixture = self._mixture
         settings = Settings(
             self._batch_size,
             shuffle=True,
@@ -198,67 +235,80 @@ class _ShardFiller:
                 if len(loaded.samples):
                     yield mixture.ids(loaded.samples), self._unpadded(loaded.batch[0])
         faults += full_pass.failed
-        self.done = full_pass.delivered
+        self.samples_read = full_pass.delivered
 
     def _unpadded(self, batch: tuple[Array, ...]) -> tuple[Array, ...]:
-        leaves = list(batch[: len(self.names)])
-        for leaf, lengths in zip(self._sequences, batch[len(self.names) :], strict=True):
+        """Undo `_with_lengths`: each padded leaf becomes an object array of rows that have their own lengths."""
+        leaves = list(batch[: len(self._names)])
+        for leaf, lengths in zip(self._sequence_leaves, batch[len(self._names) :], strict=True):
             rows = (row[:length].copy() for row, length in zip(batch[leaf], lengths.tolist(), strict=True))
             leaves[leaf] = np.fromiter(rows, object, len(lengths))
         return tuple(leaves)
 
     def _as_rows(self, faults: list[Fault]) -> Iterator[tuple[dict[str, Array], Array]]:
+        """Yield shards with a row for each sample. They share their arrays, so each is valid only until the next."""
         columns: list[Any] = []
-        ids: list[Array] = []
+        id_arrays: list[Array] = []
         filled = 0
 
-        def shard() -> tuple[dict[str, Array], Array]:
-            arrays = [
-                each[:filled].astype(str) if each.dtype.hasobject and leaf not in self._sequences else each[:filled]
-                for leaf, each in enumerate(columns)
-            ]
-            return dict(zip(self.names, arrays, strict=True)), np.concatenate(ids)
+        def filled_shard() -> tuple[dict[str, Array], Array]:
+            datasets = {}
+            for leaf, (name, column) in enumerate(zip(self._names, columns, strict=True)):
+                is_text = column.dtype.hasobject and leaf not in self._sequence_leaves
+                datasets[name] = column[:filled].astype(str) if is_text else column[:filled]
+            return datasets, np.concatenate(id_arrays)
 
-        for names, leaves in self._batches(faults):
-            types = [np.dtype(object) if leaf.dtype.kind == "U" else leaf.dtype for leaf in leaves]
-            columns = columns or [
-                np.empty((self._rows, *leaf.shape[1:]), t) for leaf, t in zip(leaves, types, strict=True)
-            ]
-            for name, column, dtype in zip(self.names, columns, types, strict=True):
+        for ids, leaves in self._batches(faults):
+            # Text is collected as objects, since a later batch may have longer strings.
+            dtypes = [np.dtype(object) if leaf.dtype.kind == "U" else leaf.dtype for leaf in leaves]
+            if not columns:
+                columns = [
+                    np.empty((self._rows_a_shard, *leaf.shape[1:]), dtype)
+                    for leaf, dtype in zip(leaves, dtypes, strict=True)
+                ]
+            for name, column, dtype in zip(self._names, columns, dtypes, strict=True):
                 if dtype != column.dtype:
                     raise DataError(
                         f"{name!r} is {column.dtype} in one batch and {dtype} in another. Give its Field a dtype."
                     )
-            low = 0
-            while low < len(names):
-                count = min(len(names) - low, self._rows - filled)
+            start = 0
+            while start < len(ids):
+                count = min(len(ids) - start, self._rows_a_shard - filled)
                 for column, leaf in zip(columns, leaves, strict=True):
-                    column[filled : filled + count] = leaf[low : low + count]
-                ids.append(np.array([name.encode(errors="backslashreplace") for name in names[low : low + count]]))
-                low, filled = low + count, filled + count
-                if filled == self._rows:
-                    yield shard()
-                    ids, filled = [], 0
+                    column[filled : filled + count] = leaf[start : start + count]
+                encoded_ids = [sample_id.encode(errors="backslashreplace") for sample_id in ids[start : start + count]]
+                id_arrays.append(np.array(encoded_ids))
+                start += count
+                filled += count
+                if filled == self._rows_a_shard:
+                    yield filled_shard()
+                    id_arrays = []
+                    filled = 0
         if filled:
-            yield shard()
+            yield filled_shard()
 
     def _as_groups(self, faults: list[Fault]) -> Iterator[tuple[dict[str, Array], None]]:
+        """Yield shards with a group for each sample, which is named after its id."""
         datasets: dict[str, Array] = {}
         size = 0
-        for (name,), leaves in self._batches(faults):
-            group = f"{SAMPLES}/{name.replace('/', '∕')}"  # noqa: RUF001  (HDF5's names cannot hold a real slash)
-            datasets |= {f"{group}/{key}": leaf[0, ...].copy() for key, leaf in zip(self.names, leaves, strict=True)}
+        for (sample_id,), leaves in self._batches(faults):
+            group = f"{SAMPLES}/{sample_id.replace('/', '∕')}"  # noqa: RUF001  (a name cannot hold a real slash)
+            datasets |= {f"{group}/{name}": leaf[0, ...].copy() for name, leaf in zip(self._names, leaves, strict=True)}
             size += sum(leaf.nbytes for leaf in leaves)
-            if size >= self._options.shard_bytes or len(datasets) >= _MOST_GROUPS * len(leaves):
+            if size >= self._options.shard_bytes or len(datasets) >= _MOST_GROUPS_A_SHARD * len(leaves):
                 yield datasets, None
-                datasets, size = {}, 0
+                datasets = {}
+                size = 0
         if datasets:
             yield datasets, None
 
 
 @contextlib.contextmanager
 def _temporary_folder(output: str) -> Iterator[str]:
-    """A hidden folder for shards until all are whole. A loader passes over it, should a kill leave it behind."""
+    """Make a hidden folder in `output`, for the shards until all are complete. It is removed afterwards.
+
+    If a kill leaves it behind, a loader passes over it. An OSError within the block becomes an OutputError.
+    """
     require_free(output)
     existed = os.path.isdir(output)
     try:
@@ -274,17 +324,20 @@ def _temporary_folder(output: str) -> Iterator[str]:
 
 
 def _publish(drafts: list[str], output: str) -> list[str]:
-    """Each name says how many there are, so that a set that lacks one shows it."""
+    """Move the finished shards to their final names, all of them or none, and return their paths.
+
+    Each name says how many shards there are, so that a set which lacks one shows it.
+    """
     require_free(output)
     paths = [os.path.join(output, f"shard-{number:05}-of-{len(drafts):05}.h5") for number in range(len(drafts))]
-    done = []
+    claimed = []
     try:
         for draft, path in zip(drafts, paths, strict=True):
             os.close(os.open(path, os.O_CREAT | os.O_EXCL))  # The name is ours, so the rename overwrites nobody's.
-            done.append(path)
+            claimed.append(path)
             os.replace(draft, path)
     except BaseException:
-        for path in done:
+        for path in claimed:
             os.unlink(path)
         raise
     return paths

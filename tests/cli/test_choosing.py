@@ -37,8 +37,8 @@ def test_a_dataset_in_one_of_many_files_is_checked_and_told_of(tmp_path, capfd, 
 
 
 def test_a_dataset_in_one_of_many_groups_is_checked_and_told_of(tmp_path, capfd, repacked, monkeypatch):
-    monkeypatch.setattr("tensorgen.tools.inventory._CHILDREN_OF_ALL_FILES", 20)
-    monkeypatch.setattr("tensorgen.tools.inventory._MOST_LINKS", 100)
+    monkeypatch.setattr("tensorgen.tools.inventory_job._CHILDREN_OF_ALL_FILES", 20)
+    monkeypatch.setattr("tensorgen.tools.inventory_job._MOST_LINKS", 100)
     groups = {f"s{n}__{k}": n for n in range(100) for k in "xy"}
     path = write(tmp_path / "a.h5", **groups, s97__rare=np.inf, ids=range(100))
     found = report(capfd, "check", path, status=1)
@@ -47,7 +47,7 @@ def test_a_dataset_in_one_of_many_groups_is_checked_and_told_of(tmp_path, capfd,
 
 
 def test_links_without_end_are_told_of(tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr("tensorgen.tools.inventory._MOST_LINKS", 50)
+    monkeypatch.setattr("tensorgen.tools.inventory_job._MOST_LINKS", 50)
     path = write(tmp_path / "a.h5", x=range(3))
     with h5py.File(path, "a") as file:
         group, file["gone"] = file.create_group("maze"), h5py.SoftLink("/absent")

@@ -56,7 +56,7 @@ def test_files_and_groups_as_samples(tmp_path, capfd):
 
 
 def test_many_groups_and_many_datasets_stay_readable(tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr("tensorgen.tools.inventory._CHILDREN_OF_ALL_FILES", 50)
+    monkeypatch.setattr("tensorgen.tools.inventory_job._CHILDREN_OF_ALL_FILES", 50)
     groups = write(tmp_path / "groups.h5", **{f"s{n}__{k}": n for n in range(300) for k in "xy"})
     out = command(capfd, "inspect", groups)[0]
     assert "* stands for 300 children, of which 50 were looked at" in out

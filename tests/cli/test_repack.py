@@ -154,7 +154,7 @@ def test_nothing_is_overwritten(shards_in, tmp_path, capfd, monkeypatch):
 
 
 def test_a_faulty_sample_stops_it_or_is_left_out_and_never_replaced(shards_in, tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(repack, "_MOST_BATCH", 1)
+    monkeypatch.setattr(repack, "_MAX_BATCH_SIZE", 1)
     damage_chunk(shards_in / "s0.h5", "x", (5, 0, 0))
     assert "'s0:5'" in command(capfd, "repack", shards_in, "--output", tmp_path / "out", *HERE, status=1)[1]
     assert not (tmp_path / "out").exists()

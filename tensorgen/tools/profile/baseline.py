@@ -1,8 +1,9 @@
-"""The loop that one would write with h5py alone: one process, a sample at a time, with the files kept open."""
+"""The baseline of a profile: a plain h5py loop in one process, which reads a sample at a time and keeps files open."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from collections import OrderedDict
 from typing import Any
@@ -27,18 +28,23 @@ _MOST_FILES = 512
 
 
 def baseline_rate(plan: Plan, seconds: float, *, one_epoch: bool) -> float:
-    """Samples a second, for reading and stacking alone: no field's steps and no transform."""
+    """Run the plain loop for `seconds`, or to the end of `one_epoch` if that is sooner, and return samples a second.
+
+    It only reads and stacks. No field's processing and no transform is run.
+    """
     mixture, settings = plan.job_spec.mixture, plan.job_spec.settings
     order = Order(int(mixture.starts[-1]), settings.batch_size, shuffle=settings.shuffle, seed=settings.seed)
-    count, began = 0, time.monotonic()
-    with contextlib.closing(_BaselineReader()) as files:
-        for step in range(len(order) if one_epoch else 1 << 62):
+    count = 0
+    began = time.monotonic()
+    with contextlib.closing(_BaselineReader()) as reader:
+        steps = range(len(order)) if one_epoch else itertools.count()
+        for step in steps:
             batch = []
             for sample in order.batch(*divmod(step, len(order))).samples.tolist():
                 component = mixture.component_of(sample)
                 shard, row = mixture.components[component].locate(np.array([sample - mixture.starts[component]]))
                 with contextlib.suppress(Exception):  # A faulty sample is the loader's to report, or to skip.
-                    batch.append(files.read(mixture.components[component].sample_set, shard.item(), row.item()))
+                    batch.append(reader.read(mixture.components[component].sample_set, shard.item(), row.item()))
                 count += 1
                 if time.monotonic() - began >= seconds:
                     return count / (time.monotonic() - began)
@@ -49,49 +55,61 @@ def baseline_rate(plan: Plan, seconds: float, *, one_epoch: bool) -> float:
 
 
 class _BaselineReader:
+    """A reader of single samples through h5py, which keeps files and datasets open as a careful user would."""
+
     def __init__(self) -> None:
         load_plugins()
-        self._open: OrderedDict[str, tuple[h5py.File, dict[Any, h5py.Dataset]]] = OrderedDict()
+        #: By path, oldest first: each open file, and its open datasets.
+        self._open_files: OrderedDict[str, tuple[h5py.File, dict[Any, h5py.Dataset]]] = OrderedDict()
 
     def read(self, sample_set: SampleSet, shard: int, row: int) -> list[Any]:
-        locator, values = sample_set.sample_index.locator, []
+        """Return a sample's values from each dataset and function. Those from tables need no reading."""
+        locator = sample_set.sample_index.locator
+        values = []
         call = SampleCall(locator, shard, row, {}, augment=False, caching=False)
         for source in (sample_set.sources[number] for number in sample_set.used_sources):
             if source.function is not None:
                 index = sample_set.indexes[0]
-                file, group = self._file(index.paths[shard])[0], index.groups[shard]
+                file, _ = self._file(index.paths[shard])
+                group = index.groups[shard]
                 values.append(
                     source.function.callable(file[group] if group else file, *source.function.arguments(call))
                 )
             for dataset in source.datasets:
                 if not dataset.index.format_of(shard).fault:
-                    selection = _selection(dataset, source.offsets, locator.h5py_index(shard, row), row, shard)
-                    values.append(self._value(sample_set.indexes[dataset.index_number], shard, dataset, selection))
+                    h5py_key = _h5py_key(dataset, source.offsets, locator.h5py_index(shard, row), row, shard)
+                    values.append(
+                        self._read_dataset(sample_set.indexes[dataset.index_number], shard, dataset, h5py_key)
+                    )
         return values
 
-    def _value(self, index: ShardIndex, shard: int, dataset: ShardedDataset, selection: Any) -> Any:
-        (file, opened), group, key = self._file(index.paths[shard]), index.groups[shard], dataset.key
+    def _read_dataset(self, index: ShardIndex, shard: int, dataset: ShardedDataset, h5py_key: Any) -> Any:
+        file, open_datasets = self._file(index.paths[shard])
+        group = index.groups[shard]
+        key = dataset.key
         if key.attribute is not None:
             return file[dataset_path(file, group, key)].attrs[key.attribute]
-        if (group, key) not in opened:
-            opened[group, key] = h5py.Dataset(open_dataset(file, dataset_path(file, group, key)), readonly=True)
-        return opened[group, key][selection]
+        if (group, key) not in open_datasets:
+            open_datasets[group, key] = h5py.Dataset(open_dataset(file, dataset_path(file, group, key)), readonly=True)
+        return open_datasets[group, key][h5py_key]
 
     def close(self) -> None:
-        for file, _ in self._open.values():
+        for file, _ in self._open_files.values():
             file.close()
 
     def _file(self, path: str) -> tuple[h5py.File, dict[Any, h5py.Dataset]]:
-        if path not in self._open:
-            if len(self._open) >= min(_MOST_FILES, descriptor_limit() // 2):
-                self._open.popitem(last=False)[1][0].close()
-            self._open[path] = open_hdf5(path, isolated=False), {}
-        return self._open[path]
+        if path not in self._open_files:
+            if len(self._open_files) >= min(_MOST_FILES, descriptor_limit() // 2):
+                _, (oldest_file, _) = self._open_files.popitem(last=False)
+                oldest_file.close()
+            self._open_files[path] = open_hdf5(path, isolated=False), {}
+        return self._open_files[path]
 
 
-def _selection(dataset: ShardedDataset, offsets: Integers | None, index: Any, row: int, shard: int) -> Any:
-    """What takes one sample out of an h5py dataset."""
-    axis, patch = dataset.geometry(shard).axis, dataset.sample_slice.patch
+def _h5py_key(dataset: ShardedDataset, offsets: Integers | None, index: Any, row: int, shard: int) -> Any:
+    """Return the subscript that takes one sample out of an h5py dataset: a patch, some rows, or all of it."""
+    axis = dataset.geometry(shard).axis
+    patch = dataset.sample_slice.patch
     if patch:
         cuts = iter(index)
         return tuple(next(cuts) if size else slice(None) for size in patch)

@@ -1,4 +1,4 @@
-"""Profiles that were saved as JSON, and how a new one differs from such a one."""
+"""Loading a profile that was saved as JSON, and comparing a new profile with it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorgen.errors import ConfigError
 
-#: Later releases add keys, and read every earlier version.
+#: The version of a profile's JSON format. Later releases add keys, and read every earlier version.
 VERSION = 1
 
 # Two runs differ by more than the slices of one do, so no smaller change than this is called real.
@@ -16,6 +16,7 @@ _LEAST_NOISE = 0.05
 
 
 def load_profile(path: str) -> dict[str, Any]:
+    """Read a saved profile. Raise ConfigError if the file is none, or is in a later format."""
     try:
         with open(path, "rb") as file:
             saved = json.load(file)
@@ -34,11 +35,15 @@ def load_profile(path: str) -> dict[str, Any]:
 
 
 def _has_rate(entry: Any) -> bool:
-    figures = [entry.get(key) for key in ("samples_per_second", "noise")] if isinstance(entry, dict) else [None]
-    return all(isinstance(each, int | float) and 0 <= each < math.inf for each in figures) and bool(figures[0])
+    """Whether a profile or a trial has what a comparison needs: a finite rate above zero, and a finite noise."""
+    if not isinstance(entry, dict):
+        return False
+    rate, noise = entry.get("samples_per_second"), entry.get("noise")
+    return all(isinstance(value, int | float) and 0 <= value < math.inf for value in (rate, noise)) and bool(rate)
 
 
 def compare(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    """Return the report's "comparison": the change of the best rate, and of each trial that both profiles have."""
     earlier = {str(trial.get("workers")): trial for trial in before["trials"]}
     return {
         **_change(before, after),
@@ -53,7 +58,13 @@ def compare(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
 
 
 def _change(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    """Return the ratio of two rates, and whether it is beyond their combined noise."""
     ratio = after["samples_per_second"] / before["samples_per_second"]
     noise = max(math.hypot(before["noise"], after["noise"]), _LEAST_NOISE)
-    result = "within noise" if max(ratio, 1 / ratio) - 1 <= noise else "faster" if ratio > 1 else "slower"
+    if max(ratio, 1 / ratio) - 1 <= noise:
+        result = "within noise"
+    elif ratio > 1:
+        result = "faster"
+    else:
+        result = "slower"
     return {"before": before["samples_per_second"], "ratio": ratio, "noise": noise, "result": result}

@@ -12,9 +12,13 @@ from tensorgen.tools.profile.verdict import workers_in_words
 from tensorgen.util.sizes import format_size
 from tensorgen.util.text import printable
 
-_WIDTH, _LEFT, _RIGHT, _ROW = 760, 96, 110, 30
-_PLOT = _WIDTH - _LEFT - _RIGHT
-# The stages' colours are from Okabe and Ito's palette, which colour-blind readers can tell apart.
+# A chart's measures, in SVG units. Its labels go in the margins.
+_WIDTH = 760
+_LEFT_MARGIN = 96
+_RIGHT_MARGIN = 110
+_ROW_HEIGHT = 30
+_PLOT_WIDTH = _WIDTH - _LEFT_MARGIN - _RIGHT_MARGIN
+# The phases' colours are from Okabe and Ito's palette, which colour-blind readers can tell apart.
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2430; --faint: #5d6877; --paper: #fff; --well: #eef1f5; }
 @media (prefers-color-scheme: dark) { :root { --ink: #e5e9ef; --faint: #9aa5b4; --paper: #14181e; --well: #232a34; } }
@@ -38,57 +42,64 @@ rect { fill: var(--colour); }
 
 
 def page(report: dict[str, Any]) -> str:
-    best, (header, rows) = wording.best_trial(report), wording.trial_table(report)
+    """Return the HTML page of a profile's report."""
+    best = wording.best_trial(report)
+    header, rows = wording.trial_table(report)
     headline = (
         f"{wording.rate(report['samples_per_second'])} samples a second, with {workers_in_words(best['workers'])}"
     )
     cache = "cold" if report["cold"] else "warm"
     processes = [
-        [str(number), f"{each['cpu']:.0%}", format_size(each["memory_bytes"])]
-        for number, each in enumerate(best["processes"], 1)
+        [str(number), f"{process['cpu']:.0%}", format_size(process["memory_bytes"])]
+        for number, process in enumerate(best["processes"], 1)
     ]
-    components = [
+    sections = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">",
         f"<title>tensorgen profile</title><style>{_STYLE}</style><h1>{headline}</h1>",
-        f'<p class="faint">{_text(report["data"])}. Batches of {report["batch_size"]:,}, on {report["cores"]} cores, '
-        f"with a {cache} page cache.</p>",
+        f'<p class="faint">{_escaped(report["data"])}. Batches of {report["batch_size"]:,}, '
+        f"on {report['cores']} cores, with a {cache} page cache.</p>",
         f'<div class="verdict">{_paragraphs(report["verdict"])}'
-        f"<pre>{_text(wording.settings_to_paste(report))}</pre></div>",
-        f"<h2>Throughput by workers</h2>{_throughput(report)}",
-        f"<h2>Time by stage</h2>{_legend(wording.STAGE_NAMES)}{_stages(report)}",
-        f"<h2>Timeline of the workers</h2>{_legend({**wording.STAGE_NAMES, 'idle': 'idle'})}{_timeline(best)}",
+        f"<pre>{_escaped(wording.settings_to_paste(report))}</pre></div>",
+        f"<h2>Throughput by workers</h2>{_throughput_chart(report)}",
+        f"<h2>Time by stage</h2>{_legend(wording.PHASE_NAMES)}{_phase_chart(report)}",
+        f"<h2>Timeline of the workers</h2>{_legend({**wording.PHASE_NAMES, 'idle': 'idle'})}{_timeline_chart(best)}",
         f"<h2>Reading and shuffling</h2>{_paragraphs(wording.findings(report))}",
-        f"<h2>Against the earlier profile</h2>{_paragraphs(wording.comparison(report))}"
-        if "comparison" in report
-        else "",
-        f"<h2>All trials</h2>{_table(header, rows)}",
-        f"<h2>Each worker of the best trial</h2>{_table(['worker', 'CPU', 'memory'], processes)}" if processes else "",
     ]
-    return "\n".join([*filter(None, components), "</html>\n"])
+    if "comparison" in report:
+        sections.append(f"<h2>Against the earlier profile</h2>{_paragraphs(wording.comparison(report))}")
+    sections.append(f"<h2>All trials</h2>{_table(header, rows)}")
+    if processes:
+        sections.append(f"<h2>Each worker of the best trial</h2>{_table(['worker', 'CPU', 'memory'], processes)}")
+    return "\n".join([*sections, "</html>\n"])
 
 
-def _text(words: str) -> str:
+def _escaped(words: str) -> str:
     return html.escape(printable(words))
 
 
 def _paragraphs(lines: Iterable[str]) -> str:
+    """Make a paragraph of each line, with any `tensorgen` command in it set as code."""
     return "".join(
-        "<p>" + re.sub(r"`(tensorgen [a-z -]+)`", r"<code>\1</code>", _text(line)) + "</p>" for line in lines
+        "<p>" + re.sub(r"`(tensorgen [a-z -]+)`", r"<code>\1</code>", _escaped(line)) + "</p>" for line in lines
     )
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
-    lines = [
-        "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in row)
-        for tag, row in [("th", header), *(("td", r) for r in rows)]
-    ]
-    return f'<div class="wide"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
+    def table_row(tag: str, cells: list[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{_escaped(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    body = "".join(table_row("td", row) for row in rows)
+    return f'<div class="wide"><table>{table_row("th", header)}{body}</table></div>'
 
 
 def _legend(names: dict[str, str]) -> str:
-    return "<p>" + "".join(f'<span class="key {kind}"><i></i>{name}</span>' for kind, name in names.items()) + "</p>"
+    return (
+        "<p>"
+        + "".join(f'<span class="key {css_class}"><i></i>{name}</span>' for css_class, name in names.items())
+        + "</p>"
+    )
 
 
 def _chart(title: str, height: float, marks: list[str]) -> str:
@@ -97,64 +108,81 @@ def _chart(title: str, height: float, marks: list[str]) -> str:
 
 
 def _label(x: float, y: float, words: str, anchor: str = "start") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{_text(words)}</text>'
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{_escaped(words)}</text>'
 
 
-def _bar(kind: str, x: float, y: float, width: float, height: float, tip: str = "") -> str:
+def _bar(css_class: str, x: float, y: float, width: float, height: float, tip: str = "") -> str:
     box = f'x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}"'
-    return f'<rect class="{kind}" {box}><title>{_text(tip)}</title></rect>' if tip else f'<rect class="{kind}" {box}/>'
+    return (
+        f'<rect class="{css_class}" {box}><title>{_escaped(tip)}</title></rect>'
+        if tip
+        else f'<rect class="{css_class}" {box}/>'
+    )
 
 
-def _throughput(report: dict[str, Any]) -> str:
-    bars = [(workers_in_words(t["workers"]), t["samples_per_second"], t["noise"]) for t in report["trials"]]
+def _throughput_chart(report: dict[str, Any]) -> str:
+    """Draw a bar for each trial and for the baseline, with a line that spans its noise."""
+    bars = [
+        (workers_in_words(trial["workers"]), trial["samples_per_second"], trial["noise"]) for trial in report["trials"]
+    ]
     if report["baseline_samples_per_second"]:
         bars.append(("plain h5py", report["baseline_samples_per_second"], 0))
-    scale, marks = _PLOT / max(value * (1 + noise) for _, value, noise in bars), []
+    scale = _PLOT_WIDTH / max(value * (1 + noise) for _, value, noise in bars)
+    marks = []
     for number, (name, value, noise) in enumerate(bars):
-        middle = (number + 0.5) * _ROW
-        low, high = (_LEFT + max(value * (1 + sign * noise), 0) * scale for sign in (-1, 1))
+        middle = (number + 0.5) * _ROW_HEIGHT
+        low, high = (_LEFT_MARGIN + max(value * (1 + sign * noise), 0) * scale for sign in (-1, 1))
+        css_class = "best" if value == report["samples_per_second"] else "other"
         marks += [
-            _label(_LEFT - 8, middle, name, "end"),
-            _bar(
-                "best" if value == report["samples_per_second"] else "other",
-                _LEFT,
-                middle - 10,
-                max(value * scale, 1),
-                20,
-            ),
+            _label(_LEFT_MARGIN - 8, middle, name, "end"),
+            _bar(css_class, _LEFT_MARGIN, middle - 10, max(value * scale, 1), 20),
             f'<line x1="{low:.1f}" x2="{high:.1f}" y1="{middle}" y2="{middle}"/>',
             _label(high + 8, middle, f"{wording.rate(value)}/s"),
         ]
-    return _chart("Samples a second for each number of workers", len(bars) * _ROW, marks)
+    return _chart("Samples a second for each number of workers", len(bars) * _ROW_HEIGHT, marks)
 
 
-def _stages(report: dict[str, Any]) -> str:
+def _phase_chart(report: dict[str, Any]) -> str:
+    """Draw a bar for each trial, divided by the share of the work that each phase takes."""
     marks = []
     for number, trial in enumerate(report["trials"]):
-        middle, x, total = (number + 0.5) * _ROW, float(_LEFT), sum(trial["stage_seconds"].values()) or 1
-        marks.append(_label(_LEFT - 8, middle, workers_in_words(trial["workers"]), "end"))
-        shares = {stage: trial["stage_seconds"][stage] / total for stage in wording.STAGE_NAMES}
-        words = {stage: f"{name} {shares[stage]:.0%}" for stage, name in wording.STAGE_NAMES.items()}
-        for stage, share in shares.items():
-            marks.append(_bar(stage, x, middle - 10, share * _PLOT, 20, words[stage]))
-            x += share * _PLOT
-        marks.append(_label(_LEFT + _PLOT + 8, middle, words[max(shares, key=shares.__getitem__)]))
-    return _chart("The share of the work that each stage takes", len(report["trials"]) * _ROW, marks)
+        middle = (number + 0.5) * _ROW_HEIGHT
+        x = float(_LEFT_MARGIN)
+        total = sum(trial["stage_seconds"].values()) or 1
+        marks.append(_label(_LEFT_MARGIN - 8, middle, workers_in_words(trial["workers"]), "end"))
+        shares = {phase: trial["stage_seconds"][phase] / total for phase in wording.PHASE_NAMES}
+        captions = {phase: f"{name} {shares[phase]:.0%}" for phase, name in wording.PHASE_NAMES.items()}
+        for phase, share in shares.items():
+            marks.append(_bar(phase, x, middle - 10, share * _PLOT_WIDTH, 20, captions[phase]))
+            x += share * _PLOT_WIDTH
+        marks.append(_label(_LEFT_MARGIN + _PLOT_WIDTH + 8, middle, captions[max(shares, key=shares.__getitem__)]))
+    return _chart("The share of the work that each stage takes", len(report["trials"]) * _ROW_HEIGHT, marks)
 
 
-def _timeline(trial: dict[str, Any]) -> str:
-    lanes, marks = trial["timeline"], []
-    pitch = max(min(240 / len(lanes), 44), 16)
-    for number, lane in enumerate(lanes):
-        top, height, width = number * pitch, pitch - 4, _PLOT / len(lane)
+def _timeline_chart(trial: dict[str, Any]) -> str:
+    """Draw a strip for each worker, in which each column stacks the phases of a short stretch of time."""
+    strips = trial["timeline"]
+    pitch = max(min(240 / len(strips), 44), 16)
+    height = pitch - 4
+    marks = []
+    for number, strip in enumerate(strips):
+        top = number * pitch
+        middle = top + height / 2
+        column_width = _PLOT_WIDTH / len(strip)
         name = f"worker {number + 1}" if trial["workers"] else "the trainer"
-        marks += [_label(_LEFT - 8, top + height / 2, name, "end"), _bar("idle", _LEFT, top, _PLOT, height)]
-        for column, shares in enumerate(lane):
-            y, scale = top + height, height / max(sum(shares), 1)
-            for stage, share in zip(wording.STAGE_NAMES, shares, strict=True):
+        marks += [_label(_LEFT_MARGIN - 8, middle, name, "end"), _bar("idle", _LEFT_MARGIN, top, _PLOT_WIDTH, height)]
+        for column, shares in enumerate(strip):
+            x = _LEFT_MARGIN + column * column_width
+            y = top + height
+            scale = height / max(sum(shares), 1)
+            for phase, share in zip(wording.PHASE_NAMES, shares, strict=True):
                 y -= share * scale
-                marks += [_bar(stage, _LEFT + column * width, y, width + 0.4, share * scale)] * (share > 0)
-        marks.append(_label(_LEFT + _PLOT + 8, top + height / 2, f"{min(sum(map(sum, lane)) / len(lane), 1):.0%} busy"))
-    bottom = len(lanes) * pitch + 8
-    marks += [_label(_LEFT + _PLOT * n / 4, bottom, f"{trial['seconds'] * n / 4:.2g} s", "middle") for n in range(5)]
+                if share > 0:
+                    marks.append(_bar(phase, x, y, column_width + 0.4, share * scale))
+        busy_share = min(sum(map(sum, strip)) / len(strip), 1)
+        marks.append(_label(_LEFT_MARGIN + _PLOT_WIDTH + 8, middle, f"{busy_share:.0%} busy"))
+    bottom = len(strips) * pitch + 8
+    for quarter in range(5):
+        seconds = trial["seconds"] * quarter / 4
+        marks.append(_label(_LEFT_MARGIN + _PLOT_WIDTH * quarter / 4, bottom, f"{seconds:.2g} s", "middle"))
     return _chart("What each worker did during the best trial", bottom + 10, marks)

@@ -1,4 +1,4 @@
-"""Running a loader flat out with one number of workers, and recording what happens."""
+"""One trial of a profile: running a loader flat out with one number of workers, and measuring it."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from tensorgen.errors import ConfigError
 from tensorgen.hdf5.scan import ScanJob, ScanTask
 from tensorgen.pipeline.epochs import EpochTracker
 from tensorgen.pipeline.local_source import LocalBatchSource
+from tensorgen.pipeline.prefetch import Prefetcher
 from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan.plan import Plan, make_plan
 from tensorgen.samples.mixture import Mixture
@@ -28,38 +29,51 @@ from tensorgen.util.tree import keyed_leaves
 from tensorgen_workers.engine import Engine
 from tensorgen_workers.resources import usable_cores
 
+# A trial's noise is estimated from the rates of so many slices of it.
 _SLICES = 5
 _TIMELINE_COLUMNS = 120
 # Slow batches may stretch a trial to this many times its seconds, so that each worker makes two.
 _LONGEST_STRETCH = 3
-# An idle worker sends its last figures after 0.1 s.
+# An idle worker sends its last timings after 0.1 s.
 _LAST_REPORT_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One entry of a profile's "trials". docs/commands.md says what each figure is."""
+    """The measurements of a loader with one number of workers. It is one entry of a profile's "trials".
+
+    `run_trial` makes it, and `verdict.judge` finds the bottleneck from several. The profiler's own process takes the
+    batches, and so stands for the trainer.
+    """
 
     workers: int
     samples_per_second: float
+    #: Two standard errors of that rate, as a share of it.
     noise: float
     megabytes_per_second: float
+    #: The batches and the length of the measured period, which leaves out any warm-up.
     batches: int
     seconds: float
+    #: How long the trainer waited for a batch.
     wait_median_ms: float
     wait_p99_ms: float
+    #: The time to the first batch, without the scan.
     startup_seconds: float
+    #: The share of a core that the trainer's process used.
     trainer_cpu: float
     #: Each worker's "cpu" and "memory_bytes".
     processes: list[dict[str, float]]
+    #: Of the trainer and the workers together.
     memory_bytes: int
+    #: The seconds of each phase, summed over all processes.
     stage_seconds: dict[str, float]
+    #: How many bytes were decoded for each byte of a batch.
     decoded_per_delivered: float
-    #: For each worker and each stretch of time, the share of it that went to each stage.
+    #: For each worker and each stretch of time, the share of it that went to each phase.
     timeline: list[list[list[float]]]
 
     def to_json(self) -> dict[str, Any]:
-        """These keys are part of the profile's format."""
+        """Return the trial as it is saved. These keys are part of the profile's format."""
         return {
             "workers": self.workers,
             "samples_per_second": self.samples_per_second,
@@ -85,20 +99,22 @@ class Trial:
     @property
     def is_waiting(self) -> bool:
         """Whether the workers are at work but use little CPU, as when a function sleeps or waits on a network."""
-        used = sum(each["cpu"] for each in self.processes) + self.trainer_cpu
-        working = sum(self.stage_seconds.values()) / self.seconds - self.trainer_cpu
-        return working > 0.6 * self.workers > 0 and used < min(0.5 * working, 0.7 * usable_cores())
+        cores_used = sum(process["cpu"] for process in self.processes) + self.trainer_cpu
+        workers_at_work = sum(self.stage_seconds.values()) / self.seconds - self.trainer_cpu
+        are_at_work = self.workers > 0 and workers_at_work > 0.6 * self.workers
+        return are_at_work and cores_used < min(0.5 * workers_at_work, 0.7 * usable_cores())
 
-    def wait_share(self, step: float) -> float:
-        """How much of its time a trainer with steps of so many seconds would wait."""
+    def wait_share(self, step_seconds: float) -> float:
+        """Return the share of its time that a trainer would wait, if each of its steps took `step_seconds`."""
         # With workers, only the hand-over is done in the trainer's own time.
         wait = self.batch_seconds
         if self.workers:
-            wait = max(wait - step, wait * min(self.trainer_cpu, 1))
-        return wait / (wait + step)
+            wait = max(wait - step_seconds, wait * min(self.trainer_cpu, 1))
+        return wait / (wait + step_seconds)
 
 
 def files_of(mixture: Mixture) -> set[str]:
+    """Return the path of every file that the samples are read from, with the files that those link to."""
     indexes = [index for sample_set in mixture.sample_sets for index in sample_set.indexes]
     linked_files = {path for index in indexes for others in index.linked_files.values() for path, _ in others}
     return {path for index in indexes for path in index.paths} | linked_files
@@ -115,82 +131,109 @@ def drop_from_page_cache(paths: set[str]) -> None:
 
 
 def run_trial(mixture: Mixture, settings: Settings, seconds: float, tick: Callable[[], None], *, cold: bool) -> Trial:
-    """A cold trial times its first epoch at most, since the next would be warm. Others warm up first."""
+    """Take batches as fast as they come for about `seconds`, calling `tick` after each that is measured.
+
+    A cold trial times its first epoch at most, since the next would be warm. Any other warms up first.
+    """
     settings = replace(settings, timed=True)
-    plan, began = make_plan(mixture, settings), time.monotonic()
+    plan = make_plan(mixture, settings)
+    began = time.monotonic()
     with contextlib.closing(PipelineRunner(settings)) as runner:
-        runner.with_engine(_wake)
-        startup = time.monotonic() - began
+        runner.with_engine(_wait_for_workers)
+        startup_seconds = time.monotonic() - began
         if cold:
             drop_from_page_cache(files_of(mixture))
         log = _BatchLog(runner, plan)
         log.take()
-        startup += log.waits[0]
-        prefetcher, workers = runner.prefetcher, max(settings.num_workers, 1)
-        # The workers' first batches come all at once, and the first touch of each slot is slow.
-        while not cold and (
-            len(log.ends) < workers
-            or log.ends[-1] - log.ends[0] < seconds * (0.4 if len(log.ends) < 2 * prefetcher.batches_ahead else 0.15)
-        ):
-            log.take()
-        round_size, checking = workers * prefetcher.batches_a_task, prefetcher.checking_seconds
-        first, start = (0, log.ends[0] - log.waits[0]) if cold else (len(log.ends), log.ends[-1])
+        startup_seconds += log.waits[0]
+        prefetcher = runner.prefetcher
+        workers = max(settings.num_workers, 1)
+        if cold:
+            first_batch = 0
+            start = log.ends[0] - log.waits[0]
+        else:
+            _warm_up(log, prefetcher, workers, seconds)
+            first_batch = len(log.ends)
+            start = log.ends[-1]
+        round_size = workers * prefetcher.batches_a_task
+        checking_before = prefetcher.checking_seconds
         meter = _CpuMeter(runner.pids, log.cpu_at_start if cold else None)
         while not (cold and len(log.ends) == len(plan.order)):
-            count, elapsed = len(log.ends) - first, log.ends[-1] - start
-            whole = count >= 2 * round_size and not count % round_size
-            if count and elapsed >= seconds * 0.8 and (whole or elapsed >= seconds * _LONGEST_STRETCH):
+            count = len(log.ends) - first_batch
+            elapsed = log.ends[-1] - start
+            has_whole_rounds = count >= 2 * round_size and not count % round_size
+            if count and elapsed >= seconds * 0.8 and (has_whole_rounds or elapsed >= seconds * _LONGEST_STRETCH):
                 break
             log.take()
             tick()
-        cpu, checking = meter.cpu(), prefetcher.checking_seconds - checking
+        cpu_seconds = meter.seconds_used()
+        period = _MeasuredPeriod(first_batch, start, round_size, prefetcher.checking_seconds - checking_before)
         memory = [_memory(pid, files_of(mixture)) for pid in (os.getpid(), *meter.pids)]
         if settings.num_workers:
             time.sleep(_LAST_REPORT_SECONDS)
         runner.drain()
-        stretch = _MeasuredPeriod(first, start, round_size, checking)
-        return _summed_up(log, startup, stretch, settings.num_workers, cpu, memory, runner.timings)
+        return _make_trial(log, startup_seconds, period, settings.num_workers, cpu_seconds, memory, runner.timings)
 
 
-def _wake(engine: Engine) -> None:
-    """Wait for every worker to have started."""
+def _warm_up(log: _BatchLog, prefetcher: Prefetcher, workers: int, trial_seconds: float) -> None:
+    """Take batches until the loader is steady.
+
+    The workers' first batches come all at once, and the first touch of each slot is slow.
+    """
+    while True:
+        share = 0.4 if len(log.ends) < 2 * prefetcher.batches_ahead else 0.15
+        if len(log.ends) >= workers and log.ends[-1] - log.ends[0] >= trial_seconds * share:
+            return
+        log.take()
+
+
+def _wait_for_workers(engine: Engine) -> None:
+    """Wait until every worker has started, by sending as many empty tasks as there are workers."""
     engine.load(ScanJob())
     for task in [engine.submit(ScanTask([], ())) for _ in range(engine.size)]:
         engine.wait(task)
 
 
 class _CpuMeter:
-    """The CPU seconds of this process and of its workers, from now or from an earlier reading."""
+    """A meter of the CPU time of this process and its workers. It counts from its making, or from an earlier `read`."""
 
     def __init__(self, pids: list[int], earlier: list[float] | None = None) -> None:
         self.pids = pids
         self._start = earlier or self.read()
 
     def read(self) -> list[float]:
+        """Return the total CPU seconds of each process, with this one first."""
         seconds = [time.process_time()]
         for pid in self.pids:
             try:
-                seconds.append(sum(psutil.Process(pid).cpu_times()[:2]))
+                times = psutil.Process(pid).cpu_times()
+                seconds.append(times.user + times.system)
             except psutil.Error:  # It has been replaced.
                 seconds.append(0.0)
         return seconds
 
-    def cpu(self) -> list[float]:
+    def seconds_used(self) -> list[float]:
         return [max(now - then, 0) for now, then in zip(self.read(), self._start, strict=False)]
 
 
 class _BatchLog:
-    """Each batch's arrival, wait, samples and bytes."""
+    """A trial's stand-in for the trainer, which takes batches and records when each came and how large it was."""
 
     def __init__(self, runner: PipelineRunner, plan: Plan) -> None:
-        self.ends, self.waits, self.samples, self.sizes = array("d"), array("d"), array("q"), array("q")
+        #: For each batch: when it came, how long it was waited for, its number of samples, and its bytes.
+        self.ends = array("d")
+        self.waits = array("d")
+        self.samples = array("q")
+        self.sizes = array("q")
         self.cpu_at_start = _CpuMeter(runner.pids).read()
         runner.use_plan(plan)
         self._iterator = EpochTracker(LocalBatchSource(runner)).begin()
+        #: The size of a sample if all have the same, which saves measuring each batch. Otherwise 0.
         self._sample_bytes = 0
         self._fixed = plan.job_spec.fixed
 
     def take(self) -> None:
+        """Wait for the next batch, and record it."""
         began = time.monotonic()
         loaded = self._iterator.next()
         self.ends.append(time.monotonic())
@@ -203,88 +246,106 @@ class _BatchLog:
 
 
 def _memory(pid: int, files: set[str]) -> int:
-    """Its own pages, and its share of those that it shares. Mapped data files are the page cache's."""
+    """Return a process's bytes of memory: its own pages, and its share of those that it shares.
+
+    The mapped data `files` are left out, since their pages belong to the page cache.
+    """
     try:
         process = psutil.Process(pid)
         if not psutil.LINUX:
             return int(process.memory_info().rss)
         maps: list[Any] = process.memory_maps()
         skipped = files | set(map(os.path.realpath, files)) if len(files) < 10_000 else files
-        return sum(int(each.pss) for each in maps if each.path not in skipped)
+        return sum(int(mapping.pss) for mapping in maps if mapping.path not in skipped)
     except psutil.Error:
         return 0
 
 
 class _MeasuredPeriod(NamedTuple):
-    """The measured part of a trial."""
+    """The stretch of a trial that counts, which follows any warm-up."""
 
+    #: Its first batch's index in the log, and when the wait for that batch began.
     first_batch: int
     start: float
     #: Batches come in bursts of so many.
     round_size: int
-    #: The trainer's process's time for checking files.
-    checking: float
+    #: The CPU time that the trainer's process spent on checking whether files have changed.
+    checking_seconds: float
 
 
-def _summed_up(
+def _make_trial(
     log: _BatchLog,
-    startup: float,
-    stretch: _MeasuredPeriod,
+    startup_seconds: float,
+    period: _MeasuredPeriod,
     workers: int,
-    cpu: list[float],
+    cpu_seconds: list[float],
     memory: list[int],
-    work: Mapping[Any, float],
+    timings: Mapping[Any, float],
 ) -> Trial:
-    first, start, round_size, checking = stretch
-    ends, waits, samples, sizes = (np.array(each[first:]) for each in (log.ends, log.waits, log.samples, log.sizes))
-    seconds = ends[-1] - start
-    cuts = np.unique(np.linspace(0, len(ends) // round_size, _SLICES + 1).astype(int)) * round_size
-    rates = np.diff(np.append(0, np.cumsum(samples))[cuts]) / np.diff(np.append(start, ends)[cuts])
+    """Sum up the measurements. `cpu_seconds` and `memory` have the trainer's process first, and then each worker."""
+    ends, waits, samples, sizes = (
+        np.array(column[period.first_batch :]) for column in (log.ends, log.waits, log.samples, log.sizes)
+    )
+    trainer_cpu_seconds, *worker_cpu_seconds = cpu_seconds
+    seconds = ends[-1] - period.start
     rate = samples.sum() / seconds
-    stages, timeline = _timeline(work, start, ends[-1], workers)
-    stages[HANDOVER] += max((cpu[0] if workers else waits.sum() - sum(stages.values())) - checking, 0)
-    stages[OPEN] += checking
+    # Each slice has whole rounds of batches, so that their bursts do not count as noise.
+    cuts = np.unique(np.linspace(0, len(ends) // period.round_size, _SLICES + 1).astype(int)) * period.round_size
+    slice_rates = np.diff(np.append(0, np.cumsum(samples))[cuts]) / np.diff(np.append(period.start, ends)[cuts])
+    noise = 2 * slice_rates.std(ddof=1) / np.sqrt(len(slice_rates)) / rate if len(slice_rates) > 1 else 1.0
+    phase_seconds, timeline = _timeline(timings, period.start, ends[-1], workers)
+    # What the trainer's process did outside any job is hand-over, apart from checking files.
+    trainer_seconds = trainer_cpu_seconds if workers else waits.sum() - sum(phase_seconds.values())
+    phase_seconds[HANDOVER] += max(trainer_seconds - period.checking_seconds, 0)
+    phase_seconds[OPEN] += period.checking_seconds
     return Trial(
-        workers,
-        float(rate),
-        float(2 * rates.std(ddof=1) / np.sqrt(len(rates)) / rate) if len(rates) > 1 else 1.0,
-        float(sizes.sum() / seconds / 1e6),
-        len(ends),
-        float(seconds),
-        float(np.median(waits) * 1000),
-        float(np.percentile(waits, 99) * 1000),
-        startup,
-        float(cpu[0] / seconds),
-        [{"cpu": used / float(seconds), "memory_bytes": size} for used, size in zip(cpu[1:], memory[1:], strict=True)],
-        sum(memory),
-        stages,
-        _decoded_per_sample(work) * float(samples.sum() / max(sizes.sum(), 1)),
-        timeline,
+        workers=workers,
+        samples_per_second=float(rate),
+        noise=float(noise),
+        megabytes_per_second=float(sizes.sum() / seconds / 1e6),
+        batches=len(ends),
+        seconds=float(seconds),
+        wait_median_ms=float(np.median(waits) * 1000),
+        wait_p99_ms=float(np.percentile(waits, 99) * 1000),
+        startup_seconds=startup_seconds,
+        trainer_cpu=float(trainer_cpu_seconds / seconds),
+        processes=[
+            {"cpu": used / float(seconds), "memory_bytes": size}
+            for used, size in zip(worker_cpu_seconds, memory[1:], strict=True)
+        ],
+        memory_bytes=sum(memory),
+        stage_seconds=phase_seconds,
+        decoded_per_delivered=_decoded_per_sample(timings) * float(samples.sum() / max(sizes.sum(), 1)),
+        timeline=timeline,
     )
 
 
 def _timeline(
-    work: Mapping[Any, float], start: float, end: float, workers: int
+    timings: Mapping[Any, float], start: float, end: float, workers: int
 ) -> tuple[dict[str, float], list[list[list[float]]]]:
-    """The seconds of each stage between two moments, and each process's shares of short stretches."""
-    low, high = int(start / TICK_SECONDS), int(end / TICK_SECONDS) + 1
-    spent = {key: seconds for key, seconds in work.items() if isinstance(key, TimeKey) and low <= key.tick < high}
-    pids = sorted({key.pid for key in spent})
-    step = -(-(high - low) // _TIMELINE_COLUMNS)
-    grid = np.zeros((max(len(pids), workers, 1), -(-(high - low) // step), len(PHASES)))
-    for key, seconds in spent.items():
-        grid[pids.index(key.pid), (key.tick - low) // step, PHASES.index(key.phase)] += seconds
+    """Return the seconds of each phase between two moments, and the same split up as `Trial.timeline`."""
+    first_tick, end_tick = int(start / TICK_SECONDS), int(end / TICK_SECONDS) + 1
+    in_period = {
+        key: seconds
+        for key, seconds in timings.items()
+        if isinstance(key, TimeKey) and first_tick <= key.tick < end_tick
+    }
+    pids = sorted({key.pid for key in in_period})
+    ticks_a_column = -(-(end_tick - first_tick) // _TIMELINE_COLUMNS)
+    grid = np.zeros((max(len(pids), workers, 1), -(-(end_tick - first_tick) // ticks_a_column), len(PHASES)))
+    for key, seconds in in_period.items():
+        grid[pids.index(key.pid), (key.tick - first_tick) // ticks_a_column, PHASES.index(key.phase)] += seconds
     totals = dict(zip(PHASES, grid.sum(axis=(0, 1)).tolist(), strict=True))
-    return totals, np.round(grid / (step * TICK_SECONDS), 2).tolist()
+    return totals, np.round(grid / (ticks_a_column * TICK_SECONDS), 2).tolist()
 
 
-def _decoded_per_sample(work: Mapping[Any, float]) -> float:
-    """Blocks that were decoded ahead count only for the samples that have been drawn from them."""
-    counts = Counter({key: amount for key, amount in work.items() if isinstance(key, WorkKey)})
-    made = max(counts[WorkKey(None, "samples")], 1)
+def _decoded_per_sample(timings: Mapping[Any, float]) -> float:
+    """Return the bytes decoded for one sample. A block decoded early counts only for the samples drawn from it."""
+    counts = Counter({key: amount for key, amount in timings.items() if isinstance(key, WorkKey)})
+    batched_samples = max(counts[WorkKey(None, "samples")], 1)
     return float(
         sum(
-            size / max(counts[key._replace(unit="samples")], made)
+            size / max(counts[key._replace(unit="samples")], batched_samples)
             for key, size in counts.items()
             if key.unit == "bytes"
         )

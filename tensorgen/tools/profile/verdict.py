@@ -1,4 +1,4 @@
-"""From trials to the bottleneck, its cure in plain words, and settings to paste."""
+"""The verdict of a profile: the bottleneck that its trials show, its cure in plain words, and settings to paste."""
 
 from __future__ import annotations
 
@@ -17,15 +17,19 @@ from tensorgen.util.counters import DECODE, HANDOVER, OPEN, READ, TRANSFORM
 from tensorgen.util.sizes import GiB, MiB
 from tensorgen_workers.resources import usable_cores, usable_memory
 
-#: A trainer that waits no more than this share of its time counts as fed.
-FED = 0.05
+#: The loader keeps up with a trainer that waits no more than this share of its time.
+TOLERABLE_WAIT_SHARE = 0.05
 
 # Fewer workers are advised where they give this share of the best rate.
 _NEAR_BEST = 0.95
+# Chunks are said not to fit the samples from so many bytes decoded for each one delivered.
 _MUCH_WASTE = 2
 _SMALL_BATCH_BYTES = 1 * MiB
-_USUAL_BATCH, _MANY_TRANSFORMED, _MOST_DOUBLINGS = 32, 16, 3
-_DOINGS = {
+_USUAL_BATCH = 32
+_MOST_DOUBLINGS = 3
+# With a transform, batches of so many samples gain little from being larger.
+_MANY_TRANSFORMED = 16
+_PHASE_DESCRIPTIONS = {
     OPEN: "Opening and checking files",
     READ: "Reading",
     DECODE: "Decompressing chunks",
@@ -39,40 +43,47 @@ def judge(
     trials: Sequence[Trial],
     fields: list[dict[str, Any]],
     shuffle: dict[str, Any],
-    step: float | None,
+    step_seconds: float | None,
     *,
     cold: bool,
 ) -> dict[str, Any]:
+    """Return the report's entries on the best rate, the bottleneck and what to change.
+
+    `trials` are in order of their numbers of workers. `fields` and `shuffle` are from `field_facts` and
+    `shuffle_facts`. With `step_seconds`, the advice is for a trainer that takes so long for a batch.
+    """
     best = max(trials, key=lambda trial: trial.samples_per_second)
-    # Without workers nothing is made during the trainer's step, so that is advised only where it is all there is.
-    helped = [trial for trial in trials if trial.workers] or list(trials)
-    top = max(trial.samples_per_second for trial in helped)
-    advised = next(trial for trial in helped if trial.samples_per_second >= _NEAR_BEST * top)
-    total = sum(best.stage_seconds.values()) or 1
-    shares = {stage: seconds / total for stage, seconds in best.stage_seconds.items()}
+    total_seconds = sum(best.stage_seconds.values()) or 1
+    shares = {phase: seconds / total_seconds for phase, seconds in best.stage_seconds.items()}
     bottleneck = HANDOVER if _trainer_is_the_limit(best) else max(shares, key=shares.__getitem__)
-    verdict, pacing = [], None
-    settings: dict[str, str | int] = {}
-    if step is not None:
-        feeding = next((trial for trial in trials if trial.wait_share(step) <= FED), None)
-        advised = feeding or min(trials, key=lambda trial: trial.wait_share(step))
-        bottleneck = "none" if feeding else bottleneck
-        pacing = {
-            "step_ms": step * 1000,
-            "wait_share": advised.wait_share(step),
-            "fewest_workers": feeding and feeding.workers,
-            "wait_share_by_workers": {str(trial.workers): trial.wait_share(step) for trial in trials},
+    verdict = []
+    trainer_report = None
+    if step_seconds is None:
+        advised = _fewest_workers_near_best(trials)
+    else:
+        keeping_up = next((trial for trial in trials if trial.wait_share(step_seconds) <= TOLERABLE_WAIT_SHARE), None)
+        advised = keeping_up or min(trials, key=lambda trial: trial.wait_share(step_seconds))
+        if keeping_up is not None:
+            bottleneck = "none"
+        trainer_report = {
+            "step_ms": step_seconds * 1000,
+            "wait_share": advised.wait_share(step_seconds),
+            "fewest_workers": None if keeping_up is None else keeping_up.workers,
+            "wait_share_by_workers": {str(trial.workers): trial.wait_share(step_seconds) for trial in trials},
         }
-        verdict.append(_pacing(advised, step, fed=feeding is not None))
+        verdict.append(_waiting_in_words(advised, step_seconds, keeps_up=keeping_up is not None))
     if bottleneck != "none":
-        verdict.append(f"{_DOINGS[bottleneck]} is the bottleneck: it takes {shares[bottleneck]:.0%} of the work.")
-        verdict += _cures(bottleneck, plan, best, fields, cold=cold) + _scaling(trials, best)
+        verdict.append(
+            f"{_PHASE_DESCRIPTIONS[bottleneck]} is the bottleneck: it takes {shares[bottleneck]:.0%} of the work."
+        )
+        verdict += _cures(bottleneck, plan, best, fields, cold=cold) + _scaling_advice(trials, best)
+    settings: dict[str, str | int] = {"num_workers": advised.workers}
     if bottleneck == HANDOVER and _has_small_batches(plan, best):
-        settings["batch_size"] = _batch_size(plan, best)
-    if bottleneck in (OPEN, DECODE) or (bottleneck == READ and _has_functions(plan, cached=True)):
-        settings |= _cache(plan, verdict)
+        settings["batch_size"] = _advised_batch_size(plan, best)
+    if bottleneck in (OPEN, DECODE) or (bottleneck == READ and _has_functions(plan, cacheable=True)):
+        settings |= _advise_cache(plan, verdict)
     if shuffle["kind"] == "windows" and shuffle["mixing"] < WELL_MIXED:
-        settings |= _buffer(plan, verdict)
+        settings |= _advise_shuffle_buffer(plan, verdict)
     return {
         "samples_per_second": best.samples_per_second,
         "noise": best.noise,
@@ -80,83 +91,115 @@ def judge(
         "bottleneck": bottleneck,
         "stages": shares,
         "decoded_per_delivered": best.decoded_per_delivered,
-        "trainer": pacing,
+        "trainer": trainer_report,
         "verdict": verdict,
-        "settings": {"num_workers": advised.workers, **settings},
+        "settings": settings,
     }
 
 
 def workers_in_words(count: int) -> str:
-    return f"{count or 'no'} worker{'s' * (count != 1)}"
+    return "1 worker" if count == 1 else f"{count or 'no'} workers"
+
+
+def _fewest_workers_near_best(trials: Sequence[Trial]) -> Trial:
+    """Return the trial with the fewest workers that comes close to the best rate."""
+    # Without workers nothing is made during the trainer's step, so that is advised only where it is all there is.
+    candidates = [trial for trial in trials if trial.workers] or list(trials)
+    best_rate = max(trial.samples_per_second for trial in candidates)
+    return next(trial for trial in candidates if trial.samples_per_second >= _NEAR_BEST * best_rate)
 
 
 def _trainer_is_the_limit(trial: Trial) -> bool:
-    """One process takes every batch. Where that is busy and the workers are not, more of them cannot help."""
-    working = (sum(trial.stage_seconds.values()) / trial.seconds - trial.trainer_cpu) / max(trial.workers, 1)
-    return bool(trial.workers) and trial.trainer_cpu > 0.8 and working < 0.6
+    """Whether the one process that takes every batch is busy while the workers are not, so that more cannot help."""
+    worker_busy_share = (sum(trial.stage_seconds.values()) / trial.seconds - trial.trainer_cpu) / max(trial.workers, 1)
+    return bool(trial.workers) and trial.trainer_cpu > 0.8 and worker_busy_share < 0.6
 
 
-def _pacing(trial: Trial, step: float, *, fed: bool) -> str:
-    waits = f"a trainer with steps of {step * 1000:g} ms would wait {trial.wait_share(step):.0%} of its time"
-    if fed:
+def _waiting_in_words(trial: Trial, step_seconds: float, *, keeps_up: bool) -> str:
+    """Say how much the trainer would wait and, if more workers would mend that, about how many it would take."""
+    wait_share = trial.wait_share(step_seconds)
+    waits = f"a trainer with steps of {step_seconds * 1000:g} ms would wait {wait_share:.0%} of its time"
+    if keeps_up:
         return f"The loader keeps up. With {workers_in_words(trial.workers)}, the fewest that feed it, {waits}."
     at_best = f"At best, with {workers_in_words(trial.workers)}, {waits}."
     # The hand-over is done in the trainer's own time, however many workers there are.
-    handover = min(trial.trainer_cpu, 1) * trial.batch_seconds
-    at_work = trial.workers if trial.is_waiting else min(trial.workers, usable_cores())
-    needed = math.ceil(at_work * trial.batch_seconds / (step + handover))
-    if not needed > trial.workers > 0 or _trainer_is_the_limit(trial):
+    handover_seconds = min(trial.trainer_cpu, 1) * trial.batch_seconds
+    workers_at_work = trial.workers if trial.is_waiting else min(trial.workers, usable_cores())
+    needed = math.ceil(workers_at_work * trial.batch_seconds / (step_seconds + handover_seconds))
+    if not trial.workers or needed <= trial.workers or _trainer_is_the_limit(trial):
         return at_best
     how = "which mostly wait and so can share cores" if trial.is_waiting else "each with a core"
-    least = handover / (handover + step)
-    rest = f" Taking over the batches would still cost it up to {least:.0%}." * (least > FED)
-    return f"{at_best} It would take about {needed:,} workers, {how}.{rest}"
+    least_wait_share = handover_seconds / (handover_seconds + step_seconds)
+    text = f"{at_best} It would take about {needed:,} workers, {how}."
+    if least_wait_share > TOLERABLE_WAIT_SHARE:
+        text += f" Taking over the batches would still cost it up to {least_wait_share:.0%}."
+    return text
 
 
-def _has_functions(plan: Plan, *, cached: bool = False) -> bool:
+def _has_functions(plan: Plan, *, cacheable: bool = False) -> bool:
+    """Whether a function reads any field. With `cacheable`, only those count whose values the cache can hold."""
     sources = [source for sample_set in plan.job_spec.mixture.sample_sets for source in sample_set.sources]
-    return any(source.function is not None and (source.dense or not cached) for source in sources)
+    return any(source.function is not None and (source.dense or not cacheable) for source in sources)
 
 
-def _cures(stage: str, plan: Plan, best: Trial, fields: list[dict[str, Any]], *, cold: bool) -> list[str]:
-    slow = ", ".join(repr(field["name"]) for field in fields if not field["direct"])
-    if stage == OPEN:
+def _cures(phase: str, plan: Plan, best: Trial, fields: list[dict[str, Any]], *, cold: bool) -> list[str]:
+    """Return sentences on what would make the phase that is the bottleneck quicker."""
+    h5py_fields = ", ".join(repr(field["name"]) for field in fields if not field["direct"])
+    if phase == OPEN:
         return ["Each file gives too little for what it costs to visit. `tensorgen repack` joins them into shards."]
-    if stage == READ and _has_functions(plan):
-        return ["That includes your read functions. A declared Field is read directly, which is far quicker."]
-    if stage == READ:
-        waiting = cold or (
-            best.processes and max(each["cpu"] for each in best.processes) < 0.5 and best.workers <= usable_cores()
+    if phase == READ:
+        return [_read_cure(plan, best, h5py_fields, cold=cold)]
+    if phase == DECODE:
+        return _decode_cures(best, h5py_fields)
+    if phase == TRANSFORM:
+        return [_transform_cure(plan)]
+    return _handover_cures(plan, best)
+
+
+def _read_cure(plan: Plan, best: Trial, h5py_fields: str, *, cold: bool) -> str:
+    if _has_functions(plan):
+        return "That includes your read functions. A declared Field is read directly, which is far quicker."
+    if cold or _workers_wait_for_storage(best):
+        return "The storage sets the pace. Copy the files to a quicker disk, or repack them with gzip to read less."
+    mixture = plan.job_spec.mixture
+    if any(has_sequences(mixture, leaf) for leaf in range(len(mixture.specs))):
+        return (
+            "Rows of varying length are read through h5py, and padded one by one. Give their Field a fixed shape, "
+            "and `tensorgen repack` that recipe: it writes what the direct reader takes."
         )
-        if waiting:
-            return [
-                "The storage sets the pace. Copy the files to a quicker disk, or repack them with gzip to read less."
-            ]
-        if any(has_sequences(plan.job_spec.mixture, leaf) for leaf in range(len(plan.job_spec.mixture.specs))):
-            return [
-                "Rows of varying length are read through h5py, and padded one by one. Give their Field a fixed shape, "
-                "and `tensorgen repack` that recipe: it writes what the direct reader takes."
-            ]
-        if slow:
-            return [f"h5py has to read {slow}. `tensorgen repack` writes what the direct reader takes."]
-        return ["It is plain copying, so only fewer bytes are quicker: a smaller stored type, or Field(part=...)."]
-    if stage == DECODE:
-        cures = ["`tensorgen repack --compression none` removes it, for more disk."]
-        if best.decoded_per_delivered >= _MUCH_WASTE:
-            cures.insert(
-                0,
-                f"The chunks do not fit the samples: {best.decoded_per_delivered:.1f} bytes are decoded "
-                f"for each one delivered.",
-            )
-        return cures + [f"h5py has to decode {slow}, more slowly than the direct reader does gzip."] * bool(slow)
-    if stage == TRANSFORM:
-        by_sample = " A batch_transform does for a whole batch what a transform does for one sample." * bool(
-            plan.job_spec.settings.transform
+    if h5py_fields:
+        return f"h5py has to read {h5py_fields}. `tensorgen repack` writes what the direct reader takes."
+    return "It is plain copying, so only fewer bytes are quicker: a smaller stored type, or Field(part=...)."
+
+
+def _workers_wait_for_storage(trial: Trial) -> bool:
+    """Whether no worker uses even half a core, though there is a core for each."""
+    if not trial.processes:
+        return False
+    return max(process["cpu"] for process in trial.processes) < 0.5 and trial.workers <= usable_cores()
+
+
+def _decode_cures(best: Trial, h5py_fields: str) -> list[str]:
+    cures = []
+    if best.decoded_per_delivered >= _MUCH_WASTE:
+        cures.append(
+            f"The chunks do not fit the samples: {best.decoded_per_delivered:.1f} bytes are decoded "
+            "for each one delivered."
         )
-        return [
-            f"Make your functions quicker, move their work into the model, or do what never changes once, "
-            f"beforehand.{by_sample}"
-        ]
+    cures.append("`tensorgen repack --compression none` removes it, for more disk.")
+    if h5py_fields:
+        cures.append(f"h5py has to decode {h5py_fields}, more slowly than the direct reader does gzip.")
+    return cures
+
+
+def _transform_cure(plan: Plan) -> str:
+    cure = "Make your functions quicker, move their work into the model, or do what never changes once, beforehand."
+    if plan.job_spec.settings.transform:
+        cure += " A batch_transform does for a whole batch what a transform does for one sample."
+    return cure
+
+
+def _handover_cures(plan: Plan, best: Trial) -> list[str]:
     cures = []
     if plan.job_spec.settings.transform is not None:
         cures.append(
@@ -177,57 +220,79 @@ def _batch_bytes(trial: Trial) -> float:
 
 
 def _has_small_batches(plan: Plan, best: Trial) -> bool:
-    """Whether larger ones would help. With a transform, the cost of each sample soon outweighs that of a batch."""
+    """Whether larger batches would help. With a transform, the cost of each sample soon outweighs that of a batch."""
     settings = plan.job_spec.settings
-    by_sample = settings.transform is not None and settings.batch_size >= _MANY_TRANSFORMED
-    return not by_sample and _batch_bytes(best) < _SMALL_BATCH_BYTES and _batch_size(plan, best) > settings.batch_size
+    samples_cost_more = settings.transform is not None and settings.batch_size >= _MANY_TRANSFORMED
+    return (
+        not samples_cost_more
+        and _batch_bytes(best) < _SMALL_BATCH_BYTES
+        and _advised_batch_size(plan, best) > settings.batch_size
+    )
 
 
-def _batch_size(plan: Plan, best: Trial) -> int:
-    """A few doublings at most, since it changes how a model learns."""
+def _advised_batch_size(plan: Plan, best: Trial) -> int:
+    """Return a larger batch size, by a few doublings at most, since it changes how a model learns.
+
+    Batches that would still be small after those get at least the usual size.
+    """
     doublings = math.ceil(math.log2(_SMALL_BATCH_BYTES / max(_batch_bytes(best), 1)))
     size = plan.job_spec.settings.batch_size << min(max(doublings, 1), _MOST_DOUBLINGS)
-    return min(max(size, _USUAL_BATCH if doublings > _MOST_DOUBLINGS else 0), len(plan.job_spec.mixture))
+    if doublings > _MOST_DOUBLINGS:
+        size = max(size, _USUAL_BATCH)
+    return min(size, len(plan.job_spec.mixture))
 
 
-def _scaling(trials: Sequence[Trial], best: Trial) -> list[str]:
+def _scaling_advice(trials: Sequence[Trial], best: Trial) -> list[str]:
+    """Return a sentence on whether more workers or cores would help, if the trial with the most workers was best."""
     if best is trials[-1] and best.is_waiting:
-        cpu = sum(each["cpu"] for each in best.processes) / best.workers
-        each = best.samples_per_second / best.workers
+        cpu = sum(process["cpu"] for process in best.processes) / best.workers
+        rate_a_worker = best.samples_per_second / best.workers
         return [
             f"The workers mostly wait, and use {cpu:.0%} of a core each. So more of them should help, even past the "
-            f"{usable_cores()} cores: each gives about {rate(each)} samples a second."
+            f"{usable_cores()} cores: each gives about {rate(rate_a_worker)} samples a second."
         ]
-    fewer = [trial for trial in trials if 0 < trial.workers < best.workers]
-    if best is not trials[-1] or not fewer or best.samples_per_second < 1.3 * fewer[-1].samples_per_second:
+    with_fewer_workers = [trial for trial in trials if 0 < trial.workers < best.workers]
+    if (
+        best is not trials[-1]
+        or not with_fewer_workers
+        or best.samples_per_second < 1.3 * with_fewer_workers[-1].samples_per_second
+    ):
         return []
-    busy = sum(each["cpu"] for each in best.processes) + best.trainer_cpu > 0.8 * usable_cores()
+    cores_are_busy = sum(process["cpu"] for process in best.processes) + best.trainer_cpu > 0.8 * usable_cores()
     return [
-        f"All {usable_cores()} cores are busy, and more would help." if busy else "More workers should help further."
+        f"All {usable_cores()} cores are busy, and more would help."
+        if cores_are_busy
+        else "More workers should help further."
     ]
 
 
-def _size(size: int) -> str:
+def _size_setting(size: int) -> str:
+    """Write a size as a setting takes it, rounded up to whole MiB or GiB."""
     return f"{-(-size // GiB)}GiB" if size > 4 * GiB else f"{-(-size // MiB)}MiB"
 
 
-def _cache(plan: Plan, verdict: list[str]) -> dict[str, str]:
-    """The size that would hold all that can be cached, if it is not held already and there is room."""
+def _advise_cache(plan: Plan, verdict: list[str]) -> dict[str, str]:
+    """Return a `cache_size` that holds all that can be cached, and add a sentence on it to `verdict`.
+
+    There is no advice if the cache is large enough already, or if it would take over half of the memory.
+    """
     needed = 0
     for component in plan.components:
         sources = [component.selection.sample_set.sources[number] for number in component.cached_sources]
         needed += len(component.selection) * sum(source.sample_bytes for source in sources)
-        needed += (
-            0 if component.block_plan.shuffled is None else int(component.sizes(component.block_plan.shuffled).sum())
-        )
+        if component.block_plan.shuffled is not None:
+            needed += int(component.sizes(component.block_plan.shuffled).sum())
     size = needed + needed // 50
     if needed <= plan.job_spec.settings.cache_size or size > usable_memory() // 2:
         return {}
-    verdict.append(f"The samples fit in memory, so cache_size={_size(size)!r} saves this work after the first epoch.")
-    return {"cache_size": _size(size)}
+    verdict.append(
+        f"The samples fit in memory, so cache_size={_size_setting(size)!r} saves this work after the first epoch."
+    )
+    return {"cache_size": _size_setting(size)}
 
 
-def _buffer(plan: Plan, verdict: list[str]) -> dict[str, str]:
+def _advise_shuffle_buffer(plan: Plan, verdict: list[str]) -> dict[str, str]:
+    """Return a `shuffle_buffer` that mixes well, if one fits in half of the memory, and add a sentence to `verdict`."""
     settings = plan.job_spec.settings
     size = 1 << max(settings.shuffle_buffer, MiB // 2).bit_length()
     while size <= usable_memory() // 2:
@@ -236,10 +301,11 @@ def _buffer(plan: Plan, verdict: list[str]) -> dict[str, str]:
         except ConfigError:
             break
         if mixing >= (1 + WELL_MIXED) / 2:
+            setting = _size_setting(size)
             verdict.append(
-                f"The shuffle mixes poorly. shuffle_buffer={_size(size)!r} mends that, as does `tensorgen repack`."
+                f"The shuffle mixes poorly. shuffle_buffer={setting!r} mends that, as does `tensorgen repack`."
             )
-            return {"shuffle_buffer": _size(size)}
+            return {"shuffle_buffer": setting}
         size *= 2
     verdict.append(
         "The shuffle mixes poorly, and memory is too small for a buffer that mends it. Use `tensorgen repack`."

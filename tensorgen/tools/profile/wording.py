@@ -1,4 +1,4 @@
-"""The sentences that the terminal and the page share."""
+"""The sentences and tables of a profile that the terminal's report and the HTML page share."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from typing import Any
 from tensorgen.tools.read_costs import shuffle_in_words
 from tensorgen.util.sizes import format_size
 
-STAGE_NAMES = {"open": "open", "read": "read", "decode": "decode", "transform": "transform", "handover": "hand-over"}
+#: What reports call each phase, in the order of a trial's timeline.
+PHASE_NAMES = {"open": "open", "read": "read", "decode": "decode", "transform": "transform", "handover": "hand-over"}
 
 _LISTED_FIELDS = 8
 
 
 def rate(value: float) -> str:
+    """Format a rate as a whole number or, below 100, with three significant digits."""
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
@@ -21,6 +23,7 @@ def best_trial(report: dict[str, Any]) -> dict[str, Any]:
 
 
 def trial_table(report: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """Return the header and the rows of a table with a row for each trial."""
     header = ["workers", "samples/s", "noise", "MB/s", "wait ms", "p99 ms", "start s", "memory"]
     rows = [
         [
@@ -35,12 +38,14 @@ def trial_table(report: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     ]
     if report["trainer"]:
         header.append("waits")
-        for row in rows:
-            row.append(f"{report['trainer']['wait_share_by_workers'][row[0]]:.0%}")
+        wait_shares = report["trainer"]["wait_share_by_workers"]
+        for trial, row in zip(report["trials"], rows, strict=True):
+            row.append(f"{wait_shares[str(trial['workers'])]:.0%}")
     return header, rows
 
 
 def findings(report: dict[str, Any]) -> list[str]:
+    """Return the lines on wasted decoding, fields that are not read directly, the shuffle and the baseline."""
     fields = report["fields"]
     slow = [field for field in fields if not field["direct"]]
     lines = [
@@ -48,9 +53,10 @@ def findings(report: dict[str, Any]) -> list[str]:
         f"{len(fields) - len(slow):,} of {len(fields):,} fields "
         f"({report['direct_share']:.0%}) are on the direct reader.",
         *(f"{field['name']!r} is not: {field['why_not']}." for field in slow[:_LISTED_FIELDS]),
-        *[f"Nor are {len(slow) - _LISTED_FIELDS:,} more, which --json lists."] * (len(slow) > _LISTED_FIELDS),
-        shuffle_in_words(report["shuffle"]),
     ]
+    if len(slow) > _LISTED_FIELDS:
+        lines.append(f"Nor are {len(slow) - _LISTED_FIELDS:,} more, which --json lists.")
+    lines.append(shuffle_in_words(report["shuffle"]))
     if baseline := report["baseline_samples_per_second"]:
         lines.append(
             f"A plain h5py loop, in one process and with no transform, reads {rate(baseline)} samples a second. "
@@ -60,19 +66,23 @@ def findings(report: dict[str, Any]) -> list[str]:
 
 
 def comparison(report: dict[str, Any]) -> list[str]:
+    """Return the lines on how this profile differs from the earlier one."""
+
     def change(entry: dict[str, Any]) -> str:
         after = rate(entry["before"] * entry["ratio"])
-        figures = f"{entry['ratio'] - 1:+,.0%}, against noise of ±{entry['noise']:.0%}"
-        return f"{rate(entry['before'])} to {after} samples/s ({figures}): {entry['result']}."
+        percentages = f"{entry['ratio'] - 1:+,.0%}, against noise of ±{entry['noise']:.0%}"
+        return f"{rate(entry['before'])} to {after} samples/s ({percentages}): {entry['result']}."
 
     compared = report["comparison"]
     lines = [
         f"Best: {change(compared)}",
-        *(f"Workers {each['workers']}: {change(each)}" for each in compared["trials"]),
+        *(f"Workers {trial['workers']}: {change(trial)}" for trial in compared["trials"]),
     ]
     if compared["bottleneck_before"] != report["bottleneck"]:
         lines.append(f"The bottleneck was {compared['bottleneck_before']!r}, and is now {report['bottleneck']!r}.")
-    return lines + [f"The two runs also differ in: {', '.join(compared['differs_in'])}."] * bool(compared["differs_in"])
+    if compared["differs_in"]:
+        lines.append(f"The two runs also differ in: {', '.join(compared['differs_in'])}.")
+    return lines
 
 
 def settings_to_paste(report: dict[str, Any]) -> str:

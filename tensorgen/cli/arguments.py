@@ -1,8 +1,9 @@
-"""The commands and their options."""
+"""The parser of the command line: every command, with its flags and its help."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -12,18 +13,21 @@ from tensorgen.util.sizes import parse_size
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises ConfigError in place of exiting, so that `main` reports it like any other."""
+
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See `{self.prog} --help`.")
 
 
-def _number(kind: Callable[[str], Any], least: float, words: str) -> Callable[[str], Any]:
+def _number(parse: Callable[[str], Any], least: float, description: str) -> Callable[[str], Any]:
+    """Return an argparse type for a finite number of at least `least`. A refusal says that it is not `description`."""
+
     def convert(text: str) -> Any:
-        try:
-            if least <= (value := kind(text)) < math.inf:
+        with contextlib.suppress(ValueError):
+            value = parse(text)
+            if least <= value < math.inf:
                 return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not {words}")
+        raise argparse.ArgumentTypeError(f"{text!r} is not {description}")
 
     return convert
 
@@ -34,28 +38,29 @@ _size = _number(lambda text: parse_size("", text), 1, "a size such as 512MiB")
 
 
 def parser() -> argparse.ArgumentParser:
-    top = _Parser(
+    main_parser = _Parser(
         prog="tensorgen",
         description="Feed training loops from HDF5 files.",
         epilog="example: tensorgen profile shards/ --step-ms 20",
     )
-    top.add_argument("--version", action="version", version=f"tensorgen {__version__}")
-    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    main_parser.add_argument("--version", action="version", version=f"tensorgen {__version__}")
+    commands = main_parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, examples: list[str], *, reads: bool = True) -> Any:
-        each = commands.add_parser(
+        """Add a command. With `reads`, it gets the arguments that name data, and `--json`."""
+        title = "examples:" if len(examples) > 1 else "example:"
+        example_lines = [f"  tensorgen {name} {example}".rstrip() for example in examples]
+        subparser = commands.add_parser(
             name,
             help=summary,
             description=f"{summary[0].upper()}{summary[1:]}.",
-            epilog="\n".join(
-                ["examples:" if examples[1:] else "example:", *(f"  tensorgen {name} {e}".rstrip() for e in examples)]
-            ),
+            epilog="\n".join([title, *example_lines]),
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
         if reads:
-            _add_data(each)
-        return each
+            _add_data(subparser)
+        return subparser
 
     inspect = command("inspect", "show what the files hold, and a call that loads them", ["shards/", "a.h5 --all"])
     inspect.add_argument("--all", action="store_true", help="list every dataset, however many there are")
@@ -73,10 +78,11 @@ def parser() -> argparse.ArgumentParser:
     devices = command("devices", "say which frameworks have a GPU, and why the others have none", [""], reads=False)
     devices.add_argument("--json", action="store_true", help="print the report as JSON")
     command("demo", "train a small Keras model on synthetic shards", [""], reads=False)
-    return top
+    return main_parser
 
 
-def _add_data(command: Any, *, reports: bool = True) -> None:
+def _add_data(command: Any, *, with_json: bool = True) -> None:
+    """Add the arguments that say which samples to read, which `CommandInput` takes."""
     command.add_argument(
         "paths",
         nargs="+",
@@ -88,12 +94,12 @@ def _add_data(command: Any, *, reports: bool = True) -> None:
     layouts = command.add_mutually_exclusive_group()
     layouts.add_argument("--layout", choices=["auto", "rows", "files"], default="auto", help="what a sample is")
     layouts.add_argument("--groups", metavar="GROUP", help="each child of this group is a sample")
-    if reports:
+    if with_json:
         command.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def _add_serve(command: Any) -> None:
-    _add_data(command, reports=False)
+    _add_data(command, with_json=False)
     address = "tcp://127.0.0.1:7450"
     command.add_argument(
         "--bind",
@@ -123,7 +129,7 @@ def _add_serve(command: Any) -> None:
 def _add_profile(command: Any) -> None:
     command.add_argument(
         "--workers",
-        type=lambda text: [_count(each) for each in text.split(",")],
+        type=lambda text: [_count(count) for count in text.split(",")],
         metavar="N,N",
         help="the numbers of workers to try (default: chosen from the cores and the results)",
     )

@@ -1,4 +1,4 @@
-"""From a command's arguments to samples."""
+"""Turning the paths or the recipe that a command is given into samples."""
 
 from __future__ import annotations
 
@@ -23,11 +23,16 @@ from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings, worker_count
 from tensorgen.storage.paths import find_files
 from tensorgen.tools.guess import GuessedSamples, guess_samples
-from tensorgen.tools.inventory import EACH, Inventory, Name, WalkLimits, name_of, take_inventory
+from tensorgen.tools.inventory import EACH, Inventory, Name, WalkLimits, name_of
+from tensorgen.tools.inventory_job import take_inventory
 
 
 class CommandInput:
-    """It holds workers for scanning until it is closed."""
+    """The data that a command's arguments name: either files, with any fields and layout, or a recipe.
+
+    Every command that reads data makes one, and asks it for an inventory of the files or for samples. It holds the
+    workers that scan the files until it is closed.
+    """
 
     def __init__(self, options: argparse.Namespace, workers: int | None = None) -> None:
         self.workers = worker_count("auto") if workers is None else workers
@@ -35,18 +40,15 @@ class CommandInput:
         self.inputs: list[str] = options.inputs or []
         self.outputs: list[str] = options.outputs or []
         self._runner = PipelineRunner(Settings(1, num_workers=self.workers))
+        #: The samples and the settings of the recipe's loader, or None if the command was given files.
         self.recipe_spec: JobSpec | None = None
-        if named := recipe_in(options.paths):
+        if recipe := recipe_in(options.paths):
             if self.inputs or self.outputs or self.layout != "auto":
                 raise ConfigError("A recipe sets its own inputs, outputs and layout.")
-            self.recipe_spec = run_recipe(*named)
-            self.files = list(
-                dict.fromkeys(
-                    p
-                    for sample_set in self.recipe_spec.mixture.sample_sets
-                    for p in sample_set.sample_index.id_names.file_set.files
-                )
-            )
+            self.recipe_spec = run_recipe(*recipe)
+            sample_sets = self.recipe_spec.mixture.sample_sets
+            file_sets = [sample_set.sample_index.id_names.file_set for sample_set in sample_sets]
+            self.files = list(dict.fromkeys(path for file_set in file_sets for path in file_set.files))
         elif self.outputs and not self.inputs:
             raise ConfigError("--outputs needs --inputs.")
         else:
@@ -56,18 +58,17 @@ class CommandInput:
         self._runner.close()
 
     def inventory(self, *, thorough: bool = False) -> Inventory:
-        """Of all that the files hold."""
-        layout = (
-            self.layout
-            if self.recipe_spec is None
-            else self.recipe_spec.mixture.sample_sets[0].sample_index.locator.layout
-        )
-        return self._inventory(WalkLimits(thorough, _forced(layout), flat=self.layout in ("rows", "files")))
+        """Take an inventory of all that the files hold. A `thorough` one looks at every child of a folded group."""
+        layout = self.layout
+        if self.recipe_spec is not None:
+            layout = self.recipe_spec.mixture.sample_sets[0].sample_index.locator.layout
+        return self._inventory(WalkLimits(thorough, _folded_groups(layout), flat=self.layout in ("rows", "files")))
 
     def inventory_of(self, mixture: Mixture) -> Inventory:
-        """Of the datasets that these samples are read from, and the groups above them."""
+        """Take a thorough inventory of only the datasets that these samples are read from, and the groups above."""
         only = frozenset(dataset_paths(mixture).values())
-        return self._inventory(WalkLimits(True, _forced(mixture.sample_sets[0].sample_index.locator.layout), only=only))
+        layout = mixture.sample_sets[0].sample_index.locator.layout
+        return self._inventory(WalkLimits(thorough=True, always_folded=_folded_groups(layout), only=only))
 
     def _inventory(self, limits: WalkLimits) -> Inventory:
         return self._runner.with_engine(lambda engine: take_inventory(engine, self.files, limits))
@@ -83,15 +84,23 @@ class CommandInput:
         ragged: bool = True,
         all_labels: bool = False,
     ) -> Mixture:
-        fields = _fields(inputs), _fields(outputs)
-        described = SamplesSpec(files or self.files, *fields, None, layout, None, tolerant, ragged, all_labels)
-        with FieldReader(self.workers, self._runner) as field_reader, _refusals_in_terms_of_flags():
-            return Mixture((build_selection(described, field_reader),))
+        """Scan `files`, or else all the command's files, and return the samples that have these fields.
 
-    def named(self, **how: Any) -> tuple[Mixture, GuessedSamples | None]:
-        """The named fields, or those that a loader infers. If they are only found in groups, the choice says which."""
+        `tolerant`, `ragged` and `all_labels` are as in `SamplesSpec`.
+        """
+        fields = _fields_argument(inputs), _fields_argument(outputs)
+        spec = SamplesSpec(files or self.files, *fields, None, layout, None, tolerant, ragged, all_labels)
+        with FieldReader(self.workers, self._runner) as field_reader, _refusals_in_terms_of_flags():
+            return Mixture((build_selection(spec, field_reader),))
+
+    def named_samples(self, **build_options: Any) -> tuple[Mixture, GuessedSamples | None]:
+        """Return the samples with the fields that the flags name, or with those that a loader infers.
+
+        If that fails with no layout given, but the files seem to have a group for each sample, those groups are read.
+        The guess is then returned too, and otherwise None.
+        """
         try:
-            return self.samples(self.inputs, self.outputs, self.layout, **how), None
+            return self.samples(self.inputs, self.outputs, self.layout, **build_options), None
         except ConfigError as refusal:
             try:
                 guess = guess_samples(self.inventory(), self.layout, self.inputs)
@@ -99,15 +108,18 @@ class CommandInput:
                 raise refusal from None
             if self.layout != "auto" or not isinstance(guess.layout, Groups):
                 raise
-        inputs, outputs = self.likeliest(guess)
-        return self.samples(inputs, outputs, guess.layout, **how), guess
+        inputs, outputs = self.inputs_and_outputs(guess)
+        return self.samples(inputs, outputs, guess.layout, **build_options), guess
 
-    def likeliest(self, guess: GuessedSamples) -> tuple[list[str], list[str]]:
-        """The named inputs and outputs, or else the likeliest pair."""
+    def inputs_and_outputs(self, guess: GuessedSamples) -> tuple[list[str], list[str]]:
+        """Return the inputs and outputs that the flags name, or else the guess's likeliest pair."""
         return (self.inputs, self.outputs) if self.inputs else (guess.pair[:1], guess.pair[1:])
 
-    def settled(self, guess: GuessedSamples, *, daring: bool) -> GuessedSamples:
-        """With the layout that a loader would infer. Where it would ask, `daring` takes rows for samples."""
+    def with_layout_resolved(self, guess: GuessedSamples, *, default_to_rows: bool) -> GuessedSamples:
+        """Return the guess with the layout that a loader would infer in place of "auto".
+
+        Where a loader would find the layout ambiguous, this raises as well, unless `default_to_rows` is set.
+        """
         if guess.layout != "auto":
             return guess
         if any(guess.datasets[name].usual.shape == () for name in guess.pair) and len(guess.files) == 1:
@@ -116,35 +128,39 @@ class CommandInput:
             with quiet():
                 mixture = self.samples(guess.pair, [], "auto", tolerant=True, all_labels=True)
         except AmbiguousLayout:
-            if not daring:
+            if not default_to_rows:
                 raise
-            return replace(guess, layout="rows", guessed=True)
+            return replace(guess, layout="rows", layout_is_guessed=True)
         return replace(guess, layout=mixture.sample_sets[0].sample_index.locator.layout)
 
 
 def dataset_paths(mixture: Mixture) -> dict[ShardedDataset, Name]:
-    """What an inventory calls each dataset, or the holder of each attribute, that lies in the samples' own files."""
+    """Return the inventory's name for each dataset, or holder of an attribute, that lies in the samples' own files."""
     sample_set = mixture.sample_sets[0]
     if sample_set.sample_index.id_names.file_set.listed is not None:
         return {}
     parent = parent_group(sample_set.sample_index.locator.layout)
-    top = () if parent is None else (*name_of(parent), EACH)
+    shard_name = () if parent is None else (*name_of(parent), EACH)
     datasets = [dataset for source in sample_set.sources for dataset in source.datasets]
-    return {dataset: (*top, *name_of(dataset.key.path)) for dataset in datasets if not dataset.index_number}
+    return {dataset: (*shard_name, *name_of(dataset.key.path)) for dataset in datasets if not dataset.index_number}
 
 
-def _forced(layout: Layout) -> frozenset[Name]:
+def _folded_groups(layout: Layout) -> frozenset[Name]:
+    """Return the group whose children a layout takes as shards, if there is one, for an inventory to fold."""
     parent = parent_group(layout)
     return frozenset(() if parent is None else [name_of(parent)])
 
 
-def _fields(names: Sequence[str | Field]) -> Any:
-    return None if not names else names[0] if len(names) == 1 else list(names)
+def _fields_argument(names: Sequence[str | Field]) -> Any:
+    """Return fields as a user would pass them to a loader: None, one by itself, or a list."""
+    if not names:
+        return None
+    return names[0] if len(names) == 1 else list(names)
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """For where a report says all that the warnings would."""
+    """Silence the library's warnings, for where a report says all that they would."""
     logger = logging.getLogger("tensorgen")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -156,6 +172,7 @@ def quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _refusals_in_terms_of_flags() -> Iterator[None]:
+    """Reword errors, so that their advice names the command's flags and not a loader's arguments."""
     try:
         yield
     except (ConfigError, DataError) as error:

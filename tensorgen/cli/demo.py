@@ -15,8 +15,14 @@ from tensorgen.frameworks.keras.demo_model import build_model, require_keras
 from tensorgen.pipeline.stats import Stats
 from tensorgen.util.sizes import format_size
 
-_CLASSES, _LENGTH, _LEADS, _ROWS = 4, 128, 2, 1024
-_SHARDS, _EPOCHS, _WORKERS = 4, 5, 2
+_CLASSES = 4
+# A sample is a heartbeat of so many time steps, recorded on so many leads.
+_LENGTH = 128
+_LEADS = 2
+_SHARDS = 4
+_ROWS = 1024
+_EPOCHS = 5
+_WORKERS = 2
 
 
 def run(_: argparse.Namespace) -> int:
@@ -38,12 +44,12 @@ def run(_: argparse.Namespace) -> int:
             history = model.fit(train, validation_data=valid, epochs=_EPOCHS, verbose=2).history
     first, *_, last = history["val_accuracy"]
     console.print(f"\nValidation accuracy went from {first:.0%} after one epoch to {last:.0%}.\n")
-    console.print(_table(train.stats))
+    console.print(_stats_table(train.stats))
     return 0
 
 
 def _write_shard(path: Path, seed: int) -> None:
-    """Noisy beats, whose class sets how long after the first peak a second one comes."""
+    """Write a shard of noisy beats, whose class sets how long after the first peak a second one comes."""
     rng = np.random.default_rng(seed)
     labels = rng.integers(_CLASSES, size=_ROWS)
     time = np.arange(_LENGTH) - rng.uniform(15, 60, (_ROWS, 1))
@@ -54,7 +60,7 @@ def _write_shard(path: Path, seed: int) -> None:
         file["y"] = labels
 
 
-def _table(stats: Stats) -> Table:
+def _stats_table(stats: Stats) -> Table:
     table = Table(title="The loader's last epoch", show_header=False, title_justify="left")
     table.add_column()
     table.add_column(justify="right")

@@ -18,10 +18,13 @@ from tensorgen.cli.arguments import parser
 from tensorgen.cli.terminal import WarningPrinter, complain
 from tensorgen.errors import message_of
 
-FAULTY_DATA, WRONG_CALL = 1, 2
+#: Exit statuses. A command that a signal ends gives 128 plus the signal's number, as shells do.
+FAULTY_DATA = 1
+WRONG_CALL = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command that `arguments` or `sys.argv` names, and return its exit status."""
     try:
         options = parser().parse_args(arguments)
         with _as_a_program():
@@ -40,18 +43,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 @contextlib.contextmanager
 def _as_a_program() -> Iterator[None]:
-    """Warnings go to standard error, any name can be printed, and SIGTERM unwinds as Ctrl-C does."""
+    """Set the process up for a command: warnings go to stderr, any name can be printed, and SIGTERM acts as Ctrl-C."""
 
     def stop(number: int, _: object) -> NoReturn:
         raise SystemExit(128 + number)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    logger, handler = logging.getLogger("tensorgen"), WarningPrinter(logging.WARNING)
+    logger = logging.getLogger("tensorgen")
+    handler = WarningPrinter(logging.WARNING)
     with contextlib.ExitStack() as stack:
         logger.addHandler(handler)
         stack.callback(logger.removeHandler, handler)
         stack.callback(logger.setLevel, logger.level)
         if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+            previous_handler = signal.signal(signal.SIGTERM, stop)
+            stack.callback(signal.signal, signal.SIGTERM, previous_handler)
         yield

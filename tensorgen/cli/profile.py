@@ -1,4 +1,4 @@
-"""`tensorgen profile`."""
+"""`tensorgen profile`: choosing the loader that `tools.profile` times, and printing its report."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 
 from tensorgen.cli.command_input import CommandInput
-from tensorgen.cli.recipes import output_set_aside
+from tensorgen.cli.recipes import stdout_to_stderr
 from tensorgen.cli.terminal import Terminal, print_json
 from tensorgen.errors import ConfigError
 from tensorgen.plan.plan import make_plan
@@ -37,19 +37,19 @@ def run(options: argparse.Namespace) -> int:
         _require_writable(options.html)
     began = time.monotonic()
     notes: list[str] = []
-    with output_set_aside():
+    with stdout_to_stderr():
         with contextlib.closing(CommandInput(options)) as command_input:
             if command_input.recipe_spec is None:
                 mixture = _padded(_samples(command_input, notes), notes)
-                unpadded = any(spec.shape is None for spec in mixture.specs)
-                settings = Settings(1 if unpadded else 32, shuffle=True, shuffle_buffer=GiB)
+                cannot_be_batched = any(spec.shape is None for spec in mixture.specs)
+                settings = Settings(1 if cannot_be_batched else 32, shuffle=True, shuffle_buffer=GiB)
             else:
                 mixture, settings = command_input.recipe_spec.mixture, command_input.recipe_spec.settings
         settings = replace(settings, batch_size=options.batch_size or settings.batch_size)
         require_fit(mixture, settings)
-        step = options.step_ms and options.step_ms / 1000
-        chosen = ProfileOptions(options.seconds, options.workers, step, options.cold, options.baseline)
-        report = profile(make_plan(mixture, settings), chosen, time.monotonic() - began)
+        step_seconds = None if options.step_ms is None else options.step_ms / 1000
+        profile_options = ProfileOptions(options.seconds, options.workers, step_seconds, options.cold, options.baseline)
+        report = profile(make_plan(mixture, settings), profile_options, time.monotonic() - began)
     report["verdict"] += notes
     if before is not None:
         report["comparison"] = compare(before, report)
@@ -60,20 +60,26 @@ def run(options: argparse.Namespace) -> int:
     except OSError as error:
         raise ConfigError(f"{options.html} cannot be written: {error.strerror}.") from None
     finally:
-        (print_json if options.json else show)(report)
+        # The report is printed even if the page cannot be written.
+        if options.json:
+            print_json(report)
+        else:
+            show(report)
     return 0
 
 
 def _samples(command_input: CommandInput, notes: list[str]) -> Mixture:
-    mixture, guess = command_input.named(tolerant=False)
+    """Return the samples that the flags name or that are guessed, and add any guess to `notes`."""
+    mixture, guess = command_input.named_samples(tolerant=False)
     if guess is not None:
-        notes += report_notes.guess(guess)
-        notes += ["The fields are a guess. --inputs and --outputs set others."] * (not guess.inferred)
+        notes += report_notes.guessed_layout(guess)
+        if not guess.pair_is_inferred:
+            notes.append("The fields are a guess. --inputs and --outputs set others.")
     return mixture
 
 
 def _padded(mixture: Mixture, notes: list[str]) -> Mixture:
-    """Samples that differ in shape are padded to their batch's longest, as `tensorgen inspect` would have it."""
+    """Return the samples with ragged fields padded to each batch's longest, as `tensorgen inspect` suggests."""
     (selection,) = mixture.components
     ragged = [bound_field for bound_field in mixture.fields if None in (bound_field.fitted or ())]
     if not ragged:
@@ -88,6 +94,7 @@ def _padded(mixture: Mixture, notes: list[str]) -> Mixture:
 
 
 def _require_writable(path: str) -> None:
+    """Raise ConfigError, before the trials take their time, if the page cannot go to `path` or would replace data."""
     folder = os.path.dirname(path) or "."
     if (
         os.path.isdir(path)
@@ -100,7 +107,8 @@ def _require_writable(path: str) -> None:
 
 
 def show(report: dict[str, Any]) -> None:
-    out, best = Terminal(), wording.best_trial(report)
+    out = Terminal()
+    best = wording.best_trial(report)
     out.heading(report["data"])
     cache = "cold" if report["cold"] else "warm"
     out.say(
@@ -112,12 +120,14 @@ def show(report: dict[str, Any]) -> None:
     out.table(*wording.trial_table(report), left=0, bold=report["trials"].index(best))
     out.heading(f"Where the time goes, with {workers_in_words(best['workers'])}")
     shares = report["stages"]
-    out.table(
-        [""] * 3, [[name, f"{shares[s]:4.0%}", out.bar(shares[s])] for s, name in wording.STAGE_NAMES.items()], left=3
-    )
-    uses = [f"{each['cpu']:.0%} CPU, {format_size(each['memory_bytes'])}" for each in best["processes"]]
-    for low in range(0, len(uses), _WORKERS_A_LINE):
-        out.say(("Workers: " if not low else " " * 9) + "; ".join(uses[low : low + _WORKERS_A_LINE]), style="dim")
+    rows = [[name, f"{shares[phase]:4.0%}", out.bar(shares[phase])] for phase, name in wording.PHASE_NAMES.items()]
+    out.table(["", "", ""], rows, left=3)
+    worker_usage = [
+        f"{process['cpu']:.0%} CPU, {format_size(process['memory_bytes'])}" for process in best["processes"]
+    ]
+    for low in range(0, len(worker_usage), _WORKERS_A_LINE):
+        label = "Workers: " if low == 0 else " " * len("Workers: ")
+        out.say(label + "; ".join(worker_usage[low : low + _WORKERS_A_LINE]), style="dim")
     out.heading("Reading and shuffling")
     out.say(*wording.findings(report))
     if "comparison" in report:

@@ -1,4 +1,4 @@
-"""Running `recipe.py:function`."""
+"""Running a recipe: a user's function, named as `recipe.py:function`, that returns a loader or `Samples`."""
 
 from __future__ import annotations
 
@@ -19,40 +19,46 @@ from tensorgen.errors import ConfigError, TensorgenError
 from tensorgen.pipeline.local_source import LocalBatchSource
 from tensorgen.plan.job_spec import JobSpec
 
-_MODULE = "__tensorgen_recipe__"
+_MODULE_NAME = "__tensorgen_recipe__"
+# The file descriptors, which workers inherit.
+_STDOUT, _STDERR = 1, 2
 
 
 def recipe_in(paths: list[str]) -> tuple[str, str] | None:
-    """The file and the function, if the paths name a recipe."""
+    """Return the file and the function's name if the paths name a recipe, or else None."""
     for path in paths:
         if match := re.fullmatch(r"(.+\.py)(?::(\w*))?", path):
-            if len(paths) > 1 or not match[2]:
-                raise ConfigError(f"A recipe stands alone and names its function, as in {match[1]}:train.")
-            return match[1], match[2]
+            file, function = match.groups()
+            if len(paths) > 1 or not function:
+                raise ConfigError(f"A recipe stands alone and names its function, as in {file}:train.")
+            return file, function
     return None
 
 
 def run_recipe(path: str, name: str) -> JobSpec:
-    """The samples and the settings of the loader that the function returns, or of the first of several."""
+    """Call a recipe, and return the samples and the settings of its loader, or of the first if it returns several.
+
+    The loaders themselves are closed.
+    """
     try:
         with open(path, "rb") as file:
             source = file.read()
     except OSError as error:
         raise ConfigError(f"The recipe {path} cannot be read: {error.strerror}.") from None
-    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
+    module = sys.modules[_MODULE_NAME] = types.ModuleType(_MODULE_NAME)
     module.__file__ = os.path.abspath(path)
     cloudpickle.register_pickle_by_value(module)  # As a script's functions are, since workers cannot import it.
     sys.path.insert(0, os.path.dirname(module.__file__))
-    with _blamed_on(path):
+    with _running_recipe(path):
         exec(compile(source, path, "exec"), vars(module))
     if not callable(getattr(module, name, None)):
-        own = [
+        function_names = [
             key
             for key, value in vars(module).items()
-            if isinstance(value, types.FunctionType) and value.__module__ == _MODULE
+            if isinstance(value, types.FunctionType) and value.__module__ == _MODULE_NAME
         ]
-        raise ConfigError(f"{path} has no function {name!r}. It has {', '.join(own) or 'none'}.")
-    with _blamed_on(path):
+        raise ConfigError(f"{path} has no function {name!r}. It has {', '.join(function_names) or 'none'}.")
+    with _running_recipe(path):
         result = getattr(module, name)()
     results: list[Any] = list(result) if isinstance(result, tuple | list) and result else [result]
     if isinstance(results[0], Samples):
@@ -62,34 +68,38 @@ def run_recipe(path: str, name: str) -> JobSpec:
             loader.close()
     if not isinstance(results[0], Loader):
         raise ConfigError(f"{path}:{name} must return a loader or Samples, not {type(results[0]).__name__}.")
-    if not isinstance(batch_source := results[0]._batch_source, LocalBatchSource):
+    batch_source = results[0]._batch_source
+    if not isinstance(batch_source, LocalBatchSource):
         raise ConfigError(f"{path}:{name} returns a loader that reads from a server. Run this where the files are.")
     return batch_source.runner.plan.job_spec
 
 
 @contextlib.contextmanager
-def _blamed_on(path: str) -> Iterator[None]:
-    arguments, sys.argv = sys.argv, [path]
+def _running_recipe(path: str) -> Iterator[None]:
+    """Hide the command's arguments from a recipe's code, and turn its errors into a ConfigError that gives the line."""
+    arguments = sys.argv
+    sys.argv = [path]
     try:
         yield
     except TensorgenError:
         raise
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
-        raise ConfigError(f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from None
+        where = f"{path}, line {lines[-1]}" if lines else path
+        raise ConfigError(f"{where}: {type(error).__name__}: {error}") from None
     finally:
         sys.argv = arguments
 
 
 @contextlib.contextmanager
-def output_set_aside() -> Iterator[None]:
-    """What a recipe and its workers print goes to standard error, so that the report stands alone."""
+def stdout_to_stderr() -> Iterator[None]:
+    """Send what a recipe and its workers print to standard error, so that standard output has only the report."""
     sys.stdout.flush()
-    kept = os.dup(1)
+    original_stdout = os.dup(_STDOUT)
     try:
-        os.dup2(2, 1)
+        os.dup2(_STDERR, _STDOUT)
         with contextlib.redirect_stdout(sys.stderr):
             yield
     finally:
-        os.dup2(kept, 1)
-        os.close(kept)
+        os.dup2(original_stdout, _STDOUT)
+        os.close(original_stdout)

@@ -1,4 +1,4 @@
-"""`tensorgen serve`."""
+"""`tensorgen serve`: running a batch server until it is stopped."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import sys
 from dataclasses import replace
 
 from tensorgen.cli.command_input import CommandInput
-from tensorgen.cli.recipes import output_set_aside
+from tensorgen.cli.recipes import stdout_to_stderr
 from tensorgen.errors import ConfigError
 from tensorgen.plan.chunking_warnings import warn_of_chunking
 from tensorgen.plan.job_spec import JobSpec
@@ -31,8 +31,8 @@ def run(options: argparse.Namespace) -> int:
     memory = options.memory or usable_memory() // 2
     # SIGTERM and Ctrl-C are how a server is meant to end.
     with contextlib.suppress(SystemExit, KeyboardInterrupt), contextlib.ExitStack() as stack:
-        with output_set_aside():
-            job_spec = _recipe(options)
+        with stdout_to_stderr():
+            job_spec = _job_spec(options)
             if job_spec.settings.cache_size > memory:
                 raise ConfigError(f"The cache must fit in --memory, which is {format_size(memory)}.")
             warn_of_chunking(make_plan(job_spec.mixture, replace(job_spec.settings, shuffle=True)))
@@ -43,20 +43,22 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _recipe(options: argparse.Namespace) -> JobSpec:
+def _job_spec(options: argparse.Namespace) -> JobSpec:
+    """Return the samples to serve and their settings. Flags that are given override a recipe's settings."""
     with contextlib.closing(CommandInput(options, options.workers)) as command_input:
         if command_input.recipe_spec is None:
             settings = Settings(1, shuffle_buffer=GiB, max_errors=MAX_ERRORS)
             tolerant = options.on_error not in (None, "raise")
-            samples = command_input.samples(
+            mixture = command_input.samples(
                 command_input.inputs, command_input.outputs, command_input.layout, tolerant=tolerant, ragged=False
             )
         elif options.on_error is not None:
             raise ConfigError("A recipe sets its own on_error.")
         else:
-            samples, settings = command_input.recipe_spec.mixture, command_input.recipe_spec.settings
+            mixture, settings = command_input.recipe_spec.mixture, command_input.recipe_spec.settings
     names = ("shuffle_buffer", "cache_size", "on_error")
-    given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+    overrides = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
     return JobSpec(
-        samples, replace(settings, **given, num_workers=command_input.workers, drop_last=False, rank=0, world_size=1)
+        mixture,
+        replace(settings, **overrides, num_workers=command_input.workers, drop_last=False, rank=0, world_size=1),
     )

@@ -1,4 +1,4 @@
-"""Printing. Whatever came from a file stays text, and nothing is styled or wrapped for a pipe."""
+"""Printing reports, errors and warnings. Text from a file is never taken for markup or for a terminal's codes."""
 
 from __future__ import annotations
 
@@ -22,21 +22,26 @@ _BAR_WIDTH = 40
 
 
 class Terminal:
+    """The printer of a command's report on standard output: headings, lines, tables and code.
+
+    It escapes what cannot be printed, since names come from files. Nothing is styled or wrapped for a pipe.
+    """
+
     def __init__(self) -> None:
         self._console = Console(markup=False, highlight=False, emoji=False)
         if not self._console.is_terminal:
             self._console.width = _PIPE_WIDTH
-        self._fresh = True
+        self._nothing_printed = True
 
     def heading(self, words: str) -> None:
-        self._print(Text("" if self._fresh else "\n") + Text(printable(words), "bold"))
+        self._print(Text("" if self._nothing_printed else "\n") + Text(printable(words), "bold"))
 
     def say(self, *lines: str, style: str = "", indent: int = 2) -> None:
         for line in lines:
             self._print(Padding(Text(printable(line), style), (0, 0, 0, indent), expand=False))
 
     def section(self, title: str, lines: Sequence[str], most: int | None, flag: str) -> None:
-        """Nothing, if there are no lines. `flag` is what lists those past `most`."""
+        """Print a heading and up to `most` lines, or nothing if there are none. `flag` is what lists the rest."""
         if lines:
             self.heading(title)
             self.say(*lines[:most])
@@ -44,13 +49,13 @@ class Terminal:
                 self.say(f"And {len(lines) - most:,} more, which {flag} lists.", style="dim")
 
     def code(self, source: str) -> None:
-        """Never wrapped or indented, so that it can be pasted."""
+        """Print code with no wrapping and no indent, so that it can be pasted."""
         self._console.print(Text(printable(source, "\n"), "cyan"), soft_wrap=True)
 
     def table(
         self, header: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1, bold: int | None = None
     ) -> None:
-        """The first `left` columns are words, and the rest figures."""
+        """Print a table. The first `left` columns are aligned left and the rest right, and row `bold` stands out."""
         table = Table(box=None, pad_edge=False, header_style="dim", show_header=any(header))
         for number, name in enumerate(header):
             table.add_column(name, justify="left" if number < left else "right", overflow="fold", no_wrap=bool(number))
@@ -59,13 +64,15 @@ class Terminal:
         self._print(Padding(table, (0, 0, 0, 2), expand=False))
 
     def bar(self, share: float) -> str:
-        drawn = self._console.is_terminal and self._console.encoding.startswith("utf")
-        return ("█" if drawn else "#") * round(share * _BAR_WIDTH)
+        """Return a bar of characters for a share between 0 and 1."""
+        can_draw_blocks = self._console.is_terminal and self._console.encoding.startswith("utf")
+        return ("█" if can_draw_blocks else "#") * round(share * _BAR_WIDTH)
 
-    def _print(self, thing: Any) -> None:
-        self._fresh = False
+    def _print(self, renderable: Any) -> None:
+        """Print without the spaces that rich pads lines with."""
+        self._nothing_printed = False
         with self._console.capture() as captured:
-            self._console.print(thing)
+            self._console.print(renderable)
         sys.stdout.write(re.sub(r" +$", "", captured.get(), flags=re.MULTILINE))
 
 

@@ -1,4 +1,7 @@
-"""Fixtures for suites that use tensorgen. Until a test takes one, nothing more than this is imported."""
+"""The pytest plugin: fixtures for suites that use tensorgen.
+
+pytest loads it in every run, so it imports the rest of tensorgen only when a test takes a fixture.
+"""
 
 from __future__ import annotations
 
@@ -12,40 +15,52 @@ import pytest
 if TYPE_CHECKING:
     from tensorgen.devices.device import Device
 
-_VARIABLE, _FIXTURE, _MARK = "TENSORGEN_TEST_DEVICES", "tensorgen_device", "tensorgen_framework"
+_DEVICES_VARIABLE = "TENSORGEN_TEST_DEVICES"
+_FIXTURE = "tensorgen_device"
+_FRAMEWORK_MARK = "tensorgen_framework"
 _KINDS = ("cpu", "gpu")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", f"{_MARK}(name): the framework that {_FIXTURE} is asked of")
+    config.addinivalue_line("markers", f"{_FRAMEWORK_MARK}(name): the framework that {_FIXTURE} is asked of")
     config.addinivalue_line("markers", f"{_FIXTURE}: set on every test that takes that fixture")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Make each test that takes `tensorgen_device` run once for each kind of device."""
     if _FIXTURE in metafunc.fixturenames:
-        kinds = _asked_for() or ["cpu", *["gpu"] * _has_gpu(_framework(metafunc.definition))]
+        kinds = _requested_kinds()
+        if not kinds:
+            kinds = ["cpu", "gpu"] if _has_gpu(_marked_framework(metafunc.definition)) else ["cpu"]
         marked = [pytest.param(kind, marks=getattr(pytest.mark, _FIXTURE)) for kind in kinds]
         metafunc.parametrize(_FIXTURE, marked, indirect=True)
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """A framework's mark on one parameter is seen only now."""
+    """Drop the GPU cases whose framework has no GPU. A framework's mark on one parameter is not visible any earlier."""
 
     def is_wanted(item: pytest.Item) -> bool:
         kind = getattr(getattr(item, "callspec", None), "params", {}).get(_FIXTURE)
-        return kind != "gpu" or bool(_asked_for()) or _has_gpu(_framework(item))
+        return kind != "gpu" or bool(_requested_kinds()) or _has_gpu(_marked_framework(item))
 
     items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture
 def tensorgen_device(request: pytest.FixtureRequest) -> Device:
-    """A `Device`. The test is made once for each kind that there is, or that TENSORGEN_TEST_DEVICES names."""
+    """The `Device` to test on. The test runs once for each kind that there is, or that TENSORGEN_TEST_DEVICES names."""
     from tensorgen.devices.device import Device, get_device
     from tensorgen.errors import DeviceError
 
+    named = _marked_framework(request.node)
+    if named:
+        frameworks = [named]
+    elif request.param == "gpu":
+        frameworks = _installed_frameworks()
+    else:
+        frameworks = []
     causes = []
-    for framework in [named] if (named := _framework(request.node)) else _installed() if request.param == "gpu" else []:
+    for framework in frameworks:
         try:
             device = get_device(framework, request.param)
         except DeviceError as error:
@@ -60,30 +75,32 @@ def tensorgen_device(request: pytest.FixtureRequest) -> Device:
 @pytest.fixture
 def tensorgen_no_leaks() -> Iterator[None]:
     """Fails a test that leaves workers behind. A loader that nothing refers to any more has left none."""
-    before = _workers()
+    before = _worker_pids()
     yield
-    if _workers() - before:
+    if _worker_pids() - before:
         gc.collect()
-    if left := _workers() - before:
+    if leaked := _worker_pids() - before:
         pytest.fail(
-            f"The test left {len(left)} tensorgen workers running: {sorted(left)}. Close its loaders.", pytrace=False
+            f"The test left {len(leaked)} tensorgen workers running: {sorted(leaked)}. Close its loaders.",
+            pytrace=False,
         )
 
 
-def _asked_for() -> list[str]:
-    value = os.environ.get(_VARIABLE, "")
+def _requested_kinds() -> list[str]:
+    """Return the kinds of device that TENSORGEN_TEST_DEVICES names, which are none if it is not set."""
+    value = os.environ.get(_DEVICES_VARIABLE, "")
     names = set(value.lower().replace("both", ",".join(_KINDS)).replace(",", " ").split())
     if not names <= set(_KINDS):
-        pytest.fail(f"{_VARIABLE} must be cpu, gpu or cpu,gpu, not {value!r}.", pytrace=False)
+        pytest.fail(f"{_DEVICES_VARIABLE} must be cpu, gpu or cpu,gpu, not {value!r}.", pytrace=False)
     return [kind for kind in _KINDS if kind in names]
 
 
-def _framework(node: pytest.Item) -> str | None:
-    mark = node.get_closest_marker(_MARK)
+def _marked_framework(node: pytest.Item) -> str | None:
+    mark = node.get_closest_marker(_FRAMEWORK_MARK)
     return None if mark is None else str(mark.args[0])
 
 
-def _installed() -> list[str]:
+def _installed_frameworks() -> list[str]:
     from importlib.util import find_spec
 
     from tensorgen.devices.probes import FRAMEWORKS
@@ -92,21 +109,22 @@ def _installed() -> list[str]:
 
 
 def _has_gpu(framework: str | None) -> bool:
-    """No framework is imported on a machine with no GPU."""
+    """Whether the framework sees a GPU or, with None, whether any does. It imports no framework without a driver."""
     from tensorgen.devices import probes
 
     if probes.ask_driver() is None:
         return False
-    return any(probes.ask_framework(name).gpus for name in _installed() if framework in (None, name))
+    return any(probes.ask_framework(name).gpus for name in _installed_frameworks() if framework in (None, name))
 
 
-def _workers() -> set[int]:
+def _worker_pids() -> set[int]:
     import psutil
 
-    found = set()
+    pids = set()
     for child in psutil.Process().children():
         try:
-            found |= {child.pid} if "tensorgen_workers" in child.cmdline() else set()
+            if "tensorgen_workers" in child.cmdline():
+                pids.add(child.pid)
         except psutil.Error:
             continue
-    return found
+    return pids

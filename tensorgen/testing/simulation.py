@@ -1,4 +1,4 @@
-"""Replacing the probes, so that code which chooses a device can be tested on any machine."""
+"""Simulated GPUs, so that code which chooses a device can be tested on any machine."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tensorgen.devices.probes import Driver, FrameworkGpuInfo
 
 @contextlib.contextmanager
 def simulated_gpus(cards: int = 1, platform: str = "cuda", **frameworks: int | None) -> Iterator[None]:
-    """Within it, the driver has so many `cards`, and each framework is taken to see them all.
+    """Pretend, within a `with` block, that the driver has so many `cards` and that each framework sees them all.
 
     `torch=0` makes that framework see none, and `torch=None` makes it a CPU-only build. The same goes for
     `tensorflow` and `jax`. Only the choice of a device and its diagnosis are simulated: no tensor can go there.
@@ -21,12 +21,12 @@ def simulated_gpus(cards: int = 1, platform: str = "cuda", **frameworks: int | N
         raise TypeError(f"simulated_gpus knows no framework {min(unknown)!r}.")
 
     def gpu_info(name: str) -> FrameworkGpuInfo:
-        count = (
-            0
-            if device.hidden_by(platform, cards) and frameworks.get(name, 0) is not None
-            else frameworks.get(name, cards)
-        )
-        return FrameworkGpuInfo("(simulated)", None if count is None else platform, ("simulated GPU",) * (count or 0))
+        count = frameworks.get(name, cards)
+        if count is None:  # A CPU-only build
+            return FrameworkGpuInfo("(simulated)", None, ())
+        if device.hidden_by(platform, cards):
+            count = 0
+        return FrameworkGpuInfo("(simulated)", platform, ("simulated GPU",) * count)
 
     with (
         mock.patch.multiple(

@@ -20,17 +20,17 @@ class Costing:
         pass
 
 
-def test_lanes_get_equal_time_whatever_they_queue_and_idling_earns_nothing(monkeypatch):
+def test_clients_get_equal_time_whatever_they_queue_and_idling_earns_nothing(monkeypatch):
     monkeypatch.setattr(scheduler, "time", type("Clock", (), {"perf_counter": lambda: Costing.now}))
     shared = FairScheduler(InlineEngine())
     job = shared.add(Costing())
-    heavy, light, late = lanes = [ClientQueue(shared, job) for _ in range(3)]
+    heavy, light, late = queues = [ClientQueue(shared, job) for _ in range(3)]
 
     def shares(seconds):
         end = Costing.now + seconds
         while Costing.now < end:
             heavy.step()
-        return [lane.drain_reports().get("seconds", 0) for lane in lanes]
+        return [queue.drain_reports().get("seconds", 0) for queue in queues]
 
     for _ in range(1000):
         heavy.submit(10)
@@ -43,7 +43,7 @@ def test_lanes_get_equal_time_whatever_they_queue_and_idling_earns_nothing(monke
     assert all(abs(share - 200) <= 20 for share in shares(600))
 
 
-def test_a_task_waits_for_another_lanes_and_another_jobs():
+def test_a_task_waits_for_another_clients_and_another_jobs():
     shared = FairScheduler(InlineEngine())
     one, other = (ClientQueue(shared, shared.add(Costing())) for _ in range(2))
     ended = []
@@ -59,13 +59,13 @@ def test_only_short_tasks_are_queued_and_a_cancelled_one_is_recalled():
     engine = InlineEngine()
     engine.size = 2
     shared = FairScheduler(engine)
-    lane = ClientQueue(shared, shared.add(Costing()))
-    tasks = [lane.submit(0) for _ in range(20)]
+    queue = ClientQueue(shared, shared.add(Costing()))
+    tasks = [queue.submit(0) for _ in range(20)]
     shared.dispatch()
     assert len(engine._ready) == 2
-    lane.wait(tasks[3])
+    queue.wait(tasks[3])
     shared.dispatch()
     assert len(engine._ready) == 6
-    lane.cancel(tasks[:-1])
-    lane.wait(tasks[-1])
+    queue.cancel(tasks[:-1])
+    queue.wait(tasks[-1])
     assert [task.result for task in tasks] == [0] * 4 + [None] * 15 + [0]

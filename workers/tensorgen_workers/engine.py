@@ -1,4 +1,4 @@
-"""Tasks and the order among them, whatever runs them."""
+"""The base class of engines, and the tasks that they run in the order of their dependencies."""
 
 from __future__ import annotations
 
@@ -15,17 +15,21 @@ from tensorgen_workers.job import Job, Reports, WorkerLoss
 
 
 class EngineError(Exception):
-    """The workers cannot go on."""
+    """A failure after which the engine cannot go on."""
 
     def __init__(self, message: str, *, stalled: bool = False, task: Task | None = None) -> None:
         super().__init__(message)
+        #: Whether the cause is a timeout, and not a crash.
         self.stalled = stalled
         #: The task that is to blame, if there is one.
         self.task = task
 
 
 class Task:
-    """One piece of a job. `done` is set once, and then `result` holds, unless it was cancelled."""
+    """One piece of a job, as `Engine.submit` returns it to the parent process.
+
+    `done` is set once. `result` is valid from then on, unless the task was cancelled.
+    """
 
     __slots__ = (
         "blockers",
@@ -53,16 +57,20 @@ class Task:
         self.done = False
         self.cancelled = False
         self.result: Any = None
+        #: How many unfinished tasks it waits for, and the tasks that wait for it.
         self.blockers = 0
         self.dependents: list[Task] = []
+        #: For each of its items, how many workers have been lost on it.
         self.losses: Counter[int] | None = None
+        #: The items that have cost too many workers, which the job must avoid when it runs the task again.
         self.fatal: dict[int, WorkerLoss] = {}
 
 
 class Engine(ABC):
-    """Runs tasks in about the order of their submission, each after those that it needs.
+    """An executor of one job's tasks, which runs them in about the order of submission, each after those it needs.
 
-    An engine has no thread: it moves only inside `step` and `poll`, and one thread uses it at a time.
+    Subclasses decide where tasks run: in the calling thread, in worker processes or on a Dask cluster. An engine has no
+    thread: it makes progress only inside `step` and `poll`, and one thread uses it at a time.
     """
 
     #: How many worker processes there are.
@@ -100,6 +108,7 @@ class Engine(ABC):
             task.cancelled = not task.done
 
     def wait(self, task: Task) -> Any:
+        """Step until a task is done, and return its result."""
         while not task.done:
             self.step()
         return task.result
@@ -140,9 +149,11 @@ class Engine(ABC):
         self._ready.append(task)
 
     def _finish(self, task: Task, result: Any) -> None:
+        """Record a task's result, let go of its buffers, and make ready the tasks that waited only for it."""
         task.done = True
         task.result = result
-        task.payload, task.buffers = None, ()
+        task.payload = None
+        task.buffers = ()
         on_done, task.on_done = task.on_done, None
         if on_done is not None:
             on_done(task)
@@ -153,6 +164,7 @@ class Engine(ABC):
         task.dependents.clear()
 
     def _next_ready(self) -> Task | None:
+        """Take the next task that can run, if any. Cancelled tasks ahead of it are finished with no result."""
         while self._ready:
             task = self._ready.popleft()
             if not task.cancelled:

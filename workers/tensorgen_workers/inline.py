@@ -8,7 +8,10 @@ from tensorgen_workers.job import CELL_BYTES, Context, Job, Reports
 
 
 class InlineEngine(Engine):
-    """Runs each task in the calling thread, when somebody waits for it or for a later one."""
+    """The engine for `num_workers=0`, which runs tasks in the calling thread.
+
+    A task runs only when somebody waits for it or for a later one.
+    """
 
     def __init__(self) -> None:
         super().__init__(Arena(shared=False))

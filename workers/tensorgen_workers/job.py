@@ -11,36 +11,45 @@ from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
 
+#: An item is a job's own number for a piece of a task, such as a sample or a file. This one stands for none.
 NO_ITEM = -1
 
-# The 64-bit words of a worker's progress cell.
+# The progress cell is shared memory that a worker writes and its parent watches. These index its 64-bit words:
+# a heartbeat count, the running task's key, the item being worked on, and whether the job has been loaded.
 BEAT, TASK, ITEM, READY = range(4)
 CELL_BYTES = 32
 
 # Reading maps many pages at a time, and those of shared memory come writable.
 _MADV_POPULATE_READ = 22
 
+#: Statistics that tasks have reported: a total for each key.
 Reports = dict[Hashable, float]
 
 
 class Slot(NamedTuple):
-    """Where a buffer lies: the arena's segment that holds it, and its place in that segment."""
+    """The location of a buffer in the arena, by which a task names it to another process."""
 
+    #: The segment that holds it, by its start in the arena's file.
     segment: int
     segment_size: int
+    #: Where it starts in that segment, in bytes.
     offset: int
     size: int
 
 
 class WorkerLoss(NamedTuple):
-    """Why a worker was lost."""
+    """The reason why a worker was lost: it died, or it stalled."""
 
+    #: A phrase that follows the worker's name, such as "exited with status 1".
     cause: str
     stalled: bool
 
 
 class Context:
-    """What a running task has of its engine."""
+    """A running task's access to its engine: its buffers, the progress cell and the statistics.
+
+    The engine makes one wherever tasks run, and passes it to each `Job.run`.
+    """
 
     def __init__(self, segment: Callable[[Slot], mmap.mmap], cell: memoryview, *, isolated: bool) -> None:
         #: Whether this is a process of its own, whose crash would not take the program with it.
@@ -59,7 +68,7 @@ class Context:
         return memoryview(self._segment(slot))[slot.offset : slot.offset + slot.size]
 
     def output(self, slot: Slot) -> memoryview:
-        """The same, for a buffer that is about to be filled. Mapping it whole saves a fault for each page."""
+        """Like `view`, for a buffer that is about to be filled. Mapping it whole saves a fault for each page."""
         if self.isolated and sys.platform == "linux" and slot not in self._mapped:
             self._mapped.add(slot)
             with contextlib.suppress(OSError):  # Before Linux 5.14.
@@ -77,16 +86,16 @@ class Context:
         self._cell[BEAT] += 1
 
     def report(self, key: Hashable, amount: float) -> None:
-        """Add to a figure on the statistics queue. This never blocks, and has no order with results."""
+        """Add to a total on the statistics queue. This never blocks, and has no order with results."""
         self.reports[key] = self.reports.get(key, 0.0) + amount
 
 
 class Job(Protocol):
     """Work that gives the same result wherever, and however often, each of its tasks is run.
 
-    A job for other machines may also have `unreachable_files(result)`, the files behind a result's failures that
-    are not here as they should be, and `seeds_globals`, which says that two threads of one process cannot run it at
-    once.
+    A job that runs on other machines may have two more members. `unreachable_files(result)` lists the files behind
+    a result's failures that this machine does not see as it should. `seeds_globals` says that the job seeds the global
+    random generators, so that two threads of one process cannot run it at once.
     """
 
     def run(self, payload: Any, context: Context) -> Any:
@@ -103,11 +112,11 @@ class Job(Protocol):
 
 
 class UnpicklableJob(Exception):
-    """The job cannot be sent to another process."""
+    """The error for a job that cannot be pickled, and so cannot be sent to another process."""
 
 
 def pickle_job(job: Job) -> tuple[bytes, list[memoryview]]:
-    """Its pickle, and beside that its read-only arrays, which all that load it can then share."""
+    """A job's pickle, and its read-only arrays out of band, so that all who load the job can share them."""
     arrays: list[memoryview] = []
 
     def stays_in_pickle(array: pickle.PickleBuffer) -> bool:
@@ -122,4 +131,5 @@ def pickle_job(job: Job) -> tuple[bytes, list[memoryview]]:
 
 
 def unreachable_files(job: Job, result: Any) -> list[str]:
+    """Call the job's optional method of this name. See `Job`."""
     return list(job.unreachable_files(result)) if hasattr(job, "unreachable_files") else []

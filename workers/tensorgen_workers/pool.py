@@ -30,15 +30,21 @@ MOST_FATAL = 16
 _STEP_MILLISECONDS = 50
 # Requests that come closer together than this share one look at the sockets.
 _POLL_SECONDS = 0.003
-_WATCH_SECONDS = 0.04
+_EXAMINE_SECONDS = 0.04
 # Of a longer gap between two looks at the workers only this much counts as time without progress.
 # The program may have been suspended, and the workers with it.
 _LONGEST_GAP = 0.25
 _REAP_SECONDS = 2.0
+# The arrays of a shared job start at multiples of this many bytes.
+_ALIGNMENT = 64
 
 
 class ProcessPool(Engine):
-    """Exactly `size` worker processes, each with a queue of tasks of its own."""
+    """The engine that runs tasks in exactly `size` worker processes, each with a queue of its own.
+
+    It lives in the parent process. A worker that dies, or makes no progress for `timeout` seconds, is replaced, and its
+    tasks are run again.
+    """
 
     def __init__(self, size: int, timeout: float) -> None:
         try:
@@ -48,16 +54,16 @@ class ProcessPool(Engine):
         super().__init__(Arena(shared=True))
         self.size = size
         self._timeout = timeout
-        self._owner = os.getpid()
-        self._sockets: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._owner_pid = os.getpid()
+        self._zmq_context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._poller = zmq.Poller()
         self._workers: list[WorkerProcess] = []
-        self._listeners: dict[zmq.Socket[bytes], WorkerProcess] = {}
-        self._load: Load | None = None
+        self._worker_of_socket: dict[zmq.Socket[bytes], WorkerProcess] = {}
+        self._load_message: Load | None = None
         # What a worker may yet touch unasked: earlier jobs, and all that an unkillable worker was given.
         self._pinned: list[object] = []
         self._reports: Reports = {}
-        self._polled = self._watched = time.monotonic()
+        self._polled_at = self._examined_at = time.monotonic()
         self._losses_in_a_row = 0
         try:
             for _ in range(size):
@@ -73,9 +79,9 @@ class ProcessPool(Engine):
     def load(self, job: Job) -> None:
         buffer, spans = self._share(job)
         self._pinned.append(buffer)
-        self._load = Load(search_path(), buffer.slot, spans)
+        self._load_message = Load(search_path(), buffer.slot, spans)
         for worker in self._workers:
-            worker.send(self._load)
+            worker.send(self._load_message)
 
     def cancel(self, tasks: Iterable[Task]) -> None:
         tasks = list(tasks)
@@ -89,17 +95,17 @@ class ProcessPool(Engine):
         self.at_rest = True
         events = self._poller.poll(_STEP_MILLISECONDS)
         self.at_rest = False
-        self._handle(events)
+        self._handle_events(events)
 
     def step_beside(self, sockets: Sequence[zmq.Socket[bytes]], milliseconds: int) -> None:
         self._dispatch()
         watched = [*self._poller.sockets, *((socket, zmq.POLLIN) for socket in sockets)]
         events = zmq.zmq_poll(watched, min(milliseconds, _STEP_MILLISECONDS))
-        self._handle([event for event in events if event[0] in self._listeners])
+        self._handle_events([(socket, flags) for socket, flags in events if socket in self._worker_of_socket])
 
     def poll(self) -> None:
-        if time.monotonic() - self._polled > _POLL_SECONDS:
-            self._handle(self._poller.poll(0))
+        if time.monotonic() - self._polled_at > _POLL_SECONDS:
+            self._handle_events(self._poller.poll(0))
         else:
             self._dispatch()
 
@@ -108,7 +114,7 @@ class ProcessPool(Engine):
         return reports
 
     def close(self) -> None:
-        if os.getpid() != self._owner:
+        if os.getpid() != self._owner_pid:
             return
         # Workers own nothing, so there is nothing for them to finish.
         workers, self._workers = self._workers, []
@@ -117,8 +123,8 @@ class ProcessPool(Engine):
         deadline = time.monotonic() + _REAP_SECONDS
         for worker in workers:
             worker.reap(max(deadline - time.monotonic(), 0))
-        self._sockets.destroy(linger=0)
-        self._listeners.clear()
+        self._zmq_context.destroy(linger=0)
+        self._worker_of_socket.clear()
         self._ready.clear()
         self._pinned.clear()
         self.arena.close()
@@ -126,59 +132,63 @@ class ProcessPool(Engine):
     def _share(self, job: Job) -> tuple[Buffer, list[tuple[int, int]]]:
         """Pickle the job into the arena. Its read-only arrays are then held once, for all workers."""
         pickled, arrays = pickle_job(job)
-        parts = [memoryview(pickled), *arrays]
-        spans, size = [], 0
-        for part in parts:
-            spans.append((size, size + len(part)))
-            size += -(-len(part) // 64) * 64
+        contents = [memoryview(pickled), *arrays]
+        spans = []
+        size = 0
+        for content in contents:
+            spans.append((size, size + len(content)))
+            size += -(-len(content) // _ALIGNMENT) * _ALIGNMENT
         buffer = self.arena.allocate(size)
-        for part, (start, stop) in zip(parts, spans, strict=True):
-            np.asarray(buffer).data[start:stop] = part
+        for content, (start, stop) in zip(contents, spans, strict=True):
+            np.asarray(buffer).data[start:stop] = content
         return buffer, spans
 
     def _start_worker(self) -> None:
         try:
             prepare_descriptors()
-            worker = WorkerProcess(self._sockets, self.arena)
+            worker = WorkerProcess(self._zmq_context, self.arena)
         except (OSError, zmq.ZMQError) as error:
             raise EngineError(f"Could not start worker {len(self._workers) + 1} of {self.size}: {error}") from error
         self._workers.append(worker)
         for socket in worker.channel, worker.statistics:
             self._poller.register(socket, zmq.POLLIN)
-            self._listeners[socket] = worker
+            self._worker_of_socket[socket] = worker
 
     def _dispatch(self) -> None:
+        """Send each ready task to the worker that has the fewest."""
         if not self._ready:
             return
-        given: defaultdict[WorkerProcess, list[Task]] = defaultdict(list)
+        assigned: defaultdict[WorkerProcess, list[Task]] = defaultdict(list)
         while task := self._next_ready():
             worker = min(self._workers, key=_backlog)
             worker.tasks[task.key] = task
-            given[worker].append(task)
-        for worker, tasks in given.items():
-            worker.send(_run(tasks))
+            assigned[worker].append(task)
+        for worker, tasks in assigned.items():
+            worker.send(_run_message(tasks))
 
-    def _handle(self, events: list[tuple[zmq.Socket[bytes], int]]) -> None:
+    def _handle_events(self, events: list[tuple[zmq.Socket[bytes], int]]) -> None:
+        """Read the sockets that have messages, replace any lost workers, and send out the tasks that are ready."""
         for socket, _ in events:
-            worker = self._listeners[socket]
+            worker = self._worker_of_socket[socket]
             while True:
                 message = pickle.loads(socket.recv())
                 if socket is worker.channel:
-                    self._hear(worker, message)
+                    self._handle_message(worker, message)
                 else:
                     for key, amount in message.items():
                         self._reports[key] = self._reports.get(key, 0.0) + amount
                 if not has_message(socket):
                     break
-        self._polled = now = time.monotonic()
-        if now - self._watched > _WATCH_SECONDS:
-            elapsed, self._watched = min(now - self._watched, _LONGEST_GAP), now
+        self._polled_at = now = time.monotonic()
+        if now - self._examined_at > _EXAMINE_SECONDS:
+            elapsed = min(now - self._examined_at, _LONGEST_GAP)
+            self._examined_at = now
             for worker in list(self._workers):
                 if worker_loss := worker.examine(elapsed, self._timeout):
                     self._replace(worker, worker_loss)
         self._dispatch()
 
-    def _hear(self, worker: WorkerProcess, message: Hello | Done | Raised) -> None:
+    def _handle_message(self, worker: WorkerProcess, message: Hello | Done | Raised) -> None:
         if isinstance(message, Done):
             for key, result in message.results:
                 self._finish(worker.tasks.pop(key), result)
@@ -187,17 +197,18 @@ class ProcessPool(Engine):
             worker.connected = True
             for task in [task for task in worker.tasks.values() if task.cancelled]:
                 self._finish(worker.tasks.pop(task.key), None)
-            if self._load is not None:
-                worker.send(self._load)
-            worker.send(_run(worker.tasks.values()))
+            if self._load_message is not None:
+                worker.send(self._load_message)
+            worker.send(_run_message(worker.tasks.values()))
         else:
             raise EngineError(f"Worker {worker.pid} failed while {message.doing}:\n{message.traceback}")
 
     def _replace(self, worker: WorkerProcess, worker_loss: WorkerLoss) -> None:
+        """Kill a lost worker, start another and queue its tasks again, or raise if too many have been lost."""
         self._workers.remove(worker)
         for socket in worker.channel, worker.statistics:
             self._poller.unregister(socket)
-            del self._listeners[socket]
+            del self._worker_of_socket[socket]
         worker.kill()
         if not worker.reap(_REAP_SECONDS):
             # The kernel could yet complete its read into a buffer, so those are never used for another task.
@@ -216,6 +227,10 @@ class ProcessPool(Engine):
         self._ready.extendleft(reversed(worker.tasks.values()))
 
     def _blame(self, task: Task | None, item: int, worker_loss: WorkerLoss) -> None:
+        """Count a worker loss against the item that it was working on, which becomes fatal at `STRIKES` losses.
+
+        Raises `EngineError` where avoiding the item cannot save the task.
+        """
         if task is None or task.cancelled:
             return
         task.losses = task.losses or Counter()
@@ -243,5 +258,5 @@ def _backlog(worker: WorkerProcess) -> int:
     return len(worker.tasks)
 
 
-def _run(tasks: Iterable[Task]) -> Run:
+def _run_message(tasks: Iterable[Task]) -> Run:
     return Run([(task.key, task.payload, task.fatal) for task in tasks])

@@ -23,7 +23,7 @@ from tensorgen_workers.engine import Task
 from tensorgen_workers.job import BEAT, CELL_BYTES, ITEM, NO_ITEM, READY, TASK, WorkerLoss
 from tensorgen_workers.protocol import STATISTICS_SOCKET, TASK_SOCKET, Cancel, Launch, Load, Run
 
-_ONE_THREAD = (
+_THREAD_COUNT_VARIABLES = (
     "BLOSC_NTHREADS",
     "MKL_NUM_THREADS",
     "NUMEXPR_NUM_THREADS",
@@ -34,16 +34,22 @@ _ONE_THREAD = (
     "TF_NUM_INTRAOP_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
-_NO_GPU = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_GPU_VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 # A socket's path may have about 104 bytes, of which the folder and the name take 25.
 _LONGEST_TEMPORARY_FOLDER = 75
 # While a worker imports, using the CPU counts as progress, for this long.
 _IMPORT_SECONDS = 300.0
+# How long a stalled worker has to write its stack, how often the log is read meanwhile, and how much of it.
 _STACK_SECONDS = 0.3
+_STACK_POLL_SECONDS = 0.02
+_STACK_BYTES = 8192
 _DESCRIPTORS_TO_START = 20
+_STDERR = 2
+_NO_TASK = -1
 
 
 def search_path() -> list[str]:
+    """This process's `sys.path` with absolute entries, so that a worker imports the same modules."""
     return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
 
 
@@ -56,17 +62,18 @@ def prepare_descriptors() -> None:
     with contextlib.ExitStack() as spare:
         for _ in range(_DESCRIPTORS_TO_START):
             descriptor = os.open(os.devnull, os.O_RDWR)
-            if descriptor > 2:
+            if descriptor > _STDERR:
                 spare.callback(os.close, descriptor)
             else:
                 os.set_inheritable(descriptor, True)
 
 
 def _environment() -> dict[str, str]:
+    """A worker's environment: the parent's, with one thread for each library and no GPU."""
     return {
         **os.environ,
-        **dict.fromkeys(_ONE_THREAD, "1"),
-        **dict.fromkeys(_NO_GPU, ""),
+        **dict.fromkeys(_THREAD_COUNT_VARIABLES, "1"),
+        **dict.fromkeys(_GPU_VISIBILITY_VARIABLES, ""),
         "JAX_PLATFORMS": "cpu",
         "PYTHONPATH": os.pathsep.join(search_path()),
         "PYTHONSAFEPATH": "1",
@@ -74,15 +81,20 @@ def _environment() -> dict[str, str]:
 
 
 class WorkerProcess:
-    """A fresh interpreter, with its own two sockets, so that nothing of it remains when it is replaced."""
+    """The parent's handle on one worker of a `ProcessPool`.
 
-    def __init__(self, sockets: zmq.Context[zmq.Socket[bytes]], arena: Arena) -> None:
+    The worker is a fresh interpreter with its own two sockets, `channel` for tasks and `statistics` for reports, so
+    that nothing of it remains when it is replaced.
+    """
+
+    def __init__(self, zmq_context: zmq.Context[zmq.Socket[bytes]], arena: Arena) -> None:
         self.connected = False
         #: The tasks that it has not answered, by key.
         self.tasks: dict[int, Task] = {}
         self._cell_buffer = arena.allocate(CELL_BYTES)
         self._cell = np.asarray(self._cell_buffer).view(np.int64)
-        self._cell[[BEAT, TASK, ITEM, READY]] = 0, -1, NO_ITEM, False
+        self._cell[[BEAT, TASK, ITEM, READY]] = 0, _NO_TASK, NO_ITEM, False
+        # The heartbeat count and the CPU time of its imports, at the last examination.
         self._progress = (0, 0.0)
         self._quiet_seconds = 0.0
         self._import_seconds = 0.0
@@ -91,20 +103,20 @@ class WorkerProcess:
             fits = len(os.fsencode(temporary)) <= _LONGEST_TEMPORARY_FOLDER
             folder = tempfile.mkdtemp(prefix="tensorgen-", dir=temporary if fits else "/tmp")
             resources.callback(shutil.rmtree, folder, ignore_errors=True)
-            self.channel = resources.enter_context(sockets.socket(zmq.DEALER))
-            self.statistics = resources.enter_context(sockets.socket(zmq.PULL))
+            self.channel = resources.enter_context(zmq_context.socket(zmq.DEALER))
+            self.statistics = resources.enter_context(zmq_context.socket(zmq.PULL))
             self.channel.hwm = 0
             self.channel.linger = self.statistics.linger = 0
             self.channel.bind(f"ipc://{folder}/{TASK_SOCKET}")
             self.statistics.bind(f"ipc://{folder}/{STATISTICS_SOCKET}")
             self._stack_log = nameless_file("tensorgen-stack")
             resources.callback(os.close, self._stack_log)
-            theirs, ours = lifeline.create()
-            resources.callback(lifeline.release, ours)
+            worker_end, parent_end = lifeline.create()
+            resources.callback(lifeline.release, parent_end)
             try:
-                self._start(Launch(folder, arena.descriptor, theirs, self._stack_log, self._cell_buffer.slot))
+                self._start(Launch(folder, arena.descriptor, worker_end, self._stack_log, self._cell_buffer.slot))
             finally:
-                os.close(theirs)
+                os.close(worker_end)
             self._resources = resources.pop_all()
 
     def _start(self, launch: Launch) -> None:
@@ -137,12 +149,16 @@ class WorkerProcess:
                 self.channel.send(pickle.dumps(message, pickle.HIGHEST_PROTOCOL), zmq.NOBLOCK)
 
     def examine(self, elapsed: float, timeout: float) -> WorkerLoss | None:
-        """Whether it has died, or has now owed an answer for `timeout` seconds with no progress."""
+        """The worker's loss, if it has died or has owed an answer for `timeout` seconds with no progress.
+
+        `elapsed` is the time since the last call.
+        """
         if not self.alive:
-            return WorkerLoss(_describe_exit(self._process.returncode) + self._stack(), stalled=False)
+            return WorkerLoss(_describe_exit(self._process.returncode) + self._logged_stack(), stalled=False)
         progress = int(self._cell[BEAT]), self._import_progress(elapsed)
         if progress != self._progress or not self.tasks:
-            self._progress, self._quiet_seconds = progress, 0.0
+            self._progress = progress
+            self._quiet_seconds = 0.0
             return None
         self._quiet_seconds += elapsed
         if self._quiet_seconds < timeout:
@@ -160,15 +176,18 @@ class WorkerProcess:
         return not self.alive
 
     def _import_progress(self, elapsed: float) -> float:
+        """The worker's CPU seconds while it starts and loads its job, when it has no heartbeat. Otherwise 0."""
         if self._cell[READY] or self._import_seconds > _IMPORT_SECONDS:
             return 0.0
         self._import_seconds += elapsed
         try:
-            return sum(psutil.Process(self.pid).cpu_times()[:2])
+            times = psutil.Process(self.pid).cpu_times()
         except psutil.Error:
             return 0.0
+        return float(times.user + times.system)
 
     def _where_stalled(self) -> str:
+        """The end of the message about a stall: that the worker is stopped, or the stack that it writes when asked."""
         with contextlib.suppress(psutil.Error):
             if psutil.Process(self.pid).status() == psutil.STATUS_STOPPED:
                 return ": a signal had stopped it"
@@ -176,14 +195,16 @@ class WorkerProcess:
         deadline = time.monotonic() + _STACK_SECONDS
         stack = ""
         while time.monotonic() < deadline:
-            time.sleep(0.02)
-            stack, before = self._stack(), stack
+            time.sleep(_STACK_POLL_SECONDS)
+            before = stack
+            stack = self._logged_stack()
             if stack and stack == before:
                 break
         return stack
 
-    def _stack(self) -> str:
-        text = os.pread(self._stack_log, 8192, 0).decode(errors="replace").split("\nExtension modules")[0]
+    def _logged_stack(self) -> str:
+        text = os.pread(self._stack_log, _STACK_BYTES, 0).decode(errors="replace")
+        text = text.split("\nExtension modules")[0]
         return f"\n{text.strip()}" if text else ""
 
 

@@ -1,4 +1,4 @@
-"""What passes between the parent and a worker. Both ends are one user's, so messages are pickles."""
+"""The messages between the parent and a worker. Both ends are one user's, so messages are pickles."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ TASK_SOCKET = "tasks"
 STATISTICS_SOCKET = "stats"
 
 # Plain numbers, since arithmetic on pyzmq's enumerations costs more than the call.
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_EVENTS = int(zmq.EVENTS)
+_POLLIN = int(zmq.POLLIN)
 
 
 def has_message(socket: zmq.Socket[bytes]) -> bool:
@@ -23,42 +24,49 @@ class Launch(NamedTuple):
     """A worker's command line: the folder of its sockets, and what it inherits."""
 
     folder: str
+    #: These three are file descriptors. The worker writes its stack to the last on a crash, or when asked.
     arena: int
     lifeline: int
     stack_log: int
+    #: Its progress cell.
     cell: Slot
 
 
 class Load(NamedTuple):
-    """A pickled job, followed in its slot by the read-only arrays that all workers share."""
+    """The parent's message to load a job, which lies pickled in the arena with the arrays that all workers share."""
 
+    #: The parent's `sys.path`.
     path: list[str]
     slot: Slot
+    #: The start and stop within the slot of the pickle, and then of each read-only array.
     spans: list[tuple[int, int]]
 
 
 class Run(NamedTuple):
-    """Tasks, each as its key, its payload and its fatal items."""
+    """The parent's message to queue tasks, each given as its key, its payload and its fatal items."""
 
     tasks: list[tuple[int, Any, dict[int, WorkerLoss]]]
 
 
 class Cancel(NamedTuple):
+    """The parent's message to drop those of these tasks that have not begun."""
+
     keys: list[int]
 
 
 class Hello(NamedTuple):
-    """The worker is connected."""
+    """A worker's first message, which says that it is connected."""
 
 
 class Done(NamedTuple):
-    """Keys with their results. A cancelled task is answered too, since it holds buffers."""
+    """A worker's message with task keys and their results. A cancelled task is answered too: it holds buffers."""
 
     results: list[tuple[int, Any]]
 
 
 class Raised(NamedTuple):
-    """The job raised, which it does only through a defect or when it cannot be loaded."""
+    """A worker's message that the job raised, which it does only through a defect or when it cannot be loaded."""
 
+    #: What the worker was doing, such as "running a task".
     doing: str
     traceback: str

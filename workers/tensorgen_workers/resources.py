@@ -15,26 +15,28 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 def usable_cores() -> int:
     """The cores in the affinity mask, or fewer under a control group's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for group in _groups("cpu"):
-        quota = _numbers(group / "cpu.max") or [
-            *_numbers(group / "cpu.cfs_quota_us"),
-            *_numbers(group / "cpu.cfs_period_us"),
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else (os.cpu_count() or 1)
+    for group in _control_groups("cpu"):
+        # Version 2 keeps both numbers in one file, and version 1 in two.
+        limit = _numbers_in(group / "cpu.max") or [
+            *_numbers_in(group / "cpu.cfs_quota_us"),
+            *_numbers_in(group / "cpu.cfs_period_us"),
         ]
-        if len(quota) == 2 and min(quota) > 0:
-            cores = min(cores, math.ceil(quota[0] / quota[1]))
+        if len(limit) == 2 and min(limit) > 0:
+            quota, period = limit
+            cores = min(cores, math.ceil(quota / period))
     return cores
 
 
 def usable_memory() -> int:
     """The machine's bytes of memory, or fewer under a control group's limit."""
     limits = [int(psutil.virtual_memory().total)]
-    for group in _groups("memory"):
-        limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
+    for group in _control_groups("memory"):
+        limits += _numbers_in(group / "memory.max") + _numbers_in(group / "memory.limit_in_bytes")
     return min(limits)
 
 
-def _groups(controller: str) -> Iterator[Path]:
+def _control_groups(controller: str) -> Iterator[Path]:
     """The folders of this process's control groups and their ancestors, in either version."""
     try:
         lines = _MEMBERSHIP.read_text().splitlines()
@@ -48,7 +50,7 @@ def _groups(controller: str) -> Iterator[Path]:
                 yield _CGROUPS / controllers / folder
 
 
-def _numbers(path: Path) -> list[int]:
+def _numbers_in(path: Path) -> list[int]:
     try:
         return [int(word) for word in path.read_text().split()]
     except (OSError, ValueError):  # Absent, or "max".

@@ -15,7 +15,7 @@ import sys
 import time
 import traceback
 from collections import deque
-from typing import Any, NoReturn
+from typing import Any, Final, NoReturn
 
 import zmq
 
@@ -38,11 +38,15 @@ from tensorgen_workers.protocol import (
 _HOLD_SECONDS = 0.01
 _REPORT_SECONDS = 0.1
 _WANTED_DESCRIPTORS = 16384
+_MOST_QUEUED_REPORTS = 64
 
-_Task = tuple[int, Any, dict[int, WorkerLoss]]
+#: A task's key, its payload and its fatal items. It is a plain tuple, which is quickest to pickle.
+_QueuedTask = tuple[int, Any, dict[int, WorkerLoss]]
+_PAYLOAD: Final = 1
 
 
 def main(argument: str) -> NoReturn:
+    """Run this process as a worker. `argument` is a `Launch` as JSON."""
     *inherited, cell = json.loads(argument)
     launch = Launch(*inherited, cell=Slot(*cell))  # type: ignore[misc]
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -71,6 +75,8 @@ def _yield_to_trainer() -> None:
 
 
 class _Worker:
+    """The main loop of a worker process, which takes its parent's messages, runs tasks and sends their results."""
+
     _job: Job
 
     def __init__(self, launch: Launch) -> None:
@@ -79,11 +85,11 @@ class _Worker:
         cell = launch.cell
         self._cell = memoryview(self._segment(cell))[cell.offset : cell.offset + cell.size].cast("q")
         self._context = Context(self._segment, self._cell, isolated=True)
-        self._queue: deque[_Task] = deque()
+        self._queue: deque[_QueuedTask] = deque()
         self._report_due = 0.0
-        self._sockets = zmq.Context()
+        self._zmq_context = zmq.Context()
         self._channel = self._connect(launch, zmq.DEALER, TASK_SOCKET, backlog=0)
-        self._statistics = self._connect(launch, zmq.PUSH, STATISTICS_SOCKET, backlog=64)
+        self._statistics = self._connect(launch, zmq.PUSH, STATISTICS_SOCKET, backlog=_MOST_QUEUED_REPORTS)
         # With the names gone nobody else can connect, and no kind of exit leaves a file.
         shutil.rmtree(launch.folder, ignore_errors=True)
         lifeline.die_with_parent(launch.lifeline)
@@ -93,16 +99,18 @@ class _Worker:
     def serve(self) -> NoReturn:
         while True:
             while not self._queue or has_message(self._channel):
-                if not self._queue and self._context.reports and not self._channel.poll(int(_REPORT_SECONDS * 1000)):
-                    self._report()
-                self._obey(pickle.loads(self._channel.recv()))
+                idle_with_reports = not self._queue and self._context.reports
+                if idle_with_reports and not self._channel.poll(int(_REPORT_SECONDS * 1000)):
+                    self._send_reports()
+                self._handle_message(pickle.loads(self._channel.recv()))
             try:
                 self._run_some()
             except Exception:
                 self._send(Raised("running a task", traceback.format_exc()))
 
     def _connect(self, launch: Launch, kind: int, name: str, backlog: int) -> zmq.Socket[bytes]:
-        socket: zmq.Socket[bytes] = self._sockets.socket(kind)
+        """Connect a socket to the parent, or exit if the parent dies first. A `backlog` of 0 means no limit."""
+        socket: zmq.Socket[bytes] = self._zmq_context.socket(kind)
         socket.sndhwm = backlog
         socket.rcvhwm = 0
         socket.immediate = True  # Writable only once it is really connected.
@@ -120,13 +128,13 @@ class _Worker:
             self._segments[slot.segment] = mmap.mmap(self._arena, slot.segment_size, offset=slot.segment)
         return self._segments[slot.segment]
 
-    def _obey(self, message: Load | Run | Cancel) -> None:
+    def _handle_message(self, message: Load | Run | Cancel) -> None:
         if isinstance(message, Run):
             self._queue.extend(message.tasks)
         elif isinstance(message, Cancel):
-            keys = set(message.keys)
-            self._send(Done([(task[0], None) for task in self._queue if task[0] in keys]))
-            self._queue = deque(task for task in self._queue if task[0] not in keys)
+            cancelled = set(message.keys)
+            self._send(Done([(key, None) for key, _, _ in self._queue if key in cancelled]))
+            self._queue = deque((key, payload, fatal) for key, payload, fatal in self._queue if key not in cancelled)
         else:
             try:
                 self._load(message)
@@ -145,22 +153,24 @@ class _Worker:
         self._cell[READY] = True
 
     def _run_some(self) -> None:
+        """Run the next task and any quick ones of its kind that follow, and answer them all in one message."""
         queue = self._queue
         deadline = time.monotonic() + _HOLD_SECONDS
         tasks = [queue.popleft()]
         results = [self._run(tasks[0])]
+        kind = type(tasks[0][_PAYLOAD])
         # Half the queue is left, to be busy with until more comes. A task of another kind may be a slow one,
         # which finished results should not wait for.
-        while len(queue) > len(tasks) and type(queue[0][1]) is type(tasks[0][1]) and time.monotonic() < deadline:
+        while len(queue) > len(tasks) and type(queue[0][_PAYLOAD]) is kind and time.monotonic() < deadline:
             tasks.append(queue.popleft())
             results.append(self._run(tasks[-1]))
         while not self._job.confirm():
             results = [self._run(task) for task in tasks]
         if time.monotonic() > self._report_due:
-            self._report()
+            self._send_reports()
         self._send(Done(results))
 
-    def _run(self, task: _Task) -> tuple[int, Any]:
+    def _run(self, task: _QueuedTask) -> tuple[int, Any]:
         key, payload, self._context.fatal = task
         self._context.working_on()
         self._cell[TASK] = key
@@ -168,11 +178,11 @@ class _Worker:
         self._context.working_on(NO_ITEM)
         return key, result
 
-    def _report(self) -> None:
+    def _send_reports(self) -> None:
         reports = self._context.reports
         if reports:
             self._report_due = time.monotonic() + _REPORT_SECONDS
-            # When the queue is full the figures stay here, and go on adding up.
+            # When the queue is full the totals stay here, and go on adding up.
             with contextlib.suppress(zmq.Again):
                 self._statistics.send(pickle.dumps(reports), zmq.NOBLOCK)
                 reports.clear()

@@ -1,4 +1,4 @@
-"""A loader's batches, from a server."""
+"""The client of `tensorgen serve`: `connect`, and the batch source that a loader uses in place of workers."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ from tensorgen.util.single_user import SingleUserResource
 
 @dataclass(frozen=True)
 class ServerAddress:
-    """What `connect` returns. Each loader that is given it makes a connection of its own."""
+    """A server's address with the key to it, as `connect` returns them.
+
+    Each loader that is given it makes a connection of its own.
+    """
 
     address: str
     key: CurveKey | None
@@ -48,7 +51,10 @@ def connect(address: str, key_file: str | os.PathLike[str] | None = None) -> Ser
 
 
 class _RpcClient(SingleUserResource):
-    """Requests and their answers. Each request says all about itself, so any server with the same data can answer."""
+    """One loader's connection to a server, which matches replies to requests and asks again after a lost connection.
+
+    Each request says all about itself, so any server with the same data can answer it.
+    """
 
     _CLOSED = "This loader is closed. Make a new one to connect again."
     _FORKED = (
@@ -59,95 +65,114 @@ class _RpcClient(SingleUserResource):
 
     def __init__(self, server: ServerAddress, timeout: float) -> None:
         super().__init__(forkable=False)
+        #: The fingerprint of the server's data, once known. Each request carries it, so that a change is noticed.
         self.fingerprint = ""
         self._socket = ClientSocket(server.address, server.key, timeout, self.require_open)
-        self._ids = 0
-        #: What has been asked for ahead, and the answers that have come before they are due.
-        self._ahead: deque[tuple[Request, int]] = deque()
-        self._early: dict[int, Reply] = {}
+        self._last_id = 0
+        #: The requests that have been sent ahead of need, in order, each with its id.
+        self._prefetched: deque[tuple[Request, int]] = deque()
+        #: The replies that have come before they are due, by id.
+        self._early_replies: dict[int, Reply] = {}
 
-    def ask(self, request: Request, described: DescribeReply | None = None) -> Reply:
-        """With `described`, the batches that follow are asked for too."""
-        return self._guarded(lambda: self._persist(request, described))
+    def ask(self, request: Request, description: DescribeReply | None = None) -> Reply:
+        """Send a request and wait for its reply. With `description`, the batches that follow are prefetched."""
+        return self._guarded(lambda: self._ask_until_answered(request, description))
 
     def _recover(self, error: BaseException) -> None:
-        self._forget()
+        self._forget_requests()
         if not self._socket.at_rest:  # An interrupt may have landed halfway through a message.
             self._socket.hang_up()
 
-    def _persist(self, request: Request, described: DescribeReply | None) -> Reply:
+    def _ask_until_answered(self, request: Request, description: DescribeReply | None) -> Reply:
         self._socket.begin_wait()
-        if request.op == "describe":  # The server keeps to one choice at a time.
-            self._forget()
+        if request.op == "describe":  # The server follows one set of a client's settings at a time.
+            self._forget_requests()
         while True:
             try:
-                return self._await(self._send(request) if described is None else self._keep_ahead(request, described))
+                id = self._send(request) if description is None else self._send_with_prefetch(request, description)
+                return self._await_reply(id)
             except ConnectionLost:
-                self._forget()
+                self._forget_requests()
 
-    def _keep_ahead(self, request: Request, described: DescribeReply) -> int:
-        ahead, batches = self._ahead, described.batch_spec.batches
-        if not ahead or ahead[0][0] != request:
-            self._forget()
-            ahead.append((request, self._send(request)))
-        while len(ahead) <= min(described.in_flight, MOST_WAITING // 2):
-            last = ahead[-1][0]
-            epoch, batch = Position(last.epoch, last.batch).plus(1, batches)
-            if not batch and request.settings.view != "epochs":
+    def _send_with_prefetch(self, request: Request, description: DescribeReply) -> int:
+        """Send a request unless it has been prefetched, and enough of those after it. Return its id."""
+        prefetched = self._prefetched
+        expected, _ = prefetched[0] if prefetched else (None, None)
+        if expected != request:
+            self._forget_requests()
+            prefetched.append((request, self._send(request)))
+        while len(prefetched) <= min(description.in_flight, MOST_WAITING // 2):
+            last, _ = prefetched[-1]
+            epoch, batch = Position(last.epoch, last.batch).plus(1, description.batch_spec.batches)
+            if not batch and request.settings.view != "epochs":  # A full pass has no next epoch.
                 break
             following = last._replace(epoch=epoch, batch=batch)
-            ahead.append((following, self._send(following)))
-        return ahead.popleft()[1]
+            prefetched.append((following, self._send(following)))
+        _, id = prefetched.popleft()
+        return id
 
     def _send(self, request: Request) -> int:
-        self._ids += 1
+        """Send a request under a new id, and return that id."""
+        self._last_id += 1
         self._socket.send(
-            encode_request(request._replace(id=self._ids, fingerprint=self.fingerprint, restart=not self._ahead))
+            encode_request(
+                request._replace(id=self._last_id, fingerprint=self.fingerprint, restart=not self._prefetched)
+            )
         )
-        return self._ids
+        return self._last_id
 
-    def _await(self, id: int) -> Reply:
-        while id not in self._early:
+    def _await_reply(self, id: int) -> Reply:
+        """Wait for one reply. Those to prefetched requests are kept meanwhile, and stale ones are dropped."""
+        while id not in self._early_replies:
             reply = self._socket.receive()
             if reply.id is None:
                 raise_if_error(reply)
-            elif reply.id == id or any(reply.id == other for _, other in self._ahead):
-                self._early[reply.id] = reply
-        return self._early.pop(id)
+            elif reply.id == id or any(reply.id == prefetched_id for _, prefetched_id in self._prefetched):
+                self._early_replies[reply.id] = reply
+        return self._early_replies.pop(id)
 
-    def _forget(self) -> None:
-        self._ahead.clear()
-        self._early.clear()
+    def _forget_requests(self) -> None:
+        self._prefetched.clear()
+        self._early_replies.clear()
 
     def _stop(self) -> None:
-        self._forget()
+        self._forget_requests()
         self._socket.close()
 
 
 class _RemoteSequence:
+    """A `BatchSequence` on a server: the loader's epochs, or one segment of a full pass."""
+
     def __init__(self, rpc: _RpcClient, client_settings: ClientSettings) -> None:
         self.settings = client_settings
-        self.described = decode_description(rpc.ask(Request(client_settings, "describe")))
-        self.batch_spec = self.described.batch_spec
+        self.description = decode_description(rpc.ask(Request(client_settings, "describe")))
+        self.batch_spec = self.description.batch_spec
+        #: The server's worker restarts and its workers' seconds by phase, as the batches have reported them.
         self.restarts = 0
-        self.work: Counter[str] = Counter()
+        self.work_seconds: Counter[str] = Counter()
         self._rpc = rpc
-        rpc.fingerprint = self.described.fingerprint
+        rpc.fingerprint = self.description.fingerprint
 
     def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
-        request = Request(self.settings, "batch", *position, ahead, named)
-        loaded, restarts, work = decode_batch(self._rpc.ask(request, self.described if ahead else None))
+        request = Request(self.settings, "batch", position.epoch, position.batch, ahead=ahead, ids=named)
+        loaded, restarts, work_seconds = decode_batch(self._rpc.ask(request, self.description if ahead else None))
         self.restarts += restarts
-        self.work.update(work)
+        self.work_seconds.update(work_seconds)
         return loaded
 
 
 class RemoteBatchSource:
+    """The `BatchSource` of a loader that was given `connect(...)`: its batches come from a server.
+
+    It lives in the trainer's process, and starts no workers.
+    """
+
     def __init__(self, server: ServerAddress, settings: Settings) -> None:
         self._rpc = _RpcClient(server, settings.timeout)
-        self._max_errors: dict[str, Any] = {}
+        # Members of the server's batch spec that this loader replaces. None is a value, so absence means no change.
+        self._spec_overrides: dict[str, Any] = {}
         try:
-            self._follow(_RemoteSequence(self._rpc, ClientSettings.of(settings)))
+            self._use_for_epochs(_RemoteSequence(self._rpc, ClientSettings.of(settings)))
         except BaseException:
             self.close()
             raise
@@ -157,43 +182,44 @@ class RemoteBatchSource:
         return []
 
     def limit_errors(self, max_errors: int | float | None) -> None:
-        """In place of the server's own limit."""
-        self._max_errors = {"max_errors": max_errors}
-        self._follow(self._epochs)
+        """Use this limit on failed samples in place of the server's own."""
+        self._spec_overrides = {"max_errors": max_errors}
+        self._use_for_epochs(self._epochs)
 
     def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
         return self._epochs.fetch(position, ahead=ahead, named=named)
 
     def describe(self) -> dict[str, Any]:
-        return self._epochs.described.state
+        return self._epochs.description.state
 
     def resume(self, state: checkpoint.SavedState, seed: int | None) -> None:
         epochs = self._epochs
         if seed is not None and seed != epochs.settings.seed:
             epochs = _RemoteSequence(self._rpc, epochs.settings._replace(seed=seed))
-        checkpoint.require_fit(state, epochs.described.state, epochs.batch_spec.batches, {})
-        self._follow(epochs)
+        checkpoint.require_fit(state, epochs.description.state, epochs.batch_spec.batches, {})
+        self._use_for_epochs(epochs)
 
     def full_pass(self, mode: Mode) -> FullPassSegments:
-        view = next(name for name, each in VIEWS.items() if each == mode)
+        view = next(name for name, view_mode in VIEWS.items() if view_mode == mode)
         first = _RemoteSequence(self._rpc, self._epochs.settings._replace(view=view))
 
         def sequences() -> Generator[BatchSequence]:
-            for segment in range(first.described.segments):
+            for segment in range(first.description.segments):
                 sequence = _RemoteSequence(self._rpc, first.settings._replace(segment=segment)) if segment else first
-                sequence.batch_spec = replace(sequence.batch_spec, **self._max_errors)
+                sequence.batch_spec = replace(sequence.batch_spec, **self._spec_overrides)
                 yield sequence
 
-        return FullPassSegments(first.described.total, list(first.described.failed), sequences())
+        return FullPassSegments(first.description.total, list(first.description.failed), sequences())
 
     def drain(self) -> None:
-        """The server drains its own queue, and the figures ride on the batches."""
+        """Do nothing: the server drains its own statistics queue, and the totals come with the batches."""
 
     def take_counters(self) -> tuple[int, dict[str, float]]:
         epochs = self._epochs
-        figures = epochs.restarts, {stage: float(seconds) for stage, seconds in epochs.work.items()}
-        epochs.restarts, epochs.work = 0, Counter()
-        return figures
+        counters = epochs.restarts, {phase: float(seconds) for phase, seconds in epochs.work_seconds.items()}
+        epochs.restarts = 0
+        epochs.work_seconds = Counter()
+        return counters
 
     def require_open(self) -> None:
         self._rpc.require_open()
@@ -201,5 +227,6 @@ class RemoteBatchSource:
     def close(self) -> None:
         self._rpc.close()
 
-    def _follow(self, epochs: _RemoteSequence) -> None:
-        self._epochs, self.batch_spec = epochs, replace(epochs.batch_spec, **self._max_errors)
+    def _use_for_epochs(self, epochs: _RemoteSequence) -> None:
+        self._epochs = epochs
+        self.batch_spec = replace(epochs.batch_spec, **self._spec_overrides)

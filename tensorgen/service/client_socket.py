@@ -21,7 +21,7 @@ logger = logging.getLogger("tensorgen")
 
 _STEP_MILLISECONDS = 50
 _RETRY_SECONDS = 0.1
-_SECONDS_TO_MENTION = 3.0
+_SECONDS_TO_WARN = 3.0
 # Of a longer gap between two looks only this much counts as silence, since this program may have been suspended.
 _LONGEST_GAP = 1.0
 # A server that cannot decrypt a client's greeting just hangs up, as does one that is dying.
@@ -33,11 +33,14 @@ _EVENTS = _REFUSED | zmq.Event.HANDSHAKE_SUCCEEDED | zmq.Event.DISCONNECTED
 
 
 class ConnectionLost(Exception):
-    """The connection has ended, and with it all that was asked over it."""
+    """The signal that a connection has ended, so that every request sent over it must be sent again."""
 
 
 class ClientSocket:
-    """One thread uses it at a time. `check` is called during every wait, and may raise to end it."""
+    """A client's ZeroMQ socket, which connects on demand and turns silence or refusal into errors that say why.
+
+    One thread uses it at a time. `check` is called during every wait, and may raise to end it.
+    """
 
     def __init__(self, address: str, key: CurveKey | None, timeout: float, check: Callable[[], None]) -> None:
         try:
@@ -49,62 +52,76 @@ class ClientSocket:
         self._timeout = timeout
         self._check = check
         # The server knows a client by this, so a new connection takes the place of one that it thinks still open.
-        self._name = secrets.token_hex(16).encode()
+        self._routing_id = secrets.token_hex(16).encode()
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        # The socket and its monitor, which reports handshakes and disconnections.
         self._sockets: tuple[zmq.Socket[bytes], zmq.Socket[bytes]] | None = None
-        self._greeted = self._ever_answered = False
+        self._handshake_done = False
+        self._ever_answered = False
         self.begin_wait()
 
     def begin_wait(self) -> None:
-        self._silence, self._looked = 0.0, time.monotonic()
-        self._hang_ups = self._losses = 0
-        self._mentioned = False
+        """Reset the timeout and the counts of failed connections, for a new request."""
+        self._silent_seconds = 0.0
+        self._counted_at = time.monotonic()
+        # Connections that ended before their handshake was done, and after.
+        self._hang_ups = 0
+        self._losses = 0
+        self._warned = False
         #: True only while blocked, the one place where an interrupt leaves all in order.
         self.at_rest = False
 
     def send(self, request: bytes) -> None:
-        """It is queued until there is a connection."""
+        """Send a request without blocking. It is queued until there is a connection."""
         try:
-            self._opened()[0].send(request, zmq.NOBLOCK)
+            socket, _ = self._open_sockets()
+            socket.send(request, zmq.NOBLOCK)
         except zmq.Again:  # ZeroMQ has given the connection up, and `receive` will learn why.
             return
 
     def receive(self) -> Reply:
-        socket, monitor = self._opened()
+        """Wait for the server's next message. Raises `ConnectionLost` if the connection ends first."""
+        socket, monitor = self._open_sockets()
         while not has_message(socket):
             self._check()
             self._count_silence()
             if has_message(monitor):
-                self._note(recv_monitor_message(monitor)["event"])
+                self._handle_event(recv_monitor_message(monitor)["event"])
             else:
                 self.at_rest = True
                 zmq.zmq_poll([(socket, zmq.POLLIN), (monitor, zmq.POLLIN)], _STEP_MILLISECONDS)
                 self.at_rest = False
-        self._silence, self._looked, self._ever_answered = 0.0, time.monotonic(), True
+        self._silent_seconds = 0.0
+        self._counted_at = time.monotonic()
+        self._ever_answered = True
         frames = [socket.recv(copy=False)]
         while frames[-1].more:
             frames.append(socket.recv(copy=False))
         return parse_reply(frames)
 
     def hang_up(self) -> None:
-        sockets, self._sockets, self._greeted = self._sockets, None, False
+        """Drop the connection. The next `send` or `receive` makes a new one."""
+        sockets, self._sockets = self._sockets, None
+        self._handshake_done = False
         if sockets is not None:
-            sockets[0].disable_monitor()
-            for socket in sockets:
-                socket.close(0)
+            socket, monitor = sockets
+            socket.disable_monitor()
+            socket.close(0)
+            monitor.close(0)
 
     def close(self) -> None:
         self.hang_up()
         self._context.destroy(0)
 
-    def _opened(self) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
+    def _open_sockets(self) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
         if self._sockets is None:
             socket = self._context.socket(zmq.DEALER)
             configure(socket, self._address)
-            socket.routing_id = self._name
+            socket.routing_id = self._routing_id
             socket.rcvhwm = 0  # Only what has been asked for arrives.
             if self._key is not None:
-                socket.curve_secretkey, socket.curve_publickey = self._key.secret, self._key.public
+                socket.curve_secretkey = self._key.secret
+                socket.curve_publickey = self._key.public
                 socket.curve_serverkey = self._key.peer
             self._sockets = socket, socket.get_monitor_socket(_EVENTS, f"inproc://{secrets.token_hex(8)}")
             try:
@@ -113,38 +130,44 @@ class ClientSocket:
                 raise ConfigError(f"Could not connect to {self._address}: {error.strerror}.") from None
         return self._sockets
 
-    def _note(self, event: int) -> None:
+    def _handle_event(self, event: int) -> None:
+        """Act on an event from the monitor. Any but a successful handshake raises, `ConnectionLost` to try again."""
         if event == zmq.Event.HANDSHAKE_SUCCEEDED:
-            self._greeted, self._hang_ups = True, 0
+            self._handshake_done = True
+            self._hang_ups = 0
             return
-        self._losses += self._greeted
-        self._hang_ups += not self._greeted
+        if self._handshake_done:
+            self._losses += 1
+        else:
+            self._hang_ups += 1
         if event & _REFUSED or (self._hang_ups >= _HANG_UPS_TO_BLAME_KEY and not self._ever_answered):
-            raise ConfigError(f"The server at {self._address} refuses this client. {self._about_key()}")
+            raise ConfigError(f"The server at {self._address} refuses this client. {self._key_advice()}")
         if self._losses > _MOST_LOSSES_A_WAIT:
             raise WorkerError(f"The server at {self._address} was lost {self._losses} times over one request.")
-        if self._greeted:
+        if self._handshake_done:
             logger.warning("Lost the server at %s. Trying again for up to %g s.", self._address, self._timeout)
-            self._mentioned = True
+            self._warned = True
         self.hang_up()
         time.sleep(_RETRY_SECONDS)
         raise ConnectionLost
 
     def _count_silence(self) -> None:
+        """Add to the time without an answer: warn once after a few seconds, and raise at the timeout."""
         now = time.monotonic()
-        self._silence, self._looked = self._silence + min(now - self._looked, _LONGEST_GAP), now
-        if self._silence > self._timeout:
+        self._silent_seconds += min(now - self._counted_at, _LONGEST_GAP)
+        self._counted_at = now
+        if self._silent_seconds > self._timeout:
             cause = "Is `tensorgen serve` running there?"
             if self._hang_ups:
-                cause = f"It hangs up on this client. {self._about_key()}"
-            elif self._greeted:
+                cause = f"It hangs up on this client. {self._key_advice()}"
+            elif self._handshake_done:
                 cause = "It is connected, but may have been suspended."
             raise WorkerTimeout(f"The server at {self._address} has not answered for {self._timeout:g} s. {cause}")
-        if self._silence > _SECONDS_TO_MENTION and not self._mentioned:
-            self._mentioned = True
+        if self._silent_seconds > _SECONDS_TO_WARN and not self._warned:
+            self._warned = True
             logger.warning("Waiting for the server at %s, for up to %g s.", self._address, self._timeout)
 
-    def _about_key(self) -> str:
+    def _key_advice(self) -> str:
         if self._key is None:
             return "It may need a key: pass key_file, the file ending in .client that the server made."
         return f"The key {self._key.path} is not the one that it made, or it takes no key."

@@ -1,4 +1,4 @@
-"""Types, arrays and small values as JSON and raw bytes. Reading any of them runs nothing."""
+"""The encoding of types, arrays and small values as JSON and raw bytes. Decoding never runs the sender's code."""
 
 from __future__ import annotations
 
@@ -14,17 +14,22 @@ from tensorgen.util.arrays import Array, DType
 
 # A smaller frame may be a slice of one of ZeroMQ's buffers, which it would keep alive.
 _OWN_FRAME_BYTES = 1 << 14
-_KINDS, _USER_DEFINED = "biufcSUVmM", 2
-_EXTRA_NUMBERS = re.compile(r"(b?float|u?int)[0-9]\w*")
+_SERVED_KINDS = "biufcSUVmM"
+# The value of `dtype.isbuiltin` for a type that another library has added to NumPy.
+_USER_DEFINED = 2
+_ML_DTYPES_NAME = re.compile(r"(b?float|u?int)[0-9]\w*")
 
 
 def encode_value(value: Any) -> Any:
-    """Structures, keys, classes and paddings. What JSON has no form for is an object with one key."""
+    """A batch's structure, a key, a class or a padding as JSON.
+
+    A value that JSON cannot express becomes an object with one key, which names its type.
+    """
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, tuple | list):
-        return [encode_value(each) for each in value]
+        return [encode_value(item) for item in value]
     if isinstance(value, dict):
-        return {"dict": [[encode_value(key), encode_value(each)] for key, each in value.items()]}
+        return {"dict": [[encode_value(key), encode_value(item)] for key, item in value.items()]}
     if isinstance(value, range):
         return [*value]
     if isinstance(value, bytes):
@@ -37,26 +42,31 @@ def encode_value(value: Any) -> Any:
 
 
 def decode_value(value: Any) -> Any:
-    """A list comes back as a tuple."""
+    """The inverse of `encode_value`. A list comes back as a tuple."""
     if isinstance(value, list):
         return tuple(map(decode_value, value))
     if not isinstance(value, dict):
         return value
     if "dict" in value:
-        return {decode_value(key): decode_value(each) for key, each in value["dict"]}
+        return {decode_value(key): decode_value(item) for key, item in value["dict"]}
     return bytes.fromhex(value["bytes"]) if "bytes" in value else float(value["float"])
 
 
 def encode_type(dtype: DType) -> Any:
+    """A dtype as JSON. Raises `ConfigError` for one that a client could not rebuild."""
     if dtype.subdtype is not None:
         return {"base": encode_type(dtype.base), "shape": dtype.shape}
-    if _EXTRA_NUMBERS.fullmatch(dtype.name) and dtype.type.__module__.startswith("ml_dtypes"):
+    if _ML_DTYPES_NAME.fullmatch(dtype.name) and dtype.type.__module__.startswith("ml_dtypes"):
         return {"ml_dtypes": dtype.name}
     if dtype.fields is None:
-        if dtype.isbuiltin == _USER_DEFINED or dtype.kind not in _KINDS:
+        if dtype.isbuiltin == _USER_DEFINED or dtype.kind not in _SERVED_KINDS:
             raise ConfigError(f"An array of {dtype} cannot be served. Give it one of NumPy's own types.")
         return dtype.str
-    members = [[name, encode_type(dtype.fields[name][0]), dtype.fields[name][1]] for name in dtype.names or ()]
+    assert dtype.names is not None
+    members = []
+    for name in dtype.names:
+        member_type, offset, *_ = dtype.fields[name]
+        members.append([name, encode_type(member_type), offset])
     return {"members": members, "size": dtype.itemsize}
 
 
@@ -64,7 +74,7 @@ def decode_type(value: Any) -> DType:
     if isinstance(value, str):
         return np.dtype(value)
     if "ml_dtypes" in value:
-        return _extra_type(value["ml_dtypes"])
+        return _ml_dtype(value["ml_dtypes"])
     if "base" in value:
         return np.dtype((decode_type(value["base"]), tuple(value["shape"])))
     names, types, offsets = zip(*value["members"], strict=True)
@@ -72,8 +82,9 @@ def decode_type(value: Any) -> DType:
     return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": value["size"]})
 
 
-def _extra_type(name: str) -> DType:
-    if not _EXTRA_NUMBERS.fullmatch(name):
+def _ml_dtype(name: str) -> DType:
+    """A number type of the `ml_dtypes` package, such as bfloat16. The name comes from the server, so it is checked."""
+    if not _ML_DTYPES_NAME.fullmatch(name):
         raise ValueError("a type that is no number")
     try:
         dtype: DType = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
@@ -83,15 +94,18 @@ def _extra_type(name: str) -> DType:
 
 
 def encode_array(array: Array) -> tuple[dict[str, Any], Any]:
-    """Its description, and its bytes with no copy."""
+    """An array's dtype and shape as JSON, and its bytes with no copy."""
     content = np.ascontiguousarray(array).reshape(-1).view(np.uint8) if array.nbytes else b""
     return {"dtype": encode_type(array.dtype), "shape": array.shape}, content
 
 
 def decode_array(description: dict[str, Any], frame: Any) -> Array:
-    dtype, shape, content = decode_type(description["dtype"]), tuple(description["shape"]), memoryview(frame)
+    """The array in a frame, checked against its description. It is a view of the frame where that is safe."""
+    dtype = decode_type(description["dtype"])
+    shape = tuple(description["shape"])
+    content = memoryview(frame)
     # With objects, the sender's bytes would be taken for pointers.
-    if dtype.hasobject or dtype.kind not in _KINDS:
+    if dtype.hasobject or dtype.kind not in _SERVED_KINDS:
         raise ValueError(f"an array of {dtype}")
     if not all(type(size) is int and size >= 0 for size in shape) or math.prod(shape) * dtype.itemsize != len(content):
         raise ValueError("an array whose shape does not fit its frame")

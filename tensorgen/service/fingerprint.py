@@ -24,15 +24,18 @@ from tensorgen_workers.engine import Engine
 
 logger = logging.getLogger("tensorgen")
 
-_PROBED_SAMPLES, _PROBED_BYTES = 8, 64 * MiB
+# Limits on the one batch that the fingerprint covers.
+_PROBED_SAMPLES = 8
+_PROBED_BYTES = 64 * MiB
 
 
 def fingerprint(job_spec: JobSpec, engine: Engine) -> str:
-    """It covers the selection, each file's size and times, the tables' values, and one small batch.
+    """A digest of the selection, each file's version, the tables' values, and one small batch.
 
-    Functions cannot be compared, so that batch stands for them.
+    Functions cannot be compared, so that batch stands for them. It is made twice, and left out if the two differ.
     """
-    digest, samples = hashlib.sha256(), job_spec.mixture
+    digest = hashlib.sha256()
+    mixture = job_spec.mixture
 
     def add(value: Any) -> None:
         if isinstance(value, np.ndarray):
@@ -41,20 +44,23 @@ def fingerprint(job_spec: JobSpec, engine: Engine) -> str:
         else:
             digest.update(json.dumps(value).encode())
 
-    size = max(min(_PROBED_BYTES // max(job_spec.packing(1).size, 1), _PROBED_SAMPLES), 1)
+    sample_bytes = max(job_spec.packing(1).size, 1)
+    size = max(min(_PROBED_BYTES // sample_bytes, _PROBED_SAMPLES), 1)
     settings = replace(job_spec.settings, batch_size=size, drop_last=False, shuffle=True, seed=0, rank=0, world_size=1)
-    add(checkpoint.describe(make_plan(samples, settings)))
-    for sample_set in samples.sample_sets:
+    add(checkpoint.describe(make_plan(mixture, settings)))
+    for sample_set in mixture.sample_sets:
         for index in sample_set.indexes:
             add(index.versions)
             add(sorted(index.linked_files.items()))
         for source in sample_set.sources:
             for array in source.known_values:
                 add(array)
-    plan = make_plan(samples, replace(settings, cache_size=0), staged=False)
+    plan = make_plan(mixture, replace(settings, cache_size=0), staged=False)
     prefetcher = Prefetcher(engine, plan)
     traversal = plan.traversal(Mode.TRAIN)
-    first, second = (_digest_of(prefetcher.get_without_prefetch(traversal, Position(0, 0)), samples) for _ in range(2))
+    first, second = (
+        _batch_digest(prefetcher.get_without_prefetch(traversal, Position(0, 0)), mixture) for _ in range(2)
+    )
     if first != second:
         logger.warning(
             "The same batch came out differently twice, so streams cannot be repeated or resumed exactly. "
@@ -64,9 +70,11 @@ def fingerprint(job_spec: JobSpec, engine: Engine) -> str:
     return digest.hexdigest()[:32]
 
 
-def _digest_of(loaded: LoadedBatch, samples: Mixture) -> str:
-    digest = hashlib.sha256(json.dumps(samples.ids(loaded.samples)).encode())
-    for key, leaf in keyed_leaves(loaded.batch) if loaded.batch is not None else ():
+def _batch_digest(loaded: LoadedBatch, mixture: Mixture) -> str:
+    digest = hashlib.sha256(json.dumps(mixture.ids(loaded.samples)).encode())
+    if loaded.batch is None:
+        return digest.hexdigest()
+    for key, leaf in keyed_leaves(loaded.batch):
         digest.update(f"{key} {leaf.dtype} {leaf.shape}".encode())
         # The bytes between a record's members are whatever the slot held before.
         digest.update(repr(leaf.tolist()).encode() if leaf.dtype.names else leaf.tobytes())

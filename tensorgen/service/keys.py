@@ -27,7 +27,7 @@ _MOST_BYTES = 4096
 
 @dataclass(frozen=True)
 class CurveKey:
-    """One end's secret, and the public key of the only other end that it will talk to."""
+    """The contents of a key file: one end's secret, and the public key of the only other end that it will talk to."""
 
     path: str
     secret: bytes = field(repr=False)
@@ -35,14 +35,15 @@ class CurveKey:
 
     @property
     def public(self) -> bytes:
-        return _raw(zmq.curve_public(z85.encode(self.secret)))
+        return _from_z85(zmq.curve_public(z85.encode(self.secret)))
 
 
 def server_key(path: str) -> CurveKey:
-    """The key in that file. Where there is none, it is made, with the clients' beside it."""
+    """Read a server's key file. If there is none, make it first, with the clients' key file beside it."""
     _require_curve()
     if not os.path.lexists(path):
-        (server_public, server_secret), (client_public, client_secret) = zmq.curve_keypair(), zmq.curve_keypair()
+        server_public, server_secret = zmq.curve_keypair()
+        client_public, client_secret = zmq.curve_keypair()
         try:
             # The server's comes last, since once it is there the other is never made again.
             _write(f"{path}.client", "client", client_secret, server_public)
@@ -54,54 +55,56 @@ def server_key(path: str) -> CurveKey:
 
 
 def read_key(path: str, role: str) -> CurveKey:
+    """Read the key file of a "server" or a "client", and warn if other users can read it."""
     _require_curve()
     try:
         with open(path, "rb") as file:
-            status, content = os.fstat(file.fileno()), file.read(_MOST_BYTES)
+            status = os.fstat(file.fileno())
+            content = file.read(_MOST_BYTES)
     except OSError as error:
         raise ConfigError(f"The key file {path} cannot be read: {error.strerror}.") from None
-    fields = _parse(path, content)
-    if fields["role"] != role:
+    entries = _parse(path, content)
+    if entries["role"] != role:
         cure = "Clients need the file beside it that ends in .client" if role == "client" else "Name the server's own"
         raise ConfigError(f"The key file {path} is not a {role}'s. {cure}.")
-    if stat.S_ISREG(status.st_mode) and status.st_mode & 0o077:
+    if stat.S_ISREG(status.st_mode) and status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
         logger.warning("Other users can read the key file %s. Run: chmod 600 %s", path, path)
-    return CurveKey(path, bytes.fromhex(fields["secret"]), bytes.fromhex(fields["peer"]))
+    return CurveKey(path, bytes.fromhex(entries["secret"]), bytes.fromhex(entries["peer"]))
 
 
 def _parse(path: str, content: bytes) -> dict[str, Any]:
     try:
-        fields = json.loads(content)
+        entries = json.loads(content)
     except (ValueError, RecursionError):
-        fields = None
-    if not isinstance(fields, dict) or fields.get("format") != _FORMAT:
+        entries = None
+    if not isinstance(entries, dict) or entries.get("format") != _FORMAT:
         raise ConfigError(f"{path} is not a key file from `tensorgen serve`.")
-    if fields.get("version") != VERSION:
+    if entries.get("version") != VERSION:
         raise ConfigError(
-            f"The key file {path} has format version {fields.get('version')!r}, and this tensorgen reads version "
+            f"The key file {path} has format version {entries.get('version')!r}, and this tensorgen reads version "
             f"{VERSION}. Upgrade tensorgen to use it."
         )
-    if "role" not in fields or not all(_HEX_KEY.fullmatch(str(fields.get(name))) for name in ("secret", "peer")):
+    if "role" not in entries or not all(_HEX_KEY.fullmatch(str(entries.get(name))) for name in ("secret", "peer")):
         raise ConfigError(f"The key file {path} is damaged.")
-    return fields
+    return entries
 
 
 def _write(path: str, role: str, secret: bytes, peer: bytes) -> None:
-    """The file has mode 0600 from its first byte, and gets its name only once it is whole."""
-    keys = {"secret": _raw(secret).hex(), "peer": _raw(peer).hex()}
-    descriptor, draft = tempfile.mkstemp(dir=os.path.dirname(os.path.abspath(path)), prefix=".tensorgen-key-")
+    """Write a key file, which has mode 0600 from its first byte and gets its name only once it is whole."""
+    keys = {"secret": _from_z85(secret).hex(), "peer": _from_z85(peer).hex()}
+    descriptor, temporary_path = tempfile.mkstemp(dir=os.path.dirname(os.path.abspath(path)), prefix=".tensorgen-key-")
     try:
         with os.fdopen(descriptor, "w") as file:
             print(json.dumps({"format": _FORMAT, "version": VERSION, "role": role, **keys}, indent=2), file=file)
             file.flush()
             os.fsync(descriptor)
-        os.replace(draft, path)
+        os.replace(temporary_path, path)
     except BaseException:
-        os.unlink(draft)
+        os.unlink(temporary_path)
         raise
 
 
-def _raw(key: bytes) -> bytes:
+def _from_z85(key: bytes) -> bytes:
     return bytes(z85.decode(key))
 
 

@@ -1,4 +1,7 @@
-"""What a server answers: a header of JSON, and for a batch a raw frame for each array."""
+"""A server's replies: a header of JSON, and for a batch a raw frame for each array.
+
+The functions that read a reply raise only tensorgen's own errors, whatever the frames hold.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +12,7 @@ from typing import Any, NamedTuple
 
 from tensorgen import errors
 from tensorgen.errors import DataError, TensorgenError, WorkerError
-from tensorgen.faults import (
-    Cause,
-    Fault,
-    FaultKind,
-    error_type_of,
-)
+from tensorgen.faults import Cause, Fault, FaultKind, error_type_of
 from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.fields.bound_field import SummarySpec
 from tensorgen.fields.summary import SummaryColumn
@@ -26,15 +24,16 @@ from tensorgen.service.requests import VERSION
 from tensorgen.util.arrays import Array
 from tensorgen.util.tree import build, flatten
 
+#: One ZeroMQ message.
 Frames = list[Any]
 
-#: By their names in the protocol. Each comes before those that it is a kind of.
+#: Errors by their names in the protocol. Each comes before its base classes.
 _DATA_ERRORS: dict[str, type[DataError]] = {
     "DeadlySample": errors.DeadlySample,
     "StallingSample": errors.StallingSample,
     "DataError": DataError,
 }
-#: What the name of a lost sample's error says of its fault.
+#: A failed sample's fault kind, by the name of its error.
 _FAULT_KINDS = {
     "DeadlySample": FaultKind.KILLS_WORKER,
     "StallingSample": FaultKind.STALLS_WORKER,
@@ -49,6 +48,8 @@ _ERRORS: dict[str, type[TensorgenError]] = {
 
 
 class DescribeReply(NamedTuple):
+    """A server's reply to "describe": what the batches will be like under one client's settings."""
+
     batch_spec: BatchSpec
     #: The fingerprint of the server's data.
     fingerprint: str
@@ -56,23 +57,29 @@ class DescribeReply(NamedTuple):
     state: dict[str, Any]
     #: How many batches to ask for ahead.
     in_flight: int
-    #: For a tour: its legs, its samples, and what is not among them.
+    #: For a full pass: how many segments and samples it has, and the faults of the samples that it leaves out.
     segments: int = 1
     total: int = 0
     failed: Sequence[Fault] = ()
 
 
 class Reply(NamedTuple):
+    """A message from the server, with its header parsed and the rest still encoded."""
+
+    #: "description", "batch", "error" or "pulse".
     kind: str
+    #: The id of the request that it answers, if there is one.
     id: int | None
     header: dict[str, Any]
+    #: The frames after the header.
     frames: Frames
 
 
-def _header(kind: str, id: int | None, fields: dict[str, Any]) -> bytes:
-    return json.dumps({"version": VERSION, "kind": kind, "id": id, **fields}).encode()
+def _header(kind: str, id: int | None, entries: dict[str, Any]) -> bytes:
+    return json.dumps({"version": VERSION, "kind": kind, "id": id, **entries}).encode()
 
 
+#: The heartbeat, which says only that the server is alive.
 PULSE: Frames = [_header("pulse", None, {})]
 
 
@@ -87,7 +94,8 @@ def encode_error(id: int | None, error: TensorgenError) -> Frames:
 
 
 def _error_name(error_type: type[TensorgenError]) -> str:
-    return next((name for name, known in _ERRORS.items() if issubclass(error_type, known)), "TensorgenError")
+    """The protocol's name for an error type, or for the nearest of its base classes that has one."""
+    return next((name for name, base in _ERRORS.items() if issubclass(error_type, base)), "TensorgenError")
 
 
 def _encode_fault(fault: Fault) -> list[Any]:
@@ -99,17 +107,17 @@ def _decode_fault(encoded: list[Any], kind: FaultKind = FaultKind.REMOTE) -> Fau
     return Fault(file, dataset, sample, Cause(kind, cause))
 
 
-def encode_description(id: int, described: DescribeReply) -> Frames:
-    fields = {
-        "manifest": _encode_batch_spec(described.batch_spec),
-        "data": described.fingerprint,
-        "state": described.state,
-        "in_flight": described.in_flight,
-        "legs": described.segments,
-        "total": described.total,
-        "failed": [_encode_fault(fault) for fault in described.failed],
+def encode_description(id: int, description: DescribeReply) -> Frames:
+    entries = {
+        "manifest": _encode_batch_spec(description.batch_spec),
+        "data": description.fingerprint,
+        "state": description.state,
+        "in_flight": description.in_flight,
+        "legs": description.segments,
+        "total": description.total,
+        "failed": [_encode_fault(fault) for fault in description.failed],
     }
-    header = _header("description", id, fields)
+    header = _header("description", id, entries)
     return [header]
 
 
@@ -123,9 +131,15 @@ def _encode_batch_spec(batch_spec: BatchSpec) -> dict[str, Any]:
         "transformed": batch_spec.transformed,
         "watched": [
             encode_value(
-                [each.name, each.start, [each.summary_spec.kind, each.summary_spec.shape], each.classes, each.counted]
+                [
+                    column.name,
+                    column.start,
+                    [column.summary_spec.kind, column.summary_spec.shape],
+                    column.classes,
+                    column.counted,
+                ]
             )
-            for each in batch_spec.summary_columns
+            for column in batch_spec.summary_columns
         ],
         "faults": [_encode_fault(fault) for fault in batch_spec.faults],
         "batches": batch_spec.batches,
@@ -162,12 +176,13 @@ def _decode_batch_spec(encoded: dict[str, Any]) -> BatchSpec:
     )
 
 
-def encode_batch(id: int, loaded: LoadedBatch, restarts: int, work: dict[Any, float]) -> Frames:
+def encode_batch(id: int, loaded: LoadedBatch, restarts: int, work_seconds: dict[Any, float]) -> Frames:
+    """A batch as frames, with the worker restarts and the workers' seconds since the client's batch before."""
     leaves: list[Array] = []
     template = flatten(loaded.batch, leaves)
     arrays, contents = zip(*map(encode_array, [loaded.samples, loaded.summary_rows, *leaves]), strict=True)
     bytes_read, chunks_decoded = loaded.take_work()
-    fields = {
+    entries = {
         "template": encode_value(template),
         "arrays": arrays,
         "ids": loaded.ids,
@@ -178,14 +193,14 @@ def encode_batch(id: int, loaded: LoadedBatch, restarts: int, work: dict[Any, fl
         "bytes_read": bytes_read,
         "chunks_decoded": chunks_decoded,
         "restarts": restarts,
-        "work_seconds": work,
+        "work_seconds": work_seconds,
     }
-    header = _header("batch", id, fields)
+    header = _header("batch", id, entries)
     return [header, *contents]
 
 
 @contextlib.contextmanager
-def _reading() -> Iterator[None]:
+def _malformed_as_worker_error() -> Iterator[None]:
     try:
         yield
     except TensorgenError:
@@ -195,19 +210,21 @@ def _reading() -> Iterator[None]:
 
 
 def parse_reply(frames: Frames) -> Reply:
-    """Each function here raises only tensorgen's own errors, whatever the frames hold."""
-    with _reading():
+    """Parse a message's header, and check the version of its protocol."""
+    with _malformed_as_worker_error():
         header = json.loads(bytes(frames[0]))
         if header["version"] != VERSION:
             raise errors.ConfigError(
                 f"The server speaks version {header['version']!r:.20} of the protocol, and this tensorgen version "
                 f"{VERSION}. Use one tensorgen at both ends."
             )
-        return Reply(str(header["kind"]), None if header["id"] is None else int(header["id"]), header, frames[1:])
+        kind = str(header["kind"])
+        id = None if header["id"] is None else int(header["id"])
+        return Reply(kind, id, header, frames[1:])
 
 
 def raise_if_error(reply: Reply) -> None:
-    with _reading():
+    with _malformed_as_worker_error():
         if reply.kind == "error":
             name, message = reply.header["error"], str(reply.header["message"])
             if name in _DATA_ERRORS:
@@ -217,7 +234,7 @@ def raise_if_error(reply: Reply) -> None:
 
 def decode_description(reply: Reply) -> DescribeReply:
     raise_if_error(reply)
-    with _reading():
+    with _malformed_as_worker_error():
         header = reply.header
         return DescribeReply(
             batch_spec=_decode_batch_spec(header["manifest"]),
@@ -231,12 +248,12 @@ def decode_description(reply: Reply) -> DescribeReply:
 
 
 def decode_batch(reply: Reply) -> tuple[LoadedBatch, int, dict[str, float]]:
-    """With the server's restarts and its workers' seconds since the batch before."""
+    """The batch in a reply, with the server's worker restarts and its workers' seconds since the batch before."""
     raise_if_error(reply)
-    with _reading():
+    with _malformed_as_worker_error():
         header = reply.header
         samples, summary_rows, *leaves = (
-            decode_array(*each) for each in zip(header["arrays"], reply.frames, strict=True)
+            decode_array(description, frame) for description, frame in zip(header["arrays"], reply.frames, strict=True)
         )
         loaded = LoadedBatch(
             build(decode_value(header["template"]), leaves),

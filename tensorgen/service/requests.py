@@ -1,4 +1,4 @@
-"""What a client may ask. A request is a little flat JSON, and holds no name and no path."""
+"""A client's requests, and the limits on them. A request is a little flat JSON, and holds no name and no path."""
 
 from __future__ import annotations
 
@@ -20,9 +20,11 @@ MOST_FRAME_BYTES = 64 * 1024
 MOST_WAITING = 32
 MOST_CLIENTS = 256
 
+#: The protocol's names for the loader's epochs, and for the two kinds of full pass.
 VIEWS = {"epochs": Mode.TRAIN, "whole": Mode.EVAL, "predict": Mode.PREDICT}
 
 _FINGERPRINT = re.compile(r"([0-9a-f]{32})?")
+# The keys of a request, with the values that each may have.
 _NUMBERS = {
     "id": range(1 << 53),
     "batch_size": range(1, 1 << 31),
@@ -33,13 +35,13 @@ _NUMBERS = {
     "epoch": range(1 << 31),
     "batch": range(1 << 53),
 }
-_WORDS = {"op": ("describe", "batch"), "view": tuple(VIEWS)}
+_CHOICES = {"op": ("describe", "batch"), "view": tuple(VIEWS)}
 _FLAGS = ("drop_last", "shuffle", "ahead", "ids", "restart")
-_KEYS = {"version", "data", *_NUMBERS, *_WORDS, *_FLAGS}
+_KEYS = {"version", "data", *_NUMBERS, *_CHOICES, *_FLAGS}
 
 
 class ClientSettings(NamedTuple):
-    """What a client chooses. With the data, it sets every byte of every batch."""
+    """The settings that a client chooses. With the server's data, they determine every byte of every batch."""
 
     batch_size: int
     drop_last: bool
@@ -47,6 +49,7 @@ class ClientSettings(NamedTuple):
     seed: int
     rank: int
     world_size: int
+    #: One of `VIEWS`, and for a full pass which of its segments.
     view: str = "epochs"
     segment: int = 0
 
@@ -57,6 +60,7 @@ class ClientSettings(NamedTuple):
         )
 
     def applied_to(self, settings: Settings) -> Settings:
+        """The server's settings, with those that a client chooses replaced by these."""
         return replace(
             settings,
             batch_size=self.batch_size,
@@ -69,22 +73,27 @@ class ClientSettings(NamedTuple):
 
 
 class Request(NamedTuple):
+    """One request from a client. It is complete in itself, so it can be sent again over a new connection."""
+
     settings: ClientSettings
+    #: "describe" or "batch".
     op: str
     epoch: int = 0
     batch: int = 0
     #: Whether the batches after it will be wanted too.
     ahead: bool = False
+    #: Whether the batch is to come with its samples' ids.
     ids: bool = False
+    #: The request's own number, which the reply repeats.
     id: int = 0
     #: The fingerprint of the data that the client has begun with, or nothing.
     fingerprint: str = ""
-    #: Whether its earlier requests need no answer any more.
+    #: Whether the client's earlier requests need no answer any more.
     restart: bool = False
 
 
 class MalformedRequest(Exception):
-    """`id` is the request's, if it has a sound one."""
+    """The error for a request that breaks the protocol. `id` is the request's, if it has a valid one."""
 
     def __init__(self, message: str, id: int | None = None) -> None:
         super().__init__(message)
@@ -93,7 +102,7 @@ class MalformedRequest(Exception):
 
 def encode_request(request: Request) -> bytes:
     client_settings = request.settings
-    fields = {
+    entries = {
         "version": VERSION,
         "batch_size": client_settings.batch_size,
         "drop_last": client_settings.drop_last,
@@ -112,64 +121,69 @@ def encode_request(request: Request) -> bytes:
         "data": request.fingerprint,
         "restart": request.restart,
     }
-    return json.dumps(fields).encode()
+    return json.dumps(entries).encode()
 
 
 def parse_request(frames: Sequence[bytes]) -> Request:
-    """Raises `MalformedRequest`, and nothing else. The message repeats nothing that was sent."""
+    """Parse and check a request from an untrusted client.
+
+    It raises `MalformedRequest`, and nothing else. The message repeats nothing that was sent.
+    """
     if len(frames) != 1:
         raise MalformedRequest("A request is one frame.")
     if len(frames[0]) > MOST_REQUEST_BYTES:
         raise MalformedRequest(f"A request may have {MOST_REQUEST_BYTES:,} bytes.")
     try:
-        fields = json.loads(frames[0].decode())
+        entries = json.loads(frames[0].decode())
     except (ValueError, RecursionError):
-        fields = None
-    if not isinstance(fields, dict):
+        entries = None
+    if not isinstance(entries, dict):
         raise MalformedRequest("A request is a JSON object, in UTF-8.")
-    id = fields["id"] if _fault("id", fields.get("id")) is None else None
-    if type(fields.get("version")) is not int or fields["version"] != VERSION:
+    id = entries["id"] if _unmet_requirement("id", entries.get("id")) is None else None
+    if type(entries.get("version")) is not int or entries["version"] != VERSION:
         raise MalformedRequest(
             f"This server speaks version {VERSION} of the protocol. Use one tensorgen at both ends.", id
         )
-    if fields.keys() != _KEYS:
+    if entries.keys() != _KEYS:
         raise MalformedRequest(f"A request has exactly these keys: {', '.join(sorted(_KEYS))}.", id)
-    del fields["version"]
-    for name, value in fields.items():
-        if wanted := _fault(name, value):
+    del entries["version"]
+    for name, value in entries.items():
+        if wanted := _unmet_requirement(name, value):
             raise MalformedRequest(f"{name} must be {wanted}.", id)
-    if fields["rank"] >= fields["world_size"]:
+    if entries["rank"] >= entries["world_size"]:
         raise MalformedRequest("rank must be below world_size.", id)
     client_settings = ClientSettings(
-        batch_size=fields["batch_size"],
-        drop_last=fields["drop_last"],
-        shuffle=fields["shuffle"],
-        seed=fields["seed"],
-        rank=fields["rank"],
-        world_size=fields["world_size"],
-        view=fields["view"],
-        segment=fields["leg"],
+        batch_size=entries["batch_size"],
+        drop_last=entries["drop_last"],
+        shuffle=entries["shuffle"],
+        seed=entries["seed"],
+        rank=entries["rank"],
+        world_size=entries["world_size"],
+        view=entries["view"],
+        segment=entries["leg"],
     )
     return Request(
         client_settings,
-        op=fields["op"],
-        epoch=fields["epoch"],
-        batch=fields["batch"],
-        ahead=fields["ahead"],
-        ids=fields["ids"],
-        id=fields["id"],
-        fingerprint=fields["data"],
-        restart=fields["restart"],
+        op=entries["op"],
+        epoch=entries["epoch"],
+        batch=entries["batch"],
+        ahead=entries["ahead"],
+        ids=entries["ids"],
+        id=entries["id"],
+        fingerprint=entries["data"],
+        restart=entries["restart"],
     )
 
 
-def _fault(name: str, value: Any) -> str | None:
-    """What the value should have been, if it is not that."""
+def _unmet_requirement(name: str, value: Any) -> str | None:
+    """What the value of a request's key must be, in words, or None if it is valid."""
     if name in _NUMBERS:
-        span = _NUMBERS[name]
-        return None if type(value) is int and value in span else f"a whole number from {span[0]} to {span[-1]:,}"
-    if name in _WORDS:
-        return None if value in _WORDS[name] else f"one of {', '.join(_WORDS[name])}"
+        allowed = _NUMBERS[name]
+        return (
+            None if type(value) is int and value in allowed else f"a whole number from {allowed[0]} to {allowed[-1]:,}"
+        )
+    if name in _CHOICES:
+        return None if value in _CHOICES[name] else f"one of {', '.join(_CHOICES[name])}"
     if name == "data":
         return None if isinstance(value, str) and _FINGERPRINT.fullmatch(value) else "a fingerprint, or empty"
     return None if isinstance(value, bool) else "true or false"

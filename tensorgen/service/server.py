@@ -34,29 +34,36 @@ from tensorgen_workers.scheduler import ClientQueue
 logger = logging.getLogger("tensorgen")
 
 # A pulse tells a waiting client that the server is alive, and the server whether an idle one still is.
-_PULSE_SECONDS, _IDLE_PULSE_SECONDS = 0.2, 30.0
+_PULSE_SECONDS = 0.2
+_IDLE_PULSE_SECONDS = 30.0
 _STEP_MILLISECONDS = 50
 # ZeroMQ does not say when one client has room again. It is tried often at first, and then at each step.
-_RETRY_SECONDS, _RETRY_MILLISECONDS = 0.1, 1
+_RETRY_SECONDS = 0.1
+_RETRY_MILLISECONDS = 1
 _MOST_UNSENT = 4 * MOST_WAITING
-# No client reads further ahead than this share of the memory, so that there is room for several.
-_AHEAD_SHARE = 16
-_SECONDS_TO_SETTLE = 0.5
+# No client prefetches more than the memory divided by this, so that there is room for several.
+_PREFETCH_DIVISOR = 16
+_SECONDS_TO_CLEAN_UP = 0.5
 
 
 class _NoMemory(ConfigError):
-    """It answers all of a client's waiting requests."""
+    """The error for a client that does not fit in `--memory`. It answers all of that client's waiting requests."""
 
 
 @dataclass(eq=False)
 class _ClientState:
+    """What the server holds for one connected client."""
+
+    #: Its ZeroMQ routing id.
     route: bytes
+    #: The requests that have yet to be answered, and the replies that it has yet to make room for.
     requests: deque[Request] = field(default_factory=deque)
     unsent: deque[Frames] = field(default_factory=deque)
     session: Session | None = None
     #: The memory that is set aside for it. It never shrinks, so a client that was let in is not put out by others.
     reserved: int = 0
-    restarts_told: int = 0
+    #: The server's count of worker restarts when this client was last told of them.
+    restarts_reported: int = 0
     last_sent: float = field(default_factory=time.monotonic)
 
     def refuse_all(self, error: TensorgenError) -> None:
@@ -65,7 +72,11 @@ class _ClientState:
 
 
 class BatchServer:
-    """It is ready, and listening at `address`, once it is made."""
+    """The server behind `tensorgen serve`, which makes batches for many clients with one set of workers.
+
+    It is ready, and listening at `address`, once it is made. It refuses a client that would take it past `memory`
+    bytes.
+    """
 
     def __init__(self, job_spec: JobSpec, address: str, key: CurveKey | None, memory: int) -> None:
         self._job_spec = JobSpec(job_spec.mixture, replace(job_spec.settings, served=True))
@@ -73,12 +84,12 @@ class BatchServer:
         self._clients: dict[bytes, _ClientState] = {}
         self._restarts = 0
         #: When to look for clients that have gone, and to give back the memory of those that have.
-        self._settle_at: float | None = None
+        self._clean_up_at: float | None = None
         with contextlib.ExitStack() as stack:
             try:
                 self._workers = SharedWorkers(self._job_spec)
                 stack.callback(self._workers.engine.close)
-                self._data = fingerprint(self._job_spec, ClientQueue(self._workers.scheduler, 0))
+                self._fingerprint = fingerprint(self._job_spec, ClientQueue(self._workers.scheduler, 0))
             except (EngineError, UnpicklableJob) as error:
                 raise public_error(error) from None
             self._socket = ServerSocket(address, key)
@@ -88,7 +99,7 @@ class BatchServer:
     def run(self) -> NoReturn:
         while True:
             try:
-                self._turn()
+                self._step()
             except EngineError as error:
                 self._recover(error)
 
@@ -98,8 +109,10 @@ class BatchServer:
         finally:
             self._workers.engine.close()
 
-    def _turn(self) -> None:
-        workers, now = self._workers, time.monotonic()
+    def _step(self) -> None:
+        """One turn of the loop: wait briefly for workers or clients, take in requests, and send what is ready."""
+        workers = self._workers
+        now = time.monotonic()
         retrying = any(client.unsent and now - client.last_sent < _RETRY_SECONDS for client in self._clients.values())
         workers.scheduler.dispatch()
         workers.engine.step_beside(self._socket.sockets, _RETRY_MILLISECONDS if retrying else _STEP_MILLISECONDS)
@@ -107,23 +120,24 @@ class BatchServer:
         self._restarts += workers.engine.restarts
         workers.engine.restarts = 0
         for route, frames in self._socket.receive():
-            self._hear(route, frames)
+            self._queue_request(route, frames)
         for client in list(self._clients.values()):
             try:
                 if client.route in self._clients:
                     self._serve(client)
             except ClientGone:
-                self._dismiss(client)
-        if self._socket.has_lost_somebody():
-            self._settle_soon()
-        if self._settle_at is not None and now > self._settle_at:
-            self._settle_at = None
-            self._dismiss_the_gone()
+                self._remove_client(client)
+        if self._socket.has_lost_connection():
+            self._schedule_clean_up()
+        if self._clean_up_at is not None and now > self._clean_up_at:
+            self._clean_up_at = None
+            self._remove_disconnected()
             workers.engine.arena.trim()
 
-    def _hear(self, route: bytes, frames: list[bytes]) -> None:
+    def _queue_request(self, route: bytes, frames: list[bytes]) -> None:
+        """Queue a client's request, or a refusal if it is malformed or past a limit."""
         if route not in self._clients and len(self._clients) >= MOST_CLIENTS:
-            self._dismiss_the_gone()
+            self._remove_disconnected()
         if route not in self._clients and len(self._clients) >= MOST_CLIENTS:
             with contextlib.suppress(ClientGone):
                 self._socket.send(
@@ -131,7 +145,7 @@ class BatchServer:
                 )
             return
         if (client := self._clients.get(route)) is None:
-            client = self._clients[route] = _ClientState(route, restarts_told=self._restarts)
+            client = self._clients[route] = _ClientState(route, restarts_reported=self._restarts)
         try:
             request = parse_request(frames)
             if request.restart:
@@ -139,14 +153,16 @@ class BatchServer:
             if len(client.requests) >= MOST_WAITING:
                 raise MalformedRequest(f"A client may have {MOST_WAITING} requests waiting.", request.id)
             # One batch that is wanted now does not wait for those that were asked for ahead.
-            place = len(client.requests) if request.ahead else sum(not each.ahead for each in client.requests)
-            client.requests.insert(place, request)
+            if request.ahead:
+                client.requests.append(request)
+            else:
+                client.requests.insert(sum(not waiting.ahead for waiting in client.requests), request)
         except MalformedRequest as error:
             if len(client.unsent) < _MOST_UNSENT:
                 client.unsent.append(encode_error(error.id, ConfigError(f"The server refuses the request. {error}")))
 
     def _serve(self, client: _ClientState) -> None:
-        """Answer its requests in order, as far as they are ready and it has room."""
+        """Answer a client's requests in order, as far as they are ready and it has room, and send a pulse if due."""
         while self._flush(client) and client.requests:
             request = client.requests[0]
             try:
@@ -166,19 +182,21 @@ class BatchServer:
                 break
             client.requests.popleft()
             client.unsent.append(answer)
-        quiet = time.monotonic() - client.last_sent
-        if not client.unsent and quiet > (_PULSE_SECONDS if client.requests else _IDLE_PULSE_SECONDS):
+        quiet_seconds = time.monotonic() - client.last_sent
+        if not client.unsent and quiet_seconds > (_PULSE_SECONDS if client.requests else _IDLE_PULSE_SECONDS):
             client.last_sent = time.monotonic()
             self._socket.send(client.route, PULSE)
 
     def _flush(self, client: _ClientState) -> bool:
+        """Send a client as many of its unsent replies as it has room for. True if none is left."""
         while client.unsent and self._socket.send(client.route, client.unsent[0]):
             client.unsent.popleft()
             client.last_sent = time.monotonic()
         return not client.unsent
 
     def _answer(self, client: _ClientState, request: Request) -> Frames | None:
-        if request.fingerprint not in ("", self._data):
+        """The reply to a request, or None while its batch is still being made."""
+        if request.fingerprint not in ("", self._fingerprint):
             raise DataError(
                 "The server's data has changed since this loader connected: it was started again with other files, "
                 "labels, functions or settings. Make a new loader to read it as it is now."
@@ -187,32 +205,36 @@ class BatchServer:
         if session is None or session.settings != request.settings:
             session = self._begin_session(client, request.settings)
         if request.op == "describe":
-            return encode_description(request.id, session.describe(self._data))
+            return encode_description(request.id, session.describe(self._fingerprint))
         if (loaded := session.try_get(request)) is None:
             return None
         self._reserve(client, session)  # A transform may have made its batches larger.
-        restarts, client.restarts_told = self._restarts - client.restarts_told, self._restarts
+        restarts = self._restarts - client.restarts_reported
+        client.restarts_reported = self._restarts
         return encode_batch(request.id, loaded, restarts, session.queue.drain_reports())
 
     def _begin_session(self, client: _ClientState, client_settings: ClientSettings) -> Session:
         self._end_session(client)
         client.session = Session(
-            client_settings, self._workers.plan_session(client_settings), self._memory // _AHEAD_SHARE
+            client_settings, self._workers.plan_session(client_settings), self._memory // _PREFETCH_DIVISOR
         )
         self._reserve(client, client.session, new=True)
-        self._workers.keep()
+        self._workers.keep_caches()
         return client.session
 
     def _reserve(self, client: _ClientState, session: Session, *, new: bool = False) -> None:
-        def taken() -> int:
+        """Set aside the memory that a session needs, or end it and raise `_NoMemory`."""
+
+        def used_elsewhere() -> int:
             others = sum(other.reserved for other in self._clients.values() if other is not client)
-            return others + self._workers.lasting_bytes
+            return others + self._workers.cache_bytes
 
         if session.bytes <= client.reserved and not new:
             return
-        if taken() + session.bytes > self._memory:
-            self._dismiss_the_gone(but=client)
-        if (used := taken()) + session.bytes > self._memory:
+        if used_elsewhere() + session.bytes > self._memory:
+            self._remove_disconnected(keep=client)
+        used = used_elsewhere()
+        if used + session.bytes > self._memory:
             self._end_session(client)
             raise _NoMemory(
                 f"The server has no memory for this client, which needs {format_size(session.bytes)}: of "
@@ -226,27 +248,34 @@ class BatchServer:
         session, client.session = client.session, None
         if session is not None:
             session.close()
-            self._settle_soon()
+            self._schedule_clean_up()
 
-    def _dismiss(self, client: _ClientState) -> None:
+    def _remove_client(self, client: _ClientState) -> None:
         self._end_session(client)
         del self._clients[client.route]
 
-    def _dismiss_the_gone(self, but: _ClientState | None = None) -> None:
-        for client in [client for client in self._clients.values() if client is not but]:
+    def _remove_disconnected(self, keep: _ClientState | None = None) -> None:
+        """Remove the clients that have gone, except `keep`. Only sending to a client shows whether it has."""
+        for client in [client for client in self._clients.values() if client is not keep]:
             try:
                 self._socket.send(client.route, PULSE)
             except ClientGone:
-                self._dismiss(client)
+                self._remove_client(client)
 
-    def _settle_soon(self) -> None:
-        self._settle_at = self._settle_at or time.monotonic() + _SECONDS_TO_SETTLE
+    def _schedule_clean_up(self) -> None:
+        self._clean_up_at = self._clean_up_at or time.monotonic() + _SECONDS_TO_CLEAN_UP
 
     def _recover(self, error: EngineError) -> None:
-        """Start afresh. Only the client whose task did it hears of it, if that is known, and else all who wait."""
+        """Start all workers afresh after the engine has failed.
+
+        The error goes only to the client whose task caused it, if that is known, and otherwise to all who wait.
+        """
         logger.warning("Starting all workers again. %s", error)
-        queue, clients = self._workers.scheduler.blamed(error), list(self._clients.values())
-        for client in [each for each in clients if each.session and each.session.queue is queue] or clients:
+        blamed_queue = self._workers.scheduler.blamed(error)
+        clients = list(self._clients.values())
+        blamed_clients = [client for client in clients if client.session and client.session.queue is blamed_queue]
+        refused_clients = blamed_clients or clients
+        for client in refused_clients:
             client.refuse_all(public_error(error))
         for client in clients:
             client.session = None

@@ -1,4 +1,4 @@
-"""A server's socket: who gets in, and sending that never blocks."""
+"""A server's socket: authenticating clients, and sending that never blocks."""
 
 from __future__ import annotations
 
@@ -27,53 +27,67 @@ logger = logging.getLogger("tensorgen")
 #: How many answers ZeroMQ holds for a client that is not reading.
 HELD_ANSWERS = 4
 
-_MESSAGES_A_TURN = 256
+_MESSAGES_A_STEP = 256
 _MOST_IO_THREADS = 32
-_SECONDS_BETWEEN_COMPLAINTS = 60.0
-_MORE, _LAST = int(zmq.NOBLOCK | zmq.SNDMORE), int(zmq.NOBLOCK)
+_SECONDS_BETWEEN_WARNINGS = 60.0
+# The flags for sending a frame that others follow, and the last of a message.
+_MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
+_LAST = int(zmq.NOBLOCK)
 
 
 class ClientGone(Exception):
-    """That client is no longer connected."""
+    """The error from sending to a client that is no longer connected."""
 
 
 class ServerSocket:
-    """With a key, only its holder gets past the handshake. Without, only this user can open the socket's file."""
+    """The socket at which a `BatchServer` listens, with the authentication of its clients.
+
+    With a key, only the holder of the matching client key gets past the handshake. Without one, only this user can open
+    the socket's file.
+    """
 
     def __init__(self, address: str, key: CurveKey | None) -> None:
         self._key = key
+        # The path and identity of an ipc:// socket's file, so that closing never deletes another server's.
         self._file: tuple[str, os.stat_result] | None = None
-        self._complained = -_SECONDS_BETWEEN_COMPLAINTS
+        self._warned_at = -_SECONDS_BETWEEN_WARNINGS
         # Encrypting runs in these threads, with each connection in one of them.
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context(min(usable_cores(), _MOST_IO_THREADS))
         try:
             # With nothing at this address ZeroMQ would admit anybody, so it is bound first and closed last.
-            self._guard = self._context.socket(zmq.REP)
-            self._guard.bind("inproc://zeromq.zap.01")
+            self._authenticator = self._context.socket(zmq.REP)
+            self._authenticator.bind("inproc://zeromq.zap.01")
             self._router = router = self._context.socket(zmq.ROUTER)
             configure(router, address)
             router.router_mandatory = router.router_handover = True
-            router.sndhwm, router.rcvhwm, router.maxmsgsize = HELD_ANSWERS, 2 * MOST_WAITING, MOST_FRAME_BYTES
+            router.sndhwm = HELD_ANSWERS
+            router.rcvhwm = 2 * MOST_WAITING
+            router.maxmsgsize = MOST_FRAME_BYTES
             if key is not None:
-                router.curve_server, router.curve_secretkey = True, key.secret
+                router.curve_server = True
+                router.curve_secretkey = key.secret
             self._monitor = router.get_monitor_socket(zmq.Event.DISCONNECTED)
             self.address = self._bind(address)
         except BaseException:
             self._context.destroy(0)
             raise
-        self.sockets = [self._router, self._guard, self._monitor]
+        #: What the server's loop must poll.
+        self.sockets = [self._router, self._authenticator, self._monitor]
 
     def receive(self) -> Iterator[tuple[bytes, list[bytes]]]:
-        """Admit who is waiting, and give some messages with their senders. ZeroMQ takes the senders in turn."""
-        while has_message(self._guard):
-            self._judge(self._guard.recv_multipart())
-        for _ in range(_MESSAGES_A_TURN):
+        """Answer any waiting handshakes, and yield some messages, each with its sender's routing id.
+
+        ZeroMQ takes the senders in turn.
+        """
+        while has_message(self._authenticator):
+            self._authenticate(self._authenticator.recv_multipart())
+        for _ in range(_MESSAGES_A_STEP):
             if not has_message(self._router):
                 return
             route, *frames = self._router.recv_multipart()
             yield route, frames
 
-    def has_lost_somebody(self) -> bool:
+    def has_lost_connection(self) -> bool:
         """Whether any connection has ended since the last call. Sending finds out whose."""
         lost = False
         while has_message(self._monitor):
@@ -81,7 +95,10 @@ class ServerSocket:
         return lost
 
     def send(self, route: bytes, frames: Frames) -> bool:
-        """False if that client has yet to take its earlier answers."""
+        """Send a message without blocking, or return False if the client has yet to take its earlier ones.
+
+        Raises `ClientGone` if it has disconnected.
+        """
         try:
             self._router.send(route, _MORE)
         except zmq.ZMQError as error:
@@ -97,26 +114,32 @@ class ServerSocket:
         self._router.disable_monitor()
         self._router.close(0)
         self._context.destroy(0)
-        with contextlib.suppress(OSError):
-            if self._file is not None and os.path.samestat(os.stat(self._file[0]), self._file[1]):
-                os.unlink(self._file[0])
+        if self._file is not None:
+            path, status = self._file
+            with contextlib.suppress(OSError):
+                if os.path.samestat(os.stat(path), status):
+                    os.unlink(path)
 
-    def _judge(self, request: list[bytes]) -> None:
+    def _authenticate(self, request: list[bytes]) -> None:
         """Answer ZeroMQ's question about a handshake, as its RFC 27 has it."""
-        version, sequence, _, origin, _, mechanism, *credentials = request
-        known = self._key is not None and hmac.compare_digest(b"".join(credentials), self._key.peer)
-        admitted = known and mechanism == b"CURVE"
-        self._guard.send_multipart([version, sequence, b"200" if admitted else b"400", b"", b"", b""])
-        if not admitted and time.monotonic() - self._complained > _SECONDS_BETWEEN_COMPLAINTS:
-            self._complained = time.monotonic()
-            logger.warning("Refused a client at %s, whose key is not this server's.", origin.decode(errors="replace"))
+        version, sequence, _, client_address, _, mechanism, *credentials = request
+        has_key = self._key is not None and hmac.compare_digest(b"".join(credentials), self._key.peer)
+        admitted = has_key and mechanism == b"CURVE"
+        self._authenticator.send_multipart([version, sequence, b"200" if admitted else b"400", b"", b"", b""])
+        if not admitted and time.monotonic() - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
+            self._warned_at = time.monotonic()
+            logger.warning(
+                "Refused a client at %s, whose key is not this server's.", client_address.decode(errors="replace")
+            )
 
     def _bind(self, address: str) -> str:
-        path, mask = socket_path(address), os.umask(0o177)
+        """Start listening, and return the address with any wildcard port filled in."""
+        path = socket_path(address)
+        mask = os.umask(0o177)  # Only this user may open the socket's file.
         try:
             if path is not None:
                 _require_free(path)
-            self._router.bind(_numeric(address) if path is None else address)
+            self._router.bind(_with_numeric_host(address) if path is None else address)
             self._file = None if path is None else (path, os.stat(path))
         except (zmq.ZMQError, OSError) as error:
             reason = zmq.strerror(error.errno) if isinstance(error, zmq.ZMQError) and error.errno else error.strerror
@@ -126,8 +149,8 @@ class ServerSocket:
         return self._router.get_string(zmq.LAST_ENDPOINT)
 
 
-def _numeric(address: str) -> str:
-    """ZeroMQ binds to an interface's name, but not to a host's."""
+def _with_numeric_host(address: str) -> str:
+    """The address with a host's name resolved, since ZeroMQ binds to an interface's name but not to a host's."""
     host, _, port = address.removeprefix("tcp://").rpartition(":")
     if host == "*" or host.startswith("[") or host in dict(socket.if_nameindex()).values():
         return address
@@ -135,7 +158,10 @@ def _numeric(address: str) -> str:
 
 
 def _require_free(path: str) -> None:
-    """ZeroMQ would delete whatever is there. That is right only for the socket of a server that was killed."""
+    """Raise unless the path is free, or holds the socket of a server that was killed.
+
+    ZeroMQ would delete whatever is there.
+    """
     if not os.path.lexists(path):
         return
     if not stat.S_ISSOCK(os.lstat(path).st_mode):

@@ -1,4 +1,4 @@
-"""What a server's clients share: the workers, the jobs that those have loaded, and the lasting stores."""
+"""What a server's clients share: the workers, the jobs that those have loaded, and each job's caches."""
 
 from __future__ import annotations
 
@@ -16,19 +16,26 @@ from tensorgen.plan.tasks import Mode
 from tensorgen.service.requests import VIEWS, ClientSettings
 from tensorgen_workers.scheduler import ClientQueue, FairScheduler
 
+# A job is known by its mode and segment. This one reads the recipe's own samples, in any mode.
+_RECIPE_JOB = (Mode.TRAIN, 0)
+
 
 class SessionPlan(NamedTuple):
-    """What a client's choice comes to."""
+    """All that a `Session` is made from: the plan for a client's settings, and its access to the shared workers."""
 
     plan: Plan
     mode: Mode
+    #: None where the client reads epochs.
     full_pass: FullPassPlan | None
     queue: ClientQueue
     shared_caches: SharedCaches
 
 
 class SharedWorkers:
-    """The first job is the recipe's own. A tour over other samples than those adds one for each leg."""
+    """A server's workers, with the jobs that they have loaded and the shared caches of each.
+
+    The first job is for the recipe's own samples. A full pass over other samples adds a job for each segment.
+    """
 
     def __init__(self, job_spec: JobSpec) -> None:
         self.engine = local_engine(job_spec.settings)
@@ -37,37 +44,44 @@ class SharedWorkers:
         self._full_pass_plans: dict[Mode, FullPassPlan] = {}
         self._jobs: dict[tuple[Mode, int], tuple[int, SharedCaches]] = {}
         try:
-            self._job((Mode.TRAIN, 0), job_spec)
+            self._load_once(_RECIPE_JOB, job_spec)
         except BaseException:
             self.engine.close()
             raise
 
     @property
-    def lasting_bytes(self) -> int:
+    def cache_bytes(self) -> int:
         return sum(shared_caches.bytes for _, shared_caches in self._jobs.values())
 
-    def keep(self) -> None:
-        """Have the stores of the recipe's own samples outlast the clients that use them now."""
-        self._jobs[Mode.TRAIN, 0][1].keep()
+    def keep_caches(self) -> None:
+        """Have the caches of the recipe's own samples outlast the clients that use them now."""
+        _, shared_caches = self._jobs[_RECIPE_JOB]
+        shared_caches.keep()
 
     def plan_session(self, client_settings: ClientSettings) -> SessionPlan:
-        samples, mode, full_pass_plan = self._job_spec.mixture, VIEWS[client_settings.view], None
+        """Check a client's settings, plan its batches, and have the workers load the job for them."""
+        mixture = self._job_spec.mixture
+        mode = VIEWS[client_settings.view]
         settings = client_settings.applied_to(self._job_spec.settings)
-        require_fit(samples, settings)
+        require_fit(mixture, settings)
+        full_pass_plan = None
         if mode != Mode.TRAIN:
-            full_pass_plan = self._full_pass_plans[mode] = self._full_pass_plans.get(mode) or FullPassPlan(
-                samples, mode
-            )
-        if client_settings.segment >= (segments := len(full_pass_plan) if full_pass_plan else 1):
+            full_pass_plan = self._full_pass_plans.get(mode) or FullPassPlan(mixture, mode)
+            self._full_pass_plans[mode] = full_pass_plan
+        segments = len(full_pass_plan) if full_pass_plan else 1
+        if client_settings.segment >= segments:
             raise ConfigError(f"leg must be below {segments}.")
         if full_pass_plan is None or full_pass_plan.is_same_samples:
-            key, plan = (Mode.TRAIN, 0), make_plan(samples, settings)
+            key = _RECIPE_JOB
+            plan = make_plan(mixture, settings)
         else:
-            key, plan = (mode, client_settings.segment), full_pass_plan.plan(client_settings.segment, settings)
-        job, shared_caches = self._job(key, plan.job_spec)
+            key = (mode, client_settings.segment)
+            plan = full_pass_plan.plan(client_settings.segment, settings)
+        job, shared_caches = self._load_once(key, plan.job_spec)
         return SessionPlan(plan, mode, full_pass_plan, ClientQueue(self.scheduler, job), shared_caches)
 
-    def _job(self, key: tuple[Mode, int], job_spec: JobSpec) -> tuple[int, SharedCaches]:
+    def _load_once(self, key: tuple[Mode, int], job_spec: JobSpec) -> tuple[int, SharedCaches]:
+        """A job's number in the scheduler, and its caches. The workers load it when it is first asked for."""
         if key not in self._jobs:
             job = self.scheduler.add(BatchJob.to_send(job_spec))
             self._jobs[key] = job, SharedCaches(ClientQueue(self.scheduler, job))

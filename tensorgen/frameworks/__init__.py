@@ -1,1 +1,1 @@
-"""The only place that imports a framework."""
+"""The adapters for Keras, TensorFlow, PyTorch and JAX: the only package that imports a framework."""

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def leaf_name(batch_spec: BatchSpec, key: LeafPath) -> str:
-    """A place in a batch, in the user's words."""
+    """What messages call a leaf of a batch: its field's name, or its path if a transform made it."""
     leaves = dict(keyed_leaves(batch_spec.template))
     if key in leaves:
         return repr(batch_spec.names[leaves[key]])
@@ -26,13 +26,19 @@ def leaf_name(batch_spec: BatchSpec, key: LeafPath) -> str:
 
 
 def known_types(batch_spec: BatchSpec) -> list[tuple[str, DType]]:
-    """The types that batches are sure to have, so that a refusal can come before the first."""
+    """The names and types that batches are sure to have, so that a refusal can come before the first batch."""
+    if batch_spec.transformed:
+        return []
     pairs = zip(batch_spec.names, batch_spec.specs, strict=True)
-    return [(repr(name), spec.dtype) for name, spec in pairs if spec.dtype is not None and not batch_spec.transformed]
+    return [(repr(name), spec.dtype) for name, spec in pairs if spec.dtype is not None]
 
 
 class Adapter(ABC):
-    """Each iteration is the loader's next epoch. Its position counts only the batches that have been yielded."""
+    """The base of what `Loader.to_torch` and `Loader.to_jax` return: a loader's batches, copied to a device.
+
+    Each iteration is the loader's next epoch. One batch is copied ahead, but the loader's position counts only the
+    batches that have been yielded.
+    """
 
     def __init__(self, loader: Loader) -> None:
         loader._batch_source.require_open()
@@ -52,10 +58,10 @@ class Adapter(ABC):
         self._loader.load_state_dict(state)
 
     @abstractmethod
-    def _send(self, batch: Any) -> Callable[[], Any]:
-        """Start copying a batch. The result gives the copy, fit for use."""
+    def _start_copy(self, batch: Any) -> Callable[[], Any]:
+        """Start copying a batch to the device. Return a function that gives the copy, fit for use."""
 
-    def _mapped(self, function: Callable[[LeafPath, Array], Any], batch: Any) -> Any:
+    def _map_leaves(self, function: Callable[[LeafPath, Array], Any], batch: Any) -> Any:
         return build(flatten(batch, []), [function(key, leaf) for key, leaf in keyed_leaves(batch)])
 
     def _epoch(self) -> Iterator[Any]:
@@ -64,20 +70,21 @@ class Adapter(ABC):
         def start(position: Position) -> tuple[LoadedBatch, Callable[[], Any]] | TensorgenError:
             try:
                 loaded = iterator.fetch(position)
-                return loaded, self._send(loaded.batch)
+                return loaded, self._start_copy(loaded.batch)
             except TensorgenError as error:  # It is raised when that batch is due, after those before it.
                 return error
 
-        following = start(iterator.position)
+        upcoming = start(iterator.position)
         while True:
-            # The delivery is held until its copy is done, and so is its slot.
-            current, last = following, iterator.position.batch + 1 == len(self)
-            if isinstance(current, TensorgenError):
-                raise current
+            if isinstance(upcoming, TensorgenError):
+                raise upcoming
+            # The loaded batch is held until its copy is done, and so is its slot.
+            loaded, finish_copy = upcoming
+            last = iterator.position.batch + 1 == len(self)
             if not last:
-                following = start(iterator.position.plus(1, len(self)))
-            batch = current[1]()
-            iterator.accept(current[0])
+                upcoming = start(iterator.position.plus(1, len(self)))
+            batch = finish_copy()
+            iterator.accept(loaded)
             yield batch
             if last:
                 return

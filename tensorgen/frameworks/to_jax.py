@@ -19,11 +19,14 @@ from tensorgen.util.tree import LeafPath
 if TYPE_CHECKING:
     from tensorgen.api.loader import Loader
 
-_X64 = "Set JAX_ENABLE_X64=1, or jax.config.update('jax_enable_x64', True)"
+_X64_ADVICE = "Set JAX_ENABLE_X64=1, or jax.config.update('jax_enable_x64', True)"
 
 
 class JaxBatches(Adapter):
-    """What `Loader.to_jax` returns. `device` is a `Device`, or the sharding that was given."""
+    """A loader's batches as JAX arrays, which `Loader.to_jax` returns.
+
+    `device` is a `Device`, or the sharding that was given.
+    """
 
     def __init__(self, loader: Loader, device: Any) -> None:
         super().__init__(loader)
@@ -33,27 +36,29 @@ class JaxBatches(Adapter):
         batch_spec = loader._batch_source.batch_spec
         self._name_of = cache(partial(leaf_name, batch_spec))
         for name, dtype in known_types(batch_spec):
-            _held_as(name, dtype)
+            _jax_type(name, dtype)
         if sharded and batch_spec.fixed and device.is_fully_addressable:
             for count in batch_spec.sizes:
                 for name, spec in zip(batch_spec.names, batch_spec.specs, strict=True):
                     self._require_divisible(repr(name), (count, *(spec.whole_shape or ())))
 
-    def _send(self, batch: Any) -> Callable[[], Any]:
-        copies = self._mapped(self._put, batch)
+    def _start_copy(self, batch: Any) -> Callable[[], Any]:
+        copies = self._map_leaves(self._put, batch)
         return lambda: jax.block_until_ready(copies)
 
     def _put(self, key: LeafPath, leaf: Array) -> Any:
+        """Start copying one leaf to the device, or raise if JAX's type for it would change a value."""
         name = self._name_of(key)
-        values, changed = cast(leaf, _held_as(name, leaf.dtype))
+        values, changed = cast(leaf, _jax_type(name, leaf.dtype))
         if changed is not None:
-            raise DataError(f"{name} holds {leaf[changed][0]}, and JAX has only {values.dtype} for it. {_X64}.")
+            raise DataError(f"{name} holds {leaf[changed][0]}, and JAX has only {values.dtype} for it. {_X64_ADVICE}.")
         if not self._sharding.is_fully_addressable:  # Each process gives its own rank's batch.
             return jax.make_array_from_process_local_data(self._sharding, values)
         self._require_divisible(name, values.shape)
         return jax.device_put(values, self._sharding)
 
     def _require_divisible(self, name: str, shape: tuple[int, ...]) -> None:
+        """Raise unless the sharding can divide an array of this shape among its devices."""
         try:
             self._sharding.shard_shape(shape)
         except (ValueError, IndexError, AssertionError):
@@ -64,13 +69,17 @@ class JaxBatches(Adapter):
             ) from None
 
 
-def _held_as(name: str, dtype: DType) -> DType:
-    """Integers may narrow, since each value is checked."""
-    if dtype.kind not in "biufc" or dtype.char in "gG":
+def _jax_type(name: str, dtype: DType) -> DType:
+    """The type in which JAX will hold a leaf, or a `ConfigError` if it has none or would round.
+
+    Integers may narrow, since each value is checked.
+    """
+    if dtype.kind not in "biufc" or dtype.char in "gG":  # "g" and "G" are long doubles.
         raise ConfigError(f"{name} is {dtype}, which JAX cannot hold. Give its Field classes, a dtype or a member.")
-    held: DType = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
-    if held != dtype and dtype.kind in "fc":
+    canonical: DType = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    if canonical != dtype and dtype.kind in "fc":
         raise ConfigError(
-            f"{name} is {dtype}, which JAX without x64 would round. {_X64}, or give its Field dtype={held.name!r}."
+            f"{name} is {dtype}, which JAX without x64 would round. {_X64_ADVICE}, "
+            f"or give its Field dtype={canonical.name!r}."
         )
-    return held
+    return canonical

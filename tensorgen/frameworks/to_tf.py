@@ -14,7 +14,7 @@ from tensorgen.errors import ConfigError, DataError, TensorgenError
 from tensorgen.fields.array_spec import PartialShape
 from tensorgen.fields.casting import is_safe
 from tensorgen.frameworks.adapter import leaf_name
-from tensorgen.frameworks.signature import SAMPLED_BATCHES, sampled_outlines
+from tensorgen.frameworks.signature import SAMPLED_BATCHES, sampled_shapes
 from tensorgen.order.order import Position
 from tensorgen.pipeline.epochs import FrameworkQueueCount
 from tensorgen.util.arrays import Array, DType
@@ -29,32 +29,35 @@ _MOST_AHEAD = _PREFETCHED + 2
 
 
 def make_dataset(loader: Loader, device: Any) -> Any:
+    """The dataset that `Loader.to_tf` returns. Each iteration over it is the loader's next epoch."""
     loader._batch_source.require_open()
     chosen = get_device("tensorflow", device)
-    source = _TfGenerator(loader, None if chosen == Device("cpu", 0, "tensorflow") else chosen.native)
-    batches, nothing = (
-        tf.data.Dataset.from_generator(each, output_signature=source.signature) for each in (source.epoch, tuple)
-    )
+    on_host = chosen == Device("cpu", 0, "tensorflow")
+    generator = _TfGenerator(loader, None if on_host else chosen.native)
+    batches = tf.data.Dataset.from_generator(generator.epoch, output_signature=generator.signature)
+    empty = tf.data.Dataset.from_generator(lambda: (), output_signature=generator.signature)
     # This gives a length without asserting it, which the rest of a resumed epoch would fail.
-    dataset = batches.concatenate(nothing.repeat()).take(len(loader))
+    dataset = batches.concatenate(empty.repeat()).take(len(loader))
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
     policies = tf.data.experimental.AutoShardPolicy
-    options.experimental_distribute.auto_shard_policy = policies.OFF if source.world_size > 1 else policies.DATA
-    return _own(dataset.with_options(options), source)
+    options.experimental_distribute.auto_shard_policy = policies.OFF if generator.world_size > 1 else policies.DATA
+    return _with_counting_iterators(dataset.with_options(options), generator)
 
 
 class _TfGenerator:
-    """The generator's side, which TensorFlow calls from threads of its own."""
+    """The Python generator behind a dataset, with its signature. TensorFlow calls it from threads of its own."""
 
     def __init__(self, loader: Loader, device: str | None) -> None:
         batch_spec = loader._batch_source.batch_spec
         self.world_size = batch_spec.world_size
+        #: The device that batches are prefetched to, or None if they stay on the host.
         self.device = device
         self.queue_count: FrameworkQueueCount | None = None
+        #: The loader's last error, kept so that it can be raised in place of TensorFlow's wrapping of it.
         self.error: TensorgenError | None = None
         self._loader = loader
-        self._template, self._shapes, self._types = _forms(loader)
+        self._template, self._shapes, self._types = _leaf_specs(loader)
         self._names = [leaf_name(batch_spec, key) for key, _ in keyed_leaves(self._template)]
         specs = [
             tf.TensorSpec(shape, _tf_type(name, dtype))
@@ -70,7 +73,9 @@ class _TfGenerator:
                 loaded = iterator.fetch(iterator.position)
                 arrays = leaves_of(self._template, loaded.batch)
                 leaves = zip(arrays, self._names, self._types, self._shapes, strict=True)
-                batch = build(self._template, [_converted(*each) for each in leaves])
+                batch = build(
+                    self._template, [_converted(leaf, name, dtype, shape) for leaf, name, dtype, shape in leaves]
+                )
                 iterator.accept(loaded)
                 self.queue_count.fetched += 1
                 yield batch
@@ -81,25 +86,27 @@ class _TfGenerator:
             raise
 
 
-def _forms(loader: Loader) -> tuple[Template, list[PartialShape], list[DType]]:
+def _leaf_specs(loader: Loader) -> tuple[Template, list[PartialShape], list[DType]]:
+    """A batch's structure, and each leaf's shape and type: from the batch spec if it is fixed, or else sampled."""
     batch_spec = loader._batch_source.batch_spec
     if batch_spec.fixed:
         partial_shapes: list[PartialShape] = [(batch_spec.even_size, *(spec.shape or ())) for spec in batch_spec.specs]
         return batch_spec.template, partial_shapes, [np.dtype(spec.dtype) for spec in batch_spec.specs]
     batches = (loader._tracker.peek(Position(0, 0).plus(i, len(loader))).batch for i in range(SAMPLED_BATCHES))
-    first, partial_shapes = sampled_outlines(batches, batch_spec)
+    first, partial_shapes = sampled_shapes(batches, batch_spec)
     leaves: list[Array] = []
     template = flatten(first, leaves)
     return template, [(None, *shape[1:]) if shape else () for shape in partial_shapes], [leaf.dtype for leaf in leaves]
 
 
 def _tf_type(name: str, dtype: DType) -> Any:
-    if dtype.kind not in "biufcSU" or dtype.char in "gG":
+    if dtype.kind not in "biufcSU" or dtype.char in "gG":  # "g" and "G" are long doubles.
         raise ConfigError(f"{name} is {dtype}, which TensorFlow cannot hold. Give its Field a dtype, or a member.")
     return tf.string if dtype.kind in "SU" else tf.as_dtype(dtype)
 
 
 def _converted(leaf: Array, name: str, dtype: DType, partial_shape: PartialShape) -> Array:
+    """A leaf in the type that the signature has for it. Raises `DataError` if it does not fit the signature."""
     if leaf.ndim != len(partial_shape) or any(
         axis not in (None, size) for axis, size in zip(partial_shape, leaf.shape, strict=True)
     ):
@@ -117,7 +124,7 @@ def _converted(leaf: Array, name: str, dtype: DType, partial_shape: PartialShape
     return leaf.astype(dtype, copy=False)
 
 
-def _own(dataset: Any, source: _TfGenerator) -> Any:
+def _with_counting_iterators(dataset: Any, generator: _TfGenerator) -> Any:
     """Have the dataset's own iterators copy to the device, count, and raise the loader's errors as themselves.
 
     The dataset itself stays on the host, since one that has been through `prefetch_to_device` loses its length and
@@ -127,38 +134,40 @@ def _own(dataset: Any, source: _TfGenerator) -> Any:
     base = type(dataset)
 
     def iterate(self: Any) -> Any:
-        if source.device is None:
+        if generator.device is None:
             iterator = base.__iter__(self)
         else:
-            iterator = iter(self.apply(tf.data.experimental.prefetch_to_device(source.device, _PREFETCHED)))
+            iterator = iter(self.apply(tf.data.experimental.prefetch_to_device(generator.device, _PREFETCHED)))
         if tf.executing_eagerly():
-            iterator.__class__ = _counting_iterator(type(iterator))
-            _sources[iterator] = source
+            iterator.__class__ = _counting_class(type(iterator))
+            _generator_of_iterator[iterator] = generator
         return iterator
 
     def take(self: Any, *arguments: Any, **named: Any) -> Any:
-        return _own(base.take(self, *arguments, **named), source)
+        return _with_counting_iterators(base.take(self, *arguments, **named), generator)
 
     dataset.__class__ = type(base.__name__, (base,), {"__iter__": iterate, "take": take})
     return dataset
 
 
-_sources: weakref.WeakKeyDictionary[Any, _TfGenerator] = weakref.WeakKeyDictionary()
-_iterators: dict[type, type] = {}
+_generator_of_iterator: weakref.WeakKeyDictionary[Any, _TfGenerator] = weakref.WeakKeyDictionary()
+_counting_classes: dict[type, type] = {}
 
 
-def _counting_iterator(base: Any) -> type:
+def _counting_class(base: Any) -> type:
+    """A subclass of one of TensorFlow's iterators, which counts the batches received and unwraps errors."""
+
     def next_internal(self: Any) -> Any:
-        source = _sources[self]
+        generator = _generator_of_iterator[self]
         try:
             batch = base._next_internal(self)
         except tf.errors.OpError as wrapped:
-            error, source.error = (
-                (None, source.error) if isinstance(wrapped, tf.errors.OutOfRangeError) else (source.error, None)
-            )
+            if isinstance(wrapped, tf.errors.OutOfRangeError):  # The end of the epoch.
+                raise wrapped from None
+            error, generator.error = generator.error, None
             raise (error or wrapped) from None
-        if source.queue_count is not None and tf.executing_eagerly():
-            source.queue_count.received += 1
+        if generator.queue_count is not None and tf.executing_eagerly():
+            generator.queue_count.received += 1
         return batch
 
-    return _iterators.setdefault(base, type(base.__name__, (base,), {"_next_internal": next_internal}))
+    return _counting_classes.setdefault(base, type(base.__name__, (base,), {"_next_internal": next_internal}))

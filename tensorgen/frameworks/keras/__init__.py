@@ -1,1 +1,1 @@
-"""Feeding Keras, on any back end."""
+"""The support for Keras, on any back end."""

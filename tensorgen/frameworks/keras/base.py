@@ -11,7 +11,7 @@ logger = logging.getLogger("tensorgen")
 
 
 class _MissingKerasClass:
-    pass
+    """The base class in place of Keras's own where Keras cannot be imported, so that a generator still iterates."""
 
 
 keras: Any
@@ -22,7 +22,8 @@ try:
     PyDataset: Any = keras.utils.PyDataset
     Callback: Any = keras.callbacks.Callback
 except (ImportError, AttributeError) as error:
-    keras, PyDataset, Callback = None, _MissingKerasClass, _MissingKerasClass
+    keras = None
+    PyDataset = Callback = _MissingKerasClass
     if getattr(error, "name", None) != "keras":
         logger.warning(
             "Keras 3 cannot be imported (%s), so TensorGenerator iterates but cannot feed fit(). "
@@ -32,7 +33,10 @@ except (ImportError, AttributeError) as error:
 
 
 def refuse_automatic_sharding() -> None:
-    """Under `keras.distribution` each process asks for some indices, and would get the same batches for them."""
+    """Raise if `keras.distribution` is set to shard the data.
+
+    Each process would ask for some of the indices, and would get the same batches for them as the others.
+    """
     distribution = keras.distribution.distribution() if keras is not None else None
     if getattr(distribution, "auto_shard_dataset", False) and getattr(distribution, "num_data_shards", 1) > 1:
         raise ConfigError(

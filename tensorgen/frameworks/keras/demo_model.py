@@ -10,7 +10,7 @@ from tensorgen.errors import ConfigError
 
 
 def require_keras() -> None:
-    """Choose an installed back end, if the user has not chosen one."""
+    """Raise unless Keras and a back end are installed, and choose that back end if the user has not chosen one."""
     installed = [name for name in ("tensorflow", "jax", "torch") if find_spec(name)]
     if not find_spec("keras") or not installed:
         raise ConfigError('The demo needs Keras and a back end. In the checkout, run: pip install ".[tensorflow]"')
@@ -19,6 +19,7 @@ def require_keras() -> None:
 
 
 def build_model(shape: tuple[int, ...], classes: int) -> Any:
+    """A small compiled 1-D convolutional classifier, for inputs of this shape."""
     import keras
 
     keras.utils.set_random_seed(0)

@@ -17,9 +17,14 @@ from tensorgen.order.order import Position
 from tensorgen.pipeline.epochs import EpochIterator
 from tensorgen.settings import whole_number
 
+_OWN_WORKERS = "A TensorGenerator has workers of its own: pass it num_workers instead."
+
 
 class _SerialPyDataset(PyDataset):  # type: ignore[misc]
-    """Keras's own parallelism would ask for batches out of turn, or from forks, so it cannot be switched on."""
+    """A `PyDataset` on which Keras's own parallelism cannot be switched on.
+
+    That would ask for batches out of turn, or from forks.
+    """
 
     @property
     def workers(self) -> int:
@@ -28,7 +33,7 @@ class _SerialPyDataset(PyDataset):  # type: ignore[misc]
     @workers.setter
     def workers(self, value: int) -> None:
         if value > 1:
-            raise ConfigError("A TensorGenerator has workers of its own: pass it num_workers instead.")
+            raise ConfigError(_OWN_WORKERS)
 
     @property
     def use_multiprocessing(self) -> bool:
@@ -36,7 +41,8 @@ class _SerialPyDataset(PyDataset):  # type: ignore[misc]
 
     @use_multiprocessing.setter
     def use_multiprocessing(self, value: bool) -> None:
-        self.workers = 1 + value
+        if value:
+            raise ConfigError(_OWN_WORKERS)
 
 
 class TensorGenerator(Loader, _SerialPyDataset):
@@ -60,13 +66,15 @@ class TensorGenerator(Loader, _SerialPyDataset):
                 warn_if_idle(keras.backend.backend())
 
     _passes: KerasPassTracker
+    #: The epoch that indexing reads outside a pass of Keras.
     _epoch_for_indexing = 0
-    _contrast: Batch | None = None
+    #: The contrasting batch, once TensorFlow has probed for it. Later batches must keep to its types.
+    _second_probe: Batch | None = None
 
     @property
     def num_batches(self) -> int:
         """For Keras, which reads it as each pass starts. Use `len()` instead."""
-        self._length_read(endless=False)
+        self._on_length_read(endless=False)
         # TensorFlow takes its shapes from the first two batches, or from one if there is no second.
         return max(len(self), 2) if self._is_asked_for_signature() else len(self)
 
@@ -74,7 +82,7 @@ class TensorGenerator(Loader, _SerialPyDataset):
         """Within a pass of Keras, the next batch. Otherwise batch `index` of the epoch last set, or of epoch 0."""
         if index == 1 and self._is_asked_for_signature():
             return self._contrasting_batch()
-        batch = self._give(self._batch_number(index), endless=False)
+        batch = self._batch_in_pass(self._batch_number(index), endless=False)
         return self.batch(index, self._epoch_for_indexing) if batch is None else batch
 
     def on_epoch_begin(self) -> None:
@@ -107,13 +115,16 @@ class TensorGenerator(Loader, _SerialPyDataset):
 
     def set_epoch(self, n: int) -> None:
         super().set_epoch(n)
-        self._passes.step_aside()
+        self._passes.defer_to_cursor()
         self._epoch_for_indexing = n
 
     def state_dict(self) -> dict[str, Any]:
-        cursor, trained = self._tracker.cursor, self._passes.trained
+        cursor = self._tracker.cursor
+        trained = self._passes.trained
         if trained is not None and not cursor.chosen:
-            position = trained[is_end_of_step()]  # Whichever callback comes first, that step is finished.
+            after_last_step, after_current_step = trained
+            # At the end of a step that step is finished, whichever callback comes first.
+            position = after_current_step if is_end_of_step() else after_last_step
             return self._state_at(position, self._tracker.failed_before(position))
         if self._passes.under_way and not cursor.chosen:
             raise ConfigError(
@@ -124,38 +135,41 @@ class TensorGenerator(Loader, _SerialPyDataset):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._passes.step_aside()
+        self._passes.defer_to_cursor()
 
     def _begin(self) -> EpochIterator:
-        self._passes.step_aside()
+        self._passes.defer_to_cursor()
         return super()._begin()
 
-    def _give(self, index: int, *, endless: bool) -> Batch | None:
-        batch: Batch | None = self._passes.give(index, endless=endless)
-        if batch is not None and self._contrast is not None:
-            require_types(batch, self._contrast)
+    def _batch_in_pass(self, index: int, *, endless: bool) -> Batch | None:
+        """The batch for an index within a pass of Keras, or None outside one."""
+        batch: Batch | None = self._passes.batch_in_pass(index, endless=endless)
+        if batch is not None and self._second_probe is not None:
+            require_types(batch, self._second_probe)
         return batch
 
-    def _length_read(self, *, endless: bool) -> None:
+    def _on_length_read(self, *, endless: bool) -> None:
+        """Refuse what Keras cannot train on, and note that a pass may be starting."""
         if keras is not None and keras.backend.backend() == "jax":
             warn_if_idle("jax")
         refuse_automatic_sharding()
         refuse_text(self._batch_source.batch_spec)
-        self._passes.length_read(endless=endless)
+        self._passes.on_length_read(endless=endless)
 
     def _is_asked_for_signature(self) -> bool:
+        """Whether TensorFlow is probing for shapes that may vary from batch to batch."""
         return not self._batch_source.batch_spec.fixed and is_signature_probe()
 
     def _contrasting_batch(self) -> Batch:
-        if self._contrast is None:
+        if self._second_probe is None:
             first = Position(self._epoch_for_indexing, 0)
             batches = (self._tracker.peek(first.plus(i, len(self))).batch for i in range(SAMPLED_BATCHES))
-            self._contrast = contrasting_batch(batches, self._batch_source.batch_spec)
-        return self._contrast
+            self._second_probe = contrasting_batch(batches, self._batch_source.batch_spec)
+        return self._second_probe
 
 
 class Repeated(_SerialPyDataset):
-    """What `TensorGenerator.repeat` returns."""
+    """An endless view of a generator, with one epoch after another, which `TensorGenerator.repeat` returns."""
 
     def __init__(self, generator: TensorGenerator) -> None:
         super().__init__()
@@ -163,13 +177,14 @@ class Repeated(_SerialPyDataset):
 
     @property
     def num_batches(self) -> None:
-        self._generator._length_read(endless=True)
+        """None, which tells Keras that there is no end. Keras reads it as each pass starts."""
+        self._generator._on_length_read(endless=True)
 
     def __getitem__(self, index: int) -> Batch:
         generator = self._generator
         if index == 1 and generator._is_asked_for_signature():
             return generator._contrasting_batch()
-        batch = generator._give(whole_number("The index", index, 0), endless=True)
+        batch = generator._batch_in_pass(whole_number("The index", index, 0), endless=True)
         epochs, number = divmod(index, len(generator))
         return generator.batch(number, generator._epoch_for_indexing + epochs) if batch is None else batch
 

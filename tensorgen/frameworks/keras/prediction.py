@@ -3,27 +3,33 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorgen.api.loader import Loader
 from tensorgen.errors import ConfigError
-from tensorgen.faults import (
-    Fault,
-)
+from tensorgen.faults import Fault
 from tensorgen.fields.shapes import spread
 from tensorgen.pipeline.full_pass import EvaluationPass
 from tensorgen.pipeline.joining import concatenate, copied
 from tensorgen.plan.tasks import Mode
 from tensorgen.settings import flag
+from tensorgen.util.arrays import Array
 from tensorgen.util.tree import LeafPath, build, flatten, keyed_leaves, leaves_of
 
 logger = logging.getLogger("tensorgen")
 
+# Where a batch has its inputs and its targets.
+_INPUTS, _TARGETS = 0, 1
+
 
 class Predictions(tuple[Any, ...]):
-    """`(ids, predictions)`, or `(ids, predictions, targets)`. `failed` says why any other sample is not among them."""
+    """The result of `predict`: `(ids, predictions)`, or `(ids, predictions, targets)`.
+
+    `failed` says why any other sample is not among them.
+    """
 
     failed: list[Fault]
 
@@ -46,56 +52,71 @@ def predict(model: Any, generator: Loader, *, targets: bool = False) -> Predicti
             f"not {type(model).__name__} and {type(generator).__name__}."
         )
     full_pass = EvaluationPass(generator._batch_source, Mode.PREDICT, "Predicting")
-    results, labels = [], []
+    predictions = []
+    target_batches = []
     for loaded in full_pass:
-        if flag("targets", targets) and len(loaded.batch) < 2:
+        if flag("targets", targets) and len(loaded.batch) <= _TARGETS:
             raise ConfigError("targets=True needs a generator with outputs.")
-        results.append(model.predict_on_batch(loaded.batch[0]))
+        predictions.append(model.predict_on_batch(loaded.batch[_INPUTS]))
         if targets:
-            labels.append(copied(loaded.batch[1]))
-    parts = [full_pass.ids, _joined(results, len(full_pass.ids))]
+            target_batches.append(copied(loaded.batch[_TARGETS]))
+    items = [full_pass.ids, _join_predictions(predictions, len(full_pass.ids))]
     if targets:
-        parts.append(_masked(labels, full_pass, generator._batch_source.batch_spec.padding))
-    result = Predictions(parts)
+        items.append(_join_targets(target_batches, full_pass, generator._batch_source.batch_spec.padding))
+    result = Predictions(items)
     result.failed = full_pass.failed
     return result
 
 
-def _joined(results: list[Any], count: int) -> Any:
-    template = flatten(results[0], [])
+def _join_predictions(batches: list[Any], count: int) -> Any:
+    """Join the model's outputs for each batch. One whose shape varies between batches becomes a list of rows."""
+    template = flatten(batches[0], [])
     outputs = []
-    for parts in zip(*(leaves_of(template, result) for result in results), strict=True):
-        _require_rows(sum(map(len, parts)), count)
-        ragged = len({part.shape[1:] for part in parts}) > 1
-        outputs.append([row for part in parts for row in part] if ragged else np.concatenate(parts))
+    for arrays in zip(*(leaves_of(template, batch) for batch in batches), strict=True):
+        _require_rows(sum(map(len, arrays)), count)
+        ragged = len({array.shape[1:] for array in arrays}) > 1
+        outputs.append([row for array in arrays for row in array] if ragged else np.concatenate(arrays))
     joined = build(template, outputs)
-    return list(joined) if isinstance(results[0], list) else joined
+    return list(joined) if isinstance(batches[0], list) else joined
 
 
-def _masked(labels: list[Any], full_pass: EvaluationPass, padding: dict[LeafPath, Any]) -> Any:
-    template, keys = flatten(labels[0], []), [(1, *key) for key, _ in keyed_leaves(labels[0])]
-    lacking = {key: faults for key, faults in full_pass.unlabelled.items() if key[0] == 1}
-    anywhere = [fault for faults in lacking.values() for fault in faults]
-    if anywhere:
-        logger.warning("%d targets are missing, and so are masked. The first: %s", len(anywhere), anywhere[0])
-    arrays = []
-    for key, parts in zip(keys, zip(*(leaves_of(template, each) for each in labels), strict=True), strict=True):
-        _require_rows(sum(map(len, parts)), len(full_pass.ids))
-        # Where a transform has rearranged the outputs, any of them may rest on the one that is missing.
-        names = {fault.sample for fault in (lacking.get(key, []) if lacking.keys() <= set(keys) else anywhere)}
-        hidden = np.array([name in names for name in full_pass.ids])
-        # A batch with no label at all had no shape or type to go by.
-        blind = [bool(flags.all()) for flags in np.split(hidden, np.cumsum(list(map(len, parts)))[:-1])]
-        like = parts[0 if all(blind) else blind.index(False)]
-        filled = [
-            np.zeros((len(p), *like.shape[1:]), like.dtype)
-            if b and (p.shape[1:], p.dtype) != (like.shape[1:], like.dtype)
-            else p
-            for p, b in zip(parts, blind, strict=True)
-        ]
-        joined = concatenate(filled, {(): padding[key]} if key in padding else {})
-        arrays.append(np.ma.MaskedArray(joined, spread(hidden, joined).copy()))
-    return build(template, arrays)
+def _join_targets(batches: list[Any], full_pass: EvaluationPass, padding: dict[LeafPath, Any]) -> Any:
+    """Join the targets of each batch into masked arrays, in which the rows of samples with no label are masked."""
+    template = flatten(batches[0], [])
+    keys = [(_TARGETS, *key) for key, _ in keyed_leaves(batches[0])]
+    faults_by_key = {key: faults for key, faults in full_pass.unlabelled.items() if key[0] == _TARGETS}
+    all_faults = [fault for faults in faults_by_key.values() for fault in faults]
+    if all_faults:
+        logger.warning("%d targets are missing, and so are masked. The first: %s", len(all_faults), all_faults[0])
+    # Where a transform has rearranged the outputs, any of them may rest on the one that is missing.
+    rearranged = not faults_by_key.keys() <= set(keys)
+    arrays_by_leaf = zip(*(leaves_of(template, batch) for batch in batches), strict=True)
+    leaves = []
+    for key, arrays in zip(keys, arrays_by_leaf, strict=True):
+        _require_rows(sum(map(len, arrays)), len(full_pass.ids))
+        faults = all_faults if rearranged else faults_by_key.get(key, [])
+        unlabelled_ids = {fault.sample for fault in faults}
+        unlabelled = np.array([id in unlabelled_ids for id in full_pass.ids])
+        joined = concatenate(_conform_unlabelled(arrays, unlabelled), {(): padding[key]} if key in padding else {})
+        leaves.append(np.ma.MaskedArray(joined, spread(unlabelled, joined).copy()))
+    return build(template, leaves)
+
+
+def _conform_unlabelled(arrays: Sequence[Array], unlabelled: Array) -> list[Array]:
+    """One leaf's array from each batch, with that of a wholly unlabelled batch in the shape and type of the others.
+
+    Such a batch had no shape or type to go by. `unlabelled` has a flag for each sample of all the batches.
+    """
+    batch_starts = np.cumsum([len(array) for array in arrays])[:-1]
+    has_labels = [not flags.all() for flags in np.split(unlabelled, batch_starts)]
+    example = arrays[has_labels.index(True)] if any(has_labels) else arrays[0]
+    conformed = []
+    for array, labelled in zip(arrays, has_labels, strict=True):
+        if labelled or (array.shape[1:], array.dtype) == (example.shape[1:], example.dtype):
+            conformed.append(array)
+        else:
+            conformed.append(np.zeros((len(array), *example.shape[1:]), example.dtype))
+    return conformed
 
 
 def _require_rows(rows: int, count: int) -> None:

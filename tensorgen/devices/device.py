@@ -20,12 +20,13 @@ logger = logging.getLogger("tensorgen")
 
 TITLES = {"tensorflow": "TensorFlow", "torch": "PyTorch", "jax": "JAX", CUDA: "CUDA", ROCM: "ROCm", METAL: "Metal"}
 
-_VISIBILITY = {
+_VISIBILITY_VARIABLES = {
     CUDA: ["CUDA_VISIBLE_DEVICES"],
     ROCM: ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"],
 }
-_NAME = re.compile(r"/?(?:device:)?(cpu|gpu|cuda|rocm|mps|metal)(?::(\d+))?", re.IGNORECASE)
+_DEVICE_NAME = re.compile(r"/?(?:device:)?(?P<kind>cpu|gpu|cuda|rocm|mps|metal)(?::(?P<index>\d+))?", re.IGNORECASE)
 
+# The frameworks that `warn_if_idle` has checked.
 _warned: set[str] = set()
 
 
@@ -59,7 +60,9 @@ class Device:
         if self.framework == "tensorflow":
             return f"/{self.kind.upper()}:{self.index}"
         if self.framework == "torch":
-            return "cpu" if self.kind == "cpu" else "mps" if self.platform == METAL else f"cuda:{self.index}"
+            if self.kind == "cpu":
+                return "cpu"
+            return "mps" if self.platform == METAL else f"cuda:{self.index}"
         if self.framework is None:
             raise ConfigError("This Device belongs to no framework. Pass it through get_device(framework, device).")
         import jax
@@ -68,8 +71,11 @@ class Device:
 
 
 class Diagnosis(NamedTuple):
+    """The finding of `diagnose`: whether a framework has a GPU, and if not, why not."""
+
     #: "gpu", "hidden", "cpu-only build", "no driver" or "unseen".
     state: str
+    #: The same in sentences, for the user.
     words: str
     #: Whether the machine has a GPU that nobody has chosen to leave idle.
     wasteful: bool = False
@@ -84,7 +90,7 @@ def get_device(framework: str, device: Any = "auto") -> Device:
     Device(kind='cpu', index=0, framework='jax', platform=None)
     """
     one_of("framework", framework, FRAMEWORKS)
-    kind, index = _parse(framework, device)
+    kind, index = _parse_device(framework, device)
     try:
         if (framework, kind, index or 0) == ("torch", "cpu", 0):  # Asking starts CUDA, which a later fork cannot use.
             require_installed(framework)
@@ -95,14 +101,16 @@ def get_device(framework: str, device: Any = "auto") -> Device:
     if not gpu_info.gpus and not gpu_info.cpus:
         raise DeviceError(f"{TITLES[framework]} has no device at all. {gpu_info.error}")
     if kind == "auto":
-        return _chosen(framework, gpu_info)
+        return _choose_automatically(framework, gpu_info)
     if kind != "cpu" and not gpu_info.gpus:
         raise DeviceError(f"A GPU was asked for. {diagnose(framework, gpu_info, probes.ask_driver()).words}")
     if kind in (ROCM, METAL) and kind != gpu_info.build:  # PyTorch says "cuda" for AMD's cards too.
         raise DeviceError(f"{TITLES[kind]} was asked for. {diagnose(framework, gpu_info, None).words}")
     kind = "cpu" if kind == "cpu" else "gpu"
-    index = gpu_info.current * (kind == "gpu") if index is None else index
-    if index >= (count := len(gpu_info.gpus) if kind == "gpu" else gpu_info.cpus):
+    if index is None:
+        index = gpu_info.current if kind == "gpu" else 0
+    count = len(gpu_info.gpus) if kind == "gpu" else gpu_info.cpus
+    if index >= count:
         raise DeviceError(f"There is no {kind}:{index}: {TITLES[framework]} has {counted(count, kind.upper())}.")
     return Device("gpu", index, framework, gpu_info.build) if kind == "gpu" else Device("cpu", index, framework)
 
@@ -119,6 +127,7 @@ def _not_installed(framework: str, error: ImportError) -> ConfigError:
 
 
 def diagnose(framework: str, gpu_info: FrameworkGpuInfo, driver: Driver | None) -> Diagnosis:
+    """Say which GPUs a framework has, or why it has none, from its own answer and the driver's."""
     title = f"{TITLES[framework]} {gpu_info.version}"
     if gpu_info.gpus:
         names = ", ".join(dict.fromkeys(gpu_info.gpus))
@@ -126,14 +135,16 @@ def diagnose(framework: str, gpu_info: FrameworkGpuInfo, driver: Driver | None) 
             "gpu",
             f"{title} has {counted(len(gpu_info.gpus), 'GPU')} through {TITLES[gpu_info.build or CUDA]}: {names}.",
         )
-    hider = gpu_info.hidden_by or (hidden_by(*driver) if driver else hidden_by(gpu_info.build))
-    if hider and (gpu_info.build or driver):
+    hiding_setting = gpu_info.hidden_by or (
+        hidden_by(driver.platform, driver.cards) if driver else hidden_by(gpu_info.build)
+    )
+    if hiding_setting and (gpu_info.build or driver):
         also = "" if gpu_info.build else " It is a CPU-only build as well."
-        return Diagnosis("hidden", f"{title} has no GPU, since {hider} hides them all.{also}")
-    seen = "" if driver is None else f"The {TITLES[driver.platform]} driver sees {counted(driver.cards, 'GPU')}"
+        return Diagnosis("hidden", f"{title} has no GPU, since {hiding_setting} hides them all.{also}")
+    driver_sees = "" if driver is None else f"The {TITLES[driver.platform]} driver sees {counted(driver.cards, 'GPU')}"
     if gpu_info.build is None:
-        cure = f" {seen}, so install a build for that." if driver else " No driver sees a GPU either."
-        return Diagnosis("cpu-only build", f"{title} is a CPU-only build.{cure}", driver is not None)
+        cure = f" {driver_sees}, so install a build for that." if driver else " No driver sees a GPU either."
+        return Diagnosis("cpu-only build", f"{title} is a CPU-only build.{cure}", wasteful=driver is not None)
     if driver is None:
         return Diagnosis(
             "no driver",
@@ -142,39 +153,47 @@ def diagnose(framework: str, gpu_info: FrameworkGpuInfo, driver: Driver | None) 
         )
     cause = f"It is built for {TITLES[gpu_info.build]}." if gpu_info.build != driver.platform else gpu_info.error
     cause = cause or "Its libraries may be missing, or newer than the driver; its own log says which."
-    return Diagnosis("unseen", f"{seen}, but {title} does not. {cause}", True)
+    return Diagnosis("unseen", f"{driver_sees}, but {title} does not. {cause}", wasteful=True)
 
 
 def hidden_by(platform: str | None, cards: float = math.inf) -> str:
     """The setting in the environment that leaves no GPU of that platform visible, if there is one."""
-    for name in _VISIBILITY.get(platform or "", []):
+    for name in _VISIBILITY_VARIABLES.get(platform or "", []):
         if (value := os.environ.get(name)) is None:
             continue
-        first = re.match(r"\s*(?:(\d+)|GPU-|MIG-)", value)  # The list ends at its first entry that names no card.
-        if first is None or int(first[1] or 0) >= cards:
+        # The list ends at its first entry that names no card.
+        first = re.match(r"\s*(?:(?P<index>\d+)|GPU-|MIG-)", value)
+        if first is None or int(first["index"] or 0) >= cards:
             return f"{name}={value!r}"
     return ""
 
 
 def warn_if_idle(framework: str) -> None:
-    """Say once that a framework will use the CPU beside a GPU. It is not even asked unless a driver has one."""
+    """Warn once if a framework will use the CPU beside a GPU. The framework is asked only if a driver has one."""
     if framework in FRAMEWORKS and framework not in _warned:
         _warned.add(framework)
         driver = probes.ask_driver()
-        if driver and (diagnosis := diagnose(framework, probes.ask_framework(framework), driver)).wasteful:
+        if driver is None:
+            return
+        diagnosis = diagnose(framework, probes.ask_framework(framework), driver)
+        if diagnosis.wasteful:
             logger.warning("Training will run on the CPU. %s", diagnosis.words)
 
 
-def _chosen(framework: str, gpu_info: FrameworkGpuInfo) -> Device:
-    diagnosis = diagnose(framework, gpu_info, None if gpu_info.gpus else probes.ask_driver())
-    device = (
-        Device("gpu", gpu_info.current, framework, gpu_info.build) if gpu_info.gpus else Device("cpu", 0, framework)
-    )
+def _choose_automatically(framework: str, gpu_info: FrameworkGpuInfo) -> Device:
+    """The device for "auto": the framework's current GPU, or else the CPU. The choice is logged with its reason."""
+    if gpu_info.gpus:
+        diagnosis = diagnose(framework, gpu_info, None)
+        device = Device("gpu", gpu_info.current, framework, gpu_info.build)
+    else:
+        diagnosis = diagnose(framework, gpu_info, probes.ask_driver())
+        device = Device("cpu", 0, framework)
     logger.log(logging.WARNING if diagnosis.wasteful else logging.INFO, "Using %s. %s", device, diagnosis.words)
     return device
 
 
-def _parse(framework: str, device: Any) -> tuple[str, int | None]:
+def _parse_device(framework: str, device: Any) -> tuple[str, int | None]:
+    """The kind that a `device` argument names ("auto", "cpu", "gpu" or a platform), and its index if it has one."""
     if isinstance(device, Device):
         if device.framework not in (None, framework):
             raise ConfigError(f"{device!r} is another framework's, and says nothing of what {TITLES[framework]} has.")
@@ -182,7 +201,9 @@ def _parse(framework: str, device: Any) -> tuple[str, int | None]:
     if isinstance(device, str) and device == "auto":
         return "auto", None
     if framework == "jax" and hasattr(device, "client"):
-        return "cpu" if device.platform == "cpu" else "gpu", device.client.local_devices().index(device)
-    if match := _NAME.fullmatch(str(getattr(device, "name", device))):
-        return match[1].lower().replace("mps", METAL), None if match[2] is None else int(match[2])
+        kind = "cpu" if device.platform == "cpu" else "gpu"
+        return kind, device.client.local_devices().index(device)
+    if match := _DEVICE_NAME.fullmatch(str(getattr(device, "name", device))):
+        index = None if match["index"] is None else int(match["index"])
+        return match["kind"].lower().replace("mps", METAL), index
     raise ConfigError(f"device must be 'auto', 'cpu', 'gpu', one such as 'gpu:1', or a Device, not {device!r}.")

@@ -21,11 +21,12 @@ from typing import Any, NamedTuple
 
 CUDA, ROCM, METAL = "cuda", "rocm", "metal"
 
-_SMI_SECONDS, _IMPORT_SECONDS = 10, 120
+_SMI_SECONDS = 10
+_IMPORT_SECONDS = 120
 
 
 class FrameworkGpuInfo(NamedTuple):
-    """What a framework says of itself."""
+    """A framework's own account of its build and its devices."""
 
     version: str
     #: The kind of GPU that it was built for, or None for a CPU-only build.
@@ -34,49 +35,60 @@ class FrameworkGpuInfo(NamedTuple):
     gpus: tuple[str, ...] = ()
     #: How many CPU devices it has. More than one are simulated.
     cpus: int = 1
-    #: Its own setting that hides the GPUs, or the error that it met.
+    #: Its own setting that hides the GPUs, if there is one.
     hidden_by: str = ""
+    #: The error that it met while looking for devices, if any.
     error: str = ""
     #: The GPU that the program has chosen for itself.
     current: int = 0
 
 
 class Driver(NamedTuple):
+    """A GPU driver on this machine, and how many cards it offers, whatever any framework sees."""
+
+    #: `CUDA`, `ROCM` or `METAL`.
     platform: str
     cards: int
 
 
 def ask_framework(name: str) -> FrameworkGpuInfo:
-    """It raises ImportError if the framework is not installed."""
+    """Import a framework and ask it for its devices. Raises `ImportError` if it is not installed."""
     return _ASK[name](importlib.import_module(name))
 
 
 def ask_in_subprocess(name: str) -> FrameworkGpuInfo | str:
-    """The same in another process, or else why there is no answer. Frameworks are loud, and may crash."""
+    """Run `ask_framework` in another process, and return its answer or else why there is none.
+
+    Frameworks print much as they start, and may crash.
+    """
     try:
         command = [sys.executable, "-m", "tensorgen.devices.probes", name]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_IMPORT_SECONDS)
     except subprocess.TimeoutExpired:
         return f"it gave no answer in {_IMPORT_SECONDS} s"
     if result.returncode:
-        return (result.stderr.strip().splitlines() or [f"it ended with status {result.returncode}"])[-1]
+        error_lines = result.stderr.strip().splitlines()
+        return error_lines[-1] if error_lines else f"it ended with status {result.returncode}"
     version, build, gpus, *rest = json.loads(result.stdout.splitlines()[-1])
     return FrameworkGpuInfo(version, build, tuple(gpus), *rest)
 
 
 def ask_driver() -> Driver | None:
     """The cards that a driver offers to this process, whatever the environment hides."""
-    if cards := len(glob.glob("/dev/nvidia[0-9]*")) or _listed_by_nvidia_smi():
+    cards = len(glob.glob("/dev/nvidia[0-9]*")) or _listed_by_nvidia_smi()
+    if cards:
         return Driver(CUDA, cards)
     if os.path.exists("/dev/kfd"):
         nodes = glob.glob("/sys/class/kfd/kfd/topology/nodes/*/properties")
-        if cards := sum(bool(re.search(r"simd_count [1-9]", _text_of(node))) for node in nodes):
+        # CPUs are nodes too, but have no SIMD units.
+        cards = sum(1 for node in nodes if re.search(r"simd_count [1-9]", _text_of(node)))
+        if cards:
             return Driver(ROCM, cards)
     return Driver(METAL, 1) if sys.platform == "darwin" and platform.machine() == "arm64" else None
 
 
 def _listed_by_nvidia_smi() -> int:
-    """For where there are no device files, as under WSL."""
+    """How many cards `nvidia-smi` lists, for machines with no device files, as under WSL."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         if program := shutil.which("nvidia-smi"):
             result = subprocess.run([program, "-L"], capture_output=True, check=True, timeout=_SMI_SECONDS)
@@ -91,15 +103,19 @@ def _text_of(path: str) -> str:
 
 
 def _installed(pattern: str) -> bool:
-    names = (str(each.name).lower().replace("_", "-") for each in metadata.distributions())
+    """Whether the name of any installed distribution matches a regular expression."""
+    names = (str(distribution.name).lower().replace("_", "-") for distribution in metadata.distributions())
     return any(re.fullmatch(pattern, name) for name in names)
 
 
 def _ask_torch(torch: Any) -> FrameworkGpuInfo:
     if torch.backends.mps.is_built():
-        return FrameworkGpuInfo(torch.__version__, METAL, ("Apple GPU",) * torch.backends.mps.is_available())
-    # PyTorch reaches AMD's cards through torch.cuda too.
-    build = ROCM if torch.version.hip else CUDA if torch.version.cuda else None
+        return FrameworkGpuInfo(torch.__version__, METAL, ("Apple GPU",) if torch.backends.mps.is_available() else ())
+    build = None
+    if torch.version.hip:  # PyTorch reaches AMD's cards through torch.cuda too.
+        build = ROCM
+    elif torch.version.cuda:
+        build = CUDA
     try:
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
         names = tuple(map(torch.cuda.get_device_name, range(count)))
@@ -109,21 +125,29 @@ def _ask_torch(torch: Any) -> FrameworkGpuInfo:
 
 
 def _ask_tensorflow(tf: Any) -> FrameworkGpuInfo:
-    build = ROCM if tf.test.is_built_with_rocm() else CUDA if tf.test.is_built_with_cuda() else None
-    present, visible = tf.config.list_physical_devices("GPU"), tf.config.get_visible_devices("GPU")
-    build = build or (METAL if present else None)  # A plugin adds Apple's GPU to a CPU-only build.
+    present = tf.config.list_physical_devices("GPU")
+    visible = tf.config.get_visible_devices("GPU")
+    build = None
+    if tf.test.is_built_with_rocm():
+        build = ROCM
+    elif tf.test.is_built_with_cuda():
+        build = CUDA
+    elif present:  # A plugin adds Apple's GPU to a CPU-only build.
+        build = METAL
 
-    def logical(devices: list[Any]) -> list[str]:  # Listing the logical devices would forbid configuring them.
-        counts = [len(tf.config.get_logical_device_configuration(each) or [each]) for each in devices]
-        details = [tf.config.experimental.get_device_details(each) for each in devices]
-        return [
-            each.get("device_name", "GPU") for each, count in zip(details, counts, strict=True) for _ in range(count)
-        ]
+    def logical_names(physical_devices: list[Any]) -> list[str]:
+        """A name for each logical device. Having TensorFlow list those would forbid configuring them."""
+        names = []
+        for device in physical_devices:
+            configured = tf.config.get_logical_device_configuration(device)
+            count = len(configured) if configured else 1
+            names += [tf.config.experimental.get_device_details(device).get("device_name", "GPU")] * count
+        return names
 
+    gpus = tuple(logical_names(visible))
+    cpus = len(logical_names(tf.config.get_visible_devices("CPU")))
     hidden_by = "tf.config.set_visible_devices" if present and not visible else ""
-    return FrameworkGpuInfo(
-        tf.__version__, build, tuple(logical(visible)), len(logical(tf.config.get_visible_devices("CPU"))), hidden_by
-    )
+    return FrameworkGpuInfo(tf.__version__, build, gpus, cpus, hidden_by)
 
 
 def _ask_jax(jax: Any) -> FrameworkGpuInfo:
@@ -131,16 +155,16 @@ def _ask_jax(jax: Any) -> FrameworkGpuInfo:
     build = next((kind for kind, pattern in plugins.items() if _installed(pattern)), None)
     hidden_by = "JAX_PLATFORMS=cpu" if jax.config.jax_platforms == "cpu" else ""
     try:
-        gpus = [each for each in jax.local_devices() if each.platform.lower() in ("gpu", CUDA, ROCM, METAL)]
+        gpus = [device for device in jax.local_devices() if device.platform.lower() in ("gpu", CUDA, ROCM, METAL)]
     except (RuntimeError, AssertionError) as error:  # Then it has no CPU either.
         cause = str(error) or f"No back end starts with JAX_PLATFORMS={jax.config.jax_platforms}."
         return FrameworkGpuInfo(jax.__version__, build, cpus=0, error=cause)
     cpus = 0
     with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
         cpus = len(jax.local_devices(backend="cpu"))
-    return FrameworkGpuInfo(
-        jax.__version__, build or (CUDA if gpus else None), tuple(each.device_kind for each in gpus), cpus, hidden_by
-    )
+    if build is None and gpus:
+        build = CUDA
+    return FrameworkGpuInfo(jax.__version__, build, tuple(device.device_kind for device in gpus), cpus, hidden_by)
 
 
 _ASK: dict[str, Callable[[Any], FrameworkGpuInfo]] = {

@@ -72,8 +72,8 @@ def test_chunks_are_decoded_once_small_batches_are_grouped_and_few_results_wait(
         assert loader.worker_pids == []
         assert len(jobs(client)) == 2
     keys = {transition.key for transition in log}
-    assert any("scanfiles" in key for key in keys)
-    assert sum("makebatch" in key for key in keys) < len(loader) / 2
+    assert any("scantask" in key for key in keys)
+    assert sum("batchtask" in key for key in keys) < len(loader) / 2
     assert most < 50
     wait_for(lambda: not jobs(client) and not tasks(client))
 

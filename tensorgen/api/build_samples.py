@@ -50,7 +50,7 @@ class SamplesSpec:
     #: Whether samples may differ in shape, since something will make them alike.
     ragged: bool = False
     #: Whether every field counts as an output, so that a sample which lacks some is kept among the unlabelled.
-    all_labels: bool = False
+    all_outputs: bool = False
 
 
 def build_selection(spec: SamplesSpec, field_reader: FieldReader) -> Selection:
@@ -61,7 +61,7 @@ def build_selection(spec: SamplesSpec, field_reader: FieldReader) -> Selection:
     if inputs is None:
         inputs, outputs = Discovery(scanner, file_set, tolerant=spec.tolerant, ragged=False).infer_fields()
     request = request_fields(inputs, outputs, spec.sample_weight)
-    if spec.all_labels:
+    if spec.all_outputs:
         request = replace(request, input_count=0)
     if not isinstance(source, TableSamples):
         file_set = replace(file_set, files=without_paired_files(file_set.files, request.fields))
@@ -151,7 +151,7 @@ class _SelectionBuilder:
                 label_faults.update(faults)
         count_before = len(selection)
         if self._order is not None:
-            selection = selection.of(self._order)
+            selection = selection.with_numbers(self._order)
         selection = selection.minus(dropped | unlabelled)
         faults = [*left_out.values(), *self._faults]
         if not len(selection) and (selection.sample_set.input_count or not len(unlabelled)):

@@ -108,7 +108,7 @@ def _declared_field(sample_set: SampleSet, field: Any) -> BoundField | None:
         return None
     for key, bound_field in zip(sample_set.names, sample_set.fields, strict=True):
         is_named = field in (key, bound_field.name, bound_field.name.lstrip("@"))
-        if is_named and bound_field.processing.gives == "values":
+        if is_named and bound_field.processing.delivers == "values":
             return bound_field
     return None
 

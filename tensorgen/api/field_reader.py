@@ -115,7 +115,7 @@ class FieldReader:
             return as_text(values) if values.dtype.kind == "S" else values
         if partial_shape is not None and None not in partial_shape[1:]:
             # Only the length varies. Padded, and cut to length again, such samples can come many to a batch.
-            bound_field = bound_field.with_processing(shape=bound_field.fitted)
+            bound_field = bound_field.with_processing(shape=bound_field.fitted_shape)
             mixture = _mixture_of(selection, [bound_field, bound_field.with_processing(gives="lengths")])
             inputs = (loaded.batch[0] for loaded in self._full_pass(mixture, label))
             rows = [
@@ -138,7 +138,7 @@ class FieldReader:
         if len(selection):
             for loaded in self._full_pass(mixture, "Reading", batch_size=batch_size, on_error="skip"):
                 selected.append(loaded.samples)
-                faults += loaded.lost
+                faults += loaded.faults
         return RangeSet.of(selection.numbers.at(np.concatenate(selected)))
 
     def figures(self, selections: list[Selection]) -> dict[str, Figures]:
@@ -260,7 +260,7 @@ def _unstandardized(bound_field: BoundField) -> BoundField:
     """The field as it is before it is standardised, with NaN for missing values and padding, which do not count."""
     blanks = {"missing": np.nan, "pad": np.nan, "dtype": np.dtype(np.float64)}
     return bound_field.with_processing(
-        standardize="", augment=(), blanks_edges=True, shape=bound_field.fitted, **blanks
+        standardize="", augment=(), blanks_edges=True, shape=bound_field.fitted_shape, **blanks
     )
 
 

@@ -203,7 +203,7 @@ class Loader:
         ['a:0', 'a:1', 'a:2', 'b:0']
         """
         self._batch_source.require_open()
-        return ((loaded.ids or [], loaded.batch) for loaded in self._epoch(named=True))
+        return ((loaded.ids or [], loaded.batch) for loaded in self._epoch(with_ids=True))
 
     def batch(self, i: int, epoch: int = 0) -> Batch:
         """Batch `i` of that epoch. The loader's position and statistics stay as they are."""
@@ -315,10 +315,10 @@ class Loader:
         """Start an iteration. The framework adapters call this too, and `TensorGenerator` overrides it."""
         return self._tracker.begin()
 
-    def _epoch(self, *, named: bool = False) -> Iterator[LoadedBatch]:
-        """Yield the batches up to the end of an epoch. With `named`, each has its ids."""
+    def _epoch(self, *, with_ids: bool = False) -> Iterator[LoadedBatch]:
+        """Yield the batches up to the end of an epoch. With `with_ids`, each has its ids."""
         iterator = self._begin()
-        iterator.named = named
+        iterator.with_ids = with_ids
         yield iterator.next()
         while iterator.position.batch:
             yield iterator.next()

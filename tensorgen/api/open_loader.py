@@ -18,7 +18,7 @@ from tensorgen.pipeline.local_source import LocalBatchSource
 from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan.chunking_warnings import warn_of_chunking
 from tensorgen.plan.plan import make_plan
-from tensorgen.plan.requirements import is_lenient, require_fit
+from tensorgen.plan.requirements import is_lenient, require_batchable
 from tensorgen.samples.layouts import Layout, check_layout
 from tensorgen.samples.mixture import Mixture
 from tensorgen.service.client import RemoteBatchSource, ServerAddress
@@ -100,7 +100,7 @@ def open_remote_source(
             )
     if max_errors_given:
         batch_source.limit_errors(settings.max_errors)
-    logger.info("%s. Reading from %s.", batch_source.batch_spec.summary, server.address)
+    logger.info("%s. Reading from %s.", batch_source.batch_spec.description, server.address)
     return batch_source
 
 
@@ -149,5 +149,5 @@ def prepare_samples(source: SamplesSpec | Samples, settings: Settings, runner: P
         else:
             mixture = Mixture((build_selection(source, field_reader),))
             standardization = Standardization()
-        require_fit(mixture, settings)
+        require_batchable(mixture, settings)
         return standardization.applied(mixture, field_reader)

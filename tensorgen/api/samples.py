@@ -182,11 +182,11 @@ class Samples:
         if self._reader is None:
             reader = PipelineRunner(Settings(1))
             weakref.finalize(self, reader.close)
-            reader.use_plan(make_plan(self._standardized(), Settings(1), staged=False))
+            reader.use_plan(make_plan(self._standardized(), Settings(1), in_blocks=False))
             self._reader = reader
         leaves: list[Array] = []
         traversal = self._reader.plan.traversal(Mode.TRAIN)
-        batch = self._reader.fetch(traversal, Position(0, number % len(self)), ahead=False).batch
+        batch = self._reader.fetch(traversal, Position(0, number % len(self)), prefetch=False).batch
         template = flatten(batch, leaves)
         return build_structure(template, [leaf[0, ...].copy() for leaf in leaves])  # type: ignore[no-any-return]
 
@@ -237,9 +237,11 @@ class Samples:
         if (which is None) == (ids is None):
             raise ConfigError("select takes either a mask or indices, or ids=.")
         if ids is None:
-            chosen = selection.of(selection.numbers.at(self._numbers_at(subsets.positions_of(which, len(self)))))
+            chosen = selection.with_numbers(
+                selection.numbers.at(self._numbers_at(subsets.positions_of(which, len(self))))
+            )
         else:
-            chosen = selection.of(*subsets.IdLists(selection, self._tolerant).find(ids))
+            chosen = selection.with_numbers(*subsets.IdLists(selection, self._tolerant).find(ids))
         if not len(chosen):
             raise ConfigError(f"The selection is empty: it has none of the {len(self):,} samples.")
         return self._derived(Mixture((chosen,)))
@@ -296,7 +298,7 @@ class Samples:
                 if not present.any():
                     raise ConfigError(f"{by!r} is missing from every sample, so there is nothing to balance.")
                 if not present.all():
-                    among = among.of(among.numbers.at(np.flatnonzero(present)))
+                    among = among.with_numbers(among.numbers.at(np.flatnonzero(present)))
                 return among, lookup.values(among, by)
 
             selection, values = lookup.tolerantly(selection, [by], labelled) if self._tolerant else labelled(selection)
@@ -304,7 +306,7 @@ class Samples:
         if len(distinct) > max(len(self) // 2, 16):
             raise ConfigError(f"{by!r} has {len(distinct):,} different values. Divide it with Field(..., bins=[...]).")
         sources = [
-            self._derived(Mixture((selection.of(selection.numbers.at(selected)),)))
+            self._derived(Mixture((selection.with_numbers(selection.numbers.at(selected)),)))
             for selected in indices_by_label(labels)
         ]
         return self.mix(sources, length=length)
@@ -338,7 +340,7 @@ class Samples:
     def _numbers_at(self, positions: Any = None) -> Any:
         """The mixture's numbers for the samples at these positions in the user's order, or for all of them."""
         if self._mixture.counts is not None:
-            return make_plan(self._mixture, Settings(1), staged=False).order.stretch(0, 0, len(self)).samples
+            return make_plan(self._mixture, Settings(1), in_blocks=False).order.samples_between(0, 0, len(self)).samples
         if positions is None:
             positions = np.arange(len(self))
         arrangement = self._mixture.components[0].arrangement

@@ -197,9 +197,9 @@ def split(
             raise ConfigError(f"Part {number} of the split ({parts[number]!r:.60}) would be empty: there are {among}.")
     in_order = np.arange(len(selection)) if selection.arrangement is None else selection.arrangement
     return [
-        selection.of(*listed[number])
+        selection.with_numbers(*listed[number])
         if number in listed
-        else selection.of(selection.numbers.at(in_order[subset_of[in_order] == number]))
+        else selection.with_numbers(selection.numbers.at(in_order[subset_of[in_order] == number]))
         for number in range(len(parts))
     ]
 
@@ -257,7 +257,7 @@ def _groups(selection: Selection, by: Any, values: Callable[[Any], Array]) -> tu
         return np.array([group_of_key[key] for key in keys])[groups], list(group_of_key)
     if by is None and (sample_index.locator.windows or isinstance(sample_index.locator.layout, Patches)):
         sizes = np.diff(selection.starts)[selection.shards]
-        shard_names = [sample_index.names[shard] for shard in selection.shards.tolist()]
+        shard_names = [sample_index.shard_names[shard] for shard in selection.shards.tolist()]
         return np.repeat(np.arange(len(sizes)), sizes), shard_names
     return None, []
 

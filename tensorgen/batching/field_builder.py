@@ -213,7 +213,7 @@ class FieldBuilder:
         window_padding = None
         if locator.windows and locator.windows.pad and source.offsets is not None:
             window_rows = np.add.outer(state.samples.rows, source.offsets)
-            outside = window_rows != locator.inside(state.samples.shards, window_rows)
+            outside = window_rows != locator.clip_rows(state.samples.shards, window_rows)
             if outside.any():
                 window_padding = WindowPadding(outside, locator.windows.pad is True or field.processing.blanks_edges)
         raw_values = [
@@ -235,7 +235,7 @@ class FieldBuilder:
             state.allowed_missing += [(batch_row, leaf) for batch_row in np.flatnonzero(~is_present).tolist()]
         for batch_row, cause in causes.items():
             state.fail(batch_row, cause, field.name)
-        if state.augment and field.processing.augment and field.processing.gives == "values":
+        if state.augment and field.processing.augment and field.processing.delivers == "values":
             for batch_row in range(len(summary_rows)):
                 if batch_row not in state.failures:
                     self._augment(state, field, leaf, batch_row, result)

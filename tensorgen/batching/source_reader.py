@@ -88,7 +88,7 @@ class SourceReader:
         for reader in self.readers:
             for batch_row, fault in reader.mark_used(state.samples.shards).items():
                 state.fail(batch_row, fault.cause, fault.dataset, fault.file)
-        for sample, worker_loss in self._context.fatal.items():
+        for sample, worker_loss in self._context.fatal_items.items():
             failure = SampleFailure(sample, None, None, _cause_of_loss(worker_loss))
             state.failures.update(dict.fromkeys(np.flatnonzero(state.keys.samples == sample).tolist(), failure))
         unread = dict(outs)
@@ -254,7 +254,7 @@ class SourceReader:
                 buffer.component, buffer.source_ids, buffer.capacity, by_row=buffer.by_row
             )
             arrays = packing.arrays(self._context.view(buffer.slot))
-            if not self._context.lasting:
+            if not self._context.buffers_outlive_tasks:
                 return arrays
             self._buffers[buffer] = arrays
         return self._buffers[buffer]

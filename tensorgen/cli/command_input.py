@@ -137,7 +137,7 @@ class CommandInput:
 def dataset_paths(mixture: Mixture) -> dict[ShardedDataset, Name]:
     """Return the inventory's name for each dataset, or holder of an attribute, that lies in the samples' own files."""
     sample_set = mixture.sample_sets[0]
-    if sample_set.sample_index.id_names.file_set.listed is not None:
+    if sample_set.sample_index.id_names.file_set.listed_groups is not None:
         return {}
     parent = parent_group(sample_set.sample_index.locator.layout)
     shard_name = () if parent is None else (*name_of(parent), EACH)

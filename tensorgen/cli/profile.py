@@ -16,7 +16,7 @@ from tensorgen.cli.recipes import stdout_to_stderr
 from tensorgen.cli.terminal import Terminal, print_json
 from tensorgen.errors import ConfigError
 from tensorgen.plan.plan import make_plan
-from tensorgen.plan.requirements import require_fit
+from tensorgen.plan.requirements import require_batchable
 from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings
 from tensorgen.tools import report_notes
@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
             else:
                 mixture, settings = command_input.recipe_spec.mixture, command_input.recipe_spec.settings
         settings = replace(settings, batch_size=options.batch_size or settings.batch_size)
-        require_fit(mixture, settings)
+        require_batchable(mixture, settings)
         step_seconds = None if options.step_ms is None else options.step_ms / 1000
         profile_options = ProfileOptions(options.seconds, options.workers, step_seconds, options.cold, options.baseline)
         report = profile(make_plan(mixture, settings), profile_options, time.monotonic() - began)
@@ -81,13 +81,13 @@ def _samples(command_input: CommandInput, notes: list[str]) -> Mixture:
 def _padded(mixture: Mixture, notes: list[str]) -> Mixture:
     """Return the samples with ragged fields padded to each batch's longest, as `tensorgen inspect` suggests."""
     (selection,) = mixture.components
-    ragged = [bound_field for bound_field in mixture.fields if None in (bound_field.fitted or ())]
+    ragged = [bound_field for bound_field in mixture.fields if None in (bound_field.fitted_shape or ())]
     if not ragged:
         return mixture
-    fields = listed([f"Field({bound_field.name!r}, shape={bound_field.fitted})" for bound_field in ragged], 3)
+    fields = listed([f"Field({bound_field.name!r}, shape={bound_field.fitted_shape})" for bound_field in ragged], 3)
     notes.append(f"The samples differ in shape, so they were padded to each batch's longest, as by {fields}.")
     bound_fields = tuple(
-        bound_field.with_processing(shape=bound_field.fitted) if bound_field in ragged else bound_field
+        bound_field.with_processing(shape=bound_field.fitted_shape) if bound_field in ragged else bound_field
         for bound_field in mixture.fields
     )
     return Mixture((replace(selection, sample_set=replace(selection.sample_set, fields=bound_fields)),))

@@ -172,7 +172,12 @@ def _copied_dataset(sample_set: SampleSet, field: BoundField) -> ShardedDataset 
     """Return the dataset that a field gives whole and unchanged, if any. Its metadata would not fit other values."""
     processing = field.processing
     datasets = sample_set.datasets_of(field)
-    if processing.classes or processing.standardize or processing.gives != "values" or processing.missing is not None:
+    if (
+        processing.classes
+        or processing.standardize
+        or processing.delivers != "values"
+        or processing.missing is not None
+    ):
         return None
     if len(datasets) != 1 or field.stacked or field.parts[0]:
         return None

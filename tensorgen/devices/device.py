@@ -76,9 +76,9 @@ class Diagnosis(NamedTuple):
     #: "gpu", "hidden", "cpu-only build", "no driver" or "unseen".
     state: str
     #: The same in sentences, for the user.
-    words: str
+    explanation: str
     #: Whether the machine has a GPU that nobody has chosen to leave idle.
-    wasteful: bool = False
+    gpu_left_idle: bool = False
 
 
 def get_device(framework: str, device: Any = "auto") -> Device:
@@ -103,9 +103,9 @@ def get_device(framework: str, device: Any = "auto") -> Device:
     if kind == "auto":
         return _choose_automatically(framework, gpu_info)
     if kind != "cpu" and not gpu_info.gpus:
-        raise DeviceError(f"A GPU was asked for. {diagnose(framework, gpu_info, probes.ask_driver()).words}")
+        raise DeviceError(f"A GPU was asked for. {diagnose(framework, gpu_info, probes.ask_driver()).explanation}")
     if kind in (ROCM, METAL) and kind != gpu_info.build:  # PyTorch says "cuda" for AMD's cards too.
-        raise DeviceError(f"{TITLES[kind]} was asked for. {diagnose(framework, gpu_info, None).words}")
+        raise DeviceError(f"{TITLES[kind]} was asked for. {diagnose(framework, gpu_info, None).explanation}")
     kind = "cpu" if kind == "cpu" else "gpu"
     if index is None:
         index = gpu_info.current if kind == "gpu" else 0
@@ -144,7 +144,7 @@ def diagnose(framework: str, gpu_info: FrameworkGpuInfo, driver: Driver | None) 
     driver_sees = "" if driver is None else f"The {TITLES[driver.platform]} driver sees {counted(driver.cards, 'GPU')}"
     if gpu_info.build is None:
         cure = f" {driver_sees}, so install a build for that." if driver else " No driver sees a GPU either."
-        return Diagnosis("cpu-only build", f"{title} is a CPU-only build.{cure}", wasteful=driver is not None)
+        return Diagnosis("cpu-only build", f"{title} is a CPU-only build.{cure}", gpu_left_idle=driver is not None)
     if driver is None:
         return Diagnosis(
             "no driver",
@@ -153,7 +153,7 @@ def diagnose(framework: str, gpu_info: FrameworkGpuInfo, driver: Driver | None) 
         )
     cause = f"It is built for {TITLES[gpu_info.build]}." if gpu_info.build != driver.platform else gpu_info.error
     cause = cause or "Its libraries may be missing, or newer than the driver; its own log says which."
-    return Diagnosis("unseen", f"{driver_sees}, but {title} does not. {cause}", wasteful=True)
+    return Diagnosis("unseen", f"{driver_sees}, but {title} does not. {cause}", gpu_left_idle=True)
 
 
 def hidden_by(platform: str | None, cards: float = math.inf) -> str:
@@ -176,8 +176,8 @@ def warn_if_idle(framework: str) -> None:
         if driver is None:
             return
         diagnosis = diagnose(framework, probes.ask_framework(framework), driver)
-        if diagnosis.wasteful:
-            logger.warning("Training will run on the CPU. %s", diagnosis.words)
+        if diagnosis.gpu_left_idle:
+            logger.warning("Training will run on the CPU. %s", diagnosis.explanation)
 
 
 def _choose_automatically(framework: str, gpu_info: FrameworkGpuInfo) -> Device:
@@ -188,7 +188,9 @@ def _choose_automatically(framework: str, gpu_info: FrameworkGpuInfo) -> Device:
     else:
         diagnosis = diagnose(framework, gpu_info, probes.ask_driver())
         device = Device("cpu", 0, framework)
-    logger.log(logging.WARNING if diagnosis.wasteful else logging.INFO, "Using %s. %s", device, diagnosis.words)
+    logger.log(
+        logging.WARNING if diagnosis.gpu_left_idle else logging.INFO, "Using %s. %s", device, diagnosis.explanation
+    )
     return device
 
 

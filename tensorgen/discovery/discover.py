@@ -80,7 +80,11 @@ class Discovery:
         self._scanned, faults = scan_fields(self._scanner, self._file_set, request.fields)
         self._leave_out_files(faults)
         names = dict(
-            zip(_paths_and_groups(self._scanned.own), self._id_names.shard_names(self._scanned.own), strict=True)
+            zip(
+                _paths_and_groups(self._scanned.sample_files),
+                self._id_names.shard_names(self._scanned.sample_files),
+                strict=True,
+            )
         )
         self._note_accesses(request)
         self._require_datasets_exist()
@@ -95,7 +99,7 @@ class Discovery:
         self._drop_empty(self._locator(sample_slices, resolved))
         self._leave_out(self._misfit_shards(sample_slices))
         locator = self._locator(sample_slices, resolved)
-        shards = self._scanned.own
+        shards = self._scanned.sample_files
         _warn_of_linked_duplicates(shards)
         unlabelled = self._unreadable_shards(inputs_only=False)
         everything = RangeSet.between([0], [len(locator)])
@@ -104,7 +108,7 @@ class Discovery:
             self._id_names, shards, locator, shard_names, self._left_out, self._uncertain, everything
         )
         repacked_ids = RepackedIds.of(shards, locator.counts) if resolved == "rows" else None
-        sample_index = replace(sample_index, repacked_ids=repacked_ids, noticed=tuple(self._noticed))
+        sample_index = replace(sample_index, repacked_ids=repacked_ids, all_faults=tuple(self._noticed))
         return DiscoveryResult(sample_index, self._scanned, sample_slices, unlabelled)
 
     def extend(self, sample_index: SampleIndex, request: RequestedFields, used: Flags) -> DiscoveryResult:
@@ -229,7 +233,7 @@ class Discovery:
         """The layout that "auto" stands for."""
         if any(isinstance(field._source_spec.read, TensorMapReader) for field in request.fields):
             return "files"
-        if is_repacked(self._scanned.own):
+        if is_repacked(self._scanned.sample_files):
             return "rows"
         accesses = list(self._fields_by_access)
         if any(map(self._is_shaped_as_whole_dataset, accesses)):
@@ -280,7 +284,7 @@ class Discovery:
 
     def _catalog(self, shard: int, index: ShardIndex | None = None) -> Catalog:
         """The listing of a shard, in the samples' own files unless `index` is given."""
-        index = self._scanned.own if index is None else index
+        index = self._scanned.sample_files if index is None else index
         catalog = self._scanner.catalog(index.paths[shard], index.groups[shard])
         if isinstance(catalog, Fault):
             raise error_for(replace(catalog, dataset=index.groups[shard] or None))
@@ -290,7 +294,7 @@ class Discovery:
         """Record and drop these shards. Raises if faults are not tolerated, or if no shard is left."""
         if faults and not self._tolerant:
             raise error_for(faults[min(faults)])
-        index = self._scanned.own
+        index = self._scanned.sample_files
         self._left_out |= {
             self._id_names.key(index.paths[shard], index.groups[shard]): faults[shard] for shard in sorted(faults)
         }

@@ -146,7 +146,7 @@ def _patches(
         chosen[access] = {patch for extent, patch in options if extent in fitting} or {default}
     if any(len(patches) > 1 for patches in chosen.values()):
         raise ConfigError(
-            f"In {scanned.own.paths[shard]}, {shapes_in(scanned, volumes, shard)}: the channels could be first or "
-            f"last. Mark them with None, as in Patches({(None, *sizes)})."
+            f"In {scanned.sample_files.paths[shard]}, {shapes_in(scanned, volumes, shard)}: the channels could be "
+            f"first or last. Mark them with None, as in Patches({(None, *sizes)})."
         )
     return {access: patches.pop() for access, patches in chosen.items()}

@@ -80,7 +80,7 @@ def infer_layout(
     first = int(shards[0])
     if (lengths < 0).all():
         return "files"
-    where = f"In {scanned.own.paths[first]}, {shapes_in(scanned, accesses, first)}"
+    where = f"In {scanned.sample_files.paths[first]}, {shapes_in(scanned, accesses, first)}"
     if present.max() == 1:
         access = accesses[int(lengths[:, 0].argmax())]
         shape = scanned.dataset_index(access).format_of(first).shape
@@ -94,7 +94,7 @@ def infer_layout(
             )
         return "files"
     if lengths_agree(lengths).all() and lengths_agree(widths).all():
-        raise _ambiguous(where, "they could be rows of samples, or one picture and its mask")
+        raise _ambiguous(where, "they could be rows of samples, or one image and its mask")
     return "rows"  # Files whose lengths are unequal are then faulty.
 
 
@@ -106,7 +106,7 @@ def _judge_by_neighbours(name: str, shape: Shape, catalog: Catalog, where: str) 
     if others and not alike:
         return "files"
     if len(shape) > 1 and alike and all(others[other][:2] == shape[:2] for other in alike):
-        raise _ambiguous(where, f"with {alike[0]!r} beside it, it could be rows of samples, or one picture")
+        raise _ambiguous(where, f"with {alike[0]!r} beside it, it could be rows of samples, or one image")
     if len(alike) == len(others) or any(is_pair(name, other) or is_pair(other, name) for other in alike):
         return "rows"
     raise _ambiguous(where, "some datasets beside it have that length, and some do not")

@@ -122,7 +122,7 @@ def request_fields(
 
 def _default_name(given: Field) -> str:
     name = given._source_spec.name
-    return name if given._processing.gives == "values" else f"{name}.{given._processing.gives}"
+    return name if given._processing.delivers == "values" else f"{name}.{given._processing.delivers}"
 
 
 def _keyed(structure: Any, naming: str) -> Any:

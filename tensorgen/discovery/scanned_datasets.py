@@ -35,10 +35,10 @@ class ScannedDatasets:
     mixed_records: frozenset[tuple[Any, DatasetKey]]
 
     def __len__(self) -> int:
-        return len(self.own)
+        return len(self.sample_files)
 
     @property
-    def own(self) -> ShardIndex:
+    def sample_files(self) -> ShardIndex:
         """The index of the samples' own files."""
         return self.indexes[None]
 

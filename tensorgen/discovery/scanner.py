@@ -63,7 +63,7 @@ class Scanner:
     def scan(self, file_set: FileSet, dataset_keys: tuple[DatasetKey, ...]) -> ScanResult:
         """Index these datasets. The result has the shards of the files that open, in the order of the files."""
         refuse_if_being_written(file_set.files)
-        listed = None if file_set.listed is None else sorted(file_set.listed.items())
+        listed = None if file_set.listed_groups is None else sorted(file_set.listed_groups.items())
         cache = IndexCache(common_folder(file_set.files), dataset_keys, [file_set.parent, listed])
         recalled = cache.recall(file_set.files)
         cached_paths = set(recalled.paths) if recalled else set()
@@ -93,7 +93,7 @@ def _scan_in_workers(
     payloads = []
     for low in range(0, len(files), files_a_task):
         paths = files[low : low + files_a_task]
-        listed = None if file_set.listed is None else [file_set.listed[path] for path in paths]
+        listed = None if file_set.listed_groups is None else [file_set.listed_groups[path] for path in paths]
         payloads += [
             ScanTask(paths, dataset_keys, file_set.parent, listed, stripe, stripes) for stripe in range(stripes)
         ]

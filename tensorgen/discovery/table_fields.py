@@ -37,7 +37,7 @@ def levels_of(sample_index: SampleIndex, among: RangeSet, *, with_samples: bool 
     """The levels of ids, in the order to try them: the samples, their episodes or volumes, and their files."""
     levels = [IdLevel(IdMatcher(sample_index.ids(among.to_array())), among)] if with_samples else []
     if not sample_index.locator.one_sample_per_shard or sample_index.given_ids is not None or not with_samples:
-        levels.append(IdLevel(IdMatcher(sample_index.names), None))
+        levels.append(IdLevel(IdMatcher(sample_index.shard_names), None))
     if any(sample_index.shards.groups):
         levels.append(
             IdLevel(IdMatcher([sample_index.id_names.stems[path] for path in sample_index.shards.paths]), None)

@@ -52,7 +52,7 @@ class BoundField:
     #: The `part` that is left to take of each piece, where the reader has not done so.
     parts: tuple[Part, ...]
     #: The spec of the stored values once the pieces are stacked, before any processing.
-    stored: ArraySpec
+    stored_spec: ArraySpec
     #: Whether a sample's first axis is the rows of a window.
     windowed: bool = False
     #: Whether every piece is one array for a whole batch, with a value for each sample.
@@ -89,9 +89,9 @@ class BoundField:
 
     def presence(self) -> BoundField | None:
         """A field that flags each sample that has any value. None if a sample that has none fails instead."""
-        if self.processing.gives != "values" or (self.processing.missing is None and not self.processing.sentinels):
+        if self.processing.delivers != "values" or (self.processing.missing is None and not self.processing.sentinels):
             return None
-        return replace(self, processing=replace(self.processing, gives="mask", mask_axes=0))
+        return replace(self, processing=replace(self.processing, delivers="mask", mask_axes=0))
 
     @cached_property
     def is_as_stored(self) -> bool:
@@ -104,15 +104,15 @@ class BoundField:
         return (
             no_steps
             and one_whole_source
-            and processing.gives == "values"
+            and processing.delivers == "values"
             and self.spec.fixed
-            and self.spec == self.stored
+            and self.spec == self.stored_spec
         )
 
     @cached_property
-    def fitted(self) -> PartialShape | None:
+    def fitted_shape(self) -> PartialShape | None:
         """The shape of the stored values once they are padded or cropped."""
-        stored = self.stored.shape
+        stored = self.stored_spec.shape
         wanted = self.processing.shape
         if wanted is None:
             if stored is None or self.processing.classes is None:
@@ -132,28 +132,28 @@ class BoundField:
     def spec(self) -> ArraySpec:
         """The shape and the dtype of one sample, as it is delivered."""
         processing = self.processing
-        shape = self.fitted
-        if processing.gives == "lengths":
+        shape = self.fitted_shape
+        if processing.delivers == "lengths":
             return ArraySpec((), np.dtype(np.int64))
-        if processing.gives == "mask":
+        if processing.delivers == "mask":
             return ArraySpec(shape if shape is None else shape[: processing.mask_axes], np.dtype(bool))
         if processing.classes is not None and processing.one_hot and shape is not None:
             shape = (*shape, len(processing.classes))
-        return ArraySpec(shape, self.dtype_for(self.stored.dtype))
+        return ArraySpec(shape, self.dtype_for(self.stored_spec.dtype))
 
     @property
     def to_longest(self) -> bool:
         """Whether it is padded to the longest in its batch."""
-        return None in (self.processing.shape or ()) and self.processing.gives != "lengths"
+        return None in (self.processing.shape or ()) and self.processing.delivers != "lengths"
 
     @cached_property
     def summary_spec(self) -> SummarySpec | None:
         """What it adds to each epoch's summary. None if it is too large, or is neither numbers nor classes."""
         processing = self.processing
-        shape = ArraySpec(self.fitted, None).whole_shape
-        if processing.gives != "values":
+        shape = ArraySpec(self.fitted_shape, None).whole_shape
+        if processing.delivers != "values":
             return None
-        if processing.channels is not None:
+        if processing.one_hot_names is not None:
             return SummarySpec("class", ())
         if processing.classes is not None:
             if shape is not None and math.prod(shape) == 1:
@@ -161,7 +161,7 @@ class BoundField:
             if len(processing.classes) > _MOST_SUMMARY_CLASSES:
                 return None
             return SummarySpec("counts", (len(processing.classes) + 1,))  # The last counts what is missing.
-        dtype = processing.dtype if self.stored.dtype is None else self.stored.dtype
+        dtype = processing.dtype if self.stored_spec.dtype is None else self.stored_spec.dtype
         numeric = dtype is not None and dtype.kind in "biuf"
         if numeric and shape is not None and 0 < math.prod(shape) <= _MOST_SUMMARY_VALUES:
             return SummarySpec("values", shape)
@@ -170,7 +170,7 @@ class BoundField:
     @property
     def padding(self) -> Any:
         """What it is padded with, or None for zeros."""
-        return self.processing.pad if self.processing.gives == "values" else None
+        return self.processing.pad if self.processing.delivers == "values" else None
 
     def dtype_for(self, stored: DType | None) -> DType | None:
         """The type that it is delivered in, given the stored one."""
@@ -192,16 +192,16 @@ class BoundField:
     def _check(self) -> None:
         """Refuse processing options that do not suit the stored values."""
         spec = self.spec  # This also refuses a `shape` with the wrong number of axes.
-        if self.processing.gives == "lengths" and self.fitted == ():
+        if self.processing.delivers == "lengths" and self.fitted_shape == ():
             raise ConfigError(f"{self.name!r} is a scalar, which has no length. Its mask() says if it is there.")
-        if self.processing.gives == "values":
+        if self.processing.delivers == "values":
             self._check_types(spec.dtype)
             self._check_fillers(spec.dtype)
             self._check_standardize_shape()
 
     def _check_types(self, delivered: DType | None) -> None:
         processing = self.processing
-        stored = self.stored.dtype
+        stored = self.stored_spec.dtype
         kind = "f" if stored is None else stored.kind
         if kind not in "biufcSU" and (
             processing.dtype is not None or processing.classes or processing.standardize or processing.sentinels
@@ -236,19 +236,21 @@ class BoundField:
     def _check_standardize_shape(self) -> None:
         """Refuse a shape that has no axis of channels, or that the normalisation statistics do not broadcast to."""
         processing = self.processing
-        shape = self.fitted
+        shape = self.fitted_shape
         if shape is None:
             return
         if processing.standardize.startswith("channels"):
             axis = 0 if processing.standardize == "channels_first" else -1
             if not shape or shape[axis] is None:
-                raise ConfigError(f"{self.name!r} is {self.stored}, which has no axis of channels to standardize.")
+                raise ConfigError(f"{self.name!r} is {self.stored_spec}, which has no axis of channels to standardize.")
         if processing.figures is None:
             return
         for figure in processing.figures:
             pairs = zip(figure.shape[::-1], shape[::-1], strict=False)
             if figure.ndim > len(shape) or any(size not in (1, sample_size) for size, sample_size in pairs):
-                raise ConfigError(f"{self.name!r} is {self.stored}, which figures of shape {figure.shape} do not fit.")
+                raise ConfigError(
+                    f"{self.name!r} is {self.stored_spec}, which figures of shape {figure.shape} do not fit."
+                )
 
 
 def _member_of(name: str, spec: ArraySpec, member: str | None) -> ArraySpec:

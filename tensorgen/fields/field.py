@@ -114,7 +114,7 @@ class Field:
         return self._with(gives="lengths")
 
     def __repr__(self) -> str:
-        suffix = "" if self._processing.gives == "values" else f".{self._processing.gives}()"
+        suffix = "" if self._processing.delivers == "values" else f".{self._processing.delivers}()"
         return f"Field({self._source_spec.name!r}){suffix}"
 
     @classmethod

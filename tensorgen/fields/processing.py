@@ -131,12 +131,12 @@ class _FieldProcessor:
             missing_samples[:] = flags.all(axis=1)
             if processing.missing is None:
                 self.causes.update(dict.fromkeys(np.flatnonzero(flags.any(axis=1)).tolist(), _NO_VALUE))
-        if processing.validate and processing.gives == "values":
+        if processing.validate and processing.delivers == "values":
             for batch_row in np.flatnonzero(~missing_samples).tolist():
                 if cause := self._validator(batch_row, values[batch_row, ...].copy()):
                     self.causes.setdefault(batch_row, cause)
         missing_elements = self._missing_elements(values, absent)
-        wanted = processing.shape if processing.shape is not None else field.fitted
+        wanted = processing.shape if processing.shape is not None else field.fitted_shape
         values = crop(values, wanted)
         if missing_elements is not None:
             missing_elements = crop(missing_elements, wanted)
@@ -145,7 +145,7 @@ class _FieldProcessor:
             shape = list(values.shape[1:])
         else:
             shape = [size if goal is None else goal for size, goal in zip(values.shape[1:], wanted, strict=False)]
-        if processing.gives != "values":
+        if processing.delivers != "values":
             return padded(*self._mask_or_lengths(values, missing_elements, outside, missing_samples, shape), None, out)
         blank = outside if self._window_padding is not None and self._window_padding.blank else None
         result = self._converted(values, missing_elements, outside, _either(missing_elements, blank))
@@ -162,17 +162,17 @@ class _FieldProcessor:
         """The pieces side by side, and which of them are absent, in a shape that broadcasts to theirs."""
         field = self._field
         if len(self._summary_rows) == 1 and all(piece.absent is not None and piece.absent[0] for piece in pieces):
-            partial_shape = field.stored.shape if field.stored.shape is not None else field.fitted or ()
-            dtype = self._stand_in_type() if field.stored.dtype is None else field.stored.dtype
+            partial_shape = field.stored_spec.shape if field.stored_spec.shape is not None else field.fitted_shape or ()
+            dtype = self._stand_in_type() if field.stored_spec.dtype is None else field.stored_spec.dtype
             stand_in = np.zeros((1, *(size or 0 for size in partial_shape)), dtype)
             return stand_in, np.ones([1] * stand_in.ndim, bool)
         arrays = [self._piece(number, piece) for number, piece in enumerate(pieces)]
         flags = [np.zeros(len(self._summary_rows), bool) if piece.absent is None else piece.absent for piece in pieces]
         if not field.stacked:
             return arrays[0], flags[0].reshape(-1, *[1] * (arrays[0].ndim - 1)) if flags[0].any() else None
-        assert field.stored.dtype is not None
+        assert field.stored_spec.dtype is not None
         present = [array for array, flag in zip(arrays, flags, strict=True) if not flag.all()] or arrays
-        shape: Any = field.stored.shape
+        shape: Any = field.stored_spec.shape
         shape = present[0].shape[1:] if shape is None else present[0].shape[1 : len(shape)]
         if len({array.shape[1 : len(shape) + 1] for array in present}) > 1 or any(
             array.size != present[0].size for array in present
@@ -184,9 +184,9 @@ class _FieldProcessor:
                 )
             )
         columns = [
-            self._cast(array, field.stored.dtype, None).reshape(len(array), *shape)
+            self._cast(array, field.stored_spec.dtype, None).reshape(len(array), *shape)
             if not flag.all()
-            else np.zeros((len(array), *shape), field.stored.dtype)
+            else np.zeros((len(array), *shape), field.stored_spec.dtype)
             for array, flag in zip(arrays, flags, strict=True)
         ]
         absent = np.stack(flags, axis=-1).reshape(len(self._summary_rows), *[1] * len(shape), -1)
@@ -232,7 +232,7 @@ class _FieldProcessor:
         shape: list[int],
     ) -> tuple[Array, list[int]]:
         """The mask or the lengths, and the shape to pad that to."""
-        if self._processing.gives == "lengths":
+        if self._processing.delivers == "lengths":
             if values.ndim == 1:
                 raise ReadError(Cause(FaultKind.UNREADABLE, "it is a scalar, which has no length"))
             padding = self._window_padding

@@ -41,13 +41,13 @@ class ProcessingSpec:
     validate: Callable[[Any], Any] | None = None
     augment: tuple[Callable[..., Any], ...] = ()
     #: What is delivered: the values, or what `Field.mask` or `Field.lengths` says of them.
-    gives: Literal["values", "mask", "lengths"] = "values"
+    delivers: Literal["values", "mask", "lengths"] = "values"
     #: How many of a sample's first axes a mask covers.
     mask_axes: int = 1
     #: Whether rows outside an episode are padded even where the layout would repeat the nearest.
     blanks_edges: bool = False
     #: The names of the classes, where the stored values are already one-hot.
-    channels: tuple[Any, ...] | None = None
+    one_hot_names: tuple[Any, ...] | None = None
 
     @classmethod
     def checked(cls, **given: Any) -> ProcessingSpec:
@@ -93,7 +93,7 @@ class ProcessingSpec:
     @property
     def needs_figures(self) -> bool:
         """Whether its normalisation statistics have yet to be computed from the data."""
-        return self.gives == "values" and self.standardize not in ("", "sample") and self.figures is None
+        return self.delivers == "values" and self.standardize not in ("", "sample") and self.figures is None
 
     def require_cacheable(self) -> None:
         """Refuse options that cannot go with `cache=True`.
@@ -102,7 +102,7 @@ class ProcessingSpec:
         """
         if self.shape is None or None in self.shape or self.dtype is None or self.dtype.kind not in "biufc":
             raise ConfigError("cache=True needs a whole shape and a numeric dtype, as in shape=(), dtype='float32'.")
-        if self.classes is not None or self.standardize or self.missing is not None or self.gives != "values":
+        if self.classes is not None or self.standardize or self.missing is not None or self.delivers != "values":
             raise ConfigError(
                 "cache=True cannot go with classes, bins, standardize, missing, a mask or lengths. "
                 "Have the function return the finished tensor."

@@ -148,17 +148,17 @@ class SummaryColumn(NamedTuple):
     #: The names of its classes, or None.
     classes: Any
     #: Whether its values may be labels, and so are counted.
-    counted: bool
+    may_be_labels: bool
 
     @classmethod
     def of(cls, name: str, field: BoundField, start: int) -> SummaryColumn:
         summary_spec = field.summary_spec
-        stored = field.stored.dtype
+        stored = field.stored_spec.dtype
         assert summary_spec is not None
         counted = summary_spec.kind != "values" or (
             summary_spec.width == 1 and stored is not None and stored.kind in "biuf"
         )
-        return cls(name, start, summary_spec, field.processing.channels or field.processing.classes, counted)
+        return cls(name, start, summary_spec, field.processing.one_hot_names or field.processing.classes, counted)
 
 
 class SummaryAccumulator:
@@ -169,7 +169,7 @@ class SummaryAccumulator:
         self._columns = slice(column.start, column.start + summary_spec.width)
         self._class_names = column.classes
         #: None once the values prove not to be labels.
-        self._label_counts: Counter[int] | None = Counter() if column.counted else None
+        self._label_counts: Counter[int] | None = Counter() if column.may_be_labels else None
         self._moments = Moments(summary_spec.width)
         self._low = np.full(summary_spec.width, np.inf)
         self._high = np.full(summary_spec.width, -np.inf)

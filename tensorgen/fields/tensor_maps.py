@@ -107,7 +107,7 @@ def _field(tensor_map: Any, cached: bool, uncached_maps: list[Any]) -> Field:
     processing = ProcessingSpec.fitting(shape, str if text else np.float32)
     if _says(tensor_map, "is_categorical") and len(shape) == 1 and shape[0] and shape[0] > 1:
         names = {number: name for name, number in (getattr(tensor_map, "channel_map", None) or {}).items()}
-        processing = replace(processing, channels=tuple(names.get(number, number) for number in range(shape[0])))
+        processing = replace(processing, one_hot_names=tuple(names.get(number, number) for number in range(shape[0])))
     return Field._from_specs(source_spec, processing)
 
 

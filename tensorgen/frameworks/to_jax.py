@@ -38,7 +38,7 @@ class JaxBatches(Adapter):
         for name, dtype in known_types(batch_spec):
             _jax_type(name, dtype)
         if sharded and batch_spec.fixed and device.is_fully_addressable:
-            for count in batch_spec.sizes:
+            for count in batch_spec.first_and_last_size:
                 for name, spec in zip(batch_spec.names, batch_spec.specs, strict=True):
                     self._require_divisible(repr(name), (count, *(spec.whole_shape or ())))
 

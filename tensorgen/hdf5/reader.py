@@ -118,8 +118,8 @@ class ShardReader:
                 failed.append((slice(run.buffer_row, run.buffer_row + len(run.rows)), False))
             regions = list(block_regions(request._replace(runs=runs), band, band_count))
             rows_of = {region.sample: slice(region.sample, region.sample + len(region.rows)) for region in regions}
-            failed += [(rows, True) for first, rows in rows_of.items() if first in self._context.fatal]
-            safe = [region for region in regions if region.sample not in self._context.fatal]
+            failed += [(rows, True) for first, rows in rows_of.items() if first in self._context.fatal_items]
+            safe = [region for region in regions if region.sample not in self._context.fatal_items]
             planned.append((self._plan(request.dataset, [], safe), rows_of))
         with self._files.prefetch(plan.ranges_to_prefetch() for reads, _ in planned for plan in reads.plans):
             for reads, rows_of in planned:

@@ -38,7 +38,7 @@ class ScanTask(NamedTuple):
     dataset_keys: tuple[DatasetKey, ...]
     #: The shards of each file are the children of this group, or else those listed for it, or else the file.
     parent: str | None = None
-    listed: list[list[str]] | None = None
+    listed_groups: list[list[str]] | None = None
     #: Which of several tasks this is, where they share the shards of the same files.
     stripe: int = 0
     stripes: int = 1
@@ -109,8 +109,8 @@ class ScanJob:
 
 def visit(path: str, item: int, context: Context, look: Callable[[h5py.File, FileVersion], T]) -> T | Fault:
     """The result of calling `look` on the open file, or the fault that prevents it. The engine knows it as `item`."""
-    if item in context.fatal:
-        problem = f"each worker that opened the file {context.fatal[item].cause}"
+    if item in context.fatal_items:
+        problem = f"each worker that opened the file {context.fatal_items[item].cause}"
         return Fault(path, None, None, Cause(FaultKind.UNREADABLE, problem))
     context.working_on(item)
     try:
@@ -127,7 +127,7 @@ def visit(path: str, item: int, context: Context, look: Callable[[h5py.File, Fil
 def _scan_file(
     file: h5py.File, version: FileVersion, task: ScanTask, number: int, context: Context
 ) -> _ScannedFile | Fault:
-    groups = [""] if task.listed is None else task.listed[number]
+    groups = [""] if task.listed_groups is None else task.listed_groups[number]
     if task.parent is not None:
         names = children(file, task.parent)
         if names is None:

@@ -90,10 +90,10 @@ class MixedOrder(Order):
         done = 0
         while done < count:
             repeat, start = divmod(first + done, component.count)
-            indices = component.stretch(repeat, start, min(start + count - done, component.count))
+            indices = component.samples_between(repeat, start, min(start + count - done, component.count))
             stretches.append(indices.samples)
             spans += [
-                (epoch, group, slice(span.start + done, span.stop + done)) for epoch, group, span in indices.spans
+                (epoch, group, slice(span.start + done, span.stop + done)) for epoch, group, span in indices.group_spans
             ]
             done += len(indices.samples)
-        return BatchIndices(np.concatenate(stretches), spans, indices.drawn)
+        return BatchIndices(np.concatenate(stretches), spans, indices.group_share_drawn)

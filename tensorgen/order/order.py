@@ -37,9 +37,9 @@ class BatchIndices(NamedTuple):
     #: Selected indices. In a mixture, they run through all the components, end to end.
     samples: Integers
     #: The epoch and the shuffle group that each slice of `samples` comes from. Empty if there are no shuffle groups.
-    spans: list[tuple[int, int, slice]]
+    group_spans: list[tuple[int, int, slice]]
     #: The share of the last of those shuffle groups that has been drawn, with this batch.
-    drawn: float = 0.0
+    group_share_drawn: float = 0.0
     #: Whether its one sample also belongs to another batch, because this rank had too few.
     padding: bool = False
     #: In a mixture, the `ComponentIndices` of each component that gives any samples.
@@ -97,8 +97,8 @@ class Order:
         """The samples of a batch, or of `count` consecutive batches."""
         share, batches = self.share, len(self)
         if index >= len(share):
-            return self.spare()
-        return self.stretch(
+            return self.padding_batch()
+        return self.samples_between(
             epoch, self._batch_start(index, len(share), batches), self._batch_start(index + count, len(share), batches)
         )
 
@@ -109,7 +109,7 @@ class Order:
             self._batch_start(index + 1, size, batches) - self._batch_start(index, size, batches) if index < size else 1
         )
 
-    def spare(self) -> BatchIndices:
+    def padding_batch(self) -> BatchIndices:
         """A padding batch of one sample, for a rank that has run out of samples."""
         return BatchIndices(np.array([self.share.start % self.count]), [], padding=True)
 
@@ -117,7 +117,7 @@ class Order:
         """A batch's samples by component. The order of a single selection has one component."""
         return indices.components or (ComponentIndices(0, None, self, indices),)
 
-    def stretch(self, epoch: int, start: int, stop: int) -> BatchIndices:
+    def samples_between(self, epoch: int, start: int, stop: int) -> BatchIndices:
         """The samples at these positions of the rank's share."""
         if self.blocks is None:
             low = self.share.start

@@ -18,8 +18,8 @@ class BatchSequence(Protocol):
 
     batch_spec: BatchSpec
 
-    def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
-        """Return the batch at `position`. With `ahead`, prefetch those after it. With `named`, it has its ids."""
+    def fetch(self, position: Position, *, prefetch: bool, with_ids: bool = False) -> LoadedBatch:
+        """Return the batch at `position`. With `prefetch`, prefetch those after it. With `with_ids`, it has its ids."""
 
 
 class FullPassSegments(NamedTuple):
@@ -28,7 +28,7 @@ class FullPassSegments(NamedTuple):
     #: The number of samples in all the segments.
     total: int
     #: The files and samples that were left out beforehand.
-    failed: list[Fault]
+    left_out: list[Fault]
     #: The batches of each segment in turn. Closing it releases whatever the pass has started.
     sequences: Generator[BatchSequence]
 

@@ -118,7 +118,7 @@ class DaskPrefetcher:
             self._arrived += (
                 (position.plus(offset, len(traversal.order)), loaded) for offset, loaded in enumerate(loaded_batches)
             )
-            self._bytes_ahead -= self._queue.popleft().call.size
+            self._bytes_ahead -= self._queue.popleft().call.result_bytes
             self._top_up()
         _, loaded = self._arrived.popleft()
         return loaded
@@ -169,12 +169,12 @@ class DaskPrefetcher:
             if not self._has_room():
                 break
             self._queue.append(self._submit_next())
-            self._bytes_ahead += self._queue[-1].call.size
+            self._bytes_ahead += self._queue[-1].call.result_bytes
         size = 0
         for batch_call in itertools.islice(self._queue, _FETCHED_CALLS):
             if size <= _FETCHED_BYTES:
                 self._engine.fetch(batch_call.call)
-            size += batch_call.call.size
+            size += batch_call.call.result_bytes
 
     def _has_room(self) -> bool:
         """Whether to submit another call: to keep every thread busy, or to have a shuffle group under way for each."""
@@ -245,8 +245,10 @@ class DaskPrefetcher:
                     resident.rows_for(component_indices.samples, None) for resident in self._resident[component]
                 ]
                 if group_buffers:
-                    for epoch, number, span in component_indices.spans:
-                        span_rows = None if len(component_indices.spans) == 1 else np.arange(span.start, span.stop)
+                    for epoch, number, span in component_indices.group_spans:
+                        span_rows = (
+                            None if len(component_indices.group_spans) == 1 else np.arange(span.start, span.stop)
+                        )
                         group_buffer = group_buffers[component, component_order, epoch, number]
                         buffer_rows.append(group_buffer.rows_for(component_indices.samples[span], span_rows))
                 components.append(
@@ -263,17 +265,17 @@ class DaskPrefetcher:
             if group_buffer.call is not None
         }
         call = self._engine.call(tasks, [task.slot for task in tasks], inputs)
-        call.size = self._batch_bytes * len(tasks)  # A transform's output is in no slot.
+        call.result_bytes = self._batch_bytes * len(tasks)  # A transform's output is in no slot.
         return _BatchCall(first, indices, call, [*group_buffers.values()])
 
     def _wait_for(self, batch_call: _BatchCall, *, topping_up: bool) -> list[LoadedBatch]:
         """Wait for a call's batches, and learn from them how long a batch takes and how large it is."""
         if topping_up:
-            outcome = self._engine.outcome(batch_call.call, meanwhile=self._top_up)
+            outcome = self._engine.wait_for_result(batch_call.call, meanwhile=self._top_up)
         else:
-            outcome = self._engine.outcome(batch_call.call)
-        decode_results = list(outcome.per_worker_tasks)
-        for group_buffer, inherited in zip(batch_call.buffers, outcome.inherited, strict=True):
+            outcome = self._engine.wait_for_result(batch_call.call)
+        decode_results = list(outcome.per_worker_results)
+        for group_buffer, inherited in zip(batch_call.buffers, outcome.input_results, strict=True):
             if not group_buffer.counted:
                 decode_results += inherited
                 group_buffer.counted = True
@@ -294,7 +296,7 @@ def _group_keys(order: Order, indices: BatchIndices) -> list[_GroupKey]:
     return [
         (component, component_order, epoch, number)
         for component, _, component_order, component_indices in order.components(indices)
-        for epoch, number, _ in component_indices.spans
+        for epoch, number, _ in component_indices.group_spans
     ]
 
 

@@ -30,7 +30,7 @@ class Cursor(NamedTuple):
     #: Where the next iteration begins.
     start: Position
     #: Whether the user has put it here, and nothing has been delivered since.
-    chosen: bool = False
+    set_by_user: bool = False
 
 
 @dataclass
@@ -44,7 +44,7 @@ class FrameworkQueueCount:
     #: Where the iteration began.
     start: Position
     #: How many batches the queue can hold.
-    most_ahead: int
+    capacity: int
     #: How many batches have gone into the queue.
     fetched: int = 0
     #: How many the trainer has taken out. It falls behind if the trainer takes them in a way that is not counted.
@@ -79,7 +79,7 @@ class EpochTracker:
 
     def move_to(self, position: Position, failed: int = 0) -> None:
         """Make the next iteration begin at a position that the user chose, with `failed` samples counted already."""
-        self.set_cursor(Cursor(position, failed, position, chosen=True))
+        self.set_cursor(Cursor(position, failed, position, set_by_user=True))
 
     def set_cursor(self, cursor: Cursor) -> None:
         """Replace the cursor. Iterations that began earlier no longer move it."""
@@ -111,7 +111,7 @@ class EpochTracker:
         if (
             queue_count is not None
             and queue_count.received
-            and queue_count.fetched - queue_count.received <= queue_count.most_ahead
+            and queue_count.fetched - queue_count.received <= queue_count.capacity
         ):
             position = queue_count.start.plus(queue_count.received, len(self))
             return position, self.failed_before(position)
@@ -132,7 +132,7 @@ class EpochTracker:
         self._next_peek = position.plus(1, len(self))
         between_epochs = self.cursor.position == self.cursor.start
         prefetch = self._consecutive_peeks >= _PEEKS_TO_PREFETCH and between_epochs
-        return self.batch_source.fetch(position, ahead=prefetch)
+        return self.batch_source.fetch(position, prefetch=prefetch)
 
 
 class EpochIterator:
@@ -144,7 +144,7 @@ class EpochIterator:
     def __init__(self, tracker: EpochTracker, position: Position, failed: int) -> None:
         self.position = position
         #: Whether its batches come with their ids.
-        self.named = False
+        self.with_ids = False
         self._tracker = tracker
         self._batches = len(tracker)
         self._failed = failed
@@ -152,7 +152,7 @@ class EpochIterator:
         self._moves_at_start = tracker.moves
 
     @property
-    def leads(self) -> bool:
+    def moves_cursor(self) -> bool:
         """Whether the tracker's cursor follows this iteration, as it does until it is set from outside."""
         return self._moves_at_start == self._tracker.moves
 
@@ -166,7 +166,7 @@ class EpochIterator:
         tracker = self._tracker
         epoch_counter = self._current_counter()
         began = time.perf_counter()
-        loaded = tracker.batch_source.fetch(position, ahead=True, named=self.named)
+        loaded = tracker.batch_source.fetch(position, prefetch=True, with_ids=self.with_ids)
         waited = time.perf_counter() - began
         epoch_counter.wait_seconds += waited
         tracker.wait_seconds += waited
@@ -177,11 +177,11 @@ class EpochIterator:
         tracker, position = self._tracker, self.position
         epoch_counter = self._current_counter()
         epoch_counter.add(loaded)
-        if loaded.lost:
+        if loaded.faults:
             tracker.failures.setdefault(position.epoch, {})[position.batch + 1] = epoch_counter.failed
         self.position = position.plus(1, self._batches)
         self._failed = epoch_counter.failed if self.position.batch else 0
-        if self.leads:
+        if self.moves_cursor:
             start = max(tracker.cursor.start, Position(position.epoch + 1, 0))
             tracker.cursor = Cursor(self.position, self._failed, start)
         if not self.position.batch:

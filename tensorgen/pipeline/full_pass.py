@@ -46,11 +46,11 @@ class FullPass:
     def __exit__(self, *_: object) -> None:
         self._bar.__exit__()
 
-    def read(self, sequence: BatchSequence, *, named: bool = False) -> Iterator[LoadedBatch]:
-        """Yield each batch of a sequence, even one whose samples have all failed. With `named`, each has its ids."""
+    def read(self, sequence: BatchSequence, *, with_ids: bool = False) -> Iterator[LoadedBatch]:
+        """Yield each batch of a sequence, even one whose samples have all failed. With `with_ids`, each has its ids."""
         for number in range(sequence.batch_spec.batches):
-            loaded = sequence.fetch(Position(0, number), ahead=True, named=named)
-            self.failed += loaded.lost
+            loaded = sequence.fetch(Position(0, number), prefetch=True, with_ids=with_ids)
+            self.failed += loaded.faults
             self.delivered += len(loaded.samples)
             yield loaded
             self._bar.tick()
@@ -100,11 +100,11 @@ class EvaluationPass:
     def _read(self, full_pass: FullPass, sequence: BatchSequence) -> Iterator[LoadedBatch]:
         paths = [path for path, _ in keyed_leaves(sequence.batch_spec.template)]
         epoch_counter = EpochCounter(sequence.batch_spec, 0, 0, FaultLog())
-        for loaded in full_pass.read(sequence, named=True):
+        for loaded in full_pass.read(sequence, with_ids=True):
             epoch_counter.add(loaded)
             for leaf, fault in loaded.unlabelled:
                 self.unlabelled.setdefault(paths[leaf], []).append(fault)
             if loaded.ids:
                 self.ids += loaded.ids
-                self._drew_randomly |= loaded.random
+                self._drew_randomly |= loaded.drew_randomly
                 yield loaded

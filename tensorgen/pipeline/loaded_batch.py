@@ -37,11 +37,11 @@ class LoadedBatch(NamedTuple):
     #: A row for each sample, for the statistics.
     summary_rows: Array = NO_SUMMARY_ROWS
     #: The faults of the samples that failed. `with_ids_and_faults` fills in this and the rest, from `result`.
-    lost: Sequence[Fault] = ()
+    faults: Sequence[Fault] = ()
     #: When predicting, the leaf and the fault of each output that could not be built.
     unlabelled: Sequence[tuple[int, Fault]] = ()
     #: Whether a transform drew from its generator. This is not checked in training.
-    random: bool = False
+    drew_randomly: bool = False
     #: The samples' ids, if they were asked for.
     ids: list[str] | None = None
 
@@ -81,17 +81,17 @@ def unpack(
     return LoadedBatch(build(template, packing.arrays(memory)), samples, result, repeated, block_counters, summary_rows)
 
 
-def with_ids_and_faults(loaded: LoadedBatch, mixture: Mixture, *, named: bool = False) -> LoadedBatch:
-    """Add a batch's faults, which name files and ids, and with `named` its samples' ids. Raises if its task failed."""
+def with_ids_and_faults(loaded: LoadedBatch, mixture: Mixture, *, with_ids: bool = False) -> LoadedBatch:
+    """Add a batch's faults, which name files and ids, and its samples' ids if asked. Raises if its task failed."""
     result, contents = loaded.result, loaded.result.contents
     if result.failed:
         raise error_for(result.failures[0].fault(mixture))
-    if contents is None and not named:
+    if contents is None and not with_ids:
         return loaded
     unlabelled = contents.unlabelled if contents else ()
     return loaded._replace(
-        lost=[failure.fault(mixture) for failure in result.failures],
+        faults=[failure.fault(mixture) for failure in result.failures],
         unlabelled=[(leaf, failure.fault(mixture)) for leaf, failure in unlabelled],
-        random=contents is not None and contents.random,
-        ids=mixture.ids(loaded.samples) if named else None,
+        drew_randomly=contents is not None and contents.random,
+        ids=mixture.ids(loaded.samples) if with_ids else None,
     )

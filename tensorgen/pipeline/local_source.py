@@ -28,8 +28,8 @@ class LocalSequence:
         self.runner = runner
         self._use(traversal)
 
-    def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
-        return self.runner.fetch(self._traversal, position, ahead=ahead, named=named)
+    def fetch(self, position: Position, *, prefetch: bool, with_ids: bool = False) -> LoadedBatch:
+        return self.runner.fetch(self._traversal, position, prefetch=prefetch, with_ids=with_ids)
 
     def _use(self, traversal: Traversal) -> None:
         self._traversal = traversal
@@ -75,7 +75,7 @@ class LocalBatchSource(LocalSequence):
 
     def full_pass(self, mode: Mode) -> FullPassSegments:
         full_pass_plan = FullPassPlan(self.runner.plan.job_spec.mixture, mode)
-        return FullPassSegments(full_pass_plan.total, full_pass_plan.failed, self._sequences(full_pass_plan, mode))
+        return FullPassSegments(full_pass_plan.total, full_pass_plan.left_out, self._sequences(full_pass_plan, mode))
 
     def drain(self) -> None:
         self.runner.drain()

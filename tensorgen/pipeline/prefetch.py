@@ -104,7 +104,7 @@ class Prefetcher:
         self._set_depth(known=job_spec.fixed)
 
     @property
-    def batches_a_task(self) -> int:
+    def batches_per_task(self) -> int:
         return self._batches_per_task
 
     @property

@@ -107,17 +107,17 @@ class PipelineRunner(SingleUserResource):
 
         self._guarded(switch)
 
-    def fetch(self, traversal: Traversal, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
-        """Return the batch at `position`. With `ahead`, prefetch those after it. With `named`, it has its ids."""
+    def fetch(self, traversal: Traversal, position: Position, *, prefetch: bool, with_ids: bool = False) -> LoadedBatch:
+        """Return the batch at `position`. With `prefetch`, prefetch those after it. With `with_ids`, it has its ids."""
 
         def fetch() -> LoadedBatch:
             prefetcher = self._ensure_prefetcher()
-            get = prefetcher.get if ahead else prefetcher.get_without_prefetch
+            get = prefetcher.get if prefetch else prefetcher.get_without_prefetch
             loaded = get(traversal, position)
             self._collect_reports()
             return loaded
 
-        return with_ids_and_faults(self._guarded(fetch), self.plan.job_spec.mixture, named=named)
+        return with_ids_and_faults(self._guarded(fetch), self.plan.job_spec.mixture, with_ids=with_ids)
 
     def drain(self) -> None:
         """Empty the statistics queue, unless another thread is taking a batch and so will."""

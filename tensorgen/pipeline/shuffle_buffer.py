@@ -82,9 +82,9 @@ class ShuffleBuffer:
 
         `idle` says that no batch is waiting for any group, so that their decoding can be stopped.
         """
-        if not indices.spans:
+        if not indices.group_spans:
             return True
-        needed = [(order, epoch, group) for epoch, group, _ in indices.spans]
+        needed = [(order, epoch, group) for epoch, group, _ in indices.group_spans]
         for key in self._groups.keys() - {*needed, _following(needed[-1])}:
             buffer = self._groups.pop(key)
             if buffer is not None and idle:
@@ -95,7 +95,7 @@ class ShuffleBuffer:
 
     def holds(self, order: Order, indices: BatchIndices) -> bool:
         """Whether every shuffle group that this batch draws on is held."""
-        return all((order, epoch, group) in self._groups for epoch, group, _ in indices.spans)
+        return all((order, epoch, group) in self._groups for epoch, group, _ in indices.group_spans)
 
     def dependencies(self, order: Order, indices: BatchIndices, *, use_groups: bool) -> BatchDependencies:
         """Start decoding a batch's blocks, and return what its task needs.
@@ -118,10 +118,10 @@ class ShuffleBuffer:
 
         for buffer in self._resident:
             draw_from(buffer, None)
-        if use_groups and indices.spans:
+        if use_groups and indices.group_spans:
             uncached = (samples < self._cached.start) | (samples >= self._cached.stop)
             draw_from(self._cache, np.flatnonzero(~uncached))
-            for epoch, group, span in indices.spans:
+            for epoch, group, span in indices.group_spans:
                 draw_from(self._group_buffer((order, epoch, group)), span.start + np.flatnonzero(uncached[span]))
         return needs
 
@@ -130,16 +130,16 @@ class ShuffleBuffer:
 
         With `last_epoch`, a group of the next epoch is not begun.
         """
-        if not indices.spans:
+        if not indices.group_spans:
             return
-        epoch, group, _ = indices.spans[-1]
+        epoch, group, _ = indices.group_spans[-1]
         key = _following((order, epoch, group))
         _, next_epoch, _ = key
         has_room = key in self._groups or len(self._occupied) < _GROUPS_HELD
         if has_room and not (last_epoch and next_epoch > epoch):
             buffer = self._group_buffer(key)
             if buffer is not None:
-                buffer.advance(indices.drawn / _FILLED_BY)
+                buffer.advance(indices.group_share_drawn / _FILLED_BY)
 
     def progress(self) -> tuple[int, int]:
         """How many units of all its block buffers are decoded, and how many have been asked for."""

@@ -112,7 +112,7 @@ class EpochCounter:
 
     def add(self, loaded: LoadedBatch) -> None:
         """Count a batch, and the blocks that were decoded for it. Raises past `max_errors`."""
-        for fault in loaded.lost:
+        for fault in loaded.faults:
             self.failed += 1
             if self._limit is not None and self.failed > self._limit:
                 preface = (

@@ -23,7 +23,7 @@ class BatchSpec:
     """
 
     #: One line that describes the samples, for logs and `repr`.
-    summary: str
+    description: str
     #: A batch before any transform: its structure, and the name and the array spec of each leaf.
     template: Template
     names: list[str]
@@ -40,7 +40,7 @@ class BatchSpec:
     batches: int
     samples: int
     #: How many samples are planned for the first batch and for the last.
-    sizes: tuple[int, int]
+    first_and_last_size: tuple[int, int]
     #: The size of every batch, if that is sure to be the same in every epoch and on every rank.
     even_size: int | None
     world_size: int
@@ -58,7 +58,7 @@ class BatchSpec:
         batches = len(order)
         all_full = order.drop_last or order.count % (order.world_size * order.batch_size) == 0
         return cls(
-            summary=str(mixture),
+            description=str(mixture),
             template=mixture.template,
             names=list(mixture.sample_sets[0].names),
             specs=mixture.specs,
@@ -71,7 +71,7 @@ class BatchSpec:
             faults=mixture.faults,
             batches=batches,
             samples=len(order.share),
-            sizes=(order.size_of(0), order.size_of(batches - 1)),
+            first_and_last_size=(order.size_of(0), order.size_of(batches - 1)),
             even_size=order.batch_size if all_full and settings.on_error != "skip" else None,
             world_size=order.world_size,
             max_errors=settings.max_errors,

@@ -138,7 +138,7 @@ def _selection_digest(selection: Selection, *, arranged: bool) -> str:
             in_used_shards.rank(selection.numbers.firsts), in_used_shards.rank(selection.numbers.ends)
         )
         arrangement = _bytes(selection.arrangement) if arranged and selection.arrangement is not None else b""
-        digests[arranged] = _digest(_bytes(runs.firsts) + _bytes(runs.before) + arrangement)
+        digests[arranged] = _digest(_bytes(runs.firsts) + _bytes(runs.run_offsets) + arrangement)
     return digests[arranged]
 
 

@@ -57,7 +57,7 @@ def _block_warning(component: ComponentPlan, shuffle_buffer: int) -> str | None:
             f"Reading {names} will be slow: its chunks hold many rows each, and the samples are not in file order. "
             "Select them in ascending order, or pass shuffle=True."
         )
-    largest = int(component.sizes(blocks).max())
+    largest = int(component.block_bytes(blocks).max())
     cures = (
         f"Raise shuffle_buffer (now {format_size(shuffle_buffer)}) to "
         f"{format_size(4 * _FEW_BLOCKS * largest * shuffle_buffer / component.buffer_bytes)}, "

@@ -44,7 +44,7 @@ class ComponentPlan:
     cached_sources: tuple[int, ...]
     cache_bytes: int
 
-    def sizes(self, blocks: Blocks) -> Integers:
+    def block_bytes(self, blocks: Blocks) -> Integers:
         """The bytes of each block, decoded."""
         return decoded_rows(self.selection, blocks.starts[:-1], np.diff(blocks.starts)) * blocks.row_bytes
 
@@ -52,7 +52,7 @@ class ComponentPlan:
         """About the most bytes that one shuffle group of `order` takes, not counting the cache."""
         if self.block_plan.shuffled is None or order.blocks is None or len(self.cached) == order.count:
             return 0
-        sizes = self.sizes(self.block_plan.shuffled)
+        sizes = self.block_bytes(self.block_plan.shuffled)
         return max(int(sizes.sum()) * min(order.group_size, len(order.share)) // order.count, int(sizes.max()))
 
 
@@ -90,18 +90,18 @@ def decoded_rows(selection: Selection, firsts: Integers, counts: Integers) -> In
     return row_counts
 
 
-def make_plan(mixture: Mixture, settings: Settings, *, staged: bool = True) -> Plan:
+def make_plan(mixture: Mixture, settings: Settings, *, in_blocks: bool = True) -> Plan:
     """Plan how to read a mixture. Raises `ConfigError` if an epoch would have no batch, or memory would not suffice.
 
-    Without `staged`, nothing is decoded in blocks, and every sample is read by itself.
+    Without `in_blocks`, nothing is decoded in blocks, and every sample is read by itself.
     """
     order_settings = {name: getattr(settings, name) for name in ("drop_last", "shuffle", "seed", "rank", "world_size")}
     if mixture.counts is None:
-        components: tuple[ComponentPlan, ...] = (_plan_component(mixture.components[0], settings, staged),)
+        components: tuple[ComponentPlan, ...] = (_plan_component(mixture.components[0], settings, in_blocks),)
         order = components[0].order
     else:
         components = tuple(
-            _plan_component(component, _component_settings(settings, mixture, number), staged)
+            _plan_component(component, _component_settings(settings, mixture, number), in_blocks)
             for number, component in enumerate(mixture.components)
         )
         orders = tuple(component.order for component in components)
@@ -220,7 +220,7 @@ def _block_plan(selection: Selection, settings: Settings) -> BlockPlan:
 
     def in_selected_indices(blocks: Blocks) -> Blocks:
         shard_of_block = shard_starts.searchsorted(blocks.starts[:-1], "right") - 1
-        numbers = locator.first_from(shards[shard_of_block], blocks.starts[:-1] - shard_starts[shard_of_block])
+        numbers = locator.first_sample_from(shards[shard_of_block], blocks.starts[:-1] - shard_starts[shard_of_block])
         return replace(blocks, starts=np.unique(np.append(selection.numbers.rank(numbers), len(selection))))
 
     return BlockPlan(
@@ -236,9 +236,9 @@ def _require_memory(plan: Plan) -> None:
     count = min(plan.job_spec.settings.batch_size, len(mixture))
     buffer_bytes = largest_block = 0
     for component in plan.components:
-        buffer_bytes += sum(int(component.sizes(blocks).sum()) for blocks in component.block_plan.resident)
+        buffer_bytes += sum(int(component.block_bytes(blocks).sum()) for blocks in component.block_plan.resident)
         if component.block_plan.shuffled is not None:
-            sizes = component.sizes(component.block_plan.shuffled)
+            sizes = component.block_bytes(component.block_plan.shuffled)
             buffer_bytes += int(sizes.sum() * min(2 * component.order.group_size / component.order.count, 1))
             largest_block = max(largest_block, int(sizes.max()))
     memory = usable_memory()

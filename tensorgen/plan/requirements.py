@@ -15,7 +15,7 @@ def is_lenient(settings: Settings) -> bool:
     return settings.transform is not None or settings.batch_size == 1
 
 
-def require_fit(mixture: Mixture, settings: Settings) -> None:
+def require_batchable(mixture: Mixture, settings: Settings) -> None:
     """Raise if `augment` must be given, if ranks could disagree on the files, or if samples cannot be stacked."""
     for sample_set in mixture.sample_sets:
         if sample_set.augments and settings.augment is None:
@@ -23,9 +23,9 @@ def require_fit(mixture: Mixture, settings: Settings) -> None:
                 f"{sample_set.augments[0]!r} has augmentations, so say whether they run: "
                 "pass augment=True for training, and augment=False for validation and test."
             )
-        if settings.world_size > 1 and sample_set.sample_index.uncertain is not None:
+        if settings.world_size > 1 and sample_set.sample_index.uncertain_fault is not None:
             preface = "With world_size > 1 no unreadable file is left out, since ranks could disagree: "
-            raise error_for(sample_set.sample_index.uncertain, preface=preface)
+            raise error_for(sample_set.sample_index.uncertain_fault, preface=preface)
     if is_lenient(settings):
         return
     for component in mixture.components:

@@ -31,7 +31,7 @@ class FullPassPlan:
             for fault in component.unlabelled_faults
         }
         #: The faults of the files and samples that even this pass leaves out.
-        self.failed = [fault for fault in mixture.faults if fault not in excused]
+        self.left_out = [fault for fault in mixture.faults if fault not in excused]
         #: Whether these are just the loader's own samples, so that the loader's plan serves for the full pass too.
         self.is_same_samples = mixture.counts is None and self.total == len(mixture)
 

@@ -19,11 +19,11 @@ class FileSet:
     #: The group whose children are the shards.
     parent: str | None = None
     #: Otherwise, the groups of each file that a table lists as shards.
-    listed: Mapping[str, list[str]] | None = None
+    listed_groups: Mapping[str, list[str]] | None = None
 
     @property
     def has_groups(self) -> bool:
-        return self.parent is not None or self.listed is not None
+        return self.parent is not None or self.listed_groups is not None
 
 
 @dataclass(frozen=True, eq=False)

@@ -59,7 +59,7 @@ class Hdf5Source(ValueSource):
         locator = samples.locator
         sample_slice = self._dataset.sample_slice
         if self.offsets is not None:
-            return locator.inside(samples.shards, np.add.outer(samples.rows, self.offsets))
+            return locator.clip_rows(samples.shards, np.add.outer(samples.rows, self.offsets))
         if sample_slice.patch:
             return locator.corners(samples.shards, samples.rows)
         if sample_slice.axis is None and not locator.one_sample_per_shard:

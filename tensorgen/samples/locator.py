@@ -86,13 +86,13 @@ class SampleLocator:
     def located(self, numbers: Integers) -> LocatedSamples:
         return LocatedSamples(self, numbers, *self.locate(numbers))
 
-    def first_from(self, shards: Integers, rows: Integers) -> Integers:
+    def first_sample_from(self, shards: Integers, rows: Integers) -> Integers:
         """The number of the first sample at or after each row."""
         if self.windows is not None:
             rows = np.clip(-(-(rows - self._first_row) // self.windows.stride), 0, self.counts[shards])
         return self.starts[shards] + rows
 
-    def inside(self, shards: Integers, rows: Integers) -> Integers:
+    def clip_rows(self, shards: Integers, rows: Integers) -> Integers:
         """The nearest rows that exist, for a row or a window of rows in each shard."""
         last = self.extents[shards, 0] - 1
         return np.clip(rows, 0, last if rows.ndim == 1 else last[:, np.newaxis])

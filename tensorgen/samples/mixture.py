@@ -103,7 +103,7 @@ class Mixture:
         """
 
         def summarised_as(field: BoundField) -> Any:
-            return field.summary_spec, field.processing.classes, field.processing.channels
+            return field.summary_spec, field.processing.classes, field.processing.one_hot_names
 
         columns = {}
         start = 0
@@ -191,7 +191,7 @@ class Mixture:
             (name, path, group)
             for sample_index in {sample_set.sample_index for sample_set in self.sample_sets}
             for name, path, group in zip(
-                sample_index.names, sample_index.shards.paths, sample_index.shards.groups, strict=True
+                sample_index.shard_names, sample_index.shards.paths, sample_index.shards.groups, strict=True
             )
         }
         if len({name for name, _, _ in shards}) == len(shards):
@@ -204,7 +204,7 @@ class Mixture:
                 f"{stems[path]}/{posixpath.basename(group)}" if group else stems[path]
                 for path, group in zip(index.paths, index.groups, strict=True)
             ]
-            return replace(sample_set, sample_index=replace(sample_set.sample_index, names=names))
+            return replace(sample_set, sample_index=replace(sample_set.sample_index, shard_names=names))
 
         return self.with_sample_sets(renamed)
 

@@ -22,13 +22,13 @@ class RangeSet:
     #: The first number of each run.
     firsts: Integers
     #: How many of the numbers lie before each run, and then how many there are.
-    before: Integers
+    run_offsets: Integers
 
     def __post_init__(self) -> None:
-        self.firsts.flags.writeable = self.before.flags.writeable = False
+        self.firsts.flags.writeable = self.run_offsets.flags.writeable = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RangeSet, (self.firsts, self.before)
+        return RangeSet, (self.firsts, self.run_offsets)
 
     @classmethod
     def between(cls, lows: Any, highs: Any) -> RangeSet:
@@ -45,33 +45,33 @@ class RangeSet:
         return cls.between(ascending, ascending + 1)
 
     def __len__(self) -> int:
-        return self.before.item(-1)
+        return self.run_offsets.item(-1)
 
     @property
     def ends(self) -> Integers:
         """One past the last number of each run."""
-        return self.firsts + np.diff(self.before)
+        return self.firsts + np.diff(self.run_offsets)
 
     @cached_property
     def _from_zero(self) -> bool:
         return len(self.firsts) == 1 and not self.firsts[0]
 
     def to_array(self) -> Integers:
-        return ranges(self.firsts, np.diff(self.before))
+        return ranges(self.firsts, np.diff(self.run_offsets))
 
     def at(self, indices: Integers) -> Integers:
         """The numbers at these indices."""
         if self._from_zero:
             return indices
-        runs = self.before.searchsorted(indices, "right") - 1
-        return self.firsts[runs] + indices - self.before[runs]
+        runs = self.run_offsets.searchsorted(indices, "right") - 1
+        return self.firsts[runs] + indices - self.run_offsets[runs]
 
     def rank(self, numbers: Integers) -> Integers:
         """How many of the set's numbers lie below each of these. For one that is in the set, that is its index."""
         if not len(self):
             return np.zeros_like(numbers)
         runs = np.maximum(self.firsts.searchsorted(numbers, "right") - 1, 0)
-        return np.clip(self.before[runs] + numbers - self.firsts[runs], 0, self.before[runs + 1])
+        return np.clip(self.run_offsets[runs] + numbers - self.firsts[runs], 0, self.run_offsets[runs + 1])
 
     def contains(self, numbers: Integers) -> Flags:
         return np.asarray(self.rank(numbers + 1) > self.rank(numbers))

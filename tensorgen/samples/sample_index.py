@@ -31,11 +31,11 @@ class SampleIndex:
     shards: ShardIndex
     locator: SampleLocator
     #: For each shard, the name with which its samples' ids begin.
-    names: list[str]
+    shard_names: list[str]
     #: The faults of the shards and the files that were left out, by `IdNames.key`.
     left_out: dict[str, Fault]
     #: The first fault, if any, that another process might not see, so that ranks could disagree on the samples.
-    uncertain: Fault | None
+    uncertain_fault: Fault | None
     #: The samples that the user described: all, unless a table lists them.
     population: RangeSet
     #: That table, and its row for each of those samples.
@@ -46,7 +46,7 @@ class SampleIndex:
     #: Otherwise, the ids that repacked shards keep.
     repacked_ids: RepackedIds | None = None
     #: Every fault that discovery saw, where `left_out` has only the first of each shard.
-    noticed: tuple[Fault, ...] = ()
+    all_faults: tuple[Fault, ...] = ()
 
     def ids(self, numbers: Integers) -> list[str]:
         """The ids of these samples: given ones if all have one, else repacked ones, else made from shard names."""
@@ -59,7 +59,7 @@ class SampleIndex:
         if self.repacked_ids is not None:
             return self.repacked_ids.at(shards, rows)
         suffixes = self.locator.suffixes(shards, rows)
-        return [self.names[shard] + suffix for shard, suffix in zip(shards.tolist(), suffixes, strict=True)]
+        return [self.shard_names[shard] + suffix for shard, suffix in zip(shards.tolist(), suffixes, strict=True)]
 
     def fault(self, number: int, dataset: str | None, cause: Cause, file: str | None = None) -> Fault:
         """The fault of one sample, with its id filled in. Its file is its shard's, unless `file` is given."""
@@ -85,12 +85,12 @@ class SampleIndex:
         return replace(
             self,
             id_names=IdNames(FileSet([])),
-            names=[],
+            shard_names=[],
             left_out={},
-            uncertain=None,
+            uncertain_fault=None,
             table=None,
             table_rows=None,
             given_ids=None,
             repacked_ids=None,
-            noticed=(),
+            all_faults=(),
         )

@@ -50,7 +50,7 @@ class SampleSet:
         names = []
         for name, field in zip(self.names, self.fields, strict=True):
             function = self.source_of(field).function
-            if field.processing.gives == "values" and (field.processing.augment or (function and function.augments)):
+            if field.processing.delivers == "values" and (field.processing.augment or (function and function.augments)):
                 names.append(name)
         return names
 

@@ -66,11 +66,11 @@ class Selection:
         shards, first_starts = self.locate(firsts)
         _, last_starts = self.locate(firsts + counts - 1)
         lowest_offset, highest_offset = locator.window_reach
-        lows = locator.inside(shards, first_starts + lowest_offset)
-        highs = locator.inside(shards, last_starts + highest_offset)
+        lows = locator.clip_rows(shards, first_starts + lowest_offset)
+        highs = locator.clip_rows(shards, last_starts + highest_offset)
         return shards, lows, highs - lows + 1
 
-    def of(self, numbers: Integers, unlabelled: RangeSet = EMPTY_SET) -> Selection:
+    def with_numbers(self, numbers: Integers, unlabelled: RangeSet = EMPTY_SET) -> Selection:
         """A copy that selects these distinct sample numbers instead, in this order."""
         if (numbers[1:] > numbers[:-1]).all():
             return replace(self, numbers=RangeSet.of(numbers), arrangement=None, unlabelled=unlabelled)
@@ -82,7 +82,7 @@ class Selection:
         if self.arrangement is None:
             return replace(self, numbers=self.numbers - others, unlabelled=self.unlabelled - others)
         numbers = self.numbers_in_order()
-        return self.of(numbers[~others.contains(numbers)], self.unlabelled - others)
+        return self.with_numbers(numbers[~others.contains(numbers)], self.unlabelled - others)
 
     def without_shards(self, keys: Collection[str], cause: Cause) -> Selection:
         """A copy that also leaves out the shards or the files with these keys, unless none would remain."""

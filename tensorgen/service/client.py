@@ -153,9 +153,9 @@ class _RemoteSequence:
         self._rpc = rpc
         rpc.fingerprint = self.description.fingerprint
 
-    def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
-        request = Request(self.settings, "batch", position.epoch, position.batch, ahead=ahead, ids=named)
-        loaded, restarts, work_seconds = decode_batch(self._rpc.ask(request, self.description if ahead else None))
+    def fetch(self, position: Position, *, prefetch: bool, with_ids: bool = False) -> LoadedBatch:
+        request = Request(self.settings, "batch", position.epoch, position.batch, ahead=prefetch, ids=with_ids)
+        loaded, restarts, work_seconds = decode_batch(self._rpc.ask(request, self.description if prefetch else None))
         self.restarts += restarts
         self.work_seconds.update(work_seconds)
         return loaded
@@ -186,8 +186,8 @@ class RemoteBatchSource:
         self._spec_overrides = {"max_errors": max_errors}
         self._use_for_epochs(self._epochs)
 
-    def fetch(self, position: Position, *, ahead: bool, named: bool = False) -> LoadedBatch:
-        return self._epochs.fetch(position, ahead=ahead, named=named)
+    def fetch(self, position: Position, *, prefetch: bool, with_ids: bool = False) -> LoadedBatch:
+        return self._epochs.fetch(position, prefetch=prefetch, with_ids=with_ids)
 
     def describe(self) -> dict[str, Any]:
         return self._epochs.description.state

@@ -55,7 +55,7 @@ def fingerprint(job_spec: JobSpec, engine: Engine) -> str:
         for source in sample_set.sources:
             for array in source.known_values:
                 add(array)
-    plan = make_plan(mixture, replace(settings, cache_size=0), staged=False)
+    plan = make_plan(mixture, replace(settings, cache_size=0), in_blocks=False)
     prefetcher = Prefetcher(engine, plan)
     traversal = plan.traversal(Mode.TRAIN)
     first, second = (

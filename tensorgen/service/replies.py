@@ -123,7 +123,7 @@ def encode_description(id: int, description: DescribeReply) -> Frames:
 
 def _encode_batch_spec(batch_spec: BatchSpec) -> dict[str, Any]:
     return {
-        "summary": batch_spec.summary,
+        "summary": batch_spec.description,
         "template": encode_value(batch_spec.template),
         "names": batch_spec.names,
         "forms": [[spec.shape, None if spec.dtype is None else encode_type(spec.dtype)] for spec in batch_spec.specs],
@@ -136,7 +136,7 @@ def _encode_batch_spec(batch_spec: BatchSpec) -> dict[str, Any]:
                     column.start,
                     [column.summary_spec.kind, column.summary_spec.shape],
                     column.classes,
-                    column.counted,
+                    column.may_be_labels,
                 ]
             )
             for column in batch_spec.summary_columns
@@ -144,7 +144,7 @@ def _encode_batch_spec(batch_spec: BatchSpec) -> dict[str, Any]:
         "faults": [_encode_fault(fault) for fault in batch_spec.faults],
         "batches": batch_spec.batches,
         "samples": batch_spec.samples,
-        "sizes": batch_spec.sizes,
+        "sizes": batch_spec.first_and_last_size,
         "even_size": batch_spec.even_size,
         "world_size": batch_spec.world_size,
         "max_errors": batch_spec.max_errors,
@@ -153,7 +153,7 @@ def _encode_batch_spec(batch_spec: BatchSpec) -> dict[str, Any]:
 
 def _decode_batch_spec(encoded: dict[str, Any]) -> BatchSpec:
     return BatchSpec(
-        summary=encoded["summary"],
+        description=encoded["summary"],
         template=decode_value(encoded["template"]),
         names=encoded["names"],
         specs=[
@@ -169,7 +169,7 @@ def _decode_batch_spec(encoded: dict[str, Any]) -> BatchSpec:
         faults=[_decode_fault(fault) for fault in encoded["faults"]],
         batches=encoded["batches"],
         samples=encoded["samples"],
-        sizes=decode_value(encoded["sizes"]),
+        first_and_last_size=decode_value(encoded["sizes"]),
         even_size=encoded["even_size"],
         world_size=encoded["world_size"],
         max_errors=encoded["max_errors"],
@@ -187,9 +187,9 @@ def encode_batch(id: int, loaded: LoadedBatch, restarts: int, work_seconds: dict
         "arrays": arrays,
         "ids": loaded.ids,
         "repeated": loaded.repeated,
-        "lost": [[*_encode_fault(fault), _error_name(error_type_of(fault))] for fault in loaded.lost],
+        "lost": [[*_encode_fault(fault), _error_name(error_type_of(fault))] for fault in loaded.faults],
         "unlabelled": [[*_encode_fault(fault), leaf] for leaf, fault in loaded.unlabelled],
-        "random": loaded.random,
+        "random": loaded.drew_randomly,
         "bytes_read": bytes_read,
         "chunks_decoded": chunks_decoded,
         "restarts": restarts,
@@ -261,9 +261,9 @@ def decode_batch(reply: Reply) -> tuple[LoadedBatch, int, dict[str, float]]:
             BatchResult(int(header["bytes_read"]), int(header["chunks_decoded"])),
             int(header["repeated"]),
             summary_rows=summary_rows,
-            lost=[_decode_fault(fault, _FAULT_KINDS[error]) for *fault, error in header["lost"]],
+            faults=[_decode_fault(fault, _FAULT_KINDS[error]) for *fault, error in header["lost"]],
             unlabelled=[(int(leaf), _decode_fault(fault)) for *fault, leaf in header["unlabelled"]],
-            random=bool(header["random"]),
+            drew_randomly=bool(header["random"]),
             ids=header["ids"],
         )
         return loaded, int(header["restarts"]), {key: float(value) for key, value in header["work_seconds"].items()}

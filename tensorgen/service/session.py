@@ -54,7 +54,7 @@ class Session:
         batch_size = min(self._order.batch_size, self._order.count)
         answer_bytes = prefetcher.batch_bytes + batch_size * _BYTES_A_SAMPLE
         # An answer keeps its whole task's slot, but then so do its neighbours.
-        answers = _ANSWERS_IN_TRANSIT + 2 * (prefetcher.batches_a_task - 1)
+        answers = _ANSWERS_IN_TRANSIT + 2 * (prefetcher.batches_per_task - 1)
         return self._shuffle_buffer_bytes + prefetcher.bytes_ahead + answers * answer_bytes
 
     def describe(self, fingerprint: str) -> DescribeReply:
@@ -65,7 +65,7 @@ class Session:
         full_pass = self._session_plan.full_pass
         if full_pass is None:
             return description
-        return description._replace(segments=len(full_pass), total=full_pass.total, failed=full_pass.failed)
+        return description._replace(segments=len(full_pass), total=full_pass.total, failed=full_pass.left_out)
 
     def try_get(self, request: Request) -> LoadedBatch | None:
         """The requested batch if it is ready. Otherwise None, and the batch is being made."""
@@ -86,7 +86,7 @@ class Session:
             self._single = None
         if loaded is None:
             return None
-        return with_ids_and_faults(loaded, self._plan.job_spec.mixture, named=request.ids)
+        return with_ids_and_faults(loaded, self._plan.job_spec.mixture, with_ids=request.ids)
 
     def close(self) -> None:
         self._cancel_single()

@@ -10,7 +10,7 @@ from tensorgen.pipeline.runner import local_engine
 from tensorgen.pipeline.shared_caches import SharedCaches
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.plan import Plan, make_plan
-from tensorgen.plan.requirements import require_fit
+from tensorgen.plan.requirements import require_batchable
 from tensorgen.plan.segments import FullPassPlan
 from tensorgen.plan.tasks import Mode
 from tensorgen.service.requests import VIEWS, ClientSettings
@@ -63,7 +63,7 @@ class SharedWorkers:
         mixture = self._job_spec.mixture
         mode = VIEWS[client_settings.view]
         settings = client_settings.applied_to(self._job_spec.settings)
-        require_fit(mixture, settings)
+        require_batchable(mixture, settings)
         full_pass_plan = None
         if mode != Mode.TRAIN:
             full_pass_plan = self._full_pass_plans.get(mode) or FullPassPlan(mixture, mode)

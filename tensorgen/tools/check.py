@@ -136,7 +136,7 @@ def _check_selection(
     for loaded in full_pass.read(sequence):
         epoch_counter.add(loaded)
         assert loaded.result.contents is not None
-        for fault in loaded.lost:
+        for fault in loaded.faults:
             report.add_fault(fault)
         failed_by_leaf: dict[int, list[int]] = {}
         for (leaf, failure), (_, fault) in zip(loaded.result.contents.unlabelled, loaded.unlabelled, strict=True):
@@ -148,7 +148,7 @@ def _check_selection(
                 is_sound = ~np.isin(loaded.samples, failed_by_leaf.get(leaf, []))
                 report.add_value_stats(mixture, leaf, loaded.samples[is_sound], stats[is_sound])
                 report.current_fields[leaf].classes.add_labels(labels[is_sound])
-        report.count_samples(len(loaded.samples) + len(loaded.lost))
+        report.count_samples(len(loaded.samples) + len(loaded.faults))
     for name, summary in epoch_counter.close(0, {}).fields.items():
         report.current_fields[sample_set.names.index(name)].classes.add_summary(summary.classes)
 
@@ -225,7 +225,7 @@ class _CheckReport:
         ]
         names = [target.prefix + name for name in mixture.sample_sets[0].names]
         self._fields.update(zip(names, self.current_fields, strict=True))
-        scan_faults = [fault for sample_set in mixture.sample_sets for fault in sample_set.sample_index.noticed]
+        scan_faults = [fault for sample_set in mixture.sample_sets for fault in sample_set.sample_index.all_faults]
         self._scan_found_faults = bool(scan_faults)
         self._known_faulty_ids = {fault.sample for fault in mixture.faults if fault.sample}
         for fault in dict.fromkeys([*scan_faults, *mixture.faults]):

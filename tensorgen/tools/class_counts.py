@@ -42,7 +42,7 @@ class ClassCounter:
 
     def __init__(self, field: BoundField) -> None:
         self._name = field.name
-        self._has_declared_classes = field.processing.classes is not None or field.processing.channels is not None
+        self._has_declared_classes = field.processing.classes is not None or field.processing.one_hot_names is not None
         self._summary_counts: Counter[Any] | None = Counter()
         self._label_counts: Counter[Any] | None = Counter()
 

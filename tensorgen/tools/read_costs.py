@@ -89,7 +89,7 @@ def _cost(dataset: ShardedDataset, source_id: int, component: ComponentPlan) -> 
         return f"{plain_cost} Here it is decoded once and kept, in {size}."
     if block_plan.shuffled is None or source_id not in block_plan.shuffled.source_ids:
         return f"{plain_cost} So does tensorgen, since its samples differ in shape."
-    block_size = format_size(int(component.sizes(block_plan.shuffled).max()))
+    block_size = format_size(int(component.block_bytes(block_plan.shuffled).max()))
     return f"{plain_cost} Here it is decoded once an epoch, in blocks of {block_size}."
 
 
@@ -119,7 +119,7 @@ def _mixing(order: Order) -> float:
         size = min(max(order.batch_size, _LEAST_STRETCH), len(order.share))
         total = 0.0
         for start in np.linspace(0, len(order.share) - size, _STRETCHES).astype(int).tolist():
-            counts = np.bincount(order.stretch(0, start, start + size).samples * _CLASSES // order.count)
+            counts = np.bincount(order.samples_between(0, start, start + size).samples * _CLASSES // order.count)
             total -= sum(count / size * math.log2(count / size) for count in counts.tolist() if count)
         return total
 

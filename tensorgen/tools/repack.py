@@ -129,7 +129,7 @@ def dataset_names(sample_set: SampleSet) -> list[str]:
             paths = [dataset.key.path for dataset in sample_set.source_of(field).datasets]
             flat_key = key.replace("/", "_").lstrip("@.") or "data"
             candidates = [flat_key, *(f"{flat_key}_{number}" for number in range(2, len(name_by_identity) + 3))]
-            if paths == [field.name] and field.processing.gives == "values" and not field.name.startswith("."):
+            if paths == [field.name] and field.processing.delivers == "values" and not field.name.startswith("."):
                 candidates.insert(0, field.name)
             taken = [*name_by_identity.values(), IDS]
             name_by_identity[identity] = next(
@@ -171,7 +171,7 @@ def _with_lengths(mixture: Mixture, leaves: list[int]) -> Mixture:
     """Return the samples with these leaves padded and their lengths as further leaves, so that they can be batched."""
     (selection,) = mixture.components
     fields = [
-        field.with_processing(shape=field.fitted) if leaf in leaves else field
+        field.with_processing(shape=field.fitted_shape) if leaf in leaves else field
         for leaf, field in enumerate(mixture.fields)
     ]
     lengths = [fields[leaf].with_processing(gives="lengths") for leaf in leaves]

@@ -109,7 +109,7 @@ def test_a_lone_field_of_shards_is_rows(shards):
 
 
 @pytest.mark.parametrize("fields", [("image", "mask"), ("image",)])
-def test_a_picture_and_its_mask_need_a_layout(tmp_path, fields):
+def test_an_image_and_its_mask_need_a_layout(tmp_path, fields):
     for name in "ab":
         write(tmp_path / f"{name}.h5", image=np.zeros((8, 8, 3)), mask=np.zeros((8, 8)))
     with pytest.raises(ConfigError, match='layout="files"'):

@@ -150,7 +150,7 @@ def test_a_batch_that_always_kills_is_an_error_and_the_loader_lives_on(shards):
 
 
 def test_restarts_have_a_budget(shards, monkeypatch):
-    monkeypatch.setattr(pool, "MOST_FATAL", 1)
+    monkeypatch.setattr(pool, "MOST_FATAL_ITEMS", 1)
     arguments = {"transform": lambda s, rng: os._exit(1), "on_error": "skip", "max_errors": None}
     with (
         Loader(shards, num_workers=1, **arguments) as loader,

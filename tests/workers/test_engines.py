@@ -9,7 +9,7 @@ from toy_job import ToyJob
 from support import is_running, wait_for
 from tensorgen_workers.engine import EngineError
 from tensorgen_workers.inline import InlineEngine
-from tensorgen_workers.pool import STRIKES, ProcessPool
+from tensorgen_workers.pool import LOSSES_UNTIL_FATAL, ProcessPool
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_an_exception_in_the_job_arrives_with_its_traceback(start):
 def test_an_item_that_always_kills_is_shown_to_the_job(start):
     engine = start(1)
     assert engine.wait(engine.submit(("die", 5))) == "exited with status 7"
-    assert engine.restarts == STRIKES
+    assert engine.restarts == LOSSES_UNTIL_FATAL
 
 
 def test_a_task_that_always_kills_is_an_error(start):

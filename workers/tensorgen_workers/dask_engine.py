@@ -51,7 +51,7 @@ class DaskCall:
         #: What error messages call it.
         self.label = label
         #: The expected bytes of its result.
-        self.size = size
+        self.result_bytes = size
         #: The transfer of its result, once that has been asked for.
         self.fetching: ClientFuture | None = None
 
@@ -122,10 +122,12 @@ class DaskEngine(Engine):
 
     def fetch(self, call: DaskCall) -> ClientFuture:
         """Have a call's result brought here as soon as there is one. This does not wait."""
-        call.fetching = call.fetching or self._start_in_client(partial(self._fetch_result, call.future, call.size))
+        call.fetching = call.fetching or self._start_in_client(
+            partial(self._fetch_result, call.future, call.result_bytes)
+        )
         return call.fetching
 
-    def outcome(self, call: DaskCall, meanwhile: Callable[[], None] = lambda: None) -> DaskResult:
+    def wait_for_result(self, call: DaskCall, meanwhile: Callable[[], None] = lambda: None) -> DaskResult:
         """Wait for a call's result, calling `meanwhile` between short waits."""
         outcome: DaskResult | None = self._wait(self.fetch(call), call.label, meanwhile)
         if outcome is None or self._job is None:
@@ -154,7 +156,7 @@ class DaskEngine(Engine):
         self.poll()
         if self._calls:
             task, call = next(iter(self._calls.items()))
-            result = None if task.cancelled else self.outcome(call).results[0]
+            result = None if task.cancelled else self.wait_for_result(call).results[0]
             del self._calls[task]
             self._finish(task, result)
 

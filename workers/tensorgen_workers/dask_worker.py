@@ -45,9 +45,9 @@ class DaskResult(NamedTuple):
     results: list[Any]
     buffers: list[Bytes]
     #: For each input buffer, the results of the tasks that filled it.
-    inherited: list[list[Any]]
+    input_results: list[list[Any]]
     #: The results of the tasks that each worker runs once, if this worker ran them just before. Otherwise empty.
-    per_worker_tasks: list[Any]
+    per_worker_results: list[Any]
     seconds: float
     reports: Reports
     #: The worker's address and process, for messages.
@@ -63,7 +63,7 @@ class _ThreadJob:
         self.job: Job = pickle.loads(pickled, buffers=arrays)
         self.buffers: dict[Slot, Any] = {}
         self.context = Context(self.buffers.__getitem__, memoryview(bytearray(CELL_BYTES)).cast("q"), isolated=False)
-        self.context.lasting = False
+        self.context.buffers_outlive_tasks = False
 
     def run(self, payloads: list[Any], buffers: dict[Slot, Bytes]) -> list[Any]:
         """Run tasks over these buffers, as often as it takes for the job to confirm their results."""

@@ -38,7 +38,7 @@ class Task:
         "dependents",
         "done",
         "engine",
-        "fatal",
+        "fatal_items",
         "key",
         "losses",
         "on_done",
@@ -63,7 +63,7 @@ class Task:
         #: For each of its items, how many workers have been lost on it.
         self.losses: Counter[int] | None = None
         #: The items that have cost too many workers, which the job must avoid when it runs the task again.
-        self.fatal: dict[int, WorkerLoss] = {}
+        self.fatal_items: dict[int, WorkerLoss] = {}
 
 
 class Engine(ABC):

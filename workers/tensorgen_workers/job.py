@@ -55,9 +55,9 @@ class Context:
         #: Whether this is a process of its own, whose crash would not take the program with it.
         self.isolated = isolated
         #: Whether buffers outlast their tasks anyway, so that keeping a view of one holds no memory.
-        self.lasting = True
+        self.buffers_outlive_tasks = True
         #: The items of the running task that have killed a worker every time. The job must avoid them.
-        self.fatal: Mapping[int, WorkerLoss] = {}
+        self.fatal_items: Mapping[int, WorkerLoss] = {}
         self.reports: Reports = {}
         self._segment = segment
         self._cell = cell

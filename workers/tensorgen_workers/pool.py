@@ -21,11 +21,11 @@ from tensorgen_workers.protocol import Cancel, Done, Hello, Load, Raised, Run, h
 logger = logging.getLogger("tensorgen.workers")
 
 #: An item is fatal once this many workers have been lost on it, within one task.
-STRIKES = 3
-#: How many workers may be lost in a row to no avail, beyond `STRIKES` for each worker.
+LOSSES_UNTIL_FATAL = 3
+#: How many workers may be lost in a row to no avail, beyond `LOSSES_UNTIL_FATAL` for each worker.
 SPARE_RESTARTS = 24
 #: How many items of one task may be fatal.
-MOST_FATAL = 16
+MOST_FATAL_ITEMS = 16
 
 _STEP_MILLISECONDS = 50
 # Requests that come closer together than this share one look at the sockets.
@@ -215,7 +215,7 @@ class ProcessPool(Engine):
             self._pinned += [worker, *(task.buffers for task in worker.tasks.values())]
         self._losses_in_a_row += 1
         self._blame(*worker.suspect, worker_loss)
-        if self._losses_in_a_row > SPARE_RESTARTS + STRIKES * self.size:
+        if self._losses_in_a_row > SPARE_RESTARTS + LOSSES_UNTIL_FATAL * self.size:
             raise EngineError(
                 f"{self._losses_in_a_row} workers in a row were lost with no work finished. "
                 f"The last one {worker_loss.cause}",
@@ -227,7 +227,7 @@ class ProcessPool(Engine):
         self._ready.extendleft(reversed(worker.tasks.values()))
 
     def _blame(self, task: Task | None, item: int, worker_loss: WorkerLoss) -> None:
-        """Count a worker loss against the item that it was working on, which becomes fatal at `STRIKES` losses.
+        """Count a worker loss against the item that it was working on, which `LOSSES_UNTIL_FATAL` make fatal.
 
         Raises `EngineError` where avoiding the item cannot save the task.
         """
@@ -235,22 +235,22 @@ class ProcessPool(Engine):
             return
         task.losses = task.losses or Counter()
         task.losses[item] += 1
-        if task.losses[item] < STRIKES:
+        if task.losses[item] < LOSSES_UNTIL_FATAL:
             return
-        if item == NO_ITEM or item in task.fatal:
+        if item == NO_ITEM or item in task.fatal_items:
             raise EngineError(
-                f"{STRIKES} workers were lost on {task.payload}. The last one {worker_loss.cause}",
+                f"{LOSSES_UNTIL_FATAL} workers were lost on {task.payload}. The last one {worker_loss.cause}",
                 stalled=worker_loss.stalled,
                 task=task,
             )
-        if len(task.fatal) >= MOST_FATAL:
+        if len(task.fatal_items) >= MOST_FATAL_ITEMS:
             raise EngineError(
-                f"Over {MOST_FATAL} parts of {task.payload} each cost {STRIKES} workers. "
+                f"Over {MOST_FATAL_ITEMS} parts of {task.payload} each cost {LOSSES_UNTIL_FATAL} workers. "
                 f"The last one {worker_loss.cause}",
                 stalled=worker_loss.stalled,
                 task=task,
             )
-        task.fatal[item] = worker_loss
+        task.fatal_items[item] = worker_loss
         self._losses_in_a_row = 0
 
 
@@ -259,4 +259,4 @@ def _backlog(worker: WorkerProcess) -> int:
 
 
 def _run_message(tasks: Iterable[Task]) -> Run:
-    return Run([(task.key, task.payload, task.fatal) for task in tasks])
+    return Run([(task.key, task.payload, task.fatal_items) for task in tasks])

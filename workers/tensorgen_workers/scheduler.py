@@ -82,7 +82,7 @@ class ClientQueue(Engine):
         self._reports: Counter[Any] = Counter()
 
     def load(self, job: Job) -> None:
-        raise EngineError("A lane has one job for life.")
+        raise EngineError("A client queue has one job for life.")
 
     def cancel(self, tasks: Iterable[Task]) -> None:
         tasks = list(tasks)

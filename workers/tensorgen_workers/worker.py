@@ -171,7 +171,7 @@ class _Worker:
         self._send(Done(results))
 
     def _run(self, task: _QueuedTask) -> tuple[int, Any]:
-        key, payload, self._context.fatal = task
+        key, payload, self._context.fatal_items = task
         self._context.working_on()
         self._cell[TASK] = key
         result = self._job.run(payload, self._context)

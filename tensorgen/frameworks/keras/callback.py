@@ -41,7 +41,7 @@ class PositionCallback(Callback):  # type: ignore[misc]
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         tracker = self._tracker
         # Only here is the first epoch known, since BackupAndRestore sets it in its own on_train_begin.
-        if self._before_first_epoch and epoch and not tracker.cursor.chosen:
+        if self._before_first_epoch and epoch and not tracker.cursor.set_by_user:
             tracker.move_to(Position(0, 0).plus(self._batches_before(epoch), len(tracker)))
         if self._before_first_epoch or (not self._endless and self._trained >= len(tracker)):
             self._pass_start = tracker.cursor.start
@@ -72,7 +72,7 @@ class PositionCallback(Callback):  # type: ignore[misc]
 
     def on_train_end(self, logs: Logs = None) -> None:
         tracker = self._tracker
-        if not self._before_first_epoch and not tracker.cursor.chosen:
+        if not self._before_first_epoch and not tracker.cursor.set_by_user:
             position = self._pass_start.plus(self._trained, len(tracker))
             start = Position(position.epoch + 1, 0) if position.batch else position
             tracker.set_cursor(Cursor(position, tracker.failed_before(position), start))

@@ -121,12 +121,12 @@ class TensorGenerator(Loader, _SerialPyDataset):
     def state_dict(self) -> dict[str, Any]:
         cursor = self._tracker.cursor
         trained = self._passes.trained
-        if trained is not None and not cursor.chosen:
+        if trained is not None and not cursor.set_by_user:
             after_last_step, after_current_step = trained
             # At the end of a step that step is finished, whichever callback comes first.
             position = after_current_step if is_end_of_step() else after_last_step
             return self._state_at(position, self._tracker.failed_before(position))
-        if self._passes.under_way and not cursor.chosen:
+        if self._passes.under_way and not cursor.set_by_user:
             raise ConfigError(
                 "Keras fetches batches ahead of its steps, so in the middle of a pass the generator does not "
                 "know how far training has come. Pass callbacks=[generator.callback()] to fit()."

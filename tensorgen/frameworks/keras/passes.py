@@ -139,7 +139,7 @@ class KerasPassTracker:
             caller.opened_endless = endless if caller.between_hooks and not caller.building_model else None
             if ended_pass is None or not self._was_probe(ended_pass):
                 return
-            if self._last_caller is caller and ended_pass.iterator.leads:
+            if self._last_caller is caller and ended_pass.iterator.moves_cursor:
                 self._tracker.cursor = ended_pass.cursor_before
 
     def batch_in_pass(self, index: int, *, endless: bool) -> Any | None:
@@ -163,7 +163,7 @@ class KerasPassTracker:
             current_pass.batches_given += 1
             if not endless:
                 current_pass.number_of_index[index] = number
-            if current_pass.iterator.leads:
+            if current_pass.iterator.moves_cursor:
                 self._last_caller = caller
                 if self._is_finished(current_pass):  # If it began in the middle of an epoch, so does the next.
                     tracker.cursor = tracker.cursor._replace(start=current_pass.iterator.position)

@@ -155,7 +155,7 @@ def run_trial(mixture: Mixture, settings: Settings, seconds: float, tick: Callab
             _warm_up(log, prefetcher, workers, seconds)
             first_batch = len(log.ends)
             start = log.ends[-1]
-        round_size = workers * prefetcher.batches_a_task
+        round_size = workers * prefetcher.batches_per_task
         checking_before = prefetcher.checking_seconds
         meter = _CpuMeter(runner.pids, log.cpu_at_start if cold else None)
         while not (cold and len(log.ends) == len(plan.order)):

@@ -281,7 +281,7 @@ def _advise_cache(plan: Plan, verdict: list[str]) -> dict[str, str]:
         sources = [component.selection.sample_set.sources[number] for number in component.cached_sources]
         needed += len(component.selection) * sum(source.sample_bytes for source in sources)
         if component.block_plan.shuffled is not None:
-            needed += int(component.sizes(component.block_plan.shuffled).sum())
+            needed += int(component.block_bytes(component.block_plan.shuffled).sum())
     size = needed + needed // 50
     if needed <= plan.job_spec.settings.cache_size or size > usable_memory() // 2:
         return {}

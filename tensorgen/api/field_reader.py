@@ -116,7 +116,7 @@ class FieldReader:
         if partial_shape is not None and None not in partial_shape[1:]:
             # Only the length varies. Padded, and cut to length again, such samples can come many to a batch.
             bound_field = bound_field.with_processing(shape=bound_field.fitted_shape)
-            mixture = _mixture_of(selection, [bound_field, bound_field.with_processing(gives="lengths")])
+            mixture = _mixture_of(selection, [bound_field, bound_field.with_processing(delivers="lengths")])
             inputs = (loaded.batch[0] for loaded in self._full_pass(mixture, label))
             rows = [
                 row[:length].copy() for padded, lengths in inputs for row, length in zip(padded, lengths, strict=True)

@@ -87,7 +87,7 @@ class _CheckPlan:
 
     def _add_named_fields(self) -> None:
         command_input = self._command_input
-        mixture, guess = command_input.named_samples(tolerant=True, all_labels=True)
+        mixture, guess = command_input.named_samples(tolerant=True, all_outputs=True)
         if guess is not None:
             self.notes += report_notes.guessed_layout(guess)
         names = command_input.inputs + command_input.outputs
@@ -127,7 +127,7 @@ class _CheckPlan:
     ) -> None:
         """Add a target for the named datasets. Only the first target's failure to be built ends the command."""
         try:
-            mixture = self._command_input.samples(names, [], guess.layout, files, tolerant=True, all_labels=True)
+            mixture = self._command_input.samples(names, [], guess.layout, files, tolerant=True, all_outputs=True)
             self.targets.append(CheckTarget(self._without_odd_shapes(mixture, names, files), prefix, optional))
             self._checked_datasets.update(map(guess.full_name, names))
         except (ConfigError, DataError) as error:
@@ -150,7 +150,7 @@ class _CheckPlan:
             for name, spec in zip(names, mixture.specs, strict=True)
         ]
         layout = mixture.sample_sets[0].sample_index.locator.layout
-        return self._command_input.samples(fields, [], layout, files, tolerant=True, ragged=False, all_labels=True)
+        return self._command_input.samples(fields, [], layout, files, tolerant=True, ragged=False, all_outputs=True)
 
 
 def show(report: dict[str, Any], *, everything: bool) -> None:

@@ -82,14 +82,14 @@ class CommandInput:
         *,
         tolerant: bool,
         ragged: bool = True,
-        all_labels: bool = False,
+        all_outputs: bool = False,
     ) -> Mixture:
         """Scan `files`, or else all the command's files, and return the samples that have these fields.
 
-        `tolerant`, `ragged` and `all_labels` are as in `SamplesSpec`.
+        `tolerant`, `ragged` and `all_outputs` are as in `SamplesSpec`.
         """
         fields = _fields_argument(inputs), _fields_argument(outputs)
-        spec = SamplesSpec(files or self.files, *fields, None, layout, None, tolerant, ragged, all_labels)
+        spec = SamplesSpec(files or self.files, *fields, None, layout, None, tolerant, ragged, all_outputs)
         with FieldReader(self.workers, self._runner) as field_reader, _refusals_in_terms_of_flags():
             return Mixture((build_selection(spec, field_reader),))
 
@@ -126,7 +126,7 @@ class CommandInput:
             return replace(guess, layout="files")
         try:
             with quiet():
-                mixture = self.samples(guess.pair, [], "auto", tolerant=True, all_labels=True)
+                mixture = self.samples(guess.pair, [], "auto", tolerant=True, all_outputs=True)
         except AmbiguousLayout:
             if not default_to_rows:
                 raise

@@ -107,11 +107,11 @@ class Field:
         >>> Samples("shards/*.h5", [x.mask(), x.lengths()])[0]
         ((array([ True,  True,  True, False]), array(3)),)
         """
-        return self._with(gives="mask", mask_axes=whole_number("axes", axes, 0))
+        return self._with(delivers="mask", mask_axes=whole_number("axes", axes, 0))
 
     def lengths(self) -> Field:
         """A field of how long this one's first axis is, without its padding."""
-        return self._with(gives="lengths")
+        return self._with(delivers="lengths")
 
     def __repr__(self) -> str:
         suffix = "" if self._processing.delivers == "values" else f".{self._processing.delivers}()"

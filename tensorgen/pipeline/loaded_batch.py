@@ -92,6 +92,6 @@ def with_ids_and_faults(loaded: LoadedBatch, mixture: Mixture, *, with_ids: bool
     return loaded._replace(
         faults=[failure.fault(mixture) for failure in result.failures],
         unlabelled=[(leaf, failure.fault(mixture)) for leaf, failure in unlabelled],
-        drew_randomly=contents is not None and contents.random,
+        drew_randomly=contents is not None and contents.drew_randomly,
         ids=mixture.ids(loaded.samples) if with_ids else None,
     )

@@ -177,7 +177,7 @@ class BatchContents(NamedTuple):
     #: How many of its samples replace ones that failed.
     repeated: int
     #: Whether a transform drew from its generator. This is not checked in training.
-    random: bool
+    drew_randomly: bool
     #: When predicting: the outputs that could not be made, by their leaves before any transform.
     unlabelled: tuple[tuple[int, SampleFailure], ...]
 

@@ -174,7 +174,7 @@ def _with_lengths(mixture: Mixture, leaves: list[int]) -> Mixture:
         field.with_processing(shape=field.fitted_shape) if leaf in leaves else field
         for leaf, field in enumerate(mixture.fields)
     ]
-    lengths = [fields[leaf].with_processing(gives="lengths") for leaf in leaves]
+    lengths = [fields[leaf].with_processing(delivers="lengths") for leaf in leaves]
     return Mixture((replace(selection, sample_set=selection.sample_set.with_fields([*fields, *lengths])),))
 
 

@@ -94,7 +94,7 @@ def test_a_window_is_within_its_size_or_one_block_and_holds_the_samples_drawn_fr
     windows = order.shuffle_groups(1)
     for index in range(len(order)):
         planned = order.batch(1, index)
-        for _, window, span in planned.spans:
+        for _, window, span in planned.group_spans:
             starts, sizes = windows.runs(window)
             assert sizes.sum() <= order.group_size or len(sizes) == 1
             held = {sample for start, size in zip(starts, sizes, strict=True) for sample in range(start, start + size)}

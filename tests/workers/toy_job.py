@@ -45,8 +45,8 @@ class ToyJob:
         raise KeyError("a defect")
 
     def die(self, context, item):
-        if item in context.fatal:
-            return context.fatal[item].cause
+        if item in context.fatal_items:
+            return context.fatal_items[item].cause
         context.working_on(item)
         os._exit(7)
 

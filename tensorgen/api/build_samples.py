@@ -38,7 +38,7 @@ class SamplesSpec:
     """
 
     #: The files, or a table's lines.
-    source: list[str] | TableSamples
+    files: list[str] | TableSamples
     inputs: Fields | None
     outputs: Fields | None
     sample_weight: Fields | None
@@ -55,22 +55,22 @@ class SamplesSpec:
 
 def build_selection(spec: SamplesSpec, field_reader: FieldReader) -> Selection:
     """Scan the files that `spec` describes, and select every sample that has all its fields."""
-    source, inputs, outputs = spec.source, spec.inputs, spec.outputs
-    file_set = source.file_set if isinstance(source, TableSamples) else FileSet(source, parent_group(spec.layout))
+    files, inputs, outputs = spec.files, spec.inputs, spec.outputs
+    file_set = files.file_set if isinstance(files, TableSamples) else FileSet(files, parent_group(spec.layout))
     scanner = field_reader.scanner(None if file_set.has_groups else len(file_set.files))
     if inputs is None:
         inputs, outputs = Discovery(scanner, file_set, tolerant=spec.tolerant, ragged=False).infer_fields()
     request = request_fields(inputs, outputs, spec.sample_weight)
     if spec.all_outputs:
         request = replace(request, input_count=0)
-    if not isinstance(source, TableSamples):
+    if not isinstance(files, TableSamples):
         file_set = replace(file_set, files=without_paired_files(file_set.files, request.fields))
     id_field = None if spec.id is None else as_field(spec.id)
     discovery = Discovery(scanner, file_set, tolerant=spec.tolerant, ragged=spec.ragged)
     discovered = discovery.run(request if id_field is None else request.plus_input(id_field), spec.layout)
     builder = _SelectionBuilder(discovered, spec.tolerant)
-    if isinstance(source, TableSamples):
-        builder.keep_lines(source)
+    if isinstance(files, TableSamples):
+        builder.keep_lines(files)
     if id_field is not None:
         builder.take_ids(id_field, field_reader)
     sample_index = builder.discovered.sample_index

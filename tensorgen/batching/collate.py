@@ -118,7 +118,9 @@ class Collator:
         )
         self._context.working_on(sample)
         try:
-            value = self.transform_runner.run("transform", function, value, keys.of(RngDomain.TRANSFORM, batch_row))
+            value = self.transform_runner.run(
+                "transform", function, value, keys.seed_in_epoch(RngDomain.TRANSFORM, batch_row)
+            )
         except FunctionFailed as error:
             return SampleFailure(sample, None, None, error.cause)
         finally:

@@ -248,7 +248,7 @@ class FieldBuilder:
         if batch_row in state.failures:
             return None
         self._context.working_on(state.keys.samples.item(batch_row))
-        seed_globals(state.keys.of(RngDomain.VALIDATE, batch_row, leaf))
+        seed_globals(state.keys.seed_in_epoch(RngDomain.VALIDATE, batch_row, leaf))
         try:
             verdict = call("validate", field.processing.validate, value[()], kind=FaultKind.VALUE)
             return None if verdict is None or call("validate", np.all, verdict, kind=FaultKind.VALUE) else _REFUSED
@@ -260,7 +260,7 @@ class FieldBuilder:
     def _augment(self, state: ReadState, field: BoundField, leaf: int, batch_row: int, result: Array) -> None:
         """Augment one sample of a field, in place in `result`. The new value must keep its shape and fit its type."""
         self._context.working_on(state.keys.samples.item(batch_row))
-        rng = seeded(state.keys.of(RngDomain.AUGMENT, batch_row, leaf))
+        rng = seeded(state.keys.seed_in_epoch(RngDomain.AUGMENT, batch_row, leaf))
         target = result[batch_row] if result.dtype.hasobject else result[batch_row, ...]
         try:
             value = target

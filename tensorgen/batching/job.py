@@ -51,7 +51,7 @@ class BatchJob:
             return self._run(task, builder, context)
         self._stopwatch = self._stopwatch or Stopwatch(context)
         builder.counters.enter_phase = self._stopwatch.enter_phase
-        inflation_before = builder.counters.inflation
+        gained_before = builder.counters.bytes_gained
         with self._stopwatch.running(HANDOVER):
             result = self._run(task, builder, context)
         if isinstance(task, DecodeTask):
@@ -62,7 +62,7 @@ class BatchJob:
             buffer = None
             sample_count = len(task.samples) // _SAMPLE_NUMBER_BYTES
         bytes_read = result[0]  # Both kinds of result begin with it.
-        context.report(WorkKey(buffer, "bytes"), bytes_read + builder.counters.inflation - inflation_before)
+        context.report(WorkKey(buffer, "bytes"), bytes_read + builder.counters.bytes_gained - gained_before)
         context.report(WorkKey(buffer, "samples"), sample_count)
         return result
 

@@ -29,8 +29,8 @@ from tensorgen.plan.tasks import (
 from tensorgen.samples.read_function import SampleCall
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.util.arrays import Array, Flags, Integers
+from tensorgen.util.axis_indices import AxisIndices
 from tensorgen.util.counters import READ, ReadCounters
-from tensorgen.util.positions import Positions
 from tensorgen_workers.job import Context, WorkerLoss
 
 # For each component, the arrays of so many buffers are kept from task to task.
@@ -115,7 +115,7 @@ class SourceReader:
         runs = []
         columns = (array.tolist() for array in (firsts, counts, shards, lows, highs, buffer_rows))
         for first, count, shard, low, high, buffer_row in zip(*columns, strict=True):
-            rows: Positions = range(low, high)
+            rows: AxisIndices = range(low, high)
             if len(rows) != count:  # The selection leaves some of these rows out.
                 rows = selection.locate(np.arange(first, first + count))[1]
             runs.append(RowRun(shard, rows, buffer_row))
@@ -224,7 +224,7 @@ class SourceReader:
         """Call a source's read function for one sample. A value that may be cached has one seed in all epochs."""
         source = self._sources[source_id]
         assert source.function is not None
-        seed_for = state.keys.lasting if source.dense else state.keys.of
+        seed_for = state.keys.fixed_seed if source.dense else state.keys.seed_in_epoch
         seed_globals(seed_for(RngDomain.READ, batch_row, source_id))
         phase = self._counters.enter_phase(READ)
         value = call(source.function.label, source.function.callable, group, *source.function.arguments(sample_call))

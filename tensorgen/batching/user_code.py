@@ -28,13 +28,13 @@ class RngKeys(NamedTuple):
     #: In a mix, a sample can come several times in an epoch, and each time draws anew.
     repeats: Integers | None = None
 
-    def of(self, domain: RngDomain, batch_row: int, *more: int) -> np.random.SeedSequence:
+    def seed_in_epoch(self, domain: RngDomain, batch_row: int, *more: int) -> np.random.SeedSequence:
         """The seed for one use of randomness on one sample in this epoch. `more` tells fields or sources apart."""
         repeat = () if self.repeats is None else (self.repeats.item(batch_row),)
         return seed_for(self.seed, domain, self.epoch, self.samples.item(batch_row), *repeat, *more)
 
-    def lasting(self, domain: RngDomain, batch_row: int, *more: int) -> np.random.SeedSequence:
-        """Like `of`, but the same in every epoch and for every `seed`, for values that may be cached and shared."""
+    def fixed_seed(self, domain: RngDomain, batch_row: int, *more: int) -> np.random.SeedSequence:
+        """A seed that is the same in every epoch and for every `seed`, for values that may be cached and shared."""
         return seed_for(0, domain, self.samples.item(batch_row), *more)
 
     def at(self, batch_rows: Integers) -> RngKeys:

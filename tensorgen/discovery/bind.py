@@ -17,6 +17,7 @@ from tensorgen.faults import Fault
 from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field
+from tensorgen.fields.source_spec import Kind
 from tensorgen.fields.tensor_maps import TensorMapReader
 from tensorgen.samples.function_source import FunctionSource
 from tensorgen.samples.hdf5_source import Hdf5Source
@@ -64,17 +65,22 @@ class _Binder:
 
     def bound_field(self, field: Field) -> BoundField:
         source_spec = field._source_spec
-        pieces: list[tuple[int, str | None]]
+        operands: list[tuple[int, str | None]]
         if source_spec.kind == "dataset":
             accesses = self._discovered.scanned.accesses(field)
-            pieces = [
+            operands = [
                 (self._ids_of(access, partial(self._hdf5_sources, access, field))[0], member)
                 for access, member in accesses
             ]
         else:
-            make = self._function_sources if source_spec.kind == "read" else self._table_sources
-            pieces = [(source_id, None) for source_id in self._ids_of(source_spec, lambda: make(field))]
-        sources = [self.sources[source_id] for source_id, _ in pieces]
+            makers: dict[Kind, Callable[[Field], Sequence[ValueSource]]] = {
+                "read": self._function_sources,
+                "table": self._table_sources,
+                "filename": self._table_sources,
+            }
+            make = makers[source_spec.kind]
+            operands = [(source_id, None) for source_id in self._ids_of(source_spec, lambda: make(field))]
+        sources = [self.sources[source_id] for source_id, _ in operands]
         window_shapes = {None if source.offsets is None else source.offsets.shape for source in sources}
         if len(window_shapes) > 1:
             raise ConfigError(f"{source_spec.name!r} cannot be stacked, since only some of its datasets have rows.")
@@ -83,7 +89,7 @@ class _Binder:
         return BoundField.of(
             source_spec.name,
             field._processing,
-            [(source_id, member, source.spec) for (source_id, member), source in zip(pieces, sources, strict=True)],
+            [(source_id, member, source.spec) for (source_id, member), source in zip(operands, sources, strict=True)],
             stacked=source_spec.stacked,
             parts=[() if source.applies_part else source_spec.part for source in sources],
             windowed=any(window_shapes),

@@ -11,7 +11,7 @@ from tensorgen.errors import ConfigError
 from tensorgen.fields.field import Field, as_field
 from tensorgen.fields.tensor_maps import fields_of, is_tensor_map
 from tensorgen.hdf5.index import DatasetKey
-from tensorgen.util.positions import Part
+from tensorgen.util.axis_indices import Part
 from tensorgen.util.tree import Template, flatten, keyed_leaves
 
 #: A path, a `Field` or an ml4h TensorMap, or any structure of them.
@@ -54,13 +54,13 @@ class DatasetAccess:
 
 
 def accesses_of(given: Field, mixed: Collection[tuple[Any, DatasetKey]]) -> list[tuple[DatasetAccess, str | None]]:
-    """The access for each piece of a field, and the member that is still to be taken from what that reads.
+    """The access for each operand of a field, and the member that is still to be taken from what that reads.
 
     The records of the datasets in `mixed` cannot be read whole, so there the access itself reads the member.
     """
     source_spec = given._source_spec
     members = source_spec.members or (None,)
-    pieces = []
+    operands = []
     for path in source_spec.paths:
         for member in members:
             dataset_key = DatasetKey(path, source_spec.first, source_spec.attribute)
@@ -71,8 +71,8 @@ def accesses_of(given: Field, mixed: Collection[tuple[Any, DatasetKey]]) -> list
             access = DatasetAccess(
                 source_spec.file, dataset_key, source_spec.axis, source_spec.offsets, repr(part), part
             )
-            pieces.append((access, member))
-    return pieces
+            operands.append((access, member))
+    return operands
 
 
 def check_fields(inputs: Fields | None, outputs: Fields | None, sample_weight: Fields | None) -> None:

@@ -20,6 +20,7 @@ from tensorgen.hdf5.index import DatasetFormat, DatasetIndex, DatasetKey, Scanne
 from tensorgen.hdf5.scan import ScanResult
 from tensorgen.samples.file_set import FileSet
 from tensorgen.util.arrays import Flags, Integers
+from tensorgen.util.file_names import full_name
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,7 @@ def paired_file(rule: Any, path: str) -> str:
             raise ConfigError(f"file={rule} finds no {old!r} to replace in {path}.")
         return f"{before}{new}{after}"
     try:
-        return os.path.abspath(os.fsdecode(rule(path)))
+        return full_name(os.fsdecode(rule(path)))
     except Exception as error:
         raise ConfigError(f"file must give a path for {path}, but: {type(error).__name__}: {error}") from error
 

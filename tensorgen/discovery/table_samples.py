@@ -17,8 +17,10 @@ from tensorgen.samples.layouts import Groups, group_path
 from tensorgen.samples.locator import ResolvedLayout
 from tensorgen.samples.range_set import RangeSet
 from tensorgen.samples.sample_index import SampleIndex
+from tensorgen.storage.registry import storage_for
 from tensorgen.tables.table import Table, load_table
 from tensorgen.util.arrays import Integers
+from tensorgen.util.file_names import full_name
 
 _USUAL_NAMES = {"file": ("file", "filename", "file_name", "path"), "dataset": ("dataset",), "row": ("row",)}
 
@@ -51,14 +53,14 @@ class TableSamples:
             raise ConfigError(f"{table.title} has no rows.")
         if file is None:
             raise ConfigError(f"Name the file, or the column of {table.title} that holds the files, with file=.")
-        if table.has(file) or not os.path.lexists(os.path.expanduser(file)):
+        if table.has(file) or not storage_for(file).is_listed(os.path.expanduser(file)):
             table_folder = os.path.dirname(table.title) if table.lines is not None else ""
             base = os.path.expanduser(table_folder if folder is None else folder)
             names = _required(table, file)
-            paths = {name: os.path.abspath(os.path.join(base, os.path.expanduser(name))) for name in set(names)}
+            paths = {name: full_name(os.path.expanduser(name), base) for name in set(names)}
             files = [paths[name] for name in names]
         else:
-            files = [os.path.abspath(os.path.expanduser(file))] * len(table)
+            files = [full_name(os.path.expanduser(file))] * len(table)
         names = [""] * len(table) if dataset is None else _required(table, dataset)
         groups = [group_path(posixpath.join(within, name.lstrip("/"))) for name in names]
         samples = cls(table, files, groups, None if row is None else _row_numbers(table, row))

@@ -16,7 +16,7 @@ from tensorgen.fields.array_spec import ArraySpec, PartialShape, common_shape
 from tensorgen.fields.casting import TEXT, holds, promote
 from tensorgen.fields.processing_spec import ProcessingSpec
 from tensorgen.util.arrays import DType, Shape
-from tensorgen.util.positions import Part, narrow_to_part
+from tensorgen.util.axis_indices import Part, narrow_to_part
 
 # A field with up to so many values in a sample, or with up to so many classes, gets a summary each epoch.
 _MOST_SUMMARY_VALUES = 16
@@ -40,22 +40,22 @@ class BoundField:
     """A `Field` tied to the value sources that it reads, so that its shape and its dtype are known.
 
     Discovery makes it in the trainer, which refuses there any options that do not suit the data. Workers pass it to
-    `process_field`. It is made of one or more pieces, each a source or one member of a source's records.
+    `process_field`. It is made of one or more operands, each a source or one member of a source's records.
     """
 
     name: str
     processing: ProcessingSpec
-    #: For each piece, the id of its source, and the member to take if that holds records.
+    #: For each operand, the id of its source, and the member to take if that holds records.
     source_refs: tuple[tuple[int, str | None], ...]
-    #: Whether the pieces go side by side, along a new last axis.
+    #: Whether the operands go side by side, along a new last axis.
     stacked: bool
-    #: The `part` that is left to take of each piece, where the reader has not done so.
+    #: The `part` that is left to take of each operand, where the reader has not done so.
     parts: tuple[Part, ...]
-    #: The spec of the stored values once the pieces are stacked, before any processing.
+    #: The spec of the stored values once the operands are stacked, before any processing.
     stored_spec: ArraySpec
     #: Whether a sample's first axis is the rows of a window.
     windowed: bool = False
-    #: Whether every piece is one array for a whole batch, with a value for each sample.
+    #: Whether every operand is one array for a whole batch, with a value for each sample.
     complete: bool = True
 
     @classmethod
@@ -63,20 +63,20 @@ class BoundField:
         cls,
         name: str,
         processing: ProcessingSpec,
-        pieces: Sequence[tuple[int, str | None, ArraySpec]],
+        operands: Sequence[tuple[int, str | None, ArraySpec]],
         *,
         stacked: bool,
         parts: Sequence[Part],
         windowed: bool,
         complete: bool,
     ) -> BoundField:
-        """Bind a field to its pieces, each a source's id, a member and the source's spec, and check it."""
+        """Bind a field to its operands, each a source's id, a member and the source's spec, and check it."""
         specs = [
             _part_of(name, _member_of(name, spec, member), part, windowed)
-            for (_, member, spec), part in zip(pieces, parts, strict=True)
+            for (_, member, spec), part in zip(operands, parts, strict=True)
         ]
         stored = _stacked_spec(name, specs, windowed) if stacked else specs[0]
-        source_refs = tuple((source_id, member) for source_id, member, _ in pieces)
+        source_refs = tuple((source_id, member) for source_id, member, _ in operands)
         field = cls(name, processing, source_refs, stacked, tuple(parts), stored, windowed, complete)
         field._check()
         return field
@@ -282,11 +282,11 @@ def _column_shape(shape: PartialShape, windowed: bool) -> PartialShape:
 
 
 def _stacked_spec(name: str, specs: list[ArraySpec], windowed: bool) -> ArraySpec:
-    """The spec of these pieces, stacked along a new last axis. Raises if their shapes or types clash."""
+    """The spec of these operands, stacked along a new last axis. Raises if their shapes or types clash."""
     shapes = [None if spec.shape is None else _column_shape(spec.shape, windowed) for spec in specs]
     types = [TEXT if spec.dtype is None else spec.dtype for spec in specs]
     dtype = promote(types)
-    if dtype is None and all(piece_type.kind in "biuf" for piece_type in types):
+    if dtype is None and all(operand_type.kind in "biuf" for operand_type in types):
         dtype = np.dtype(np.float64)  # Each integer is checked as it is cast.
     partial_shape = common_shape(shapes)
     clash = partial_shape is not None and any(

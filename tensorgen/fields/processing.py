@@ -15,7 +15,7 @@ from tensorgen.fields.classes import class_numbers, one_hot
 from tensorgen.fields.shapes import crop, padded, spread
 from tensorgen.fields.summary import observe_classes, observe_values
 from tensorgen.util.arrays import Array, Flags
-from tensorgen.util.positions import narrow_to_part, pick
+from tensorgen.util.axis_indices import narrow_to_part, pick
 
 _NO_VALUE = Cause(FaultKind.NO_VALUE, "it has no value. To deliver the sample all the same, give its Field missing=")
 
@@ -24,7 +24,7 @@ Validator = Callable[[int, Array], Cause | None]
 
 
 class RawValues(NamedTuple):
-    """The stored values of one piece of a field, for some samples."""
+    """The stored values of one operand of a field, for some samples."""
 
     #: Its first axis runs over the samples. Where those differ in shape, it is an array of objects.
     values: Array
@@ -49,7 +49,7 @@ class WindowPadding(NamedTuple):
 
 def process_field(
     field: BoundField,
-    pieces: Sequence[RawValues],
+    operands: Sequence[RawValues],
     window_padding: WindowPadding | None,
     validator: Validator,
     out: Array | None,
@@ -60,10 +60,10 @@ def process_field(
     Returns the array, and the cause for each batch row that failed. Samples that differ in shape come as an array of
     objects. What the epoch's summary needs goes into `summary_rows`.
     """
-    if not any(piece.values.dtype.hasobject for piece in pieces):
+    if not any(operand.values.dtype.hasobject for operand in operands):
         processor = _FieldProcessor(field, window_padding, validator, summary_rows)
         try:
-            return processor.run(pieces, out), processor.causes
+            return processor.run(operands, out), processor.causes
         except ReadError:
             pass  # Each sample is then made alone, to find those that are to blame.
     result = np.empty(len(summary_rows), object) if out is None else out
@@ -75,7 +75,7 @@ def process_field(
             field, sample_padding, partial(_validate_as, batch_row, validator), summary_rows[one]
         )
         try:
-            result[batch_row] = processor.run(_alone(field, pieces, batch_row), None)[0, ...]
+            result[batch_row] = processor.run(_alone(field, operands, batch_row), None)[0, ...]
         except ReadError as error:
             processor.causes.setdefault(0, error.cause)
         if processor.causes:
@@ -88,14 +88,15 @@ def _validate_as(batch_row: int, validator: Validator, _: int, value: Array) -> 
     return validator(batch_row, value)
 
 
-def _alone(field: BoundField, pieces: Sequence[RawValues], batch_row: int) -> list[RawValues]:
-    """The pieces of one sample, as a batch of its own."""
+def _alone(field: BoundField, operands: Sequence[RawValues], batch_row: int) -> list[RawValues]:
+    """The operands of one sample, as a batch of its own."""
     values = [
-        piece.values[batch_row] if piece.values.dtype.hasobject else piece.values[batch_row, ...] for piece in pieces
+        operand.values[batch_row] if operand.values.dtype.hasobject else operand.values[batch_row, ...]
+        for operand in operands
     ]
     absent = [
-        value is None or (piece.absent is not None and bool(piece.absent[batch_row]))
-        for piece, value in zip(pieces, values, strict=True)
+        value is None or (operand.absent is not None and bool(operand.absent[batch_row]))
+        for operand, value in zip(operands, values, strict=True)
     ]
     return [
         RawValues(np.zeros(1) if value is None else value[np.newaxis], np.array([True]) if is_absent else None)
@@ -121,10 +122,10 @@ class _FieldProcessor:
         self._validator = validator
         self._summary_rows = summary_rows
 
-    def run(self, pieces: Sequence[RawValues], out: Array | None) -> Array:
-        """Stack, validate, crop, convert and pad the pieces."""
+    def run(self, operands: Sequence[RawValues], out: Array | None) -> Array:
+        """Stack, validate, crop, convert and pad the operands."""
         field, processing = self._field, self._processing
-        values, absent = self._stacked(pieces)
+        values, absent = self._stacked(operands)
         missing_samples = np.zeros(len(values), bool)
         if absent is not None:
             flags = absent.reshape(len(values), -1)
@@ -158,16 +159,21 @@ class _FieldProcessor:
             result[missing_samples] = self._filler(result)
         return result
 
-    def _stacked(self, pieces: Sequence[RawValues]) -> tuple[Array, Flags | None]:
-        """The pieces side by side, and which of them are absent, in a shape that broadcasts to theirs."""
+    def _stacked(self, operands: Sequence[RawValues]) -> tuple[Array, Flags | None]:
+        """The operands side by side, and which of them are absent, in a shape that broadcasts to theirs."""
         field = self._field
-        if len(self._summary_rows) == 1 and all(piece.absent is not None and piece.absent[0] for piece in pieces):
+        if len(self._summary_rows) == 1 and all(
+            operand.absent is not None and operand.absent[0] for operand in operands
+        ):
             partial_shape = field.stored_spec.shape if field.stored_spec.shape is not None else field.fitted_shape or ()
             dtype = self._stand_in_type() if field.stored_spec.dtype is None else field.stored_spec.dtype
             stand_in = np.zeros((1, *(size or 0 for size in partial_shape)), dtype)
             return stand_in, np.ones([1] * stand_in.ndim, bool)
-        arrays = [self._piece(number, piece) for number, piece in enumerate(pieces)]
-        flags = [np.zeros(len(self._summary_rows), bool) if piece.absent is None else piece.absent for piece in pieces]
+        arrays = [self._operand(number, operand) for number, operand in enumerate(operands)]
+        flags = [
+            np.zeros(len(self._summary_rows), bool) if operand.absent is None else operand.absent
+            for operand in operands
+        ]
         if not field.stacked:
             return arrays[0], flags[0].reshape(-1, *[1] * (arrays[0].ndim - 1)) if flags[0].any() else None
         assert field.stored_spec.dtype is not None
@@ -196,13 +202,13 @@ class _FieldProcessor:
         """The dtype to assume where a function gave nothing, and so no type."""
         return np.asarray(0.0 if self._processing.missing is None else self._processing.missing).dtype
 
-    def _piece(self, number: int, piece: RawValues) -> Array:
-        """A piece's values, with its member and its `part` taken."""
+    def _operand(self, number: int, operand: RawValues) -> Array:
+        """An operand's values, with its member and its `part` taken."""
         _, member = self._field.source_refs[number]
         part = self._field.parts[number]
-        if self._field.stacked and piece.absent is not None and piece.absent.all():
-            return piece.values
-        values = piece.values if member is None else piece.values[member]
+        if self._field.stacked and operand.absent is not None and operand.absent.all():
+            return operand.values
+        values = operand.values if member is None else operand.values[member]
         if not part:
             return values
         leading_axes = 2 if self._field.windowed else 1

@@ -14,7 +14,8 @@ import numpy as np
 
 from tensorgen.errors import ConfigError
 from tensorgen.settings import flag, takes
-from tensorgen.util.positions import Part
+from tensorgen.util.axis_indices import Part
+from tensorgen.util.file_names import full_name
 
 Kind = Literal["dataset", "filename", "table", "read"]
 
@@ -194,7 +195,7 @@ def _file(value: Any) -> Any:
     if value is None or takes(value, 1):
         return value
     if isinstance(value, str | os.PathLike):
-        return os.path.abspath(os.path.expanduser(value))
+        return full_name(os.path.expanduser(value))
     if isinstance(value, tuple | list) and len(value) == 2 and all(isinstance(v, str) for v in value) and value[0]:
         return tuple(value)
     raise ConfigError(f"file must be a pair such as ('_x', '_y'), a function of a path, or a path, not {value!r}.")

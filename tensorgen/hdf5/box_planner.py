@@ -17,7 +17,7 @@ from tensorgen.hdf5.index import OFFSET, UNWRITTEN, DatasetIndex
 from tensorgen.hdf5.read_plan import CopyRule, PlanBuilder
 from tensorgen.hdf5.regions import Region
 from tensorgen.util.arrays import DType, Shape
-from tensorgen.util.positions import Positions, as_index, as_positions, as_slices_and_takes, bounds, shifted
+from tensorgen.util.axis_indices import AxisIndices, as_axis_indices, as_index, as_slices_and_takes, bounds, shifted
 from tensorgen.util.sizes import KiB, MiB
 
 # One more read costs about as much as this many more bytes.
@@ -48,7 +48,7 @@ def add_box(builder: PlanBuilder, index: DatasetIndex, region: Region, file: int
         elif is_mapped:
             _add_view(builder, sample, _PlainArray(file, offset, stored.shape, dtype), box, (...,))
         else:
-            target_box: list[Positions] = [range(len(axis)) for axis in box]
+            target_box: list[AxisIndices] = [range(len(axis)) for axis in box]
             _add_ranges(builder, sample, _PlainArray(file, offset, stored.shape, dtype), box, target_box)
         return
     chunk_bytes = math.prod(stored.chunks) * dtype.itemsize
@@ -72,7 +72,7 @@ def add_box(builder: PlanBuilder, index: DatasetIndex, region: Region, file: int
 
 
 def _add_view(
-    builder: PlanBuilder, sample: int, array: _PlainArray, box: Sequence[Positions], target_index: tuple[Any, ...]
+    builder: PlanBuilder, sample: int, array: _PlainArray, box: Sequence[AxisIndices], target_index: tuple[Any, ...]
 ) -> None:
     """Add a box of a plain array in a mapped file. Its range is the whole array, since only the box is touched."""
     size = math.prod(array.shape) * array.dtype.itemsize
@@ -82,7 +82,7 @@ def _add_view(
 
 
 def _add_ranges(
-    builder: PlanBuilder, sample: int, array: _PlainArray, box: list[Positions], target_box: list[Positions]
+    builder: PlanBuilder, sample: int, array: _PlainArray, box: list[AxisIndices], target_box: list[AxisIndices]
 ) -> None:
     """Add a box of a plain array that must be read, and which goes to `target_box` in the target.
 
@@ -128,7 +128,7 @@ def _span(ends: list[tuple[int, int]], strides: list[int], itemsize: int) -> int
     return itemsize + sum((high - low) * stride for (low, high), stride in zip(ends, strides, strict=True))
 
 
-def _cheapest_outer_axes(box: list[Positions], ends: list[tuple[int, int]], strides: list[int], itemsize: int) -> int:
+def _cheapest_outer_axes(box: list[AxisIndices], ends: list[tuple[int, int]], strides: list[int], itemsize: int) -> int:
     """How many leading axes should get a read for each position."""
     costs = {}
     for outer in range(len(box) + 1):
@@ -138,7 +138,7 @@ def _cheapest_outer_axes(box: list[Positions], ends: list[tuple[int, int]], stri
     return min(costs, key=costs.__getitem__)
 
 
-def _by_chunk(axis: Positions, size: int, line_step: int) -> Iterator[tuple[int, Positions, Positions]]:
+def _by_chunk(axis: AxisIndices, size: int, line_step: int) -> Iterator[tuple[int, AxisIndices, AxisIndices]]:
     """Cut one axis of a box at the chunks' edges.
 
     For each chunk, this gives what the axis adds to its line number in the chunk table, the positions within the box,
@@ -148,7 +148,7 @@ def _by_chunk(axis: Positions, size: int, line_step: int) -> Iterator[tuple[int,
         chunks = axis // size
         for chunk in np.unique(chunks).tolist():
             in_chunk = np.flatnonzero(chunks == chunk)
-            yield chunk * line_step, as_positions(in_chunk), as_positions(axis[in_chunk] - chunk * size)
+            yield chunk * line_step, as_axis_indices(in_chunk), as_axis_indices(axis[in_chunk] - chunk * size)
         return
     low = 0
     while low < len(axis):

@@ -93,7 +93,7 @@ class _Execution:
             enter_phase(phase)
         self._counters.chunks_decoded += chunks
         self._counters.bytes_read += stored_bytes
-        self._counters.inflation += decoded_bytes - stored_bytes
+        self._counters.bytes_gained += decoded_bytes - stored_bytes
         return failures
 
     def _read_plain(self, rule: CopyRule, first_range: int, target_number: int, offset: int) -> None:

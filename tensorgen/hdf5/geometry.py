@@ -10,7 +10,7 @@ from tensorgen.codecs.registry import ChunkDecoder
 from tensorgen.hdf5.describe import grid_of
 from tensorgen.hdf5.index import DatasetFormat
 from tensorgen.hdf5.sample_slice import SampleSlice
-from tensorgen.util.positions import Positions
+from tensorgen.util.axis_indices import AxisIndices
 from tensorgen.util.sizes import KiB, MiB
 
 Box = tuple[slice, ...]
@@ -35,7 +35,7 @@ class ChunkGeometry:
         #: Whether a row is read as a box: it is less than a stored row, or lies along a later axis.
         self.boxed = bool(self.axis or sample_slice.part or sample_slice.patch)
         #: What is taken along each axis of a stored row.
-        self.box: list[Positions]
+        self.box: list[AxisIndices]
         self.box, self.row_shape = sample_slice.box(self.stored_shape)
         self.row_bytes = math.prod(self.row_shape) * dataset_format.dtype.itemsize
         chunk_rows, chunk_shape = sample_slice.split(

@@ -19,8 +19,8 @@ from tensorgen.hdf5.opening import open_hdf5
 from tensorgen.hdf5.plugins import load_plugins
 from tensorgen.hdf5.regions import Region
 from tensorgen.storage.open_files import descriptor_limit, descriptors_in_use
+from tensorgen.util.axis_indices import AxisIndices, as_slice, bounds, pick
 from tensorgen.util.counters import DECODE, OPEN, READ, ReadCounters
-from tensorgen.util.positions import Positions, as_slice, bounds, pick
 from tensorgen.util.string_arrays import as_text
 
 _MOST_FILES = 32
@@ -60,14 +60,14 @@ class H5pyReader:
         rows = self._count_and_convert(dataset, shard, rows, chunks)
         out[...] = rows if stop - start == len(region.rows) else rows[np.subtract(region.rows, start)]
 
-    def read_box(self, dataset: ShardedDataset, shard: int, box: list[Positions]) -> Any:
+    def read_box(self, dataset: ShardedDataset, shard: int, box: list[AxisIndices]) -> Any:
         """Read a box of the dataset.
 
         h5py takes one ascending list in a selection. Along any other axis with a list, all between is read.
         """
         chunks = dataset.index.format_of(shard).chunks
         selection: list[Any] = []
-        within: list[Positions] = []
+        within: list[AxisIndices] = []
         listed = False
         for axis in box:
             if isinstance(axis, range):
@@ -112,7 +112,7 @@ class H5pyReader:
         dataset_format = dataset.index.format_of(shard)
         self._counters.chunks_decoded += chunks
         if dataset_format.filters:
-            self._counters.inflation += max(chunks * dataset.geometry(shard).chunk_bytes - values.nbytes, 0)
+            self._counters.bytes_gained += max(chunks * dataset.geometry(shard).chunk_bytes - values.nbytes, 0)
         values = as_text(values) if dataset_format.is_text else values
         self._counters.bytes_read += (
             sum(each.nbytes for each in values.flat) if dataset_format.variable_length else values.nbytes

@@ -23,6 +23,8 @@ from tensorgen.storage.local import FileLocked
 from tensorgen.storage.registry import storage_for
 
 NO_DATASET = Cause(FaultKind.ABSENT, "the file has no such dataset")
+# Given a file object, HDF5 opens that same object again for every other file that it wants.
+_LEAVES_FILE = Cause(FaultKind.UNREADABLE, "it draws on another file, which only a file on a file system can do")
 
 _DEEPEST_VIRTUAL = 8
 # Where a virtual dataset's rows are out of step with its sources' chunks, this many chunks are read together.
@@ -34,7 +36,10 @@ def open_dataset(file: h5py.File, name: str) -> h5d.DatasetID:
         dataset = h5d.open(file.id, name.encode(errors="surrogateescape"))
     except (KeyError, ValueError, RuntimeError, OSError) as error:
         raise _why_no_dataset(file, name, error) from None
-    externals = _externals(dataset, dataset.get_create_plist())
+    creation = dataset.get_create_plist()
+    externals = _externals(dataset, creation)
+    if (externals or _leaves_file(file, dataset, creation)) and file.driver == "fileobj":
+        raise ReadError(_LEAVES_FILE)
     folder = os.path.dirname(_local_path_of(dataset))
     if externals and all(_exists(os.path.join(folder, path)) for path, _ in externals):
         # Left alone, HDF5 would look only in the working directory.
@@ -45,12 +50,22 @@ def open_dataset(file: h5py.File, name: str) -> h5d.DatasetID:
     return dataset
 
 
+def _leaves_file(file: h5py.File, dataset: h5d.DatasetID, creation: h5p.PropDCID) -> bool:
+    """Whether a dataset was reached by an external link, or has a virtual source in another file."""
+    sources = range(creation.get_virtual_count() if creation.get_layout() == h5d.VIRTUAL else 0)
+    if any(creation.get_virtual_filename(number) != "." for number in sources):
+        return True
+    return bool(h5py.h5f.get_name(dataset) != h5py.h5f.get_name(file.id))
+
+
 def _why_no_dataset(file: h5py.File, name: str, error: Exception) -> ReadError:
-    if LibraryError.LINK_CYCLE.matches(error):
-        return ReadError(Cause(FaultKind.UNREADABLE, "its links go round in a cycle, or are more than 16 deep"))
     link = None
     with contextlib.suppress(KeyError, RuntimeError, OSError):
         link = file.get(name, getlink=True)
+    if isinstance(link, h5py.ExternalLink) and file.driver == "fileobj":
+        return ReadError(_LEAVES_FILE)
+    if LibraryError.LINK_CYCLE.matches(error):
+        return ReadError(Cause(FaultKind.UNREADABLE, "its links go round in a cycle, or are more than 16 deep"))
     if link is None:
         return ReadError(NO_DATASET)
     if isinstance(file.get(name), h5py.Group):

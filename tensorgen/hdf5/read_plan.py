@@ -16,7 +16,7 @@ from tensorgen.codecs.registry import ChunkDecoder
 from tensorgen.storage.base import ByteRanges
 from tensorgen.storage.memory_maps import ContiguousRows
 from tensorgen.util.arrays import Array, DType, Integers, Shape
-from tensorgen.util.positions import Takes
+from tensorgen.util.axis_indices import Takes
 
 #: In place of a piece's first range: nothing was ever written there, so it reads as the dataset's fill value.
 NO_RANGE = -1
@@ -48,7 +48,7 @@ class CopyRule(NamedTuple):
     #: For a piece that was never written, the bytes of one element.
     fill: bytes = b""
 
-    def dense_part(self) -> tuple[int, int]:
+    def dense_range(self) -> tuple[int, int]:
         """The offset and the size of the bytes that a view touches, or a size of 0 if it touches under half of them."""
         box = [range(size)[index] for size, index in zip(self.shape, (self.source_index or ())[:-1], strict=False)]
         box += map(range, self.shape[len(box) :])
@@ -85,7 +85,7 @@ class ReadPlan(NamedTuple):
         files, offsets, sizes = (column.copy() for column in self.ranges)
         for first_range, rule in zip(self.first_range.tolist(), self.rule.tolist(), strict=True):
             if self.rules[rule].is_view:
-                skipped, sizes[first_range] = self.rules[rule].dense_part()
+                skipped, sizes[first_range] = self.rules[rule].dense_range()
                 offsets[first_range] += skipped
         return ByteRanges(files[sizes > 0], offsets[sizes > 0], sizes[sizes > 0])
 

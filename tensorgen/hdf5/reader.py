@@ -18,8 +18,8 @@ from tensorgen.hdf5.regions import BatchRegions, Region, block_regions
 from tensorgen.hdf5.requests import RowRequest, RunRequest
 from tensorgen.storage.base import ReadOptions
 from tensorgen.util.arrays import Integers
+from tensorgen.util.axis_indices import pick
 from tensorgen.util.counters import OPEN, READ, ReadCounters
-from tensorgen.util.positions import pick
 from tensorgen_workers.job import Context
 
 

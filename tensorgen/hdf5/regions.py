@@ -13,7 +13,7 @@ from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.geometry import ChunkGeometry
 from tensorgen.hdf5.requests import RowRequest, RunRequest
 from tensorgen.util.arrays import Array, Integers
-from tensorgen.util.positions import Positions, as_positions
+from tensorgen.util.axis_indices import AxisIndices, as_axis_indices
 from tensorgen.util.string_arrays import as_text
 
 
@@ -25,14 +25,14 @@ class Region(NamedTuple):
     shard: int
     geometry: ChunkGeometry
     #: Ascending rows of one slab or, if there is a `box`, any rows.
-    rows: Positions
+    rows: AxisIndices
     out: Array
     #: What is taken along each axis of a row. It is None where whole stored rows are read.
-    box: list[Positions] | None
+    box: list[AxisIndices] | None
     #: The bands of the slab that are read, unless all are.
     bands: range | None = None
 
-    def in_dataset_axes(self) -> tuple[list[Positions], Array]:
+    def in_dataset_axes(self) -> tuple[list[AxisIndices], Array]:
         """What is taken along each axis of the dataset, and a view of `out` with those axes."""
         assert self.box is not None
         box, axis = self.box, self.geometry.axis
@@ -91,11 +91,11 @@ class BatchRegions:
             if geometry.format.fault:
                 out[sharing] = _blank(dataset)
                 continue
-            wanted: Positions = range(row_of[sample], row_of[sample] + 1)
+            wanted: AxisIndices = range(row_of[sample], row_of[sample] + 1)
             target = out[sample : sample + 1]
             if len(sharing) > 1:
                 distinct, picks = np.unique(rows[sharing], return_inverse=True)
-                wanted = as_positions(distinct)
+                wanted = as_axis_indices(distinct)
                 target = self._add_shared_rows(geometry, len(distinct), sharing, picks.tolist())
             elif dataset.shape is None:
                 target = self._add_shared_rows(geometry, 1, sharing, [0])
@@ -111,13 +111,13 @@ class BatchRegions:
             if geometry.format.fault:
                 out[sample] = _blank(dataset)
                 continue
-            wanted: Positions
+            wanted: AxisIndices
             if is_patch:  # A volume is one row.
                 wanted, box = range(1), dataset.sample_slice.box(geometry.stored_shape, rows[sample].tolist())[0]
             elif is_run[sample]:
                 wanted, box = range(first_rows[sample], first_rows[sample] + rows.shape[1]), geometry.box
             else:
-                wanted, box = as_positions(rows[sample]), geometry.box
+                wanted, box = as_axis_indices(rows[sample]), geometry.box
             if dataset.shape is None:
                 target = self._add_shared_rows(geometry, len(wanted), [sample], [0 if is_patch else slice(None)])
             else:
@@ -163,7 +163,7 @@ def block_regions(request: RunRequest, band: int, band_count: int) -> Iterator[R
 
 
 def _slab_region(
-    sample: int, shard: int, geometry: ChunkGeometry, rows: Positions, out: Array, bands: range | None
+    sample: int, shard: int, geometry: ChunkGeometry, rows: AxisIndices, out: Array, bands: range | None
 ) -> Region:
     has_gaps = geometry.plain and rows[-1] - rows[0] + 1 != len(rows)
     as_box = geometry.boxed or geometry.format.inline or has_gaps

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.util.arrays import Array, Integers
-from tensorgen.util.positions import Positions
+from tensorgen.util.axis_indices import AxisIndices
 
 
 class RowRequest(NamedTuple):
@@ -24,7 +24,7 @@ class RowRun(NamedTuple):
     """Ascending rows of one shard, which go to consecutive rows of a block buffer."""
 
     shard: int
-    rows: Positions
+    rows: AxisIndices
     buffer_row: int
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.util.arrays import Shape
-from tensorgen.util.positions import Part, Positions, narrow_to_part
+from tensorgen.util.axis_indices import AxisIndices, Part, narrow_to_part
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class SampleSlice:
         axis = self.axis % len(shape)
         return shape[axis], shape[:axis] + shape[axis + 1 :]
 
-    def box(self, row_shape: Shape, corner: Shape = ()) -> tuple[list[Positions], Shape]:
+    def box(self, row_shape: Shape, corner: Shape = ()) -> tuple[list[AxisIndices], Shape]:
         """What is taken along each axis of a row, and the shape that this is delivered in."""
         axes = [range(size) for size in row_shape]
         if self.patch:

@@ -132,7 +132,7 @@ class Order:
             group_start, size = bounds[group], bounds[group + 1] - bounds[group]
             end = min(stop, group_start + size)
             rows = self._draw(epoch, group, size, position - group_start, end - group_start)
-            ends, shifts = self._group_layout(epoch, group)
+            ends, shifts = self._group_spans(epoch, group)
             stretches.append(rows + shifts[np.searchsorted(ends, rows, side="right")])
             spans.append((epoch, group, slice(position - start, end - start)))
             position = end
@@ -175,7 +175,7 @@ class Order:
 
         return self._memoized(("permutation", epoch, group), make).between(start, stop)
 
-    def _group_layout(self, epoch: int, group: int) -> tuple[Integers, Integers]:
+    def _group_spans(self, epoch: int, group: int) -> tuple[Integers, Integers]:
         """With a shuffle group's blocks end to end: where each ends, and the shift from its rows to samples."""
 
         def make() -> tuple[Integers, Integers]:

@@ -115,7 +115,8 @@ def layout_text(layout: ResolvedLayout) -> str:
         return f"Windows(length={layout.length}, stride={layout.stride}, within={layout.within!r}, pad={layout.pad!r})"
     if isinstance(layout, Patches):
         return f"Patches(shape={layout.shape}, stride={layout.stride})"
-    return str(layout)
+    assert isinstance(layout, str), f"{type(layout).__name__} has no text for saved states."
+    return layout
 
 
 def _spec_text(spec: ArraySpec) -> str:

@@ -21,8 +21,9 @@ from tensorgen.util.arrays import Array, Flags, Integers, Shape
 class ValueSource(ABC):
     """Where a field's stored values come from, such as a dataset, a table's column or a user's function.
 
-    The planner, the workers and the commands know a source only by this class, so a new kind of source is a subclass
-    and the code in `discovery/bind.py` that makes it. The defaults are for one that reads no file.
+    The planner, the workers and the commands know a source only by this class, so a new kind of source is a subclass,
+    the argument of `Field` that asks for it, and the code in `discovery/bind.py` that makes it. The defaults are for
+    one that reads no file.
 
     Args:
         name: What messages call it.

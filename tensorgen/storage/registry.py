@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 
 import numpy as np
 
@@ -12,16 +11,14 @@ from tensorgen.storage.base import ByteRanges, FileList, ReadOptions, Storage
 from tensorgen.storage.local import LocalStorage
 from tensorgen.util.arrays import Bytes, Integers
 from tensorgen.util.counters import ReadCounters
+from tensorgen.util.file_names import url_scheme
 
 #: By the scheme of their URLs. "" is for plain paths.
 STORES: dict[str, Storage] = {"": LocalStorage()}
 
-_URL = re.compile(r"(\w+)://")
-
 
 def storage_for(path: str) -> Storage:
-    url = _URL.match(path)
-    storage = STORES.get(url[1] if url else "")
+    storage = STORES.get(url_scheme(path))
     if storage is None:
         raise ConfigError(f"{path} is a URL. tensorgen reads files: mount the storage, or copy them.")
     return storage

@@ -7,6 +7,7 @@ import csv
 import io
 import itertools
 import json
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -17,6 +18,9 @@ from tensorgen.errors import ConfigError
 _DELIMITERS = "\t;,|"
 _ENCODINGS = {"utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"}
 _SAMPLED_ROWS = 200
+
+# Without a handler, the decoder's own warning would reach the terminal before the error that says the same.
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
 
 
 class CsvRow(NamedTuple):
@@ -68,7 +72,7 @@ def _decoded(path: str) -> str:
             content = file.read()
     except OSError as error:
         raise ConfigError(f"The table {path} cannot be read: {error.strerror}.") from None
-    if not content:
+    if content in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
         return ""
     from bs4.dammit import UnicodeDammit  # Only a program that reads a table should pay for the import.
 

@@ -20,7 +20,7 @@ class ReadCounters:
     bytes_read: int = 0
     chunks_decoded: int = 0
     #: How many more bytes were decoded than read. It only grows.
-    inflation: int = 0
+    bytes_gained: int = 0
     #: Begins a phase, and gives the one to go back to. Unless the job is being profiled, it does nothing.
     enter_phase: Callable[[str], str] = _untimed
 

@@ -3,11 +3,12 @@
 import fnmatch
 import io
 
+import h5py
 import numpy as np
 import pytest
 
-from support import SMALL_BUFFER, STORAGES, as_bytes, loader_of, write_episodes, write_shards
-from tensorgen import DataError, Windows
+from support import SMALL_BUFFER, STORAGES, as_bytes, loader_of, samples_of, write, write_episodes, write_shards
+from tensorgen import DataError, Field, Samples, Windows
 from tensorgen.storage.base import FileVersion, RangeReader, RangeReads, Storage
 from tensorgen.storage.registry import STORES
 
@@ -100,3 +101,33 @@ def test_a_file_that_is_replaced_in_another_store_is_an_error(shards, stored):
         store.files["memory://bucket/s0.h5"] = store.files["memory://bucket/s1.h5"]
         with pytest.raises(DataError, match=r"memory://bucket/s0\.h5: the file has changed"):
             loader.batch(0)
+
+
+@pytest.mark.parametrize("rule", ["memory://bucket/y.h5", lambda path: path.replace("x.h5", "y.h5"), ("x.h5", "y.h5")])
+def test_a_field_takes_its_values_from_a_paired_file_in_another_store(tmp_path, stored, rule):
+    stored([write(tmp_path / "x.h5", x=np.zeros((4, 2))), write(tmp_path / "y.h5", y=np.arange(4))])
+    assert samples_of("memory://bucket/x.h5", "x").values(Field("y", file=rule)).tolist() == [0, 1, 2, 3]
+
+
+def test_a_table_names_files_in_another_store(tmp_path, stored):
+    stored([write(tmp_path / f"{number}.h5", x=np.full(2, number)) for number in range(2)])
+    for table, folder in ("memory://bucket/1.h5\nmemory://bucket/0.h5", None), ("1.h5\n0.h5", "memory://bucket"):
+        (tmp_path / "list.csv").write_text(f"file\n{table}\n")
+        samples = Samples.from_table(tmp_path / "list.csv", "x", folder=folder, num_workers=0)
+        assert samples.values("x").tolist() == [[1, 1], [0, 0]]
+
+
+@pytest.mark.parametrize("name", ["same_name", "other_name", "virtual", "external"])
+def test_a_dataset_that_draws_on_another_file_is_refused_in_another_store(tmp_path, stored, name):
+    other = write(tmp_path / "other.h5", same_name=np.arange(4), x=np.arange(4))
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"] = np.zeros(4, int)
+        file["same_name"] = h5py.ExternalLink("other.h5", "same_name")
+        file["other_name"] = h5py.ExternalLink("other.h5", "x")
+        layout = h5py.VirtualLayout((4,), int)
+        layout[:] = h5py.VirtualSource("other.h5", "x", (4,))
+        file.create_virtual_dataset("virtual", layout)
+        file.create_dataset("external", data=np.arange(4), external=str(tmp_path / "values.bin"))
+    stored([tmp_path / "a.h5", other])
+    with pytest.raises(DataError, match="draws on another file"):
+        loader_of("memory://bucket/a.h5", name, layout="rows")

@@ -48,3 +48,9 @@ def test_anything_else_is_refused(tmp_path, content):
     (tmp_path / "table.csv").write_bytes(content)
     with pytest.raises(ConfigError, match="is not text"):
         cells_of(tmp_path / "table.csv")
+
+
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE])
+def test_an_empty_sheet_has_no_rows_whatever_mark_it_was_saved_with(tmp_path, mark):
+    (tmp_path / "empty.csv").write_bytes(mark)
+    assert cells_of(tmp_path / "empty.csv") == []

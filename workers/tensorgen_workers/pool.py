@@ -245,7 +245,7 @@ class ProcessPool(Engine):
             )
         if len(task.fatal_items) >= MOST_FATAL_ITEMS:
             raise EngineError(
-                f"Over {MOST_FATAL_ITEMS} parts of {task.payload} each cost {LOSSES_UNTIL_FATAL} workers. "
+                f"Over {MOST_FATAL_ITEMS} items of {task.payload} each cost {LOSSES_UNTIL_FATAL} workers. "
                 f"The last one {worker_loss.cause}",
                 stalled=worker_loss.stalled,
                 task=task,

@@ -32,7 +32,7 @@ class MixedOrder(Order):
     def full_batches(self) -> int:
         return 0  # Each batch is shuffled in itself, so several are not one longer one.
 
-    def stretch(self, epoch: int, start: int, stop: int) -> BatchIndices:
+    def samples_between(self, epoch: int, start: int, stop: int) -> BatchIndices:
         start, stop = self.share.start + start, self.share.start + stop
         drawn = list(self._interleave(0, len(self.counts), np.arange(start, stop), np.arange(stop - start)))
         if self.shuffle:
@@ -50,7 +50,7 @@ class MixedOrder(Order):
             components.append(ComponentIndices(component, batch_rows, self.component_orders[component], indices))
         return BatchIndices(samples, [], components=tuple(components), repeats=repeats)
 
-    def spare(self) -> BatchIndices:
+    def padding_batch(self) -> BatchIndices:
         indices = BatchIndices(np.zeros(1, np.int64), [])
         return indices._replace(
             padding=True, components=(ComponentIndices(0, None, self.component_orders[0], indices),)

@@ -12,7 +12,7 @@ import numpy as np
 from tensorgen.devices.device import get_device
 from tensorgen.errors import ConfigError, DataError
 from tensorgen.fields.casting import cast
-from tensorgen.frameworks.adapter import Adapter, known_types, leaf_name
+from tensorgen.frameworks.adapter import Adapter, known_types, leaf_name, map_leaves
 from tensorgen.util.arrays import Array, DType
 from tensorgen.util.tree import LeafPath
 
@@ -43,7 +43,7 @@ class JaxBatches(Adapter):
                     self._require_divisible(repr(name), (count, *(spec.whole_shape or ())))
 
     def _start_copy(self, batch: Any) -> Callable[[], Any]:
-        copies = self._map_leaves(self._put, batch)
+        copies = map_leaves(self._put, batch)
         return lambda: jax.block_until_ready(copies)
 
     def _put(self, key: LeafPath, leaf: Array) -> Any:

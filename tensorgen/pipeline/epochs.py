@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import logging
+import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from tensorgen.errors import ConfigError
+import numpy as np
+
+from tensorgen.errors import ConfigError, TensorgenError
 from tensorgen.order.order import Position
 from tensorgen.pipeline.batch_source import BatchSource
 from tensorgen.pipeline.loaded_batch import LoadedBatch
+from tensorgen.pipeline.local_source import LocalBatchSource
 from tensorgen.pipeline.stats import EpochCounter, FaultLog, Stats
 
 logger = logging.getLogger("tensorgen")
+
+T = TypeVar("T")
 
 # From this many requests for consecutive batches on, `peek` prefetches the next ones.
 _PEEKS_TO_PREFETCH = 3
 # Keras may fetch this far ahead of its step, where epochs are tiny.
 _REMEMBERED_EPOCHS = 256
+# No more batches than this are prefetched for each local worker, with the rest of a bundle that has been begun.
+_MOST_PREFETCHED_PER_WORKER = 24
 
 
 class Cursor(NamedTuple):
@@ -51,6 +60,40 @@ class FrameworkQueueCount:
     received: int = 0
 
 
+@dataclass
+class EarlyBatch:
+    """The first batch of an iteration, which the iteration before it fetched so as to start its copy to a device.
+
+    It has left the prefetch queue, so the tracker keeps it for whichever iteration comes next, of any kind.
+    """
+
+    position: Position
+    loaded: LoadedBatch
+    #: The batch source's description and the process, as they were when it was fetched.
+    description: dict[str, Any]
+    pid: int
+    #: For the device that it is being copied to, the function that gives the copy.
+    copies: dict[object, Callable[[], Any]]
+
+    def is_current(self, batch_source: BatchSource) -> bool:
+        """Whether the source would still give this batch. A loaded state or a changed file may have ended that."""
+        batch_source.require_open()
+        if self.pid != os.getpid() or self.description != batch_source.describe():
+            return False
+        return not (isinstance(batch_source, LocalBatchSource) and self._files_have_changed(batch_source))
+
+    def _files_have_changed(self, batch_source: LocalBatchSource) -> bool:
+        """Whether a file of this batch, or of one that is prefetched behind it, is no longer as it was scanned.
+
+        The prefetcher checks this when an epoch's first batch is fetched, which was before the last epoch ended.
+        """
+        plan = batch_source.runner.plan
+        epoch, first = self.position
+        stop = min(first + _MOST_PREFETCHED_PER_WORKER * max(len(batch_source.pids), 1), len(plan.order))
+        samples = np.concatenate([plan.order.batch(epoch, batch).samples for batch in range(first, stop)])
+        return plan.job_spec.mixture.has_changed(samples)
+
+
 class EpochTracker:
     """The keeper of a loader's cursor and of its last epoch's statistics.
 
@@ -69,6 +112,8 @@ class EpochTracker:
         self.moves = 0
         #: For recent epochs in which samples failed: how many had, before each batch at which that changed.
         self.failures: dict[int, dict[int, int]] = {}
+        #: The first batch of the next iteration, if that has been fetched already.
+        self.early_batch: EarlyBatch | None = None
         self._queue_count: FrameworkQueueCount | None = None
         #: The position after the last that `peek` was asked for, and how many consecutive ones led up to it.
         self._next_peek: Position | None = None
@@ -86,6 +131,8 @@ class EpochTracker:
         self.cursor = cursor
         self.moves += 1
         self._queue_count = None
+        if self.early_batch is not None and self.early_batch.position != cursor.start:
+            self.early_batch = None
 
     def failed_before(self, position: Position) -> int:
         """How many samples of an epoch had failed before a batch that has recently been delivered."""
@@ -98,7 +145,8 @@ class EpochTracker:
         self._queue_count = None
         failed = cursor.failed if cursor.start == cursor.position else 0
         self.cursor = Cursor(cursor.start, failed, Position(cursor.start.epoch + 1, 0))
-        return EpochIterator(self, cursor.start, failed)
+        early_batch, self.early_batch = self.early_batch, None
+        return EpochIterator(self, cursor.start, failed, early_batch)
 
     def count_framework_queue(self, iterator: EpochIterator, most_ahead: int) -> FrameworkQueueCount:
         """Start the count for a framework's queue of `most_ahead` batches, which `iterator` fills."""
@@ -141,13 +189,14 @@ class EpochIterator:
     `EpochTracker.begin` makes it. It runs on into the next epoch, so its user decides where to stop.
     """
 
-    def __init__(self, tracker: EpochTracker, position: Position, failed: int) -> None:
+    def __init__(self, tracker: EpochTracker, position: Position, failed: int, early_batch: EarlyBatch | None) -> None:
         self.position = position
         #: Whether its batches come with their ids.
         self.with_ids = False
         self._tracker = tracker
         self._batches = len(tracker)
         self._failed = failed
+        self._early_batch = early_batch
         self._epoch_counter: EpochCounter | None = None
         self._moves_at_start = tracker.moves
 
@@ -163,14 +212,41 @@ class EpochIterator:
 
     def fetch(self, position: Position) -> LoadedBatch:
         """Fetch the next batch, or a later one of its epoch. It is not counted as delivered until it is accepted."""
-        tracker = self._tracker
+        if self._early_batch is not None and (early_batch := self.take_early_batch(position)):
+            return early_batch.loaded
+        return self.wait_for(lambda: self._tracker.batch_source.fetch(position, prefetch=True, with_ids=self.with_ids))
+
+    def wait_for(self, work: Callable[[], T]) -> T:
+        """Call `work`, and count its time as the current epoch's waiting, even if it fails."""
         epoch_counter = self._current_counter()
         began = time.perf_counter()
-        loaded = tracker.batch_source.fetch(position, prefetch=True, with_ids=self.with_ids)
-        waited = time.perf_counter() - began
-        epoch_counter.wait_seconds += waited
-        tracker.wait_seconds += waited
-        return loaded
+        try:
+            return work()
+        finally:
+            waited = time.perf_counter() - began
+            epoch_counter.wait_seconds += waited
+            self._tracker.wait_seconds += waited
+
+    def take_early_batch(self, position: Position) -> EarlyBatch | None:
+        """The batch that was fetched before this iteration began, if it can serve for `position`. It is given once."""
+        early_batch, self._early_batch = self._early_batch, None
+        if early_batch is None or early_batch.position != position or self.with_ids:
+            return None
+        return early_batch if self.wait_for(lambda: early_batch.is_current(self._tracker.batch_source)) else None
+
+    def fetch_early_batch(self, device: object, start_copy: Callable[[Any], Callable[[], Any]]) -> None:
+        """Fetch the next iteration's first batch, start its copy to `device`, and leave it with the tracker."""
+        tracker, batch_source = self._tracker, self._tracker.batch_source
+        # A Dask cluster prefetches whole shuffle groups, which is further than `EarlyBatch` looks for changed files.
+        if isinstance(batch_source, LocalBatchSource) and batch_source.runner._cluster is not None:
+            return
+        position = tracker.cursor.start
+        try:
+            loaded = self.fetch(position)
+            copies = {device: self.wait_for(lambda: start_copy(loaded.batch))}
+        except TensorgenError:  # That iteration, if there is one, will ask again and meet the error itself.
+            return
+        tracker.early_batch = EarlyBatch(position, loaded, self.wait_for(batch_source.describe), os.getpid(), copies)
 
     def accept(self, loaded: LoadedBatch) -> None:
         """Count the next batch as delivered and move on. At an epoch's end, publish and log its statistics."""

@@ -43,7 +43,7 @@ class Stats:
     #: Workers that were replaced, because they died or stalled.
     restarts: int = 0
     seconds: float = 0.0
-    #: How much of `seconds` was spent waiting for batches.
+    #: How much of `seconds` was spent waiting for batches, and for an adapter to pin or copy them.
     wait_seconds: float = 0.0
     #: The workers' time, by phase: "read" and "transform". It is sampled when the epoch ends, so it takes in
     #: what was prefetched for the next.

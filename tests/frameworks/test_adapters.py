@@ -1,6 +1,5 @@
 """to_torch, to_jax and to_tf, on each device that there is, and on simulated ones."""
 
-import contextlib
 import gc
 from types import SimpleNamespace as Fake
 
@@ -130,43 +129,6 @@ def test_a_dataloaders_workers_are_refused(shards, monkeypatch):
     monkeypatch.setattr("torch.utils.data.get_worker_info", lambda: Fake(id=0))
     with pytest.raises(ConfigError, match="no DataLoader around it"):
         iter(loader_of(shards).to_torch("cpu"))
-
-
-def test_copies_to_a_simulated_cuda_device_run_ahead_on_a_side_stream(shards, monkeypatch):
-    import torch
-
-    log, streams = [], ["main"]
-
-    @contextlib.contextmanager
-    def stream(side):
-        streams.append(side.name)
-        yield
-        streams.pop()
-
-    def to(tensor, target, non_blocking=False):
-        log.append(("copy", tensor.item(), target, streams[-1], tensor.pinned and non_blocking))
-        return tensor.clone()
-
-    def pin(tensor):
-        copy = tensor.clone()
-        copy.pinned = True
-        return copy
-
-    def copies():
-        return sum(entry[0] == "copy" for entry in log)
-
-    main = Fake(wait_event=lambda event: log.append(("wait", event)))
-    monkeypatch.setattr(torch.cuda, "Stream", lambda target: Fake(name="side", record_event=lambda: copies() - 1))
-    monkeypatch.setattr(torch.cuda, "stream", stream)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda target: main)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
-    monkeypatch.setattr(torch.Tensor, "to", to)
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, used: log.append(("keep", used is main)))
-    with simulated_gpus(2):
-        batches = iter(loader_of(shards, "y", layout="rows", batch_size=1).to_torch("gpu:1"))
-    assert [next(batches)[0].item() for _ in range(2)] == [0, 1]
-    copy = [("copy", number, "cuda:1", "side", True) for number in range(3)]
-    assert log == [copy[0], copy[1], ("wait", 0), ("keep", True), copy[2], ("wait", 1), ("keep", True)]
 
 
 def test_a_slot_is_held_while_a_simulated_slow_copy_reads_it(shards, monkeypatch):

@@ -370,3 +370,28 @@ def test_a_simulated_gpu_that_the_back_end_does_not_see_draws_one_warning(shards
     with simulated_gpus(**{keras.backend.backend(): sees}):
         assert [generator(shards).num_batches for _ in range(2)] == [10, 10]
     assert caplog.text.count("Training will run on the CPU. The CUDA driver sees 1 GPU") == warnings
+
+
+@pytest.mark.skipif(keras.backend.backend() != "torch", reason="only PyTorch's back end is given tensors")
+@pytest.mark.parametrize("weights", [None, {1: 3}])
+@pytest.mark.parametrize("dtype", ["?", "u1", "u2", "u4", "i1", "i2", "i4", "i8", "f2", "f4", "f8"])
+def test_keras_on_torch_gets_tensors_that_it_converts_as_it_would_arrays(tmp_path, dtype, weights, monkeypatch):
+    class Subclass(TensorGenerator):
+        def __getitem__(self, index):
+            batch = super().__getitem__(index)
+            assert isinstance(batch[0], np.ndarray)
+            return batch
+
+    def first_batch(dataset):
+        adapter = keras.src.trainers.data_adapters.get_data_adapter(dataset, class_weight=weights)
+        return next(iter(adapter.get_torch_dataloader()))
+
+    path = write(tmp_path / "a.h5", x=np.array([0, 1, 2**40 + 200, -1]).astype(dtype.replace("f2", "u1")), y=[0, 1] * 2)
+    arguments = {"inputs": tensorgen.Field("x", dtype=dtype), "outputs": "y", "seed": 0, "num_workers": 0}
+    train, expected = TensorGenerator(path, **arguments), first_batch(Subclass(path, **arguments))
+    assert all(isinstance(leaf, np.ndarray) for leaf in (*train[0], *next(iter(train)), *train.repeat()[0]))
+    monkeypatch.setattr(train, "batch", lambda *_, batch=train[0]: batch)
+    for batch in first_batch(train), first_batch(train.repeat()):
+        assert [(leaf.dtype, leaf.tolist()) for leaf in batch] == [(leaf.dtype, leaf.tolist()) for leaf in expected]
+        if dtype not in ("u2", "u4", "i8", "f8"):  # Keras may change these types.
+            assert batch[0].data_ptr() == train[0][0].ctypes.data

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from tensorgen.errors import ConfigError
 from tensorgen.frameworks.keras.base import PyDataset, keras, refuse_automatic_sharding
 from tensorgen.frameworks.keras.callback import PositionCallback
 from tensorgen.frameworks.keras.passes import KerasPassTracker, is_end_of_step, is_signature_probe
+from tensorgen.frameworks.keras.torch_tensors import for_caller
 from tensorgen.frameworks.signature import SAMPLED_BATCHES, contrasting_batch, refuse_text, require_types
 from tensorgen.order.order import Position
 from tensorgen.pipeline.epochs import EpochIterator
@@ -83,7 +85,9 @@ class TensorGenerator(Loader, _SerialPyDataset):
         if index == 1 and self._is_asked_for_signature():
             return self._contrasting_batch()
         batch = self._batch_in_pass(self._batch_number(index), endless=False)
-        return self.batch(index, self._epoch_for_indexing) if batch is None else batch
+        if batch is None:
+            batch = self.batch(index, self._epoch_for_indexing)
+        return for_caller(batch, sys._getframe(1))
 
     def on_epoch_begin(self) -> None:
         self._passes.epoch_begins()
@@ -185,8 +189,10 @@ class Repeated(_SerialPyDataset):
         if index == 1 and generator._is_asked_for_signature():
             return generator._contrasting_batch()
         batch = generator._batch_in_pass(whole_number("The index", index, 0), endless=True)
-        epochs, number = divmod(index, len(generator))
-        return generator.batch(number, generator._epoch_for_indexing + epochs) if batch is None else batch
+        if batch is None:
+            epochs, number = divmod(index, len(generator))
+            batch = generator.batch(number, generator._epoch_for_indexing + epochs)
+        return for_caller(batch, sys._getframe(1))
 
     def __iter__(self) -> Iterator[Batch]:
         while True:

@@ -20,8 +20,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from bench import peers
-from bench.contest import best_peer
+from bench.contest import Contest
 from bench.ours import loader_for, warm_rate
 from bench.timing import Effort, Rate, in_turns, isolated, steady_rate, timed_epoch
 from bench.workloads import SHUFFLE_BUFFER, WORKERS, WORKLOADS, Workload, warm_paths
@@ -106,7 +105,7 @@ def served(data: Path, effort: Effort) -> Iterator[str]:
     paths = warm_paths(workload, data)
     ways = [partial(_served_rate, workload, paths, transport) for transport in ("tcp", "ipc")]
     local, tcp, ipc = in_turns(effort, partial(warm_rate, workload, paths), *ways)
-    name, peer = best_peer(workload, lambda peer, way: isolated(peers.warm_rate, peer, workload, paths, way, effort))
+    name, peer = Contest(workload, paths, effort).peer_alone()
     yield f"images, samples a second: {local} with local workers, and {peer} with the best local peer ({name})"
     for label, rate in ("encrypted TCP", tcp), ("IPC", ipc):
         yield f"over {label}: {rate}, which is {rate.median / peer.median:.1f}x that peer"

@@ -22,7 +22,7 @@ from bench.ours import loader_for, warm_rate
 from bench.remote import dask, served
 from bench.timing import Effort, in_turns, isolated, steady_rate, timed_epoch
 from bench.waiting import waits
-from bench.workloads import WORKERS, WORKLOADS, Workload, warm_paths
+from bench.workloads import AS_STORED, WORKERS, WORKLOADS, Workload, warm_paths
 from tensorgen import Loader
 
 Scenario = Callable[[Path, Effort], Iterator[str]]
@@ -95,7 +95,7 @@ def _start_seconds(workload: Workload, paths: list[str]) -> tuple[float, float]:
 
 
 def start(data: Path, effort: Effort) -> Iterator[str]:
-    for workload in *WORKLOADS.values(), _COHORT:
+    for workload in *AS_STORED, _COHORT:
         first, second = isolated(_start_seconds, workload, warm_paths(workload, data))
         yield (
             f"{workload.name} ({workload.files:,} files): first batch after {first:.2f} s, "
@@ -168,7 +168,7 @@ def files(data: Path, effort: Effort) -> Iterator[str]:
 
 def workers(data: Path, effort: Effort) -> Iterator[str]:
     effort = effort._replace(seconds=2 * effort.seconds)  # Eight workers on few cores take longer to settle.
-    for workload in WORKLOADS.values():
+    for workload in AS_STORED:
         paths = warm_paths(workload, data)
         two, eight = in_turns(effort, *(partial(warm_rate, workload, paths, workers=count) for count in (2, 8)))
         yield f"{workload.name}: 8 workers give {eight.median / two.median:.0%} of what 2 do ({eight} and {two})"

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
+from bench.check import PLAIN, Check, Integers
 
 T = TypeVar("T")
 #: Gives one epoch of (inputs, labels) each time it is called.
@@ -36,9 +35,13 @@ class Rate(NamedTuple):
         return f"{self.median:,.0f} ±{spread:.0%}"
 
 
-def isolated(function: Callable[..., T], *arguments: Any) -> T:
-    """Call a function in a fresh interpreter, so that no contender inherits another's threads or memory."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+def isolated(function: Callable[..., T], *arguments: Any, with_torch: bool = False) -> T:
+    """Call a function in a fresh process, so that no contender inherits another's threads or memory.
+
+    `with_torch` forks it from a process that has only imported PyTorch, which saves seconds each time.
+    """
+    multiprocessing.set_forkserver_preload(["torch"])
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver" if with_torch else "spawn")) as executor:
         return executor.submit(function, *arguments).result()
 
 
@@ -48,33 +51,40 @@ def in_turns(effort: Effort, *contenders: Callable[[Effort], Rate]) -> list[Rate
     return [Rate(list(rounds)) for rounds in zip(*turns, strict=True)]
 
 
-def timed_epoch(epochs: Epochs, expected: NDArray[np.int64], *, from_first_batch: bool = False) -> float:
-    """The seconds that one epoch takes. Raises unless it has each expected sample once, with its own `x`."""
-    labels: list[NDArray[Any]] = []
-    marks = []
+def timed_epoch(epochs: Epochs, expected: Integers, check: Check = PLAIN) -> float:
+    """The seconds that one epoch takes. Raises unless it has each expected sample once, with its own data."""
     began = time.perf_counter()
-    for inputs, y in epochs():
-        if from_first_batch and not labels:
-            began = time.perf_counter()
-        x = np.asarray(inputs[0])
-        labels.append(np.asarray(y).flatten())
-        marks.append(x.reshape(len(x), -1)[:, 0].copy())
+    taken = [check.take(inputs, outputs) for inputs, outputs in epochs()]
     seconds = time.perf_counter() - began
-    seen = np.concatenate(labels)
-    if not np.array_equal(np.sort(seen), expected) or not np.array_equal(np.concatenate(marks), seen % 256):
-        raise AssertionError(f"An epoch was not whole: {len(seen)} samples, where {len(expected)} were due.")
+    check.verify(taken, expected)
     return seconds
 
 
-def steady_rate(epochs: Epochs, expected: NDArray[np.int64], effort: Effort) -> Rate:
-    """After a round to warm up, rounds of whole epochs."""
+def steady_rate(epochs: Epochs, expected: Integers, effort: Effort, check: Check = PLAIN) -> Rate:
+    """Rounds of whole epochs, after one of a third of the length to warm up."""
     rates = []
-    for _ in range(effort.rounds + 1):
+    for least in effort.seconds / 3, *[effort.seconds] * effort.rounds:
         count, seconds = 0, 0.0
         # By the wall clock, since workers that read ahead go on while an epoch is being checked.
         began = time.perf_counter()
-        while not count or seconds < effort.seconds:
-            timed_epoch(epochs, expected)
+        while not count or seconds < least:
+            timed_epoch(epochs, expected, check)
             count, seconds = count + len(expected), time.perf_counter() - began
         rates.append(count / seconds)
     return Rate(rates[1:])
+
+
+def first_epoch_rate(start: Callable[[], Epochs], expected: Integers, whole: int, check: Check) -> Rate:
+    """A first epoch of `whole` samples, from the call that builds the loader to the last batch.
+
+    Where `expected` is only a part of it, the time after the first batch is scaled up, so that the start counts once.
+    """
+    taken, arrivals = [], []
+    began = time.perf_counter()
+    for inputs, outputs in start()():
+        taken.append(check.take(inputs, outputs))
+        arrivals.append(time.perf_counter() - began)
+    check.verify(taken, expected)
+    first = len(taken[0][0])
+    rest = (arrivals[-1] - arrivals[0]) * (whole - first) / (len(expected) - first)
+    return Rate([whole / (arrivals[0] + rest)])

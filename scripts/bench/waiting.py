@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from bench import peers
 from bench.ours import loader_for
+from bench.peers.around_h5py import H5pyBatches, torch_epochs
 from bench.timing import Effort, isolated
-from bench.workloads import WORKLOADS, warm_paths
+from bench.workloads import WORKLOADS, Reads, warm_paths
 from tensorgen import get_device
 from tensorgen.devices.probes import ask_in_subprocess
 
@@ -23,8 +23,8 @@ def _shares(contender: str, paths: list[str], effort: Effort) -> tuple[list[floa
     """Each round's share, against the same steps on one batch that is already on the device."""
     workload = WORKLOADS["images"]
     if contender == "DataLoader":
-        epochs = peers.torch_epochs(
-            peers.H5pyBatches(workload, paths, False), np.arange(workload.samples), workload.batch, pinned=True
+        epochs = torch_epochs(
+            H5pyBatches(workload, paths, Reads.BY_SAMPLE), np.arange(workload.samples), workload.batch, pinned=True
         )
     import torch
     from torch import nn

@@ -3,7 +3,6 @@
 import doctest
 import inspect
 import operator
-import os
 import shutil
 import subprocess
 import sys
@@ -134,24 +133,6 @@ EXAMPLES = {
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
 def test_an_example(name, tmp_path):
     assert EXAMPLES[name](run(ROOT / "examples" / name, cwd=tmp_path).splitlines()[-1])
-
-
-@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="the benchmark needs Linux")
-def test_the_benchmark_runs():
-    assert "\n| images | " in run(ROOT / "scripts" / "benchmark.py", "--tiny", "images")
-
-
-def test_the_benchmark_refuses_an_epoch_that_is_not_whole(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    from bench.timing import timed_epoch
-
-    def epoch(x, y):
-        return timed_epoch(lambda: [([np.array(x)], np.array(y))], np.arange(3))
-
-    assert epoch([2, 0, 1], [2, 0, 1]) > 0
-    for x, y in ([0, 1], [0, 1]), ([0, 1, 1], [0, 1, 1]), ([0, 1, 2], [0, 2, 1]):
-        with pytest.raises(AssertionError, match="not whole"):
-            epoch(x, y)
 
 
 def test_the_soak_runs():

@@ -8,6 +8,7 @@ import os
 import platform
 import resource
 import tempfile
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -39,6 +40,7 @@ def parse_arguments(description: str) -> argparse.Namespace:
     parser.add_argument("--cold", action="store_true", help="time the first epoch, with the page cache dropped")
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--alone", action="store_true", help="measure only tensorgen, as for tuning it")
+    instead.add_argument("--pytorch-only", action="store_true", help="measure no peer but PyTorch's DataLoader")
     instead.add_argument("--against", metavar="COMMIT", help="take turns with that commit, in place of the peers")
     parser.add_argument("--data", type=Path, help="keep the generated files here (default: a temporary folder)")
     parser.add_argument("--rounds", type=int, default=3, help="timed rounds of each contender (default: 3)")
@@ -70,6 +72,8 @@ def main(description: str) -> None:
                     print(f"  {line}", flush=True)
                 continue
             workload = WORKLOADS[name].shrunk() if arguments.tiny else WORKLOADS[name]
+            if arguments.pytorch_only:
+                workload = replace(workload, peers=("PyTorch",), further_peers=())
             print(f"{name}, samples a second", flush=True)
             paths = warm_paths(workload, data)
             if other:

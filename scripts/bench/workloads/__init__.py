@@ -33,7 +33,7 @@ WORKLOADS = {
     workload.name: workload
     for workload in (
         *AS_STORED,
-        Noop("noop", 4, 65536, (128, 2), "float32", "contiguous", 256, floor=1.4, files_of="rows"),
+        Noop("noop", 4, 16384, (128, 2), "float32", "contiguous", 256, floor=1.4),
         Augment("augment", *_SMALL_IMAGES, floor=1.3),
         Jpeg("jpeg", *_JPEGS, floor=1.6),
         Ops("ops", *_SMALL_IMAGES, floor=20, files_of="augment", further_peers=_TUNED + _CONVERTED),
@@ -46,7 +46,7 @@ WORKLOADS = {
         Ragged("ragged", 4, 32768, (20, 400), "int32", "ragged", 128, floor=30),
         Molecules("molecules", 1, 16384, (5, 60), "float32", "contiguous", 128, floor=20),
         Episodes("episodes", 4, 16, (160, 80, 80, 3), "uint8", "own", 64, floor=15),
-        Patches("patches", 2, None, (256, 512, 512), "uint16", "own", 4, floor=3),
+        Patches("patches", 1, None, (256, 512, 512), "uint16", "own", 4, floor=3),
     )
 }
 

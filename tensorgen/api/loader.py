@@ -291,6 +291,7 @@ class Loader:
 
     def close(self) -> None:
         """Stop the workers and close every file. Batches already delivered stay valid."""
+        self._tracker.early_batch = None
         self._finalizer()
 
     def __enter__(self: Self) -> Self:
@@ -300,10 +301,9 @@ class Loader:
         self.close()
 
     def __repr__(self) -> str:
-        batch_source = getattr(self, "_batch_source", None)
-        return (
-            f"<{type(self).__name__} of {batch_source.batch_spec.summary}>" if batch_source else object.__repr__(self)
-        )
+        if not hasattr(self, "_batch_source"):
+            return object.__repr__(self)
+        return f"<{type(self).__name__} of {self._batch_source.batch_spec.description}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

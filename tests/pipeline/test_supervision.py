@@ -154,7 +154,7 @@ def test_restarts_have_a_budget(shards, monkeypatch):
     arguments = {"transform": lambda s, rng: os._exit(1), "on_error": "skip", "max_errors": None}
     with (
         Loader(shards, num_workers=1, **arguments) as loader,
-        pytest.raises(WorkerError, match="Over 1 parts of batch 0"),
+        pytest.raises(WorkerError, match="Over 1 items of batch 0"),
     ):
         list(loader)
 

@@ -1,10 +1,10 @@
 # Sourced by scripts/test and scripts/demo.
 # use_environment FOLDER PIP_ARGUMENTS...  makes a virtual environment, installs into it, and activates it.
-# It installs again only when setup.cfg or the arguments have changed. PYTHON chooses the interpreter.
+# It installs again only when the setup, the C sources or the arguments have changed. PYTHON chooses the interpreter.
 use_environment() {
     local folder=$1 wanted
     shift
-    wanted="$PWD $* $(cksum < setup.cfg)"
+    wanted="$PWD $* $(cat setup.cfg setup.py tensorgen/kernels/*.[ch] | cksum)"
     if [ "$(cat "$folder/installed" 2>/dev/null)" != "$wanted" ]; then
         echo "Installing into $folder, which takes a few minutes the first time."
         "${PYTHON:-python3}" -m venv "$folder"

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from tensorgen.errors import ConfigError, DataError, DeviceError, TensorgenError, WorkerError, WorkerTimeout
 
 if TYPE_CHECKING:
+    from tensorgen import ops
     from tensorgen.api.batch_transforms import mixup, siamese_pairs
     from tensorgen.api.loader import Loader
     from tensorgen.api.samples import Samples
@@ -45,6 +46,7 @@ __all__ = [
     "connect",
     "get_device",
     "mixup",
+    "ops",
     "predict",
     "siamese_pairs",
 ]
@@ -70,6 +72,8 @@ _MODULE_OF = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "ops":
+            return importlib.import_module("tensorgen.ops")
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'tensorgen' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(_MODULE_OF[name]), name)

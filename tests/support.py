@@ -23,8 +23,8 @@ STORAGES = {
     "contiguous": {},
     "row chunks": {"chunks": (1, 4, 6), "compression": "gzip"},
     "blocks": {"chunks": (8, 2, 4), "compression": "gzip", "shuffle": True},
-    "h5py rows": {"chunks": (1, 4, 6), "compression": "lzf"},
-    "h5py blocks": {"chunks": (8, 2, 4), "compression": "lzf"},
+    "h5py rows": {"chunks": (1, 4, 6), "compression": "szip"},
+    "h5py blocks": {"chunks": (8, 2, 4), "compression": "szip"},
 }
 #: Room for two windows of 24 samples of `x`.
 SMALL_BUFFER = 2 * 24 * 96

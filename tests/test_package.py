@@ -38,7 +38,7 @@ def bare(function):
 
 def test_the_public_names_and_signatures():
     errors = {"TensorgenError", "ConfigError", "DataError", "DeviceError", "WorkerError", "WorkerTimeout"}
-    assert public(tensorgen) == {*CLASSES, *FUNCTIONS, *errors}
+    assert public(tensorgen) == {*CLASSES, *FUNCTIONS, *errors, "ops"}
     assert all(issubclass(getattr(tensorgen, name), tensorgen.TensorgenError) for name in errors)
     assert issubclass(tensorgen.ConfigError, ValueError)
     assert issubclass(tensorgen.WorkerTimeout, TimeoutError)
@@ -89,7 +89,7 @@ def test_the_wheel_is_whole_and_runs_outside_the_checkout(tmp_path):
         archive.extractall(tmp_path / "installed")
         packed = {name for name in archive.namelist() if ".dist-info" not in name}
     files = [(source, "tensorgen"), (source / "workers", "tensorgen_workers")]
-    patterns = "*.py", "py.typed"
+    patterns = "*.py", "py.typed", "*.so"
     assert packed == {str(f.relative_to(top)) for top, name in files for p in patterns for f in (top / name).rglob(p)}
     write_shards(tmp_path / "shards")
     out, _ = run_script(
@@ -117,7 +117,7 @@ def test_the_examples_in_docstrings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
     model.compile("sgd", "mae")
-    names = {name: getattr(tensorgen, name) for name in (*CLASSES, *FUNCTIONS)}
+    names = {name: getattr(tensorgen, name) for name in (*CLASSES, *FUNCTIONS, "ops")}
     for module in {*map(inspect.getmodule, names.values()), tensorgen.testing}:
         result = doctest.testmod(module, extraglobs={"model": model, **names})
         assert result.attempted > 0 == result.failed

@@ -148,6 +148,7 @@ class FieldReader:
         if not leaves:
             return {}
         axes = [_channel_axis(sample_set.fields[leaf]) for leaf in leaves]
+        are_images = [sample_set.fields[leaf].decoding == "image" for leaf in leaves]
         totals: dict[int, Moments] = {}
         ndims: dict[int, int] = {}
 
@@ -157,6 +158,11 @@ class FieldReader:
             by_channel = [
                 values.reshape(1, -1) if axis is None else np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
                 for values, axis in zip(inputs, axes, strict=True)
+            ]
+            # A grey image among colour ones has been padded with NaN, and counts in each channel, as it will be used.
+            by_channel = [
+                np.where(np.isnan(values), values[:1], values) if is_image and len(values) == 3 else values
+                for values, is_image in zip(by_channel, are_images, strict=True)
             ]
             batch_moments = tuple(Moments.of(values, np.isfinite(values)) for values in by_channel)
             return batch_moments, [values.ndim for values in inputs]
@@ -223,7 +229,9 @@ def _batch_size(mixture: Mixture) -> int:
     It depends on the samples alone, so that their normalisation statistics do not depend on who computes them.
     """
     (sample_set,) = mixture.sample_sets
-    if any(sample_set.sources[number].function for number in sample_set.used_sources):
+    if any(
+        sample_set.sources[number].function or sample_set.sources[number].decoder for number in sample_set.used_sources
+    ):
         return FUNCTION_BATCH_SIZE
     return full_pass_batch_size(_sample_bytes(mixture))
 

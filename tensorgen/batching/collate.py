@@ -1,4 +1,4 @@
-"""Collating a batch sample by sample: transforms, padding, and what to do about samples that fail."""
+"""Collating a batch: transforms, padding, and what to do about samples that fail."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorgen.batching.field_builder import BuiltFields, FieldBuilder
-from tensorgen.batching.transform_runner import TransformRunner
-from tensorgen.batching.user_code import FunctionFailed, RngKeys
+from tensorgen.batching.seeding import RngKeys, SampleSeeds
+from tensorgen.batching.stacker import BatchMemory, RowStacker, stacked_leaf
+from tensorgen.batching.transform_runner import TransformRunner, as_arrays
+from tensorgen.batching.user_code import FunctionFailed
 from tensorgen.discovery.schema import RAGGED_CURE
 from tensorgen.faults import Cause, FaultKind
 from tensorgen.fields.array_spec import ArraySpec
@@ -19,8 +21,9 @@ from tensorgen.fields.shapes import stack_to_longest
 from tensorgen.order.seeds import RngDomain, random_u64, seed_for
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.tasks import BatchTask, ComponentRows, Mode, SampleFailure
+from tensorgen.ragged import RaggedArray, SampleValues, as_indexable
 from tensorgen.util.arrays import Array
-from tensorgen.util.tree import build, flatten, keyed_leaves, leaves_of
+from tensorgen.util.tree import Template, build, flatten, keyed_leaves, leaves_of
 from tensorgen_workers.job import Context
 
 # After so many random samples have failed as replacements, the rest are tried in turn, up to a limit.
@@ -66,20 +69,29 @@ class Collator:
         self._context = context
         self._task = task
 
-    def run(self, keys: RngKeys, built: BuiltFields) -> Any:
-        """Return the batch, or `()` if all its samples have failed and none may replace them. Raises `BatchFailed`."""
+    def run_bundle(self, keys: RngKeys, built: BuiltFields, memory: BatchMemory) -> tuple[Any, ...] | None:
+        """Return the batches of a bundle in which no sample has failed, or None if some cannot be stacked."""
+        self.samples, self.summary_rows = keys.samples.tolist(), built.summary_rows
+        size = len(self.samples) // self._task.batches
+        stretches = [slice(start, start + size) for start in range(0, len(self.samples), size)]
+        by_batch = [
+            [leaf.sliced(rows) if isinstance(leaf, RaggedArray) else leaf[rows] for leaf in built.leaves]
+            for rows in stretches
+        ]
+        return self._stack_leaves(by_batch, memory)
+
+    def run(self, keys: RngKeys, built: BuiltFields, memory: BatchMemory) -> Any:
+        """Return the batch, or `()` if all its samples have failed and none may replace them. Raises `BatchFailed`.
+
+        Where it can, it makes the batch straight in `memory`.
+        """
         self.samples = planned = keys.samples.tolist()
         self.summary_rows = built.summary_rows
         _fill_unlabelled(built, self._mixture.specs)
-        if built.failures or self._settings.transform is not None or any(leaf.dtype.hasobject for leaf in built.leaves):
-            outcomes = [
-                self._raise_if_strict(built.failures.get(batch_row) or self._transformed(keys, built, batch_row))
-                for batch_row in range(len(planned))
-            ]
-            batch = self._stack(self._fail_odd_shapes(outcomes))
-        else:
-            batch = build(self._mixture.template, built.leaves)
         function = self._settings.batch_transform
+        if function is not None:  # It may keep what it is given, so that must not lie in the slot.
+            memory = BatchMemory(memoryview(b""))
+        batch = self._samples_stacked(keys, built, memory)
         if function is None or not self.samples or (self._task.mode != Mode.TRAIN and is_augmentation(function)):
             return batch
         try:
@@ -105,33 +117,90 @@ class Collator:
             )
             raise BatchFailed(SampleFailure(planned[0], None, None, cause)) from None
 
-    def _transformed(self, keys: RngKeys, built: BuiltFields, batch_row: int) -> _Outcome:
-        """Take one sample out of the built fields, and apply `transform` to it if there is one."""
-        sample = keys.samples.item(batch_row)
-        function = self._settings.transform
-        if function is None:
-            values = [leaf[batch_row] if leaf.dtype.hasobject else leaf[batch_row, ...] for leaf in built.leaves]
-            return _BuiltSample(sample, build(self._mixture.template, values), built.summary_rows[batch_row])
-        value = build(
-            self._mixture.template,
-            [leaf[batch_row][()] if leaf.dtype.hasobject else leaf[batch_row] for leaf in built.leaves],
-        )
-        self._context.working_on(sample)
-        try:
-            value = self.transform_runner.run(
-                "transform", function, value, keys.seed_in_epoch(RngDomain.TRANSFORM, batch_row)
+    def _samples_stacked(self, keys: RngKeys, built: BuiltFields, memory: BatchMemory) -> Any:
+        """The batch after `transform` and `on_error`. Only if its samples are not all alike are they handled singly."""
+        if self._settings.transform is not None:
+            outcomes, stacker = self._transform_each(keys, built, memory, self._settings.on_error == "raise")
+            if stacker is not None and not outcomes:
+                return stacker.batch
+            for batch_row, sample in enumerate(self.samples):
+                if stacker is not None and batch_row not in outcomes:
+                    outcomes[batch_row] = _BuiltSample(sample, stacker.sample(batch_row), built.summary_rows[batch_row])
+        elif not built.failures and (batches := self._stack_leaves([built.leaves], memory)):
+            return batches[0]
+        else:
+            outcomes = self._untransformed(keys, built)
+        return self._stack(self._fail_odd_shapes([self._raise_if_strict(outcomes[row]) for row in sorted(outcomes)]))
+
+    def _stack_leaves(self, by_batch: list[list[SampleValues]], memory: BatchMemory) -> tuple[Any, ...] | None:
+        """Make batches from their leaves, in `memory`. None if some leaf's samples are not alike enough."""
+        template, padding = self._mixture.template, self._mixture.padding
+        keys = [key for key, _ in keyed_leaves(template)]
+        stacks = [
+            stack
+            for leaves in by_batch
+            for key, leaf in zip(keys, leaves, strict=True)
+            if (stack := stacked_leaf(leaf, key, padding)) is not None
+        ]
+        if len(stacks) < len(by_batch) * len(keys):
+            return None
+        arrays = memory.store(stacks)
+        return tuple(build(template, arrays[first : first + len(keys)]) for first in range(0, len(arrays), len(keys)))
+
+    def _untransformed(self, keys: RngKeys, built: BuiltFields) -> dict[int, _Outcome]:
+        """Each batch row's sample, taken out of the built fields."""
+        leaves = list(map(as_indexable, built.leaves))
+        outcomes: dict[int, _Outcome] = {}
+        for batch_row, sample in enumerate(keys.samples.tolist()):
+            values = [leaf[batch_row] if leaf.dtype.hasobject else leaf[batch_row, ...] for leaf in leaves]
+            outcomes[batch_row] = built.failures.get(batch_row) or _BuiltSample(
+                sample, build(self._mixture.template, values), built.summary_rows[batch_row]
             )
-        except FunctionFailed as error:
-            return SampleFailure(sample, None, None, error.cause)
+        return outcomes
+
+    def _transform_each(
+        self, keys: RngKeys, built: BuiltFields, memory: BatchMemory | None, is_strict: bool
+    ) -> tuple[dict[int, _Outcome], RowStacker | None]:
+        """Apply `transform` to each sample. Results that are like the first go straight into a batch in `memory`.
+
+        Returns the outcomes of the other batch rows, and the stacker of that batch. If `is_strict`, a failure raises.
+        """
+        function, run, working_on = self._settings.transform, self.transform_runner.run, self._context.working_on
+        assert function is not None
+        seeds = keys.seeds_in_epoch(RngDomain.TRANSFORM)
+        values = _each_sample(self._mixture.template, list(map(as_indexable, built.leaves)))
+        outcomes: dict[int, _Outcome] = {}
+        stacker = None
+        try:
+            for batch_row, (sample, value) in enumerate(zip(keys.samples.tolist(), values, strict=True)):
+                failure = built.failures.get(batch_row)
+                if failure is None:
+                    working_on(sample)
+                    try:
+                        result = run("transform", function, value, seeds, batch_row)
+                        if stacker is not None and stacker.put(batch_row, result):
+                            continue
+                        result = as_arrays("transform", result)
+                    except FunctionFailed as error:
+                        failure = SampleFailure(sample, None, None, error.cause)
+                if failure is not None:
+                    if is_strict:
+                        raise BatchFailed(failure)
+                    outcomes[batch_row] = failure
+                    continue
+                if stacker is None and memory is not None:
+                    stacker = RowStacker(result, len(keys.samples), memory)
+                if stacker is None or not stacker.put(batch_row, result):
+                    outcomes[batch_row] = _BuiltSample(sample, result, built.summary_rows[batch_row])
         finally:
-            self._context.working_on()
-        return _BuiltSample(sample, value, built.summary_rows[batch_row])
+            working_on()
+        return outcomes, stacker
 
     def _batch_transformed(self, batch: Any) -> Any:
-        settings, task = self._settings, self._task
-        assert settings.batch_transform is not None
-        key = seed_for(task.seed, RngDomain.BATCH_TRANSFORM, task.epoch, task.rank, task.batch)
-        return self.transform_runner.run("batch_transform", settings.batch_transform, batch, key)
+        function, task = self._settings.batch_transform, self._task
+        assert function is not None
+        seeds = SampleSeeds(task.seed, RngDomain.BATCH_TRANSFORM, (task.epoch, task.rank), [np.array([task.batch])], ())
+        return as_arrays("batch_transform", self.transform_runner.run("batch_transform", function, batch, seeds, 0))
 
     def _raise_if_strict(self, outcome: _Outcome) -> _Outcome:
         """Return `outcome`, unless it is a failure and `on_error` is "raise"."""
@@ -206,7 +275,10 @@ class Collator:
             keys = RngKeys(self._task.seed, self._task.epoch, np.array([sample]))
             built = self._builder.build(keys, [ComponentRows(component, None, [], None)], Mode.TRAIN)
             if not built.failures:
-                outcome = self._transformed(keys, built, 0)
+                if self._settings.transform is None:
+                    outcome = self._untransformed(keys, built)[0]
+                else:
+                    outcome = self._transform_each(keys, built, None, is_strict=False)[0][0]
                 if isinstance(outcome, _BuiltSample) and signature in (None, self._signature(outcome.value)):
                     self.repeated += 1
                     return outcome
@@ -234,14 +306,26 @@ def _fill_unlabelled(built: BuiltFields, specs: list[ArraySpec]) -> None:
     for (batch_row, number), failure in built.unlabelled.items():
         if failure.cause.kind is FaultKind.ALLOWED_MISSING:
             continue
-        leaf, spec = built.leaves[number], specs[number]
-        like = np.zeros([size or 0 for size in spec.shape or ()], spec.dtype)
+        leaf = built.leaves[number] = as_indexable(built.leaves[number])
+        like = np.zeros((), leaf.dtype)
         if leaf.dtype.hasobject:
+            like = np.zeros([size or 0 for size in specs[number].shape or ()], specs[number].dtype)
             sound_rows = (
                 row for row in range(len(leaf)) if row not in built.failures and (row, number) not in built.unlabelled
             )
             like = next((leaf[row] for row in sound_rows), like)
         leaf[batch_row] = np.zeros_like(like)
+
+
+def _each_sample(template: Template, leaves: list[Array]) -> Iterator[Any]:
+    """Each sample of a batch as a transform gets it. A value with no axes is a scalar."""
+    if isinstance(template, int):
+        leaf = leaves[template]
+        return (value if value is None else value[()] for value in leaf) if leaf.dtype.hasobject else iter(leaf)
+    if isinstance(template, tuple):
+        return zip(*(_each_sample(child, leaves) for child in template), strict=True)
+    samples = _each_sample(tuple(template.values()), leaves)
+    return (dict(zip(template, values, strict=True)) for values in samples)
 
 
 def _shapes(value: Any) -> Any:

@@ -3,42 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from tensorgen.batching.field_functions import FieldFunctions
 from tensorgen.batching.read_state import ReadState
+from tensorgen.batching.seeding import RngKeys
 from tensorgen.batching.source_reader import SourceReader
-from tensorgen.batching.transform_runner import as_array
-from tensorgen.batching.user_code import FunctionFailed, RngKeys, call, seed_globals, seeded
 from tensorgen.faults import Cause, FaultKind
-from tensorgen.fields.bound_field import BoundField
-from tensorgen.fields.casting import cast
-from tensorgen.fields.processing import RawValues, WindowPadding, process_field
+from tensorgen.fields.dense_processing import SampleSteps, WindowPadding
+from tensorgen.fields.processing import RawValues, process_field
 from tensorgen.fields.summary import observe_nothing, observe_values
+from tensorgen.hdf5.chunk_cache import ChunkCache, RecentChunks, SharedChunks
 from tensorgen.hdf5.reader import ShardReader
-from tensorgen.order.seeds import RngDomain
+from tensorgen.plan.chunk_sharing import ChunkCacheRef, repeated_chunks, shared_packing
 from tensorgen.plan.job_spec import JobSpec
-from tensorgen.plan.tasks import ComponentRows, Mode, SampleFailure
+from tensorgen.plan.tasks import ComponentRows, Mode, SampleFailure, ValuesToCache
+from tensorgen.ragged import SampleValues, as_indexable
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.util.arrays import Array
 from tensorgen.util.counters import TRANSFORM, ReadCounters
 from tensorgen_workers.job import Context
 
-_REFUSED = Cause(FaultKind.VALUE, "validate refused its value")
 _ALLOWED_MISSING = Cause(FaultKind.ALLOWED_MISSING, "it is missing")
-
-
-def _accept_any(batch_row: int, value: Array) -> None:
-    """A validator that refuses nothing."""
 
 
 class BuiltFields(NamedTuple):
     """The fields of some samples as `FieldBuilder` built them, before any transform, and what failed on the way."""
 
-    #: An array for each leaf of the batch. Where its samples differ in shape, that is an array of objects.
-    leaves: list[Array]
+    leaves: list[SampleValues]
     #: A row for each sample, for the statistics.
     summary_rows: Array
     #: The samples that failed, by batch row.
@@ -59,6 +53,7 @@ class FieldBuilder:
         self._mixture = job_spec.mixture
         self._context = context
         self._source_readers: dict[SampleSet, SourceReader] = {}
+        self._chunk_cache: ChunkCacheRef | None = None
 
     @property
     def readers(self) -> list[ShardReader]:
@@ -66,7 +61,33 @@ class FieldBuilder:
 
     def source_reader(self, component: int) -> SourceReader:
         """The reader for a component, made on first use. Components of one sample set share it."""
-        sample_set = self._mixture.components[component].sample_set
+        return self._reader_of(self._mixture.selection(component).sample_set)
+
+    def use_chunk_cache(self, ref: ChunkCacheRef | None) -> None:
+        """Have the readers keep decoded chunks in this memory from now on."""
+        if ref == self._chunk_cache:
+            return
+        self._chunk_cache = ref
+        for reader in self.readers:
+            reader.chunk_caches.clear()
+        if ref is None:
+            return
+        repeated, recent = repeated_chunks(self._mixture), RecentChunks(ref.private_bytes)
+        arrays = shared_packing(repeated, ref.shared_bytes).arrays(self._context.view(ref.slot)) if ref.slot else []
+        for number, (sample_set, dataset, starts, _) in enumerate(repeated):
+            shared = SharedChunks(starts, arrays[2 * number], arrays[2 * number + 1]) if arrays else None
+            reader = self._reader_of(sample_set).readers[dataset.index_number]
+            reader.chunk_caches[dataset] = ChunkCache(dataset, shared, recent)
+
+    def take_values_to_cache(self) -> tuple[ValuesToCache, ...]:
+        """The values that have been read since the last call, and that a ragged cache has asked for."""
+        taken: list[ValuesToCache] = []
+        for source_reader in self._source_readers.values():
+            taken += source_reader.to_cache
+            source_reader.to_cache.clear()
+        return tuple(taken)
+
+    def _reader_of(self, sample_set: SampleSet) -> SourceReader:
         if sample_set not in self._source_readers:
             self._source_readers[sample_set] = SourceReader(self._job_spec, sample_set, self._context, self.counters)
         return self._source_readers[sample_set]
@@ -78,14 +99,14 @@ class FieldBuilder:
 
         `outs` has an array to fill for each leaf, if the batch's array specs are fixed and its memory is there already.
         """
-        if self._mixture.counts is None:
+        if self._mixture.counts is None or (len(components) == 1 and len(self._mixture.sample_sets) == 1):
             return self._build_component(keys, components[0], mode, outs)
         count = len(keys.samples)
         leaves = list(outs or ()) or [
             np.zeros((count, *(spec.whole_shape or ())), spec.dtype) if spec.fixed else np.empty(count, object)
             for spec in self._mixture.specs
         ]
-        merged = BuiltFields(leaves, np.empty((count, self._mixture.summary_width)), {}, {})
+        merged = BuiltFields([*leaves], np.empty((count, self._mixture.summary_width)), {}, {})
         for component_rows in components:
             batch_rows = (
                 np.arange(count)
@@ -97,7 +118,7 @@ class FieldBuilder:
             merged.failures.update(
                 {batch_rows.item(batch_row): failure for batch_row, failure in built.failures.items()}
             )
-            for out, leaf, spec in zip(leaves, built.leaves, self._mixture.specs, strict=True):
+            for out, leaf, spec in zip(leaves, map(as_indexable, built.leaves), self._mixture.specs, strict=True):
                 if not out.dtype.hasobject:
                     out[batch_rows] = leaf
                     continue
@@ -113,9 +134,12 @@ class FieldBuilder:
     ) -> BuiltFields:
         """Build every field for samples that all belong to one component."""
         component = component_rows.component
-        selection = self._mixture.components[component]
+        selection = self._mixture.selection(component)
         sample_set = selection.sample_set
-        selected = keys.samples - self._mixture.starts[component] if component else keys.samples
+        if component_rows.selected is not None:
+            selected = np.frombuffer(component_rows.selected, np.int64)
+        else:
+            selected = keys.samples - self._mixture.starts[component] if component else keys.samples
         augment = mode == Mode.TRAIN and bool(self._job_spec.settings.augment)
         state = ReadState(selection, selected, keys, augment=augment)
         summary_rows = np.empty((len(selected), self._mixture.summary_width))
@@ -154,9 +178,9 @@ class FieldBuilder:
         wanted: range,
         outs: Sequence[Array] | None,
         summary_rows: Array,
-    ) -> list[Array]:
-        """Read the sources of the `wanted` leaves, each once, and return an array for each of those leaves."""
-        sample_set = self._mixture.components[component_rows.component].sample_set
+    ) -> list[SampleValues]:
+        """Read the sources of the `wanted` leaves, each once, and return the values of each of those leaves."""
+        sample_set = self._mixture.selection(component_rows.component).sample_set
         source_reader = self.source_reader(component_rows.component)
         stored: dict[int, Array] = {}
         # The source id of each leaf that needs no processing, and so is read straight into the array that is delivered.
@@ -171,18 +195,19 @@ class FieldBuilder:
                     )
                 elif source_id not in stored:
                     stored[source_id] = source_reader.allocate(source_id, len(summary_rows))
-        source_reader.read(state, stored, component_rows.buffer_rows, component_rows.cache)
+        values = source_reader.read(state, stored, component_rows)
         if state.failures:
-            for array in stored.values():
+            for source_id in values:
+                array = values[source_id] = as_indexable(values[source_id])
                 array[list(state.failures)] = None if array.dtype.hasobject else np.zeros((), array.dtype)
-        leaves = []
+        leaves: list[SampleValues] = []
         for leaf in wanted:
             field = sample_set.fields[leaf]
             columns = self._mixture.summary_columns.get(leaf)
             if leaf in as_stored:
                 leaves.append(stored[as_stored[leaf]])
                 if columns is not None:
-                    observe_values(field, leaves[-1], None, None, summary_rows[:, columns])
+                    observe_values(field, stored[as_stored[leaf]], None, None, summary_rows[:, columns])
                 continue
             field_summary = (
                 summary_rows[:, columns]
@@ -190,7 +215,7 @@ class FieldBuilder:
                 else np.empty((len(summary_rows), field.summary_spec.width if field.summary_spec else 0))
             )
             leaves.append(
-                self._process(state, sample_set, leaf, stored, None if outs is None else outs[leaf], field_summary)
+                self._process(state, sample_set, leaf, values, None if outs is None else outs[leaf], field_summary)
             )
         return leaves
 
@@ -199,10 +224,10 @@ class FieldBuilder:
         state: ReadState,
         sample_set: SampleSet,
         leaf: int,
-        stored: dict[int, Array],
+        stored: dict[int, SampleValues],
         out: Array | None,
         summary_rows: Array,
-    ) -> Array:
+    ) -> SampleValues:
         """Turn the `stored` values of a field's sources into its leaf, and note in `state` the samples that fail."""
         field = sample_set.fields[leaf]
         locator = sample_set.sample_index.locator
@@ -217,71 +242,23 @@ class FieldBuilder:
             if outside.any():
                 window_padding = WindowPadding(outside, locator.windows.pad is True or field.processing.blanks_edges)
         raw_values = [
-            RawValues(stored[source_id], sample_set.sources[source_id].absent(state.samples))
+            RawValues(
+                stored[source_id],
+                sample_set.sources[source_id].absent(state.samples),
+                source_id in sample_set.shared_sources,
+            )
             for source_id, _ in field.source_refs
         ]
-        result, causes = process_field(
-            field, raw_values, window_padding, partial(self._validate, state, field, leaf), out, summary_rows
-        )
+        functions = FieldFunctions(state, field, leaf, self._context)
+        steps = SampleSteps(window_padding, functions.validate, functions.op_draws())
+        result, causes = process_field(field, raw_values, steps, out, summary_rows)
         if state.allowed_missing is not None and (presence_field := field.presence()) is not None:
-            is_present, _ = process_field(
-                presence_field,
-                raw_values,
-                window_padding,
-                _accept_any,
-                np.ones(len(summary_rows), bool),
-                np.empty((len(summary_rows), 0)),
-            )
+            is_present = np.ones(len(summary_rows), bool)
+            process_field(presence_field, raw_values, steps, is_present, np.empty((len(summary_rows), 0)))
             state.allowed_missing += [(batch_row, leaf) for batch_row in np.flatnonzero(~is_present).tolist()]
         for batch_row, cause in causes.items():
             state.fail(batch_row, cause, field.name)
         if state.augment and field.processing.augment and field.processing.delivers == "values":
-            for batch_row in range(len(summary_rows)):
-                if batch_row not in state.failures:
-                    self._augment(state, field, leaf, batch_row, result)
+            functions.augment(as_indexable(result))
         self.counters.enter_phase(phase)
         return result
-
-    def _validate(self, state: ReadState, field: BoundField, leaf: int, batch_row: int, value: Array) -> Cause | None:
-        """Run a field's `validate` on one sample's value. Returns why it is refused, or None."""
-        assert field.processing.validate is not None
-        if batch_row in state.failures:
-            return None
-        self._context.working_on(state.keys.samples.item(batch_row))
-        seed_globals(state.keys.seed_in_epoch(RngDomain.VALIDATE, batch_row, leaf))
-        try:
-            verdict = call("validate", field.processing.validate, value[()], kind=FaultKind.VALUE)
-            return None if verdict is None or call("validate", np.all, verdict, kind=FaultKind.VALUE) else _REFUSED
-        except FunctionFailed as error:
-            return error.cause
-        finally:
-            self._context.working_on()
-
-    def _augment(self, state: ReadState, field: BoundField, leaf: int, batch_row: int, result: Array) -> None:
-        """Augment one sample of a field, in place in `result`. The new value must keep its shape and fit its type."""
-        self._context.working_on(state.keys.samples.item(batch_row))
-        rng = seeded(state.keys.seed_in_epoch(RngDomain.AUGMENT, batch_row, leaf))
-        target = result[batch_row] if result.dtype.hasobject else result[batch_row, ...]
-        try:
-            value = target
-            for function in field.processing.augment:
-                value = as_array("augment", call("augment", function, value, rng))
-            if value.shape != target.shape:
-                raise FunctionFailed(
-                    Cause(
-                        FaultKind.USER_CODE,
-                        f"augment changed its shape from {target.shape} to {value.shape}; use a transform",
-                    )
-                )
-            target[...], changed = cast(value, target.dtype)
-            if changed is not None:
-                raise FunctionFailed(
-                    Cause(
-                        FaultKind.USER_CODE,
-                        f"augment gave values that {target.dtype} cannot hold. Give the Field a dtype",
-                    )
-                )
-        except FunctionFailed as error:
-            state.fail(batch_row, error.cause, field.name)
-        finally:
-            self._context.working_on()

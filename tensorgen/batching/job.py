@@ -9,14 +9,14 @@ import numpy as np
 
 from tensorgen.batching.collate import BatchFailed, Collator
 from tensorgen.batching.field_builder import BuiltFields, FieldBuilder
+from tensorgen.batching.seeding import RngKeys, global_generators_restored
+from tensorgen.batching.stacker import BatchMemory
 from tensorgen.batching.stopwatch import Stopwatch, WorkKey
-from tensorgen.batching.user_code import RngKeys, global_generators_restored
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.tasks import BatchContents, BatchResult, BatchTask, DecodeTask
 from tensorgen.storage.registry import storage_for
 from tensorgen.util.arrays import Array
 from tensorgen.util.counters import HANDOVER, OPEN, READ
-from tensorgen.util.packing import pack
 from tensorgen.util.tree import flatten
 from tensorgen_workers.job import Context
 
@@ -103,7 +103,10 @@ class BatchJob:
             context.report("read", time.perf_counter() - began)
             return builder.counters.take()
         with global_generators_restored() if self.seeds_globals and not context.isolated else contextlib.nullcontext():
-            return self._make_batch(task, builder, context)
+            builder.use_chunk_cache(task.chunk_cache)
+            result = self._make_batch(task, builder, context)
+        to_cache = builder.take_values_to_cache()
+        return result._replace(to_cache=to_cache) if to_cache else result
 
     def _make_batch(self, task: BatchTask, builder: FieldBuilder, context: Context) -> BatchResult:
         """Build a batch's fields, straight in its slot if its shapes are fixed, and collate it only if need be."""
@@ -118,7 +121,7 @@ class BatchJob:
         context.report("read", built_at - began)
         if job_spec.fixed and not built.failures and not built.unlabelled:
             return BatchResult(*builder.counters.take(), built.summary_rows.tobytes())
-        if task.bundle:
+        if task.batches > 1 and (built.failures or built.unlabelled):
             return BatchResult(*builder.counters.take(), failed=True)
         result = self._collate(task, keys, built, builder, context)
         context.report("transform", time.perf_counter() - built_at)
@@ -129,20 +132,26 @@ class BatchJob:
     ) -> BatchResult:
         """Collate a batch and copy it into its slot or, if it does not fit there, into the result."""
         collator = Collator(self._job_spec, builder, context, task)
+        memory = BatchMemory(context.output(task.slot))
         try:
-            batch = collator.run(keys, built)
+            batch = (collator.run if task.batches == 1 else collator.run_bundle)(keys, built, memory)
         except BatchFailed as refusal:
             return BatchResult(*builder.counters.take(), failures=(refusal.failure,), failed=True)
+        if batch is None:
+            return BatchResult(*builder.counters.take(), failed=True)
         leaves: list[Array] = []
         template = flatten(batch, leaves)
-        packing = pack((leaf.shape, leaf.dtype) for leaf in leaves)
-        overflow = bytearray(packing.size) if packing.size > task.slot.size else None
-        for out, leaf in zip(packing.arrays(overflow or context.view(task.slot)), leaves, strict=True):
-            out[...] = leaf
+        memory.store(leaves)
         delivered = np.array(collator.samples, np.int64).tobytes()
         unlabelled = tuple((leaf, failure) for (_, leaf), failure in built.unlabelled.items())
         contents = BatchContents(
-            template, packing, delivered, overflow, collator.repeated, collator.transform_runner.drew, unlabelled
+            template,
+            memory.packing,
+            delivered,
+            memory.overflow,
+            collator.repeated,
+            collator.transform_runner.drew,
+            unlabelled,
         )
         return BatchResult(
             *builder.counters.take(), collator.summary_rows.tobytes(), contents, tuple(collator.failures)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorgen.batching.user_code import RngKeys
+from tensorgen.batching.seeding import RngKeys
 from tensorgen.faults import Cause
 from tensorgen.plan.tasks import SampleFailure
 from tensorgen.samples.selection import Selection

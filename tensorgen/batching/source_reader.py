@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorgen.batching import varying_values
 from tensorgen.batching.read_state import ReadState
 from tensorgen.batching.transform_runner import as_array
-from tensorgen.batching.user_code import call, seed_globals
+from tensorgen.batching.user_code import call
 from tensorgen.faults import READ_ERRORS, Cause, FaultKind, ReadError, cause_of
 from tensorgen.fields.casting import cast
 from tensorgen.fields.shapes import crop, padded
@@ -22,15 +23,19 @@ from tensorgen.plan.tasks import (
     BufferRows,
     CacheRequest,
     CacheUse,
+    ComponentRows,
     DecodeTask,
+    RaggedCacheRequest,
     RowStatus,
     SampleFailure,
+    ValuesToCache,
 )
+from tensorgen.ragged import SampleValues
 from tensorgen.samples.read_function import SampleCall
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.util.arrays import Array, Flags, Integers
 from tensorgen.util.axis_indices import AxisIndices
-from tensorgen.util.counters import READ, ReadCounters
+from tensorgen.util.counters import DECODE, READ, ReadCounters
 from tensorgen_workers.job import Context, WorkerLoss
 
 # For each component, the arrays of so many buffers are kept from task to task.
@@ -53,6 +58,8 @@ class SourceReader:
         self.readers = [
             ShardReader(index, context, counters, reader_count, whole_files=whole_files) for index in sample_set.indexes
         ]
+        #: The values that ragged caches have asked for, until `FieldBuilder` takes them.
+        self.to_cache: list[ValuesToCache] = []
         self._counters = counters
         self._job_spec = job_spec
         self._sources = sample_set.sources
@@ -81,10 +88,12 @@ class SourceReader:
             return np.empty(count, object)
         return (np.zeros if dtype.kind == "U" else np.empty)((count, *shape), dtype)
 
-    def read(
-        self, state: ReadState, outs: Mapping[int, Array], decoded: Sequence[BufferRows], cache: CacheRequest | None
-    ) -> None:
-        """Fill `outs`, and note in `state` the samples that fail. What `decoded` covers is not read again."""
+    def read(self, state: ReadState, outs: Mapping[int, Array], request: ComponentRows) -> dict[int, SampleValues]:
+        """Give the values of the sources in `outs`, and note in `state` the samples that fail.
+
+        They are those arrays, filled, unless a source's values vary in shape. What a block buffer or a cache has is not
+        read again.
+        """
         for reader in self.readers:
             for batch_row, fault in reader.mark_used(state.samples.shards).items():
                 state.fail(batch_row, fault.cause, fault.dataset, fault.file)
@@ -92,19 +101,79 @@ class SourceReader:
             failure = SampleFailure(sample, None, None, _cause_of_loss(worker_loss))
             state.failures.update(dict.fromkeys(np.flatnonzero(state.keys.samples == sample).tolist(), failure))
         unread = dict(outs)
-        for buffer_rows in decoded:
+        for buffer_rows in request.buffer_rows:
             self._copy_from_blocks(state, buffer_rows, outs)
             for source_id in buffer_rows.buffer.source_ids:
                 unread.pop(source_id, None)
-        if cache is None:
+        values: dict[int, SampleValues] = dict(outs)
+        for source_id, out in outs.items():
+            if self._sources[source_id].varies:
+                is_unread = unread.pop(source_id, None) is not None
+                values[source_id] = self._read_varying(state, source_id, out, request, is_unread=is_unread)
+        if request.cache is None:
             self._read_sources(state, unread, None)
             self._call_functions(state, unread, (), None)
         else:
-            self._read_through_cache(state, unread, cache)
+            self._read_through_cache(state, unread, request.cache)
+        return values
+
+    def _read_varying(
+        self, state: ReadState, source_id: int, out: Array, request: ComponentRows, *, is_unread: bool
+    ) -> SampleValues:
+        """The values of a source that is ragged or decoded. Unless `is_unread`, `out` has its stored values already."""
+        source = self._sources[source_id]
+        cache = next((each for each in request.ragged_caches if each.source_id == source_id), None)
+        parts: list[tuple[Integers, SampleValues]] = []
+        is_wanted = np.ones(len(out), bool)
+        is_wanted[list(state.failures)] = False
+        if cache is not None:
+            hits, cached = varying_values.from_cache(cache, self._context)
+            if cached is not None:
+                parts.append((hits, cached))
+                is_wanted[hits] = False
+        batch_rows = np.flatnonzero(is_wanted)
+        if len(batch_rows):
+            values: SampleValues
+            if source.dense:
+                if is_unread:
+                    self._read_sources(state, {source_id: out}, None if is_wanted.all() else batch_rows)
+                values = (out if is_wanted.all() else out[batch_rows]).reshape(-1, *source.row_shape)
+            else:
+                values = self._read_ragged(state, source_id, batch_rows)
+            if source.decoder is not None:
+                phase = self._counters.enter_phase(DECODE)
+                values = varying_values.decoded(source, values, state, batch_rows, self._context)
+                self._counters.enter_phase(phase)
+            parts.append((batch_rows, values))
+            if cache is not None and cache.wants_values:
+                self._offer_to_cache(state, request.component, cache, batch_rows, values)
+        return varying_values.merged(len(out), parts)
+
+    def _read_ragged(self, state: ReadState, source_id: int, batch_rows: Integers) -> SampleValues:
+        """Read a source that is not dense. For a decoder, each row of a window is read as a value of its own."""
+        source = self._sources[source_id]
+        (dataset,) = source.datasets
+        rows = source.rows_to_read(state.samples.take(batch_rows))
+        if source.decoder is not None and source.offsets is not None:
+            rows, batch_rows = rows.ravel(), batch_rows.repeat(source.offsets.size)
+        shards, sample_numbers = state.samples.shards[batch_rows], state.keys.samples[batch_rows]
+        values, faults = self.readers[dataset.index_number].read_ragged(dataset, rows, shards, sample_numbers)
+        for row, fault in faults.items():
+            state.fail(batch_rows.item(row), fault.cause, fault.dataset, fault.file)
+        return values
+
+    def _offer_to_cache(
+        self, state: ReadState, component: int, cache: RaggedCacheRequest, batch_rows: Integers, values: SampleValues
+    ) -> None:
+        is_sound = ~np.isin(batch_rows, list(state.failures))
+        if (absent := self._sources[cache.source_id].absent(state.samples)) is not None:
+            is_sound &= ~absent[batch_rows]
+        if (sound := varying_values.sound_values(values, is_sound)) is not None:
+            self.to_cache.append(ValuesToCache(component, cache.source_id, state.selected[batch_rows[is_sound]], sound))
 
     def _runs(self, task: DecodeTask) -> list[RowRun]:
         """The stored rows behind a task's runs of selected samples."""
-        selection = self._job_spec.mixture.components[task.buffer.component]
+        selection = self._job_spec.mixture.selection(task.buffer.component)
         firsts, counts, buffer_rows = np.array(task.runs).T
         if self._locator.windows is not None:
             shards, lows, counts = selection.window_rows(firsts, counts)
@@ -202,6 +271,11 @@ class SourceReader:
         if not functions:
             return
         caching = bool(self._job_spec.settings.cache_size)
+        # A value that may be cached has one seed in all epochs.
+        seeds = {
+            n: (state.keys.fixed_seeds if self._sources[n].dense else state.keys.seeds_in_epoch)(RngDomain.READ, n)
+            for n in functions
+        }
         for batch_row, shard in enumerate(state.samples.shards.tolist()):
             row = state.samples.rows.item(batch_row)
             dependents = state.dependents.setdefault(batch_row, {})
@@ -214,22 +288,14 @@ class SourceReader:
                 self._context.working_on(state.keys.samples.item(batch_row))
                 try:
                     group = group or self.readers[0].group(shard)  # A function may have closed it.
-                    value = self._call(state, batch_row, source_id, group, sample_call)
+                    seeds[source_id].seed_globals(batch_row)
+                    phase = self._counters.enter_phase(READ)
+                    value = call(function.label, function.callable, group, *function.arguments(sample_call))
+                    self._counters.enter_phase(phase)
                     self._put_result(value, source_id, outs[source_id], batch_row)
                 except READ_ERRORS as error:
                     state.fail(batch_row, cause_of(error), self._sources[source_id].name)
             self._context.working_on()
-
-    def _call(self, state: ReadState, batch_row: int, source_id: int, group: Any, sample_call: SampleCall) -> Any:
-        """Call a source's read function for one sample. A value that may be cached has one seed in all epochs."""
-        source = self._sources[source_id]
-        assert source.function is not None
-        seed_for = state.keys.fixed_seed if source.dense else state.keys.seed_in_epoch
-        seed_globals(seed_for(RngDomain.READ, batch_row, source_id))
-        phase = self._counters.enter_phase(READ)
-        value = call(source.function.label, source.function.callable, group, *source.function.arguments(sample_call))
-        self._counters.enter_phase(phase)
-        return value
 
     def _put_result(self, value: Any, source_id: int, out: Array, batch_row: int) -> None:
         """Put a function's result into its row: as it is, or fitted to the shape and the type that the cache has."""

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.batching.user_code import FunctionFailed, call, seeded
+from tensorgen.batching.seeding import SampleSeeds
+from tensorgen.batching.user_code import FunctionFailed, call
 from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.settings import Transform
 from tensorgen.util.arrays import Array
 from tensorgen.util.counters import TRANSFORM, ReadCounters
 from tensorgen.util.string_arrays import as_text
+
+_SEQUENCES = tuple, list
 
 
 class TransformRunner:
@@ -28,20 +31,20 @@ class TransformRunner:
         self.drew = False
         self._detect_draws = detect_draws
 
-    def run(self, name: str, function: Transform, value: Any, key: np.random.SeedSequence) -> tuple[Any, ...]:
-        """Call a transform, and return a copy of its result, as a tuple of one to three structures of arrays."""
+    def run(self, name: str, function: Transform, value: Any, seeds: SampleSeeds, row: int) -> tuple[Any, ...]:
+        """Call a transform with one row's seed, and return its one to three results as it gave them."""
         phase = self._counters.enter_phase(TRANSFORM)
-        rng = seeded(key)
+        rng = seeds.seeded(row)
         rng_state = rng.bit_generator.state if self._detect_draws else None
         result = call(name, function, value, rng)
         self._counters.enter_phase(phase)
         self.drew |= self._detect_draws and rng.bit_generator.state != rng_state
-        if not isinstance(result, tuple | list) or not 1 <= len(result) <= 3:
+        if not isinstance(result, _SEQUENCES) or not 1 <= len(result) <= 3:
             returned = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
             raise FunctionFailed(
                 Cause(FaultKind.USER_CODE, f"{name} must return a tuple (x,), (x, y) or (x, y, w), not {returned}")
             )
-        return tuple(_as_arrays(name, item) for item in result)
+        return tuple(result)
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -65,12 +68,12 @@ def as_array(name: str, value: Any) -> Array:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def _as_arrays(name: str, value: Any) -> Any:
+def as_arrays(name: str, value: Any) -> Any:
     """Apply `as_array` to each leaf of a nested result."""
     if isinstance(value, Mapping):
-        return {key: _as_arrays(name, item) for key, item in value.items()}
+        return {key: as_arrays(name, item) for key, item in value.items()}
     if isinstance(value, tuple | list) and not (isinstance(value, list) and _is_numbers(value)):
-        return tuple(_as_arrays(name, item) for item in value)
+        return tuple(as_arrays(name, item) for item in value)
     return as_array(name, value)
 
 

@@ -28,6 +28,10 @@ class Codec(ABC):
     #: For one that does not, how many bytes it adds to a chunk.
     added_bytes = 0
 
+    def is_available(self) -> bool:
+        """Whether the library that it needs is installed. If not, h5py reads the dataset."""
+        return True
+
     def supports(self, parameters: tuple[int, ...]) -> bool:
         """Whether it can undo the filter with these parameters. If not, h5py reads the dataset."""
         return True

@@ -8,16 +8,27 @@ import numpy as np
 
 from tensorgen.codecs.base import Codec, Filter, damaged_chunk
 from tensorgen.codecs.builtin import Fletcher32Codec, GzipCodec, ShuffleCodec
+from tensorgen.codecs.compressors import BloscCodec, Lz4Codec, LzfCodec, ZstdCodec
 from tensorgen.util.arrays import Bytes
 
 #: By the id that The HDF Group has registered for the filter. A dataset with any other filter is read through h5py.
-CODECS: dict[int, Codec] = {1: GzipCodec(), 2: ShuffleCodec(), 3: Fletcher32Codec()}
+CODECS: dict[int, Codec] = {
+    1: GzipCodec(),
+    2: ShuffleCodec(),
+    3: Fletcher32Codec(),
+    32000: LzfCodec(),
+    32001: BloscCodec(),
+    32004: Lz4Codec(),
+    32015: ZstdCodec(),
+}
 
 
 def can_decode(filters: Sequence[Filter]) -> bool:
     """Whether each filter has a codec. With two that compress, the size of the data between them is unknown."""
-    if not all(each.id in CODECS and CODECS[each.id].supports(each.parameters) for each in filters):
-        return False
+    for filter_id, parameters in filters:
+        codec = CODECS.get(filter_id)
+        if codec is None or not codec.is_available() or not codec.supports(parameters):
+            return False
     return sum(CODECS[each.id].compresses for each in filters) <= 1
 
 

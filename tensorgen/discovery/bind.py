@@ -15,8 +15,9 @@ from tensorgen.discovery.schema import DatasetSchema
 from tensorgen.errors import ConfigError
 from tensorgen.faults import Fault
 from tensorgen.fields.array_spec import ArraySpec
-from tensorgen.fields.bound_field import BoundField
+from tensorgen.fields.bound_field import BoundField, member_spec
 from tensorgen.fields.field import Field
+from tensorgen.fields.op_classes import Op
 from tensorgen.fields.source_spec import Kind
 from tensorgen.fields.tensor_maps import TensorMapReader
 from tensorgen.samples.function_source import FunctionSource
@@ -24,7 +25,7 @@ from tensorgen.samples.hdf5_source import Hdf5Source
 from tensorgen.samples.read_function import ReadFunction
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.samples.table_source import TableSource
-from tensorgen.samples.value_source import ValueSource
+from tensorgen.samples.value_source import Decoder, ValueSource
 from tensorgen.settings import takes
 from tensorgen.util.arrays import Integers
 from tensorgen.util.sizes import GiB, format_size
@@ -62,16 +63,14 @@ class _Binder:
         self._locator = discovered.sample_index.locator
         self._table_sources = table_sources
         self._source_ids: dict[Any, list[int]] = {}
+        self._streams: dict[tuple[Op, int], int] = {}
 
     def bound_field(self, field: Field) -> BoundField:
         source_spec = field._source_spec
         operands: list[tuple[int, str | None]]
         if source_spec.kind == "dataset":
             accesses = self._discovered.scanned.accesses(field)
-            operands = [
-                (self._ids_of(access, partial(self._hdf5_sources, access, field))[0], member)
-                for access, member in accesses
-            ]
+            operands = [self._dataset_operand(field, access, member) for access, member in accesses]
         else:
             makers: dict[Kind, Callable[[Field], Sequence[ValueSource]]] = {
                 "read": self._function_sources,
@@ -89,12 +88,33 @@ class _Binder:
         return BoundField.of(
             source_spec.name,
             field._processing,
-            [(source_id, member, source.spec) for (source_id, member), source in zip(operands, sources, strict=True)],
+            [
+                (source_id, member, _delivered_spec(source))
+                for (source_id, member), source in zip(operands, sources, strict=True)
+            ],
             stacked=source_spec.stacked,
             parts=[() if source.applies_part else source_spec.part for source in sources],
             windowed=any(window_shapes),
             complete=not padded and all(source.complete for source in sources),
+            decoding=source_spec.decoding,
+            op_streams=self._op_streams(field._processing.ops),
         )
+
+    def _dataset_operand(self, field: Field, access: DatasetAccess, member: str | None) -> tuple[int, str | None]:
+        """The id of the source that makes an access, and the member that is still to be taken from its values."""
+        decode = field._source_spec.decode
+        if decode is None:
+            return self._ids_of(access, partial(self._hdf5_sources, access, field, None))[0], member
+        decoder = Decoder(None if isinstance(decode, str) else decode, member)
+        key = access, id(decoder.function), member
+        (source_id,) = self._ids_of(key, partial(self._hdf5_sources, access, field, decoder))
+        member_spec(field._source_spec.name, self.sources[source_id].spec, member)  # It refuses an unknown member.
+        return source_id, None
+
+    def _op_streams(self, ops: Sequence[Op]) -> tuple[int, ...]:
+        """The stream of random numbers for each op. An op has one in all fields, and another if a field repeats it."""
+        uses = [(op, ops[:number].count(op)) for number, op in enumerate(ops)]
+        return tuple(self._streams.setdefault(use, len(self._streams)) for use in uses)
 
     def _ids_of(self, key: Any, make: Callable[[], Sequence[ValueSource]]) -> list[int]:
         """The ids of the sources that `key` stands for. `make` makes them the first time."""
@@ -104,7 +124,7 @@ class _Binder:
             self.sources += new_sources
         return self._source_ids[key]
 
-    def _hdf5_sources(self, access: DatasetAccess, field: Field) -> list[Hdf5Source]:
+    def _hdf5_sources(self, access: DatasetAccess, field: Field, decoder: Decoder | None) -> list[Hdf5Source]:
         scanned = self._discovered.scanned
         sample_slice = self._discovered.sample_slices[access]
         windows = self._locator.windows
@@ -112,11 +132,12 @@ class _Binder:
         offsets = None
         if windows is not None and sample_slice.axis is not None:
             offsets = np.array(range(windows.length) if access.offsets is None else access.offsets, np.int64)
-            if any(dataset_format.variable_length for dataset_format in scanned.dataset_index(access).formats):
+            formats = scanned.dataset_index(access).formats
+            if decoder is None and any(dataset_format.variable_length for dataset_format in formats):
                 raise ConfigError(f"The rows of {access.key.name()!r} vary in length, so they do not make a window.")
         dataset, partial_shape = schema.dataset(field._processing.shape or ())
         dataset = replace(dataset, index_number=list(scanned.indexes).index(access.file_rule))
-        source = Hdf5Source(dataset, partial_shape, offsets)
+        source = Hdf5Source(dataset, partial_shape, offsets, decoder)
         if source.sample_bytes > MOST_SAMPLE_BYTES:
             raise ConfigError(
                 f"One sample of {source.name!r} takes {format_size(source.sample_bytes)}, "
@@ -140,10 +161,18 @@ class _Binder:
         return [FunctionSource(source_spec.name, ReadFunction(source_spec.read, indexed, processing.pad), spec)]
 
 
+def _delivered_spec(source: ValueSource) -> ArraySpec:
+    """The spec of a source's values once they are decoded. Of an image, only the number of axes is known."""
+    if source.decoder is None:
+        return source.spec
+    window_shape = () if source.offsets is None else source.offsets.shape
+    return ArraySpec((*window_shape, None, None, None) if source.decoder.function is None else None, None)
+
+
 def ragged_fault(sample_set: SampleSet, shards: Integers) -> Fault | None:
     """The first fault, if any, of a field that has no `shape` and whose shape varies among these shards."""
     for bound_field in sample_set.fields:
-        if bound_field.spec.whole_shape is not None or bound_field.processing.shape is not None:
+        if bound_field.spec.whole_shape is not None or bound_field.processing.shape is not None or bound_field.decoding:
             continue
         for dataset in sample_set.datasets_of(bound_field):
             index = sample_set.indexes[dataset.index_number].take(shards)

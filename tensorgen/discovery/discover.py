@@ -214,7 +214,7 @@ class Discovery:
             if (
                 self._tolerant
                 and not self._ragged
-                and any(field._processing.shape is None for field, _ in self._fields_by_access[access])
+                and any(_needs_one_stored_shape(field) for field, _ in self._fields_by_access[access])
             ):
                 odd, are_few = schema.odd_shapes()
                 causes = (odd if are_few else {}) | causes
@@ -241,7 +241,7 @@ class Discovery:
         return infer_layout(self._scanned, accesses, len(self._file_set.files) > 1, self._catalog)
 
     def _is_shaped_as_whole_dataset(self, access: DatasetAccess) -> bool:
-        """Whether some field's `shape` has an axis for each of the dataset's, and so leaves none for rows."""
+        """Whether some field needs each of the dataset's axes, and so leaves none for rows."""
         if access.axis != 0 or access.part or access.key.member:
             return False
         formats = self._scanned.dataset_index(access).formats
@@ -249,8 +249,10 @@ class Discovery:
             return False
         ranks = {len(dataset_format.shape) for dataset_format in formats if not dataset_format.fault}
         for field, _ in self._fields_by_access[access]:
-            shape = field._processing.shape
-            plain = not (field._source_spec.stacked or field._source_spec.members)
+            shape, source_spec = field._processing.shape, field._source_spec
+            if source_spec.decoding == "image" and ranks == {1} and not source_spec.members:
+                return True
+            plain = not (source_spec.stacked or source_spec.members or source_spec.decoding)
             if plain and shape and shape[-1] != 1 and ranks == {len(shape)}:
                 return True
         return False
@@ -310,6 +312,11 @@ class Discovery:
         count = len(self._file_set.files)
         preface = f"None of the {count:,} files can be read. " if self._tolerant and count > 1 else ""
         return error_for(faults[0], preface=preface)
+
+
+def _needs_one_stored_shape(field: Field) -> bool:
+    """Whether a field has no step that could make samples of different shapes alike."""
+    return field._processing.shape is None and not field._processing.ops and field._source_spec.decode is None
 
 
 def _needs_no_stored_value(field: Field) -> bool:

@@ -63,11 +63,14 @@ def accesses_of(given: Field, mixed: Collection[tuple[Any, DatasetKey]]) -> list
     operands = []
     for path in source_spec.paths:
         for member in members:
-            dataset_key = DatasetKey(path, source_spec.first, source_spec.attribute)
+            dataset_key = DatasetKey(
+                path, source_spec.first, source_spec.attribute, as_bytes=source_spec.decoding == "image"
+            )
             if member is not None and (source_spec.file, dataset_key) in mixed:
                 dataset_key = dataset_key._replace(member=member)
                 member = None
-            part = source_spec.part if member is None and source_spec.attribute is None else ()
+            is_cut_later = member is not None or source_spec.attribute is not None or source_spec.decode is not None
+            part = () if is_cut_later else source_spec.part
             access = DatasetAccess(
                 source_spec.file, dataset_key, source_spec.axis, source_spec.offsets, repr(part), part
             )

@@ -14,8 +14,11 @@ from tensorgen.errors import ConfigError
 from tensorgen.faults import ReadError
 from tensorgen.fields.array_spec import ArraySpec, PartialShape, common_shape
 from tensorgen.fields.casting import TEXT, holds, promote
+from tensorgen.fields.op_runner import moved_axis, output_shape
 from tensorgen.fields.processing_spec import ProcessingSpec
-from tensorgen.util.arrays import DType, Shape
+from tensorgen.fields.source_spec import Decoding
+from tensorgen.fields.standardizing import figures_fit
+from tensorgen.util.arrays import Array, DType, Shape
 from tensorgen.util.axis_indices import Part, narrow_to_part
 
 # A field with up to so many values in a sample, or with up to so many classes, gets a summary each epoch.
@@ -57,6 +60,9 @@ class BoundField:
     windowed: bool = False
     #: Whether every operand is one array for a whole batch, with a value for each sample.
     complete: bool = True
+    decoding: Decoding = ""
+    #: For each op, the number of its stream of random numbers.
+    op_streams: tuple[int, ...] = ()
 
     @classmethod
     def of(
@@ -69,15 +75,19 @@ class BoundField:
         parts: Sequence[Part],
         windowed: bool,
         complete: bool,
+        decoding: Decoding = "",
+        op_streams: tuple[int, ...] = (),
     ) -> BoundField:
         """Bind a field to its operands, each a source's id, a member and the source's spec, and check it."""
         specs = [
-            _part_of(name, _member_of(name, spec, member), part, windowed)
+            _part_of(name, member_spec(name, spec, member), part, windowed)
             for (_, member, spec), part in zip(operands, parts, strict=True)
         ]
         stored = _stacked_spec(name, specs, windowed) if stacked else specs[0]
         source_refs = tuple((source_id, member) for source_id, member, _ in operands)
-        field = cls(name, processing, source_refs, stacked, tuple(parts), stored, windowed, complete)
+        field = cls(
+            name, processing, source_refs, stacked, tuple(parts), stored, windowed, complete, decoding, op_streams
+        )
         field._check()
         return field
 
@@ -96,24 +106,61 @@ class BoundField:
     @cached_property
     def is_as_stored(self) -> bool:
         """Whether it is its one source just as that is read, and so needs no processing."""
-        processing = self.processing
-        no_steps = processing.classes is None and not (
-            processing.standardize or processing.sentinels or processing.validate or processing.augment
-        )
-        one_whole_source = self.complete and not (self.stacked or self.parts[0]) and self.source_refs[0][1] is None
         return (
-            no_steps
-            and one_whole_source
-            and processing.delivers == "values"
+            self.has_no_steps
+            and self.complete
             and self.spec.fixed
+            and not (self.processing.validate or self.processing.augment)
+        )
+
+    @cached_property
+    def has_no_steps(self) -> bool:
+        """Whether nothing but a function of the user's could change a value of its one source."""
+        processing = self.processing
+        changes_values = (
+            processing.classes is not None or processing.standardize or processing.sentinels or processing.ops
+        )
+        is_one_whole_source = not (self.stacked or self.parts[0]) and self.source_refs[0][1] is None
+        return (
+            not changes_values
+            and is_one_whole_source
+            and processing.delivers == "values"
             and self.spec == self.stored_spec
         )
+
+    @cached_property
+    def wants_colour(self) -> bool:
+        """Whether it is of images, and its `shape` or its figures have three channels, so that grey must become RGB."""
+        processing = self.processing
+        if self.decoding != "image" or self.parts[0]:
+            return False
+        axis_from_end = moved_axis(processing.ops, 2) - 3
+        shapes: list[PartialShape] = [figure.shape for figure in processing.figures or ()]
+        if processing.shape is not None and len(processing.shape) == 3 + self.windowed:
+            shapes.append(processing.shape)
+        return any(len(shape) >= -axis_from_end and shape[axis_from_end] == 3 for shape in shapes)
+
+    def resize_method(self, stored: Array) -> str | None:
+        """How to resize a batch of these values, where an op does not say. None if no op may interpolate them."""
+        processing = self.processing
+        if processing.classes is not None or processing.sentinels or stored.dtype.kind not in "iuf":
+            return None
+        is_colour = (
+            stored.dtype.kind == "u" and stored.ndim == 4 + self.windowed and 3 in (stored.shape[-1], stored.shape[-3])
+        )
+        as_floats = processing.standardize or np.dtype(processing.dtype or stored.dtype).kind == "f"
+        return "linear" if as_floats or is_colour else "nearest"
 
     @cached_property
     def fitted_shape(self) -> PartialShape | None:
         """The shape of the stored values once they are padded or cropped."""
         stored = self.stored_spec.shape
         wanted = self.processing.shape
+        if stored is not None:
+            try:
+                stored = output_shape(self.processing.ops, stored, self.windowed)
+            except ReadError as error:
+                raise ConfigError(f"{self.name!r}: {error}.") from None
         if wanted is None:
             if stored is None or self.processing.classes is None:
                 return stored
@@ -121,7 +168,8 @@ class BoundField:
             return _column_shape(stored, self.windowed)
         if stored is None:
             return wanted
-        if any(axis != 1 for axis in (*stored[len(wanted) :], *wanted[len(stored) :])):
+        may_be_grey = self.decoding == "image" and stored[len(wanted) :] == (None,)
+        if not may_be_grey and any(axis != 1 for axis in (*stored[len(wanted) :], *wanted[len(stored) :])):
             raise ConfigError(
                 f"{self.name!r} has shape={wanted}, but a sample of it is {stored}. "
                 "shape pads and crops axes, and does not add or remove any."
@@ -207,6 +255,8 @@ class BoundField:
             processing.dtype is not None or processing.classes or processing.standardize or processing.sentinels
         ):
             raise ConfigError(f"{self.name!r} holds {stored}, not numbers or text. Choose from it with member=.")
+        if processing.ops and kind not in "biufc":
+            raise ConfigError(f"{self.name!r} holds {stored}, but ops need numbers. For images, pass decode='image'.")
         if (processing.standardize or processing.bins is not None) and kind not in "biuf":
             raise ConfigError(f"{self.name!r} holds {stored}, but standardize and bins need real numbers.")
         if processing.standardize and delivered is not None and delivered.kind != "f":
@@ -237,7 +287,7 @@ class BoundField:
         """Refuse a shape that has no axis of channels, or that the normalisation statistics do not broadcast to."""
         processing = self.processing
         shape = self.fitted_shape
-        if shape is None:
+        if shape is None or self.decoding:  # Each sample is checked as it is decoded.
             return
         if processing.standardize.startswith("channels"):
             axis = 0 if processing.standardize == "channels_first" else -1
@@ -246,14 +296,13 @@ class BoundField:
         if processing.figures is None:
             return
         for figure in processing.figures:
-            pairs = zip(figure.shape[::-1], shape[::-1], strict=False)
-            if figure.ndim > len(shape) or any(size not in (1, sample_size) for size, sample_size in pairs):
+            if not figures_fit((figure, figure), shape):
                 raise ConfigError(
                     f"{self.name!r} is {self.stored_spec}, which figures of shape {figure.shape} do not fit."
                 )
 
 
-def _member_of(name: str, spec: ArraySpec, member: str | None) -> ArraySpec:
+def member_spec(name: str, spec: ArraySpec, member: str | None) -> ArraySpec:
     """The spec of one member of a source's records. With no member, the spec as it is."""
     if member is None or spec.dtype is None:
         return spec

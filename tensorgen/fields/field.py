@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from tensorgen.fields.op_classes import Op
 from tensorgen.fields.processing_spec import ProcessingSpec
 from tensorgen.fields.source_spec import SourceSpec
 from tensorgen.settings import whole_number
@@ -47,8 +48,11 @@ class Field:
     They are then processed, in this order:
 
     Args:
+        decode: "image" for JPEG or PNG bytes, which become (height, width, channels), or a pure function from the
+            stored value to an array. `part` is then taken from the result.
         sentinel: A stored value, or a list of them, that means missing.
         validate: A function of the stored value that raises, or returns False, to refuse the sample.
+        ops: Steps from `tensorgen.ops`, such as crops and flips.
         shape: The shape to pad or crop to. An axis of None is padded to the batch's longest.
         pad: The value to pad with.
         standardize: True for one mean and deviation, "channels" or "channels_first" for a pair for each
@@ -91,6 +95,8 @@ class Field:
         by: str | Field | None = None,
         read: Callable[..., Any] | None = None,
         cache: bool = False,
+        decode: Literal["image", False] | Callable[[Any], Any] | None = None,
+        ops: Op | Sequence[Op] | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         self._source_spec = SourceSpec.checked(**given)

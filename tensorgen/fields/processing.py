@@ -1,81 +1,119 @@
-"""Making a field's array from its stored values, for many samples at once. It runs in the workers."""
+"""Making a field's values from its stored ones: a batch at a time where that can be done, and else sample by sample."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from tensorgen.faults import Cause, FaultKind, ReadError
+from tensorgen.faults import Cause, ReadError
 from tensorgen.fields.bound_field import BoundField
-from tensorgen.fields.casting import cast, holds
-from tensorgen.fields.classes import class_numbers, one_hot
-from tensorgen.fields.shapes import crop, padded, spread
-from tensorgen.fields.summary import observe_classes, observe_values
+from tensorgen.fields.casting import TEXT
+from tensorgen.fields.dense_processing import DenseValues, FieldProcessor, SampleSteps
+from tensorgen.fields.op_classes import ResizingOp
+from tensorgen.fields.ragged_processing import process_ragged
+from tensorgen.ragged import RaggedArray, SampleValues, as_indexable
 from tensorgen.util.arrays import Array, Flags
-from tensorgen.util.axis_indices import narrow_to_part, pick
 
-_NO_VALUE = Cause(FaultKind.NO_VALUE, "it has no value. To deliver the sample all the same, give its Field missing=")
-
-#: Runs the field's validator on the value of one batch row, and gives the cause if that is refused.
-Validator = Callable[[int, Array], Cause | None]
+# Past this size, a sample's steps cost less than copying it into one array with the others.
+_LARGEST_JOINED_SAMPLE = 256 * 1024
 
 
 class RawValues(NamedTuple):
     """The stored values of one operand of a field, for some samples."""
 
-    #: Its first axis runs over the samples. Where those differ in shape, it is an array of objects.
-    values: Array
-    #: For each sample, whether it has no value.
+    values: SampleValues
+    #: For each sample, whether it has no value. An array of objects may also say so with None.
     absent: Flags | None = None
-
-
-class WindowPadding(NamedTuple):
-    """The rows of each sample's window that lie outside its episode, and what becomes of them."""
-
-    #: For each sample and each row of its window, whether that is outside.
-    outside: Flags
-    #: Whether those rows get the field's `pad` value. Otherwise they repeat the nearest row.
-    blank: bool
-
-    def within(self, values: Array) -> Flags:
-        """`outside`, for only as many rows as `values` has left after cropping."""
-        if self.outside.ndim == 1 or values.ndim == 1:
-            return self.outside.reshape(len(values), -1)[:, 0]
-        return self.outside[:, : values.shape[1]]
+    #: Whether other fields are made from the same values.
+    is_shared: bool = True
 
 
 def process_field(
-    field: BoundField,
-    operands: Sequence[RawValues],
-    window_padding: WindowPadding | None,
-    validator: Validator,
-    out: Array | None,
-    summary_rows: Array,
-) -> tuple[Array, dict[int, Cause]]:
-    """Make a field's array for some samples, in `out` if that is given.
+    field: BoundField, operands: Sequence[RawValues], steps: SampleSteps, out: Array | None, summary_rows: Array
+) -> tuple[SampleValues, dict[int, Cause]]:
+    """Make a field's values for some samples, in `out` if that is given.
 
-    Returns the array, and the cause for each batch row that failed. Samples that differ in shape come as an array of
-    objects. What the epoch's summary needs goes into `summary_rows`.
+    Returns them, and the cause for each batch row that failed. What the epoch's summary needs goes into `summary_rows`.
     """
-    if not any(operand.values.dtype.hasobject for operand in operands):
-        processor = _FieldProcessor(field, window_padding, validator, summary_rows)
+    dense = [
+        DenseValues(values, absent, is_shared)
+        for values, absent, is_shared in operands
+        if not isinstance(values, RaggedArray) and not values.dtype.hasobject
+    ]
+    if len(operands) == 1 and not dense and _may_join(field, operands[0]):
+        values, _, is_shared = operands[0]
+        joined = values if isinstance(values, RaggedArray) else _joined(field, values)
+        is_shared = is_shared and joined is values
+        if isinstance(joined, RaggedArray) and joined.common_shape() is None:
+            result = process_ragged(field, joined, out, summary_rows, is_shared=is_shared)
+            if result is not None:
+                return result, _validate_each(field, joined, steps)
+        elif joined is not None:
+            array = joined.as_dense() if isinstance(joined, RaggedArray) else joined
+            dense = [] if array is None else [DenseValues(array, None, is_shared)]
+        elif _is_plain_text(field, values) and not operands[0].is_shared and steps.window_padding is None:
+            return values, {}
+    if len(dense) == len(operands):
+        processor = FieldProcessor(field, steps, summary_rows)
         try:
-            return processor.run(operands, out), processor.causes
+            return processor.run(dense, out), processor.causes
         except ReadError:
             pass  # Each sample is then made alone, to find those that are to blame.
+    return _process_each(field, operands, steps, out, summary_rows)
+
+
+def _may_join(field: BoundField, operand: RawValues) -> bool:
+    """Whether samples that came one by one would get the same values if they were processed together."""
+    # A sum's rounding depends on the shape of the array that it is taken in.
+    has_own_figures = field.processing.standardize == "sample"
+    return not has_own_figures and (operand.absent is None or not operand.absent.any())
+
+
+def _joined(field: BoundField, objects: Array) -> SampleValues | None:
+    """The samples in an array of objects as one array or a ragged one, if they are alike enough and that pays."""
+    samples = objects.tolist()
+    if any(sample is None for sample in samples):
+        return None
+    if field.stored_spec.dtype == TEXT and field.stored_spec.dtype is not None:
+        # Text that is delivered as text keeps each sample's own width.
+        return np.array(samples) if field.spec.fixed and field.stored_spec.whole_shape is not None else None
+    if any(isinstance(op, ResizingOp) for op in field.processing.ops) and len({s.shape for s in samples}) > 1:
+        return None
+    return RaggedArray.of(samples) if samples[0].nbytes <= _LARGEST_JOINED_SAMPLE else None
+
+
+def _is_plain_text(field: BoundField, values: SampleValues) -> bool:
+    """Whether these are strings that are delivered just as they are."""
+    is_text = field.stored_spec.dtype is not None and field.stored_spec.dtype == TEXT
+    is_plain = field.has_no_steps and field.processing.shape is None and not field.processing.validate
+    return is_text and is_plain and all(sample is not None for sample in values)
+
+
+def _validate_each(field: BoundField, ragged: RaggedArray, steps: SampleSteps) -> dict[int, Cause]:
+    if not field.processing.validate or field.processing.delivers != "values":
+        return {}
+    verdicts = (steps.validator(batch_row, sample.copy()) for batch_row, sample in enumerate(ragged))
+    return {batch_row: cause for batch_row, cause in enumerate(verdicts) if cause}
+
+
+def _process_each(
+    field: BoundField, operands: Sequence[RawValues], steps: SampleSteps, out: Array | None, summary_rows: Array
+) -> tuple[Array, dict[int, Cause]]:
+    """Process each sample as a batch of its own. With no `out`, the result is an array of objects."""
+    arrays = [DenseValues(as_indexable(values), absent, is_shared) for values, absent, is_shared in operands]
     result = np.empty(len(summary_rows), object) if out is None else out
     causes: dict[int, Cause] = {}
     for batch_row in range(len(summary_rows)):
         one = slice(batch_row, batch_row + 1)
-        sample_padding = window_padding and WindowPadding(window_padding.outside[one], window_padding.blank)
-        processor = _FieldProcessor(
-            field, sample_padding, partial(_validate_as, batch_row, validator), summary_rows[one]
-        )
+        processor = FieldProcessor(field, steps.alone(batch_row), summary_rows[one])
         try:
-            result[batch_row] = processor.run(_alone(field, operands, batch_row), None)[0, ...]
+            values = processor.run(
+                [_alone(operand, batch_row) for operand in arrays], None if out is None else out[one]
+            )
+            if out is None:
+                result[batch_row] = values[0, ...]
         except ReadError as error:
             processor.causes.setdefault(0, error.cause)
         if processor.causes:
@@ -83,262 +121,11 @@ def process_field(
     return result, causes
 
 
-def _validate_as(batch_row: int, validator: Validator, _: int, value: Array) -> Cause | None:
-    """Validate a sample that is processed alone, under its row in the whole batch."""
-    return validator(batch_row, value)
-
-
-def _alone(field: BoundField, operands: Sequence[RawValues], batch_row: int) -> list[RawValues]:
-    """The operands of one sample, as a batch of its own."""
-    values = [
-        operand.values[batch_row] if operand.values.dtype.hasobject else operand.values[batch_row, ...]
-        for operand in operands
-    ]
-    absent = [
-        value is None or (operand.absent is not None and bool(operand.absent[batch_row]))
-        for operand, value in zip(operands, values, strict=True)
-    ]
-    return [
-        RawValues(np.zeros(1) if value is None else value[np.newaxis], np.array([True]) if is_absent else None)
-        for value, is_absent in zip(values, absent, strict=True)
-    ]
-
-
-class _FieldProcessor:
-    """One run of a field's processing steps, on arrays whose first axis runs over the samples.
-
-    `process_field` makes one for a whole batch or, where that cannot be done, one for each sample. A value that is
-    refused fails only its sample, and is noted in `causes`. A `ReadError` ends the run.
-    """
-
-    def __init__(
-        self, field: BoundField, window_padding: WindowPadding | None, validator: Validator, summary_rows: Array
-    ) -> None:
-        #: The first cause of failure of each batch row that has one.
-        self.causes: dict[int, Cause] = {}
-        self._field = field
-        self._processing = field.processing
-        self._window_padding = window_padding
-        self._validator = validator
-        self._summary_rows = summary_rows
-
-    def run(self, operands: Sequence[RawValues], out: Array | None) -> Array:
-        """Stack, validate, crop, convert and pad the operands."""
-        field, processing = self._field, self._processing
-        values, absent = self._stacked(operands)
-        missing_samples = np.zeros(len(values), bool)
-        if absent is not None:
-            flags = absent.reshape(len(values), -1)
-            missing_samples[:] = flags.all(axis=1)
-            if processing.missing is None:
-                self.causes.update(dict.fromkeys(np.flatnonzero(flags.any(axis=1)).tolist(), _NO_VALUE))
-        if processing.validate and processing.delivers == "values":
-            for batch_row in np.flatnonzero(~missing_samples).tolist():
-                if cause := self._validator(batch_row, values[batch_row, ...].copy()):
-                    self.causes.setdefault(batch_row, cause)
-        missing_elements = self._missing_elements(values, absent)
-        wanted = processing.shape if processing.shape is not None else field.fitted_shape
-        values = crop(values, wanted)
-        if missing_elements is not None:
-            missing_elements = crop(missing_elements, wanted)
-        outside = None if self._window_padding is None else spread(self._window_padding.within(values), values)
-        if wanted is None:
-            shape = list(values.shape[1:])
-        else:
-            shape = [size if goal is None else goal for size, goal in zip(values.shape[1:], wanted, strict=False)]
-        if processing.delivers != "values":
-            return padded(*self._mask_or_lengths(values, missing_elements, outside, missing_samples, shape), None, out)
-        blank = outside if self._window_padding is not None and self._window_padding.blank else None
-        result = self._converted(values, missing_elements, outside, _either(missing_elements, blank))
-        if blank is not None:
-            result = np.where(spread(blank, result), np.array(processing.pad or 0).astype(result.dtype), result)
-        if out is None and np.may_share_memory(result, values):
-            result = result.copy()  # Another field may be made from the same values.
-        result = padded(result, [*shape, *result.shape[1 + len(shape) :]], field.padding, out)
-        if missing_samples.any() and processing.missing is not None and list(values.shape[1:]) != shape:
-            result[missing_samples] = self._filler(result)
-        return result
-
-    def _stacked(self, operands: Sequence[RawValues]) -> tuple[Array, Flags | None]:
-        """The operands side by side, and which of them are absent, in a shape that broadcasts to theirs."""
-        field = self._field
-        if len(self._summary_rows) == 1 and all(
-            operand.absent is not None and operand.absent[0] for operand in operands
-        ):
-            partial_shape = field.stored_spec.shape if field.stored_spec.shape is not None else field.fitted_shape or ()
-            dtype = self._stand_in_type() if field.stored_spec.dtype is None else field.stored_spec.dtype
-            stand_in = np.zeros((1, *(size or 0 for size in partial_shape)), dtype)
-            return stand_in, np.ones([1] * stand_in.ndim, bool)
-        arrays = [self._operand(number, operand) for number, operand in enumerate(operands)]
-        flags = [
-            np.zeros(len(self._summary_rows), bool) if operand.absent is None else operand.absent
-            for operand in operands
-        ]
-        if not field.stacked:
-            return arrays[0], flags[0].reshape(-1, *[1] * (arrays[0].ndim - 1)) if flags[0].any() else None
-        assert field.stored_spec.dtype is not None
-        present = [array for array, flag in zip(arrays, flags, strict=True) if not flag.all()] or arrays
-        shape: Any = field.stored_spec.shape
-        shape = present[0].shape[1:] if shape is None else present[0].shape[1 : len(shape)]
-        if len({array.shape[1 : len(shape) + 1] for array in present}) > 1 or any(
-            array.size != present[0].size for array in present
-        ):
-            raise ReadError(
-                Cause(
-                    FaultKind.UNREADABLE,
-                    f"it cannot be stacked from the shapes {sorted({array.shape[1:] for array in present})}",
-                )
-            )
-        columns = [
-            self._cast(array, field.stored_spec.dtype, None).reshape(len(array), *shape)
-            if not flag.all()
-            else np.zeros((len(array), *shape), field.stored_spec.dtype)
-            for array, flag in zip(arrays, flags, strict=True)
-        ]
-        absent = np.stack(flags, axis=-1).reshape(len(self._summary_rows), *[1] * len(shape), -1)
-        return np.stack(columns, axis=-1), absent if absent.any() else None
-
-    def _stand_in_type(self) -> Any:
-        """The dtype to assume where a function gave nothing, and so no type."""
-        return np.asarray(0.0 if self._processing.missing is None else self._processing.missing).dtype
-
-    def _operand(self, number: int, operand: RawValues) -> Array:
-        """An operand's values, with its member and its `part` taken."""
-        _, member = self._field.source_refs[number]
-        part = self._field.parts[number]
-        if self._field.stacked and operand.absent is not None and operand.absent.all():
-            return operand.values
-        values = operand.values if member is None else operand.values[member]
-        if not part:
-            return values
-        leading_axes = 2 if self._field.windowed else 1
-        box, shape = narrow_to_part([range(size) for size in values.shape[leading_axes:]], part)
-        return pick(values, box, leading_axes).reshape(values.shape[:leading_axes] + shape)
-
-    def _missing_elements(self, values: Array, absent: Flags | None) -> Flags | None:
-        """For each element, whether it is absent or equals a sentinel. None if none is."""
-        missing_elements = None if absent is None else np.broadcast_to(absent, values.shape)
-        for sentinel in self._processing.sentinels:
-            if values.dtype.kind in "SU":
-                missing_elements = _either(
-                    missing_elements, values == (str(sentinel).encode() if values.dtype.kind == "S" else str(sentinel))
-                )
-            elif sentinel != sentinel:  # NaN.
-                missing_elements = _either(missing_elements, np.isnan(values))
-            elif holds(values.dtype, sentinel):
-                missing_elements = _either(missing_elements, values == np.array(sentinel).astype(values.dtype))
-        return missing_elements if missing_elements is not None and missing_elements.any() else None
-
-    def _mask_or_lengths(
-        self,
-        values: Array,
-        missing_elements: Flags | None,
-        outside: Flags | None,
-        missing_samples: Flags,
-        shape: list[int],
-    ) -> tuple[Array, list[int]]:
-        """The mask or the lengths, and the shape to pad that to."""
-        if self._processing.delivers == "lengths":
-            if values.ndim == 1:
-                raise ReadError(Cause(FaultKind.UNREADABLE, "it is a scalar, which has no length"))
-            padding = self._window_padding
-            padded_rows = padding.within(values).sum(axis=1) if padding and self._field.windowed else 0
-            lengths = values.shape[1] - padded_rows
-            return np.where(missing_samples, 0, lengths).astype(np.int64), []
-        axes = min(self._processing.mask_axes, len(shape))
-        masked_out = _either(missing_elements, outside)
-        if masked_out is None:
-            return spread(~missing_samples, np.empty(values.shape[: 1 + axes], bool)).copy(), shape[:axes]
-        return np.asarray(~masked_out.all(axis=tuple(range(1 + axes, values.ndim)))), shape[:axes]
-
-    def _converted(
-        self, values: Array, missing_elements: Flags | None, outside: Flags | None, ignored: Flags | None
-    ) -> Array:
-        """The values in the delivered type, with what is missing filled in. What is `ignored` is never refused."""
-        field, processing = self._field, self._processing
-        dtype = field.dtype_for(values.dtype) if field.spec.dtype is None else field.spec.dtype
-        assert dtype is not None
-        if processing.classes is not None:
-            numbers, refusal = class_numbers(values, processing)
-            self._blame(numbers < 0, ignored, values, refusal)
-            if ignored is not None:
-                numbers[ignored] = -1
-            observe_classes(field.summary_spec, numbers, missing_elements, outside, self._summary_rows)
-            result = (
-                one_hot(numbers, len(processing.classes), dtype)
-                if processing.one_hot
-                else self._cast(numbers, dtype, ignored)
-            )
-        else:
-            observe_values(field, values, missing_elements, outside, self._summary_rows)
-            if processing.standardize:
-                values = self._standardized(values, _either(missing_elements, outside), dtype)
-            keeps_sentinels = processing.missing is None and not processing.standardize
-            result = self._cast(values, dtype, None if keeps_sentinels and ignored is missing_elements else ignored)
-        if missing_elements is not None and (processing.missing is not None or processing.standardize):
-            result = np.where(spread(missing_elements, result), self._filler(result), result)
-        return result
-
-    def _filler(self, result: Array) -> Array:
-        """What replaces a missing value in `result`: the class that `missing` names, else `missing`, else 0."""
-        processing = self._processing
-        if isinstance(processing.missing, str) and processing.classes is not None:
-            number = np.array(processing.classes.index(processing.missing))  # type: ignore[arg-type,unused-ignore]
-            return (
-                one_hot(number, len(processing.classes), result.dtype)
-                if processing.one_hot
-                else number.astype(result.dtype)
-            )
-        if processing.missing is not None and not holds(result.dtype, processing.missing):
-            raise ReadError(
-                Cause(
-                    FaultKind.UNREADABLE,
-                    f"it is {result.dtype}, which cannot hold missing={processing.missing!r}. Give it a dtype",
-                )
-            )
-        return np.array(
-            0 if processing.missing is None else processing.missing, str if result.dtype.kind == "U" else result.dtype
-        )
-
-    def _standardized(self, values: Array, ignored: Flags | None, dtype: np.dtype[Any]) -> Array:
-        """The values less their mean, over their deviation. With no given statistics, each sample's own are used."""
-        if values.dtype.kind not in "biuf":
-            raise ReadError(Cause(FaultKind.VALUE, f"it holds {values.dtype}, but standardize needs real numbers"))
-        working = np.result_type(values.dtype, dtype, np.float32)
-        mean: Any
-        if self._processing.figures is not None:
-            mean, deviation = self._processing.figures
-        else:
-            counted = np.isfinite(values) if ignored is None else np.isfinite(values) & ~ignored
-            over: dict[str, Any] = {"axis": tuple(range(1, values.ndim)), "keepdims": True, "dtype": np.float64}
-            count = np.maximum(counted.sum(**over), 1)
-            mean = values.sum(where=counted, **over) / count
-            deviation = np.sqrt(((values - mean) ** 2).sum(where=counted, **over) / count)
-            deviation[deviation == 0] = 1
-        with np.errstate(all="ignore"):
-            result: Array = np.subtract(values, mean, dtype=working)
-            result /= deviation.astype(working)
-        return result
-
-    def _cast(self, values: Array, dtype: np.dtype[Any], ignored: Flags | None) -> Array:
-        """Cast the values, and fail each sample in which that changes one that is not `ignored`."""
-        if values.dtype != dtype and values.dtype.kind not in "biufcSU":
-            raise ReadError(Cause(FaultKind.VALUE, f"it holds {values.dtype}, which cannot be cast to {dtype}"))
-        result, changed = cast(values, dtype)
-        if changed is not None:
-            self._blame(changed, ignored, values, f"which a cast to {dtype} would change")
-        return result
-
-    def _blame(self, wrong: Flags, ignored: Flags | None, values: Array, why: str) -> None:
-        """Fail each sample with a `wrong` value that is not `ignored`, quoting the first such value."""
-        wrong = (wrong if ignored is None else wrong & ~ignored).reshape(len(values), -1)
-        for batch_row in np.flatnonzero(wrong.any(axis=1)).tolist():
-            value = values[batch_row, ...].flat[int(wrong[batch_row].argmax())].item()
-            self.causes.setdefault(batch_row, Cause(FaultKind.VALUE, f"it holds {value!r}, {why}"))
-
-
-def _either(first: Flags | None, second: Flags | None) -> Flags | None:
-    """The union of two arrays of flags, where None is no flags."""
-    if second is None:
-        return first
-    return second if first is None else first | second
+def _alone(operand: DenseValues, batch_row: int) -> DenseValues:
+    """One sample of an operand, as a batch of its own."""
+    values, absent, is_shared = operand
+    value = values[batch_row] if values.dtype.hasobject else values[batch_row, ...]
+    is_absent = value is None or (absent is not None and bool(absent[batch_row]))
+    return DenseValues(
+        np.zeros(1) if value is None else value[np.newaxis], np.array([True]) if is_absent else None, is_shared
+    )

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from tensorgen.errors import ConfigError
 from tensorgen.fields.array_spec import PartialShape
+from tensorgen.fields.images import require_libraries
+from tensorgen.fields.op_classes import Op, ResizingOp
 from tensorgen.settings import flag, takes, whole_number
 
 #: Normalisation statistics: a mean and a standard deviation, which broadcast against a sample.
@@ -48,6 +50,7 @@ class ProcessingSpec:
     blanks_edges: bool = False
     #: The names of the classes, where the stored values are already one-hot.
     one_hot_names: tuple[Any, ...] | None = None
+    ops: tuple[Op, ...] = ()
 
     @classmethod
     def checked(cls, **given: Any) -> ProcessingSpec:
@@ -83,6 +86,7 @@ class ProcessingSpec:
             sentinels=tuple(_scalar("sentinel", value) for value in sentinels),
             validate=validate,
             augment=functions,
+            ops=_ops(given["ops"]),
         )
 
     @classmethod
@@ -95,6 +99,10 @@ class ProcessingSpec:
         """Whether its normalisation statistics have yet to be computed from the data."""
         return self.delivers == "values" and self.standardize not in ("", "sample") and self.figures is None
 
+    @property
+    def has_random_ops(self) -> bool:
+        return any(op._draw_count for op in self.ops)
+
     def require_cacheable(self) -> None:
         """Refuse options that cannot go with `cache=True`.
 
@@ -102,6 +110,8 @@ class ProcessingSpec:
         """
         if self.shape is None or None in self.shape or self.dtype is None or self.dtype.kind not in "biufc":
             raise ConfigError("cache=True needs a whole shape and a numeric dtype, as in shape=(), dtype='float32'.")
+        if self.ops:
+            raise ConfigError("cache=True cannot go with ops. Have the function return the finished tensor.")
         if self.classes is not None or self.standardize or self.missing is not None or self.delivers != "values":
             raise ConfigError(
                 "cache=True cannot go with classes, bins, standardize, missing, a mask or lengths. "
@@ -114,6 +124,19 @@ def _one_or_several(value: Any, collections: tuple[type[Any], ...]) -> tuple[Any
     if value is None:
         return ()
     return tuple(value) if isinstance(value, collections) else (value,)
+
+
+def _ops(value: Any) -> tuple[Op, ...]:
+    ops = _one_or_several(value, (list, tuple))
+    for op in ops:
+        if not isinstance(op, Op):
+            raise ConfigError(
+                f"Each of ops must be a step from tensorgen.ops, such as ops.RandomFlip(axis=1), not {op!r}. "
+                "A function of your own goes in augment or transform."
+            )
+        if isinstance(op, ResizingOp):
+            require_libraries(type(op).__name__, "PIL")
+    return ops
 
 
 def _dtype(value: Any) -> np.dtype[Any] | None:

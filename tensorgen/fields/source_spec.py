@@ -13,20 +13,22 @@ from typing import Any, Literal
 import numpy as np
 
 from tensorgen.errors import ConfigError
+from tensorgen.fields.images import require_libraries
 from tensorgen.settings import flag, takes
 from tensorgen.util.axis_indices import Part
 from tensorgen.util.file_names import full_name
 
 Kind = Literal["dataset", "filename", "table", "read"]
+Decoding = Literal["", "image", "function"]
 
 # What each source can be given besides its own argument.
 _OPTIONS: dict[Kind, set[str]] = {
-    "dataset": {"first", "member", "axis", "offsets", "file"},
+    "dataset": {"first", "member", "axis", "offsets", "file", "decode"},
     "filename": set(),
     "table": {"on", "by"},
     "read": {"cache"},
 }
-_DEFAULTS = {"first": False, "cache": False, "axis": 0}
+_DEFAULTS = {"first": False, "cache": False, "axis": 0, "decode": False}
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +52,7 @@ class SourceSpec:
     axis: int | None = 0
     offsets: int | tuple[int, ...] | None = None
     file: Any = None
+    decode: Literal["image"] | Callable[[Any], Any] | None = None
     #: The regular expression that `filename` gave. None takes the file's stem.
     pattern: str | None = None
     table: Any = None
@@ -58,6 +61,13 @@ class SourceSpec:
     by: Any = None
     read: Callable[..., Any] | None = None
     cache: bool = False
+
+    @property
+    def decoding(self) -> Decoding:
+        """The kind of its `decode`."""
+        if self.decode is None:
+            return ""
+        return "image" if isinstance(self.decode, str) else "function"
 
     @classmethod
     def checked(cls, **given: Any) -> SourceSpec:
@@ -92,6 +102,9 @@ class SourceSpec:
             raise ConfigError(f"path must be a dataset's path, not {given['path']!r}.")
         if stacks_paths and stacks_members:
             raise ConfigError("A field stacks several datasets or several members, but not both.")
+        decode = _decode(given["decode"])
+        if decode is not None and (stacks_paths or stacks_members):
+            raise ConfigError("decode takes one dataset or member, and not a list. Make a Field of each.")
         if axis is not None and not _is_whole(axis):
             raise ConfigError(f"axis must be a whole number or None, not {axis!r}.")
         if given["offsets"] is not None and (attribute is not None or axis is None):
@@ -112,6 +125,7 @@ class SourceSpec:
             axis=None if axis is None or attribute is not None else int(axis),
             offsets=_offsets(given["offsets"]),
             file=_file(given["file"]),
+            decode=decode,
         )
 
 
@@ -188,6 +202,16 @@ def _offsets(value: Any) -> int | tuple[int, ...] | None:
     if not offsets or not all(map(_is_whole, offsets)):
         raise ConfigError(f"offsets must be a whole number, or a range or list of them, not {value!r}.")
     return tuple(map(int, offsets))
+
+
+def _decode(value: Any) -> Any:
+    if value is None or value is False:
+        return None
+    if isinstance(value, str) and value == "image":
+        require_libraries('decode="image"', "simplejpeg", "imagecodecs")
+    elif not takes(value, 1):
+        raise ConfigError(f"decode must be 'image', a function of the stored value, or False, not {value!r}.")
+    return value
 
 
 def _file(value: Any) -> Any:

@@ -56,14 +56,15 @@ def add_box(builder: PlanBuilder, index: DatasetIndex, region: Region, file: int
     axes = [list(_by_chunk(*each)) for each in zip(box, stored.chunks, line_steps, strict=True)]
     for tile in itertools.product(*axes):
         lines, tile_target, inside = zip(*tile, strict=True)
-        offset, size, filter_mask = index.chunk_table[first + sum(lines)].tolist()
+        line = first + sum(lines)
+        offset, size, filter_mask = index.chunk_table[line].tolist()
         if offset == UNWRITTEN:
             builder.add_fill(sample, CopyRule(dtype, (), 0, target_index=as_index(tile_target)), stored.fill)
         elif stored.filters:
             source_index, source_takes = as_slices_and_takes(inside)
             indexes = source_index, as_index(tile_target)
             rule = CopyRule(dtype, stored.chunks, chunk_bytes, *indexes, region.geometry.decoder, source_takes)
-            builder.add(sample, rule, file, offset, size, filter_mask)
+            builder.add(sample, rule, file, offset, size, filter_mask, line)
         elif is_mapped:
             _add_view(builder, sample, _PlainArray(file, offset, stored.chunks, dtype), inside, as_index(tile_target))
         else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgen.hdf5.geometry import ChunkGeometry
-from tensorgen.hdf5.index import OFFSET, UNWRITTEN, DatasetIndex, DatasetKey
+from tensorgen.hdf5.index import OFFSET, REFERENCE_BYTES, UNWRITTEN, DatasetIndex, DatasetKey
 from tensorgen.hdf5.sample_slice import SampleSlice
 from tensorgen.util.arrays import Flags, Integers, Shape
 
@@ -64,6 +64,39 @@ class ShardedDataset:
     def has_variable_length(self) -> bool:
         """Whether in any shard its elements are HDF5's variable-length sequences."""
         return any(each.variable_length for each in self.index.formats)
+
+    @cached_property
+    def heap_references(self) -> ShardedDataset | None:
+        """Its references as a dataset of their own, if in every shard they lead to values of the delivered type."""
+        readable = [geometry for geometry in self.geometries if not geometry.format.fault]
+        shapes = {geometry.row_shape for geometry in readable}
+        if len(shapes) != 1 or not all(
+            g.format.in_heap and (g.format.is_text or g.format.dtype == self.dtype) for g in readable
+        ):
+            return None
+        index = replace(self.index, formats=tuple(each.of_references() for each in self.index.formats))
+        return replace(self, index=index, dtype=REFERENCE_BYTES, shape=shapes.pop())
+
+    @cached_property
+    def row_shapes(self) -> Integers | None:
+        """For each format, the shape of a row. None if they differ in rank, or hold anything but numbers."""
+        shapes = [geometry.row_shape for geometry in self.geometries]
+        if len(set(map(len, shapes))) > 1 or (self.dtype.kind not in "biufc" and not self.dtype.names):
+            return None
+        return np.array(shapes, np.int64)
+
+    @cached_property
+    def with_repeated_chunks(self) -> ShardedDataset | None:
+        """Itself, or its heap references, if samples share their compressed chunks and yet no block holds those.
+
+        That is so for patches, and for rows that differ in shape.
+        """
+        stored = self.heap_references or self
+        for geometry in stored.geometries:
+            is_shared = self.sample_slice.patch or (self.shape is None and geometry.rows_decoded_together > 1)
+            if is_shared and geometry.has_table and geometry.format.filters:
+                return stored
+        return None
 
     @cached_property
     def row_bytes(self) -> int:

@@ -14,7 +14,16 @@ from h5py import h5d, h5p, h5s, h5t
 from tensorgen.codecs.base import Filter
 from tensorgen.codecs.registry import can_decode
 from tensorgen.faults import Cause, FaultKind, ReadError
-from tensorgen.hdf5.index import FILTER_MASK, NO_TABLE, OFFSET, SIZE, UNWRITTEN, DatasetFormat, H5pyReason
+from tensorgen.hdf5.index import (
+    FILTER_MASK,
+    NO_TABLE,
+    OFFSET,
+    REFERENCE_BYTES,
+    SIZE,
+    UNWRITTEN,
+    DatasetFormat,
+    H5pyReason,
+)
 from tensorgen.hdf5.links import LinkResolver, filter_pipeline, require_filters
 from tensorgen.storage.registry import read_file_ranges, storage_for
 from tensorgen.util.arrays import Integers, Shape
@@ -54,19 +63,20 @@ def describe(
         if member is not None:
             raise _NeedsH5py(H5pyReason.TYPE)
         _require_understood(dataset, creation, dataset_format, links)
+        direct_format = replace(dataset_format, in_heap=True) if _is_in_heap(dataset, file) else dataset_format
         if dataset_format.chunks:
-            table = _chunk_table(dataset, dataset_format, file, links.path)
+            table = _chunk_table(dataset, direct_format.of_references(), file, links.path)
         else:
-            table = _extent(dataset, dataset_format)
+            table = _extent(dataset, direct_format.of_references())
         end = file.id.get_filesize() + file.userblock_size
         if ((table[:, OFFSET] > end - table[:, SIZE]) | (table[:, SIZE] < 0)).any():
             raise ReadError(Cause(FaultKind.DAMAGED, "the file is damaged: some of the dataset lies past its end"))
         if (table[:, OFFSET] == UNWRITTEN).any():
-            dataset_format = replace(dataset_format, fill=_fill(dataset, creation, dataset_format))
+            direct_format = replace(direct_format, fill=_fill(dataset, creation, direct_format))
     except _NeedsH5py as refusal:
         require_filters(dataset, creation)
         return replace(dataset_format, needs_h5py=refusal.reason), NO_TABLE
-    return dataset_format, table
+    return direct_format, table
 
 
 def _format_of(dataset: h5d.DatasetID, creation: h5p.PropDCID, member: str | None) -> DatasetFormat:
@@ -133,8 +143,25 @@ def _require_understood(
     if not can_decode(dataset_format.filters) or (dataset_format.filters and not dataset_format.chunks):
         raise _NeedsH5py(H5pyReason.FILTERS)
     # Equal types have the same bits in the same places, so HDF5 too would only copy them.
-    if dataset.dtype.hasobject or dataset.dtype.shape or dataset.get_type() != h5t.py_create(dataset.dtype, True):
+    dtype = dataset.dtype
+    if dtype.shape or not (dtype.hasobject or dataset.get_type() == h5t.py_create(dtype, True)):
         raise _NeedsH5py(H5pyReason.TYPE)
+
+
+def _is_in_heap(dataset: h5d.DatasetID, file: h5py.File) -> bool:
+    """Whether a dataset's elements are sequences or strings in the global heap. Raises for any that h5py must read."""
+    element = h5py.check_vlen_dtype(dataset.dtype)
+    if element is None:
+        return False
+    if file.userblock_size:  # Heap addresses leave it out.
+        raise _NeedsH5py(H5pyReason.USER_BLOCK)
+    is_usual = file.id.get_create_plist().get_sizes() == (8, 8)
+    if isinstance(element, np.dtype):
+        is_number = element.kind in "iuf" and element.isnative
+        is_usual = is_usual and is_number and dataset.get_type().get_super() == h5t.py_create(element, True)
+    if not is_usual:
+        raise _NeedsH5py(H5pyReason.TYPE)
+    return True
 
 
 def _extent(dataset: h5d.DatasetID, dataset_format: DatasetFormat) -> Integers:
@@ -191,6 +218,10 @@ def _chunk_table(dataset: h5d.DatasetID, dataset_format: DatasetFormat, file: h5
 
 def _fill(dataset: h5d.DatasetID, creation: h5p.PropDCID, dataset_format: DatasetFormat) -> bytes:
     """The bytes of the element that stands for whatever was never written."""
+    if dataset_format.in_heap and creation.fill_value_defined() == h5d.FILL_VALUE_DEFAULT:
+        return bytes(REFERENCE_BYTES.itemsize)
+    if dataset_format.in_heap:
+        raise _NeedsH5py(H5pyReason.FILL_VALUE)
     if creation.get_fill_time() == h5d.FILL_TIME_NEVER or dataset_format.dtype.kind not in "biufc":
         raise _NeedsH5py(H5pyReason.FILL_VALUE)
     if creation.fill_value_defined() == h5d.FILL_VALUE_UNDEFINED:

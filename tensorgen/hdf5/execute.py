@@ -7,6 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tensorgen.faults import READ_ERRORS, Cause, cause_of
+from tensorgen.hdf5.chunk_cache import ChunkCache
+from tensorgen.hdf5.gather import gather
 from tensorgen.hdf5.read_plan import NO_RANGE, CopyRule, GatherPlan, ReadPlan
 from tensorgen.storage.base import RangeReader, RangeReads
 from tensorgen.util.arrays import Array, Bytes, Integers
@@ -15,7 +17,12 @@ from tensorgen_workers.job import Context
 
 
 def execute(
-    plan: ReadPlan | GatherPlan, files: RangeReader, counters: ReadCounters, context: Context, items: Integers | None
+    plan: ReadPlan | GatherPlan,
+    files: RangeReader,
+    counters: ReadCounters,
+    context: Context,
+    items: Integers | None,
+    cache: ChunkCache | None = None,
 ) -> dict[int, Cause]:
     """Carry out a plan, and give the cause for each sample that failed. The other samples are whole.
 
@@ -23,22 +30,9 @@ def execute(
     has the number by which the engine knows each sample, unless that is the plan's own.
     """
     if isinstance(plan, GatherPlan):
-        _gather(plan, files, counters)
-        return {}
-    execution = _Execution(plan, files.read_ranges(plan.ranges), counters)
+        return gather(plan, files, counters, lambda row: context.working_on(row if items is None else items.item(row)))
+    execution = _Execution(plan, files.read_ranges(plan.ranges), counters, cache)
     return execution.run(plan.sample if items is None else items[plan.sample], context.working_on)
-
-
-def _gather(plan: GatherPlan, files: RangeReader, counters: ReadCounters) -> None:
-    maps, target, size = files.maps, plan.target, plan.contiguous.row_bytes
-    assert maps is not None
-    counters.bytes_read += size * len(plan.rows)
-    goes_straight = plan.is_reused and plan.target_rows is None and plan.dtype == target.dtype
-    if goes_straight and maps.gather_into(plan.contiguous, plan.runs, plan.rows, target):
-        return
-    offsets = plan.contiguous.offsets[plan.runs] + plan.rows * size
-    rows = maps.gather(plan.contiguous.files[plan.runs], offsets, size).view(plan.dtype)
-    target[... if plan.target_rows is None else plan.target_rows] = rows.reshape(-1, *target.shape[1:])
 
 
 class _TargetBytes(dict[int, memoryview]):
@@ -55,8 +49,9 @@ class _TargetBytes(dict[int, memoryview]):
 class _Execution:
     """One run through the pieces of a `ReadPlan`."""
 
-    def __init__(self, plan: ReadPlan, reads: RangeReads, counters: ReadCounters) -> None:
+    def __init__(self, plan: ReadPlan, reads: RangeReads, counters: ReadCounters, cache: ChunkCache | None) -> None:
         self._plan = plan
+        self._cache = cache
         self._reads = reads
         self._counters = counters
         self._bytes_of = _TargetBytes(plan.targets)
@@ -64,12 +59,13 @@ class _Execution:
 
     def run(self, items: Integers, working_on: Callable[[int], None]) -> dict[int, Cause]:
         plan, read, enter_phase = self._plan, self._reads.read, self._counters.enter_phase
-        rules, targets = plan.rules, plan.targets
+        rules, targets, cache = plan.rules, plan.targets, self._cache
         failures: dict[int, Cause] = {}
         chunks = stored_bytes = decoded_bytes = 0
+        lines, shared_rows = ([], []) if cache is None else (plan.line.tolist(), cache.shared_rows(plan.line).tolist())
         columns = plan.sample, items, plan.first_range, plan.filter_mask, plan.rule, plan.target, plan.target_offset
-        pieces = zip(*[column.tolist() for column in columns], strict=True)
-        for sample, item, first_range, filter_mask, rule_number, target_number, offset in pieces:
+        pieces = zip(range(len(items)), *[column.tolist() for column in columns], strict=True)
+        for piece, sample, item, first_range, filter_mask, rule_number, target_number, offset in pieces:
             if sample in failures:
                 continue
             working_on(item)
@@ -79,6 +75,8 @@ class _Execution:
                     targets[target_number][rule.target_index or ...] = np.frombuffer(rule.fill, rule.dtype)[0]
                 elif (decoder := rule.decoder) is None:
                     self._read_plain(rule, first_range, target_number, offset)
+                elif cache is not None and (kept := cache.get(lines[piece], shared_rows[piece], rule.size)) is not None:
+                    _copy(kept, rule, targets[target_number])
                 else:
                     stored, size = read(first_range), rule.size
                     enter_phase(DECODE if decoder.has_filters else READ)
@@ -87,6 +85,8 @@ class _Execution:
                     else:
                         decoded = decoder.decode(stored, filter_mask, self._scratch_buffer(size))
                         _copy(decoded, rule, targets[target_number])
+                        if cache is not None:
+                            cache.put(lines[piece], shared_rows[piece], decoded)
                     chunks, stored_bytes, decoded_bytes = chunks + 1, stored_bytes + len(stored), decoded_bytes + size
             except READ_ERRORS as error:
                 failures[sample] = cause_of(error)

@@ -81,8 +81,10 @@ class DatasetFinder:
                 return _NO_IDS
             path = dataset_path(self._file, group, dataset_key)
             if dataset_key.attribute is not None:
-                return self._attribute(path, dataset_key.attribute)
-            return self._of_last_seen_type(path, dataset_key) or self._dataset(path, dataset_key)
+                found = self._attribute(path, dataset_key.attribute)
+            else:
+                found = self._of_last_seen_type(path, dataset_key) or self._dataset(path, dataset_key)
+            return found._replace(format=found.format.as_bytes()) if dataset_key.as_bytes else found
         except READ_ERRORS as error:
             return ScannedDataset(DatasetFormat.unreadable(cause_of(error)))
 
@@ -91,7 +93,7 @@ class DatasetFinder:
         dataset_format, table = describe(dataset, self._file, self.links, dataset_key.member)
         if dataset_format.is_text and dataset_format.shape in ((), (1,)) and dataset_key.member is None:
             return _inline(h5py.Dataset(dataset)[...])
-        if not (dataset_format.needs_h5py or dataset_format.chunks or self._user_block):
+        if not (dataset_format.needs_h5py or dataset_format.in_heap or dataset_format.chunks or self._user_block):
             self._last_seen[dataset_key] = _LastSeenType(dataset.get_type(), dataset_format.dtype)
         return ScannedDataset(dataset_format, table)
 

@@ -52,9 +52,12 @@ class ChunkGeometry:
         self.bands = self.grid[0] if self.grid and not self.boxed else 1
         #: Whether a chunk holds whole rows.
         self.whole_rows = chunk_shape == self.stored_shape
+        #: Whether the chunk table leads to the values themselves.
+        self.has_table = not (dataset_format.needs_h5py or dataset_format.in_heap or dataset_format.inline)
         #: Whether whole slabs are read through the chunk table.
-        self.direct = not (dataset_format.needs_h5py or dataset_format.inline or dataset_format.fault or self.boxed)
-        unfiltered = not dataset_format.needs_h5py and not dataset_format.filters and self.whole_rows
+        self.direct = self.has_table and not (dataset_format.fault or self.boxed)
+        is_encoded = dataset_format.needs_h5py or dataset_format.in_heap or dataset_format.filters
+        unfiltered = not is_encoded and self.whole_rows
         #: Whether each row is one run of plain bytes in the file.
         self.plain = self.direct and unfiltered
         shared = (bool(self.axis) or (dataset_format.chunks is not None and not unfiltered)) and self.row_bytes > 0

@@ -156,7 +156,7 @@ class H5pyReader:
         phase = self._counters.enter_phase(OPEN)
         opened = self._dataset(dataset, shard)
         self._counters.enter_phase(DECODE if dataset.index.format_of(shard).filters else READ)
-        values = _select(opened, dataset.key.member, selection)
+        values = _select(opened, dataset.key, selection)
         self._counters.enter_phase(phase)
         return values
 
@@ -183,12 +183,14 @@ class H5pyReader:
         return datasets[key]
 
 
-def _select(dataset: h5py.Dataset, member: str | None, selection: tuple[Any, ...]) -> Any:
+def _select(dataset: h5py.Dataset, key: DatasetKey, selection: tuple[Any, ...]) -> Any:
     """Index a dataset. The axes of an array type count as its last, though h5py cannot select along them."""
     outer, inner = selection[: dataset.ndim], selection[dataset.ndim :]
     if selection and selection[0] is ...:
         outer, inner = selection, ()
-    values = dataset[outer or ...] if member is None else dataset[outer or ...][member]
+    values = dataset[outer or ...] if key.member is None else dataset[outer or ...][key.member]
+    if key.as_bytes and values.dtype.kind in "SV" and not values.dtype.names:
+        values = values[..., np.newaxis].view(np.uint8)
     return values[(*[slice(None)] * dataset.ndim, *inner)] if inner else values
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -30,6 +30,8 @@ LinkedFiles = tuple[tuple[str, FileVersion], ...]
 OFFSET, SIZE, FILTER_MASK = range(3)
 UNWRITTEN = -1
 NO_TABLE = np.empty((0, 3), np.int64)
+#: A reference into the global heap, as plain bytes.
+REFERENCE_BYTES = np.dtype("V16")
 
 
 class DatasetKey(NamedTuple):
@@ -42,6 +44,8 @@ class DatasetKey(NamedTuple):
     attribute: str | None = None
     #: One member of records that cannot be read whole.
     member: str | None = None
+    #: Whether fixed strings and opaque values count as rows of bytes, as those of encoded images do.
+    as_bytes: bool = False
 
     def within(self, group: str) -> str:
         """The path in the file, for a shard at `group`."""
@@ -83,6 +87,8 @@ class DatasetFormat:
     needs_h5py: H5pyReason | None = None
     #: Whether each element is itself a sequence of `dtype`, of any length.
     variable_length: bool = False
+    #: Whether its rows or strings are read directly from the global heap. Its chunk table is then of their references.
+    in_heap: bool = False
     #: Whether the scan took the values themselves, as it does with attributes and short text.
     inline: bool = False
     #: Why there is nothing to read, if that is so.
@@ -94,6 +100,19 @@ class DatasetFormat:
 
     def has_fault(self, *kinds: FaultKind) -> bool:
         return self.fault is not None and self.fault.kind in kinds
+
+    def as_bytes(self) -> DatasetFormat:
+        """The same, with a last axis of bytes in place of a fixed string or an opaque value."""
+        if self.dtype.kind not in "SV" or self.dtype.names:
+            return self
+        size = self.dtype.itemsize
+        return replace(
+            self, shape=(*self.shape, size), dtype=np.dtype("u1"), chunks=self.chunks and (*self.chunks, size)
+        )
+
+    def of_references(self) -> DatasetFormat:
+        """The format of the heap references that it stores in place of its elements."""
+        return replace(self, dtype=REFERENCE_BYTES, variable_length=False, in_heap=False) if self.in_heap else self
 
     @property
     def is_text(self) -> bool:

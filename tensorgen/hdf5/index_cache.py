@@ -22,7 +22,7 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr, read_array, write_array
 
 from tensorgen.codecs.base import Filter
-from tensorgen.codecs.registry import CODECS
+from tensorgen.codecs.registry import CODECS, can_decode
 from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.hdf5.index import DatasetFormat, DatasetIndex, DatasetKey, H5pyReason, ShardIndex
 from tensorgen.hdf5.plugins import hdf5_has_filter
@@ -33,7 +33,7 @@ from tensorgen.util.sizes import GiB
 logger = logging.getLogger("tensorgen")
 
 # Raise this whenever a scan would record something else for the same file.
-_FORMAT = 4
+_FORMAT = 5
 _KEY_DIGITS = 32
 _HEX_DIGIT = "[0-9a-f]"
 _MOST_BYTES = 2 * GiB
@@ -135,7 +135,12 @@ class IndexCache:
 
 
 def _has_its_filters(dataset_format: DatasetFormat) -> bool:
-    return not dataset_format.needs_h5py or all(hdf5_has_filter(each.id) for each in dataset_format.filters)
+    """Whether the libraries that are installed now would have it read as the scan decided."""
+    filters = dataset_format.filters
+    if dataset_format.needs_h5py is None:
+        return can_decode(filters)
+    has_gained_codec = dataset_format.needs_h5py is H5pyReason.FILTERS and can_decode(filters)
+    return not has_gained_codec and all(hdf5_has_filter(each.id) for each in filters)
 
 
 def _files_where(index: ShardIndex, holds: Callable[[DatasetFormat], bool]) -> list[int]:
@@ -198,6 +203,7 @@ def _format_to_json(dataset_format: DatasetFormat) -> dict[str, Any]:
         "fill": dataset_format.fill.hex(),
         "needs_h5py": None if needs_h5py is None else needs_h5py.name,
         "variable_length": dataset_format.variable_length,
+        "in_heap": dataset_format.in_heap,
         "inline": dataset_format.inline,
         "fault": None if fault is None else [fault.kind.name, fault],
     }
@@ -213,6 +219,7 @@ def _format_from_json(fields: dict[str, Any]) -> DatasetFormat:
         fill=bytes.fromhex(fields["fill"]),
         needs_h5py=None if needs_h5py is None else H5pyReason[needs_h5py],
         variable_length=fields["variable_length"],
+        in_heap=fields["in_heap"],
         inline=fields["inline"],
         fault=None if fault is None else Cause(FaultKind[fault[0]], fault[1]),
     )

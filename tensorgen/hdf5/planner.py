@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
@@ -11,16 +10,14 @@ import numpy as np
 from tensorgen.hdf5.box_planner import add_box
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.geometry import ChunkGeometry
-from tensorgen.hdf5.index import FILTER_MASK, OFFSET, SIZE, UNWRITTEN
-from tensorgen.hdf5.read_plan import CopyRule, GatherPlan, PlanBuilder, ReadPlan
+from tensorgen.hdf5.index import OFFSET, UNWRITTEN
+from tensorgen.hdf5.read_plan import SMALL_RANGE_BYTES, CopyRule, GatherPlan, PlanBuilder, ReadPlan
 from tensorgen.hdf5.regions import Region
+from tensorgen.ragged import RaggedArray
 from tensorgen.storage.base import ByteRanges
-from tensorgen.storage.memory_maps import ContiguousRows, MappedFiles
+from tensorgen.storage.memory_maps import MappedFiles
 from tensorgen.util.arrays import Array, DType, Integers
-from tensorgen.util.sizes import KiB
 
-# Larger rows are copied one by one, which is never more than once.
-_LARGEST_GATHERED_ROW = 16 * KiB
 # Windows of up to so many plain rows are gathered row by row, all in one call. Longer ones are copied as runs.
 _MOST_GATHERED_ROWS = 128
 
@@ -47,17 +44,30 @@ class DatasetPlanner:
         if dataset.shape is None:
             return [], everything
         if rows.ndim > 1:
-            count, length = rows.shape
-            if dataset.plain_alike and length <= _MOST_GATHERED_ROWS:
-                flat = out.reshape(count * length, *dataset.shape)
-                plan = self._gather(dataset.geometries[0], shards.repeat(length), rows.ravel(), flat)
+            plan = self._gather_windows(shards, rows, out) if dataset.plain_alike else None
         elif dataset.plain_alike:
-            plan = self._gather(dataset.geometries[0], shards, rows, out) or self._plain_rows(shards, rows, out)
-        elif dataset.plain_types and self._maps is not None:
+            plan = self._gather(dataset.geometries[0], shards, rows, out)
+        elif dataset.plain_types:
             return self._gather_each_type(shards, rows, out)
         elif dataset.has_chunk_per_row:
             plan = self._row_chunks(shards, rows, out)
         return ([], everything) if plan is None else ([plan], ())
+
+    def plan_ragged(self, shards: Integers, rows: Integers) -> tuple[GatherPlan, RaggedArray] | None:
+        """For plain rows whose shape differs from shard to shard: a plan, and the array that it fills."""
+        dataset = self._dataset
+        if not dataset.plain_alike or dataset.row_shapes is None or rows.ndim > 1:
+            return None
+        dtype = dataset.geometries[0].format.dtype
+        ragged = RaggedArray.empty(dataset.row_shapes[self._index.format_ids[shards]], dataset.dtype)
+        sizes = np.diff(ragged.offsets) * dtype.itemsize
+        offsets = self._plain_offsets(shards, rows, sizes)
+        if offsets is None:
+            return None
+        ranges = ByteRanges(self._file_of_shard[shards], np.where(sizes > 0, offsets, 0), sizes)
+        return GatherPlan(
+            ranges, np.arange(len(rows)), dtype, ragged.values, ragged.offsets[:-1] * dtype.itemsize
+        ), ragged
 
     def plan_regions(self, regions: Iterable[Region]) -> ReadPlan | None:
         """A plan for regions of shards in which the dataset is read directly, unless they hold no bytes."""
@@ -78,40 +88,35 @@ class DatasetPlanner:
     def _is_mapped(self, file: int) -> bool:
         return self._maps is not None and self._maps.of(file) is not None
 
-    @cached_property
-    def _contiguous_rows(self) -> ContiguousRows | None:
-        """The dataset as a run of rows for each shard, if in all of them it is one stretch of one type."""
-        dataset = self._dataset
-        if not dataset.plain_alike or dataset.base_offsets is None:
-            return None
-        return ContiguousRows(self._file_of_shard, dataset.base_offsets, dataset.geometries[0].row_bytes)
-
-    def _plain_offsets(self, shards: Integers, rows: Integers, row_bytes: int) -> Integers | None:
+    def _plain_offsets(self, shards: Integers, rows: Integers, row_bytes: Integers | int) -> Integers | None:
         """Where each of these plain rows lies in its file, or None if one was never written."""
         if self._dataset.base_offsets is not None:
             return self._dataset.base_offsets[shards] + rows * row_bytes
         chunks, rows = np.divmod(rows, self._dataset.chunk_rows[shards])
         starts = self._index.chunk_table[:, OFFSET][self._index.table_starts[shards] + chunks]
-        return None if UNWRITTEN in starts else starts + rows * row_bytes
+        return None if ((starts == UNWRITTEN) & (row_bytes > 0)).any() else starts + rows * row_bytes
 
     def _gather(
         self, like: ChunkGeometry, shards: Integers, rows: Integers, out: Array, out_rows: Integers | None = None
     ) -> GatherPlan | None:
-        """For small plain rows in mapped files, all of which are stored as `like` is."""
-        if self._maps is None or not 0 < like.row_bytes <= _LARGEST_GATHERED_ROW:
+        """For plain rows, all of which are stored as `like` is. They fill `out_rows` of `out`, or all of it."""
+        size, dtype = like.row_bytes, like.format.dtype
+        if size > SMALL_RANGE_BYTES and dtype != out.dtype:  # Such rows are converted one by one, with one copy less.
             return None
-        files = self._file_of_shard[shards]
-        if not self._maps.has_all(files):
-            return None
-        if self._contiguous_rows is not None:
-            return GatherPlan(self._contiguous_rows, shards, rows, True, like.format.dtype, out, out_rows)
-        offsets = self._plain_offsets(shards, rows, like.row_bytes)
+        offsets = self._plain_offsets(shards, rows, size)
         if offsets is None:
             return None
-        each_a_run = ContiguousRows(files, offsets, like.row_bytes)
-        return GatherPlan(
-            each_a_run, np.arange(len(rows)), np.zeros_like(rows), False, like.format.dtype, out, out_rows
-        )
+        samples = np.arange(len(rows)) if out_rows is None else out_rows
+        ranges = ByteRanges(self._file_of_shard[shards], offsets, np.full(len(rows), size))
+        return GatherPlan(ranges, samples, dtype, out, samples * size, out_rows)
+
+    def _gather_windows(self, shards: Integers, rows: Integers, out: Array) -> GatherPlan | None:
+        """For short windows of small plain rows."""
+        like, (count, length) = self._dataset.geometries[0], rows.shape
+        if length > _MOST_GATHERED_ROWS or like.row_bytes > SMALL_RANGE_BYTES:
+            return None
+        plan = self._gather(like, shards.repeat(length), rows.ravel(), out.reshape(count * length, *like.row_shape))
+        return plan and plan._replace(samples=plan.samples // length)
 
     def _gather_each_type(
         self, shards: Integers, rows: Integers, out: Array
@@ -126,25 +131,25 @@ class DatasetPlanner:
                 left[chosen] = False
         return plans, np.flatnonzero(left).tolist()
 
-    def _plain_rows(self, shards: Integers, rows: Integers, out: Array) -> ReadPlan | None:
-        """For plain rows of the delivered type, which are read straight into `out`, in file order."""
-        geometry = self._dataset.geometries[0]
-        samples = np.lexsort((rows, shards))
-        offsets = self._plain_offsets(shards[samples], rows[samples], geometry.row_bytes)
-        if offsets is None or geometry.format.dtype != out.dtype:
-            return None
-        ranges = ByteRanges(self._file_of_shard[shards[samples]], offsets, np.full(len(rows), geometry.row_bytes))
-        rule, zeros = CopyRule(out.dtype, out.shape[1:], geometry.row_bytes), np.zeros_like(rows)
-        return _one_piece_a_row(samples, ranges, zeros, zeros, [rule], out)
-
     def _row_chunks(self, shards: Integers, rows: Integers, out: Array) -> ReadPlan | None:
         """For rows that are one filtered chunk each, which are decoded straight into `out`."""
-        lines = self._index.chunk_table[self._index.table_starts[shards] + rows]
-        if UNWRITTEN in lines[:, OFFSET]:
+        lines = self._index.table_starts[shards] + rows
+        offsets, sizes, filter_masks = self._index.chunk_table[lines].T
+        if UNWRITTEN in offsets:
             return None
-        ranges = ByteRanges(self._file_of_shard[shards], lines[:, OFFSET], lines[:, SIZE])
-        format_ids = self._index.format_ids[shards]
-        return _one_piece_a_row(np.arange(len(rows)), ranges, lines[:, FILTER_MASK], format_ids, self._row_rules, out)
+        samples = np.arange(len(rows))
+        return ReadPlan(
+            sample=samples,
+            first_range=samples,
+            line=lines,
+            filter_mask=filter_masks,
+            rule=self._index.format_ids[shards],
+            target=np.zeros_like(samples),
+            target_offset=samples * self._dataset.row_bytes,
+            ranges=ByteRanges(self._file_of_shard[shards], offsets, sizes),
+            rules=self._row_rules,
+            targets=[out],
+        )
 
     @cached_property
     def _row_rules(self) -> list[CopyRule]:
@@ -176,11 +181,12 @@ class DatasetPlanner:
         first = self._index.table_starts.item(region.shard) + int(region.rows[0]) // geometry.chunks[0] * count
         lines = self._index.chunk_table[first + tiles.start : first + tiles.stop].tolist()
         builder.set_target(region.out)
-        for (offset, size, filter_mask), rule in zip(lines, self._slab_rules(region, tiles), strict=True):
+        rules = self._slab_rules(region, tiles)
+        for line, ((offset, size, filter_mask), rule) in enumerate(zip(lines, rules, strict=True), first + tiles.start):
             if offset == UNWRITTEN:
                 builder.add_fill(region.sample, rule, geometry.format.fill)
             else:
-                builder.add(region.sample, rule, file, offset, size, filter_mask)
+                builder.add(region.sample, rule, file, offset, size, filter_mask, line)
 
     def _slab_rules(self, region: Region, tiles: slice) -> list[CopyRule]:
         """The rules for these tiles of a slab. Those for all its rows are kept, since most slabs are read whole."""
@@ -193,15 +199,6 @@ class DatasetPlanner:
         is_run = rows[-1] - rows[0] + 1 == len(rows)
         wanted = slice(first, first + len(rows)) if is_run else np.mod(rows, geometry.chunks[0])
         return _tile_rules(geometry, wanted, tiles, dtype)
-
-
-def _one_piece_a_row(
-    samples: Integers, ranges: ByteRanges, filter_masks: Integers, rule: Integers, rules: list[CopyRule], out: Array
-) -> ReadPlan:
-    """A plan in which range i holds the whole of row `samples[i]` of `out`."""
-    row_bytes = math.prod(out.shape[1:]) * out.itemsize
-    first_ranges, targets = np.arange(len(samples)), np.zeros(len(samples), np.int64)
-    return ReadPlan(samples, first_ranges, filter_masks, rule, targets, samples * row_bytes, ranges, rules, [out])
 
 
 def _tile_rules(geometry: ChunkGeometry, rows: slice | Integers, tiles: slice, target_type: DType) -> list[CopyRule]:

@@ -14,10 +14,12 @@ import numpy as np
 
 from tensorgen.codecs.registry import ChunkDecoder
 from tensorgen.storage.base import ByteRanges
-from tensorgen.storage.memory_maps import ContiguousRows
 from tensorgen.util.arrays import Array, DType, Integers, Shape
 from tensorgen.util.axis_indices import Takes
+from tensorgen.util.sizes import KiB
 
+#: Up to this size, handling a range by itself costs more than copying it.
+SMALL_RANGE_BYTES = 16 * KiB
 #: In place of a piece's first range: nothing was ever written there, so it reads as the dataset's fill value.
 NO_RANGE = -1
 
@@ -69,6 +71,8 @@ class ReadPlan(NamedTuple):
     sample: Integers
     #: Its first range in `ranges`, or `NO_RANGE`.
     first_range: Integers
+    #: For a whole chunk, its line in the dataset's chunk table.
+    line: Integers
     #: Bit i is set if the dataset's filter i was not applied to its chunk.
     filter_mask: Integers
     #: Its numbers in `rules` and in `targets`.
@@ -91,25 +95,23 @@ class ReadPlan(NamedTuple):
 
 
 class GatherPlan(NamedTuple):
-    """Reads of small plain rows from memory maps, which are one NumPy call and so have no piece for each row.
+    """Reads of plain bytes that go to one array as they are. They need no rules, so a batch can be one kernel call.
 
-    Row i is row `rows[i]` of run `runs[i]` of `contiguous`.
+    `ranges`, `samples` and `target_offsets` have an entry for each range.
     """
 
-    contiguous: ContiguousRows
-    runs: Integers
-    rows: Integers
-    #: Whether `contiguous` will be used again, so that preparing for it pays.
-    is_reused: bool
+    ranges: ByteRanges
+    #: The sample that is to blame for the range.
+    samples: Integers
+    #: The stored type. If the target has another, the bytes go to an array of its shape and are then converted.
     dtype: DType
     target: Array
+    target_offsets: Integers
     #: The rows of the target that are filled, unless all are.
     target_rows: Integers | None = None
 
     def ranges_to_prefetch(self) -> ByteRanges:
-        size = self.contiguous.row_bytes
-        offsets = self.contiguous.offsets[self.runs] + self.rows * size
-        return ByteRanges(self.contiguous.files[self.runs], offsets, np.full(len(offsets), size))
+        return self.ranges
 
 
 class PlanBuilder:
@@ -129,9 +131,11 @@ class PlanBuilder:
         """Name the array that the following pieces go to."""
         self._targets.append(target)
 
-    def add(self, sample: int, rule: CopyRule, file: int, offset: int, size: int, filter_mask: int = 0) -> None:
+    def add(
+        self, sample: int, rule: CopyRule, file: int, offset: int, size: int, filter_mask: int = 0, line: int = 0
+    ) -> None:
         """Add a piece that is one range."""
-        self._pieces += sample, len(self._ranges) // 3, filter_mask, len(self._rules), len(self._targets) - 1, 0
+        self._pieces += sample, len(self._ranges) // 3, line, filter_mask, len(self._rules), len(self._targets) - 1, 0
         self._rules.append(rule)
         self._ranges += file, offset, size
 
@@ -145,10 +149,10 @@ class PlanBuilder:
 
     def add_fill(self, sample: int, rule: CopyRule, fill: bytes) -> None:
         """Add a piece that was never written."""
-        self._pieces += sample, NO_RANGE, 0, len(self._rules), len(self._targets) - 1, 0
+        self._pieces += sample, NO_RANGE, 0, 0, len(self._rules), len(self._targets) - 1, 0
         self._rules.append(rule._replace(fill=fill))
 
     def build(self) -> ReadPlan:
-        sample, first_range, filter_mask, rule, target, offset = np.array(self._pieces, np.int64).reshape(-1, 6).T
+        sample, first, line, filter_mask, rule, target, offset = np.array(self._pieces, np.int64).reshape(-1, 7).T
         ranges = ByteRanges(*np.array(self._ranges, np.int64).reshape(-1, 3).T)
-        return ReadPlan(sample, first_range, filter_mask, rule, target, offset, ranges, self._rules, self._targets)
+        return ReadPlan(sample, first, line, filter_mask, rule, target, offset, ranges, self._rules, self._targets)

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorgen.faults import READ_ERRORS, Cause, Fault, ReadError, cause_of
+from tensorgen.hdf5.chunk_cache import ChunkCache
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.execute import execute
 from tensorgen.hdf5.h5py_reader import H5pyReader
+from tensorgen.hdf5.heap import GlobalHeap
 from tensorgen.hdf5.index import ShardIndex
 from tensorgen.hdf5.planner import DatasetPlanner
+from tensorgen.hdf5.ragged_reads import read_from_heap
 from tensorgen.hdf5.read_plan import GatherPlan, ReadPlan
 from tensorgen.hdf5.regions import BatchRegions, Region, block_regions
 from tensorgen.hdf5.requests import RowRequest, RunRequest
-from tensorgen.storage.base import ReadOptions
+from tensorgen.ragged import RaggedArray, SampleValues
+from tensorgen.storage.base import FileList, ReadOptions
 from tensorgen.util.arrays import Integers
 from tensorgen.util.axis_indices import pick
 from tensorgen.util.counters import OPEN, READ, ReadCounters
@@ -42,6 +47,8 @@ class ShardReader:
     def __init__(
         self, index: ShardIndex, context: Context, counters: ReadCounters, reader_count: int, *, whole_files: bool
     ) -> None:
+        #: For each dataset whose decoded chunks are kept, where they are.
+        self.chunk_caches: dict[ShardedDataset, ChunkCache] = {}
         self._index = index
         self._context = context
         self._counters = counters
@@ -75,6 +82,8 @@ class ShardReader:
             self._changed.add(file)
             self._files.forget(file)
             self._h5py.forget(file)
+        for cache in self.chunk_caches.values():
+            cache.publish(is_confirmed=not changed)
         if not self._context.isolated:
             self._h5py.close()  # An open h5py file would get in the way of the program's own.
         return not changed
@@ -98,11 +107,35 @@ class ShardReader:
             if step < len(shards):
                 step_requests = [RowRequest(dataset, rows[in_step], out[in_step]) for dataset, rows, out in requests]
             for dataset, row, cause in self._read_step(step_requests, shards[in_step], items[in_step]):
-                shard = shards.item(low + row)
-                name = dataset.key.name(self._index.groups[shard])
-                faults.setdefault(low + row, Fault(self._index.paths[shard], name, None, cause))
+                faults.setdefault(low + row, self._fault(dataset, shards.item(low + row), cause))
         self._counters.enter_phase(phase)
         return faults
+
+    def read_ragged(
+        self, dataset: ShardedDataset, rows: Integers, shards: Integers, items: Integers
+    ) -> tuple[SampleValues, dict[int, Fault]]:
+        """Like `read_rows`, for one dataset whose rows differ in shape, and so have no array to fill beforehand.
+
+        Numbers come as a ragged array if they can. Anything else is an array of objects.
+        """
+        run = partial(self._run_alone, dataset, items)
+        values: SampleValues
+        if (stored := dataset.heap_references) is not None:
+            references = np.empty((*rows.shape, *(stored.shape or ())), stored.dtype)
+            faults = self.read_rows([RowRequest(stored, rows, references)], shards, items)
+            references[list(faults)] = np.zeros((), stored.dtype)
+            phase = self._counters.enter_phase(self._phase)
+            values, failures = read_from_heap(dataset, references, self._index.file_of_shard[shards], self._heap, run)
+        elif planned := self._planner(dataset).plan_ragged(shards, rows):
+            plan, values = planned
+            phase = self._counters.enter_phase(self._phase)
+            faults, failures = {}, run(plan)
+        else:
+            objects = np.empty(len(rows), object)
+            faults = self.read_rows([RowRequest(dataset, rows, objects)], shards, items)
+            return RaggedArray.of(objects) or objects, faults
+        self._counters.enter_phase(phase)
+        return values, {row: self._fault(dataset, shards.item(row), cause) for row, cause in failures.items()} | faults
 
     def read_runs(self, requests: Sequence[RunRequest], band: int, band_count: int) -> list[tuple[slice, bool]]:
         """Fill one of `band_count` shares of each request's runs. The engine blames a slab by its first buffer row.
@@ -129,6 +162,17 @@ class ShardReader:
     def close(self) -> None:
         self._h5py.close()
         self._files.close()
+
+    @cached_property
+    def _heap(self) -> GlobalHeap:
+        return GlobalHeap(self._files, FileList(self._index.paths, self._index.versions, self._index.files).sizes)
+
+    def _fault(self, dataset: ShardedDataset, shard: int, cause: Cause) -> Fault:
+        return Fault(self._index.paths[shard], dataset.key.name(self._index.groups[shard]), None, cause)
+
+    def _run_alone(self, dataset: ShardedDataset, items: Integers, plan: GatherPlan) -> dict[int, Cause]:
+        with self._files.prefetch([plan.ranges]):
+            return self._run(_DatasetReads(dataset, [plan], []), items)
 
     def _read_step(
         self, requests: Sequence[RowRequest], shards: Integers, items: Integers
@@ -163,19 +207,18 @@ class ShardReader:
         self, dataset: ShardedDataset, plans: list[ReadPlan | GatherPlan], regions: Iterable[Region]
     ) -> _DatasetReads:
         """Add to `plans` one for the regions that are read directly."""
-        direct, unplanned = [], []
+        direct: list[Region] = []
+        unplanned: list[Region] = []
         for region in regions:
-            if region.geometry.format.needs_h5py or region.geometry.format.inline:
-                unplanned.append(region)
-            else:
-                direct.append(region)
+            (direct if region.geometry.has_table else unplanned).append(region)
         plan = self._planner(dataset).plan_regions(direct) if direct else None
         return _DatasetReads(dataset, plans if plan is None else [*plans, plan], unplanned)
 
     def _run(self, reads: _DatasetReads, items: Integers | None) -> dict[int, Cause]:
         failures: dict[int, Cause] = {}
+        cache = self.chunk_caches.get(reads.dataset)
         for plan in reads.plans:
-            failures |= execute(plan, self._files, self._counters, self._context, items)
+            failures |= execute(plan, self._files, self._counters, self._context, items, cache)
         for region in reads.unplanned:
             self._context.working_on(region.sample if items is None else items.item(region.sample))
             try:

@@ -71,7 +71,7 @@ class BatchRegions:
             try:
                 if cause is None:
                     for sample, pick in zip(samples, picks, strict=True):
-                        self._out[sample] = self._as_value(values[pick, ...])
+                        self._out[sample] = self._as_value(values[pick, ...], is_shared=len(samples) > 1)
             except READ_ERRORS as error:
                 cause = cause_of(error)
             if cause is not None:
@@ -132,14 +132,16 @@ class BatchRegions:
         self._shared.append(_SharedRows(values, samples, picks))
         return values
 
-    def _as_value(self, values: Array) -> Array:
+    def _as_value(self, values: Array, *, is_shared: bool) -> Array:
         """What `out` takes for one sample. If that holds objects, it is an array that no other sample shares."""
         dataset = self._dataset
         if dataset.shape is not None:
             return values
         if not dataset.dtype.itemsize:
             return as_text(values)
-        return np.array(values.item() if values.dtype.hasobject else values, dataset.dtype)
+        if values.dtype.hasobject:
+            return np.array(values.item(), dataset.dtype)
+        return values.copy() if is_shared else values
 
 
 def block_regions(request: RunRequest, band: int, band_count: int) -> Iterator[Region]:

@@ -30,7 +30,7 @@ class BlockPlacement:
 
     def __init__(self, job_spec: JobSpec, component: int, blocks: Blocks, starts: Integers, sizes: Integers) -> None:
         self.blocks = blocks
-        self.selection = selection = job_spec.mixture.components[component]
+        self.selection = selection = job_spec.mixture.selection(component)
         self._component = component
         self._starts, self._sizes = starts, sizes
         self._has_windows = selection.sample_set.sample_index.locator.windows is not None

@@ -19,8 +19,9 @@ from tensorgen.batching.job import BatchJob
 from tensorgen.order.order import BatchIndices, Order, Position
 from tensorgen.pipeline.block_buffer import BlockPlacement
 from tensorgen.pipeline.loaded_batch import LoadedBatch, unpack
+from tensorgen.plan.chunk_sharing import ChunkCacheRef
 from tensorgen.plan.plan import Plan, Traversal
-from tensorgen.plan.tasks import BatchResult, BatchTask, BufferRows, ComponentRows, DecodeTask, Mode
+from tensorgen.plan.tasks import BatchResult, BatchTask, BufferRows, DecodeTask, Mode
 from tensorgen.util.arrays import Array, Integers
 from tensorgen.util.counters import ReadCounters
 from tensorgen.util.sizes import MiB
@@ -87,14 +88,17 @@ class DaskPrefetcher:
         self._engine = engine
         self._plan = plan
         self._slot_numbers = itertools.count()
-        self._resident = [
-            [
+        self._resident = {
+            number: [
                 self._new_buffer(BlockPlacement(job_spec, number, blocks, blocks.starts[:-1], np.diff(blocks.starts)))
                 for blocks in component.block_plan.resident
             ]
-            for number, component in enumerate(plan.components)
-        ]
-        per_worker_tasks = {buffer.ref.slot: buffer.decode for buffers in self._resident for buffer in buffers}
+            for number, component in plan.read_plans.items()
+        }
+        # No memory is shared there, so each thread keeps the chunks that it has used last.
+        chunk_bytes = sum(plan.chunk_cache_bytes)
+        self._chunk_cache = ChunkCacheRef(None, 0, chunk_bytes // max(engine.size, 1)) if chunk_bytes else None
+        per_worker_tasks = {buffer.ref.slot: buffer.decode for buffers in self._resident.values() for buffer in buffers}
         engine.load(BatchJob.to_send(job_spec), per_worker_tasks)
         self._group_buffers: weakref.WeakValueDictionary[Hashable, _DaskBlockBuffer] = weakref.WeakValueDictionary()
         self._queue: deque[_BatchCall] = deque()
@@ -128,7 +132,7 @@ class DaskPrefetcher:
 
         It uses decoded shuffle groups only if all that it needs are on the cluster already.
         """
-        indices = traversal.order.batch(*position)
+        indices = self._plan.batch(traversal.order, position)
         keys = _group_keys(traversal.order, indices)
         decoded = {key: buffer for key in keys if (buffer := self._group_buffers.get(key)) is not None}
         batch_call = self._submit(traversal, position, [indices], decoded if len(decoded) == len(keys) else {})
@@ -146,7 +150,7 @@ class DaskPrefetcher:
         training = traversal.mode == Mode.TRAIN
         self._group_bytes = sum(
             component.group_bytes(component.order if training else traversal.order)
-            for component in self._plan.components
+            for component in self._plan.read_plans.values()
         )
 
     def _seek(self, traversal: Traversal, position: Position) -> None:
@@ -194,10 +198,10 @@ class DaskPrefetcher:
         order = self._traversal.order
         epoch, first = self._cursor
         most = min(_CALL_BYTES // self._batch_bytes, int(_CALL_SECONDS / (self._batch_seconds or 1)), _CALL_BATCHES)
-        indices = [order.batch(epoch, first)]
+        indices = [self._plan.batch(order, self._cursor)]
         keys = _group_keys(order, indices[0])
         for index in range(first + 1, min(first + most, len(order))):
-            following = order.batch(epoch, index)
+            following = self._plan.batch(order, Position(epoch, index))
             if not set(_group_keys(order, following)) <= set(keys):
                 break
             indices.append(following)
@@ -251,13 +255,19 @@ class DaskPrefetcher:
                         )
                         group_buffer = group_buffers[component, component_order, epoch, number]
                         buffer_rows.append(group_buffer.rows_for(component_indices.samples[span], span_rows))
-                components.append(
-                    ComponentRows(component, None if batch_rows is None else batch_rows.tobytes(), buffer_rows, None)
-                )
+                components.append(self._plan.component_rows(component, batch_rows, component_indices, buffer_rows))
             # A batch of unknown size comes back in its result, with no byte to spare.
             slot = self._new_slot(job_spec.packing(len(batch_indices.samples)).size if job_spec.fixed else 0)
             tasks.append(
-                BatchTask.of(Position(first.epoch, index), job_spec.settings, batch_indices, slot, components, mode)
+                BatchTask.of(
+                    Position(first.epoch, index),
+                    job_spec.settings,
+                    batch_indices,
+                    slot,
+                    components,
+                    mode,
+                    self._chunk_cache,
+                )
             )
         inputs = {
             group_buffer.ref.slot: group_buffer.call

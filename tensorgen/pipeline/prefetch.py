@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorgen.order.order import BatchIndices, Order, Position
+from tensorgen.pipeline.bundles import bundle_size, unbundle
 from tensorgen.pipeline.loaded_batch import LoadedBatch, unpack
 from tensorgen.pipeline.shared_caches import SharedCaches
 from tensorgen.pipeline.shuffle_buffer import ShuffleBuffer
+from tensorgen.plan.chunk_sharing import ChunkCacheRef
 from tensorgen.plan.plan import Plan, Traversal
-from tensorgen.plan.tasks import BatchResult, BatchTask, ComponentRows, Mode
+from tensorgen.plan.tasks import BatchResult, BatchTask, Mode
 from tensorgen.util.counters import ReadCounters
 from tensorgen.util.progress import ProgressBar
 from tensorgen.util.sizes import GiB, MiB
-from tensorgen.util.tree import Template, build, leaves_of
 from tensorgen_workers.arena import Buffer
 from tensorgen_workers.engine import Engine, Task
 from tensorgen_workers.resources import usable_memory
@@ -29,10 +30,6 @@ _BATCHES_PER_WORKER = 16
 # Prefetching stops at the usual size. It goes on towards the most only to give each worker two batches.
 _USUAL_BYTES = 256 * MiB
 _MOST_BYTES = 1 * GiB
-# Handling a task costs as much as copying a megabyte, so batches of fixed shapes go several to a task, as a bundle.
-_BUNDLE_BATCHES = 8
-_BUNDLE_BYTES = 16 * MiB
-_NO_WORK = BatchResult(0, 0)
 
 
 class InFlightBatch(NamedTuple):
@@ -75,10 +72,10 @@ class Prefetcher:
         self._own_caches = None
         if shared_caches is None:
             shared_caches = self._own_caches = SharedCaches(engine)
-        self._shuffle_buffers = [
-            ShuffleBuffer(engine, shared_caches, job_spec, number, component.block_plan, component.cached)
-            for number, component in enumerate(plan.components)
-        ]
+        self._shuffle_buffers = {
+            number: ShuffleBuffer(engine, shared_caches, job_spec, number, component.block_plan, component.cached)
+            for number, component in plan.read_plans.items()
+        }
         #: The CPU time that this process has spent on seeing whether files have changed.
         self.checking_seconds = 0.0
         self._engine = engine
@@ -86,9 +83,20 @@ class Prefetcher:
         self._check = check
         self._caches = {
             number: shared_caches.row_cache(job_spec, number, component.cached_sources, component.cached)
-            for number, component in enumerate(plan.components)
+            for number, component in plan.read_plans.items()
             if component.cached and component.cached_sources
         }
+        self._ragged_caches = {
+            number: shared_caches.ragged_cache(number, component)
+            for number, component in plan.read_plans.items()
+            if component.ragged_cache_bytes
+        }
+        shared_bytes, private_bytes = plan.chunk_cache_bytes
+        self._chunk_buffer = shared_caches.chunk_buffer(job_spec, shared_bytes) if shared_bytes else None
+        self._chunk_cache = None
+        if shared_bytes or private_bytes:
+            slot = self._chunk_buffer.buffer.slot if self._chunk_buffer else None
+            self._chunk_cache = ChunkCacheRef(slot, shared_bytes, private_bytes // max(engine.size, 1))
         self._queue: deque[InFlightBatch] = deque()
         #: The rest of a bundle whose first batch has been taken.
         self._unbundled: deque[tuple[Position, LoadedBatch]] = deque()
@@ -100,7 +108,9 @@ class Prefetcher:
         self._last_submitted: BatchIndices | None = None
         self._most_bytes = min(most_bytes, _MOST_BYTES, usable_memory() // 8)
         self._slot_bytes = job_spec.batch_bytes
-        self._batches_per_task = _bundle_size(plan, self._most_bytes)
+        # Batches whose size is not known beforehand are bundled once the first has shown it.
+        self._batches_per_task = bundle_size(plan, self._slot_bytes, self._most_bytes) if job_spec.fixed else 1
+        self._has_bundle_failed = False
         self._set_depth(known=job_spec.fixed)
 
     @property
@@ -151,10 +161,10 @@ class Prefetcher:
         if in_flight.batches == 1:
             return loaded
         if loaded.result.failed:  # What becomes of a failed sample is decided batch by batch.
-            self._batches_per_task = 1
+            self._batches_per_task, self._has_bundle_failed = 1, True
             self._set_depth(known=True)
         else:
-            unbundled += _unbundle(in_flight, loaded, self._plan.job_spec.mixture.template)
+            unbundled += unbundle(in_flight.position, in_flight.batches, loaded, self._plan.job_spec.mixture.template)
         return self.try_get(traversal, position)
 
     def get_without_prefetch(self, traversal: Traversal, position: Position) -> LoadedBatch:
@@ -171,7 +181,7 @@ class Prefetcher:
     def submit_one(self, traversal: Traversal, position: Position) -> InFlightBatch:
         """Submit one batch outside the prefetch queue. Pass the result to `collect` once its task is done."""
         order = traversal.order
-        indices = order.batch(*position)
+        indices = self._plan.batch(order, position)
         idle = not self._queue and not self._cursor.batch  # Otherwise the shuffle groups belong to an epoch under way.
         if idle:
             self._make_room(order, indices, idle=True)
@@ -189,7 +199,7 @@ class Prefetcher:
     def abandon(self) -> None:
         """Drop all work, so that the engine can take another job."""
         self.cancel()
-        for shuffle_buffer in self._shuffle_buffers:
+        for shuffle_buffer in self._shuffle_buffers.values():
             shuffle_buffer.abandon()
         if self._own_caches is not None:
             self._own_caches.abandon()
@@ -239,7 +249,7 @@ class Prefetcher:
             while len(queue) < self._depth and self._may_go_on(is_full_pass):
                 position = self._cursor
                 count = max(min(self._batches_per_task, full_batches - position.batch), 1)
-                indices = order.batch(*position, count)
+                indices = self._plan.batch(order, position, count)
                 if not self._make_room(order, indices, idle=not queue) and queue:
                     break
                 queue.append(self._submit(self._traversal, position, count, indices, use_groups=True))
@@ -268,7 +278,8 @@ class Prefetcher:
         if self._cursor.batch or not self._queue:
             return True
         # The next epoch waits for rows that are on their way into the cache, so as not to read them again.
-        return not is_full_pass and not any(cache.writers for cache in self._caches.values())
+        has_writers = (cache.writers for caches in (self._caches, self._ragged_caches) for cache in caches.values())
+        return not is_full_pass and not any(has_writers)
 
     def _submit(
         self, traversal: Traversal, position: Position, count: int, indices: BatchIndices, *, use_groups: bool
@@ -277,33 +288,42 @@ class Prefetcher:
         order, mode = traversal
         buffer = self._engine.arena.allocate(self._slot_bytes * count)
         components = []
-        buffers = [buffer]
+        buffers = [buffer, self._chunk_buffer.buffer] if self._chunk_buffer else [buffer]
         decode_tasks = []
         block_counters = []
         callbacks = []
         for component, batch_rows, component_order, component_indices in order.components(indices):
             shuffle_buffer = self._shuffle_buffers[component]
             needs = shuffle_buffer.dependencies(component_order, component_indices, use_groups=use_groups)
-            cache_request = None
-            # Prediction may deliver a sample without all its fields, so it does not use the cache.
+            selected, rows = (
+                component_indices.samples,
+                self._plan.component_rows(component, batch_rows, component_indices, needs.buffer_rows),
+            )
+            # Prediction may deliver a sample without all its fields, so it does not use the caches.
             if component in self._caches and mode != Mode.PREDICT:
-                cache_request, callback = self._caches[component].use(component_indices.samples)
-                if callback is not None:
-                    callbacks.append(callback)
-            packed_rows = None if batch_rows is None else batch_rows.tobytes()
-            components.append(ComponentRows(component, packed_rows, needs.buffer_rows, cache_request))
+                samples = indices.samples if batch_rows is None else indices.samples[batch_rows]
+                cache_request, callback = self._caches[component].use(selected, samples)
+                rows = rows._replace(cache=cache_request)
+                callbacks.append(callback)
+            if component in self._ragged_caches and mode != Mode.PREDICT:
+                ragged_requests, callback = self._ragged_caches[component].use(selected)
+                rows = rows._replace(ragged_caches=ragged_requests)
+                callbacks.append(callback)
+            components.append(rows)
             buffers += needs.buffers
             decode_tasks += needs.tasks
             block_counters += needs.counters
         payload = BatchTask.of(
-            position, self._plan.job_spec.settings, indices, buffer.slot, components, mode, bundle=count > 1
+            position, self._plan.job_spec.settings, indices, buffer.slot, components, mode, self._chunk_cache, count
         )
-        on_done = partial(_call_each, callbacks) if callbacks else None
+        on_done = partial(_call_each, list(filter(None, callbacks))) if any(callbacks) else None
         task = self._engine.submit(payload, buffers, decode_tasks, on_done)
         return InFlightBatch(position, count, indices, task, buffer, block_counters)
 
     def _progress(self) -> tuple[int, int]:
-        done, totals = zip(*(shuffle_buffer.progress() for shuffle_buffer in self._shuffle_buffers), strict=True)
+        done, totals = zip(
+            *(shuffle_buffer.progress() for shuffle_buffer in self._shuffle_buffers.values()), strict=True
+        )
         return sum(done), sum(totals)
 
     def _wait(self, task: Task) -> None:
@@ -320,42 +340,16 @@ class Prefetcher:
     def collect(self, in_flight: InFlightBatch) -> LoadedBatch:
         """The batch of a task that is done. Later slots grow to its size, if it is the largest so far."""
         result: BatchResult = in_flight.task.result
-        if result.contents is not None and (result.contents.packing.size > self._slot_bytes or not self._size_is_known):
-            self._slot_bytes = max(self._slot_bytes, result.contents.packing.size)
+        batch_bytes = 0 if result.contents is None else -(-result.contents.packing.size // in_flight.batches)
+        if result.contents is not None and (batch_bytes > self._slot_bytes or not self._size_is_known):
+            self._slot_bytes = max(self._slot_bytes, batch_bytes)
+            if not self._has_bundle_failed:
+                self._batches_per_task = bundle_size(self._plan, self._slot_bytes, self._most_bytes)
             self._set_depth(known=True)
         lend = partial(self._engine.arena.lend, in_flight.buffer)
         return unpack(self._plan.job_spec, in_flight.indices, result, in_flight.counters, lend)
 
 
-def _bundle_size(plan: Plan, most_bytes: int) -> int:
-    """How many batches go into one task, where at most `most_bytes` are prefetched."""
-    job_spec, order = plan.job_spec, plan.order
-    # A user's function may take any time, so batches that call one are not bundled.
-    if not job_spec.fixed or any(sample_set.calls_functions for sample_set in job_spec.mixture.sample_sets):
-        return 1
-    size = min(_BUNDLE_BYTES, most_bytes // 4) // max(job_spec.batch_bytes, 1)
-    if order.blocks is not None:  # A bundle must not hold more shuffle groups open than its batches would.
-        size = min(size, order.group_size // (4 * order.batch_size))
-    return max(min(size, _BUNDLE_BATCHES, order.full_batches), 1)
-
-
 def _call_each(functions: list[Callable[[Task], None]], task: Task) -> None:
     for function in functions:
         function(task)
-
-
-def _unbundle(
-    in_flight: InFlightBatch, bundle: LoadedBatch, template: Template
-) -> Iterator[tuple[Position, LoadedBatch]]:
-    """Cut a bundle into its batches, without copying. The first of them carries the count of the bundle's work."""
-    leaves = leaves_of(template, bundle.batch)
-    batch_size = len(bundle.samples) // in_flight.batches
-    epoch, first = in_flight.position
-    for number in range(in_flight.batches):
-        rows = slice(number * batch_size, (number + 1) * batch_size)
-        batch = build(template, [leaf[rows] for leaf in leaves])
-        result = _NO_WORK if number else bundle.result
-        yield (
-            Position(epoch, first + number),
-            LoadedBatch(batch, bundle.samples[rows], result, 0, bundle.block_counters, bundle.summary_rows[rows]),
-        )

@@ -33,16 +33,16 @@ class RowCache:
         #: How many tasks are writing to it.
         self.writers = 0
         self._ref = BlockBufferRef(self.buffer.slot, component, source_ids, len(samples), by_row=False)
-        self._component_start = job_spec.mixture.starts.item(component)
         self._first = samples.start
         # What the next batch with that sample does. The last entry stands for all samples outside the range.
         self._uses = np.full(len(samples) + 1, CacheUse.WRITE, np.uint8)
         self._uses[-1] = CacheUse.NONE
 
-    def use(self, selected: Integers) -> tuple[CacheRequest, Callable[[Task], None] | None]:
+    def use(self, selected: Integers, samples: Integers) -> tuple[CacheRequest, Callable[[Task], None] | None]:
         """Decide what a task does with the cache for these selected indices, and reserve the rows that it will write.
 
-        Returns the request for the worker and, if any rows were reserved, a function to call when the task ends.
+        `samples` has their numbers in the mixture. Returns the request for the worker and, if any rows were reserved, a
+        function to call when the task ends.
         """
         rows = selected - self._first
         rows[(rows < 0) | (rows > self._ref.capacity)] = self._ref.capacity
@@ -53,13 +53,15 @@ class RowCache:
         if not len(reserved):
             return request, None
         self.writers += 1
-        return request, partial(self._finish_writing, reserved)
+        return request, partial(self._finish_writing, reserved, samples[uses == CacheUse.WRITE])
 
-    def _finish_writing(self, reserved: Integers, task: Task) -> None:
+    def _finish_writing(self, reserved: Integers, samples: Integers, task: Task) -> None:
         """Mark the rows that a task wrote as readable, and leave those that it did not for a later task to write."""
         result: BatchResult | None = task.result
         self.writers -= 1
         self._uses[reserved] = CacheUse.WRITE
         if result is not None and not result.failed:
-            failed = [failure.sample - self._component_start - self._first for failure in result.failures]
-            self._uses[np.setdiff1d(reserved, failed) if failed else reserved] = CacheUse.READ
+            failed = [failure.sample for failure in result.failures]
+            self._uses[np.setdiff1d(reserved, reserved[np.isin(samples, failed)]) if failed else reserved] = (
+                CacheUse.READ
+            )

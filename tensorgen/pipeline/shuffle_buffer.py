@@ -62,7 +62,7 @@ class ShuffleBuffer:
         self._job_spec = job_spec
         self._component = component
         self._blocks = block_plan.shuffled
-        everything = range(len(job_spec.mixture.components[component]))
+        everything = range(len(job_spec.mixture.selection(component)))
         self._resident = [
             shared_caches.block_buffer(job_spec, component, blocks, everything) for blocks in block_plan.resident
         ]

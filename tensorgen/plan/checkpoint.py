@@ -15,6 +15,7 @@ from typing import Any
 from tensorgen.errors import ConfigError
 from tensorgen.faults import Fault
 from tensorgen.fields.array_spec import ArraySpec
+from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.casting import TEXT
 from tensorgen.order.order import Position
 from tensorgen.plan.plan import ComponentPlan, Plan
@@ -93,7 +94,9 @@ def _describe_component(component: ComponentPlan) -> dict[str, Any]:
     groups = [sample_index.shards.groups[shard] for shard in used_shards.tolist()]
     names = [f"{name}:{group}" if group else name for name, group in zip(names, groups, strict=True)]
     starts = starts_of(sample_index.locator.counts[used_shards])
-    fields = dict.fromkeys(f"{field.name} {_spec_text(field.spec)}" for field in selection.sample_set.fields)
+    fields = dict.fromkeys(
+        f"{field.name} {_spec_text(field.spec)}{_steps_text(field)}" for field in selection.sample_set.fields
+    )
     data = {
         "layout": layout_text(sample_index.locator.layout),
         "samples": len(selection),
@@ -125,6 +128,12 @@ def _spec_text(spec: ArraySpec) -> str:
     if spec.dtype is None:
         return f"{shape} of any type"
     return f"{shape} {'text' if spec.dtype == TEXT else spec.dtype}"
+
+
+def _steps_text(field: BoundField) -> str:
+    """A field's decoding and its ops, if it has any, so that a loader without them refuses the state."""
+    steps = [f"decode={field.decoding}"] if field.decoding else []
+    return "".join(f" {step}" for step in (*steps, *map(repr, field.processing.ops)))
 
 
 def _selection_digest(selection: Selection, *, arranged: bool) -> str:

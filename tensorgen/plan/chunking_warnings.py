@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 
+from tensorgen.plan.chunk_sharing import repeated_chunks
 from tensorgen.plan.plan import ComponentPlan, Plan
 from tensorgen.util.sizes import format_size
 
@@ -18,28 +19,35 @@ _FEW_COMPONENTS = 4
 
 def warn_of_chunking(plan: Plan) -> None:
     """Log a warning, with its cure, for each way in which the files' chunks suit this plan badly."""
+    all_chunks_fit = plan.chunk_cache_bytes[0] == sum(chunks.bytes for chunks in repeated_chunks(plan.job_spec.mixture))
     for sample_set in plan.job_spec.mixture.sample_sets:
         for dataset in sample_set.datasets:
             is_text = not dataset.dtype.itemsize
             rows = int(dataset.rows_decoded_together.max())
-            if dataset.shape is None and rows > 1 and not (is_text or dataset.has_variable_length):
+            is_kept = all_chunks_fit and dataset.with_repeated_chunks is not None
+            if dataset.shape is None and rows > 1 and not (is_text or is_kept or dataset.has_variable_length):
                 logger.warning(
                     "Reading %r will be slow: its samples differ in shape, so each batch decodes its chunks of "
-                    "up to %d rows again. Store it with one shape, or with one row a chunk.",
+                    "up to %d rows again. Raise shuffle_buffer until its decoded chunks fit in it, or store it with "
+                    "one shape, or with one row a chunk.",
                     dataset.key.name(),
                     rows,
                 )
     decoders_per_set = Counter(
-        component.selection.sample_set for component in plan.components if component.block_plan.shuffled is not None
+        component.selection.sample_set
+        for component in plan.read_plans.values()
+        if component.block_plan.shuffled is not None
     )
     most_decoders = max(decoders_per_set.values(), default=0)
     if most_decoders > _FEW_COMPONENTS:
         logger.warning(
             "%d sources of the mix draw on the same chunks of many rows, and each decodes those for itself. "
-            "Raise shuffle_buffer until each source fits in its share, or use `tensorgen repack`.",
+            "Raise shuffle_buffer until their decoded chunks fit in it, or use `tensorgen repack`.",
             most_decoders,
         )
-    warnings = (_block_warning(component, plan.job_spec.settings.shuffle_buffer) for component in plan.components)
+    warnings = (
+        _block_warning(component, plan.job_spec.settings.shuffle_buffer) for component in plan.read_plans.values()
+    )
     if warning := next(filter(None, warnings), None):
         logger.warning("%s", warning)
 

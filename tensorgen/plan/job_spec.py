@@ -66,7 +66,7 @@ class JobSpec:
         """
         arrays = []
         for source_id in source_ids:
-            source = self.mixture.components[component].sample_set.sources[source_id]
+            source = self.mixture.selection(component).sample_set.sources[source_id]
             shape = source.row_shape if by_row else source.spec.whole_shape
             arrays.append(((capacity, *(shape or ())), np.dtype(source.spec.dtype)))
         return pack([*arrays, ((capacity,), _BYTE)])

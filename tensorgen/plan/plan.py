@@ -1,19 +1,23 @@
-"""The read plan: the order, the blocks and the cache that follow from a mixture and a loader's settings."""
+"""A loader's plan: the order, the blocks and the cache that follow from a mixture and a loader's settings."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorgen.errors import ConfigError
+from tensorgen.fields.casting import TEXT
 from tensorgen.order.blocks import BlockPlan, Blocks, Chunking, plan_blocks
 from tensorgen.order.mixing import MixedOrder
-from tensorgen.order.order import Order
+from tensorgen.order.order import BatchIndices, ComponentIndices, Order, Position
 from tensorgen.order.seeds import RngDomain, seed_for
+from tensorgen.plan.chunk_sharing import repeated_chunks
 from tensorgen.plan.job_spec import JobSpec
-from tensorgen.plan.tasks import Mode
+from tensorgen.plan.tasks import BufferRows, ComponentRows, Mode
 from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.selection import Selection
 from tensorgen.settings import Settings
@@ -23,6 +27,8 @@ from tensorgen_workers.resources import usable_memory
 
 # In file order, a shuffle group need only be large enough to keep the workers busy.
 _UNSHUFFLED_GROUP_BYTES = 32 * MiB
+# Even where blocks fill the shuffle buffer, chunks get as much as HDF5's own cache would give them.
+_LEAST_CHUNK_CACHE_BYTES = 1 * MiB
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,18 @@ class ComponentPlan:
     #: The sources that are cached sample by sample, and not as decoded blocks.
     cached_sources: tuple[int, ...]
     cache_bytes: int
+    #: The sources that the ragged cache keeps, and the bytes that the other caches leave for it.
+    ragged_sources: tuple[int, ...]
+    ragged_cache_bytes: int
+
+    @property
+    def buffered_bytes(self) -> int:
+        """About how much of the shuffle buffer its blocks take in training."""
+        size = sum(int(self.block_bytes(blocks).sum()) for blocks in self.block_plan.resident)
+        if self.block_plan.shuffled is not None:
+            share = min(2 * self.order.group_size / self.order.count, 1)
+            size += int(self.block_bytes(self.block_plan.shuffled).sum() * share)
+        return size
 
     def block_bytes(self, blocks: Blocks) -> Integers:
         """The bytes of each block, decoded."""
@@ -73,6 +91,62 @@ class Plan:
     job_spec: JobSpec
     components: tuple[ComponentPlan, ...]
     order: Order
+    #: The plan for each pool that is read in place of its components, by its number in the mixture.
+    pools: Mapping[int, ComponentPlan]
+
+    @cached_property
+    def read_plans(self) -> dict[int, ComponentPlan]:
+        """The plans by which samples are read: the pools', and those of the components that are in none."""
+        unpooled = {n: plan for n, plan in enumerate(self.components) if self._pool_of[n] not in self.pools}
+        return unpooled | dict(self.pools)
+
+    @cached_property
+    def chunk_cache_bytes(self) -> tuple[int, int]:
+        """The bytes for decoded chunks that no block holds: shared among the workers, and divided between them.
+
+        In a shuffled order it is all shared. In file order, if not all chunks fit, each worker keeps its latest.
+        """
+        settings = self.job_spec.settings
+        needed = sum(chunks.bytes for chunks in repeated_chunks(self.job_spec.mixture))
+        if not needed:
+            return 0, 0
+        spare = settings.shuffle_buffer - sum(plan.buffered_bytes for plan in self.read_plans.values())
+        spare = min(max(spare, _LEAST_CHUNK_CACHE_BYTES), usable_memory() // 4)
+        return (min(needed, spare), 0) if settings.shuffle or needed <= spare else (0, spare)
+
+    def batch(self, order: Order, position: Position, count: int = 1) -> BatchIndices:
+        """The samples of `count` batches of one of its orders, with the components of each pool joined into one."""
+        indices = order.batch(*position, count)
+        if not self.pools:
+            return indices
+        mixture, components = self.job_spec.mixture, []
+        numbers, pool_of_row = np.empty_like(indices.samples), np.full(len(indices.samples), -1)
+        for component in indices.components:
+            pool = self._pool_of[component.component]
+            if pool in self.pools:
+                rows = slice(None) if component.batch_rows is None else component.batch_rows
+                numbers[rows] = mixture.components[component.component].numbers.at(component.indices.samples)
+                pool_of_row[rows] = pool
+            else:
+                components.append(component)
+        for pool, plan in self.pools.items():
+            if len(batch_rows := np.flatnonzero(pool_of_row == pool)):
+                selected = plan.selection.numbers.rank(numbers[batch_rows])
+                components.append(ComponentIndices(pool, batch_rows, plan.order, BatchIndices(selected, [])))
+        return indices._replace(components=tuple(components))
+
+    def component_rows(
+        self, component: int, batch_rows: Integers | None, indices: BatchIndices, buffer_rows: list[BufferRows]
+    ) -> ComponentRows:
+        """What a task says of the samples that one component or pool gives to its batch, but for the caches."""
+        packed_rows = None if batch_rows is None else batch_rows.tobytes()
+        selected = indices.samples.tobytes() if component in self.pools else None
+        return ComponentRows(component, packed_rows, buffer_rows, None, selected=selected)
+
+    @cached_property
+    def _pool_of(self) -> list[int]:
+        mixture = self.job_spec.mixture
+        return [mixture.pool_of(component.sample_set) for component in mixture.components]
 
     def traversal(self, mode: Mode) -> Traversal:
         """The epochs for training. For the other modes, which need one component, each sample once in file order."""
@@ -96,6 +170,7 @@ def make_plan(mixture: Mixture, settings: Settings, *, in_blocks: bool = True) -
     Without `in_blocks`, nothing is decoded in blocks, and every sample is read by itself.
     """
     order_settings = {name: getattr(settings, name) for name in ("drop_last", "shuffle", "seed", "rank", "world_size")}
+    pools = {}
     if mixture.counts is None:
         components: tuple[ComponentPlan, ...] = (_plan_component(mixture.components[0], settings, in_blocks),)
         order = components[0].order
@@ -104,6 +179,7 @@ def make_plan(mixture: Mixture, settings: Settings, *, in_blocks: bool = True) -
             _plan_component(component, _component_settings(settings, mixture, number), in_blocks)
             for number, component in enumerate(mixture.components)
         )
+        pools = _plan_pools(mixture, settings, in_blocks)
         orders = tuple(component.order for component in components)
         order = MixedOrder(
             len(mixture), settings.batch_size, **order_settings, component_orders=orders, counts=mixture.counts
@@ -114,7 +190,7 @@ def make_plan(mixture: Mixture, settings: Settings, *, in_blocks: bool = True) -
             f"drop_last=True leaves no batch: batch_size is {settings.batch_size:,}, "
             f"and there are {len(mixture) // settings.world_size:,} samples{per_rank}."
         )
-    plan = Plan(JobSpec(mixture, settings), components, order)
+    plan = Plan(JobSpec(mixture, settings), components, order, pools)
     _require_memory(plan)
     return plan
 
@@ -135,6 +211,28 @@ def _component_settings(settings: Settings, mixture: Mixture, number: int) -> Se
         rank=0,
         world_size=1,
     )
+
+
+def _plan_pools(mixture: Mixture, settings: Settings, in_blocks: bool) -> dict[int, ComponentPlan]:
+    """A plan for each sample set whose components can be read as one, because all their blocks fit in their memory.
+
+    Each component keeps its own order. Only the decoding is shared.
+    """
+    pools = {}
+    for sample_set in mixture.sample_sets:
+        members = [n for n, component in enumerate(mixture.components) if component.sample_set is sample_set]
+        if len(members) < 2:
+            continue
+        shares = [_component_settings(settings, mixture, number) for number in members]
+        # Each share is rounded down. Blocks stay in memory if they fit in one shuffle group, which is half a buffer.
+        buffer_bytes = 2 * sum(share.shuffle_buffer + 1 for share in shares)
+        cache_size = sum(share.cache_size for share in shares)
+        pool = mixture.pool_of(sample_set)
+        pool_settings = replace(shares[0], shuffle_buffer=buffer_bytes, cache_size=cache_size)
+        plan = _plan_component(mixture.selection(pool), pool_settings, in_blocks)
+        if plan.block_plan.shuffled is None:
+            pools[pool] = plan
+    return pools
 
 
 def _plan_component(selection: Selection, settings: Settings, in_blocks: bool) -> ComponentPlan:
@@ -166,6 +264,12 @@ def _plan_component(selection: Selection, settings: Settings, in_blocks: bool) -
     sources = selection.sample_set.sources
     sample_bytes = sum(sources[source_id].sample_bytes for source_id in cached_sources) + block_bytes_per_sample
     cached = _cached_range(order, settings, sample_bytes)
+    ragged_sources = tuple(
+        source_id
+        for source_id in selection.sample_set.used_sources
+        if sources[source_id].decoder or (sources[source_id].varies and sources[source_id].spec.dtype != TEXT)
+    )
+    spare_cache = min(settings.cache_size - len(cached) * sample_bytes, usable_memory() // 2)
     return ComponentPlan(
         selection=selection,
         block_plan=block_plan,
@@ -175,6 +279,8 @@ def _plan_component(selection: Selection, settings: Settings, in_blocks: bool) -
         cached=cached,
         cached_sources=cached_sources,
         cache_bytes=len(cached) * sample_bytes,
+        ragged_sources=ragged_sources,
+        ragged_cache_bytes=spare_cache if ragged_sources else 0,
     )
 
 
@@ -234,19 +340,18 @@ def _require_memory(plan: Plan) -> None:
     """Raise `ConfigError` if a batch, a block, the shuffle buffer or the cache alone exceeds the usable memory."""
     mixture = plan.job_spec.mixture
     count = min(plan.job_spec.settings.batch_size, len(mixture))
-    buffer_bytes = largest_block = 0
-    for component in plan.components:
-        buffer_bytes += sum(int(component.block_bytes(blocks).sum()) for blocks in component.block_plan.resident)
+    read_plans = plan.read_plans.values()
+    buffer_bytes = sum(component.buffered_bytes for component in read_plans)
+    largest_block = 0
+    for component in read_plans:
         if component.block_plan.shuffled is not None:
-            sizes = component.block_bytes(component.block_plan.shuffled)
-            buffer_bytes += int(sizes.sum() * min(2 * component.order.group_size / component.order.count, 1))
-            largest_block = max(largest_block, int(sizes.max()))
+            largest_block = max(largest_block, int(component.block_bytes(component.block_plan.shuffled).max()))
     memory = usable_memory()
     for what, size in (
         (f"A batch of {count:,} (batch_size)", plan.job_spec.batch_bytes),
         ("One block of rows that share their chunks", largest_block),
         ("The shuffle_buffer", buffer_bytes),
-        ("The cache (cache_size)", sum(component.cache_bytes for component in plan.components)),
+        ("The cache (cache_size)", sum(component.cache_bytes for component in read_plans)),
     ):
         if size > memory:
             raise ConfigError(

@@ -10,8 +10,11 @@ from typing import NamedTuple
 
 from tensorgen.faults import Cause, Fault
 from tensorgen.order.order import BatchIndices, Position
+from tensorgen.plan.chunk_sharing import ChunkCacheRef
+from tensorgen.ragged import RaggedArray
 from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings
+from tensorgen.util.arrays import DType, Integers
 from tensorgen.util.packing import ArrayPacking
 from tensorgen.util.tree import Template
 from tensorgen_workers.job import Slot
@@ -100,6 +103,29 @@ class CacheRequest(NamedTuple):
     uses: bytes
 
 
+class RaggedCacheRequest(NamedTuple):
+    """A worker's instructions for the ragged cache, for one source and one component's samples in a batch."""
+
+    slot: Slot
+    source_id: int
+    #: Whether the values of the other samples should come back with the result.
+    wants_values: bool
+    #: The samples that the cache has: their type, and each one's batch row, first byte and shape.
+    dtype: DType | None = None
+    batch_rows: bytes = b""
+    offsets: bytes = b""
+    shapes: bytes = b""
+
+
+class ValuesToCache(NamedTuple):
+    """One source's values for some samples, which a worker sends for the ragged cache."""
+
+    component: int
+    source_id: int
+    selected: Integers
+    values: RaggedArray
+
+
 class ComponentRows(NamedTuple):
     """The rows of a batch that one component fills, and where a worker finds their values.
 
@@ -111,6 +137,9 @@ class ComponentRows(NamedTuple):
     batch_rows: bytes | None
     buffer_rows: list[BufferRows]
     cache: CacheRequest | None
+    ragged_caches: tuple[RaggedCacheRequest, ...] = ()
+    #: For a pool, the samples' selected indices in that.
+    selected: bytes | None = None
 
 
 class BatchTask(NamedTuple):
@@ -128,8 +157,9 @@ class BatchTask(NamedTuple):
     slot: Slot
     components: list[ComponentRows]
     mode: Mode
-    #: Whether it is several batches as one. If any sample fails, so does the bundle, whatever `on_error` says.
-    bundle: bool
+    #: Several make a bundle. If any sample fails, so does the bundle, whatever `on_error` says.
+    batches: int
+    chunk_cache: ChunkCacheRef | None
 
     @classmethod
     def of(
@@ -140,11 +170,13 @@ class BatchTask(NamedTuple):
         slot: Slot,
         components: list[ComponentRows],
         mode: Mode,
-        bundle: bool = False,
+        chunk_cache: ChunkCacheRef | None,
+        batches: int = 1,
     ) -> BatchTask:
         repeats = None if indices.repeats is None else indices.repeats.tobytes()
+        samples = indices.samples.tobytes()
         return cls(
-            *position, settings.seed, settings.rank, indices.samples.tobytes(), repeats, slot, components, mode, bundle
+            *position, settings.seed, settings.rank, samples, repeats, slot, components, mode, batches, chunk_cache
         )
 
     def __str__(self) -> str:
@@ -194,3 +226,4 @@ class BatchResult(NamedTuple):
     failures: tuple[SampleFailure, ...] = ()
     #: Whether there is no batch, because of the first of `failures` or because a bundle had a failure.
     failed: bool = False
+    to_cache: tuple[ValuesToCache, ...] = ()

@@ -11,7 +11,7 @@ from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.requests import RowRequest, RowRun, RunRequest
 from tensorgen.order.blocks import Chunking
 from tensorgen.samples.locator import LocatedSamples
-from tensorgen.samples.value_source import ValueSource
+from tensorgen.samples.value_source import Decoder, ValueSource
 from tensorgen.util.arrays import Array, Flags, Integers, Shape
 
 
@@ -22,9 +22,12 @@ class Hdf5Source(ValueSource):
         dataset: The dataset, across the shards.
         row_shape: The shape of one row, or None if even its rank varies.
         offsets: In windows, the rows that it takes, counted from a window's start.
+        decoder: What is done to each row once it is read.
     """
 
-    def __init__(self, dataset: ShardedDataset, row_shape: PartialShape | None, offsets: Integers | None) -> None:
+    def __init__(
+        self, dataset: ShardedDataset, row_shape: PartialShape | None, offsets: Integers | None, decoder: Decoder | None
+    ) -> None:
         window_shape = () if offsets is None else offsets.shape
         window_rows = 1 if offsets is None else offsets.size
         spec = ArraySpec(None if row_shape is None else window_shape + row_shape, dataset.dtype)
@@ -32,14 +35,19 @@ class Hdf5Source(ValueSource):
         self._dataset = dataset
         self.datasets = (dataset,)
         self.offsets = offsets
+        self.decoder = decoder
         self.applies_part = bool(dataset.sample_slice.part)
 
     def read(self, samples: LocatedSamples, out: Array) -> Sequence[RowRequest]:
         return [RowRequest(self._dataset, self.rows_to_read(samples), out)]
 
     @property
+    def varies(self) -> bool:
+        return not self.dense or self.decoder is not None
+
+    @property
     def complete(self) -> bool:
-        return self.dense and self._dataset.unreadable is None
+        return not self.varies and self._dataset.unreadable is None
 
     def absent(self, samples: LocatedSamples) -> Flags | None:
         unreadable = self._dataset.unreadable

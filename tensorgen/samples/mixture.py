@@ -17,7 +17,7 @@ from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.casting import promote
 from tensorgen.hdf5.index import ShardIndex
 from tensorgen.samples.file_set import FileSet, IdNames
-from tensorgen.samples.range_set import EMPTY_SET
+from tensorgen.samples.range_set import EMPTY_SET, RangeSet
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.samples.selection import Selection
 from tensorgen.util.arrays import Integers, starts_of
@@ -136,6 +136,22 @@ class Mixture:
             for number, component in enumerate(self.components)
             for key, fault in component.left_out.items()
         }
+
+    def selection(self, number: int) -> Selection:
+        """A component, or a pool. Pools are numbered after the components."""
+        count = len(self.components)
+        return self.components[number] if number < count else self._pools[number - count]
+
+    def pool_of(self, sample_set: SampleSet) -> int:
+        """The number of a sample set's pool: the selection of all that its components have."""
+        return len(self.components) + self.sample_sets.index(sample_set)
+
+    @cached_property
+    def _pools(self) -> list[Selection]:
+        return [
+            Selection(sample_set, RangeSet.union([c.numbers for c in self.components if c.sample_set is sample_set]))
+            for sample_set in self.sample_sets
+        ]
 
     def component_of(self, sample: int) -> int:
         return int(self.starts.searchsorted(sample, "right")) - 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -43,6 +44,14 @@ class RangeSet:
     @classmethod
     def of(cls, ascending: Integers) -> RangeSet:
         return cls.between(ascending, ascending + 1)
+
+    @classmethod
+    def union(cls, sets: Sequence[RangeSet]) -> RangeSet:
+        """The numbers that are in any of these sets."""
+        firsts = np.concatenate([each.firsts for each in sets])
+        by_first = np.argsort(firsts)
+        ends = np.maximum.accumulate(np.concatenate([each.ends for each in sets])[by_first])
+        return cls.between(np.maximum(firsts[by_first], np.append(0, ends)[:-1]), ends)
 
     def __len__(self) -> int:
         return self.run_offsets.item(-1)

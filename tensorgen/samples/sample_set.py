@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -40,6 +41,12 @@ class SampleSet:
         return list(dict.fromkeys(number for field in self.fields for number, _ in field.source_refs))
 
     @cached_property
+    def shared_sources(self) -> set[int]:
+        """The ids of the sources whose values go into more than one field."""
+        uses = Counter(number for field in self.fields for number, _ in field.source_refs)
+        return {number for number, count in uses.items() if count > 1}
+
+    @cached_property
     def datasets(self) -> list[ShardedDataset]:
         """The HDF5 datasets and attributes that are read."""
         return [dataset for number in self.used_sources for dataset in self.sources[number].datasets]
@@ -50,14 +57,15 @@ class SampleSet:
         names = []
         for name, field in zip(self.names, self.fields, strict=True):
             function = self.source_of(field).function
-            if field.processing.delivers == "values" and (field.processing.augment or (function and function.augments)):
+            has_functions = field.processing.augment or (function and function.augments)
+            if field.processing.has_random_ops or (field.processing.delivers == "values" and has_functions):
                 names.append(name)
         return names
 
     @cached_property
     def calls_functions(self) -> bool:
-        """Whether building a sample runs any function of the user's."""
-        reads = any(self.sources[number].function for number in self.used_sources)
+        """Whether building a sample runs a function of the user's or an image's decoder, which may take any time."""
+        reads = any(self.sources[number].function or self.sources[number].decoder for number in self.used_sources)
         return reads or any(field.processing.validate or field.processing.augment for field in self.fields)
 
     def source_of(self, field: BoundField) -> ValueSource:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,15 @@ from tensorgen.samples.locator import LocatedSamples, SampleLocator
 from tensorgen.samples.range_set import EMPTY_SET, RangeSet
 from tensorgen.samples.read_function import ReadFunction
 from tensorgen.util.arrays import Array, Flags, Integers, Shape
+
+
+class Decoder(NamedTuple):
+    """What a field's `decode` does to each stored value."""
+
+    #: The user's function, or None for JPEG and PNG.
+    function: Callable[[Any], Any] | None
+    #: The member of the records that is decoded, if they are records.
+    member: str | None
 
 
 class ValueSource(ABC):
@@ -37,6 +47,8 @@ class ValueSource(ABC):
     datasets: tuple[ShardedDataset, ...] = ()
     #: The user's function that gives its values. The worker calls it for each sample, with the sample's file open.
     function: ReadFunction | None = None
+    #: What the worker does to each value that it has read. `spec` and `dense` are of the values before that.
+    decoder: Decoder | None = None
     #: In windows, the rows that it takes, counted from a window's start: one number, or an array of them.
     offsets: Integers | None = None
     #: Whether it reads only the field's `part`, so that processing has nothing left to cut.
@@ -56,9 +68,17 @@ class ValueSource(ABC):
         """
 
     @property
+    def varies(self) -> bool:
+        """Whether its values are those of one dataset, and differ in shape or are decoded.
+
+        They have no array to fill beforehand, so the worker reads them by `rows_to_read`, and not by `read`.
+        """
+        return False
+
+    @property
     def cacheable(self) -> bool:
-        """Whether `cache_size` should be spent on its values."""
-        return self.dense
+        """Whether the row cache should keep its values."""
+        return self.dense and not self.varies
 
     @property
     def complete(self) -> bool:

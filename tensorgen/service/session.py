@@ -44,7 +44,7 @@ class Session:
         self._single_position: Position | None = None
         self._shuffle_buffer_bytes = sum(
             2 * component.group_bytes(component.order if session_plan.mode == Mode.TRAIN else component.in_file_order)
-            for component in plan.components
+            for component in plan.read_plans.values()
         )
 
     @property

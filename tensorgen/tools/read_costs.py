@@ -12,6 +12,7 @@ import numpy as np
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.index import H5pyReason
 from tensorgen.order.order import Order
+from tensorgen.plan.chunk_sharing import repeated_chunks
 from tensorgen.plan.plan import ComponentPlan, Plan
 from tensorgen.util.sizes import format_size
 
@@ -23,8 +24,8 @@ _CLASSES = 32
 _STRETCHES = 48
 _LEAST_STRETCH = 32
 _WHY_H5PY = {
-    H5pyReason.FILTERS: "it has a filter other than gzip, shuffle and Fletcher-32",
-    H5pyReason.TYPE: "its type is variable-length, an array type or has an unusual layout",
+    H5pyReason.FILTERS: "it has a filter that only h5py can undo, or that needs imagecodecs, which is not installed",
+    H5pyReason.TYPE: "its type is an array type, nests variable-length values or has an unusual layout",
     H5pyReason.VIRTUAL: "it is virtual",
     H5pyReason.COMPACT: "it is stored in its header",
     H5pyReason.OTHER_FILE: "it is stored in another file",
@@ -34,7 +35,7 @@ _WHY_H5PY = {
 def field_facts(plan: Plan) -> list[dict[str, Any]]:
     """Return an entry for each value source in use: whether it is read directly, why not, and what its chunks cost."""
     facts: dict[tuple[int, int], dict[str, Any]] = {}
-    for component in plan.components:
+    for component in plan.read_plans.values():
         sample_set = component.selection.sample_set
         for source_id in sample_set.used_sources:
             source = sample_set.sources[source_id]
@@ -45,7 +46,7 @@ def field_facts(plan: Plan) -> list[dict[str, Any]]:
             elif source.datasets:
                 largest = max(source.datasets, key=lambda dataset: dataset.row_bytes)
                 why_not = _why_not_direct(largest, component)
-                cost = _cost(largest, source_id, component)
+                cost = _chunk_cache_cost(largest, plan) or _cost(largest, source_id, component)
             else:
                 cost = "It is held in memory."
             fact = {"name": source.name, "direct": why_not is None, "why_not": why_not, "cost": cost}
@@ -67,6 +68,20 @@ def _why_not_direct(dataset: ShardedDataset, component: ComponentPlan) -> str | 
     reason, count = reasons.most_common(1)[0]
     why = _WHY_H5PY.get(reason, f"h5py must read it ({reason.value})")
     return why if count == len(shards) else f"{why}, in {count:,} of {len(shards):,} shards"
+
+
+def _chunk_cache_cost(dataset: ShardedDataset, plan: Plan) -> str | None:
+    """Say in words what is kept of the chunks that samples share, unless the chunk cache has none of this dataset."""
+    if dataset.with_repeated_chunks is None:
+        return None
+    needed = sum(chunks.bytes for chunks in repeated_chunks(plan.job_spec.mixture))
+    kept = sum(plan.chunk_cache_bytes)
+    if kept >= needed:
+        return f"Samples share its chunks, which are decoded once and kept, in {format_size(needed)}."
+    return (
+        f"Samples share its chunks, and shuffle_buffer keeps {format_size(kept)} of the {format_size(needed)} that "
+        "such chunks take decoded. The others are decoded for each sample that touches them."
+    )
 
 
 def _cost(dataset: ShardedDataset, source_id: int, component: ComponentPlan) -> str:

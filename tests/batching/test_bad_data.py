@@ -73,7 +73,7 @@ CHUNK_FAULTS = {
     "gzip row": ({"chunks": (1, 4, 6), "compression": "gzip"}, [48]),
     "checksum row": ({"chunks": (1, 4, 6), "fletcher32": True}, [48]),
     "gzip block": ({"chunks": (4, 2, 6), "compression": "gzip"}, [48, 49, 50, 51]),
-    "h5py block": ({"chunks": (4, 2, 6), "compression": "lzf", "fletcher32": True}, [48, 49, 50, 51]),
+    "h5py block": ({"chunks": (4, 2, 6), "compression": "szip", "fletcher32": True}, [48, 49, 50, 51]),
 }
 
 

@@ -160,7 +160,7 @@ def test_which_numbers_of_workers_are_tried(two_cores):
 
 def test_waste_fields_that_need_h5py_and_poor_mixing_are_told(tmp_path, capfd):
     wide = noise(2000, 8, 64), {"chunks": (100, 8, 64), "compression": "gzip"}
-    path = write(tmp_path / "a.h5", x=wide, y=(np.arange(2000, dtype="u2"), {"compression": "lzf"}))
+    path = write(tmp_path / "a.h5", x=wide, y=(np.arange(2000, dtype="u2"), {"compression": "szip"}))
     body = (
         f"print('noise'); return Loader({str(path)!r}, Field('x', part=0), 'y', shuffle_buffer='40KiB', num_workers=0)"
     )

@@ -51,7 +51,7 @@ def test_shards_hold_the_same_samples_under_the_same_names_and_ids_shuffled(tmp_
         assert np.array_equal(file["x"], x_of(order[:34], (40, 60)))
         assert file["x"].compression == {"auto": "gzip", "none": None}.get(compression, compression)
         assert file["x"].chunks in (None, (1, 40, 60))
-    assert bool(datasets_of(loader_of(out))[0].index.formats[0].needs_h5py) == (compression == "lzf")
+    assert not datasets_of(loader_of(out))[0].index.formats[0].needs_h5py
     assert [(path.read_bytes(), path.stat().st_mtime_ns) for path in sources] == before
 
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from support import CORPUS, datasets_of, write
 from tensorgen import DataError, Loader
-from tensorgen.codecs.builtin import fletcher32
 from tensorgen.hdf5.catalog import list_datasets
+from tensorgen.kernels import fletcher32
 
 
 def assert_reads(path, expected, layout="rows", **arguments):

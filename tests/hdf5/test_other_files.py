@@ -135,7 +135,8 @@ def test_a_missing_filter_names_the_dataset_the_filter_and_the_extra(tmp_path):
     values = np.zeros((50, 100))
     path = write(tmp_path / "a.h5", x=(values, dict(hdf5plugin.Zstd())))
     assert np.array_equal(read(path, num_workers=1), values)  # This also puts it in the index cache.
-    (tmp_path / "hdf5plugin.py").write_text("raise ImportError")
+    for library in "hdf5plugin", "imagecodecs":
+        (tmp_path / f"{library}.py").write_text("raise ImportError")
     out, _ = run_script(
         tmp_path,
         """

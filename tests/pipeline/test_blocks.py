@@ -19,7 +19,7 @@ GZIP = {"compression": "gzip"}
         ({"chunks": (16, 4, 6), **GZIP}, {}, 120, 0),
         ({"chunks": (16, 2, 3), **GZIP}, {}, 480, 3),
         ({"chunks": (16, 2, 3)}, {}, 480, 0),
-        ({"chunks": (16, 2, 3), "compression": "lzf"}, {}, 480, 2),
+        ({"chunks": (16, 2, 3), "compression": "szip"}, {}, 480, 2),
         ({"chunks": (16, 4, 6), **GZIP}, {"chunks": (15, 4, 6), **GZIP}, 120 + 128, 2),
     ],
 )
@@ -35,7 +35,7 @@ def test_each_chunk_is_decoded_about_once_an_epoch(tmp_path, x, mask, chunks, wo
             assert chunks <= loader.stats.chunks_decoded <= chunks * (1.15 if mask else 1)
 
 
-@pytest.mark.parametrize("compression", ["gzip", "lzf"])
+@pytest.mark.parametrize("compression", ["gzip", "szip"])
 def test_a_block_larger_than_the_buffer_is_shared_out_and_warned_of(tmp_path, caplog, compression):
     paths = write_shards(tmp_path, (100, 64), (100, 128), chunks=(64, 16, 50), compression=compression)
     with Loader(paths, shuffle_buffer="1MiB", num_workers=2) as loader:
@@ -74,7 +74,7 @@ def test_shards_stored_in_different_ways(tmp_path):
 def test_the_next_window_fills_while_this_one_drains(tmp_path, monkeypatch):
     from tensorgen.batching.source_reader import SourceReader
 
-    paths = write_shards(tmp_path, (768,), (128, 128), chunks=(16, 128, 128), compression="lzf")
+    paths = write_shards(tmp_path, (768,), (128, 128), chunks=(16, 128, 128), compression="szip")
     decoded, decode = [], SourceReader.decode
     monkeypatch.setattr(SourceReader, "decode", lambda self, task: decoded.append(task) or decode(self, task))
     arguments = {"batch_size": 8, "shuffle_buffer": "32MiB", "transform": lambda s, rng: s, "num_workers": 0}
@@ -88,7 +88,7 @@ def shared_memory(loader):
 
 
 def test_windows_stay_within_the_buffer(tmp_path):
-    paths = write_shards(tmp_path, (1024,), (128, 128), chunks=(16, 128, 128), compression="lzf")
+    paths = write_shards(tmp_path, (1024,), (128, 128), chunks=(16, 128, 128), compression="szip")
     with Loader(paths, batch_size=1, shuffle_buffer="16MiB", num_workers=2) as loader:
         assert len(labels(loader) + labels(loader)) == 2048
         assert shared_memory(loader) < 20 << 20
@@ -159,7 +159,11 @@ def test_looking_at_batches_leaves_an_epochs_windows_and_counts_alone(tmp_path, 
         assert loader.stats.chunks_decoded == 100
 
 
-def test_samples_of_different_shapes_in_shared_chunks_are_warned_of(tmp_path, caplog):
-    paths = [write(tmp_path / f"{width}.h5", x=(np.zeros((9, width)), GZIP)) for width in (2, 3)]
-    assert len(Loader(paths, batch_size=1, num_workers=0)) == 18
-    assert "Reading 'x' will be slow" in caplog.text
+@pytest.mark.parametrize(("shuffle_buffer", "is_slow"), [("1MiB", True), ("8MiB", False)])
+def test_samples_of_different_shapes_are_warned_of_if_their_chunks_do_not_fit(
+    tmp_path, caplog, shuffle_buffer, is_slow
+):
+    options = GZIP | {"chunks": (8, 100)}
+    paths = [write(tmp_path / f"{width}.h5", x=(np.zeros((800, width)), options)) for width in (200, 300)]
+    assert len(Loader(paths, batch_size=1, num_workers=0, shuffle_buffer=shuffle_buffer)) == 1600
+    assert ("Reading 'x' will be slow" in caplog.text) == is_slow

@@ -92,7 +92,7 @@ def test_a_batch_asks_a_store_for_all_the_ranges_of_a_dataset_at_once(shards, st
     store = stored(shards)
     with loader_of("memory://bucket/*.h5", batch_size=20, shuffle=True) as loader:
         loader.batch(0)
-    assert store.requests == [20, 20]
+    assert store.requests == [3, 3]  # In each of the three files, the rows lie close enough to be one range.
 
 
 def test_a_file_that_is_replaced_in_another_store_is_an_error(shards, stored):

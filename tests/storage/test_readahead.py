@@ -46,14 +46,14 @@ def test_all_reads_are_announced_while_storage_is_slow_and_none_once_it_is_quick
 
 def test_more_files_than_may_be_open(tmp_path):
     write_cohort(tmp_path / "cohort", 300, compression="gzip")
-    write_cohort(tmp_path / "lzf", 300, compression="lzf")
+    write_cohort(tmp_path / "szip", 300, compression="szip")
     write_shards(tmp_path / "shards", [1] * 300)
     out, _ = run_script(
         tmp_path,
         """
         import resource, tensorgen, support
         resource.setrlimit(resource.RLIMIT_NOFILE, (80, 80))
-        for folder in "cohort", "lzf", "shards":
+        for folder in "cohort", "szip", "shards":
             for workers in 0, 2:
                 with tensorgen.Loader(folder, batch_size=128, num_workers=workers) as loader:
                     print(sorted(support.labels(loader)) == list(range(300)))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from tensorgen import kernels
 from tensorgen.errors import ConfigError
 from tensorgen.plan.plan import Plan, make_plan
 from tensorgen.tools.profile.trial import Trial
@@ -89,6 +90,7 @@ def judge(
         "noise": best.noise,
         "best_workers": best.workers,
         "bottleneck": bottleneck,
+        "kernels": kernels.KIND,
         "stages": shares,
         "decoded_per_delivered": best.decoded_per_delivered,
         "trainer": trainer_report,

@@ -11,6 +11,10 @@ from tensorgen.util.sizes import format_size
 PHASE_NAMES = {"open": "open", "read": "read", "decode": "decode", "transform": "transform", "handover": "hand-over"}
 
 _LISTED_FIELDS = 8
+_KERNELS_IN_WORDS = {
+    "compiled": "The compiled kernels run.",
+    "numpy": "The slower NumPy kernels run: TENSORGEN_KERNELS chose them, or the install found no C compiler.",
+}
 
 
 def rate(value: float) -> str:
@@ -56,7 +60,7 @@ def findings(report: dict[str, Any]) -> list[str]:
     ]
     if len(slow) > _LISTED_FIELDS:
         lines.append(f"Nor are {len(slow) - _LISTED_FIELDS:,} more, which --json lists.")
-    lines.append(shuffle_in_words(report["shuffle"]))
+    lines += [_KERNELS_IN_WORDS[report["kernels"]], shuffle_in_words(report["shuffle"])]
     if baseline := report["baseline_samples_per_second"]:
         lines.append(
             f"A plain h5py loop, in one process and with no transform, reads {rate(baseline)} samples a second. "

@@ -1,0 +1,78 @@
+"""Decoding JPEG and PNG bytes, through simplejpeg and imagecodecs."""
+
+from __future__ import annotations
+
+import importlib.util
+import struct
+
+import numpy as np
+
+from tensorgen.errors import ConfigError
+from tensorgen.faults import Cause, FaultKind, ReadError
+from tensorgen.util.arrays import Array
+
+#: A few bytes can declare any size, so an image with more pixels is refused before anything is allocated.
+MOST_PIXELS = 1 << 27
+
+_JPEG_SIGNATURE, _PNG_SIGNATURE = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
+# A PNG's width and height, which follow its signature and the length and the name of its first chunk.
+_PNG_SIZE = struct.Struct(">16xII")
+
+
+def require_libraries(purpose: str, *modules: str) -> None:
+    """Raise `ConfigError` unless these modules of the `images` extra are installed. None is imported."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise ConfigError(f"{purpose} needs {module}, of the 'images' extra: pip install \"tensorgen[images]\".")
+
+
+def decode_image(stored: Array) -> Array:
+    """The pixels of the JPEG or PNG whose bytes begin `stored`, as (height, width, channels).
+
+    The channels are grey or RGB, and then alpha if a PNG has that. A PNG with 16 bits a channel keeps them.
+    """
+    if stored.dtype.kind not in "SV" and stored.itemsize > 1:
+        raise ReadError(Cause(FaultKind.VALUE, f"it holds {stored.dtype}, and not the bytes of an image"))
+    data = stored.tobytes()
+    if data.startswith(_JPEG_SIGNATURE):
+        return _decode_jpeg(data)
+    if data.startswith(_PNG_SIGNATURE):
+        return _decode_png(data)
+    if not data:
+        raise ReadError(Cause(FaultKind.NO_VALUE, "it is empty, and so no image"))
+    raise ReadError(Cause(FaultKind.VALUE, "it is neither a JPEG nor a PNG", detail=f": it begins {data[:8]!r}"))
+
+
+def _decode_jpeg(data: bytes) -> Array:
+    import simplejpeg
+
+    try:
+        height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
+        _require_within_limit(height, width)
+        pixels: Array = simplejpeg.decode_jpeg(data, "GRAY" if colorspace == "Gray" else "RGB")
+    except (ValueError, KeyError) as error:
+        raise ReadError(Cause(FaultKind.DAMAGED, "its JPEG is damaged", detail=f": {error}")) from None
+    return pixels
+
+
+def _decode_png(data: bytes) -> Array:
+    import imagecodecs
+
+    try:
+        width, height = _PNG_SIZE.unpack_from(data)
+        _require_within_limit(height, width)
+        pixels = imagecodecs.png_decode(data)
+    except (RuntimeError, ValueError, struct.error) as error:
+        raise ReadError(Cause(FaultKind.DAMAGED, "its PNG is damaged", detail=f": {error}")) from None
+    return np.atleast_3d(pixels)
+
+
+def _require_within_limit(height: int, width: int) -> None:
+    if height * width > MOST_PIXELS:
+        problem = f"its image has more than the limit of {MOST_PIXELS:,} pixels"
+        raise ReadError(Cause(FaultKind.UNREADABLE, problem, detail=f": it declares {height:,} by {width:,}"))
+
+
+def as_colour(images: Array) -> Array:
+    """Grey images, with or without alpha, as RGB. Others stay as they are."""
+    return images[..., :1].repeat(3, axis=-1) if images.shape[-1] < 3 else images

@@ -1,0 +1,96 @@
+"""Making a field's array from samples that differ in length, a batch at a time, where its steps allow that."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorgen.fields.bound_field import BoundField
+from tensorgen.fields.casting import cast
+from tensorgen.fields.standardizing import figures_fit, standardized
+from tensorgen.fields.summary import observe_values
+from tensorgen.ragged import RaggedArray, SampleValues
+from tensorgen.util.arrays import Array, Shape
+
+
+def process_ragged(
+    field: BoundField, ragged: RaggedArray, out: Array | None, summary_rows: Array, *, is_shared: bool
+) -> SampleValues | None:
+    """Crop, convert and pad samples that differ only along their first axis. It does not validate them.
+
+    The result is `out`, if that is given. It is None if the samples must be made one at a time, which is also how a
+    sample that fails is found. If `is_shared`, other fields are made from the same values.
+    """
+    processing, row_shape = field.processing, ragged.common_shape(1)
+    if row_shape is None or not ragged.rank or not _treats_rows_alike(field, row_shape):
+        return None
+    length = processing.shape[0] if processing.shape else None
+    lengths = ragged.shapes[:, 0] if length is None else np.minimum(ragged.shapes[:, 0], length)
+    result: RaggedArray | None
+    if processing.delivers == "lengths":
+        assert out is not None
+        out[...] = lengths
+        return out
+    if processing.delivers == "mask":
+        result = RaggedArray.empty(
+            np.column_stack([lengths, ragged.shapes[:, 1 : processing.mask_axes]]), np.dtype(bool)
+        )
+        result.values[...] = True
+    else:
+        cropped = ragged if length is None else ragged.cropped(length)
+        result = _converted(field, cropped, row_shape, must_copy=is_shared and out is None)
+        if result is not None and field.summary_spec is not None:
+            _observe(field, cropped, summary_rows)
+    if result is None or out is None:
+        return result
+    result.pad_into(out, field.padding)
+    return out
+
+
+def _treats_rows_alike(field: BoundField, row_shape: Shape) -> bool:
+    """Whether a field's steps, but for its first axis's crop and padding, do the same to every row of a sample."""
+    processing = field.processing
+    if field.source_refs[0][1] is not None or field.parts[0] or field.stacked or field.windowed:
+        return False
+    if processing.sentinels or processing.ops or field.decoding == "image":
+        return False
+    if processing.delivers == "mask" and not processing.mask_axes:
+        return False
+    if processing.delivers == "values":
+        figures = processing.figures
+        if processing.classes is not None or processing.one_hot_names:
+            return False
+        if processing.standardize and (figures is None or not figures_fit(figures, row_shape)):
+            return False
+    wanted = processing.shape
+    return wanted is None or (
+        len(wanted) == 1 + len(row_shape)
+        and all(size in (None, stored) for size, stored in zip(wanted[1:], row_shape, strict=True))
+    )
+
+
+def _converted(field: BoundField, ragged: RaggedArray, row_shape: Shape, *, must_copy: bool) -> RaggedArray | None:
+    """The samples in the delivered type, or None if that would change a value, or they are no numbers."""
+    values = ragged.values
+    dtype = field.dtype_for(values.dtype) if field.spec.dtype is None else field.spec.dtype
+    assert dtype is not None
+    if field.processing.standardize:
+        if values.dtype.kind not in "biuf" or not values.size:
+            return None
+        values = standardized(values.reshape(-1, *row_shape), field.processing.figures, None, dtype, None).reshape(-1)
+    if values.dtype != dtype and not (values.dtype.kind in "biufc" and dtype.kind in "biufc"):
+        return None
+    values, changed = cast(values, dtype)
+    if changed is not None:
+        return None
+    return RaggedArray(
+        values.copy() if must_copy and values is ragged.values else values, ragged.offsets, ragged.shapes
+    )
+
+
+def _observe(field: BoundField, ragged: RaggedArray, summary_rows: Array) -> None:
+    """Write the summary rows of a field whose whole shape is small."""
+    assert field.summary_spec is not None
+    padded = np.empty((len(ragged), *field.summary_spec.shape), ragged.dtype)
+    ragged.pad_into(padded, None)
+    outside = np.arange(padded.shape[1]) >= ragged.shapes[:, :1]
+    observe_values(field, padded, None, outside.reshape(outside.shape + (1,) * (padded.ndim - 2)), summary_rows)

@@ -40,6 +40,12 @@ class RaggedArray:
         return cls(values, starts_of(shapes.prod(axis=1)), shapes)
 
     @classmethod
+    def of_dense(cls, array: Array) -> RaggedArray:
+        """A view of an array whose first axis runs over the samples."""
+        shapes = np.tile(np.array(array.shape[1:], np.int64), (len(array), 1))
+        return cls(array.reshape(-1), starts_of(shapes.prod(axis=1)), shapes)
+
+    @classmethod
     def merged(cls, count: int, parts: Sequence[tuple[Integers, RaggedArray]]) -> RaggedArray:
         """One of `count` samples, from others of one type and rank, each with the places that its samples take."""
         first = parts[0][1]

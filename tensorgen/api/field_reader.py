@@ -21,7 +21,7 @@ from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field
 from tensorgen.fields.processing_spec import Figures
 from tensorgen.fields.summary import Moments
-from tensorgen.pipeline.full_pass import FUNCTION_BATCH_SIZE, FullPass, full_pass_batch_size
+from tensorgen.pipeline.full_pass import FUNCTION_BATCH_SIZE, MOST_SAMPLES, FullPass, full_pass_batch_size
 from tensorgen.pipeline.joining import concatenate, copied
 from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.pipeline.local_source import start_sequence
@@ -46,6 +46,7 @@ _VARIABLE_LENGTH_BYTES = 32 * KiB
 # Less than this is read sooner than workers start.
 _FEW_BYTES = 32 * MiB
 _FEW_FILES = 2000
+_MOST_VALUES_A_BATCH = 1 << 16
 
 
 class FieldReader:
@@ -110,7 +111,8 @@ class FieldReader:
         label = f"Reading {bound_field.name}"
         if bound_field.spec.whole_shape is not None or bound_field.processing.shape is not None:
             mixture = _mixture_of(selection, [bound_field])
-            batches = [copied(loaded.batch) for loaded in self._full_pass(mixture, label)]
+            batch_size = _batch_size(mixture, most=_MOST_VALUES_A_BATCH)
+            batches = [copied(loaded.batch) for loaded in self._full_pass(mixture, label, batch_size)]
             (values,) = concatenate(batches, mixture.padding)[0]
             return as_text(values) if values.dtype.kind == "S" else values
         if partial_shape is not None and None not in partial_shape[1:]:
@@ -223,7 +225,7 @@ def _sample_bytes(mixture: Mixture) -> int:
     return max(stored, 1, sum(8 * int(np.prod(spec.whole_shape or ())) for spec in mixture.specs))
 
 
-def _batch_size(mixture: Mixture) -> int:
+def _batch_size(mixture: Mixture, most: int = MOST_SAMPLES) -> int:
     """The batch size for a full pass.
 
     It depends on the samples alone, so that their normalisation statistics do not depend on who computes them.
@@ -233,7 +235,7 @@ def _batch_size(mixture: Mixture) -> int:
         sample_set.sources[number].function or sample_set.sources[number].decoder for number in sample_set.used_sources
     ):
         return FUNCTION_BATCH_SIZE
-    return full_pass_batch_size(_sample_bytes(mixture))
+    return full_pass_batch_size(_sample_bytes(mixture), most)
 
 
 def _needs_workers(mixture: Mixture) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
 from tensorgen import kernels
+from tensorgen.batching.numpy_seeder import NumpySeeder
 from tensorgen.order.seeds import RngDomain, seed_for, uniform_for_each
 from tensorgen.util.arrays import Array, Floats, Integers
 
@@ -76,7 +77,7 @@ class SampleSeeds:
                 entropy[:, number] = part
             kernels.seed_words(entropy, words)
         self._own_states = np.ascontiguousarray(words[:, _OWN_WORDS], "<u4").view("<u8").astype(np.uint64)
-        self._numpy_seeds = words[:, _NUMPY_WORDS].astype(np.int64)
+        self._numpy_seeder = NumpySeeder(np.ascontiguousarray(words[:, _NUMPY_WORDS]))
         self._python_seeds = np.ascontiguousarray(words[:, _PYTHON_WORDS]).view("V16").ravel().tolist()
 
     def sequence(self, row: int) -> np.random.SeedSequence:
@@ -85,7 +86,7 @@ class SampleSeeds:
 
     def seed_globals(self, row: int) -> None:
         """Seed NumPy's and Python's global generators, which a user's function may draw from."""
-        np.random.seed(self._numpy_seeds[row])
+        self._numpy_seeder.seed(row)
         random.seed(int.from_bytes(self._python_seeds[row], "little"))
 
     def seeded(self, row: int) -> np.random.Generator:
@@ -107,7 +108,7 @@ class _HashedSequence(ISpawnableSeedSequence):
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
         if n_words == len(self._state) and dtype is np.uint64:
-            return self._state.copy()
+            return self._state
         return self._sequence.generate_state(n_words, dtype)
 
     def spawn(self, n_children: int) -> Any:

@@ -16,8 +16,12 @@ from tensorgen.fields.images import decode_image
 from tensorgen.plan.tasks import RaggedCacheRequest
 from tensorgen.ragged import RaggedArray, SampleValues, as_indexable
 from tensorgen.samples.value_source import Decoder, ValueSource
-from tensorgen.util.arrays import Array, Integers
+from tensorgen.util.arrays import Array, Integers, Shape
+from tensorgen.util.sizes import MiB
 from tensorgen_workers.job import Context
+
+# The first image of a batch may be far larger than the others, so no more than this is allocated on its word.
+_MOST_JOINED_BYTES = 256 * MiB
 
 
 def decoded(
@@ -32,28 +36,59 @@ def decoded(
     per_sample, entries = math.prod(window_shape), as_indexable(stored)
     absent = source.absent(state.samples)
     results = np.empty(len(batch_rows), object)
+    images = _ImageRows(len(entries))
     for number, batch_row in enumerate(batch_rows.tolist()):
         if batch_row in state.failures or (absent is not None and absent[batch_row]):
             continue
         context.working_on(state.keys.samples.item(batch_row))
         try:
-            rows = [_decode(source.decoder, entries, number * per_sample + row) for row in range(per_sample)]
-            if len({row.shape for row in rows}) > 1:
-                shapes = sorted({row.shape for row in rows})
-                raise ReadError(Cause(FaultKind.SHAPE, f"the rows of its window decode to the shapes {shapes}"))
-            results[number] = np.stack(rows) if window_shape else rows[0]
+            if window_shape:
+                window = range(number * per_sample, (number + 1) * per_sample)
+                results[number] = _stacked([_decode(source.decoder, entries, row, images) for row in window])
+            else:
+                results[number] = _decode(source.decoder, entries, number, images)
         except ReadError as error:
             state.fail(batch_row, error.cause, source.name)
     context.working_on()
+    if images.is_full and not state.failures:
+        return RaggedArray.of_dense(images.array.reshape(len(results), *window_shape, *images.array.shape[1:]))
     return results
 
 
-def _decode(decoder: Decoder, entries: Array, number: int) -> Array:
+class _ImageRows:
+    """One array for `count` images that are decoded in turn, which saves joining them if all have the first's shape."""
+
+    def __init__(self, count: int) -> None:
+        self.array: Array = np.empty(0, np.uint8)
+        self._count = count
+        self._used = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._used == self._count
+
+    def allocate(self, shape: Shape) -> Array:
+        """The array for the next image: a row, or else one of its own."""
+        if not self._used and self._count * math.prod(shape) <= _MOST_JOINED_BYTES:
+            self.array = np.empty((self._count, *shape), np.uint8)
+        if shape != self.array.shape[1:]:
+            return np.empty(shape, np.uint8)
+        self._used += 1
+        return self.array[self._used - 1, ...]
+
+
+def _stacked(rows: list[Array]) -> Array:
+    if len(shapes := {row.shape for row in rows}) > 1:
+        raise ReadError(Cause(FaultKind.SHAPE, f"the rows of its window decode to the shapes {sorted(shapes)}"))
+    return np.stack(rows)
+
+
+def _decode(decoder: Decoder, entries: Array, number: int, images: _ImageRows) -> Array:
     stored: Any = entries[number] if entries.dtype.hasobject else entries[number, ...]
     if decoder.member is not None:
         stored = stored[decoder.member]
     if decoder.function is None:
-        return decode_image(stored)
+        return decode_image(stored, images.allocate)
     return as_array("decode", call("decode", decoder.function, stored[()]))
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import importlib.util
 import struct
+from collections.abc import Callable
 
 import numpy as np
 
 from tensorgen.errors import ConfigError
 from tensorgen.faults import Cause, FaultKind, ReadError
-from tensorgen.util.arrays import Array
+from tensorgen.util.arrays import Array, Shape
 
 #: A few bytes can declare any size, so an image with more pixels is refused before anything is allocated.
 MOST_PIXELS = 1 << 27
@@ -26,16 +27,17 @@ def require_libraries(purpose: str, *modules: str) -> None:
             raise ConfigError(f"{purpose} needs {module}, of the 'images' extra: pip install \"tensorgen[images]\".")
 
 
-def decode_image(stored: Array) -> Array:
+def decode_image(stored: Array, allocate: Callable[[Shape], Array]) -> Array:
     """The pixels of the JPEG or PNG whose bytes begin `stored`, as (height, width, channels).
 
-    The channels are grey or RGB, and then alpha if a PNG has that. A PNG with 16 bits a channel keeps them.
+    The channels are grey or RGB, and then alpha if a PNG has that. A PNG with 16 bits a channel keeps them. A JPEG is
+    decoded into the array of bytes that `allocate` gives for its shape.
     """
     if stored.dtype.kind not in "SV" and stored.itemsize > 1:
         raise ReadError(Cause(FaultKind.VALUE, f"it holds {stored.dtype}, and not the bytes of an image"))
     data = stored.tobytes()
     if data.startswith(_JPEG_SIGNATURE):
-        return _decode_jpeg(data)
+        return _decode_jpeg(data, allocate)
     if data.startswith(_PNG_SIGNATURE):
         return _decode_png(data)
     if not data:
@@ -43,13 +45,15 @@ def decode_image(stored: Array) -> Array:
     raise ReadError(Cause(FaultKind.VALUE, "it is neither a JPEG nor a PNG", detail=f": it begins {data[:8]!r}"))
 
 
-def _decode_jpeg(data: bytes) -> Array:
+def _decode_jpeg(data: bytes, allocate: Callable[[Shape], Array]) -> Array:
     import simplejpeg
 
     try:
         height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
         _require_within_limit(height, width)
-        pixels: Array = simplejpeg.decode_jpeg(data, "GRAY" if colorspace == "Gray" else "RGB")
+        is_grey = colorspace == "Gray"
+        pixels = allocate((height, width, 1 if is_grey else 3))
+        simplejpeg.decode_jpeg(data, "GRAY" if is_grey else "RGB", buffer=pixels)
     except (ValueError, KeyError) as error:
         raise ReadError(Cause(FaultKind.DAMAGED, "its JPEG is damaged", detail=f": {error}")) from None
     return pixels

@@ -14,6 +14,8 @@ from tensorgen.util.arrays import Array, DType, Flags, Shape
 
 # Figures that change from one value to the next are repeated to about this length, which vector instructions need.
 _TILED_FIGURES = 1024
+# The kernel is quickest on a multiple of so many values.
+_KERNEL_STEP = 32
 
 
 def standardized(
@@ -74,7 +76,10 @@ def _flat_figures(mean: Array, deviation: Array, shape: Shape) -> tuple[Array, A
     period = math.prod(covered)
     # Short runs are spelt out, and short periods repeated.
     spelt_run = run if period * run <= _TILED_FIGURES else 1
-    repeats = max(_TILED_FIGURES // (period * run), 1)
+    repeats = 1
+    if period * run <= _TILED_FIGURES:
+        whole_steps = math.lcm(period * run, _KERNEL_STEP)
+        repeats = max(_TILED_FIGURES // whole_steps, 1) * whole_steps // (period * run)
     flat = np.empty((2, repeats, *covered, spelt_run), mean.dtype)
     flat[0], flat[1] = mean[..., np.newaxis], deviation[..., np.newaxis]
     return flat[0].reshape(-1), flat[1].reshape(-1), run // spelt_run

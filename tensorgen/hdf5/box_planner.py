@@ -63,7 +63,9 @@ def add_box(builder: PlanBuilder, index: DatasetIndex, region: Region, file: int
         elif stored.filters:
             source_index, source_takes = as_slices_and_takes(inside)
             indexes = source_index, as_index(tile_target)
-            rule = CopyRule(dtype, stored.chunks, chunk_bytes, *indexes, region.geometry.decoder, source_takes)
+            fills_box = all(isinstance(axis, range) for axis in tile_target)
+            decoder = region.geometry.decoder
+            rule = CopyRule(dtype, stored.chunks, chunk_bytes, *indexes, decoder, source_takes, fills_box=fills_box)
             builder.add(sample, rule, file, offset, size, filter_mask, line)
         elif is_mapped:
             _add_view(builder, sample, _PlainArray(file, offset, stored.chunks, dtype), inside, as_index(tile_target))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tensorgen import kernels
 from tensorgen.faults import READ_ERRORS, Cause, cause_of
 from tensorgen.hdf5.chunk_cache import ChunkCache
 from tensorgen.hdf5.gather import gather
@@ -121,8 +122,8 @@ def _copy(data: Bytes, rule: CopyRule, target: Array) -> Array:
     values: Array = np.ndarray(rule.shape, rule.dtype, data, 0, rule.strides)[rule.source_index]
     for axis, positions in rule.source_takes:
         values = values.take(positions, axis)
-    if rule.run_type is None:
-        target[rule.target_index] = values
+    if rule.fills_box and rule.dtype == target.dtype:
+        kernels.scatter(values, target[rule.target_index])
     else:
-        target[rule.target_index].view(rule.run_type)[...] = values.view(rule.run_type)
+        target[rule.target_index] = values
     return values

@@ -17,6 +17,8 @@ from tensorgen.util.sizes import KiB, MiB
 # Reading across a gap this small costs less than another system call.
 _GAP = 2 * KiB
 _LONGEST_JOINED_READ = 1 * MiB
+# Mapped ranges are copied in one call. Larger ones get a call each, so that a slow disk still shows progress.
+_LARGEST_MEAN_RANGE = 256 * KiB
 
 
 def gather(
@@ -28,8 +30,15 @@ def gather(
     stored_bytes = stored.reshape(-1).view(np.uint8)
     total = int(ranges.sizes.sum())
     failures: dict[int, Cause] = {}
-    if total <= SMALL_RANGE_BYTES * len(ranges.sizes) and files.maps is not None and files.maps.has_all(ranges.files):
-        kernels.gather(files.maps.views, *ranges, stored_bytes, plan.target_offsets)
+    if files.maps is not None and files.maps.has_all(ranges.files):
+        if total <= _LARGEST_MEAN_RANGE * len(ranges.sizes):
+            kernels.gather(files.maps.views, *ranges, stored_bytes, plan.target_offsets)
+        else:
+            for number, sample in enumerate(plan.samples.tolist()):
+                working_on_sample(sample)
+                one = slice(number, number + 1)
+                one_range = ranges.files[one], ranges.offsets[one], ranges.sizes[one]
+                kernels.gather(files.maps.views, *one_range, stored_bytes, plan.target_offsets[one])
     else:
         reader = _JoiningReader(plan, stored_bytes, files, working_on_sample)
         reader.read(np.lexsort((ranges.offsets, ranges.files)), joining=True)

@@ -14,7 +14,7 @@ import numpy as np
 from tensorgen import kernels
 from tensorgen.faults import READ_ERRORS, Cause, FaultKind, ReadError, cause_of
 from tensorgen.storage.base import ByteRanges, RangeReader
-from tensorgen.util.arrays import Array, Bytes, Integers
+from tensorgen.util.arrays import Array, Bytes, Integers, starts_of
 
 #: A reference as a dataset stores it, in a file whose addresses take eight bytes.
 REFERENCE = np.dtype([("length", "<u4"), ("address", "<i8"), ("index", "<u4")])
@@ -27,6 +27,7 @@ _MOST_OBJECTS_A_COLLECTION = 1 << 16
 # Past so many rows of 16 bytes, the table starts afresh.
 _MOST_TABLE_ROWS = 1 << 22
 _NO_OBJECT = -1
+_NO_KEY = -1
 
 _NO_COLLECTION = Cause(FaultKind.DAMAGED, "the file is damaged: the heap that holds its value is missing or malformed")
 _NOT_IN_COLLECTION = Cause(FaultKind.DAMAGED, "the file is damaged: its value is not in the heap, at its stated length")
@@ -38,8 +39,9 @@ class GlobalHeap:
     def __init__(self, files: RangeReader, file_sizes: Integers) -> None:
         self._files = files
         self._file_sizes = file_sizes
-        #: For each collection, by its file and its address, its first row in the table.
-        self._first_rows: dict[tuple[int, int], int] = {}
+        self._file_starts = starts_of(file_sizes)
+        #: For each collection, its first row in the table. Its key is its address, were the files laid end to end.
+        self._first_rows = {_NO_KEY: 0}
         #: A collection has a row for each index, with that object's offset and size. No object has the index 0, so
         #: that row has the highest index. The table's own first row stands for a collection with no objects.
         self._table = np.zeros((1, 2), np.int64)
@@ -49,53 +51,48 @@ class GlobalHeap:
     def locate(self, files: Integers, references: Array, element_bytes: int) -> tuple[ByteRanges, dict[int, Cause]]:
         """The bytes of each reference's value, and the cause for each that cannot be found. Those get no bytes."""
         if self._rows_used > _MOST_TABLE_ROWS:
-            self._first_rows, self._rows_used = {}, 1
+            self._first_rows, self._rows_used = {_NO_KEY: 0}, 1
+        addresses = references["address"]
         sizes = references["length"] * np.int64(element_bytes)
-        sizes[references["address"] == 0] = 0  # It was never written.
-        addresses = np.where(sizes > 0, references["address"], 0)
-        collections = list(zip(files.tolist(), addresses.tolist(), strict=True))
-        unreadable: dict[tuple[int, int], Cause] = {}
+        sizes[addresses == 0] = 0  # It was never written.
+        is_in_file = (sizes > 0) & (addresses > 0) & (addresses <= self._file_sizes[files] - _HEADERS.size)
+        keys = np.where(is_in_file, self._file_starts[files] + addresses, _NO_KEY).tolist()
+        unreadable = {_NO_KEY: _NO_COLLECTION}
         try:
-            first_rows = np.fromiter(map(self._first_rows.__getitem__, collections), np.int64, len(collections))
+            first_rows = np.fromiter(map(self._first_rows.__getitem__, keys), np.int64, len(keys))
         except KeyError:
-            unreadable = self._add_collections(sorted(set(collections) - self._first_rows.keys()))
-            first_rows = np.array([self._first_rows.get(collection, 0) for collection in collections], np.int64)
+            unreadable |= self._add_collections(sorted(set(keys) - self._first_rows.keys()))
+            first_rows = np.array([self._first_rows.get(key, 0) for key in keys], np.int64)
         indexes = references["index"]
         is_listed = (indexes > 0) & (indexes <= self._table[first_rows, 0])
         offsets, stored_sizes = self._table[first_rows + np.where(is_listed, indexes, 0)].T
         failed = np.flatnonzero((sizes > 0) & ~(is_listed & (stored_sizes == sizes)))
         sizes[failed] = 0
-        causes = {number: unreadable.get(collections[number], _NOT_IN_COLLECTION) for number in failed.tolist()}
+        causes = {number: unreadable.get(keys[number], _NOT_IN_COLLECTION) for number in failed.tolist()}
         return ByteRanges(files, np.where(sizes > 0, offsets, 0), sizes), causes
 
-    def _add_collections(self, collections: list[tuple[int, int]]) -> dict[tuple[int, int], Cause]:
-        """Walk these collections, and give the cause for each that cannot be read."""
-        unreadable = {}
-        inside = []
-        for file, address in collections:
-            if not address:
-                self._first_rows[file, address] = 0
-            elif 0 < address <= self._file_sizes.item(file) - _HEADERS.size:
-                inside.append((file, address))
-            else:
-                unreadable[file, address] = _NO_COLLECTION
-        headers = _ranges([(file, address, _HEADERS.size) for file, address in inside])
-        first_objects, remainders = {}, []
+    def _add_collections(self, keys: list[int]) -> dict[int, Cause]:
+        """Walk the collections with these keys, and give the cause for each that cannot be read."""
+        files = self._file_starts.searchsorted(keys, "right") - 1
+        headers = ByteRanges(files, keys - self._file_starts[files], np.full(len(keys), _HEADERS.size))
+        unreadable, first_objects, remainders = {}, {}, []
         with self._files.prefetch([headers]):
             reads = self._files.read_ranges(headers)
-            for number, (file, address) in enumerate(inside):
+            for number, key in enumerate(keys):
                 try:
-                    first_objects[file, address], remainder = self._parse_headers(reads.view(number), file, address)
+                    place = files.item(number), headers.offsets.item(number)
+                    first_objects[key], remainder = self._parse_headers(reads.view(number), *place)
                     remainders.append(remainder)
                 except READ_ERRORS as error:
-                    unreadable[file, address] = cause_of(error)
-        with self._files.prefetch([_ranges(remainders)]):
-            reads = self._files.read_ranges(_ranges(remainders))
-            for number, (collection, first_object) in enumerate(first_objects.items()):
+                    unreadable[key] = cause_of(error)
+        ranges = ByteRanges(*np.array(remainders, np.int64).reshape(-1, 3).T)
+        with self._files.prefetch([ranges]):
+            reads = self._files.read_ranges(ranges)
+            for number, (key, first_object) in enumerate(first_objects.items()):
                 try:
-                    self._add_objects(collection, first_object, reads.view(number), remainders[number][1])
+                    self._add_objects(key, first_object, reads.view(number), remainders[number][1])
                 except READ_ERRORS as error:
-                    unreadable[collection] = cause_of(error)
+                    unreadable[key] = cause_of(error)
         return unreadable
 
     def _parse_headers(self, data: Bytes, file: int, address: int) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
@@ -111,9 +108,7 @@ class GlobalHeap:
         start = min(first_start + -(-first_size // 8) * 8, end) if first_index else address + _HEADER_BYTES
         return (first_index, first_start, first_end - first_start), (file, start, end - start)
 
-    def _add_objects(
-        self, collection: tuple[int, int], first_object: tuple[int, int, int], remainder: Bytes, start: int
-    ) -> None:
+    def _add_objects(self, key: int, first_object: tuple[int, int, int], remainder: Bytes, start: int) -> None:
         """Add to the table a collection's first object, and those in its remaining bytes, which begin at `start`."""
         count = kernels.heap_objects(remainder, self._found)
         if count < 0:
@@ -131,8 +126,4 @@ class GlobalHeap:
         rows[first_object[0]] = first_object[1:]
         rows[objects[:, 0]] = objects[:, 1:]
         rows[0, 0] = highest
-        self._first_rows[collection], self._rows_used = self._rows_used, end
-
-
-def _ranges(triples: list[tuple[int, int, int]]) -> ByteRanges:
-    return ByteRanges(*np.array(triples, np.int64).reshape(-1, 3).T)
+        self._first_rows[key], self._rows_used = self._rows_used, end

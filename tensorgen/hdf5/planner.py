@@ -16,7 +16,7 @@ from tensorgen.hdf5.regions import Region
 from tensorgen.ragged import RaggedArray
 from tensorgen.storage.base import ByteRanges
 from tensorgen.storage.memory_maps import MappedFiles
-from tensorgen.util.arrays import Array, DType, Integers
+from tensorgen.util.arrays import Array, Integers
 
 # Windows of up to so many plain rows are gathered row by row, all in one call. Longer ones are copied as runs.
 _MOST_GATHERED_ROWS = 128
@@ -190,25 +190,23 @@ class DatasetPlanner:
 
     def _slab_rules(self, region: Region, tiles: slice) -> list[CopyRule]:
         """The rules for these tiles of a slab. Those for all its rows are kept, since most slabs are read whole."""
-        geometry, rows, dtype = region.geometry, region.rows, region.out.dtype
+        geometry, rows, out = region.geometry, region.rows, region.out
         if len(rows) == geometry.chunks[0]:
+            if geometry.whole_rows and out.dtype == geometry.format.dtype and out.flags.c_contiguous:
+                return [CopyRule(out.dtype, geometry.chunks, geometry.chunk_bytes, decoder=geometry.decoder)][tiles]
             if geometry not in self._whole_slab_rules:
-                self._whole_slab_rules[geometry] = _tile_rules(geometry, slice(None), slice(None), dtype)
+                self._whole_slab_rules[geometry] = _tile_rules(geometry, slice(None), slice(None))
             return self._whole_slab_rules[geometry][tiles]
         first = int(rows[0]) % geometry.chunks[0]
         is_run = rows[-1] - rows[0] + 1 == len(rows)
         wanted = slice(first, first + len(rows)) if is_run else np.mod(rows, geometry.chunks[0])
-        return _tile_rules(geometry, wanted, tiles, dtype)
+        return _tile_rules(geometry, wanted, tiles)
 
 
-def _tile_rules(geometry: ChunkGeometry, rows: slice | Integers, tiles: slice, target_type: DType) -> list[CopyRule]:
+def _tile_rules(geometry: ChunkGeometry, rows: slice | Integers, tiles: slice) -> list[CopyRule]:
     """For each of these chunks of a slab, the rule that copies some of its rows to their place."""
     dtype, rules = geometry.format.dtype, []
     for place, inside in geometry.tiles[tiles]:
-        run = 0 if geometry.whole_rows or dtype != target_type else inside[-1].stop
-        run_type = np.dtype((np.void, run * dtype.itemsize)) if run > 1 else None
         indexes = (rows, *inside), (slice(None), *place)
-        rules.append(
-            CopyRule(dtype, geometry.chunks, geometry.chunk_bytes, *indexes, geometry.decoder, run_type=run_type)
-        )
+        rules.append(CopyRule(dtype, geometry.chunks, geometry.chunk_bytes, *indexes, geometry.decoder, fills_box=True))
     return rules

@@ -45,8 +45,8 @@ class CopyRule(NamedTuple):
     range_count: int = 1
     #: Whether its range is a view of a memory map, of which only the indexed elements are touched.
     is_view: bool = False
-    #: NumPy is slow over many short runs. If this is set, each run along the last axis is copied as one such element.
-    run_type: DType | None = None
+    #: Whether `target[target_index]` is a view of the shape that is copied, which a kernel can then fill.
+    fills_box: bool = False
     #: For a piece that was never written, the bytes of one element.
     fill: bytes = b""
 

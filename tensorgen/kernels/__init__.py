@@ -44,10 +44,12 @@ else:
 KIND = "numpy" if _module is twins else "compiled"
 
 gather = _module.gather
+scatter = _module.scatter
 unshuffle = _module.unshuffle
 fletcher32 = _module.fletcher32
 pick_members = _module.pick_members
 crop_flip = _module.crop_flip
 standardize = _module.standardize
 seed_words = _module.seed_words
+twister_states = _module.twister_states
 heap_objects = _module.heap_objects

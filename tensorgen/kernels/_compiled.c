@@ -1,11 +1,14 @@
-/* The compiled kernels as a Python module: each function checks its buffers and bounds, and runs a loop of loops.h.
+/* The compiled kernels as a Python module: each function checks its buffers and bounds, and runs a loop of a header.
  *
  * twins.py documents the functions, and gives the same bytes with NumPy. A target must not overlap its source.
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "loops.h"
+#include "copying.h"
+#include "formats.h"
+#include "seeding.h"
+#include "standardizing.h"
 
 /* A buffer that is released when its variable goes out of scope. */
 #define BUFFER __attribute__((cleanup(PyBuffer_Release))) Py_buffer
@@ -73,6 +76,38 @@ static PyObject *py_gather(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_scatter(PyObject *module, PyObject *arguments) {
+    PyObject *source_array, *target_array;
+    BUFFER source = {0}, target = {0};
+    if (!PyArg_ParseTuple(arguments, "OO", &source_array, &target_array) ||
+        PyObject_GetBuffer(source_array, &source, PyBUF_STRIDED_RO) < 0 ||
+        PyObject_GetBuffer(target_array, &target, PyBUF_STRIDED) < 0)
+        return NULL;
+    REQUIRE(source.itemsize == target.itemsize && source.ndim == target.ndim && source.ndim <= MOST_AXES);
+    for (int axis = 0; axis < source.ndim; axis++)
+        REQUIRE(source.shape[axis] == target.shape[axis]);
+    /* Last axes that are contiguous in both arrays become part of the element, and axes of size 1 are left out. */
+    Scatter copy = {.element = source.itemsize};
+    int axes = source.ndim, long_axes = 0;
+    while (axes && (source.shape[axes - 1] == 1 ||
+                    (source.strides[axes - 1] == copy.element && target.strides[axes - 1] == copy.element)))
+        copy.element *= source.shape[--axes];
+    for (int axis = 0; axis < axes; axis++)
+        long_axes += source.shape[axis] != 1;
+    while (copy.axes + long_axes < 2)
+        copy.shape[copy.axes++] = 1;
+    for (int axis = 0; axis < axes; axis++) {
+        if (source.shape[axis] == 1)
+            continue;
+        copy.source_strides[copy.axes] = source.strides[axis];
+        copy.target_strides[copy.axes] = target.strides[axis];
+        copy.shape[copy.axes++] = source.shape[axis];
+    }
+    if (target.len)
+        scatter(&copy, source.buf, target.buf);
+    Py_RETURN_NONE;
+}
+
 static PyObject *py_unshuffle(PyObject *module, PyObject *arguments) {
     BUFFER source = {0}, target = {0};
     long long width;
@@ -129,7 +164,8 @@ static PyObject *py_crop_flip(PyObject *module, PyObject *arguments) {
     for (int64_t i = 0; i < count && target.len; i++) {
         crop.starts = (const int64_t *)starts.buf + i * crop.axes;
         crop.flips = (const int64_t *)flips.buf + i * crop.axes;
-        crop_flip(&crop, (const byte *)source.buf + i * source_stride, fill.buf, (byte *)target.buf + i * target_stride);
+        const byte *sample = (const byte *)source.buf + i * source_stride;
+        crop_flip(&crop, sample, fill.buf, (byte *)target.buf + i * target_stride);
     }
     Py_RETURN_NONE;
 }
@@ -179,6 +215,18 @@ static PyObject *py_seed_words(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_twister_states(PyObject *module, PyObject *arguments) {
+    BUFFER keys = {0}, out = {0};
+    if (!PyArg_ParseTuple(arguments, "O&O&", readable, &keys, writable, &out))
+        return NULL;
+    REQUIRE(holds(&keys, "I", 4) && keys.ndim == 2 && keys.shape[1] == KEY_WORDS);
+    REQUIRE(holds(&out, "I", 4) && out.ndim == 2 && out.shape[0] == keys.shape[0] && out.shape[1] == TWISTER_WORDS + 1);
+    for (Py_ssize_t i = 0; i < out.shape[0]; i += LANES)
+        twister_states((const uint32_t *)keys.buf + i * KEY_WORDS, Py_MIN(out.shape[0] - i, LANES),
+                       (uint32_t *)out.buf + i * out.shape[1]);
+    Py_RETURN_NONE;
+}
+
 static PyObject *py_heap_objects(PyObject *module, PyObject *arguments) {
     BUFFER data = {0}, found = {0};
     if (!PyArg_ParseTuple(arguments, "y*O&", &data, writable, &found))
@@ -190,8 +238,9 @@ static PyObject *py_heap_objects(PyObject *module, PyObject *arguments) {
 #define FUNCTION(name) {#name, py_##name, METH_VARARGS, "See tensorgen.kernels.twins." #name "."}
 
 static PyMethodDef FUNCTIONS[] = {
-    FUNCTION(gather),      FUNCTION(unshuffle),  FUNCTION(fletcher32),   FUNCTION(pick_members), FUNCTION(crop_flip),
-    FUNCTION(standardize), FUNCTION(seed_words), FUNCTION(heap_objects), {NULL},
+    FUNCTION(gather),       FUNCTION(scatter),        FUNCTION(unshuffle),    FUNCTION(fletcher32),
+    FUNCTION(pick_members), FUNCTION(crop_flip),      FUNCTION(standardize),  FUNCTION(seed_words),
+    FUNCTION(heap_objects), FUNCTION(twister_states), {NULL},
 };
 
 static struct PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, "_compiled", "The compiled kernels.", 0, FUNCTIONS};

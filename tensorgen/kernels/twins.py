@@ -56,6 +56,18 @@ def _require_within(offsets: Integers, sizes: Integers | int, room: Integers | i
         raise ValueError("A range is out of bounds.")
 
 
+def scatter(source: Array, target: Array) -> None:
+    """Copy the bytes of each element to an array of the same shape. These two arrays may have any strides."""
+    if (source.shape, source.itemsize) != (target.shape, target.itemsize):
+        raise ValueError("The arrays differ in shape or in the size of their elements.")
+    if not target.size:
+        return
+    # NumPy is slow over many short runs, so a last axis that is contiguous in both is copied as one element.
+    is_run = source.ndim > 0 and source.strides[-1] == target.strides[-1] == source.itemsize
+    element = np.dtype((np.void, source.itemsize * (source.shape[-1] if is_run else 1)))
+    target.view(element)[...] = source.view(element)
+
+
 def unshuffle(source: Bytes, target: memoryview, width: int) -> None:
     """Undo the byte shuffle of elements of `width` bytes. Bytes after the last whole element are as they were."""
     planes, elements, count = np.frombuffer(source, np.uint8), np.frombuffer(target, np.uint8), len(source) // width
@@ -140,6 +152,14 @@ def seed_words(entropy: Array, out: Array) -> None:
     """Fill each row of `out` with the 32-bit words that a `SeedSequence` generates from that row of `entropy`."""
     for words, row in zip(entropy, out, strict=True):
         row[:] = np.random.SeedSequence(words).generate_state(len(row))
+
+
+def twister_states(keys: Array, out: Array) -> None:
+    """Fill each row of `out` with the 624 words and the position that `numpy.random.seed` makes of four key words."""
+    twister = np.random.RandomState(0)
+    for key, row in zip(keys, out, strict=True):
+        twister.seed(key)
+        _, row[:-1], row[-1], *_ = twister.get_state()
 
 
 def heap_objects(data: Bytes, found: Integers) -> int:

@@ -11,8 +11,8 @@ from tensorgen.plan.tasks import BatchResult
 from tensorgen.util.sizes import MiB
 from tensorgen.util.tree import Template, build, leaves_of
 
-_MOST_BATCHES = 8
-_MOST_BYTES = 16 * MiB
+_MOST_BATCHES = 16
+_MOST_BYTES = 32 * MiB
 _NO_WORK = BatchResult(0, 0)
 
 

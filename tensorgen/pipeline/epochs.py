@@ -27,7 +27,7 @@ _PEEKS_TO_PREFETCH = 3
 # Keras may fetch this far ahead of its step, where epochs are tiny.
 _REMEMBERED_EPOCHS = 256
 # No more batches than this are prefetched for each local worker, with the rest of a bundle that has been begun.
-_MOST_PREFETCHED_PER_WORKER = 24
+_MOST_PREFETCHED_PER_WORKER = 48
 
 
 class Cursor(NamedTuple):

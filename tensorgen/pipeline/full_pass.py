@@ -21,7 +21,7 @@ logger = logging.getLogger("tensorgen")
 
 # A full pass reads batches of about this many bytes, and of no more samples than this.
 _BATCH_BYTES = 4 * MiB
-_MOST_SAMPLES = 4096
+MOST_SAMPLES = 4096
 #: The batch size where a user's function is called, whose samples may be of any size and take any time.
 FUNCTION_BATCH_SIZE = 16
 
@@ -56,7 +56,7 @@ class FullPass:
             self._bar.tick()
 
 
-def full_pass_batch_size(sample_bytes: int, most: int = _MOST_SAMPLES) -> int:
+def full_pass_batch_size(sample_bytes: int, most: int = MOST_SAMPLES) -> int:
     """How many samples of this size a full pass reads at a time.
 
     Normalisation statistics are added up batch by batch, so a change here would change their last digits.

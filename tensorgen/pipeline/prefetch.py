@@ -25,7 +25,7 @@ from tensorgen_workers.arena import Buffer
 from tensorgen_workers.engine import Engine, Task
 from tensorgen_workers.resources import usable_memory
 
-# The most batches that are prefetched for each worker.
+# The most batches that are prefetched for each worker, unless two bundles have more.
 _BATCHES_PER_WORKER = 16
 # Prefetching stops at the usual size. It goes on towards the most only to give each worker two batches.
 _USUAL_BYTES = 256 * MiB
@@ -229,7 +229,7 @@ class Prefetcher:
         two_for_each_worker = min(2 * workers, self._most_bytes // task_bytes)
         depth = max(usual, two_for_each_worker, 2)
         # Until a transform has shown how large its batches are, each worker makes only one.
-        limit = _BATCHES_PER_WORKER // self._batches_per_task * workers if known else workers
+        limit = max(_BATCHES_PER_WORKER // self._batches_per_task, 2) * workers if known else workers
         return max(min(depth, limit), 1)
 
     def _set_depth(self, *, known: bool) -> None:

@@ -24,16 +24,18 @@ _WARM_READS = 4
 
 def merge(ranges: ByteRanges, grain: int = 1) -> list[tuple[int, int, int]]:
     """Sorted, disjoint (file, start, stop) that cover the ranges, widened to multiples of `grain`."""
-    files, offsets, sizes = ranges
-    order = np.lexsort((offsets, files))
+    if not len(ranges.files):
+        return []
+    order = np.lexsort((ranges.offsets, ranges.files))
+    files, offsets, sizes = (column[order] for column in ranges)
     starts, stops = offsets // grain * grain, -(-(offsets + sizes) // grain) * grain
-    merged: list[tuple[int, int, int]] = []
-    for file, start, stop in zip(*(array[order].tolist() for array in (files, starts, stops)), strict=True):
-        if merged and merged[-1][0] == file and start <= merged[-1][2] + _GAP:
-            merged[-1] = file, merged[-1][1], max(stop, merged[-1][2])
-        else:
-            merged.append((file, start, stop))
-    return merged
+    is_new_file = np.diff(files, prepend=-1) > 0
+    # With each file shifted past the one before it, one running maximum gives how far the earlier ranges reach.
+    shifts = np.cumsum(is_new_file) * (stops.max() + _GAP + 1)
+    reach = np.maximum.accumulate(stops + shifts)
+    firsts = np.flatnonzero(np.append(True, (starts + shifts)[1:] > reach[:-1] + _GAP))
+    columns = files[firsts], starts[firsts], np.maximum.reduceat(stops, firsts)
+    return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
 class ReadAhead:

@@ -12,6 +12,8 @@ from tensorgen.faults import Cause, FaultKind, ReadError
 
 def as_text(values: NDArray[Any]) -> NDArray[np.str_]:
     """Bytes or strings, of any length, as an array of `str`. HDF5 has only ASCII and UTF-8."""
+    if values.dtype.kind == "S" and values.size and values.tobytes().isascii():
+        return values.astype((str, max(int(np.char.str_len(values).max()), 1)))
     items = values.ravel().tolist()
     if not all(isinstance(item, str | bytes) for item in items):
         raise ReadError(

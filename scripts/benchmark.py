@@ -2,7 +2,7 @@
 """Measure tensorgen beside its peers and the limit, in one run. docs/benchmark.md gives the method.
 
 It needs the extras `dev`, `filters`, `images` and `torch`, and a machine that is doing nothing else. The peers tf.data
-and LitData are skipped where they are not installed.
+and LitData are skipped without the `benchmark` extra.
 """
 
 if __name__ == "__main__":

@@ -213,3 +213,16 @@ def pasted(code):
         names,
     )
     return names["train"]
+
+
+def ragged(rows, dtype=None):
+    """Rows of any lengths, as the array that h5py stores as variable-length rows."""
+    objects = np.empty(len(rows), h5py.vlen_dtype(dtype or rows[0].dtype))
+    for number, row in enumerate(rows):
+        objects[number] = np.asarray(row, dtype)
+    return objects
+
+
+def is_direct(loader):
+    """Whether a loader reads all its datasets without h5py."""
+    return not any(each.needs_h5py for dataset in datasets_of(loader) for each in dataset.index.formats)

@@ -26,10 +26,10 @@ class ShuffleCodec(Codec):
 
     compresses = False
 
-    def supports(self, parameters: tuple[int, ...]) -> bool:
-        return bool(parameters and parameters[0])
-
     def decode(self, source: Bytes, parameters: tuple[int, ...], target: memoryview) -> Bytes:
+        # For variable-length types HDF5 lists the filter with no element size, and marks each chunk as not shuffled.
+        if not parameters or not parameters[0]:
+            raise damaged_chunk("it is shuffled, and the size of its elements is not recorded")
         if parameters[0] == 1:
             return source
         kernels.unshuffle(source, target, parameters[0])

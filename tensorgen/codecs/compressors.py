@@ -96,6 +96,8 @@ class Lz4Codec(_LibraryCodec):
             block = target[start : min(start + block_size, size)]
             (stored_size,) = _LZ4_BLOCK_HEADER.unpack_from(rest)
             stored, rest = rest[_LZ4_BLOCK_HEADER.size :][:stored_size], rest[_LZ4_BLOCK_HEADER.size + stored_size :]
+            if stored_size != len(stored):
+                raise ValueError
             if stored_size == len(block):
                 block[:] = stored
             elif len(_library().lz4_decode(stored, header=False, out=block)) != len(block):

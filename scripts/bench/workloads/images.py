@@ -7,7 +7,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-import simplejpeg  # type: ignore[import-untyped,import-not-found,unused-ignore]
+import simplejpeg
 
 import tensorgen
 from bench.check import Array, Check, low_byte
@@ -135,7 +135,7 @@ class Ops(Augment):
     needs = "ops"
 
     def arguments(self) -> dict[str, Any]:
-        from tensorgen import ops  # type: ignore[attr-defined,unused-ignore]
+        from tensorgen import ops
 
         steps: dict[str, Any] = {
             "ops": [ops.RandomCrop((CROP, CROP)), ops.RandomFlip(axis=1)],

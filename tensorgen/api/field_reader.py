@@ -19,6 +19,9 @@ from tensorgen.errors import DataError
 from tensorgen.faults import Fault, error_for
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field
+from tensorgen.fields.images import with_channels
+from tensorgen.fields.op_classes import RandomCrop
+from tensorgen.fields.op_runner import moved_axis
 from tensorgen.fields.processing_spec import Figures
 from tensorgen.fields.summary import Moments
 from tensorgen.pipeline.full_pass import FUNCTION_BATCH_SIZE, MOST_SAMPLES, FullPass, full_pass_batch_size
@@ -161,22 +164,20 @@ class FieldReader:
                 values.reshape(1, -1) if axis is None else np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
                 for values, axis in zip(inputs, axes, strict=True)
             ]
-            # A grey image among colour ones has been padded with NaN, and counts in each channel, as it will be used.
-            by_channel = [
-                np.where(np.isnan(values), values[:1], values) if is_image and len(values) == 3 else values
-                for values, is_image in zip(by_channel, are_images, strict=True)
-            ]
             batch_moments = tuple(Moments.of(values, np.isfinite(values)) for values in by_channel)
             return batch_moments, [values.ndim for values in inputs]
 
         label = "Computing means and deviations"
         for selection in selections:
             raw_fields = [_unstandardized(selection.sample_set.fields[leaf]) for leaf in leaves]
-            batch_size = 1 if any(bound_field.spec.shape is None for bound_field in raw_fields) else None
+            # Until it is made, such a sample may be of any size.
+            is_unbounded = (raw.spec.shape is None or (raw.decoding and not raw.spec.fixed) for raw in raw_fields)
+            batch_size = 1 if any(is_unbounded) else None
             mixture = _mixture_of(selection, raw_fields)
             for loaded in self._full_pass(mixture, label, batch_size, batch_transform=moments, on_error="skip"):
                 for number, (field_moments, ndim) in enumerate(zip(*loaded.batch, strict=True)):
-                    totals.setdefault(number, Moments(field_moments.shape[1])).add(field_moments)
+                    so_far = totals.setdefault(number, Moments(field_moments.shape[1]))
+                    so_far.add(_moments_in_colour(field_moments, so_far) if are_images[number] else field_moments)
                     ndims[number] = int(ndim)
         figures = {}
         for number, (leaf, axis) in enumerate(zip(leaves, axes, strict=True)):
@@ -250,6 +251,14 @@ def _needs_workers(mixture: Mixture) -> bool:
     return bool(from_files) and (_sample_bytes(mixture) * len(mixture) > _FEW_BYTES or file_count > _FEW_FILES)
 
 
+def _moments_in_colour(moments: Array, total: Moments) -> Array:
+    """The moments of some images, to add to `total`. Where the two differ in channels, both are made RGB."""
+    if moments.shape[1] == len(total.count):
+        return moments
+    total.count, total.mean, total.squares = with_channels(np.stack([total.count, total.mean, total.squares]), 3)
+    return with_channels(moments, 3)
+
+
 def _channel_axis(bound_field: BoundField) -> int | None:
     """The axis of a batch along which each position has its own mean and deviation, or None if all share one."""
     if bound_field.processing.standardize == "channels_first":
@@ -269,9 +278,27 @@ def _figures_shape(channel_axis: int | None, batch_ndim: int) -> tuple[int, ...]
 def _unstandardized(bound_field: BoundField) -> BoundField:
     """The field as it is before it is standardised, with NaN for missing values and padding, which do not count."""
     blanks = {"missing": np.nan, "pad": np.nan, "dtype": np.dtype(np.float64)}
+    bound_field = _without_random_crops(bound_field)
     return bound_field.with_processing(
         standardize="", augment=(), blanks_edges=True, shape=bound_field.fitted_shape, **blanks
     )
+
+
+def _without_random_crops(bound_field: BoundField) -> BoundField:
+    """The field with the whole of each sample, since any part may come. A crop of its channels is kept."""
+    ops = tuple(op for op in bound_field.processing.ops if not isinstance(op, RandomCrop))
+    if ops == bound_field.processing.ops:
+        return bound_field
+    shape: Any = bound_field.processing.shape
+    if shape is not None and bound_field.decoding == "image":  # It may say how many channels there are.
+        kept = bound_field.windowed + moved_axis(ops, 2)
+        shape = tuple(size if axis == kept else None for axis, size in enumerate(shape))
+    whole = bound_field.with_processing(ops=ops, shape=shape if bound_field.decoding == "image" else None)
+    axis, shapes = _channel_axis(bound_field), (bound_field.fitted_shape, whole.fitted_shape)
+    if axis is None:
+        return whole
+    channel_counts = {each and each[axis - 1 if axis > 0 else axis] for each in shapes}
+    return whole if len(channel_counts) == 1 else bound_field
 
 
 def _first_without_value(selection: Selection) -> Fault | None:

@@ -29,6 +29,10 @@ from tensorgen_workers.job import Context
 # After so many random samples have failed as replacements, the rest are tried in turn, up to a limit.
 _RANDOM_TRIES = 32
 _MOST_TRIES = 10_000
+_IMAGE_CURE = (
+    "Give the Field a Resize or a crop from tensorgen.ops, or a shape to pad to. shape=(height, width, 3) also makes "
+    "every image RGB"
+)
 
 
 class BatchFailed(Exception):
@@ -90,7 +94,7 @@ class Collator:
         _fill_unlabelled(built, self._mixture.specs)
         function = self._settings.batch_transform
         if function is not None:  # It may keep what it is given, so that must not lie in the slot.
-            memory = BatchMemory(memoryview(b""))
+            memory = BatchMemory(memoryview(bytearray()))
         batch = self._samples_stacked(keys, built, memory)
         if function is None or not self.samples or (self._task.mode != Mode.TRAIN and is_augmentation(function)):
             return batch
@@ -230,6 +234,8 @@ class Collator:
             transformed = self._settings.transform is not None
             when = "after transform " if transformed else ""
             cure = "Pad or crop every sample to the same shapes" if transformed else RAGGED_CURE
+            if not transformed and any(field.decoding == "image" for field in self._mixture.fields):
+                cure = _IMAGE_CURE
             for batch_row, outcome in enumerate(outcomes):
                 if isinstance(outcome, _BuiltSample) and signatures[batch_row] != usual:
                     problem = f"{when}it has shapes {_shapes(outcome.value)}, but others in its batch have {example}"

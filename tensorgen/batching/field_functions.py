@@ -34,7 +34,7 @@ class FieldFunctions:
         """The random numbers for the field's ops."""
         return [
             self._state.keys.op_draws(stream, op._draw_count) if self._state.augment and op._draw_count else None
-            for op, stream in zip(self._field.processing.ops, self._field.op_streams, strict=False)
+            for op, stream in zip(self._field.processing.ops, self._field.op_numbers, strict=False)
         ]
 
     def validate(self, batch_row: int, value: Array) -> Cause | None:

@@ -30,7 +30,7 @@ class NumpySeeder:
         self._last_written = b""
 
     def seed(self, row: int) -> None:
-        state = _state_of(np.random.get_bit_generator())
+        state = _state_of(np.random.mtrand.get_bit_generator())
         if state is None:
             np.random.seed(self._keys[row])
             return

@@ -102,6 +102,10 @@ class _HashedSequence(ISpawnableSeedSequence):
     def __init__(self, seeds: SampleSeeds, row: int, state: Array) -> None:
         self._seeds, self._row, self._state = seeds, row, state
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # For a function that tests its generator's `seed_seq` with `isinstance`.
+        return np.random.SeedSequence
+
     @cached_property
     def _sequence(self) -> np.random.SeedSequence:
         return self._seeds.sequence(self._row)

@@ -165,11 +165,11 @@ class SourceReader:
     def _offer_to_cache(
         self, state: ReadState, component: int, cache: RaggedCacheRequest, batch_rows: Integers, values: SampleValues
     ) -> None:
-        is_sound = ~np.isin(batch_rows, list(state.failures))
+        was_read = ~np.isin(batch_rows, list(state.failures))
         if (absent := self._sources[cache.source_id].absent(state.samples)) is not None:
-            is_sound &= ~absent[batch_rows]
-        if (sound := varying_values.sound_values(values, is_sound)) is not None:
-            self.to_cache.append(ValuesToCache(component, cache.source_id, state.selected[batch_rows[is_sound]], sound))
+            was_read &= ~absent[batch_rows]
+        if (kept := varying_values.values_to_cache(values, was_read)) is not None:
+            self.to_cache.append(ValuesToCache(component, cache.source_id, state.selected[batch_rows[was_read]], kept))
 
     def _runs(self, task: DecodeTask) -> list[RowRun]:
         """The stored rows behind a task's runs of selected samples."""

@@ -99,7 +99,7 @@ class RowStacker:
 def _row_writer(template: Template, arrays: list[Array]) -> _RowWriter:
     if isinstance(template, int):
         return _leaf_writer(arrays[template])
-    keys = template.keys() if isinstance(template, dict) else None
+    keys = set(template) if isinstance(template, dict) else None
     children = enumerate(template) if isinstance(template, tuple) else template.items()
     writers: list[tuple[Any, _RowWriter]] = [(key, _row_writer(child, arrays)) for key, child in children]
     kind = type(template)

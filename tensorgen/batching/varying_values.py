@@ -20,7 +20,7 @@ from tensorgen.util.arrays import Array, Integers, Shape
 from tensorgen.util.sizes import MiB
 from tensorgen_workers.job import Context
 
-# The first image of a batch may be far larger than the others, so no more than this is allocated on its word.
+# The first image of a batch may be far larger than the others, so the array that its shape sets has a limit.
 _MOST_JOINED_BYTES = 256 * MiB
 
 
@@ -88,7 +88,7 @@ def _decode(decoder: Decoder, entries: Array, number: int, images: _ImageRows) -
     if decoder.member is not None:
         stored = stored[decoder.member]
     if decoder.function is None:
-        return decode_image(stored, images.allocate)
+        return decode_image(stored, images.allocate, decoder.keeps_palette_indices)
     return as_array("decode", call("decode", decoder.function, stored[()]))
 
 
@@ -104,11 +104,11 @@ def from_cache(request: RaggedCacheRequest, context: Context) -> tuple[Integers,
     return batch_rows, values
 
 
-def sound_values(values: SampleValues, is_sound: Array) -> RaggedArray | None:
-    """A copy of the values of the samples that `is_sound` marks, if they make a ragged array."""
+def values_to_cache(values: SampleValues, was_read: Array) -> RaggedArray | None:
+    """A copy of the values of the samples that `was_read` marks, if they make a ragged array."""
     if isinstance(values, RaggedArray):
-        return values.taken(np.flatnonzero(is_sound))
-    return RaggedArray.of(values[is_sound])
+        return values.taken(np.flatnonzero(was_read))
+    return RaggedArray.of(values[was_read])
 
 
 def merged(count: int, parts: list[tuple[Integers, SampleValues]]) -> SampleValues:

@@ -97,7 +97,7 @@ class _Binder:
             windowed=any(window_shapes),
             complete=not padded and all(source.complete for source in sources),
             decoding=source_spec.decoding,
-            op_streams=self._op_streams(field._processing.ops),
+            op_numbers=self._op_numbers(field._processing.ops),
         )
 
     def _dataset_operand(self, field: Field, access: DatasetAccess, member: str | None) -> tuple[int, str | None]:
@@ -105,13 +105,13 @@ class _Binder:
         decode = field._source_spec.decode
         if decode is None:
             return self._ids_of(access, partial(self._hdf5_sources, access, field, None))[0], member
-        decoder = Decoder(None if isinstance(decode, str) else decode, member)
-        key = access, id(decoder.function), member
+        decoder = Decoder(None if isinstance(decode, str) else decode, member, field._processing.classes is not None)
+        key = access, id(decoder.function), member, decoder.keeps_palette_indices
         (source_id,) = self._ids_of(key, partial(self._hdf5_sources, access, field, decoder))
         member_spec(field._source_spec.name, self.sources[source_id].spec, member)  # It refuses an unknown member.
         return source_id, None
 
-    def _op_streams(self, ops: Sequence[Op]) -> tuple[int, ...]:
+    def _op_numbers(self, ops: Sequence[Op]) -> tuple[int, ...]:
         """The stream of random numbers for each op. An op has one in all fields, and another if a field repeats it."""
         uses = [(op, ops[:number].count(op)) for number, op in enumerate(ops)]
         return tuple(self._streams.setdefault(use, len(self._streams)) for use in uses)

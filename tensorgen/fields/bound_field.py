@@ -61,8 +61,8 @@ class BoundField:
     #: Whether every operand is one array for a whole batch, with a value for each sample.
     complete: bool = True
     decoding: Decoding = ""
-    #: For each op, the number of its stream of random numbers.
-    op_streams: tuple[int, ...] = ()
+    #: For each op, its number among those of all fields, which keys its random numbers.
+    op_numbers: tuple[int, ...] = ()
 
     @classmethod
     def of(
@@ -76,7 +76,7 @@ class BoundField:
         windowed: bool,
         complete: bool,
         decoding: Decoding = "",
-        op_streams: tuple[int, ...] = (),
+        op_numbers: tuple[int, ...] = (),
     ) -> BoundField:
         """Bind a field to its operands, each a source's id, a member and the source's spec, and check it."""
         specs = [
@@ -86,9 +86,11 @@ class BoundField:
         stored = _stacked_spec(name, specs, windowed) if stacked else specs[0]
         source_refs = tuple((source_id, member) for source_id, member, _ in operands)
         field = cls(
-            name, processing, source_refs, stacked, tuple(parts), stored, windowed, complete, decoding, op_streams
+            name, processing, source_refs, stacked, tuple(parts), stored, windowed, complete, decoding, op_numbers
         )
         field._check()
+        if decoding == "image" and not parts[0] and processing.delivers == "values":
+            field._check_image_shape()
         return field
 
     def with_processing(self, **changes: Any) -> BoundField:
@@ -129,27 +131,27 @@ class BoundField:
         )
 
     @cached_property
-    def wants_colour(self) -> bool:
-        """Whether it is of images, and its `shape` or its figures have three channels, so that grey must become RGB."""
+    def image_channels(self) -> int | None:
+        """For images, the number of channels that they must have, if its `shape`, figures or classes say so."""
         processing = self.processing
         if self.decoding != "image" or self.parts[0]:
-            return False
-        axis_from_end = moved_axis(processing.ops, 2) - 3
-        shapes: list[PartialShape] = [figure.shape for figure in processing.figures or ()]
-        if processing.shape is not None and len(processing.shape) == 3 + self.windowed:
-            shapes.append(processing.shape)
-        return any(len(shape) >= -axis_from_end and shape[axis_from_end] == 3 for shape in shapes)
+            return None
+        axis = moved_axis(processing.ops, 2) - 3
+        if processing.shape is not None and len(processing.shape) == 3 + self.windowed and processing.shape[axis]:
+            return processing.shape[axis]
+        sizes = [figure.shape[axis] for figure in processing.figures or () if figure.ndim >= -axis]
+        if sizes and (max(sizes) > 1 or processing.standardize.startswith("channels")):
+            return int(max(sizes))
+        has_no_channel_axis = processing.shape is not None and len(processing.shape) == 2 + self.windowed
+        return 1 if has_no_channel_axis or processing.classes is not None else None
 
     def resize_method(self, stored: Array) -> str | None:
         """How to resize a batch of these values, where an op does not say. None if no op may interpolate them."""
         processing = self.processing
         if processing.classes is not None or processing.sentinels or stored.dtype.kind not in "iuf":
             return None
-        is_colour = (
-            stored.dtype.kind == "u" and stored.ndim == 4 + self.windowed and 3 in (stored.shape[-1], stored.shape[-3])
-        )
-        as_floats = processing.standardize or np.dtype(processing.dtype or stored.dtype).kind == "f"
-        return "linear" if as_floats or is_colour else "nearest"
+        is_colour = stored.dtype.kind == "u" and stored.ndim == 4 + self.windowed and stored.shape[-1] in (3, 4)
+        return "linear" if stored.dtype.kind == "f" or processing.standardize or is_colour else "nearest"
 
     @cached_property
     def fitted_shape(self) -> PartialShape | None:
@@ -157,10 +159,13 @@ class BoundField:
         stored = self.stored_spec.shape
         wanted = self.processing.shape
         if stored is not None:
+            stored = stored if self.image_channels is None else (*stored[:-1], self.image_channels)
             try:
                 stored = output_shape(self.processing.ops, stored, self.windowed)
             except ReadError as error:
-                raise ConfigError(f"{self.name!r}: {error}.") from None
+                may_be_images = stored[self.windowed :] == (None,) and self.stored_spec.dtype == np.uint8
+                hint = " If these are the bytes of images, pass decode='image'." if may_be_images else ""
+                raise ConfigError(f"{self.name!r}: {error}.{hint}") from None
         if wanted is None:
             if stored is None or self.processing.classes is None:
                 return stored
@@ -168,8 +173,7 @@ class BoundField:
             return _column_shape(stored, self.windowed)
         if stored is None:
             return wanted
-        may_be_grey = self.decoding == "image" and stored[len(wanted) :] == (None,)
-        if not may_be_grey and any(axis != 1 for axis in (*stored[len(wanted) :], *wanted[len(stored) :])):
+        if any(axis != 1 for axis in (*stored[len(wanted) :], *wanted[len(stored) :])):
             raise ConfigError(
                 f"{self.name!r} has shape={wanted}, but a sample of it is {stored}. "
                 "shape pads and crops axes, and does not add or remove any."
@@ -226,9 +230,9 @@ class BoundField:
         if processing.dtype is None and processing.classes is not None:
             return np.dtype(np.float32 if processing.one_hot else np.int64)
         if processing.dtype is None and processing.standardize:
-            if stored is None:
+            if stored is None and self.decoding != "image":
                 return None
-            return np.dtype(np.float64 if stored == np.float64 else np.float32)
+            return np.dtype(np.float64 if stored is not None and stored == np.float64 else np.float32)
         dtype = stored if processing.dtype is None else processing.dtype
         fillers = [value for value in (processing.pad, processing.missing) if isinstance(value, str)]
         if stored is None or dtype is None or stored.kind not in "SU" or not (dtype.kind == "U" or fillers):
@@ -246,6 +250,15 @@ class BoundField:
             self._check_types(spec.dtype)
             self._check_fillers(spec.dtype)
             self._check_standardize_shape()
+
+    def _check_image_shape(self) -> None:
+        """Refuse a `shape` that would pad grey images with black channels."""
+        shape = self.processing.shape
+        if shape is not None and self.image_channels is None and not self.processing.standardize.startswith("channels"):
+            raise ConfigError(
+                f"{self.name!r} has shape={shape}, but the channels of an image cannot be padded. "
+                "Give their number: 3 makes every image RGB, and 1 makes it grey."
+            )
 
     def _check_types(self, delivered: DType | None) -> None:
         processing = self.processing
@@ -286,7 +299,14 @@ class BoundField:
     def _check_standardize_shape(self) -> None:
         """Refuse a shape that has no axis of channels, or that the normalisation statistics do not broadcast to."""
         processing = self.processing
-        shape = self.fitted_shape
+        shape, stored = self.fitted_shape, (self.stored_spec.shape or ())[self.windowed :]
+        has_channels_last = len(stored) > 2 and (self.decoding == "image" or stored[-1] in (1, 3, 4))
+        last = len(stored) - 1
+        if processing.standardize == "channels" and has_channels_last and moved_axis(processing.ops, last) == 0:
+            raise ConfigError(
+                f"{self.name!r} is standardized after its Transpose, which puts the channels first. "
+                "Pass standardize='channels_first'."
+            )
         if shape is None or self.decoding:  # Each sample is checked as it is decoded.
             return
         if processing.standardize.startswith("channels"):
@@ -297,8 +317,9 @@ class BoundField:
             return
         for figure in processing.figures:
             if not figures_fit((figure, figure), shape):
+                after = f" They must broadcast to {shape}, its shape after the ops." if processing.ops else ""
                 raise ConfigError(
-                    f"{self.name!r} is {self.stored_spec}, which figures of shape {figure.shape} do not fit."
+                    f"{self.name!r} is {self.stored_spec}, which figures of shape {figure.shape} do not fit.{after}"
                 )
 
 

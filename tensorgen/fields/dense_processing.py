@@ -12,7 +12,8 @@ from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.casting import cast, holds, is_safe
 from tensorgen.fields.classes import class_numbers, one_hot
-from tensorgen.fields.images import as_colour
+from tensorgen.fields.images import with_channels
+from tensorgen.fields.op_classes import RandomCrop
 from tensorgen.fields.op_runner import OpDraws, apply_ops
 from tensorgen.fields.shapes import crop, padded, spread
 from tensorgen.fields.stacking import stacked_members
@@ -99,21 +100,23 @@ class FieldProcessor:
             for batch_row in np.flatnonzero(~missing_samples).tolist():
                 if cause := self._validator(batch_row, values[batch_row, ...].copy()):
                     self.causes.setdefault(batch_row, cause)
-        if field.wants_colour:
-            values = as_colour(values)
-        values, missing_elements = self._after_ops(values, absent)
+        if field.image_channels is not None and not missing_samples.all():
+            values = self._with_image_channels(values, field.image_channels)
+        values, missing_elements, crop_padding = self._after_ops(values, absent)
         wanted = processing.shape if processing.shape is not None else field.fitted_shape
         values = crop(values, wanted)
         if missing_elements is not None:
             missing_elements = crop(missing_elements, wanted)
         outside = None if self._window_padding is None else spread(self._window_padding.within(values), values)
+        blank = outside if self._window_padding is not None and self._window_padding.blank else None
+        if crop_padding is not None:
+            outside, blank = (_either(flags, crop(crop_padding, wanted)) for flags in (outside, blank))
         if wanted is None:
             shape = list(values.shape[1:])
         else:
             shape = [size if goal is None else goal for size, goal in zip(values.shape[1:], wanted, strict=False)]
         if processing.delivers != "values":
             return padded(*self._mask_or_lengths(values, missing_elements, outside, missing_samples, shape), None, out)
-        blank = outside if self._window_padding is not None and self._window_padding.blank else None
         result = self._converted(values, missing_elements, outside, _either(missing_elements, blank), out)
         if blank is not None:
             result = np.where(spread(blank, result), np.array(processing.pad or 0).astype(result.dtype), result)
@@ -125,26 +128,34 @@ class FieldProcessor:
             result[missing_samples] = self._filler(result)
         return result
 
-    def _after_ops(self, values: Array, absent: Flags | None) -> tuple[Array, Flags | None]:
-        """The values after the field's ops, and which of them are missing. For a mask, a crop's padding is too."""
+    def _with_image_channels(self, images: Array, channels: int) -> Array:
+        if self._processing.classes is not None and images.shape[-1] > 2 and channels == 1:
+            cure = "Store the classes as a grey PNG or one with a palette, or map the colours with decode=function"
+            raise ReadError(Cause(FaultKind.VALUE, "its image holds colours, and not classes", cure))
+        return with_channels(images, channels)
+
+    def _after_ops(self, values: Array, absent: Flags | None) -> tuple[Array, Flags | None, Flags | None]:
+        """The values after the field's ops, which of them are missing, and which are a crop's padding.
+
+        Padding is left as stored zeros, and not flagged, unless it is to become something else.
+        """
         field, processing = self._field, self._processing
         missing_elements = self._missing_elements(values, absent)
         if not processing.ops:
-            return values, missing_elements
+            return values, missing_elements, None
         if values.dtype.kind not in "biufc":
             raise ReadError(Cause(FaultKind.VALUE, f"it holds {values.dtype}, but ops need numbers"))
         if absent is not None and absent.all():  # There is only a stand-in, of any shape.
             values = np.zeros((len(values), *(size or 0 for size in field.fitted_shape or ())), values.dtype)
-            return values, np.ones(values.shape, bool)
+            return values, np.ones(values.shape, bool), None
         apply = partial(apply_ops, processing.ops, draws=self._op_draws, time_axes=int(field.windowed))
-        is_mask = processing.delivers == "mask"
-        if is_mask and missing_elements is None:
-            missing_elements = np.zeros(values.shape, bool)
         if missing_elements is not None:
-            missing_elements = apply(missing_elements, fill=is_mask, method=None)
-        pads_stored = processing.pad is not None and not processing.standardize and processing.classes is None
-        fill = processing.pad if pads_stored and holds(values.dtype, processing.pad) else None
-        return apply(values, fill=fill, method=field.resize_method(values)), missing_elements
+            missing_elements = apply(missing_elements, method=None)
+        crop_padding = None
+        needs_flags = processing.pad is not None or processing.classes is not None or processing.delivers == "mask"
+        if needs_flags and any(isinstance(op, RandomCrop) and any(op._padding) for op in processing.ops):
+            crop_padding = ~apply(np.ones(values.shape, bool), method=None)
+        return apply(values, method=field.resize_method(values)), missing_elements, crop_padding
 
     def _stacked(self, operands: Sequence[DenseValues], out: Array | None) -> tuple[Array, Flags | None]:
         """The operands side by side, and which of them are absent, in a shape that broadcasts to theirs.

@@ -1,8 +1,9 @@
-"""Decoding JPEG and PNG bytes, through simplejpeg and imagecodecs."""
+"""Decoding JPEG and PNG bytes, through simplejpeg, imagecodecs and Pillow."""
 
 from __future__ import annotations
 
 import importlib.util
+import io
 import struct
 from collections.abc import Callable
 
@@ -16,8 +17,11 @@ from tensorgen.util.arrays import Array, Shape
 MOST_PIXELS = 1 << 27
 
 _JPEG_SIGNATURE, _PNG_SIGNATURE = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
-# A PNG's width and height, which follow its signature and the length and the name of its first chunk.
-_PNG_SIZE = struct.Struct(">16xII")
+# A PNG's width, height and colour type, which follow its signature and the length and the name of its first chunk.
+_PNG_HEADER = struct.Struct(">16xIIxB")
+_PNG_PALETTE = 3
+# How much red, green and blue count towards grey, by ITU-R BT.601.
+_LUMA = np.array([0.299, 0.587, 0.114])
 
 
 def require_libraries(purpose: str, *modules: str) -> None:
@@ -27,7 +31,7 @@ def require_libraries(purpose: str, *modules: str) -> None:
             raise ConfigError(f"{purpose} needs {module}, of the 'images' extra: pip install \"tensorgen[images]\".")
 
 
-def decode_image(stored: Array, allocate: Callable[[Shape], Array]) -> Array:
+def decode_image(stored: Array, allocate: Callable[[Shape], Array], keeps_palette_indices: bool) -> Array:
     """The pixels of the JPEG or PNG whose bytes begin `stored`, as (height, width, channels).
 
     The channels are grey or RGB, and then alpha if a PNG has that. A PNG with 16 bits a channel keeps them. A JPEG is
@@ -39,7 +43,7 @@ def decode_image(stored: Array, allocate: Callable[[Shape], Array]) -> Array:
     if data.startswith(_JPEG_SIGNATURE):
         return _decode_jpeg(data, allocate)
     if data.startswith(_PNG_SIGNATURE):
-        return _decode_png(data)
+        return _decode_png(data, keeps_palette_indices)
     if not data:
         raise ReadError(Cause(FaultKind.NO_VALUE, "it is empty, and so no image"))
     raise ReadError(Cause(FaultKind.VALUE, "it is neither a JPEG nor a PNG", detail=f": it begins {data[:8]!r}"))
@@ -59,14 +63,18 @@ def _decode_jpeg(data: bytes, allocate: Callable[[Shape], Array]) -> Array:
     return pixels
 
 
-def _decode_png(data: bytes) -> Array:
+def _decode_png(data: bytes, keeps_palette_indices: bool) -> Array:
     import imagecodecs
 
     try:
-        width, height = _PNG_SIZE.unpack_from(data)
+        width, height, colour_type = _PNG_HEADER.unpack_from(data)
         _require_within_limit(height, width)
         pixels = imagecodecs.png_decode(data)
-    except (RuntimeError, ValueError, struct.error) as error:
+        if keeps_palette_indices and colour_type == _PNG_PALETTE:
+            from PIL import Image
+
+            pixels = np.array(Image.open(io.BytesIO(data)))
+    except (RuntimeError, ValueError, OSError, SyntaxError, struct.error) as error:
         raise ReadError(Cause(FaultKind.DAMAGED, "its PNG is damaged", detail=f": {error}")) from None
     return np.atleast_3d(pixels)
 
@@ -77,6 +85,14 @@ def _require_within_limit(height: int, width: int) -> None:
         raise ReadError(Cause(FaultKind.UNREADABLE, problem, detail=f": it declares {height:,} by {width:,}"))
 
 
-def as_colour(images: Array) -> Array:
-    """Grey images, with or without alpha, as RGB. Others stay as they are."""
-    return images[..., :1].repeat(3, axis=-1) if images.shape[-1] < 3 else images
+def with_channels(images: Array, channels: int) -> Array:
+    """The images as RGB for three channels, or as grey for one, without alpha. They must have any other number."""
+    present = images.shape[-1]
+    if present == channels:
+        return images
+    if channels == 3:
+        return images[..., :3] if present > 3 else images[..., :1].repeat(3, axis=-1)
+    if channels == 1:
+        grey = images[..., 0] if present < 3 else np.rint(images[..., :3] @ _LUMA).astype(images.dtype)
+        return grey[..., np.newaxis]
+    raise ReadError(Cause(FaultKind.SHAPE, f"its image has {present} channels, and not {channels}"))

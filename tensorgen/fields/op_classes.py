@@ -59,7 +59,7 @@ class CenterCrop(Op):
         output_shape = self._with_leading(self.shape, shape)
         for size, wanted, padding in zip(shape, self.shape, self._padding, strict=False):
             if size is not None and size + 2 * padding < wanted:
-                raise self._refusal(shape, "which is too small for", "Put a Resize before it, or crop less")
+                raise self._refusal(shape, "which is too small for", "Crop less, or resize or pad it first")
         return output_shape
 
     def _starts(self, shape: Shape, draws: Floats | None) -> Integers:
@@ -77,8 +77,8 @@ class RandomCrop(CenterCrop):
 
     Args:
         shape: The box's size along each leading axis.
-        padding: How far the box may reach past each edge, as one number or one for each axis. What lies there is zero,
-            or the field's `pad` if it is neither standardised nor made into classes.
+        padding: How far the box may reach past each edge, as one number or one for each axis. What lies there is
+            delivered as the field's `pad`. With none it is a stored zero, or for classes a delivered zero.
     """
 
     padding: Any = 0
@@ -87,6 +87,7 @@ class RandomCrop(CenterCrop):
         super().__post_init__()
         if len(_sizes("The padding of RandomCrop", self.padding, 0)) not in (1, len(self.shape)):
             raise ConfigError(f"The padding of RandomCrop must be one number, or one for each of {self.shape}.")
+        object.__setattr__(self, "padding", self._padding)
 
     @property
     def _padding(self) -> Shape:
@@ -106,6 +107,7 @@ class RandomFlip(Op):
     def __post_init__(self) -> None:
         if not isinstance(self.axis, numbers.Integral) or isinstance(self.axis, bool):
             raise ConfigError(f"The axis of RandomFlip must be one whole number, not {self.axis!r}.")
+        object.__setattr__(self, "axis", int(self.axis))
 
     @property
     def _draw_count(self) -> int:
@@ -124,7 +126,7 @@ class Transpose(Op):
     axes: Any
 
     def __post_init__(self) -> None:
-        axes = _sizes("Each axis of Transpose", self.axes, 0)
+        axes = _sizes("The axes of Transpose", self.axes, 0)
         if sorted(axes) != list(range(len(axes))):
             raise ConfigError(f"The axes of Transpose must be 0 to {len(axes) - 1} in some order, not {self.axes!r}.")
         object.__setattr__(self, "axes", axes)
@@ -162,9 +164,9 @@ class Resize(ResizingOp):
 
     Args:
         shape: The new size of each leading axis.
-        method: "nearest", "linear", "cubic", "area" or "lanczos". With none, it is linear for floats, for colour images
-            and for a field that is delivered as floats. Other integers may be labels, and take the nearest value.
-            Classes always do.
+        method: "nearest", "linear", "cubic", "area" or "lanczos". With none, it is linear for stored floats, colour
+            images and a standardised field. Other integers may be labels, and take the nearest value. A field with
+            classes or a sentinel always does.
     """
 
     shape: Any

@@ -208,7 +208,7 @@ def _decode(value: Any) -> Any:
     if value is None or value is False:
         return None
     if isinstance(value, str) and value == "image":
-        require_libraries('decode="image"', "simplejpeg", "imagecodecs")
+        require_libraries('decode="image"', "simplejpeg", "imagecodecs", "PIL")
     elif not takes(value, 1):
         raise ConfigError(f"decode must be 'image', a function of the stored value, or False, not {value!r}.")
     return value

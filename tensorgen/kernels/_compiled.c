@@ -143,16 +143,16 @@ static PyObject *py_pick_members(PyObject *module, PyObject *arguments) {
 }
 
 static PyObject *py_crop_flip(PyObject *module, PyObject *arguments) {
-    BUFFER source = {0}, starts = {0}, flips = {0}, fill = {0}, target = {0};
-    if (!PyArg_ParseTuple(arguments, "O&O&O&O&O&", readable, &source, readable, &starts, readable, &flips, readable,
-                          &fill, writable, &target))
+    BUFFER source = {0}, starts = {0}, flips = {0}, target = {0};
+    if (!PyArg_ParseTuple(arguments, "O&O&O&O&", readable, &source, readable, &starts, readable, &flips, writable,
+                          &target))
         return NULL;
     Crop crop = {.axes = source.ndim - 2};
     REQUIRE(holds(&source, "B", 1) && holds(&target, "B", 1) && holds_int64(&starts) && holds_int64(&flips));
     REQUIRE(crop.axes >= 1 && crop.axes <= MOST_AXES && target.ndim == source.ndim);
     int64_t count = source.shape[0];
     crop.element = source.shape[crop.axes + 1];
-    REQUIRE(target.shape[0] == count && target.shape[crop.axes + 1] == crop.element && fill.len == crop.element);
+    REQUIRE(target.shape[0] == count && target.shape[crop.axes + 1] == crop.element);
     REQUIRE(starts.len / 8 == count * crop.axes && flips.len == starts.len);
     int64_t source_stride = crop.element, target_stride = crop.element;
     for (int axis = crop.axes - 1; axis >= 0; axis--) {
@@ -165,7 +165,7 @@ static PyObject *py_crop_flip(PyObject *module, PyObject *arguments) {
         crop.starts = (const int64_t *)starts.buf + i * crop.axes;
         crop.flips = (const int64_t *)flips.buf + i * crop.axes;
         const byte *sample = (const byte *)source.buf + i * source_stride;
-        crop_flip(&crop, sample, fill.buf, (byte *)target.buf + i * target_stride);
+        crop_flip(&crop, sample, (byte *)target.buf + i * target_stride);
     }
     Py_RETURN_NONE;
 }

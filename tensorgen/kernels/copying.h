@@ -38,10 +38,10 @@ enum { MOST_AXES = 64, ROWS_AHEAD = 8, PLANES_AHEAD = 3 };
 typedef struct {
     int axes;
     int64_t element, shape[MOST_AXES + 2], source_strides[MOST_AXES + 2], target_strides[MOST_AXES + 2];
-    /* For `spread_rows`: how many elements one store writes, which source byte goes to each place, and which count. */
-    int64_t spread_count;
-    byte spread_places[64];
-    uint64_t spread_mask;
+    /* For `masked_rows`: how many elements one store writes, which source byte goes to each place, and which count. */
+    int64_t store_count;
+    byte store_places[64];
+    uint64_t store_mask;
 } Scatter;
 
 INLINE void scatter_rows(const Scatter *copy, const byte *source, byte *target, int64_t ahead, int64_t size) {
@@ -61,16 +61,16 @@ INLINE void scatter_rows(const Scatter *copy, const byte *source, byte *target, 
 #if defined(__x86_64__)
 /* The same for small elements that are contiguous in the source and close in the target, as where each channel of an
  * image has a chunk of its own. A masked store writes many of them at once, and touches no byte between them. */
-static __attribute__((target("avx512bw,avx512vl"))) void spread_rows(const Scatter *copy, const byte *source,
+static __attribute__((target("avx512bw,avx512vl"))) void masked_rows(const Scatter *copy, const byte *source,
                                                                      byte *target, int64_t ahead) {
     int axis = copy->axes - 2;
-    int64_t rows = copy->shape[axis], count = copy->shape[axis + 1], step = copy->spread_count;
+    int64_t rows = copy->shape[axis], count = copy->shape[axis + 1], step = copy->store_count;
     int64_t from_row = copy->source_strides[axis], to_row = copy->target_strides[axis];
     int64_t size = copy->element, to = copy->target_strides[axis + 1];
-    __m512i places = _mm512_loadu_si512(copy->spread_places);
+    __m512i places = _mm512_loadu_si512(copy->store_places);
     for (int64_t at = 0; at < count; at += step) {
         int64_t now = count - at < step ? count - at : step;
-        uint64_t read = UINT64_MAX >> (64 - now * size), written = copy->spread_mask & UINT64_MAX >> (64 - now * to);
+        uint64_t read = UINT64_MAX >> (64 - now * size), written = copy->store_mask & UINT64_MAX >> (64 - now * to);
         for (int64_t row = 0; row < rows; row++) {
             byte *place = target + row * to_row + at * to;
             __builtin_prefetch(place + ahead, 1);
@@ -91,8 +91,8 @@ static void scatter_axis(const Scatter *copy, int axis, const byte *source, byte
     /* The place to fetch early: the same row of a later plane, or else a later row. */
     int64_t ahead = axis ? PLANES_AHEAD * copy->target_strides[axis - 1] : ROWS_AHEAD * copy->target_strides[axis];
 #if defined(__x86_64__)
-    if (copy->spread_count) {
-        spread_rows(copy, source, target, ahead);
+    if (copy->store_count) {
+        masked_rows(copy, source, target, ahead);
         return;
     }
 #endif
@@ -111,11 +111,11 @@ static void scatter(Scatter *copy, const byte *source, byte *target) {
     int64_t size = copy->element, from = copy->source_strides[copy->axes - 1];
     int64_t to = copy->target_strides[copy->axes - 1];
     if (HAS_AVX512 && from == size && size <= 4 && size < to && to <= 16) {
-        copy->spread_count = 16 / size < 64 / to ? 16 / size : 64 / to;
-        for (int i = 0; i < copy->spread_count * size; i++) {
+        copy->store_count = 16 / size < 64 / to ? 16 / size : 64 / to;
+        for (int i = 0; i < copy->store_count * size; i++) {
             int place = i / size * to + i % size;
-            copy->spread_places[place] = i;
-            copy->spread_mask |= (uint64_t)1 << place;
+            copy->store_places[place] = i;
+            copy->store_mask |= (uint64_t)1 << place;
         }
     }
     scatter_axis(copy, 0, source, target);
@@ -227,7 +227,7 @@ static void crop_axes(const Overlap *axis, int axes, const byte *source, byte *t
               run->target_step, flip);
 }
 
-static void crop_flip(const Crop *crop, const byte *source, const byte *fill, byte *target) {
+static void crop_flip(const Crop *crop, const byte *source, byte *target) {
     Overlap overlaps[1 + MOST_AXES];
     int leaves_source = 0, misses_source = 0;
     overlaps[0] = (Overlap){.count = 1}; /* So that there are at least two axes. */
@@ -236,12 +236,8 @@ static void crop_flip(const Crop *crop, const byte *source, const byte *fill, by
         leaves_source |= overlaps[1 + axis].count < crop->target_shape[axis];
         misses_source |= !overlaps[1 + axis].count;
     }
-    if (leaves_source) {
-        int64_t size = crop->target_shape[0] * crop->target_strides[0];
-        memcpy(target, fill, crop->element);
-        for (int64_t done = crop->element; done < size; done *= 2)
-            memcpy(target + done, target, done < size - done ? done : size - done);
-    }
+    if (leaves_source)
+        memset(target, 0, crop->target_shape[0] * crop->target_strides[0]);
     if (!misses_source)
         crop_axes(overlaps, 1 + crop->axes, source, target);
 }

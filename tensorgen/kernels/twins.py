@@ -108,21 +108,21 @@ def pick_members(records: Array, offsets: Integers, target: Array) -> None:
         target[:, member].view(f"V{size}")[...] = records[:, offset : offset + size].view(f"V{size}")
 
 
-def crop_flip(source: Array, starts: Integers, flips: Integers, fill: Array, target: Array) -> None:
+def crop_flip(source: Array, starts: Integers, flips: Integers, target: Array) -> None:
     """Copy a box of each sample, and reverse it along the axes that `flips` marks.
 
     Both arrays hold bytes, as (samples, *axes, bytes of an element). `starts` and `flips` have a row for each sample.
-    Where a box leaves its sample, it gets the element `fill`.
+    Where a box leaves its sample, it gets zeros.
     """
     if not target.size:
         return
-    element = f"V{len(fill)}"
+    element = f"V{target.shape[-1]}"
     source, target = source.view(element)[..., 0], target.view(element)[..., 0]
     for sample, box, corner, flipped in zip(source, target, starts.tolist(), flips.tolist(), strict=True):
         box = box[tuple(slice(None, None, -1 if flip else 1) for flip in flipped)]
         inside = sample[tuple(slice(max(at, 0), max(at + size, 0)) for at, size in zip(corner, box.shape, strict=True))]
         if inside.shape != box.shape:
-            box[...] = fill.view(element)
+            box[...] = np.zeros((), element)
         box[tuple(slice(max(-at, 0), max(-at, 0) + size) for at, size in zip(corner, inside.shape, strict=True))] = (
             inside
         )

@@ -27,7 +27,7 @@ class ChunkBuffer:
             is_filled[:] = False
 
 
-_Lasting = BlockBuffer | RowCache | RaggedCache | ChunkBuffer
+_Cache = BlockBuffer | RowCache | RaggedCache | ChunkBuffer
 
 
 class SharedCaches:
@@ -43,7 +43,7 @@ class SharedCaches:
         self._caches: weakref.WeakValueDictionary[Hashable, RowCache] = weakref.WeakValueDictionary()
         self._ragged_caches: weakref.WeakValueDictionary[Hashable, RaggedCache] = weakref.WeakValueDictionary()
         self._chunk_buffers: weakref.WeakValueDictionary[Hashable, ChunkBuffer] = weakref.WeakValueDictionary()
-        self._kept: list[_Lasting] = []
+        self._kept: list[_Cache] = []
 
     @property
     def bytes(self) -> int:
@@ -88,7 +88,7 @@ class SharedCaches:
         for buffer in list(self._buffers.values()):
             buffer.abandon()
 
-    def _all(self) -> list[_Lasting]:
+    def _all(self) -> list[_Cache]:
         return [
             *self._buffers.values(),
             *self._caches.values(),

@@ -26,6 +26,8 @@ class Decoder(NamedTuple):
     function: Callable[[Any], Any] | None
     #: The member of the records that is decoded, if they are records.
     member: str | None
+    #: Whether a PNG with a palette gives its indices, as a map of classes, and not their colours.
+    keeps_palette_indices: bool
 
 
 class ValueSource(ABC):

@@ -47,6 +47,8 @@ def field_facts(plan: Plan) -> list[dict[str, Any]]:
                 largest = max(source.datasets, key=lambda dataset: dataset.row_bytes)
                 why_not = _why_not_direct(largest, component)
                 cost = _chunk_cache_cost(largest, plan) or _cost(largest, source_id, component)
+                if source.decoder is not None:
+                    cost = "Each sample is read as stored, and then given to its decoder."
             else:
                 cost = "It is held in memory."
             fact = {"name": source.name, "direct": why_not is None, "why_not": why_not, "cost": cost}

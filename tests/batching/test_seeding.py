@@ -29,6 +29,7 @@ def test_each_generator_has_the_seed_of_its_sample(seed, samples):
 def test_a_generator_spawns_and_pickles_as_any_other():
     rng = RngKeys(5, 0, np.array([9])).seeds_in_epoch(RngDomain.TRANSFORM).seeded(0)
     plain = np.random.default_rng(seed_for(5, RngDomain.TRANSFORM, 0, 9))
+    assert isinstance(rng.bit_generator.seed_seq, np.random.SeedSequence)
     assert [child.random() for child in rng.spawn(2)] == [child.random() for child in plain.spawn(2)]
     assert pickle.loads(pickle.dumps(rng)).spawn(1)[0].random() == plain.spawn(1)[0].random()
 

@@ -95,6 +95,35 @@ def test_decoded_images_can_be_standardized(tmp_path):
     np.testing.assert_allclose(found, (pixels - pixels.mean((0, 1, 2))) / pixels.std((0, 1, 2)), atol=1e-5)
 
 
+def test_grey_and_colour_images_become_alike_and_are_never_padded_with_black_channels(tmp_path):
+    pixels = [np.full((4, 4), 90, "u1"), np.full((4, 4, 3), (200, 100, 0), "u1"), np.full((4, 4, 4), 10, "u1")]
+    path = write(tmp_path / "a.h5", x=as_rows(list(map(encoded, pixels))))
+
+    def first_pixels(**arguments):
+        return loader_of(path, Field("x", decode="image", **arguments), augment=False).batch(0)[0][:, 0, 0].tolist()
+
+    colours = [[90] * 3, [200, 100, 0], [10] * 3]
+    assert first_pixels(shape=(None, None, 3)) == colours
+    assert first_pixels(shape=(4, 4)) == [90, 118, 10]
+    expected = (colours - np.mean(colours, axis=0)) / np.std(colours, axis=0)
+    for steps in [], [ops.RandomCrop((2, 2))]:
+        np.testing.assert_allclose(first_pixels(standardize="channels", ops=steps), expected, atol=1e-6)
+    with pytest.raises(ConfigError, match="3 makes every image RGB"):
+        first_pixels(shape=(None, None, None))
+
+
+def test_a_png_of_classes_gives_its_palette_indices_or_grey_values(tmp_path):
+    labels, file = np.arange(6, dtype="u1").reshape(2, 3) % 3, io.BytesIO()
+    image = Image.fromarray(labels)
+    image.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0])
+    image.save(file, "PNG")
+    path = write(tmp_path / "a.h5", x=as_rows([file.getvalue(), encoded(labels), encoded(picture(0))]))
+    loader = loader_of(path, Field("x", decode="image", classes=3), batch_size=2)
+    np.testing.assert_array_equal(loader.batch(0)[0], np.eye(3, dtype="f4")[[labels, labels]], strict=True)
+    with pytest.raises(DataError, match="holds colours, and not classes"):
+        loader.batch(1)
+
+
 def enormous_png():
     header = b"IHDR" + struct.pack(">II5B", 60_000, 60_000, 8, 2, 0, 0, 0)
     return encoded(picture(0))[:12] + header + struct.pack(">I", zlib.crc32(header)) + encoded(picture(0))[33:]

@@ -45,6 +45,30 @@ def test_a_crop_may_reach_into_padding_which_a_mask_marks(path):
         assert any(np.array_equal(crop, each[top : top + 6]) for top in range(5) for each in (padded, padded[::-1]))
 
 
+@pytest.mark.parametrize(
+    ("arguments", "delivered"),
+    [
+        ({"dtype": "int64", "pad": -100}, {5, -100}),
+        ({"classes": [1, 5], "one_hot": False, "pad": -100}, {1, -100}),
+        ({"standardize": (1, 2)}, {2, -0.5}),
+    ],
+)
+def test_the_padding_of_a_crop_is_delivered_as_pad_and_is_no_label(tmp_path, arguments, delivered):
+    path = write(tmp_path / "a.h5", x=np.full((20, 4, 4), 5, "u1"))
+    (found,) = augmented(path, Field("x", ops=[ops.RandomCrop((4, 4), padding=2)], **arguments))
+    assert set(found.ravel().tolist()) == delivered
+
+
+def test_figures_are_those_of_all_that_a_random_crop_may_take(path):
+    field = Field("x", ops=[ops.RandomCrop((1, 1))], standardize="channels", shape=(1, 1, 3))
+    assert samples_of(path, field).figures == samples_of(path, Field("x", standardize="channels")).figures
+
+
+def test_channels_that_a_transpose_has_moved_are_not_mistaken(path):
+    with pytest.raises(ConfigError, match="channels_first"):
+        samples_of(path, Field("x", ops=[ops.Transpose((2, 0, 1))], standardize="channels"))
+
+
 def test_without_augmentation_a_crop_is_central_and_nothing_flips(path):
     field = Field("x", ops=[ops.RandomCrop((4, 4), padding=3), ops.RandomFlip(1), ops.Transpose((2, 0, 1))])
     expected = X[:, 1:5, 2:6].transpose(0, 3, 1, 2)
@@ -112,7 +136,7 @@ def test_a_resized_image_is_what_pillow_gives(tmp_path, method, name):
 def test_a_volume_is_interpolated_and_its_labels_are_not(tmp_path):
     ramp = np.indices((1, 8, 8, 8)).sum(axis=0)
     path, resize = write(tmp_path / "a.h5", x=ramp.astype("f4"), y=ramp % 2 * 7), [ops.Resize((4, 4, 4), None)]
-    x, y = samples_of(path, Field("x", ops=resize), Field("y", ops=resize), layout="rows")[0]
+    x, y = samples_of(path, Field("x", ops=resize), Field("y", ops=resize, dtype="f4"), layout="rows")[0]
     np.testing.assert_allclose(x[1:3, 1:3, 1:3], 2 * np.indices((2, 2, 2)).sum(axis=0) + 7.5, rtol=1e-6)
     assert set(y.ravel().tolist()) <= {0, 7}
 

@@ -48,6 +48,12 @@ def test_values_and_functions_get_an_array_for_each_row(tmp_path):
     assert (lists(seen), {(type(row), row.dtype.name) for row in seen}) == (lists(rows), {(np.ndarray, "int32")})
 
 
+def test_a_batch_of_empty_rows_goes_through_a_batch_transform(tmp_path):
+    path = write(tmp_path / "a.h5", x=ragged([[], [], [1]], "i4"))
+    loader = loader_of(path, Field("x", shape=(None,)), batch_size=2, batch_transform=lambda batch, rng: batch)
+    assert loader.batch(0)[0].shape == (2, 0)
+
+
 @pytest.mark.parametrize("userblock_size", [None, 512])
 def test_rows_that_were_rewritten_or_never_written(tmp_path, userblock_size):
     with h5py.File(tmp_path / "a.h5", "w", userblock_size=userblock_size) as file:

@@ -82,8 +82,8 @@ def test_crop_flip(rng, axes, size, overhang):
     shape = rng.integers(0, 40 // axes, axes)
     box = rng.integers(0, shape + overhang % 10 + 1)
     starts = rng.integers(-overhang, np.maximum(shape - box, 0) + overhang + 1, (3, axes))
-    source, flips, fill = noise(rng, 3, *shape, size), rng.integers(0, 2, (3, axes)), noise(rng, size)
-    assert_alike(lambda kernels, out: kernels.crop_flip(source, starts, flips, fill, out), noise(rng, 3, *box, size))
+    source, flips = noise(rng, 3, *shape, size), rng.integers(0, 2, (3, axes))
+    assert_alike(lambda kernels, out: kernels.crop_flip(source, starts, flips, out), noise(rng, 3, *box, size))
 
 
 @cases
@@ -146,7 +146,7 @@ MISFITS = [
     ("unshuffle", bytes(8), bytearray(8), 0),
     ("pick_members", np.zeros((2, 8), U8), integers(5), np.zeros((2, 1, 4), U8)),
     ("pick_members", np.zeros((2, 8), U8), integers(0), np.zeros((3, 1, 4), U8)),
-    ("crop_flip", np.zeros((2, 4, 1), U8), integers(0), integers(0), np.zeros(1, U8), np.zeros((2, 4, 1), U8)),
+    ("crop_flip", np.zeros((2, 4, 1), U8), integers(0), integers(0), np.zeros((2, 4, 1), U8)),
     ("standardize", np.zeros(5, U8), np.ones(1, F4), np.ones(1, F4), 1, np.zeros(4, F4)),
     ("standardize", np.zeros(4, U8), np.ones(2, F4), np.ones(1, F4), 1, np.zeros(4, F4)),
     ("standardize", np.zeros(4, np.int64), np.ones(1, F4), np.ones(1, F4), 1, np.zeros(4, F4)),

@@ -105,7 +105,7 @@ def _row_writer(template: Template, arrays: list[Array]) -> _RowWriter:
     kind = type(template)
 
     def put_children(row: int, value: Any) -> bool:
-        if type(value) is not kind or len(value) != len(writers) or (keys is not None and value.keys() != keys):
+        if type(value) is not kind or len(value) != len(writers) or (keys is not None and keys != set(value)):
             return False
         for key, put in writers:  # noqa: SIM110  (a generator would double the cost)
             if not put(row, value[key]):

@@ -12,6 +12,8 @@ from tensorgen.util.sizes import MiB
 from tensorgen.util.tree import Template, build, leaves_of
 
 _MOST_BATCHES = 16
+# Two such bundles a worker are no more than the usual prefetch, which comes on top of the shuffle buffer.
+_MOST_BATCHES_FROM_BLOCKS = 8
 _MOST_BYTES = 32 * MiB
 _NO_WORK = BatchResult(0, 0)
 
@@ -25,7 +27,7 @@ def bundle_size(plan: Plan, batch_bytes: int, most_bytes: int) -> int:
         return 1
     size = min(_MOST_BYTES, most_bytes // 4) // max(batch_bytes, 1)
     if order.blocks is not None:  # A bundle must not hold more shuffle groups open than its batches would.
-        size = min(size, order.group_size // (4 * order.batch_size))
+        size = min(size, _MOST_BATCHES_FROM_BLOCKS, order.group_size // (4 * order.batch_size))
     return max(min(size, _MOST_BATCHES, order.full_batches), 1)
 
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from tensorgen.errors import ConfigError
+from tensorgen.util.process_group import ranks_on_node
 from tensorgen.util.sizes import MiB, parse_size
 from tensorgen_workers.resources import usable_cores
 
@@ -26,6 +27,18 @@ class _DefaultText(str):
 
 # A server's client must tell these defaults from the same values given, and does so by their identity.
 SHUFFLE_BUFFER, ON_ERROR, MAX_ERRORS = _DefaultText("1GiB"), cast(OnError, _DefaultText("raise")), 0.1
+
+
+class _DefaultNumber(int):
+    """A number that is an argument's default, and so can be told from the same number given by a user."""
+
+
+RANK, WORLD_SIZE = _DefaultNumber(0), _DefaultNumber(1)
+
+
+def was_given(number: Any) -> bool:
+    """Whether a `rank` or a `world_size` comes from the user, and is not the default."""
+    return not isinstance(number, _DefaultNumber)
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,8 @@ class Settings:
     timed: bool = False
     #: Whether other ranks share the cache, which then cannot be this rank's own stretch.
     served: bool = False
+    #: How many ranks on this node have such a loader, and so share its memory.
+    node_ranks: int = 1
 
     @classmethod
     def checked(cls, **given: Any) -> Settings:
@@ -59,6 +74,7 @@ class Settings:
         rank = whole_number("rank", given["rank"], 0)
         if rank >= world_size:
             raise ConfigError(f"rank counts from 0, so it must be below world_size={world_size}, not {rank}.")
+        stands_alone = world_size == 1 and was_given(given["world_size"])
         return cls(
             batch_size=whole_number("batch_size", given["batch_size"], 1),
             drop_last=flag("drop_last", given["drop_last"]),
@@ -75,6 +91,7 @@ class Settings:
             max_errors=_max_errors(given["max_errors"]),
             timeout=_timeout(given["timeout"]),
             seed=_seed(given["seed"], world_size),
+            node_ranks=1 if stands_alone else ranks_on_node(),
         )
 
 
@@ -136,7 +153,7 @@ def takes(function: Any, count: int) -> bool:
 
 def worker_count(value: Any) -> int:
     if isinstance(value, str) and value == "auto":
-        return min(usable_cores(), _MOST_AUTOMATIC_WORKERS)
+        return min(usable_cores(ranks_on_node()), _MOST_AUTOMATIC_WORKERS)
     return whole_number("num_workers", value, 0, "'auto' or ")
 
 

@@ -42,7 +42,7 @@ def test_the_public_names_and_signatures():
     assert all(issubclass(getattr(tensorgen, name), tensorgen.TensorgenError) for name in errors)
     assert issubclass(tensorgen.ConfigError, ValueError)
     assert issubclass(tensorgen.WorkerTimeout, TimeoutError)
-    members = "arrays batch close load_state_dict set_epoch state_dict stats to_jax to_tf to_torch"
+    members = "arrays batch close load_state_dict samples set_epoch state_dict stats to_jax to_tf to_torch"
     members += " train_valid_test with_ids worker_pids"
     assert public(tensorgen.Loader) == set(members.split())
     for kind in tensorgen.Loader, tensorgen.TensorGenerator:

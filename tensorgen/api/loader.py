@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
+from tensorgen.api.loader_warnings import LoaderWarnings
 from tensorgen.api.open_loader import open_local_source, open_remote_source, requested_workers, samples_spec
 from tensorgen.api.samples import Samples
 from tensorgen.api.train_valid_test import loader_arguments, three_subsets
@@ -26,7 +27,18 @@ from tensorgen.plan import checkpoint
 from tensorgen.plan.tasks import Mode
 from tensorgen.samples.layouts import Layout
 from tensorgen.service.client import ServerAddress
-from tensorgen.settings import MAX_ERRORS, ON_ERROR, SHUFFLE_BUFFER, OnError, Settings, Transform, whole_number
+from tensorgen.settings import (
+    MAX_ERRORS,
+    ON_ERROR,
+    RANK,
+    SHUFFLE_BUFFER,
+    WORLD_SIZE,
+    OnError,
+    Settings,
+    Transform,
+    was_given,
+    whole_number,
+)
 from tensorgen.storage.paths import Path
 
 Batch = tuple[Any, ...]
@@ -60,11 +72,11 @@ class Loader:
         seed: Sets the order and the transforms' randomness. None draws one from NumPy's global state.
         shuffle_buffer: Bytes of decoded chunks that the shuffle may hold, where a chunk has many rows.
         rank: Which share of each epoch this process takes.
-        world_size: How many processes share each epoch.
+        world_size: How many processes share each epoch. In a process group, pass 1 to confirm that none do.
         transform: A function `(sample, rng)` that returns a sample. It runs in the workers.
         batch_transform: The same for a whole batch.
         augment: Whether the fields' own augmentations run. It must be given if a field has any.
-        num_workers: Exactly that many processes; 0 for none; or "auto" for one a core.
+        num_workers: Exactly that many processes; 0 for none; or "auto" for one a core of this rank's share.
         cache_size: Bytes of decoded samples to keep between epochs, shared by the workers.
         engine: None for local processes, or a `dask.distributed.Client`.
         on_error: What becomes of a sample that cannot be read: "raise", "skip" or "replace".
@@ -86,8 +98,8 @@ class Loader:
         shuffle: bool = True,
         seed: int | None = None,
         shuffle_buffer: int | str = SHUFFLE_BUFFER,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int = RANK,
+        world_size: int = WORLD_SIZE,
         transform: Transform | None = None,
         batch_transform: Transform | None = None,
         augment: bool | None = None,
@@ -116,6 +128,11 @@ class Loader:
             timeout=timeout,
         )
         self._seed_was_drawn = seed is None
+        self._settings = settings
+        self._warnings = LoaderWarnings(settings, rank_given=was_given(rank), world_size_given=was_given(world_size))
+        self._samples: Samples | None = None
+        #: The datasets that `to_tf` has made for devices.
+        self._tf_datasets: list[Any] = []
         self._batch_source: BatchSource
         if isinstance(paths, ServerAddress):
             server_arguments = {
@@ -136,9 +153,11 @@ class Loader:
             )
         else:
             source = samples_spec(paths, inputs, outputs, layout, sample_weight, settings)
-            self._batch_source = open_local_source(source, settings, engine, requested_workers(num_workers))
+            workers = requested_workers(num_workers)
+            self._batch_source, self._samples = open_local_source(source, settings, engine, workers)
         self._tracker = EpochTracker(self._batch_source)
         self._finalizer = weakref.finalize(self, self._batch_source.close)
+        self._warnings.check_process_group()
 
     @classmethod
     def train_valid_test(
@@ -280,6 +299,21 @@ class Loader:
         self._tracker.move_to(saved.position, saved.failed)
 
     @property
+    def samples(self) -> Samples:
+        """The `Samples` that it draws from, with the `figures` that it standardises by. They are those of all ranks.
+
+        >>> loader = Loader("shards/*.h5", Field("x", standardize=True), "y")
+        >>> len(loader.samples), list(loader.samples.figures)
+        (6, ['x'])
+        """
+        if self._samples is None:
+            raise ConfigError(
+                "A served loader has no Samples, since the files are the server's. Make them there, as the recipe "
+                "does, and save their figures. For the ids, use with_ids()."
+            )
+        return self._samples
+
+    @property
     def stats(self) -> Stats:
         """What happened in the last finished epoch."""
         return self._tracker.stats
@@ -292,6 +326,7 @@ class Loader:
     def close(self) -> None:
         """Stop the workers and close every file. Batches already delivered stay valid."""
         self._tracker.early_batch = None
+        self._tf_datasets.clear()
         self._finalizer()
 
     def __enter__(self: Self) -> Self:
@@ -313,6 +348,7 @@ class Loader:
 
     def _begin(self) -> EpochIterator:
         """Start an iteration. The framework adapters call this too, and `TensorGenerator` overrides it."""
+        self._warnings.check_process_group()  # The group may have been formed since the loader was made.
         return self._tracker.begin()
 
     def _epoch(self, *, with_ids: bool = False) -> Iterator[LoadedBatch]:
@@ -334,4 +370,6 @@ class Loader:
         return number % len(self)
 
     def _state_at(self, position: Position, failed: int) -> dict[str, Any]:
+        if self._tracker.overlaps.overlapping:
+            self._warnings.of_overlapping_iterators()
         return checkpoint.save(self._batch_source.describe(), position, failed)

@@ -36,8 +36,8 @@ def requested_workers(num_workers: Any) -> int | None:
 
 def open_local_source(
     source: SamplesSpec | Samples, settings: Settings, engine: Any, workers: int | None
-) -> LocalBatchSource:
-    """Start the workers, find the samples and plan their epochs.
+) -> tuple[LocalBatchSource, Samples]:
+    """Start the workers, find the samples and plan their epochs. Returns the batch source, and those samples.
 
     `engine` is a Dask client or None, and `workers` is what `requested_workers` gave.
     """
@@ -45,12 +45,12 @@ def open_local_source(
         settings = _for_cluster(settings, engine, workers)
     runner = PipelineRunner(settings, engine)
     try:
-        mixture = prepare_samples(source, settings, runner)
+        samples, mixture = prepare_samples(source, settings, runner)
         runner.use_plan(make_plan(mixture, settings))
         how = "on Dask" if engine is not None else f"with {counted(settings.num_workers, 'worker')}"
         logger.info("%s. Reading %s.", mixture, how)
         warn_of_chunking(runner.plan)
-        return LocalBatchSource(runner)
+        return LocalBatchSource(runner), samples
     except BaseException:
         runner.close()
         raise
@@ -137,17 +137,20 @@ def samples_spec(
     )
 
 
-def prepare_samples(source: SamplesSpec | Samples, settings: Settings, runner: PipelineRunner) -> Mixture:
-    """The mixture that a loader draws from, checked against its settings and with its normalisation statistics.
+def prepare_samples(
+    source: SamplesSpec | Samples, settings: Settings, runner: PipelineRunner
+) -> tuple[Samples, Mixture]:
+    """A loader's `Samples`, checked against its settings, and their mixture with its normalisation statistics.
 
     The loader's own workers do whatever scanning and reading that takes.
     """
     runner.start_engine()  # The workers start while this process goes on.
     with FieldReader(settings.num_workers, runner) as field_reader:
         if isinstance(source, Samples):
-            mixture, standardization = source._mixture, source._standardization
+            samples = source
         else:
-            mixture = Mixture((build_selection(source, field_reader),))
-            standardization = Standardization()
-        require_batchable(mixture, settings)
-        return standardization.applied(mixture, field_reader)
+            samples = Samples.__new__(Samples)
+            samples._set_up(Mixture((build_selection(source, field_reader),)), settings.num_workers, source.tolerant)
+            samples._standardization = Standardization()
+        require_batchable(samples._mixture, settings)
+        return samples, samples._standardization.applied(samples._mixture, field_reader)

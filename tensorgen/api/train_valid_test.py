@@ -75,7 +75,8 @@ def loader_arguments(
     """
     if {"num_workers", "cache_size"} & set(training):
         raise ConfigError("num_workers and cache_size are shared among the three, by their steps.")
-    evaluating = {**shared, "shuffle": False, "augment": False, "drop_last": False}
+    # The training loader alone warns of ranks that were left out.
+    evaluating = {"rank": 0, "world_size": 1, **shared, "shuffle": False, "augment": False, "drop_last": False}
     evaluating["on_error"] = "raise" if shared.get("on_error", "raise") == "raise" else "skip"
     if is_augmentation(shared.get("batch_transform")):
         evaluating["batch_transform"] = None

@@ -40,7 +40,7 @@ def _describe_framework(name: str, driver: probes.Driver | None) -> dict[str, An
         return {"device": None, "state": "broken", "gpus": [], "diagnosis": f"It cannot be asked: {gpu_info}"}
     state, diagnosis, _ = diagnose(name, gpu_info, driver)
     return {
-        "device": "gpu" if gpu_info.gpus else "cpu",
+        "device": state if state in ("gpu", "tpu") else "cpu",
         "state": state,
         "gpus": list(gpu_info.gpus),
         "diagnosis": diagnosis,

@@ -62,7 +62,7 @@ def run_recipe(path: str, name: str) -> JobSpec:
         result = getattr(module, name)()
     results: list[Any] = list(result) if isinstance(result, tuple | list) and result else [result]
     if isinstance(results[0], Samples):
-        results[0] = Loader(results[0], num_workers=0, augment=False, seed=0)
+        results[0] = Loader(results[0], num_workers=0, augment=False, seed=0, world_size=1)
     for loader in results:
         if isinstance(loader, Loader):
             loader.close()

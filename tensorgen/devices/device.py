@@ -24,7 +24,7 @@ _VISIBILITY_VARIABLES = {
     CUDA: ["CUDA_VISIBLE_DEVICES"],
     ROCM: ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"],
 }
-_DEVICE_NAME = re.compile(r"/?(?:device:)?(?P<kind>cpu|gpu|cuda|rocm|mps|metal)(?::(?P<index>\d+))?", re.IGNORECASE)
+_DEVICE_NAME = re.compile(r"/?(?:device:)?(?P<kind>cpu|gpu|tpu|cuda|rocm|mps|metal)(?::(?P<index>\d+))?", re.IGNORECASE)
 
 # The frameworks that `warn_if_idle` has checked.
 _warned: set[str] = set()
@@ -32,24 +32,25 @@ _warned: set[str] = set()
 
 @dataclass(frozen=True)
 class Device:
-    """A CPU or a GPU, as one framework sees it. With no framework, it is that device of whichever is handed it.
+    """A CPU, a GPU or JAX's TPU, as one framework sees it. With no framework, it is that of whichever is handed it.
 
     >>> str(Device("gpu", 1, "torch", "cuda"))
     'gpu:1'
     """
 
-    kind: Literal["cpu", "gpu"]
+    kind: Literal["cpu", "gpu", "tpu"]
     index: int = 0
     #: "tensorflow", "torch" or "jax".
     framework: str | None = None
-    #: For a GPU: "cuda", "rocm" or "metal".
+    #: For a GPU: "cuda", "rocm", "metal", or the name of another of JAX's plugins.
     platform: str | None = None
 
     def __post_init__(self) -> None:
-        one_of("kind", self.kind, ("cpu", "gpu"))
+        one_of("kind", self.kind, ("cpu", "gpu", "tpu"))
         whole_number("index", self.index, 0)
         if self.framework is not None:
             one_of("framework", self.framework, FRAMEWORKS)
+            _require_known_kind(self.framework, self.kind)
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.index}"
@@ -73,7 +74,7 @@ class Device:
 class Diagnosis(NamedTuple):
     """The finding of `diagnose`: whether a framework has a GPU, and if not, why not."""
 
-    #: "gpu", "hidden", "cpu-only build", "no driver" or "unseen".
+    #: "gpu", "tpu", "hidden", "cpu-only build", "no driver" or "unseen".
     state: str
     #: The same in sentences, for the user.
     explanation: str
@@ -84,13 +85,14 @@ class Diagnosis(NamedTuple):
 def get_device(framework: str, device: Any = "auto") -> Device:
     """The device that a framework really has. "gpu" raises `DeviceError` where it has none, and never falls back.
 
-    `device` is "auto", "cpu", "gpu", one of those with an index such as "gpu:1", a `Device`, or the framework's own.
+    `device` is "auto", "cpu", "gpu", JAX's "tpu", one with an index like "gpu:1", a `Device`, or the framework's own.
 
     >>> get_device("jax", "cpu")
     Device(kind='cpu', index=0, framework='jax', platform=None)
     """
     one_of("framework", framework, FRAMEWORKS)
     kind, index = _parse_device(framework, device)
+    _require_known_kind(framework, kind)
     try:
         if (framework, kind, index or 0) == ("torch", "cpu", 0):  # Asking starts CUDA, which a later fork cannot use.
             require_installed(framework)
@@ -98,10 +100,14 @@ def get_device(framework: str, device: Any = "auto") -> Device:
         gpu_info = probes.ask_framework(framework)
     except ImportError as error:
         raise _not_installed(framework, error) from error
-    if not gpu_info.gpus and not gpu_info.cpus:
+    if not (gpu_info.gpus or gpu_info.tpus or gpu_info.cpus):
         raise DeviceError(f"{TITLES[framework]} has no device at all. {gpu_info.error}")
     if kind == "auto":
         return _choose_automatically(framework, gpu_info)
+    if kind == "tpu":
+        if (index or 0) >= len(gpu_info.tpus):
+            raise DeviceError(f"There is no tpu:{index or 0}: JAX has {counted(len(gpu_info.tpus), 'TPU')}.")
+        return Device("tpu", index or 0, framework)
     if kind != "cpu" and not gpu_info.gpus:
         raise DeviceError(f"A GPU was asked for. {diagnose(framework, gpu_info, probes.ask_driver()).explanation}")
     if kind in (ROCM, METAL) and kind != gpu_info.build:  # PyTorch says "cuda" for AMD's cards too.
@@ -113,6 +119,13 @@ def get_device(framework: str, device: Any = "auto") -> Device:
     if index >= count:
         raise DeviceError(f"There is no {kind}:{index}: {TITLES[framework]} has {counted(count, kind.upper())}.")
     return Device("gpu", index, framework, gpu_info.build) if kind == "gpu" else Device("cpu", index, framework)
+
+
+def _require_known_kind(framework: str, kind: str) -> None:
+    if kind == "tpu" and framework != "jax":
+        raise ConfigError(
+            f"Only JAX is given batches on a TPU. For {TITLES[framework]}, ask for 'cpu', and let it move them there."
+        )
 
 
 def require_installed(framework: str) -> None:
@@ -129,12 +142,12 @@ def _not_installed(framework: str, error: ImportError) -> ConfigError:
 def diagnose(framework: str, gpu_info: FrameworkGpuInfo, driver: Driver | None) -> Diagnosis:
     """Say which GPUs a framework has, or why it has none, from its own answer and the driver's."""
     title = f"{TITLES[framework]} {gpu_info.version}"
+    names = ", ".join(dict.fromkeys(gpu_info.gpus or gpu_info.tpus))
     if gpu_info.gpus:
-        names = ", ".join(dict.fromkeys(gpu_info.gpus))
-        return Diagnosis(
-            "gpu",
-            f"{title} has {counted(len(gpu_info.gpus), 'GPU')} through {TITLES[gpu_info.build or CUDA]}: {names}.",
-        )
+        platform = TITLES.get(gpu_info.build or CUDA, gpu_info.build)
+        return Diagnosis("gpu", f"{title} has {counted(len(gpu_info.gpus), 'GPU')} through {platform}: {names}.")
+    if gpu_info.tpus:
+        return Diagnosis("tpu", f"{title} has no GPU, but {counted(len(gpu_info.tpus), 'TPU')}: {names}.")
     hiding_setting = gpu_info.hidden_by or (
         hidden_by(driver.platform, driver.cards) if driver else hidden_by(gpu_info.build)
     )
@@ -181,10 +194,13 @@ def warn_if_idle(framework: str) -> None:
 
 
 def _choose_automatically(framework: str, gpu_info: FrameworkGpuInfo) -> Device:
-    """The device for "auto": the framework's current GPU, or else the CPU. The choice is logged with its reason."""
+    """The device for "auto": the framework's current GPU, its first TPU, or else the CPU. The choice is logged."""
     if gpu_info.gpus:
         diagnosis = diagnose(framework, gpu_info, None)
         device = Device("gpu", gpu_info.current, framework, gpu_info.build)
+    elif gpu_info.tpus:
+        diagnosis = diagnose(framework, gpu_info, None)
+        device = Device("tpu", 0, framework)
     else:
         diagnosis = diagnose(framework, gpu_info, probes.ask_driver())
         device = Device("cpu", 0, framework)
@@ -195,7 +211,7 @@ def _choose_automatically(framework: str, gpu_info: FrameworkGpuInfo) -> Device:
 
 
 def _parse_device(framework: str, device: Any) -> tuple[str, int | None]:
-    """The kind that a `device` argument names ("auto", "cpu", "gpu" or a platform), and its index if it has one."""
+    """The kind that a `device` argument names ("auto", a `Device`'s or a platform), and its index if it has one."""
     if isinstance(device, Device):
         if device.framework not in (None, framework):
             raise ConfigError(f"{device!r} is another framework's, and says nothing of what {TITLES[framework]} has.")
@@ -203,9 +219,9 @@ def _parse_device(framework: str, device: Any) -> tuple[str, int | None]:
     if isinstance(device, str) and device == "auto":
         return "auto", None
     if framework == "jax" and hasattr(device, "client"):
-        kind = "cpu" if device.platform == "cpu" else "gpu"
+        kind = device.platform if device.platform in ("cpu", "tpu") else "gpu"
         return kind, device.client.local_devices().index(device)
     if match := _DEVICE_NAME.fullmatch(str(getattr(device, "name", device))):
         index = None if match["index"] is None else int(match["index"])
         return match["kind"].lower().replace("mps", METAL), index
-    raise ConfigError(f"device must be 'auto', 'cpu', 'gpu', one such as 'gpu:1', or a Device, not {device!r}.")
+    raise ConfigError(f"device must be 'auto', 'cpu', 'gpu', 'tpu', one such as 'gpu:1', or a Device, not {device!r}.")

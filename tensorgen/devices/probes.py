@@ -41,6 +41,8 @@ class FrameworkGpuInfo(NamedTuple):
     error: str = ""
     #: The GPU that the program has chosen for itself.
     current: int = 0
+    #: The names of the TPUs that it can use. Only JAX is asked.
+    tpus: tuple[str, ...] = ()
 
 
 class Driver(NamedTuple):
@@ -69,8 +71,8 @@ def ask_in_subprocess(name: str) -> FrameworkGpuInfo | str:
     if result.returncode:
         error_lines = result.stderr.strip().splitlines()
         return error_lines[-1] if error_lines else f"it ended with status {result.returncode}"
-    version, build, gpus, *rest = json.loads(result.stdout.splitlines()[-1])
-    return FrameworkGpuInfo(version, build, tuple(gpus), *rest)
+    version, build, gpus, *rest, tpus = json.loads(result.stdout.splitlines()[-1])
+    return FrameworkGpuInfo(version, build, tuple(gpus), *rest)._replace(tpus=tuple(tpus))
 
 
 def ask_driver() -> Driver | None:
@@ -155,16 +157,21 @@ def _ask_jax(jax: Any) -> FrameworkGpuInfo:
     build = next((kind for kind, pattern in plugins.items() if _installed(pattern)), None)
     hidden_by = "JAX_PLATFORMS=cpu" if jax.config.jax_platforms == "cpu" else ""
     try:
-        gpus = [device for device in jax.local_devices() if device.platform.lower() in ("gpu", CUDA, ROCM, METAL)]
+        devices = jax.local_devices()
     except (RuntimeError, AssertionError) as error:  # Then it has no CPU either.
         cause = str(error) or f"No back end starts with JAX_PLATFORMS={jax.config.jax_platforms}."
         return FrameworkGpuInfo(jax.__version__, build, cpus=0, error=cause)
     cpus = 0
     with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
         cpus = len(jax.local_devices(backend="cpu"))
-    if build is None and gpus:
-        build = CUDA
-    return FrameworkGpuInfo(jax.__version__, build, tuple(device.device_kind for device in gpus), cpus, hidden_by)
+    names = tuple(device.device_kind for device in devices)
+    default = devices[0].platform.lower() if devices else "cpu"
+    if default == "cpu":
+        return FrameworkGpuInfo(jax.__version__, build, (), cpus, hidden_by)
+    if default == "tpu":
+        return FrameworkGpuInfo(jax.__version__, build, (), cpus, tpus=names)
+    # Any other plugin's accelerator counts as a GPU, under its own platform's name.
+    return FrameworkGpuInfo(jax.__version__, (build or CUDA) if default == "gpu" else default, names, cpus, hidden_by)
 
 
 _ASK: dict[str, Callable[[Any], FrameworkGpuInfo]] = {

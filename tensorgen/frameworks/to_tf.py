@@ -14,6 +14,7 @@ from tensorgen.errors import ConfigError, DataError, TensorgenError
 from tensorgen.fields.array_spec import PartialShape
 from tensorgen.fields.casting import is_safe
 from tensorgen.frameworks.adapter import leaf_name
+from tensorgen.frameworks.keras.calls import fit_arguments, warn_of_shuffled_validation
 from tensorgen.frameworks.signature import SAMPLED_BATCHES, sampled_shapes
 from tensorgen.order.order import Position
 from tensorgen.pipeline.epochs import FrameworkQueueCount
@@ -34,6 +35,10 @@ def make_dataset(loader: Loader, device: Any) -> Any:
     chosen = get_device("tensorflow", device)
     on_host = chosen == Device("cpu", 0, "tensorflow")
     generator = _TfGenerator(loader, None if on_host else chosen.native)
+    # TensorFlow never frees the functions that copy a dataset to a device, so each is made once for a loader.
+    for made_for, dataset in loader._tf_datasets:
+        if made_for == generator.description:
+            return dataset
     batches = tf.data.Dataset.from_generator(generator.epoch, output_signature=generator.signature)
     empty = tf.data.Dataset.from_generator(lambda: (), output_signature=generator.signature)
     # This gives a length without asserting it, which the rest of a resumed epoch would fail.
@@ -42,7 +47,10 @@ def make_dataset(loader: Loader, device: Any) -> Any:
     options.experimental_optimization.inject_prefetch = False
     policies = tf.data.experimental.AutoShardPolicy
     options.experimental_distribute.auto_shard_policy = policies.OFF if generator.world_size > 1 else policies.DATA
-    return _with_counting_iterators(dataset.with_options(options), generator)
+    dataset = _with_counting_iterators(dataset.with_options(options), generator)
+    if not on_host and tf.executing_eagerly():
+        loader._tf_datasets.append((generator.description, dataset))
+    return dataset
 
 
 class _TfGenerator:
@@ -56,7 +64,7 @@ class _TfGenerator:
         self.queue_count: FrameworkQueueCount | None = None
         #: The loader's last error, kept so that it can be raised in place of TensorFlow's wrapping of it.
         self.error: TensorgenError | None = None
-        self._loader = loader
+        self.loader = loader
         self._template, self._shapes, self._types = _leaf_specs(loader)
         self._names = [leaf_name(batch_spec, key) for key, _ in keyed_leaves(self._template)]
         specs = [
@@ -64,11 +72,13 @@ class _TfGenerator:
             for shape, name, dtype in zip(self._shapes, self._names, self._types, strict=True)
         ]
         self.signature = build(self._template, specs)
+        #: All that its dataset depends on, apart from the loader.
+        self.description = device, len(loader), self.signature
 
     def epoch(self) -> Iterator[Any]:
         try:
-            iterator = self._loader._begin()
-            self.queue_count = self._loader._tracker.count_framework_queue(iterator, _MOST_AHEAD if self.device else 0)
+            iterator = self.loader._begin()
+            self.queue_count = self.loader._tracker.count_framework_queue(iterator, _MOST_AHEAD if self.device else 0)
             while True:
                 loaded = iterator.fetch(iterator.position)
                 arrays = leaves_of(self._template, loaded.batch)
@@ -132,19 +142,33 @@ def _with_counting_iterators(dataset: Any, generator: _TfGenerator) -> Any:
     refuses in mid-epoch.
     """
     base = type(dataset)
+    # Both are kept, since each `prefetch_to_device` costs memory for good.
+    prefetched = None
+    taken: dict[int, Any] = {}
 
     def iterate(self: Any) -> Any:
+        nonlocal prefetched
+        fit = fit_arguments()
+        if fit.validation_data is self:
+            warn_of_shuffled_validation(generator.loader, fit.validation_steps)
         if generator.device is None:
             iterator = base.__iter__(self)
         else:
-            iterator = iter(self.apply(tf.data.experimental.prefetch_to_device(generator.device, _PREFETCHED)))
+            to_device = tf.data.experimental.prefetch_to_device(generator.device, _PREFETCHED)
+            if tf.executing_eagerly() and prefetched is None:
+                prefetched = self.apply(to_device)
+            iterator = iter(prefetched if tf.executing_eagerly() else self.apply(to_device))
         if tf.executing_eagerly():
             iterator.__class__ = _counting_class(type(iterator))
             _generator_of_iterator[iterator] = generator
         return iterator
 
-    def take(self: Any, *arguments: Any, **named: Any) -> Any:
-        return _with_counting_iterators(base.take(self, *arguments, **named), generator)
+    def take(self: Any, count: Any, name: str | None = None) -> Any:
+        if generator.device is None or not tf.executing_eagerly():
+            return _with_counting_iterators(base.take(self, count, name), generator)
+        if int(count) not in taken:
+            taken[int(count)] = _with_counting_iterators(base.take(self, count, name), generator)
+        return taken[int(count)]
 
     dataset.__class__ = type(base.__name__, (base,), {"__iter__": iterate, "take": take})
     return dataset

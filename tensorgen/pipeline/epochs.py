@@ -16,6 +16,7 @@ from tensorgen.order.order import Position
 from tensorgen.pipeline.batch_source import BatchSource
 from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.pipeline.local_source import LocalBatchSource
+from tensorgen.pipeline.overlaps import OverlapDetector
 from tensorgen.pipeline.stats import EpochCounter, FaultLog, Stats
 
 logger = logging.getLogger("tensorgen")
@@ -108,6 +109,7 @@ class EpochTracker:
         #: All the time that has been spent waiting for batches.
         self.wait_seconds = 0.0
         self.fault_log = FaultLog()
+        self.overlaps = OverlapDetector()
         #: How often the position has been set from outside. An iteration from before then no longer moves it.
         self.moves = 0
         #: For recent epochs in which samples failed: how many had, before each batch at which that changed.
@@ -130,6 +132,7 @@ class EpochTracker:
         """Replace the cursor. Iterations that began earlier no longer move it."""
         self.cursor = cursor
         self.moves += 1
+        self.overlaps.forget()
         self._queue_count = None
         if self.early_batch is not None and self.early_batch.position != cursor.start:
             self.early_batch = None
@@ -199,6 +202,7 @@ class EpochIterator:
         self._early_batch = early_batch
         self._epoch_counter: EpochCounter | None = None
         self._moves_at_start = tracker.moves
+        self._progress = tracker.overlaps.begin(self)
 
     @property
     def moves_cursor(self) -> bool:
@@ -260,6 +264,7 @@ class EpochIterator:
         if self.moves_cursor:
             start = max(tracker.cursor.start, Position(position.epoch + 1, 0))
             tracker.cursor = Cursor(self.position, self._failed, start)
+            tracker.overlaps.count_batch(self._progress, in_mid_epoch=self.position.batch > 0)
         if not self.position.batch:
             self._epoch_counter = None
             tracker.stats = epoch_counter.close(*tracker.batch_source.take_counters())

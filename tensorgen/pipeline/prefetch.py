@@ -106,7 +106,7 @@ class Prefetcher:
         #: The next batch to ask the workers for, and the last one that was.
         self._cursor = Position(0, 0)
         self._last_submitted: BatchIndices | None = None
-        self._most_bytes = min(most_bytes, _MOST_BYTES, usable_memory() // 8)
+        self._most_bytes = min(most_bytes, _MOST_BYTES, usable_memory() // (8 * job_spec.settings.node_ranks))
         self._slot_bytes = job_spec.batch_bytes
         # Batches whose size is not known beforehand are bundled once the first has shown it.
         self._batches_per_task = bundle_size(plan, self._slot_bytes, self._most_bytes) if job_spec.fixed else 1

@@ -111,7 +111,7 @@ class Plan:
         if not needed:
             return 0, 0
         spare = settings.shuffle_buffer - sum(plan.buffered_bytes for plan in self.read_plans.values())
-        spare = min(max(spare, _LEAST_CHUNK_CACHE_BYTES), usable_memory() // 4)
+        spare = min(max(spare, _LEAST_CHUNK_CACHE_BYTES), usable_memory() // (4 * settings.node_ranks))
         return (min(needed, spare), 0) if settings.shuffle or needed <= spare else (0, spare)
 
     def batch(self, order: Order, position: Position, count: int = 1) -> BatchIndices:
@@ -269,7 +269,7 @@ def _plan_component(selection: Selection, settings: Settings, in_blocks: bool) -
         for source_id in selection.sample_set.used_sources
         if sources[source_id].decoder or (sources[source_id].varies and sources[source_id].spec.dtype != TEXT)
     )
-    spare_cache = min(settings.cache_size - len(cached) * sample_bytes, usable_memory() // 2)
+    spare_cache = min(settings.cache_size - len(cached) * sample_bytes, usable_memory() // (2 * settings.node_ranks))
     return ComponentPlan(
         selection=selection,
         block_plan=block_plan,
@@ -346,7 +346,9 @@ def _require_memory(plan: Plan) -> None:
     for component in read_plans:
         if component.block_plan.shuffled is not None:
             largest_block = max(largest_block, int(component.block_bytes(component.block_plan.shuffled).max()))
-    memory = usable_memory()
+    ranks = plan.job_spec.settings.node_ranks
+    memory = usable_memory() // ranks
+    shared = f" beside the node's other ranks ({ranks} in all; if only it has this loader, pass world_size=1)"
     for what, size in (
         (f"A batch of {count:,} (batch_size)", plan.job_spec.batch_bytes),
         ("One block of rows that share their chunks", largest_block),
@@ -356,5 +358,5 @@ def _require_memory(plan: Plan) -> None:
         if size > memory:
             raise ConfigError(
                 f"{what} takes {format_size(size)}, over the limit of {format_size(memory)}, which is all the "
-                f"memory that this process may use. There are {mixture}."
+                f"memory that this process may use{shared if ranks > 1 else ''}. There are {mixture}."
             )

@@ -82,6 +82,23 @@ def test_a_framework_whose_back_end_does_not_start_says_why(monkeypatch):
             get_device("jax", name)
 
 
+def test_a_simulated_tpu_is_chosen_and_named(monkeypatch, caplog, capfd):
+    info = probes._ask_jax(fake_jax("tpu"))
+    monkeypatch.setattr(probes, "ask_framework", lambda _: info)
+    monkeypatch.setattr(probes, "ask_in_subprocess", lambda _: info)
+    assert {get_device("jax", name) for name in ("auto", "tpu", "TPU:0", Device("tpu"))} == {Device("tpu", 0, "jax")}
+    assert caplog.messages == ["Using tpu:0. JAX 1 has no GPU, but 1 TPU: card."]
+    for name, cause in ("gpu", "no GPU, but 1 TPU"), ("tpu:1", "no tpu:1: JAX has 1 TPU"):
+        with pytest.raises(DeviceError, match=cause):
+            get_device("jax", name)
+    assert report(capfd, "devices")["frameworks"]["jax"]["device"] == "tpu"
+
+
+def test_the_simulated_accelerator_of_another_plugin_counts_as_a_gpu(monkeypatch):
+    monkeypatch.setattr(probes, "ask_framework", lambda _: probes._ask_jax(fake_jax("neuron")))
+    assert get_device("jax") == Device("gpu", 0, "jax", "neuron")
+
+
 def test_what_a_framework_calls_a_device():
     names = [Device("gpu", 1, *each).native for each in (("tensorflow", "cuda"), ("torch", "rocm"), ("torch", "metal"))]
     assert names == ["/GPU:1", "cuda:1", "mps"]

@@ -12,6 +12,7 @@ from tensorgen.testing import assert_batches_equal, simulated_gpus, to_numpy
 
 METHODS = {"torch": "to_torch", "jax": "to_jax", "tensorflow": "to_tf"}
 SHUFFLED = {"shuffle": True, "batch_size": 16}
+DIVIDES_ALL = {"is_fully_addressable": True, "shard_shape": lambda shape: shape}
 
 
 FRAMEWORKS = [pytest.param(name, marks=pytest.mark.tensorgen_framework(name)) for name in METHODS]
@@ -150,6 +151,20 @@ def test_a_slot_is_held_while_a_simulated_slow_copy_reads_it(shards, monkeypatch
         assert np.concatenate([y for (y,) in loader.to_jax("cpu")]).tolist() == list(range(400))
 
 
+def test_batches_go_to_a_simulated_tpu(shards, monkeypatch):
+    import jax
+
+    cpus = jax.local_devices(backend="cpu")
+    client = Fake(local_devices=lambda: tpus)
+    tpus = [Fake(platform="tpu", device_kind="TPU v5", id=number, client=client) for number in range(2)]
+    monkeypatch.setattr(jax, "local_devices", lambda backend=None: cpus if backend == "cpu" else tpus)
+    monkeypatch.setattr(jax.sharding, "SingleDeviceSharding", lambda device: Fake(on=device, **DIVIDES_ALL))
+    monkeypatch.setattr(jax, "device_put", lambda values, sharding: [sharding.on])
+    monkeypatch.setattr(jax, "block_until_ready", lambda batch: batch)
+    for device, expected in ("auto", tpus[0]), ("tpu", tpus[0]), ("tpu:1", tpus[1]), (tpus[1],) * 2, ("cpu", cpus[0]):
+        assert next(iter(loader_of(shards).to_jax(device))) == ([expected], [expected])
+
+
 def test_jax_on_simulated_devices_and_with_a_sharding(shards, tmp_path):
     out, _ = run_script(
         tmp_path,
@@ -166,8 +181,13 @@ def test_jax_on_simulated_devices_and_with_a_sharding(shards, tmp_path):
         print([shard.data.tolist() for shard in batches[0][1].addressable_shards])
         with pytest.raises(tensorgen.ConfigError, match="drop_last=True"):
             support.loader_of("shards", batch_size=6).to_jax(sharding)
+        import keras
+        keras.distribution.set_distribution(keras.distribution.DataParallel())
+        model = keras.Sequential([keras.Input((4, 6)), keras.layers.Lambda(lambda x: x[:, 0, 0] / 24)])
+        predictions = tensorgen.predict(model, support.loader_of("shards", batch_size=33))[1]
+        assert predictions.round().tolist() == list(range(100))
         """,
-        {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"},
+        {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "KERAS_BACKEND": "jax"},
     )
     assert out == "[[0, 1], [2, 3], [4, 5], [6, 7]]\n"
 
@@ -176,7 +196,7 @@ def test_tensorflow_on_simulated_devices_and_under_a_strategy(shards, tmp_path):
     out, _ = run_script(
         tmp_path,
         """
-        import keras, support, tensorflow as tf
+        import keras, support, tensorflow as tf, tensorgen
         from tensorgen.testing import to_numpy
         (cpu,) = tf.config.list_physical_devices("CPU")
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
@@ -184,10 +204,21 @@ def test_tensorflow_on_simulated_devices_and_under_a_strategy(shards, tmp_path):
         dataset = loader.to_tf("cpu:1")
         seen = {(y.device[-5:], loader.state_dict()["batch"] - (n + 1) % 10) for n, (x, y) in enumerate(dataset)}
         print(len(dataset), seen)
+        other = support.loader_of("shards", batch_size=50)
+        functions = []  # Each that is made for a device stays in the default graph, with about 60 kB.
+        for _ in range(3):
+            assert support.labels(to_numpy(list(other.to_tf("cpu:1")))) == list(range(100))
+            assert [y.device[-5:] for x, y in other.to_tf("cpu:1").take(1)] == ["CPU:1"]
+            functions.append(len(tf.compat.v1.get_default_graph().as_graph_def().library.function))
+        assert len(set(functions)) == 1, functions
         strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
         with strategy.scope():
             model = keras.Sequential([keras.Input((4, 6)), keras.layers.Flatten(), keras.layers.Dense(1)])
             model.compile("sgd", "mae")
+            inputs = {"x": keras.Input((4, 6)), "y": keras.Input(())}
+            echo = keras.Model(inputs, [inputs["x"][:, 0, 0] / 24, inputs["y"] * 2])
+        ids, outputs = tensorgen.predict(echo, support.loader_of("shards", {"x": "x", "y": "y"}, batch_size=33))
+        assert [output.round().tolist() for output in outputs] == [list(range(100)), list(range(0, 200, 2))]
         divided = strategy.experimental_distribute_dataset(dataset)
         for _ in range(2):
             batches = list(divided)

@@ -92,6 +92,19 @@ def test_a_thread_pins_the_next_batch_during_the_step_and_copies_it_on_a_side_st
     assert threading.current_thread() not in cuda.threads
 
 
+def test_no_call_touches_another_gpu_even_in_a_thread_that_is_started_again(shards, cuda, monkeypatch):
+    named = []
+    for name in "Stream", "set_device", "current_stream":
+        call = getattr(torch.cuda, name)
+        monkeypatch.setattr(torch.cuda, name, lambda target, call=call: named.append(target) or call(target))
+    batches = numbers(shards).to_torch("gpu:1")
+    for _ in range(2):
+        list(batches)
+        cuda.wait_until_no_thread_is_left()
+    assert len(cuda.threads) > 1
+    assert {*named, *(device for copy in cuda.copies for device in copy[:2])} == {"cuda:1"}
+
+
 @pytest.mark.parametrize("batch_size", [25, 100])
 def test_an_epochs_first_batch_is_pinned_before_it_begins_and_only_once(shards, cuda, batch_size):
     loader = numbers(shards, batch_size=batch_size)

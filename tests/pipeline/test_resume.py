@@ -185,6 +185,8 @@ def test_two_torch_distributed_processes_stay_in_step(tmp_path):
                 dist.all_reduce(step)
                 seen += step
             print(bool((seen == 1).all()))
+        for given in {{}}, {{"world_size": 1}}:
+            list(tensorgen.Loader("../data", num_workers=0, **given))
         dist.destroy_process_group()
     """
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
@@ -194,6 +196,7 @@ def test_two_torch_distributed_processes_stay_in_step(tmp_path):
         processes.append(start_script(tmp_path / rank, source, {"RANK": rank, "GLOO_SOCKET_IFNAME": loopback}))
     results = [process.communicate(timeout=100) for process in processes]
     assert [out for out, _ in results] == ["True\nTrue\n"] * 2, results
+    assert [err.count("This process is one of 2, by torch.distributed") for _, err in results] == [1, 1]
 
 
 def test_a_file_that_was_left_out_may_be_deleted(shards, tmp_path):

@@ -112,6 +112,8 @@ def test_bad_data_is_the_same_error_and_a_client_has_its_own_limit(tmp_path):
         assert labels(got) == list(range(8))
         assert (caught.value.path, caught.value.dataset, caught.value.sample) == (str(paths[0]), "x", "s0:11")
         assert labels([loader.batch(2)]) == list(range(16, 24))
+        with pytest.raises(ConfigError, match="served loader has no Samples"):
+            _ = loader.samples
     with Served(tmp_path, "shards", "--on-error", "skip", workers=0) as served:
         with served.loader(on_error="skip") as loader:
             assert len(labels(loader)) == 99

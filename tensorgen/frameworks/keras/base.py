@@ -27,7 +27,8 @@ except (ImportError, AttributeError) as error:
     if getattr(error, "name", None) != "keras":
         logger.warning(
             "Keras 3 cannot be imported (%s), so TensorGenerator iterates but cannot feed fit(). "
-            "To choose a back end, set KERAS_BACKEND before importing TensorGenerator.",
+            "To choose a back end, set KERAS_BACKEND before importing TensorGenerator. "
+            "With tf_keras or Keras 2, pass generator.to_tf() to fit().",
             error,
         )
 

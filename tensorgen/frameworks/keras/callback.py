@@ -33,6 +33,10 @@ class PositionCallback(Callback):  # type: ignore[misc]
         self._trained = 0
         self._trained_after_step = 0
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> PositionCallback:
+        """A new callback for the same generator. KerasTuner copies the callbacks for each trial, but not the data."""
+        return type(self)(self._tracker, self._passes)
+
     def on_train_begin(self, logs: Logs = None) -> None:
         self._before_first_epoch = True
         self._endless = self._passes.endless

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 from tensorgen.api.loader import Batch, Loader
 from tensorgen.devices.device import warn_if_idle
 from tensorgen.errors import ConfigError
+from tensorgen.frameworks.keras import versions
 from tensorgen.frameworks.keras.base import PyDataset, keras, refuse_automatic_sharding
 from tensorgen.frameworks.keras.callback import PositionCallback
+from tensorgen.frameworks.keras.calls import fit_arguments, keras_frames, warn_of_shuffled_validation
 from tensorgen.frameworks.keras.passes import KerasPassTracker, is_end_of_step, is_signature_probe
 from tensorgen.frameworks.keras.torch_tensors import for_caller
 from tensorgen.frameworks.signature import SAMPLED_BATCHES, contrasting_batch, refuse_text, require_types
@@ -27,6 +29,13 @@ class _SerialPyDataset(PyDataset):  # type: ignore[misc]
 
     That would ask for batches out of turn, or from forks.
     """
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            # Keras 2 asks for attributes as it looks for a data adapter, and would then fail with no word of a cure.
+            versions.refuse_keras_2(sys._getframe(1))
+            return object.__getattribute__(self, name)
 
     @property
     def workers(self) -> int:
@@ -76,9 +85,15 @@ class TensorGenerator(Loader, _SerialPyDataset):
     @property
     def num_batches(self) -> int:
         """For Keras, which reads it as each pass starts. Use `len()` instead."""
-        self._on_length_read(endless=False)
+        self._on_length_read(self)
         # TensorFlow takes its shapes from the first two batches, or from one if there is no second.
         return max(len(self), 2) if self._is_asked_for_signature() else len(self)
+
+    def __len__(self) -> int:
+        # The first releases of Keras 3 read this, and not `num_batches`.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("keras.") and versions.is_old():
+            self._check_call(self)
+        return super().__len__()
 
     def __getitem__(self, index: int) -> Batch:
         """Within a pass of Keras, the next batch. Otherwise batch `index` of the epoch last set, or of epoch 0."""
@@ -152,13 +167,37 @@ class TensorGenerator(Loader, _SerialPyDataset):
             require_types(batch, self._second_probe)
         return batch
 
-    def _on_length_read(self, *, endless: bool) -> None:
-        """Refuse what Keras cannot train on, and note that a pass may be starting."""
+    def _on_length_read(self, dataset: TensorGenerator | Repeated) -> None:
+        """Refuse what Keras cannot train on, and note that a pass over `dataset` may be starting."""
         if keras is not None and keras.backend.backend() == "jax":
             warn_if_idle("jax")
         refuse_automatic_sharding()
+        self._warnings.check_process_group()
         refuse_text(self._batch_source.batch_spec)
-        self._passes.on_length_read(endless=endless)
+        if keras is not None and any(keras_frames()):
+            self._check_call(dataset)
+        self._passes.on_length_read(endless=isinstance(dataset, Repeated))
+
+    def _check_call(self, dataset: TensorGenerator | Repeated) -> None:
+        """Refuse a call of Keras's that would get the wrong batches from `dataset`, and warn of one that might."""
+        fit, endless = fit_arguments(), isinstance(dataset, Repeated)
+        if versions.is_old():
+            versions.refuse_on_old_keras(dataset, fit, endless=endless, epochs_differ=self._epochs_may_differ())
+        elif missing := versions.missing_internals():
+            self._warnings.once(
+                f"Keras {keras.__version__} lacks {', '.join(missing)}, by which a TensorGenerator tells an epoch from "
+                "a probe. Epochs may be skipped or repeated, and saved states may be wrong. Upgrade tensorgen, or "
+                f'run pip install "keras=={versions.NEWEST_TESTED}.*".'
+            )
+        if fit.validation_data is dataset:
+            warn_of_shuffled_validation(self, fit.validation_steps, endless=endless)
+
+    def _epochs_may_differ(self) -> bool:
+        """Whether one epoch may have other batches than the next. A server's may, for all that its client knows."""
+        settings = self._settings
+        if self._samples is None or settings.shuffle or settings.augment or settings.on_error == "replace":
+            return True
+        return bool(settings.transform or settings.batch_transform or self._samples._mixture.counts)
 
     def _is_asked_for_signature(self) -> bool:
         """Whether TensorFlow is probing for shapes that may vary from batch to batch."""
@@ -182,7 +221,7 @@ class Repeated(_SerialPyDataset):
     @property
     def num_batches(self) -> None:
         """None, which tells Keras that there is no end. Keras reads it as each pass starts."""
-        self._generator._on_length_read(endless=True)
+        self._generator._on_length_read(self)
 
     def __getitem__(self, index: int) -> Batch:
         generator = self._generator

@@ -1,4 +1,4 @@
-"""Telling Keras's passes over a data set from its probes. All that leans on how Keras behaves is here.
+"""Telling Keras's passes over a data set from its probes.
 
 Keras asks for indices in an order of its own, probes before it starts, calls the epoch hooks extra times, and
 with `steps_per_epoch` spreads one pass over several epochs. But it reads `num_batches` as each pass starts.
@@ -7,19 +7,17 @@ asked for gets the k-th planned batch.
 
 Each `fit`, `evaluate` and `predict` calls through a data adapter of its own, so the rule is applied to each
 adapter apart, and the user's own requests disturb no pass. Where no adapter is found on the stack, all calls
-count as one caller's.
+count as one caller's. `versions.py` lists the names that are looked for, and warns where Keras lacks them.
 """
 
 from __future__ import annotations
 
-import sys
 import threading
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
+from tensorgen.frameworks.keras.calls import keras_frame, keras_frames
 from tensorgen.order.order import Position
 from tensorgen.pipeline.epochs import Cursor, EpochIterator, EpochTracker
 
@@ -27,32 +25,14 @@ from tensorgen.pipeline.epochs import Cursor, EpochIterator, EpochTracker
 _PROBE_BATCHES = 2
 
 
-def _keras_frames() -> Iterator[FrameType]:
-    """The innermost run of this thread's frames that are Keras's, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    in_keras = False
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith("keras."):
-            in_keras = True
-            yield frame
-        elif in_keras:
-            return
-        frame = frame.f_back
-
-
-def _keras_frame(*names: str) -> FrameType | None:
-    """The innermost of `_keras_frames` that runs a function with one of these names, if any does."""
-    return next((frame for frame in _keras_frames() if frame.f_code.co_name in names), None)
-
-
 def is_signature_probe() -> bool:
     """Whether TensorFlow's back end is asking, to learn the shapes and types of all batches."""
-    return _keras_frame("get_tf_dataset") is not None
+    return keras_frame("get_tf_dataset") is not None
 
 
 def is_end_of_step() -> bool:
     """Whether Keras is calling the callbacks for the end of a training step."""
-    return _keras_frame("on_train_batch_end", "_on_train_batch_end") is not None
+    return keras_frame("on_train_batch_end", "_on_train_batch_end") is not None
 
 
 @dataclass
@@ -119,11 +99,11 @@ class KerasPassTracker:
         caller.between_hooks = True
         self.trained = None
         # With one or two batches, the probe that builds a model would look like a whole pass.
-        caller.building_model = _keras_frame("_symbolic_build", "_maybe_symbolic_build") is not None
+        caller.building_model = keras_frame("_symbolic_build", "_maybe_symbolic_build") is not None
 
     def epoch_ends(self) -> None:
         caller = self._caller()
-        frame = _keras_frame("_enumerate_iterator")
+        frame = keras_frame("_enumerate_iterator")
         caller.between_hooks = caller.building_model = False
         if frame and caller.current_pass:
             caller.current_pass.reached_epoch_end = True
@@ -175,7 +155,7 @@ class KerasPassTracker:
 
     def _caller(self) -> _Caller:
         """The state of the data adapter that is calling, found on the stack."""
-        frame = next(_keras_frames(), None)
+        frame = next(keras_frames(), None)
         if frame is None or ".data_adapters." not in frame.f_globals["__name__"]:
             return self._unknown_caller
         adapter = frame.f_locals.get("self")

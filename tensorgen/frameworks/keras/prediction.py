@@ -12,6 +12,7 @@ from tensorgen.api.loader import Loader
 from tensorgen.errors import ConfigError
 from tensorgen.faults import Fault
 from tensorgen.fields.shapes import spread
+from tensorgen.frameworks.keras.replicas import predict_batch
 from tensorgen.pipeline.full_pass import EvaluationPass
 from tensorgen.pipeline.joining import concatenate, copied
 from tensorgen.plan.tasks import Mode
@@ -57,7 +58,7 @@ def predict(model: Any, generator: Loader, *, targets: bool = False) -> Predicti
     for loaded in full_pass:
         if flag("targets", targets) and len(loaded.batch) <= _TARGETS:
             raise ConfigError("targets=True needs a generator with outputs.")
-        predictions.append(model.predict_on_batch(loaded.batch[_INPUTS]))
+        predictions.append(predict_batch(model, loaded.batch[_INPUTS]))
         if targets:
             target_batches.append(copied(loaded.batch[_TARGETS]))
     items = [full_pass.ids, _join_predictions(predictions, len(full_pass.ids))]

@@ -72,9 +72,12 @@ CALLS = {
         make(shuffle=False), validation_data=make(shuffle=False), validation_steps=2, verbose=0
     ),
     "evaluate": lambda model, make: model.evaluate(make(), verbose=0),
-    "predict": lambda model, make: model.predict(make(), verbose=0),
+    "predict": lambda model, make: model.predict(make(), steps=2, verbose=0),
+    "evaluate with steps": lambda model, make: model.evaluate(make(), steps=2, verbose=0),
 }
 WITH_STEPS = {"steps_per_epoch", "repeat", "validation_steps"}
+if keras.backend.backend() != "tensorflow":
+    WITH_STEPS.add("evaluate with steps")
 
 
 @pytest.mark.parametrize(

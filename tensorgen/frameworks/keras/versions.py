@@ -38,9 +38,10 @@ def is_old() -> bool:
 
 def refuse_on_old_keras(dataset: object, fit: FitArguments, *, endless: bool, epochs_differ: bool) -> None:
     """Raise if the call that Keras is making would get the wrong batches from `dataset`, a generator or its repeat."""
-    evaluation = keras_frame("evaluate", "predict")
+    evaluation = keras_frame("evaluate")
     steps = {}
-    if evaluation is not None and evaluation.f_locals.get("x") is dataset:
+    # On TensorFlow, `evaluate` takes no batch to build the model. Nor does `predict` anywhere.
+    if evaluation is not None and evaluation.f_locals.get("x") is dataset and keras.backend.backend() != "tensorflow":
         steps["steps"] = evaluation.f_locals.get("steps")
     if fit.validation_data is dataset:
         steps = {"validation_steps": fit.validation_steps}

@@ -143,7 +143,7 @@ def _with_counting_iterators(dataset: Any, generator: _TfGenerator) -> Any:
     """
     base = type(dataset)
     # Both are kept, since each `prefetch_to_device` costs memory for good.
-    prefetched = None
+    prefetched: Any = None
     taken: dict[int, Any] = {}
 
     def iterate(self: Any) -> Any:

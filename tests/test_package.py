@@ -6,6 +6,7 @@ import operator
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 
 import numpy as np
@@ -89,7 +90,7 @@ def test_the_wheel_is_whole_and_runs_outside_the_checkout(tmp_path):
         archive.extractall(tmp_path / "installed")
         packed = {name for name in archive.namelist() if ".dist-info" not in name}
     files = [(source, "tensorgen"), (source / "workers", "tensorgen_workers")]
-    patterns = "*.py", "py.typed", "*.so"
+    patterns = "*.py", "py.typed", "*" + sysconfig.get_config_var("EXT_SUFFIX")
     assert packed == {str(f.relative_to(top)) for top, name in files for p in patterns for f in (top / name).rglob(p)}
     write_shards(tmp_path / "shards")
     out, _ = run_script(

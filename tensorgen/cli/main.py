@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from tensorgen import ConfigError, TensorgenError
 from tensorgen.cli.arguments import parser
+from tensorgen.cli.exits import RecipeExited, Terminated
 from tensorgen.cli.terminal import WarningPrinter, complain
 from tensorgen.errors import message_of
 
@@ -30,6 +31,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with _as_a_program():
             status: int = importlib.import_module(f"tensorgen.cli.{options.command}").run(options)
             sys.stdout.flush()
+    except RecipeExited as ending:
+        complain(ending)
+        return ending.status or WRONG_CALL
     except TensorgenError as error:
         complain(message_of(error))
         return WRONG_CALL if isinstance(error, ConfigError) else FAULTY_DATA
@@ -46,7 +50,7 @@ def _as_a_program() -> Iterator[None]:
     """Set the process up for a command: warnings go to stderr, any name can be printed, and SIGTERM acts as Ctrl-C."""
 
     def stop(number: int, _: object) -> NoReturn:
-        raise SystemExit(128 + number)
+        raise Terminated(128 + number)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -15,6 +15,7 @@ import cloudpickle
 
 from tensorgen.api.loader import Loader
 from tensorgen.api.samples import Samples
+from tensorgen.cli.exits import RecipeExited, Terminated
 from tensorgen.errors import ConfigError, TensorgenError
 from tensorgen.pipeline.local_source import LocalBatchSource
 from tensorgen.plan.job_spec import JobSpec
@@ -76,16 +77,18 @@ def run_recipe(path: str, name: str) -> JobSpec:
 
 @contextlib.contextmanager
 def _running_recipe(path: str) -> Iterator[None]:
-    """Hide the command's arguments from a recipe's code, and turn its errors into a ConfigError that gives the line."""
+    """Hide the command's arguments from a recipe's code, and turn its errors and exits into ones that give the line."""
     arguments = sys.argv
     sys.argv = [path]
     try:
         yield
-    except TensorgenError:
+    except (TensorgenError, Terminated):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
         where = f"{path}, line {lines[-1]}" if lines else path
+        if isinstance(error, SystemExit):
+            raise RecipeExited(where, error.code) from None
         raise ConfigError(f"{where}: {type(error).__name__}: {error}") from None
     finally:
         sys.argv = arguments

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import glob
 import os
 from typing import Any
 
@@ -18,6 +17,7 @@ from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.repacked import SAMPLES
 from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.sample_set import SampleSet
+from tensorgen.storage.local_listing import glob_matches
 from tensorgen.storage.paths import common_folder
 from tensorgen.tools import report_notes
 from tensorgen.tools.guess import fields_of, guess_samples, sets_of, unequal_rows
@@ -77,7 +77,7 @@ def run(options: argparse.Namespace) -> int:
 def _require_apart(paths: list[str], output: str) -> None:
     """Raise ConfigError if `output` lies in a folder that the paths name, where the shards would be read as well."""
     for path in map(os.path.expanduser, paths):
-        matches = [path] if os.path.lexists(path) else glob.glob(path, recursive=True)
+        matches = [path] if os.path.lexists(path) else glob_matches(path)
         for folder in filter(os.path.isdir, matches):
             if _is_found_from(folder, output):
                 raise ConfigError(

@@ -9,6 +9,7 @@ import sys
 from dataclasses import replace
 
 from tensorgen.cli.command_input import CommandInput
+from tensorgen.cli.exits import Terminated
 from tensorgen.cli.recipes import stdout_to_stderr
 from tensorgen.errors import ConfigError
 from tensorgen.plan.chunking_warnings import warn_of_chunking
@@ -30,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     key = None if options.key is None else server_key(os.path.expanduser(options.key))
     memory = options.memory or usable_memory() // 2
     # SIGTERM and Ctrl-C are how a server is meant to end.
-    with contextlib.suppress(SystemExit, KeyboardInterrupt), contextlib.ExitStack() as stack:
+    with contextlib.suppress(Terminated, KeyboardInterrupt), contextlib.ExitStack() as stack:
         with stdout_to_stderr():
             job_spec = _job_spec(options)
             if job_spec.settings.cache_size > memory:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorgen.discovery.extents import extents_of, sample_slices_of
-from tensorgen.discovery.field_inference import infer_fields, no_such_dataset
+from tensorgen.discovery.field_inference import infer_fields, no_such_dataset, warn_of_unopened
 from tensorgen.discovery.layout_inference import infer_layout
 from tensorgen.discovery.requested import DatasetAccess, RequestedFields
 from tensorgen.discovery.scanned_datasets import ScannedDatasets, scan_fields
@@ -131,6 +131,7 @@ class Discovery:
     def infer_fields(self) -> tuple[str, str | None]:
         """The datasets of the inputs and the outputs, from the first shards, where the user named none."""
         inferred: list[tuple[str, str | None]] = []
+        catalogs: list[Catalog] = []
         refusals: list[ConfigError] = []
         faults: list[Fault] = []
         shards = [(path, "") for path in self._file_set.files]
@@ -144,6 +145,7 @@ class Discovery:
             else:
                 try:
                     inferred.append(infer_fields(catalog))
+                    catalogs.append(catalog)
                 except ConfigError as refusal:
                     refusals.append(refusal)
             # A file with one dataset may be one that has lost its labels, so the next ones are asked too.
@@ -154,6 +156,8 @@ class Discovery:
         if not inferred:
             raise refusals[0] if refusals else self._nothing_readable(faults)
         inputs, outputs = inferred[-1] if inferred[-1][1] is not None else inferred[0]
+        if outputs is None:
+            warn_of_unopened(catalogs[0])
         logger.info("Inferred inputs=%r, outputs=%r.", inputs, outputs)
         return inputs, outputs
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import logging
 import math
 import posixpath
 import re
@@ -10,8 +11,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tensorgen.errors import ConfigError, Message
+from tensorgen.faults import FaultKind
 from tensorgen.hdf5.catalog import Catalog, CatalogEntry
 from tensorgen.hdf5.index import DatasetKey
+
+logger = logging.getLogger("tensorgen")
 
 _LISTED = 30
 _INPUT_WORDS = {"data", "image", "images"}
@@ -45,10 +49,13 @@ def _role(name: str) -> str | None:
 
 
 def infer_fields(catalog: Catalog) -> tuple[str, str | None]:
-    """A shard's only dataset, or its only input and output by name. Otherwise raises, with a suggestion."""
-    names = [entry.name for entry in catalog.entries]
+    """A shard's only dataset, or its only input and output by name. Otherwise raises, with a suggestion.
+
+    What does not open counts too, so that no other dataset takes its place. If it is chosen, the scan says why it fails.
+    """
+    names = [entry.name for entry in (*catalog.entries, *catalog.unopened)]
     inputs, outputs = ([name for name in names if _role(name) == role] for role in ("input", "output"))
-    if catalog.complete and len(names) == 1:
+    if catalog.complete and (len(names) == 1 or _is_clearly_the_input(catalog)):
         return names[0], None
     if catalog.complete and len(inputs) == len(outputs) == 1 and is_pair(inputs[0], outputs[0]):
         return inputs[0], outputs[0]
@@ -57,6 +64,32 @@ def infer_fields(catalog: Catalog) -> tuple[str, str | None]:
     inputs.sort(key=is_held_out)
     pair = next(((x, y) for x in inputs[:_LISTED] for y in outputs if is_pair(x, y)), None) or guess_fields(catalog)
     raise _fields_not_named(catalog, dict(zip(("inputs", "outputs"), pair, strict=False)))
+
+
+def _is_clearly_the_input(catalog: Catalog) -> bool:
+    """Whether just one dataset opens, and neither its name nor those of the others suggest that a field is lost."""
+    if len(catalog.entries) != 1:
+        return False
+    name = catalog.entries[0].name
+    if _role(name) == "output" or _LABEL_HINT.search(name):
+        return False
+    if any(_role(other.name) or _LABEL_HINT.search(other.name) for other in catalog.unopened):
+        return False
+    return _role(name) == "input" or all(other.cause.kind is FaultKind.NOT_FOLLOWED for other in catalog.unopened)
+
+
+def warn_of_unopened(catalog: Catalog) -> None:
+    """Warn if a shard's one dataset has been taken as the input, though something beside it does not open."""
+    if catalog.entries and catalog.unopened:
+        name, other = catalog.entries[0].name, catalog.unopened[0]
+        logger.warning(
+            "%r is taken as the input, but %s also has %r, and %s. Pass inputs=%r if that is meant.",
+            name,
+            catalog.path,
+            other.name,
+            other.cause,
+            name,
+        )
 
 
 def _fields_not_named(catalog: Catalog, guessed: dict[str, str]) -> ConfigError:
@@ -87,7 +120,7 @@ def guess_fields(catalog: Catalog) -> list[str]:
         for entry in catalog.entries
         if not entry.dtype.startswith(("object", "text", "bytes")) and entry.shape is not None
     ]
-    entries = entries or catalog.entries
+    entries = entries or catalog.entries or [CatalogEntry(entry.name, None, "") for entry in catalog.unopened]
     widest = max(entries, key=lambda entry: (width(entry), not is_held_out(entry.name)))
     others = [entry for entry in entries if entry is not widest]
     others = [entry for entry in others if (entry.shape or ())[:1] in ((), (widest.shape or ())[:1])] or others
@@ -103,6 +136,7 @@ def listing(catalog: Catalog) -> str:
     lines = [f"  {entry.name:{width}}  {entry.shape}  {entry.dtype}" for entry in shown]
     if len(catalog.entries) > len(shown):
         lines.append(f"  and {'' if catalog.complete else 'over '}{len(catalog.entries) - len(shown):,} more")
+    lines += [f"  {entry.name:{width}}  {entry.cause}" for entry in catalog.unopened[:_LISTED]]
     return "\n".join([f"{catalog.path} holds:", *lines])
 
 

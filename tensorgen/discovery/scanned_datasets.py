@@ -122,12 +122,13 @@ def _scan_again(
     if like.datasets.keys() >= set(dataset_keys):
         return replace(like, datasets={dataset_key: like.datasets[dataset_key] for dataset_key in dataset_keys})
     index = _aligned(scanner.scan(file_set, dataset_keys), dataset_keys, like.paths, like.groups)
-    changed = np.flatnonzero((index.versions != like.versions).any(axis=1) & index.versions.any(axis=1))
-    if len(changed):
+    differing = np.flatnonzero((index.versions != like.versions).any(axis=1) & index.versions.any(axis=1))
+    files = np.unique(like.file_of_shard[differing]).tolist()
+    if changed := [file for file in files if not like.versions[file].any() or like.changed_file(file)]:
         cause = Cause(
             FaultKind.CHANGED, "the file has changed since it was scanned; make new Samples to read it as it is"
         )
-        raise error_for(Fault(index.paths[changed.item(0)], None, None, cause))
+        raise error_for(Fault(index.paths[changed[0]], None, None, cause))
     return index
 
 
@@ -192,10 +193,11 @@ def _aligned(
     dataset_index = DatasetIndex.of(
         [ScannedDataset(DatasetFormat.unreadable(causes.get(path, NO_GROUP))) for path, _ in absent]
     )
+    columns = index.versions.shape[1]
     absent_index = ShardIndex(
         [path for path, _ in absent],
         [group for _, group in absent],
-        np.array([versions.get(path, [0] * 4) for path, _ in absent], np.int64).reshape(-1, 4),
+        np.array([versions.get(path, [0] * columns) for path, _ in absent], np.int64).reshape(-1, columns),
         dict.fromkeys(dataset_keys, dataset_index),
         {},
     )

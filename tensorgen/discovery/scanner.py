@@ -15,6 +15,7 @@ from tensorgen.hdf5.index_cache import IndexCache
 from tensorgen.hdf5.opening import open_for_writing_here
 from tensorgen.hdf5.scan import CatalogTask, ScanJob, ScanResult, ScanTask
 from tensorgen.samples.file_set import FileSet
+from tensorgen.storage.file_watch import are_alike
 from tensorgen.storage.paths import common_folder
 from tensorgen.storage.registry import storage_for
 from tensorgen.util.progress import ProgressBar
@@ -95,7 +96,8 @@ def _scan_in_workers(
         paths = files[low : low + files_a_task]
         listed = None if file_set.listed_groups is None else [file_set.listed_groups[path] for path in paths]
         payloads += [
-            ScanTask(paths, dataset_keys, file_set.parent, listed, stripe, stripes) for stripe in range(stripes)
+            ScanTask(paths, dataset_keys, file_set.parent, listed, stripe, stripes, len(file_set.files))
+            for stripe in range(stripes)
         ]
     tasks = [engine.submit(payload) for payload in payloads[: _TASKS_IN_FLIGHT_A_WORKER * workers]]
     results: list[ScanResult] = []
@@ -118,6 +120,8 @@ def _joined(results: list[ScanResult]) -> ScanResult:
     faults = {fault.file: fault for result in results for fault in result.faults}
     for shard in np.flatnonzero((index.versions != index.versions[index.file_of_shard]).any(axis=1)).tolist():
         path = index.paths[shard]
+        if are_alike(index.version_of(shard), index.version_of(index.file_of_shard.item(shard))):
+            continue
         faults.setdefault(
             path, Fault(path, None, None, Cause(FaultKind.CHANGED, "the file changed while it was being scanned"))
         )

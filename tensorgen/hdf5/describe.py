@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from array import array
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,7 @@ from h5py import h5d, h5p, h5s, h5t
 from tensorgen.codecs.base import Filter
 from tensorgen.codecs.registry import can_decode
 from tensorgen.faults import Cause, FaultKind, ReadError
+from tensorgen.hdf5.chunk_listing import list_chunks
 from tensorgen.hdf5.index import (
     FILTER_MASK,
     NO_TABLE,
@@ -25,7 +25,6 @@ from tensorgen.hdf5.index import (
     H5pyReason,
 )
 from tensorgen.hdf5.links import LinkResolver, filter_pipeline, require_filters
-from tensorgen.storage.registry import read_file_ranges, storage_for
 from tensorgen.util.arrays import Integers, Shape
 from tensorgen.util.sizes import GiB, format_size
 
@@ -65,7 +64,7 @@ def describe(
         _require_understood(dataset, creation, dataset_format, links)
         direct_format = replace(dataset_format, in_heap=True) if _is_in_heap(dataset, file) else dataset_format
         if dataset_format.chunks:
-            table = _chunk_table(dataset, direct_format.of_references(), file, links.path)
+            table = _chunk_table(dataset, direct_format.of_references(), file)
         else:
             table = _extent(dataset, direct_format.of_references())
         end = file.id.get_filesize() + file.userblock_size
@@ -175,15 +174,15 @@ def _extent(dataset: h5d.DatasetID, dataset_format: DatasetFormat) -> Integers:
     return np.array([[offset, stored, 0]], np.int64)
 
 
-def _chunk_table(dataset: h5d.DatasetID, dataset_format: DatasetFormat, file: h5py.File, path: str) -> Integers:
+def _chunk_table(dataset: h5d.DatasetID, dataset_format: DatasetFormat, file: h5py.File) -> Integers:
     assert dataset_format.chunks
     limits = dataset.get_space().get_simple_extent_dims(True)
     if limits.count(h5s.UNLIMITED) == 1 and limits[0] != h5s.UNLIMITED:
         # HDF5 1.14 reports the wrong coordinates for the chunks of such an extensible array.
         raise _NeedsH5py(H5pyReason.GROWS_ALONG_LATER_AXIS)
-    numbers = array("q")
-    dataset.chunk_iter(lambda c: numbers.extend((c.byte_offset, c.size, c.filter_mask, *c.chunk_offset)))
-    found = np.frombuffer(numbers, np.int64).reshape(-1, 3 + len(dataset_format.shape))
+    found = list_chunks(dataset, file.userblock_size)
+    if found is None:
+        raise _NeedsH5py(H5pyReason.NO_CHUNK_ITER)
     lines, corners = found[:, :3], found[:, 3:]
     grid = grid_of(dataset_format.shape, dataset_format.chunks)
     table = np.zeros((math.prod(grid), 3), np.int64)
@@ -205,14 +204,6 @@ def _chunk_table(dataset: h5d.DatasetID, dataset_format: DatasetFormat, file: h5
         at_edge = (corners + dataset_format.chunks > dataset_format.shape).any(axis=1)
         if (has_raw_size & at_edge & (lines[:, FILTER_MASK] == 0)).any():
             raise _NeedsH5py(H5pyReason.UNFILTERED_EDGES)
-    if file.userblock_size:
-        # Whether these offsets count the user block depends on HDF5's version.
-        offset, size = lines[0, OFFSET], lines[0, SIZE]
-        if offset + size > storage_for(path).version(path).size:
-            raise _NeedsH5py(H5pyReason.USER_BLOCK)
-        (stored,) = read_file_ranges(path, np.array([offset]), np.array([size]))
-        if stored != dataset.read_direct_chunk(tuple(corners[0].tolist()))[1]:
-            raise _NeedsH5py(H5pyReason.USER_BLOCK)
     return table
 
 

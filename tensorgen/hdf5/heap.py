@@ -53,7 +53,7 @@ class GlobalHeap:
         if self._rows_used > _MOST_TABLE_ROWS:
             self._first_rows, self._rows_used = {_NO_KEY: 0}, 1
         addresses = references["address"]
-        sizes = references["length"] * np.int64(element_bytes)
+        sizes = references["length"].astype(np.int64) * element_bytes
         sizes[addresses == 0] = 0  # It was never written.
         is_in_file = (sizes > 0) & (addresses > 0) & (addresses <= self._file_sizes[files] - _HEADERS.size)
         keys = np.where(is_in_file, self._file_starts[files] + addresses, _NO_KEY).tolist()

@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 from tensorgen.codecs.base import Filter
 from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.storage.base import FileList, FileVersion, RangeReader, ReadOptions
-from tensorgen.storage.registry import is_unchanged, storage_for
+from tensorgen.storage.file_watch import FileWatch
+from tensorgen.storage.registry import storage_for
 from tensorgen.util.arrays import Flags, Integers, Shape, ranges, starts_of
 from tensorgen.util.counters import ReadCounters
 
@@ -68,6 +69,7 @@ class H5pyReason(Enum):
     GROWS_ALONG_LATER_AXIS = "grows along a later axis"
     UNUSUAL_CHUNK_INDEX = "unusual chunk index"
     UNFILTERED_EDGES = "edge chunks may be unfiltered"
+    NO_CHUNK_ITER = "too many chunks for this HDF5 to list"
     USER_BLOCK = "user block"
     FILL_VALUE = "fill value"
 
@@ -213,6 +215,13 @@ class DatasetIndex:
     def format_of(self, shard: int) -> DatasetFormat:
         return self.formats[self.format_ids.item(shard)]
 
+    def has(self, shard: int, scanned: ScannedDataset) -> bool:
+        """Whether this is what the index holds for a shard."""
+        table = self.chunk_table[self.table_starts[shard] : self.table_starts[shard + 1]]
+        inline = self.inline_bytes[self.inline_starts[shard] : self.inline_starts[shard + 1]]
+        is_alike = scanned.format == self.format_of(shard) and scanned.inline_bytes == inline.tobytes()
+        return is_alike and np.array_equal(scanned.chunk_table, table)
+
     def inline_values(self, shard: int) -> NDArray[Any]:
         """What the scan took from a shard."""
         dataset_format = self.format_of(shard)
@@ -305,12 +314,20 @@ class ShardIndex:
         cure = "make a new loader, or start its server again, to read it as it is"
         raise ReadError(Cause(FaultKind.CHANGED, f"{what} has changed since it was scanned; {cure}"))
 
+    @cached_property
+    def watch(self) -> FileWatch:
+        """What this process has found of the files since the scan."""
+        return FileWatch()
+
+    def version_of(self, shard: int) -> FileVersion:
+        return FileVersion._make(self.versions[shard].tolist())
+
     def changed_file(self, shard: int) -> str | None:
         """The path of whatever is no longer as it was scanned: the shard's file, or one that it draws on."""
-        path, version = self.paths[shard], tuple(self.versions[shard].tolist())
-        if any(version) and not is_unchanged(path, version):  # A paired file that is absent has no version.
+        path, version = self.paths[shard], self.version_of(shard)
+        if any(version) and not self.watch.is_unchanged(path, version):  # A paired file that is absent has no version.
             return path
         for other, version in self.linked_files.get(path, ()):
-            if not is_unchanged(other, version):
+            if not self.watch.is_unchanged(other, version):
                 return other
         return None

@@ -26,14 +26,13 @@ from tensorgen.codecs.registry import CODECS, can_decode
 from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.hdf5.index import DatasetFormat, DatasetIndex, DatasetKey, H5pyReason, ShardIndex
 from tensorgen.hdf5.plugins import hdf5_has_filter
-from tensorgen.storage.base import FileVersion
 from tensorgen.storage.registry import storage_for
 from tensorgen.util.sizes import GiB
 
 logger = logging.getLogger("tensorgen")
 
 # Raise this whenever a scan would record something else for the same file.
-_FORMAT = 5
+_FORMAT = 6
 _KEY_DIGITS = 32
 _HEX_DIGIT = "[0-9a-f]"
 _MOST_BYTES = 2 * GiB
@@ -76,11 +75,9 @@ class IndexCache:
         fresh = []
         for path in paths:
             with contextlib.suppress(OSError, ReadError):
-                if (
-                    path in numbers
-                    and list(storage_for(path).check_readable(path)) == known.versions[numbers[path]].tolist()
-                ):
-                    fresh.append(numbers[path])
+                file = numbers.get(path)
+                if file is not None and storage_for(path).check_readable(path).stamp == known.version_of(file).stamp:
+                    fresh.append(file)
         return _shards_of(known, fresh)
 
     def remember(self, scanned: ShardIndex) -> None:
@@ -94,9 +91,7 @@ class IndexCache:
         if self._known is not None:
             known, rescanned = self._known, set(scanned.paths)
             keep = [
-                file
-                for file in known.files.tolist()
-                if known.paths[file] not in rescanned and not known.changed_file(file)
+                file for file in known.files.tolist() if known.paths[file] not in rescanned and _is_current(known, file)
             ]
             index = ShardIndex.join([_shards_of(known, keep), index])
         try:
@@ -110,7 +105,7 @@ class IndexCache:
         # Where a link leads can depend on the working directory, and on files that appear later.
         if index.paths[file] in index.linked_files:
             return False
-        changed = FileVersion(*index.versions[file].tolist()).changed
+        changed = index.version_of(file).changed
         return self._began - changed > (_FINE_TICK if changed % _SECOND else _COARSE_TICK)
 
     def _write(self, content: bytes) -> None:
@@ -132,6 +127,15 @@ class IndexCache:
             total += status.st_size
             if total > _MOST_BYTES and path != self._path:
                 path.unlink(missing_ok=True)
+
+
+def _is_current(index: ShardIndex, file: int) -> bool:
+    """Whether a file still has the very version that was scanned."""
+    path = index.paths[file]
+    try:
+        return storage_for(path).version(path).stamp == index.version_of(file).stamp
+    except OSError:
+        return False
 
 
 def _has_its_filters(dataset_format: DatasetFormat) -> bool:

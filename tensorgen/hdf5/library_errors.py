@@ -8,6 +8,10 @@ from __future__ import annotations
 
 from enum import Enum
 
+import h5py
+
+from tensorgen.faults import Cause, FaultKind
+
 
 class LibraryError(Enum):
     """An error of HDF5's, by the words that it is known by."""
@@ -17,6 +21,25 @@ class LibraryError(Enum):
     OPEN_FOR_WRITING = "already open for write"
     LOCKING = "lock"
     LINK_CYCLE = "too many links"
+    UNKNOWN_VERSION = "bad version number"
+    UNKNOWN_SUPERBLOCK = "bad superblock version"
 
     def matches(self, error: Exception) -> bool:
         return self.value in str(error)
+
+
+def newer_format(error: Exception) -> Cause | None:
+    """The cause, if an error says that something is stored in a version of the format that this HDF5 does not know."""
+    if not (LibraryError.UNKNOWN_VERSION.matches(error) or LibraryError.UNKNOWN_SUPERBLOCK.matches(error)):
+        return None
+    return Cause(
+        FaultKind.UNREADABLE,
+        f"it cannot be opened ({error}): it is damaged, or was written by an HDF5 newer than h5py's "
+        f"{h5py.version.hdf5_version}",
+        "For the latter, upgrade h5py: pip install --upgrade h5py",
+    )
+
+
+def why_unopened(error: Exception) -> Cause:
+    """The cause, for a dataset that is there but does not open."""
+    return newer_format(error) or Cause(FaultKind.UNREADABLE, f"it cannot be opened ({error})")

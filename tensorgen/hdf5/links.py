@@ -15,10 +15,12 @@ import h5py
 from h5py import h5d, h5p, h5s
 
 from tensorgen.faults import Cause, FaultKind, ReadError
-from tensorgen.hdf5.library_errors import LibraryError
+from tensorgen.hdf5.chunk_listing import may_use_filter
+from tensorgen.hdf5.library_errors import LibraryError, newer_format, why_unopened
 from tensorgen.hdf5.opening import open_hdf5
 from tensorgen.hdf5.plugins import hdf5_has_filter, missing_filter
 from tensorgen.storage.base import FileVersion
+from tensorgen.storage.file_watch import with_checksum
 from tensorgen.storage.local import FileLocked
 from tensorgen.storage.registry import storage_for
 
@@ -46,7 +48,7 @@ def open_dataset(file: h5py.File, name: str) -> h5d.DatasetID:
         dataset.close()
         access = h5p.create(h5p.DATASET_ACCESS)
         access.set_efile_prefix(os.fsencode(folder))
-        dataset = h5d.open(file.id, name.encode(), access)
+        dataset = h5d.open(file.id, name.encode(errors="surrogateescape"), access)
     return dataset
 
 
@@ -59,8 +61,10 @@ def _leaves_file(file: h5py.File, dataset: h5d.DatasetID, creation: h5p.PropDCID
 
 
 def _why_no_dataset(file: h5py.File, name: str, error: Exception) -> ReadError:
+    if cause := newer_format(error):
+        return ReadError(cause)
     link = None
-    with contextlib.suppress(KeyError, RuntimeError, OSError):
+    with contextlib.suppress(KeyError, RuntimeError, OSError, UnicodeError):
         link = file.get(name, getlink=True)
     if isinstance(link, h5py.ExternalLink) and file.driver == "fileobj":
         return ReadError(_LEAVES_FILE)
@@ -76,7 +80,7 @@ def _why_no_dataset(file: h5py.File, name: str, error: Exception) -> ReadError:
         )
     if isinstance(link, h5py.SoftLink):
         return ReadError(Cause(FaultKind.UNREADABLE, f"it is a link to {link.path!r}, which does not exist"))
-    return ReadError(Cause(FaultKind.UNREADABLE, f"it cannot be opened ({error})"))
+    return ReadError(why_unopened(error))
 
 
 def _local_path_of(dataset: h5d.DatasetID) -> str:
@@ -91,10 +95,7 @@ def filter_pipeline(creation: h5p.PropDCID) -> list[tuple[int, int, tuple[int, .
 def require_filters(dataset: h5d.DatasetID, creation: h5p.PropDCID) -> None:
     """Raise if h5py would need a filter that HDF5 does not have to read some chunk."""
     for number, (code, _, _, name) in enumerate(filter_pipeline(creation)):
-        if hdf5_has_filter(code):
-            continue
-        # An optional filter may have been left out of every chunk. The walk stops at the first true answer.
-        if dataset.chunk_iter(lambda chunk, bit=1 << number: not chunk.filter_mask & bit or None):
+        if not hdf5_has_filter(code) and may_use_filter(dataset, number):
             raise missing_filter(code, name.decode(errors="replace").split(";")[0].strip())
 
 
@@ -184,7 +185,7 @@ class LinkResolver:
     def _note(self, path: str) -> None:
         if path != self.path and path not in self.linked_files:
             try:
-                self.linked_files[path] = storage_for(path).check_readable(path)
+                self.linked_files[path] = with_checksum(path, storage_for(path).check_readable(path))
             except ReadError as error:
                 # The writer may be this very program.
                 why = FileLocked.words("a program") if isinstance(error, FileLocked) else error.cause

@@ -9,7 +9,8 @@ from collections.abc import Hashable
 import h5py
 
 from tensorgen.faults import READ_ERRORS, Cause, FaultKind, ReadError
-from tensorgen.hdf5.library_errors import LibraryError
+from tensorgen.hdf5.library_errors import LibraryError, newer_format
+from tensorgen.hdf5.other_formats import why_not_hdf5
 from tensorgen.storage.local import file_identity
 from tensorgen.storage.registry import storage_for
 
@@ -52,12 +53,9 @@ def open_hdf5(path: str, *, isolated: bool) -> h5py.File:
 
 def _why_not_opened(path: str, error: OSError) -> Exception:
     if LibraryError.NOT_HDF5.matches(error):
-        return ReadError(
-            Cause(
-                FaultKind.UNREADABLE,
-                "it is not an HDF5 file" if storage_for(path).version(path).size else "the file is empty",
-            )
-        )
+        return ReadError(Cause(FaultKind.UNREADABLE, why_not_hdf5(path)))
+    if cause := newer_format(error):
+        return ReadError(cause)
     if LibraryError.TRUNCATED.matches(error):
         return ReadError(Cause(FaultKind.UNREADABLE, f"the file is truncated ({error})"))
     if LibraryError.OPEN_FOR_WRITING.matches(error):

@@ -20,8 +20,9 @@ from tensorgen.hdf5.ragged_reads import read_from_heap
 from tensorgen.hdf5.read_plan import GatherPlan, ReadPlan
 from tensorgen.hdf5.regions import BatchRegions, Region, block_regions
 from tensorgen.hdf5.requests import RowRequest, RunRequest
+from tensorgen.hdf5.rescan import matches_index
 from tensorgen.ragged import RaggedArray, SampleValues
-from tensorgen.storage.base import FileList, ReadOptions
+from tensorgen.storage.base import FileList, FileVersion, ReadOptions
 from tensorgen.util.arrays import Integers
 from tensorgen.util.axis_indices import pick
 from tensorgen.util.counters import OPEN, READ, ReadCounters
@@ -59,6 +60,8 @@ class ShardReader:
         self._planners: dict[ShardedDataset, DatasetPlanner] = {}
         self._used: set[int] = set()
         self._changed: set[int] = set()
+        # For each file that was opened again for a new version with the same checksum: that, and its linked files'.
+        self._reopened: dict[int, list[FileVersion | None]] = {}
 
     def mark_used(self, shards: Integers) -> dict[int, Fault]:
         """Note that these shards are in use. The result has the positions of those whose files have changed."""
@@ -76,7 +79,7 @@ class ShardReader:
 
     def confirm(self) -> bool:
         """Whether every file used since the last call is as it was scanned, or was known not to be."""
-        changed = [file for file in self._used - self._changed if self._index.changed_file(file)]
+        changed = [file for file in self._used - self._changed if not self._is_as_scanned(file)]
         self._used.clear()
         for file in changed:
             self._changed.add(file)
@@ -162,6 +165,28 @@ class ShardReader:
     def close(self) -> None:
         self._h5py.close()
         self._files.close()
+
+    def _is_as_scanned(self, file: int) -> bool:
+        """Whether a file is unchanged. A checksum of only stretches of it is not trusted with the offsets."""
+        index = self._index
+        if index.changed_file(file):
+            return False
+        if not index.watch.accepted:
+            return True
+        path = index.paths[file]
+        paths = [path, *(other for other, _ in index.linked_files.get(path, ()))]
+        versions = [index.watch.accepted.get(each) for each in paths]
+        if not any(versions) or versions == self._reopened.get(file):
+            return True
+        self._files.forget(file)
+        self._h5py.forget(file)
+        if not all(version is None or version.is_checksum_whole for version in versions):
+            vars(self).pop("_heap", None)
+            if not matches_index(index, file, self._context):
+                index.watch.refuse(path)
+                return False
+        self._reopened[file] = versions
+        return True
 
     @cached_property
     def _heap(self) -> GlobalHeap:

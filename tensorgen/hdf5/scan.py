@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import h5py
@@ -15,7 +16,8 @@ from tensorgen.hdf5.finder import NO_GROUP, DatasetFinder, children, is_dataset
 from tensorgen.hdf5.index import DatasetIndex, DatasetKey, LinkedFiles, ScannedDataset, ShardIndex
 from tensorgen.hdf5.opening import open_hdf5
 from tensorgen.storage.base import FileVersion
-from tensorgen.storage.registry import is_unchanged, storage_for
+from tensorgen.storage.file_watch import FileWatch, with_checksum
+from tensorgen.storage.registry import storage_for
 from tensorgen_workers.job import Context
 
 T = TypeVar("T")
@@ -42,6 +44,8 @@ class ScanTask(NamedTuple):
     #: Which of several tasks this is, where they share the shards of the same files.
     stripe: int = 0
     stripes: int = 1
+    #: How many files the whole scan has, which sets how much of each is checksummed.
+    file_count: int | None = None
 
     def __str__(self) -> str:
         return f"the scan of {self.paths[0]}"
@@ -72,7 +76,8 @@ class ScanJob:
             return visit(task.path, 0, context, lambda file, _: list_datasets(file, task.path, task.group))
 
         def scan(number: int, path: str) -> _ScannedFile | Fault:
-            return visit(path, number, context, lambda file, version: _scan_file(file, version, task, number, context))
+            look = partial(_scan_file, task, number, context)
+            return visit(path, number, context, look, task.file_count)
 
         outcomes = {path: scan(number, path) for number, path in enumerate(task.paths)}
         files = {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, _ScannedFile)}
@@ -107,17 +112,19 @@ class ScanJob:
         """A scan leaves nothing open."""
 
 
-def visit(path: str, item: int, context: Context, look: Callable[[h5py.File, FileVersion], T]) -> T | Fault:
+def visit(
+    path: str, item: int, context: Context, look: Callable[[h5py.File, FileVersion], T], file_count: int | None = None
+) -> T | Fault:
     """The result of calling `look` on the open file, or the fault that prevents it. The engine knows it as `item`."""
     if item in context.fatal_items:
         problem = f"each worker that opened the file {context.fatal_items[item].cause}"
         return Fault(path, None, None, Cause(FaultKind.UNREADABLE, problem))
     context.working_on(item)
     try:
-        version = storage_for(path).check_readable(path)
+        version = with_checksum(path, storage_for(path).check_readable(path), file_count)
         with open_hdf5(path, isolated=context.isolated) as file:
             result = look(file, version)
-        if not is_unchanged(path, version):
+        if not FileWatch().is_unchanged(path, version):
             raise ReadError(Cause(FaultKind.CHANGED, "the file changed while it was being scanned"))
     except READ_ERRORS as error:
         return Fault(path, None, None, cause_of(error))
@@ -125,7 +132,7 @@ def visit(path: str, item: int, context: Context, look: Callable[[h5py.File, Fil
 
 
 def _scan_file(
-    file: h5py.File, version: FileVersion, task: ScanTask, number: int, context: Context
+    task: ScanTask, number: int, context: Context, file: h5py.File, version: FileVersion
 ) -> _ScannedFile | Fault:
     groups = [""] if task.listed_groups is None else task.listed_groups[number]
     if task.parent is not None:

@@ -16,6 +16,7 @@ from tensorgen.service.keys import CurveKey
 from tensorgen.service.replies import Reply, parse_reply
 from tensorgen_workers.process import prepare_descriptors
 from tensorgen_workers.protocol import has_message
+from tensorgen_workers.sockets import SocketSet
 
 logger = logging.getLogger("tensorgen")
 
@@ -53,7 +54,7 @@ class ClientSocket:
         self._check = check
         # The server knows a client by this, so a new connection takes the place of one that it thinks still open.
         self._routing_id = secrets.token_hex(16).encode()
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._socket_set = SocketSet()
         # The socket and its monitor, which reports handshakes and disconnections.
         self._sockets: tuple[zmq.Socket[bytes], zmq.Socket[bytes]] | None = None
         self._handshake_done = False
@@ -111,11 +112,11 @@ class ClientSocket:
 
     def close(self) -> None:
         self.hang_up()
-        self._context.destroy(0)
+        self._socket_set.close()
 
     def _open_sockets(self) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
         if self._sockets is None:
-            socket = self._context.socket(zmq.DEALER)
+            socket = self._socket_set.open(zmq.DEALER)
             configure(socket, self._address)
             socket.routing_id = self._routing_id
             socket.rcvhwm = 0  # Only what has been asked for arrives.
@@ -123,7 +124,7 @@ class ClientSocket:
                 socket.curve_secretkey = self._key.secret
                 socket.curve_publickey = self._key.public
                 socket.curve_serverkey = self._key.peer
-            self._sockets = socket, socket.get_monitor_socket(_EVENTS, f"inproc://{secrets.token_hex(8)}")
+            self._sockets = socket, self._socket_set.open_monitor(socket, _EVENTS)
             try:
                 socket.connect(self._address)
             except zmq.ZMQError as error:

@@ -50,8 +50,8 @@ def fingerprint(job_spec: JobSpec, engine: Engine) -> str:
     add(checkpoint.describe(make_plan(mixture, settings)))
     for sample_set in mixture.sample_sets:
         for index in sample_set.indexes:
-            add(index.versions)
-            add(sorted(index.linked_files.items()))
+            add([index.version_of(file).content for file in index.files.tolist()])
+            add(sorted((path, each.content) for linked in index.linked_files.values() for path, each in linked))
         for source in sample_set.sources:
             for array in source.known_values:
                 add(array)

@@ -21,6 +21,7 @@ from tensorgen.service.replies import Frames
 from tensorgen.service.requests import MOST_FRAME_BYTES, MOST_WAITING
 from tensorgen_workers.protocol import has_message
 from tensorgen_workers.resources import usable_cores
+from tensorgen_workers.sockets import SocketSet
 
 logger = logging.getLogger("tensorgen")
 
@@ -52,12 +53,12 @@ class ServerSocket:
         self._file: tuple[str, os.stat_result] | None = None
         self._warned_at = -_SECONDS_BETWEEN_WARNINGS
         # Encrypting runs in these threads, with each connection in one of them.
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context(min(usable_cores(), _MOST_IO_THREADS))
+        self._socket_set = SocketSet(min(usable_cores(), _MOST_IO_THREADS))
         try:
             # With nothing at this address ZeroMQ would admit anybody, so it is bound first and closed last.
-            self._authenticator = self._context.socket(zmq.REP)
+            self._authenticator = self._socket_set.open(zmq.REP)
             self._authenticator.bind("inproc://zeromq.zap.01")
-            self._router = router = self._context.socket(zmq.ROUTER)
+            self._router = router = self._socket_set.open(zmq.ROUTER)
             configure(router, address)
             router.router_mandatory = router.router_handover = True
             router.sndhwm = HELD_ANSWERS
@@ -66,10 +67,10 @@ class ServerSocket:
             if key is not None:
                 router.curve_server = True
                 router.curve_secretkey = key.secret
-            self._monitor = router.get_monitor_socket(zmq.Event.DISCONNECTED)
+            self._monitor = self._socket_set.open_monitor(router, zmq.Event.DISCONNECTED)
             self.address = self._bind(address)
         except BaseException:
-            self._context.destroy(0)
+            self._socket_set.close()
             raise
         #: What the server's loop must poll.
         self.sockets = [self._router, self._authenticator, self._monitor]
@@ -112,8 +113,7 @@ class ServerSocket:
 
     def close(self) -> None:
         self._router.disable_monitor()
-        self._router.close(0)
-        self._context.destroy(0)
+        self._socket_set.close()
         if self._file is not None:
             path, status = self._file
             with contextlib.suppress(OSError):

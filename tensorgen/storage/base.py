@@ -11,15 +11,34 @@ from tensorgen.storage.memory_maps import MappedFiles
 from tensorgen.util.arrays import Bytes, Integers
 from tensorgen.util.counters import ReadCounters
 
+NO_CHECKSUM = -1
+
 
 class FileVersion(NamedTuple):
-    """Four 63-bit numbers that differ whenever a file's content does. Only `size` is used by itself."""
+    """The state of a file, in 63-bit numbers. The first four, its `stamp`, differ whenever its content does.
+
+    They may differ at other times too, and the rest serve to tell those apart. A store may leave them out.
+    """
 
     inode: int
     size: int
     modified: int
     #: When the file last changed, in nanoseconds. It is here because programs can set `modified` back.
     changed: int
+    #: A digest of its owner, permissions and number of links. A change to any of those moves `changed`.
+    access: int = 0
+    #: The CRC-32 of the whole file or of some stretches, which only a scan takes.
+    checksum: int = NO_CHECKSUM
+    is_checksum_whole: int = False
+
+    @property
+    def stamp(self) -> tuple[int, ...]:
+        return self[:4]
+
+    @property
+    def content(self) -> tuple[int, ...]:
+        """As much as stays the same when the file is linked or renumbered, if there is a checksum to go by."""
+        return self.stamp if self.checksum == NO_CHECKSUM else (self.size, self.modified, self.checksum)
 
 
 class ByteRanges(NamedTuple):
@@ -124,6 +143,10 @@ class Storage(ABC):
     def check_readable(self, path: str) -> FileVersion:
         """The version of a file that is fit to be scanned. Raises `ReadError` or `OSError` for any other."""
         return self.version(path)
+
+    def stretches_to_checksum(self, path: str, offsets: Iterable[int], size: int) -> Iterable[Bytes] | None:
+        """Up to `size` bytes at each offset, or None in a store where only new content gives a file a new stamp."""
+        return None
 
     def exists(self, path: str) -> bool:
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fcntl
 import os
 import stat
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 
 from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.storage.base import FileList, FileVersion, RangeReader, ReadOptions, Storage
@@ -13,12 +13,15 @@ from tensorgen.storage.local_listing import list_local_files
 from tensorgen.storage.local_reader import LocalRangeReader
 from tensorgen.util.counters import ReadCounters
 
+_63_BITS = (1 << 63) - 1
+
 
 class FileLocked(ReadError):
     """The error for a file that an HDF5 program holds its write lock on."""
 
     def __init__(self) -> None:
-        super().__init__(Cause(FaultKind.UNREADABLE, self.words("another program")))
+        advice = "If its lock is stale, set HDF5_USE_FILE_LOCKING=FALSE"
+        super().__init__(Cause(FaultKind.UNREADABLE, self.words("another program"), advice))
 
     @staticmethod
     def words(writer: str) -> str:
@@ -41,19 +44,28 @@ class LocalStorage(Storage):
         return LocalRangeReader(files, options, counters)
 
     def check_readable(self, path: str) -> FileVersion:
-        """It must be a regular file that no HDF5 program is writing."""
+        """It must be a regular file that no HDF5 program has locked for writing, unless locks are turned off."""
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
                 raise ReadError(Cause(FaultKind.UNREADABLE, "it is not a regular file"))
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                if _uses_locks():
+                    fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise FileLocked from None
             except OSError:
                 pass  # This file system has no locks.
             return _version_of(status)
+        finally:
+            os.close(descriptor)
+
+    def stretches_to_checksum(self, path: str, offsets: Iterable[int], size: int) -> Iterator[bytes]:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            for offset in offsets:
+                yield os.pread(descriptor, size, offset)
         finally:
             os.close(descriptor)
 
@@ -73,5 +85,11 @@ def file_identity(file: str | int) -> Hashable:
     return status.st_dev, status.st_ino
 
 
+def _uses_locks() -> bool:
+    """False if the user has turned off HDF5's locks, as for a file system on which they do not work."""
+    return os.environ.get("HDF5_USE_FILE_LOCKING", "").upper() not in ("FALSE", "0")
+
+
 def _version_of(status: os.stat_result) -> FileVersion:
-    return FileVersion(status.st_ino & 0x7FFF_FFFF_FFFF_FFFF, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    access = hash((status.st_nlink, status.st_mode, status.st_uid, status.st_gid)) & _63_BITS
+    return FileVersion(status.st_ino & _63_BITS, status.st_size, status.st_mtime_ns, status.st_ctime_ns, access)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import glob
+import itertools
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -10,8 +12,14 @@ from collections.abc import Iterator
 from tensorgen.errors import ConfigError
 from tensorgen.util.text import natural_key
 
+logger = logging.getLogger("tensorgen")
+
 #: The endings of the files that a folder is searched for.
 SUFFIXES = (".h5", ".hdf5", ".hd5", ".hdf", ".he5", ".h5ad")
+
+_WILDCARD = re.compile(r"[*?[]")
+_CHARACTER_CLASS = re.compile(r"\[!?[^/][^]/]*]")
+_MOST_READINGS = 64
 
 
 def list_local_files(pattern: str) -> list[str]:
@@ -23,15 +31,48 @@ def list_local_files(pattern: str) -> list[str]:
                 f"The folder {os.path.abspath(path)} has no file ending in {', '.join(SUFFIXES)}. "
                 f"For another ending use a glob, such as {os.path.join(path, '*.nc')!r}."
             )
-    elif os.path.lexists(path) or not re.search(r"[*?[]", path):
+    elif os.path.lexists(path) or not _WILDCARD.search(path):
         return [os.path.abspath(path)]
     else:
-        matches = glob.glob(path, recursive=True)
+        matches = glob_matches(path)
+        folder, name = os.path.split(path)
+        if not matches and os.path.isdir(folder) and not _WILDCARD.search(name):
+            return [os.path.abspath(path)]  # A file that is missing from a folder with brackets in its name.
+        _warn_if_folder_is_passed_over(path, matches)
         found = list({file for m in matches for file in (_walk(m) if os.path.isdir(m) else [m])})
         if not found:
             where = "" if os.path.isabs(path) else f" in {os.getcwd()}"
             raise ConfigError(f"No file matches {path!r}{where}.")
     return [os.path.abspath(file) for file in sorted(found, key=natural_key)]
+
+
+def glob_matches(pattern: str) -> list[str]:
+    """What a glob matches. If that is nothing, brackets are taken as parts of names: as few as give a match."""
+    starts = [found.start() for found in _CHARACTER_CLASS.finditer(pattern)]
+    choices = (chosen for count in range(len(starts)) for chosen in itertools.combinations(starts, count))
+    for literal in [*itertools.islice(choices, _MOST_READINGS), starts]:
+        reading = "".join("[[]" if place in literal else character for place, character in enumerate(pattern))
+        if matches := glob.glob(reading, recursive=True):
+            return matches
+    return []
+
+
+def _warn_if_folder_is_passed_over(pattern: str, matches: list[str]) -> None:
+    """Warn if a glob spells out a folder that exists, but its brackets, as a set of characters, match only others."""
+    for found in reversed(list(_CHARACTER_CLASS.finditer(pattern))):
+        end = pattern.find("/", found.end())
+        folder = pattern[: end + 1]
+        if matches and os.path.isdir(folder) and not any(match.startswith(folder) for match in matches):
+            logger.warning(
+                "The brackets in %r are taken as a set of characters, so it matches %s and nothing in the folder %s. "
+                "For that folder pass %r. To keep what it matches now, pass sorted(glob.glob(%r)).",
+                pattern,
+                min(matches),
+                folder,
+                glob.escape(folder) + pattern[end + 1 :],
+                pattern,
+            )
+            return
 
 
 def _walk(top: str) -> Iterator[str]:

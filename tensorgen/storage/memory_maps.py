@@ -48,6 +48,7 @@ class MappedFiles:
 
     def forget(self, file: int) -> None:
         self.views.pop(file, None)
+        self._tried[file] = False
 
     def close(self) -> None:
         self.views.clear()

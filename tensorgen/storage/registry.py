@@ -24,14 +24,6 @@ def storage_for(path: str) -> Storage:
     return storage
 
 
-def is_unchanged(path: str, version: tuple[int, ...]) -> bool:
-    """Whether a file is still there, with this version."""
-    try:
-        return storage_for(path).version(path) == version
-    except OSError:
-        return False
-
-
 def read_file_ranges(path: str, offsets: Integers, sizes: Integers) -> list[Bytes]:
     """Some ranges of one file, for a caller that reads it only now and then."""
     storage = storage_for(path)

@@ -16,8 +16,8 @@ from itertools import chain
 
 from tensorgen.discovery.field_inference import guess_fields, infer_fields, is_held_out, is_pair
 from tensorgen.errors import ConfigError
-from tensorgen.faults import error_for
-from tensorgen.hdf5.catalog import Catalog, CatalogEntry
+from tensorgen.faults import Fault, error_for
+from tensorgen.hdf5.catalog import Catalog, CatalogEntry, UnopenedEntry
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.samples.layouts import Groups, Layout
 from tensorgen.tools.inventory import EACH, DatasetSummary, Inventory, Name, name_of, shown
@@ -184,6 +184,9 @@ def _guess_within(inventory: Inventory, shard_name: Name, layout: Layout, named:
         if name[:depth] == shard_name and EACH not in name[depth:] and name != (IDS,)
         if summary.usual.shape is not None and summary.usual.dtype not in _UNLOADABLE_TYPES
     }
+    unopened = _unopened_within(inventory, shard_name)
+    if not summaries and unopened:
+        raise error_for(next(iter(unopened.values())))
     if not summaries:
         below = f", below {shown(shard_name)}" if shard_name else ""
         raise ConfigError(f"There is no dataset to read in {inventory.files[0]}{below}.")
@@ -191,7 +194,7 @@ def _guess_within(inventory: Inventory, shard_name: Name, layout: Layout, named:
     pair = [name for name in named if name in summaries]
     pair_is_inferred = True
     if not pair:
-        pair, pair_is_inferred = _likeliest_pair(summaries, by_row=by_row)
+        pair, pair_is_inferred = _likeliest_pair(summaries, unopened, by_row=by_row)
     if layout != "auto":
         layout_is_known = True
     elif shard_name:
@@ -203,11 +206,29 @@ def _guess_within(inventory: Inventory, shard_name: Name, layout: Layout, named:
     return GuessedSamples(layout, shard_name, inventory.files, summaries, pair, pair_is_inferred, not layout_is_known)
 
 
-def _likeliest_pair(summaries: dict[str, DatasetSummary], *, by_row: bool) -> tuple[list[str], bool]:
+def _unopened_within(inventory: Inventory, shard_name: Name) -> dict[str, Fault]:
+    """Return the fault of each name that opens in none of these shards, by its path below a shard."""
+    depth = len(shard_name)
+    faults = {}
+    for fault in inventory.faults:
+        path = name_of(fault.dataset or "")
+        is_within = len(path) > depth and all(step in (EACH, path[n]) for n, step in enumerate(shard_name))
+        if is_within and (*shard_name, *path[depth:]) not in inventory.datasets:
+            faults.setdefault(shown(path[depth:]), fault)
+    return faults
+
+
+def _likeliest_pair(
+    summaries: dict[str, DatasetSummary], unopened: dict[str, Fault], *, by_row: bool
+) -> tuple[list[str], bool]:
     """Return the likeliest input and output, or an input alone, and whether a loader would infer the same."""
     entries = [CatalogEntry(name, summary.usual.shape, summary.usual.dtype) for name, summary in summaries.items()]
     with contextlib.suppress(ConfigError):
-        return list(filter(None, infer_fields(Catalog("", entries, True, ())))), True
+        unopened_entries = tuple(UnopenedEntry(name, fault.cause) for name, fault in unopened.items())
+        pair = list(filter(None, infer_fields(Catalog("", entries, True, (), unopened_entries))))
+        if lost := [name for name in pair if name in unopened]:
+            raise error_for(unopened[lost[0]])
+        return pair, True
     most_shards = max(summary.variants.total() for summary in summaries.values())
     entries = [entry for entry in entries if 2 * summaries[entry.name].variants.total() >= most_shards]
     if by_row:  # A scalar has no rows.

@@ -16,6 +16,7 @@ from h5py import h5d, h5g, h5l, h5o
 
 from tensorgen.faults import READ_ERRORS, Cause, Fault, FaultKind, cause_of
 from tensorgen.hdf5.describe import grid_of
+from tensorgen.hdf5.library_errors import newer_format
 from tensorgen.hdf5.links import filter_pipeline
 from tensorgen.hdf5.repacked import IDS, MARK, SAMPLES
 from tensorgen.hdf5.scan import visit
@@ -175,7 +176,7 @@ class _FileWalk:
                 elif isinstance(target, h5d.DatasetID):
                     self._add_dataset(target, child_name, weight)
             except READ_ERRORS as error:
-                self._add_fault(child_path, cause_of(error))
+                self._add_fault(child_path, newer_format(error) or cause_of(error))
 
     def _add_group_attributes(self, group: h5g.GroupID, name: Name) -> None:
         attributes = attribute_names(group)

@@ -26,6 +26,7 @@ _LEAST_STRETCH = 32
 _WHY_H5PY = {
     H5pyReason.FILTERS: "it has a filter that only h5py can undo, or that needs imagecodecs, which is not installed",
     H5pyReason.TYPE: "its type is an array type, nests variable-length values or has an unusual layout",
+    H5pyReason.NO_CHUNK_ITER: "this h5py's HDF5 is too old to list so many chunks, so upgrade h5py",
     H5pyReason.VIRTUAL: "it is virtual",
     H5pyReason.COMPACT: "it is stored in its header",
     H5pyReason.OTHER_FILE: "it is stored in another file",

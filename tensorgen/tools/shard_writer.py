@@ -63,9 +63,11 @@ def write_shard(
                 attributes, enum = shard_format.metadata[path_in_sample]
                 if enum:
                     values = values.view(h5py.enum_dtype(enum, values.dtype))
-                _write_dataset(file, name, values, shard_format.compression, pool, by_row=by_row)
+                # It is named afterwards, since `create_dataset` takes no path that is not UTF-8.
+                dataset = _write_dataset(file, values, shard_format.compression, pool, by_row=by_row)
+                file[_stored_name(name)] = dataset
                 for attribute, value in attributes.items():
-                    file[name].attrs.create(attribute, value.array(), dtype=value.dtype)
+                    dataset.attrs.create(attribute, value.array(), dtype=value.dtype)
             mark_holder = file.create_dataset(IDS, data=ids) if by_row else file[SAMPLES]
             mark_holder.attrs[MARK] = shard_format.mark
         with open(path, "xb") as out:
@@ -87,24 +89,31 @@ def chunks_for(shape: Sequence[int], itemsize: int, *, by_row: bool) -> tuple[in
     return tuple(chunks)
 
 
-def _write_dataset(
-    file: h5py.File, name: str, values: Array, compression: str, pool: Executor, *, by_row: bool
-) -> None:
+def _stored_name(name: str) -> str | bytes:
+    """A path as h5py takes it. One that was not UTF-8 in its source gets the same bytes again."""
+    try:
+        name.encode()
+    except UnicodeEncodeError:
+        return name.encode(errors="surrogateescape")
+    return name
+
+
+def _write_dataset(file: h5py.File, values: Array, compression: str, pool: Executor, *, by_row: bool) -> h5py.Dataset:
+    """Write a dataset that has no name yet."""
     if values.dtype.kind == "U":
-        file.create_dataset(name, data=values.astype(object), dtype=h5py.string_dtype())
-        return
+        return file.create_dataset(None, data=values.astype(object), dtype=h5py.string_dtype())
     if values.dtype.hasobject:  # HDF5 keeps these in a heap, which no filter reaches.
         dtype = h5py.vlen_dtype(values[0].dtype)
-        file.create_dataset(name, values.shape, dtype).write_direct(values.astype(dtype))
-        return
+        dataset = file.create_dataset(None, values.shape, dtype)
+        dataset.write_direct(values.astype(dtype))
+        return dataset
     if compression == "none" or not values.size or not values.ndim:
-        file.create_dataset(name, data=values)
-        return
+        return file.create_dataset(None, data=values)
     chunks = chunks_for(values.shape, values.itemsize, by_row=by_row)
     shuffle = values.dtype.kind in "iufc" and values.itemsize > 1
     level = _GZIP_LEVEL if compression == "gzip" else None
     dataset = file.create_dataset(
-        name,
+        None,
         values.shape,
         values.dtype,
         chunks=chunks,
@@ -117,6 +126,7 @@ def _write_dataset(
         _write_gzip_chunks(dataset, values, chunks, shuffle, pool)
     else:
         dataset[...] = values
+    return dataset
 
 
 def _write_gzip_chunks(
@@ -153,7 +163,7 @@ def _verify(path: str, datasets: Mapping[str, Array]) -> None:
     try:
         with h5py.File(path, "r", locking=False) as file:
             for name, values in datasets.items():
-                if not _is_same(file[name], values):
+                if not _is_same(file[_stored_name(name)], values):
                     raise ValueError("the values differ")
     except READ_ERRORS as error:
         cause = Cause(FaultKind.UNREADABLE, f"what was written does not read back the same ({error})")

@@ -1,6 +1,7 @@
 """Pinning in a thread, across epochs, and the count of waiting. The CUDA device is simulated."""
 
 import contextlib
+import os
 import signal
 import threading
 import weakref
@@ -187,7 +188,7 @@ def test_a_file_that_changes_between_epochs_is_an_error_though_its_batches_were_
         batches = loader.to_torch("gpu")
         list(batches)
         loader.batch(9)  # The one worker makes this after those that are prefetched.
-        shards[1].chmod(0o600)
+        os.utime(shards[1], ns=(1, 1))
         with pytest.raises(DataError, match="since it was scanned"):
             list(batches)
 

@@ -47,6 +47,10 @@ def test_random_damage(tmp_path, options, libver):
         except DataError:
             outcomes.append("refused")
             continue
+        # Where the superblock puts the end of the file too early, an old HDF5 gives zeros for what lies past that.
+        has_wrong_end = libver == "earliest" and path.read_bytes()[40:48] != sound[40:48].tobytes()
+        if has_wrong_end and h5py.version.hdf5_version_tuple < (1, 14, 6):
+            continue
         with h5py.File(path, "r") as file:
             np.testing.assert_array_equal(found, file["x"][()], err_msg=path.name)
         outcomes.append("read")

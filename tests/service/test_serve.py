@@ -67,7 +67,7 @@ def test_a_state_goes_between_served_and_local_loaders_with_its_seed(rows):
 
 
 def test_the_adapters_and_keras_take_a_served_loader(rows):
-    import keras
+    keras = pytest.importorskip("keras")
 
     server = tensorgen.connect(rows.address, key_file=rows.key_file)
     with tensorgen.TensorGenerator(server, batch_size=10, shuffle=False) as generator:

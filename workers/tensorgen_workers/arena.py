@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgen_workers.job import Slot
+from tensorgen_workers.temporary import in_temporary_folder
 
 _FIRST_SEGMENT_BYTES = 64 << 20
 _MOST_GROWTH_BYTES = 1 << 30
@@ -26,7 +27,7 @@ def nameless_file(label: str) -> int:
     """A descriptor of an empty file that has no name, so that nothing can outlive its processes."""
     with contextlib.suppress(AttributeError, OSError):
         return os.memfd_create(label)
-    descriptor, path = tempfile.mkstemp(prefix=label)
+    descriptor, path = in_temporary_folder(lambda folder: tempfile.mkstemp(prefix=label, dir=folder))
     os.unlink(path)
     return descriptor
 

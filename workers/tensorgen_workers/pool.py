@@ -17,6 +17,7 @@ from tensorgen_workers.engine import Engine, EngineError, Task
 from tensorgen_workers.job import NO_ITEM, Job, Reports, WorkerLoss, pickle_job
 from tensorgen_workers.process import WorkerProcess, prepare_descriptors, search_path
 from tensorgen_workers.protocol import Cancel, Done, Hello, Load, Raised, Run, has_message
+from tensorgen_workers.sockets import SocketSet
 
 logger = logging.getLogger("tensorgen.workers")
 
@@ -55,7 +56,7 @@ class ProcessPool(Engine):
         self.size = size
         self._timeout = timeout
         self._owner_pid = os.getpid()
-        self._zmq_context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._socket_set = SocketSet()
         self._poller = zmq.Poller()
         self._workers: list[WorkerProcess] = []
         self._worker_of_socket: dict[zmq.Socket[bytes], WorkerProcess] = {}
@@ -123,7 +124,7 @@ class ProcessPool(Engine):
         deadline = time.monotonic() + _REAP_SECONDS
         for worker in workers:
             worker.reap(max(deadline - time.monotonic(), 0))
-        self._zmq_context.destroy(linger=0)
+        self._socket_set.close()
         self._worker_of_socket.clear()
         self._ready.clear()
         self._pinned.clear()
@@ -146,7 +147,7 @@ class ProcessPool(Engine):
     def _start_worker(self) -> None:
         try:
             prepare_descriptors()
-            worker = WorkerProcess(self._zmq_context, self.arena)
+            worker = WorkerProcess(self._socket_set, self.arena)
         except (OSError, zmq.ZMQError) as error:
             raise EngineError(f"Could not start worker {len(self._workers) + 1} of {self.size}: {error}") from error
         self._workers.append(worker)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import pickle
@@ -22,6 +23,8 @@ from tensorgen_workers.arena import Arena, nameless_file
 from tensorgen_workers.engine import Task
 from tensorgen_workers.job import BEAT, CELL_BYTES, ITEM, NO_ITEM, READY, TASK, WorkerLoss
 from tensorgen_workers.protocol import STATISTICS_SOCKET, TASK_SOCKET, Cancel, Launch, Load, Run
+from tensorgen_workers.sockets import SocketSet
+from tensorgen_workers.temporary import in_temporary_folder
 
 _THREAD_COUNT_VARIABLES = (
     "BLOSC_NTHREADS",
@@ -50,7 +53,12 @@ _NO_TASK = -1
 
 def search_path() -> list[str]:
     """This process's `sys.path` with absolute entries, so that a worker imports the same modules."""
-    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+    entries = []
+    for entry in sys.path:
+        if isinstance(entry, str):
+            with contextlib.suppress(FileNotFoundError):  # It is relative, and the working directory has been removed.
+                entries.append(os.path.abspath(entry))
+    return entries
 
 
 def prepare_descriptors() -> None:
@@ -66,6 +74,12 @@ def prepare_descriptors() -> None:
                 spare.callback(os.close, descriptor)
             else:
                 os.set_inheritable(descriptor, True)
+
+
+def _new_socket_folder(temporary: str) -> str:
+    if len(os.fsencode(temporary)) > _LONGEST_TEMPORARY_FOLDER:
+        raise OSError(errno.ENAMETOOLONG, "The path is too long to hold a socket", temporary)
+    return tempfile.mkdtemp(prefix="tensorgen-", dir=temporary)
 
 
 def _environment() -> dict[str, str]:
@@ -87,7 +101,7 @@ class WorkerProcess:
     that nothing of it remains when it is replaced.
     """
 
-    def __init__(self, zmq_context: zmq.Context[zmq.Socket[bytes]], arena: Arena) -> None:
+    def __init__(self, socket_set: SocketSet, arena: Arena) -> None:
         self.connected = False
         #: The tasks that it has not answered, by key.
         self.tasks: dict[int, Task] = {}
@@ -99,14 +113,11 @@ class WorkerProcess:
         self._quiet_seconds = 0.0
         self._import_seconds = 0.0
         with contextlib.ExitStack() as resources:
-            temporary = tempfile.gettempdir()
-            fits = len(os.fsencode(temporary)) <= _LONGEST_TEMPORARY_FOLDER
-            folder = tempfile.mkdtemp(prefix="tensorgen-", dir=temporary if fits else "/tmp")
+            folder = in_temporary_folder(_new_socket_folder)
             resources.callback(shutil.rmtree, folder, ignore_errors=True)
-            self.channel = resources.enter_context(zmq_context.socket(zmq.DEALER))
-            self.statistics = resources.enter_context(zmq_context.socket(zmq.PULL))
+            self.channel = resources.enter_context(socket_set.open(zmq.DEALER))
+            self.statistics = resources.enter_context(socket_set.open(zmq.PULL))
             self.channel.hwm = 0
-            self.channel.linger = self.statistics.linger = 0
             self.channel.bind(f"ipc://{folder}/{TASK_SOCKET}")
             self.statistics.bind(f"ipc://{folder}/{STATISTICS_SOCKET}")
             self._stack_log = nameless_file("tensorgen-stack")

@@ -51,7 +51,7 @@ def _role(name: str) -> str | None:
 def infer_fields(catalog: Catalog) -> tuple[str, str | None]:
     """A shard's only dataset, or its only input and output by name. Otherwise raises, with a suggestion.
 
-    What does not open counts too, so that no other dataset takes its place. If it is chosen, the scan says why it fails.
+    What does not open counts too, so that no other dataset takes its place. If it is chosen, the scan gives its fault.
     """
     names = [entry.name for entry in (*catalog.entries, *catalog.unopened)]
     inputs, outputs = ([name for name in names if _role(name) == role] for role in ("input", "output"))

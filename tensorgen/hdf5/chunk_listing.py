@@ -66,7 +66,7 @@ def _visit(dataset: h5d.DatasetID, visitor: Callable[[Any], bool | None]) -> boo
 def _offsets_count_user_block() -> bool:
     """Whether this HDF5 gives a chunk's offset from the start of the file. 1.14.2 gives it from the user block's end.
 
-    It is found by trial, on a file in memory. A user's own chunk cannot tell, since both places may hold the same bytes.
+    It is found by trial, on a file in memory. A user's chunk cannot tell, since both places may hold the same bytes.
     """
     content = b"the only chunk"
     stored = io.BytesIO()

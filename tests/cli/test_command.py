@@ -10,6 +10,7 @@ from tensorgen.cli.main import main
 
 
 def test_the_demo_learns_and_prints_statistics(tmp_path):
+    pytest.importorskip("keras")
     result = subprocess.run([sys.executable, "-m", "tensorgen", "demo"], capture_output=True, text=True, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     first, last = map(int, re.search(r"from (\d+)% after one epoch to (\d+)%", result.stdout).groups())

@@ -1,5 +1,6 @@
 """Recipes that exit, and names that are not UTF-8."""
 
+import re
 import signal
 import sys
 
@@ -48,7 +49,7 @@ def test_repack_keeps_a_samples_name_that_is_not_utf8(tmp_path, capfd):
     flags = "--groups", "people", "--output", tmp_path / "out", "--workers", 0
     command(capfd, "repack", tmp_path / "a.h5", *flags)
     found = by_id(loader_of(tmp_path / "out", Field("x", shape=(None, 2)), layout=Groups("samples"), batch_size=1))
-    assert {id.rpartition("/")[2].rpartition("∕")[2]: len(x) for id, (x,) in found.items()} == {
+    assert {re.split(r"[/\u2215]", id)[-1]: len(x) for id, (x,) in found.items()} == {
         "M\udcfcller": 2,
         "Meier": 3,
     }

@@ -250,7 +250,7 @@ def test_a_client_whose_batches_outgrow_the_memory_is_refused_and_no_other(tmp_p
 
 
 def test_bfloat16_is_served_as_itself_and_a_function_that_cannot_be_repeated_is_named(tmp_path, shards):
-    import ml_dtypes
+    ml_dtypes = pytest.importorskip("ml_dtypes")
 
     body = "import ml_dtypes\nreturn Loader('shards', num_workers=0, batch_transform=lambda b, _: "
     named = recipe(tmp_path, f"{body}(b[1].astype(ml_dtypes.bfloat16), np.random.default_rng().random(1)))")

@@ -53,7 +53,7 @@ def infer_fields(catalog: Catalog) -> tuple[str, str | None]:
 
     What does not open counts too, so that no other dataset takes its place. If it is chosen, the scan gives its fault.
     """
-    names = [entry.name for entry in (*catalog.entries, *catalog.unopened)]
+    names = [entry.name for entry in catalog.entries] + [entry.name for entry in catalog.unopened]
     inputs, outputs = ([name for name in names if _role(name) == role] for role in ("input", "output"))
     if catalog.complete and (len(names) == 1 or _is_clearly_the_input(catalog)):
         return names[0], None

@@ -209,7 +209,7 @@ def _guess_within(inventory: Inventory, shard_name: Name, layout: Layout, named:
 def _unopened_within(inventory: Inventory, shard_name: Name) -> dict[str, Fault]:
     """Return the fault of each name that opens in none of these shards, by its path below a shard."""
     depth = len(shard_name)
-    faults = {}
+    faults: dict[str, Fault] = {}
     for fault in inventory.faults:
         path = name_of(fault.dataset or "")
         is_within = len(path) > depth and all(step in (EACH, path[n]) for n, step in enumerate(shard_name))

@@ -71,11 +71,13 @@ def _is_clearly_the_input(catalog: Catalog) -> bool:
     if len(catalog.entries) != 1:
         return False
     name = catalog.entries[0].name
-    if _role(name) == "output" or _LABEL_HINT.search(name):
+    names = [name, *(other.name for other in catalog.unopened)]
+    if any(_role(each) == "output" or _LABEL_HINT.search(each) for each in names):
         return False
-    if any(_role(other.name) or _LABEL_HINT.search(other.name) for other in catalog.unopened):
-        return False
-    return _role(name) == "input" or all(other.cause.kind is FaultKind.NOT_FOLLOWED for other in catalog.unopened)
+    are_stray_links = all(
+        other.cause.kind is FaultKind.NOT_FOLLOWED and not _role(other.name) for other in catalog.unopened
+    )
+    return _role(name) == "input" or are_stray_links
 
 
 def warn_of_unopened(catalog: Catalog) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple, TypeVar
 
 import h5py
@@ -76,7 +75,9 @@ class ScanJob:
             return visit(task.path, 0, context, lambda file, _: list_datasets(file, task.path, task.group))
 
         def scan(number: int, path: str) -> _ScannedFile | Fault:
-            look = partial(_scan_file, task, number, context)
+            def look(file: h5py.File, version: FileVersion) -> _ScannedFile | Fault:
+                return _scan_file(file, version, task, number, context)
+
             return visit(path, number, context, look, task.file_count)
 
         outcomes = {path: scan(number, path) for number, path in enumerate(task.paths)}
@@ -132,7 +133,7 @@ def visit(
 
 
 def _scan_file(
-    task: ScanTask, number: int, context: Context, file: h5py.File, version: FileVersion
+    file: h5py.File, version: FileVersion, task: ScanTask, number: int, context: Context
 ) -> _ScannedFile | Fault:
     groups = [""] if task.listed_groups is None else task.listed_groups[number]
     if task.parent is not None:

@@ -31,7 +31,10 @@ def test_a_generator_spawns_and_pickles_as_any_other():
     plain = np.random.default_rng(seed_for(5, RngDomain.TRANSFORM, 0, 9))
     assert isinstance(rng.bit_generator.seed_seq, np.random.SeedSequence)
     assert [child.random() for child in rng.spawn(2)] == [child.random() for child in plain.spawn(2)]
-    assert pickle.loads(pickle.dumps(rng)).spawn(1)[0].random() == plain.spawn(1)[0].random()
+    copy = pickle.loads(pickle.dumps(rng))
+    assert copy.random() == plain.random()
+    if np.lib.NumpyVersion(np.__version__) >= "2.0.0":  # Before that, no generator is pickled with its seed sequence.
+        assert copy.spawn(1)[0].random() == plain.spawn(1)[0].random()
 
 
 @pytest.mark.parametrize("normal_values", [0, 1, 2, 313])

@@ -33,11 +33,12 @@ def open_for_writing_here() -> set[Hashable]:
 def open_hdf5(path: str, *, isolated: bool) -> h5py.File:
     """Open a file read-only.
 
-    A worker takes no lock, so it never stands in a writer's way. In the user's own process HDF5 lets a file
-    be opened again only with the same locking, so there the usual setting comes first.
+    HDF5 lets a file be opened again only with the same locking, so in the user's own process the usual setting comes
+    first. A worker takes no lock, so as never to stand in a writer's way, unless HDF5 has the file open already:
+    1.14.2 locks the sources of a virtual dataset whatever it is told.
     """
     first_error = None
-    locking_settings = (False,) if isolated else (None, False, True, "best-effort")
+    locking_settings = (False, None) if isolated else (None, False, True, "best-effort")
     for locking in locking_settings:
         try:
             return h5py.File(

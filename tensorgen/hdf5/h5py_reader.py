@@ -169,7 +169,9 @@ class H5pyReader:
                 self.forget(next(iter(self._open)))
             self._index.require_unchanged(file)
             load_plugins()
-            self._open[file] = open_hdf5(self._index.paths[file], isolated=self._isolated), {}
+            # An old HDF5 opens a virtual source with the usual locking, and gives fill values if it is open without.
+            must_lock = bool(self._index.linked_files) and h5py.version.hdf5_version_tuple < (1, 14, 6)
+            self._open[file] = open_hdf5(self._index.paths[file], isolated=self._isolated and not must_lock), {}
         return self._open[file]
 
     def _dataset(self, dataset: ShardedDataset, shard: int) -> h5py.Dataset:

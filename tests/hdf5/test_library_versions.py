@@ -92,3 +92,13 @@ def test_the_commands_do_not_take_the_labels_for_the_input(tmp_path, capfd):
     assert "upgrade h5py" in out
     assert "inputs='y'" not in out
     assert "upgrade h5py" in command(capfd, "repack", path, "--output", tmp_path / "out", "--workers", 0, status=1)[1]
+
+
+def test_a_file_that_is_both_a_shard_and_a_virtual_source(tmp_path):
+    source = write(tmp_path / "a.h5", x=(x_of(range(8)), STORAGES["h5py rows"]))
+    with h5py.File(tmp_path / "b.h5", "w") as file:
+        layout = h5py.VirtualLayout((8, 4, 6), "f4")
+        layout[:] = h5py.VirtualSource(source.name, "x", (8, 4, 6))
+        file.create_virtual_dataset("x", layout)
+    with loader_of(tmp_path, layout="rows", batch_size=16, num_workers=1) as loader:
+        np.testing.assert_array_equal(loader.batch(0)[0], x_of([*range(8), *range(8)]))

@@ -6,21 +6,19 @@ import itertools
 import logging
 import math
 import numbers
-import os
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tensorgen.discovery.table_fields import IdLevel, as_keys, levels_of
+from tensorgen.api.id_lookup import IdLists
+from tensorgen.discovery.table_fields import as_keys
 from tensorgen.errors import ConfigError
 from tensorgen.order.splitting import assign_subsets, assign_subsets_by_id
 from tensorgen.samples.layouts import Patches
 from tensorgen.samples.range_set import RangeSet
 from tensorgen.samples.selection import Selection
-from tensorgen.tables.id_lists import is_id_list, read_ids
-from tensorgen.tables.join import NO_ROW, IdMatcher
+from tensorgen.tables.id_lists import is_id_list
 from tensorgen.util.arrays import Array, Flags, Integers
 
 logger = logging.getLogger("tensorgen")
@@ -52,81 +50,6 @@ def positions_of(selector: Any, count: int) -> Integers:
             "For a mask pass booleans, and to repeat samples use Samples.mix."
         )
     return positions
-
-
-class IdLists:
-    """A finder of the samples that a list of ids names, for `Samples.select` and `Samples.split`.
-
-    A list may have the samples' own ids, or their episodes'. With `keys`, which has the value of a field for each
-    sample of the selection, it has those values instead. `hint` is that field's name, by which the column is chosen in
-    a file of ids.
-    """
-
-    def __init__(self, selection: Selection, tolerant: bool, keys: list[str] | None = None, hint: str = "") -> None:
-        self._selection = selection
-        self._tolerant = tolerant
-        sample_index = selection.sample_set.sample_index
-        self._hint = re.split("[/@]", hint or (sample_index.given_ids.name if sample_index.given_ids else ""))[-1]
-        self._levels = (
-            levels_of(sample_index, sample_index.population)
-            if keys is None
-            else [IdLevel(IdMatcher(keys), selection.numbers)]
-        )
-        #: Whether the ids of all the files' samples are known, and not only the selection's.
-        self._knows_all_ids = keys is None
-
-    def find(self, source: Any) -> tuple[Integers, RangeSet]:
-        """The numbers of the selected samples that a list names, in its order, and of the unlabelled that it names."""
-        selection, sample_index = self._selection, self._selection.sample_set.sample_index
-        keys = read_ids(source, [level.matcher for level in self._levels], self._hint)
-        if not keys:
-            raise ConfigError(f"{_title(source)} has no ids.")
-        # The list is taken to be of the level, samples or shards, at which most of its ids are known.
-        rows_by_level = [level.matcher.find(keys) for level in self._levels]
-        best = int(np.argmax([(rows != NO_ROW).sum() for rows in rows_by_level]))
-        matcher, among = self._levels[best]
-        rows = rows_by_level[best]
-        unknown = [key for key, row in zip(keys, rows, strict=True) if row == NO_ROW]
-        self._report_unknown(source, unknown, keys, matcher)
-        # For each of the level's ids, where the list first has it, or the list's length if it does not.
-        list_position = np.full(len(matcher.ids), len(keys))
-        np.minimum.at(list_position, rows[rows != NO_ROW], np.flatnonzero(rows != NO_ROW))
-        list_position = list_position[[matcher.exact[name] for name in matcher.ids]]
-        named = np.flatnonzero(list_position < len(keys))
-        named_samples = sample_index.samples_of(named) if among is None else RangeSet.of(among.at(named))
-        chosen = (named_samples & selection.numbers).to_array()
-        chosen_rows = sample_index.locator.locate(chosen)[0] if among is None else among.rank(chosen)
-        return chosen[np.argsort(list_position[chosen_rows], kind="stable")], named_samples & selection.unlabelled
-
-    def _report_unknown(self, source: Any, unknown: list[str], keys: list[str], matcher: IdMatcher) -> None:
-        """Raise or warn for the ids of a list that no sample has, except those of shards that were left out."""
-        sample_index = self._selection.sample_set.sample_index
-        left_out = {name for key in sample_index.left_out for name in (key.rpartition("/")[2], key.rpartition(":")[2])}
-        left_out |= {
-            sample_index.id_names.stems[path]
-            for path, key in sample_index.id_names.relative.items()
-            if key in sample_index.left_out
-        }
-        left_out_rows = IdMatcher(sorted(left_out)).find([key.rpartition(":")[0] or key for key in unknown])
-        unknown = [
-            key for key, row in zip(unknown, left_out_rows, strict=True) if row == NO_ROW and key not in left_out
-        ]
-        if not unknown:
-            return
-        message = (
-            f"{_title(source)} names {len(unknown):,} ids that no sample has, such as {unknown[0]!r}. "
-            f"The samples' are like {matcher.ids[0]!r}."
-        )
-        if len(unknown) == len(keys) or (self._knows_all_ids and not self._tolerant):
-            if len(unknown) < len(keys):
-                message += " To go on without them, make the Samples with on_error='skip'."
-            raise ConfigError(message)
-        logger.warning("%s", message)
-
-
-def _title(source: Any) -> str:
-    """What a message calls a list of ids."""
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else "The list"
 
 
 def labels_of(values: Array, argument: str) -> tuple[Integers, list[Any]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from tensorgen.discovery.bind import bind
 from tensorgen.discovery.discover import Discovery, DiscoveryResult
 from tensorgen.discovery.requested import Fields, request_fields
 from tensorgen.discovery.scanned_datasets import without_paired_files
-from tensorgen.discovery.table_fields import as_keys
+from tensorgen.discovery.table_fields import key_batches
 from tensorgen.discovery.table_samples import TableSamples
 from tensorgen.errors import ConfigError, Message
 from tensorgen.faults import Cause, Fault, FaultKind, error_for
@@ -22,12 +21,16 @@ from tensorgen.pipeline.stats import MOST_LISTED
 from tensorgen.samples.file_set import FileSet
 from tensorgen.samples.layouts import Layout, parent_group
 from tensorgen.samples.range_set import RangeSet
+from tensorgen.samples.sample_index import GivenIds
 from tensorgen.samples.selection import Selection
-from tensorgen.samples.table_source import TableSource
+from tensorgen.tables.known_ids import HashedIds, decode, encode_all, steps
+from tensorgen.util.arrays import Integers
 
 logger = logging.getLogger("tensorgen")
 
 _LOGGED_FAULTS = 5
+# Text takes four bytes a character as it is read, so ids are read a part at a time.
+_IDS_A_READ = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -87,15 +90,13 @@ class _SelectionBuilder:
     def __init__(self, discovered: DiscoveryResult, tolerant: bool) -> None:
         self.discovered = discovered
         self._tolerant = tolerant
-        #: The sample numbers in the order of a table's lines, if there is a table.
-        self._order: Any = None
         self._faults: list[Fault] = []
         #: The samples whose ids are not unique.
         self._dropped = RangeSet.between([], [])
 
     def keep_lines(self, lines: TableSamples) -> None:
-        """Keep only the samples that a table's lines name, in the table's order."""
-        sample_index, self._order, faults = lines.applied_to(self.discovered.sample_index)
+        """Keep only the samples that a table's lines name."""
+        sample_index, faults = lines.applied_to(self.discovered.sample_index)
         self.discovered = self.discovered._replace(sample_index=sample_index)
         self._note(faults)
         if not len(sample_index.population):
@@ -108,21 +109,33 @@ class _SelectionBuilder:
         if locator.windows is not None or not (locator.one_sample_per_shard or locator.has_rows):
             raise ConfigError("Windows and patches are named by their place, so they take no id=.")
         sample_set = bind(self.discovered, request_fields(field), field_reader.table_joiner(sample_index, population))
-        ids = np.array(as_keys(field_reader.read(Selection(sample_set, population)), "id"))
-        name = field._source_spec.name
-        _, firsts, distinct_index, counts = np.unique(ids, return_index=True, return_inverse=True, return_counts=True)
+        parts = (
+            Selection(sample_set, RangeSet.of(population.at(part))) for part in steps(len(population), _IDS_A_READ)
+        )
+        batches = (batch for part in parts for batch in key_batches(field_reader.read(part), "id"))
+        given_ids = GivenIds(field._source_spec.name, encode_all(batches, len(population)))
+        self._drop_shared_ids(given_ids)
+        self.discovered = self.discovered._replace(sample_index=replace(sample_index, given_ids=given_ids))
+
+    def _drop_shared_ids(self, given_ids: GivenIds) -> None:
+        """Leave out the samples that share an id. The first goes too, since there is no telling which a table means."""
+        sample_index = self.discovered.sample_index
+        population = sample_index.population
+        sharing = np.unique(np.concatenate(HashedIds.of_encoded(given_ids.encoded).repeated))
+        ids = given_ids.encoded[sharing]
+        _, firsts, distinct_index = np.unique(ids, return_index=True, return_inverse=True)
         first_with_id = firsts[distinct_index]
         duplicates = np.flatnonzero(first_with_id != np.arange(len(ids)))[:MOST_LISTED]
-        originals = sample_index.ids(population.at(first_with_id[duplicates]))
+        numbers = population.at(sharing)
+        originals = sample_index.ids(numbers[first_with_id[duplicates]])
         faults = []
-        for duplicate, number, original in zip(duplicates, population.at(duplicates).tolist(), originals, strict=True):
-            problem = f"its id, {str(ids[duplicate])!r}, is also that of {original!r}, and ids must be unique"
-            faults.append(sample_index.fault(number, name, Cause(FaultKind.VALUE, problem)))
+        for name, number, original in zip(
+            decode(ids[duplicates]), numbers[duplicates].tolist(), originals, strict=True
+        ):
+            problem = f"its id, {name!r}, is also that of {original!r}, and ids must be unique"
+            faults.append(sample_index.fault(number, given_ids.name, Cause(FaultKind.VALUE, problem)))
         self._note(faults)
-        # The first with an id goes too, since there is no telling which of them a table means.
-        self._dropped = RangeSet.of(population.at(np.flatnonzero(counts[distinct_index] > 1)))
-        given_ids = TableSource(name, ids, np.zeros(len(ids), bool), np.arange(len(ids)), population)
-        self.discovered = self.discovered._replace(sample_index=replace(sample_index, given_ids=given_ids))
+        self._dropped = RangeSet.of(numbers)
 
     def finished(self, selection: Selection) -> Selection:
         """Return `selection` without its faulty samples, and with the record of why each was left out.
@@ -150,9 +163,10 @@ class _SelectionBuilder:
                 unlabelled = unlabelled | lacking
                 label_faults.update(faults)
         count_before = len(selection)
-        if self._order is not None:
-            selection = selection.with_numbers(self._order)
-        selection = selection.minus(dropped | unlabelled)
+        if sample_index.table_rows is not None:
+            selection = replace(selection, arrangement=_arrangement(sample_index.table_rows))
+        if len(dropped) or len(unlabelled):
+            selection = selection.minus(dropped | unlabelled)
         faults = [*left_out.values(), *self._faults]
         if not len(selection) and (selection.sample_set.input_count or not len(unlabelled)):
             raise error_for(faults[-1] if self._faults else faults[0], preface="No sample has all of its fields. ")
@@ -184,3 +198,8 @@ class _SelectionBuilder:
         if faults and not self._tolerant:
             raise error_for(faults[0])
         self._faults += faults
+
+
+def _arrangement(table_rows: Integers) -> Integers | None:
+    """The arrangement that puts samples in the order of their rows in a table."""
+    return None if (table_rows[1:] > table_rows[:-1]).all() else np.argsort(table_rows)

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.discovery.table_fields import IdLevel, levels_of
+from tensorgen.discovery.id_levels import IdLevel, levels_of
 from tensorgen.errors import ConfigError
 from tensorgen.samples.range_set import RangeSet
 from tensorgen.samples.selection import Selection
 from tensorgen.tables.id_lists import read_ids
-from tensorgen.tables.join import NO_ROW, IdMatcher
+from tensorgen.tables.id_matcher import IdMatcher
+from tensorgen.tables.known_ids import NO_ROW
 from tensorgen.util.arrays import Integers
 
 logger = logging.getLogger("tensorgen")
@@ -33,11 +34,7 @@ class IdLists:
         self._tolerant = tolerant
         sample_index = selection.sample_set.sample_index
         self._hint = re.split("[/@]", hint or (sample_index.given_ids.name if sample_index.given_ids else ""))[-1]
-        self._levels = (
-            levels_of(sample_index, sample_index.population)
-            if keys is None
-            else [IdLevel(IdMatcher(keys), selection.numbers)]
-        )
+        self._levels = levels_of(sample_index) if keys is None else [IdLevel(IdMatcher(keys), selection.numbers)]
         #: Whether the ids of all the files' samples are known, and not only the selection's.
         self._knows_all_ids = keys is None
 
@@ -54,18 +51,21 @@ class IdLists:
         rows = rows_by_level[best]
         unknown = [key for key, row in zip(keys, rows, strict=True) if row == NO_ROW]
         self._report_unknown(source, unknown, keys, matcher)
-        # For each of the level's ids, where the list first has it, or the list's length if it does not.
-        list_position = np.full(len(matcher.ids), len(keys))
-        np.minimum.at(list_position, rows[rows != NO_ROW], np.flatnonzero(rows != NO_ROW))
-        list_position = list_position[[matcher.exact[name] for name in matcher.ids]]
-        named = np.flatnonzero(list_position < len(keys))
-        named_samples = sample_index.samples_of(named) if among is None else RangeSet.of(among.at(named))
-        chosen = (named_samples & selection.numbers).to_array()
-        chosen_rows = sample_index.locator.locate(chosen)[0] if among is None else among.rank(chosen)
-        return chosen[np.argsort(list_position[chosen_rows], kind="stable")], named_samples & selection.unlabelled
+        named, list_positions = _first_mentions(rows, matcher)
+        if among is None:
+            named_samples = sample_index.samples_of(named)
+            numbers = named_samples.to_array()
+            list_positions = np.repeat(list_positions, sample_index.locator.counts[named])
+        else:
+            numbers = among.at(named)
+            named_samples = RangeSet.of(numbers)
+        in_order = numbers[np.argsort(list_positions, kind="stable")]
+        return in_order[selection.numbers.contains(in_order)], named_samples & selection.unlabelled
 
     def _report_unknown(self, source: Any, unknown: list[str], keys: list[str], matcher: IdMatcher) -> None:
         """Raise or warn for the ids of a list that no sample has, except those of shards that were left out."""
+        if not unknown:
+            return
         sample_index = self._selection.sample_set.sample_index
         left_out = {name for key in sample_index.left_out for name in (key.rpartition("/")[2], key.rpartition(":")[2])}
         left_out |= {
@@ -81,13 +81,25 @@ class IdLists:
             return
         message = (
             f"{_title(source)} names {len(unknown):,} ids that no sample has, such as {unknown[0]!r}. "
-            f"The samples' are like {matcher.ids[0]!r}."
+            f"The samples' are like {matcher.id_at(0)!r}."
         )
         if len(unknown) == len(keys) or (self._knows_all_ids and not self._tolerant):
             if len(unknown) < len(keys):
                 message += " To go on without them, make the Samples with on_error='skip'."
             raise ConfigError(message)
         logger.warning("%s", message)
+
+
+def _first_mentions(rows: Integers, matcher: IdMatcher) -> tuple[Integers, Integers]:
+    """The ascending numbers of all the ids that a list names, and where it first has each. `rows` is from `find`."""
+    named, positions = np.unique(rows, return_index=True)
+    named, positions = named[named != NO_ROW], positions[named != NO_ROW]
+    earlier, last = matcher.repeated
+    is_named = np.isin(last, named)
+    positions = np.concatenate([positions, positions[named.searchsorted(last[is_named])]])
+    named = np.concatenate([named, earlier[is_named]])
+    order = np.argsort(named)
+    return named[order], positions[order]
 
 
 def _title(source: Any) -> str:

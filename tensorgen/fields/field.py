@@ -39,7 +39,7 @@ class Field:
         filename: True for the file's stem, or a regular expression for the piece of its name to take.
         table: A CSV or TSV file, a mapping or a DataFrame.
         column: The table's column, or a list of columns to stack.
-        on: The table's column of ids, or "row" to join by position.
+        on: The table's column of ids, "row" to join by position, or "index" to join by a DataFrame's index.
         by: The path or `Field` whose values are looked up in the table, if not the sample's id.
         read: A function of the sample's open h5py file or group. Where that holds many samples, it may take
             the sample's index as well.

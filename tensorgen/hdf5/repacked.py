@@ -7,6 +7,7 @@ in shape, each is a child of the group `SAMPLES`, which has that attribute inste
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from tensorgen.faults import READ_ERRORS, Cause, Fault, FaultKind, ReadError, cause_of, error_for
 from tensorgen.hdf5.index import OFFSET, DatasetKey, ShardIndex
 from tensorgen.storage.registry import read_file_ranges
-from tensorgen.util.arrays import Integers
+from tensorgen.util.arrays import Array, Integers
 from tensorgen.util.string_arrays import as_text
 
 FORMAT = 1
@@ -51,19 +52,34 @@ class RepackedIds:
 
     def at(self, shards: Integers, rows: Integers) -> list[str]:
         """The ids of these rows of these shards."""
-        if not len(rows):
-            return []
         ids = np.empty(len(rows), object)
+        for positions, found in self._by_shard(shards, rows, as_text):
+            ids[positions] = found.tolist()
+        return ids.tolist()  # type: ignore[no-any-return,unused-ignore]
+
+    def encoded(self, shards: Integers, rows: Integers) -> Array:
+        """The same as they are stored, in UTF-8."""
+        dtypes = [dataset_format.dtype for dataset_format in self.index.datasets[DATASET_KEYS[0]].formats]
+        ids = np.empty(len(rows), f"S{max(dtype.itemsize for dtype in dtypes)}")
+        for positions, found in self._by_shard(shards, rows, np.asarray):
+            ids[positions] = found
+        return ids
+
+    def _by_shard(
+        self, shards: Integers, rows: Integers, convert: Callable[[Array], Array]
+    ) -> Iterator[tuple[Integers, Array]]:
+        """For each of the shards, the positions of its rows among these, and their converted ids."""
+        if not len(rows):
+            return
         order = np.lexsort((rows, shards))
         for of_one_shard in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
             shard = shards.item(of_one_shard[0])
             try:
-                ids[of_one_shard] = self._read(shard, rows[of_one_shard])
+                yield of_one_shard, convert(self._read(shard, rows[of_one_shard]))
             except READ_ERRORS as error:
                 raise error_for(Fault(self.index.paths[shard], IDS, None, cause_of(error))) from None
-        return ids.tolist()  # type: ignore[no-any-return,unused-ignore]
 
-    def _read(self, shard: int, rows: Integers) -> list[str]:
+    def _read(self, shard: int, rows: Integers) -> Array:
         """The ids in these ascending rows."""
         dataset_index = self.index.datasets[DATASET_KEYS[0]]
         dtype = dataset_index.format_of(shard).dtype
@@ -76,4 +92,4 @@ class RepackedIds:
         if self.index.changed_file(shard):
             problem = "the file has changed since it was scanned; make a new loader to read it as it is"
             raise ReadError(Cause(FaultKind.CHANGED, problem))
-        return as_text(np.concatenate(found)).tolist()  # type: ignore[no-any-return,unused-ignore]
+        return np.concatenate(found)

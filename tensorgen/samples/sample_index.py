@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+import logging
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,19 @@ from tensorgen.hdf5.repacked import RepackedIds
 from tensorgen.samples.file_set import FileSet, IdNames
 from tensorgen.samples.locator import SampleLocator
 from tensorgen.samples.range_set import RangeSet
-from tensorgen.samples.table_source import TableSource
-from tensorgen.util.arrays import Integers
+from tensorgen.tables.known_ids import decode
+from tensorgen.util.arrays import Array, Integers
+
+logger = logging.getLogger("tensorgen")
+
+
+class GivenIds(NamedTuple):
+    """The ids that a stored field or a table's column gives."""
+
+    #: What they are called there.
+    name: str
+    #: In UTF-8, for each sample of the population.
+    encoded: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,21 +53,20 @@ class SampleIndex:
     #: That table, and its row for each of those samples.
     table: Any = None
     table_rows: Integers | None = None
-    #: Ids that are stored, or come from the table, and what they are called there.
-    given_ids: TableSource | None = None
+    #: Ids that are stored, or come from the table.
+    given_ids: GivenIds | None = None
     #: Otherwise, the ids that repacked shards keep.
     repacked_ids: RepackedIds | None = None
     #: Every fault that discovery saw, where `left_out` has only the first of each shard.
     all_faults: tuple[Fault, ...] = ()
+    #: What `warn_once` has said. Copies share it.
+    warnings_given: set[str] = field(default_factory=set)
 
     def ids(self, numbers: Integers) -> list[str]:
         """The ids of these samples: given ones if all have one, else repacked ones, else made from shard names."""
-        samples = self.locator.located(numbers)
-        shards, rows = samples.shards, samples.rows
-        if self.given_ids is not None:
-            table_rows = self.given_ids.table_rows_of(samples)
-            if (table_rows >= 0).all():
-                return self.given_ids.values[table_rows].tolist()  # type: ignore[no-any-return]
+        if self.given_ids is not None and self.population.contains(numbers).all():
+            return decode(self.given_ids.encoded[self.population.rank(numbers)])
+        shards, rows = self.locator.locate(numbers)
         if self.repacked_ids is not None:
             return self.repacked_ids.at(shards, rows)
         suffixes = self.locator.suffixes(shards, rows)
@@ -80,6 +91,12 @@ class SampleIndex:
         shards = np.asarray(shards, np.int64)
         return RangeSet.between(starts[shards], starts[shards + 1])
 
+    def warn_once(self, message: str) -> None:
+        """Log a warning about a field, unless an earlier look for it among these samples did."""
+        if message not in self.warnings_given:
+            self.warnings_given.add(message)
+            logger.warning("%s", message)
+
     def for_workers(self) -> SampleIndex:
         """A copy without what only the trainer needs, such as ids and faults."""
         return replace(
@@ -93,4 +110,5 @@ class SampleIndex:
             given_ids=None,
             repacked_ids=None,
             all_faults=(),
+            warnings_given=set(),
         )

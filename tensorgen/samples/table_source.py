@@ -1,4 +1,4 @@
-"""Values that are held in memory: a table's column, the files' names, or stored ids."""
+"""Values that are held in memory: a table's column, or the files' names."""
 
 from __future__ import annotations
 

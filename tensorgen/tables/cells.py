@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import numbers
+import operator
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgen.tables.columns import SEPARATOR, Cells, TextColumn, batches, flags_of, has_character, text_batches
 from tensorgen.util.arrays import Flags
 
 # What people and programs write in a column of numbers where there is no value.
@@ -28,6 +32,11 @@ _NUMBER = {
     )
     for point, other in (".,", ",.")
 }
+# Of cells with only these characters, `int` and `float` take just those that `_NUMBER` does.
+_PLAIN_CHARACTERS = {mark: re.compile(f"[-+0-9eE{mark}{SEPARATOR}]*") for mark in ".,"}
+_WHOLE_MINUS_ZERO = re.compile(f"{SEPARATOR}-0+{SEPARATOR}")
+# The largest whole numbers that int64 and float64 hold exactly.
+_MOST_AS_INTEGER, _MOST_AS_FLOAT = 2**63 - 1, 2**53
 
 
 class BadCell(Exception):
@@ -63,6 +72,14 @@ def as_key(cell: Any) -> str:
     return (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip()
 
 
+def keys_of(cells: list[Any]) -> list[str]:
+    """`as_key` of each of these cells."""
+    types = set(map(type, cells))
+    if types == {str}:
+        return list(map(str.strip, cells))
+    return list(map(str if types == {int} else as_key, cells))
+
+
 def without_point(key: str) -> str:
     """A whole number as it was before it became a float: `1002.0`, or R's `1e+05`."""
     if _WITH_EXPONENT.fullmatch(key):
@@ -73,42 +90,155 @@ def without_point(key: str) -> str:
     return match[1] if match else key
 
 
-def decimal_marks(cells: Sequence[Any]) -> set[str]:
+def decimal_marks(cells: Cells) -> set[str]:
     """The decimal marks that these cells prove: those without which some cell is no number."""
     marks: set[str] = set()
-    for cell in {cell for cell in cells if isinstance(cell, str)}:
-        if "," in cell or "." in cell:
-            readings = [mark for mark, number in _NUMBER.items() if number.fullmatch(cell)]
-            if len(readings) == 1:
-                marks.update(readings)
+    if not has_character(cells, ",") and not has_character(cells, "."):
+        return marks
+    for batch in text_batches(cells):
+        for mark, other in ".,", ",.":
+            if mark in marks or not _may_prove(SEPARATOR.join(batch), mark, other):
+                continue
+            if not all(map(_NUMBER[other].fullmatch, filter(_NUMBER[mark].fullmatch, set(batch)))):
+                marks.add(mark)
     return marks
 
 
-def as_values(cells: Sequence[Any], mark: str | None, *, text: bool) -> ColumnValues:
+def _may_prove(text: str, mark: str, other: str) -> bool:
+    """A quick test of many cells. One that proves a mark has it, or has the other beside a second group separator."""
+    if mark in text:
+        return True
+    return other in text and (
+        any(space in text for space in _SPACES) or bool(re.search(f"[{other}][0-9]{{3}}[{other}]", text))
+    )
+
+
+def as_values(cells: Cells, mark: str | None, *, text: bool) -> ColumnValues:
     """A column as booleans, integers, floats or text. `mark` is its decimal mark, if that is known.
 
     It is text if `text` is set, or if half of its values or more are no numbers. Fewer of those are an error.
     """
-    cells = [cell.item() if isinstance(cell, np.generic) else cell for cell in cells]
-    if any(isinstance(cell, list | tuple | np.ndarray) for cell in cells):
-        return _vectors(cells)
-    blank = [is_blank(cell) for cell in cells]
-    if not text:
-        absent = [
-            empty or (isinstance(cell, str) and cell.lower() in _NOT_GIVEN)
-            for empty, cell in zip(blank, cells, strict=True)
-        ]
-        parsed = [0 if is_absent else _number(cell, mark or ".") for is_absent, cell in zip(absent, cells, strict=True)]
-        non_numbers = [row for row, value in enumerate(parsed) if value is None]
-        if not non_numbers:
-            _require_one_reading(cells, mark)
-            return ColumnValues(_array(parsed, absent), np.array(absent, bool))
-        if len(non_numbers) * 2 < len(cells) - sum(absent):
-            cause = (
-                f"{cells[non_numbers[0]]!r} is no number, unlike most of its column. If they are names, pass dtype=str"
-            )
-            raise BadCell(non_numbers[0], cause)
-    return ColumnValues(np.array([as_key(cell) for cell in cells], str), np.array(blank, bool))
+    if not isinstance(cells, TextColumn | np.ndarray):
+        if _has_type(cells, np.generic):
+            cells = [cell.item() if isinstance(cell, np.generic) else cell for cell in cells]
+        if _has_type(cells, list | tuple | np.ndarray):
+            return _vectors(cells)
+    values = None if text else _as_numbers(cells, mark)
+    return _as_text(cells) if values is None else values
+
+
+def _has_type(cells: Sequence[Any], wanted: Any) -> bool:
+    return any(issubclass(found, wanted) for found in set(map(type, cells)))
+
+
+def _as_text(cells: Cells) -> ColumnValues:
+    width = max((max(map(len, keys_of(batch))) for batch in batches(cells)), default=0)
+    values = ColumnValues(np.zeros(len(cells), (str, max(width, 1))), np.zeros(len(cells), bool))
+    low = 0
+    for batch in batches(cells):
+        keys, rows = keys_of(batch), slice(low, low + len(batch))
+        values.array[rows] = keys
+        if not all(keys):
+            values.absent[rows] = flags_of(map(is_blank, batch))
+        low += len(batch)
+    return values
+
+
+def _as_numbers(cells: Cells, mark: str | None) -> ColumnValues | None:
+    """A column as bool, int64 or float64, whichever comes first that holds it exactly. None if it is text."""
+    array: NDArray[Any] = np.zeros(len(cells), np.int64)
+    absent = np.zeros(len(cells), bool)
+    types: set[type] = set()
+    non_number_count = 0
+    non_number: BadCell | None = None
+    #: For each limit, the error for the first whole number above it.
+    too_large: dict[int, BadCell] = {}
+    low = 0
+    for batch in batches(cells):
+        given, is_absent = _parsed(batch, mark or ".")
+        rows = np.flatnonzero(~is_absent)
+        absent[low : low + len(batch)] = is_absent
+        types.update(map(type, given))
+        if type(None) in types:
+            non_number_count += given.count(None)
+            if non_number_count * 2 >= len(cells):
+                return None
+            if non_number is None:
+                row = rows.item(given.index(None))
+                cause = f"{batch[row]!r} is no number, unlike most of its column. If they are names, pass dtype=str"
+                non_number = BadCell(low + row, cause)
+        elif given:
+            too_large = _too_large(given, low + rows) | too_large
+            if not all(issubclass(found, int) for found in types):
+                array = array.astype(np.float64, copy=False)
+            if _MOST_AS_INTEGER not in too_large:
+                array[low + rows] = given
+        low += len(batch)
+    if non_number is not None:
+        if non_number_count * 2 < len(cells) - absent.sum():
+            raise non_number
+        return None
+    _require_one_reading(cells, mark)
+    is_whole = bool(types) and all(issubclass(found, int) for found in types)
+    if (limit := _MOST_AS_INTEGER if is_whole else _MOST_AS_FLOAT) in too_large:
+        raise too_large[limit]
+    if types == {bool}:
+        return ColumnValues(array.astype(bool), absent)
+    return ColumnValues(array if is_whole else array.astype(np.float64, copy=False), absent)
+
+
+def _too_large(given: list[Any], rows: NDArray[Any]) -> dict[int, BadCell]:
+    """For each limit that some whole number among these is above, the error for the first."""
+    errors: dict[int, BadCell] = {}
+    if max(given) <= _MOST_AS_FLOAT and min(given) >= -_MOST_AS_FLOAT:
+        return errors
+    for limit in _MOST_AS_INTEGER, _MOST_AS_FLOAT:
+        for row, value in zip(rows.tolist(), given, strict=True):
+            if isinstance(value, int) and abs(value) > limit:
+                errors[limit] = BadCell(
+                    row, f"{value} is too large to be held exactly. If it is a name, pass dtype=str"
+                )
+                break
+    return errors
+
+
+def _parsed(cells: list[Any], mark: str) -> tuple[list[Any], Flags]:
+    """The `_number` of each cell that has a value, and which cells have none."""
+    types = set(map(type, cells))
+    if types == {str}:
+        if (plain := _plain_numbers(cells, mark)) is not None:
+            return plain, np.zeros(len(cells), bool)
+        absent = flags_of(map(_NOT_GIVEN.__contains__, map(str.lower, cells)))
+    elif types <= {bool, int, float}:
+        absent = flags_of(map(operator.ne, cells, cells))
+    else:
+        absent = flags_of(is_blank(cell) or (isinstance(cell, str) and cell.lower() in _NOT_GIVEN) for cell in cells)
+    given = list(itertools.compress(cells, (~absent).tolist()))
+    types = set(map(type, given))
+    if types <= {bool, int, float}:
+        return given, absent
+    if types != {str}:
+        return [_number(cell, mark) for cell in given], absent
+    if (plain := _plain_numbers(given, mark)) is not None:
+        return plain, absent
+    number_of = {cell: _number(cell, mark) for cell in set(given)}
+    return list(map(number_of.__getitem__, given)), absent
+
+
+def _plain_numbers(cells: list[str], mark: str) -> list[Any] | None:
+    """These cells as all `int` or all `float`, if Python's own parsers give the values that `_number` would."""
+    packed = SEPARATOR.join(cells)
+    if not _PLAIN_CHARACTERS[mark].fullmatch(packed):
+        return None
+    with contextlib.suppress(ValueError):
+        return list(map(int, cells))
+    try:
+        values = list(map(float, cells if mark == "." else [cell.replace(",", ".") for cell in cells]))
+    except ValueError:
+        return None
+    # As a float, a large whole number would be rounded, and "-0" would keep its sign.
+    is_large = max(values) >= _MOST_AS_FLOAT or min(values) <= -_MOST_AS_FLOAT
+    return None if is_large or _WHOLE_MINUS_ZERO.search(f"{SEPARATOR}{packed}{SEPARATOR}") else values
 
 
 def _number(cell: Any, mark: str) -> Any:
@@ -122,9 +252,9 @@ def _number(cell: Any, mark: str) -> Any:
     return int(plain) if plain.lstrip("+-").isdigit() else float(plain)
 
 
-def _require_one_reading(cells: Sequence[Any], mark: str | None) -> None:
+def _require_one_reading(cells: Cells, mark: str | None) -> None:
     """Refuse a number with a comma where the decimal mark is unknown."""
-    if mark is not None:
+    if mark is not None or not has_character(cells, ","):
         return
     for row, cell in enumerate(cells):
         if isinstance(cell, str) and "," in cell:
@@ -132,25 +262,13 @@ def _require_one_reading(cells: Sequence[Any], mark: str | None) -> None:
             raise BadCell(row, cause)
 
 
-def require_no_thousands(cells: Sequence[str]) -> None:
+def require_no_thousands(cells: Cells) -> None:
     """Refuse a number such as `1.234`, in a table from where the point may well group thousands."""
     for row, cell in enumerate(cells):
         if "." in cell and all(number.fullmatch(cell) for number in _NUMBER.values()):
             raise BadCell(
                 row, f"in {cell!r} the point could mark decimals or thousands. Save it with commas between cells"
             )
-
-
-def _array(parsed: list[Any], absent: list[bool]) -> NDArray[Any]:
-    """The parsed numbers as bool, int64 or float64, whichever comes first that holds them exactly."""
-    given = [value for value, is_absent in zip(parsed, absent, strict=True) if not is_absent]
-    if given and all(isinstance(value, bool) for value in given):
-        return np.array(parsed, bool)
-    whole = bool(given) and all(isinstance(value, int) for value in given)
-    for row, value in enumerate(parsed):
-        if isinstance(value, int) and abs(value) > (2**63 - 1 if whole else 2**53):
-            raise BadCell(row, f"{value} is too large to be held exactly. If it is a name, pass dtype=str")
-    return np.array(parsed, np.int64 if whole else np.float64)
 
 
 def _vectors(cells: Sequence[Any]) -> ColumnValues:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -10,9 +11,12 @@ from typing import Any
 import numpy as np
 
 from tensorgen.errors import ConfigError
-from tensorgen.tables.cells import as_key, without_point
-from tensorgen.tables.delimited import read_csv
-from tensorgen.tables.join import NO_ROW, IdMatcher, id_column, names_ids
+from tensorgen.tables.cells import keys_of, without_point
+from tensorgen.tables.columns import SEPARATOR
+from tensorgen.tables.delimited import RowBatch, read_csv
+from tensorgen.tables.id_matcher import IdMatcher
+from tensorgen.tables.join import id_column, names_ids
+from tensorgen.tables.known_ids import NO_ROW
 from tensorgen.tables.table import Table, load_table
 
 
@@ -32,7 +36,7 @@ def read_ids(source: Any, levels: Sequence[IdMatcher], hint: str) -> list[str]:
     elif hasattr(source, "columns"):
         table = load_table(source, [])
     elif is_id_list(source):
-        keys = [as_key(item) for item in source]
+        keys = keys_of(list(source))
         return sorted(keys) if isinstance(source, set | frozenset) else keys
     else:
         raise ConfigError(f"A list of ids must be a list, a file or a DataFrame, not {source!r:.100}.")
@@ -42,7 +46,7 @@ def read_ids(source: Any, levels: Sequence[IdMatcher], hint: str) -> list[str]:
     if len(table.names) > 1:
         match = id_column(table, None, [], levels, hint, "Keep only the column of ids.")
         if match is None:
-            raise ConfigError(f"No column of {table.title} holds the samples' ids, such as {levels[0].ids[0]!r}.")
+            raise ConfigError(f"No column of {table.title} holds the samples' ids, such as {levels[0].id_at(0)!r}.")
         column = match.column
     return [key for key in table.keys(column) if key]
 
@@ -54,26 +58,31 @@ def _from_file(path: str, levels: Sequence[IdMatcher]) -> Table:
         is_known = np.any([matcher.find(cells) != NO_ROW for matcher in levels], axis=0)
         return np.flatnonzero(is_known).tolist()  # type: ignore[no-any-return,unused-ignore]
 
-    rows = read_csv(path, lambda cells: bool(known_columns(cells))).rows
-    rows = [row for row in rows if not row.cells[0].startswith("# ")]
-    first = next((number for number, row in enumerate(rows) if known_columns(row.cells)), None)
-    if first is None:
-        return Table(path, [""], [[row.cells[0] for row in rows]])
+    def has_known_id(batch: RowBatch) -> bool:
+        return bool(known_columns(SEPARATOR.join(batch.packed).split(SEPARATOR)))
+
+    parsed = read_csv(path, lambda cells: bool(known_columns(cells)))
+    parsed = parsed.without("# ", lambda row: row.cells[0].startswith("# "))
+    unknown_batches = list(itertools.takewhile(lambda batch: not has_known_id(batch), parsed.batches))
+    if len(unknown_batches) == len(parsed.batches):
+        return Table(path, [""], [parsed.column(0)])
+    rows = [row for batch in parsed.batches[: len(unknown_batches) + 1] for row in batch.rows()]
+    unknown_rows = sum(len(batch.lines) for batch in unknown_batches)
+    first = next(number for number in range(unknown_rows, len(rows)) if known_columns(rows[number].cells))
     # Above the first known id, what looks like it is an unknown id, and the rest is a header or a title.
     column = known_columns(rows[first].cells)[-1]
     top = first
     example = rows[first].cells[column]
     while top and _resembles(_cell(rows[top - 1].cells, column), example):
         top -= 1
-    body = rows[top:]
-    if len(body) == 1 and len(known_columns(body[0].cells)) == _filled(body[0].cells) > 1:  # All on one line.
-        return Table(path, [""], [body[0].cells])
-    width = max(len(row.cells) for row in body)
+    body = parsed.from_line(rows[top].line)
+    lines, cells = body.lines(), rows[top].cells
+    if len(lines) == 1 and len(known_columns(cells)) == _filled(cells) > 1:  # All on one line.
+        return Table(path, [""], [cells])
     header = rows[top - 1].cells if top else []
-    columns = [[_cell(row.cells, number) for row in body] for number in range(width)]
-    used = [number for number in range(width) if any(columns[number])]
-    names = [_cell(header, number) for number in used]
-    return Table(path, names, [columns[number] for number in used], [row.line for row in body])
+    width = max(len(batch.packed) for batch in body.batches)
+    used = [number for number in range(width) if any(body.column(number))]
+    return Table(path, [_cell(header, number) for number in used], list(map(body.column, used)), lines)
 
 
 def _filled(cells: list[str]) -> int:

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
+import operator
 import re
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorgen.errors import ConfigError
-from tensorgen.tables.cells import ColumnValues, without_point
+from tensorgen.tables.cells import ColumnValues
+from tensorgen.tables.id_matcher import IdMatcher
+from tensorgen.tables.known_ids import NO_ROW
 from tensorgen.tables.table import KEYS, Table, plain_name
 from tensorgen.util.arrays import Integers
-
-NO_ROW = -1
 
 # Column names that can only mean the samples' ids, and then names that mean the ids of something.
 _SURE_NAMES = {KEYS, "id", "ids", "sample_id", "sampleid", "sample", "key"}
 _ID_NAME = re.compile(
     r"(.*_)?(ids?|uid|uuid|eid|mrn|medrecn|key)|(sample|patient|subject|exam|case|slide|record|file)_?(id|name)?|path"
 )
-_FILE_ENDING = re.compile(r"\.(h5|hdf5|hd5|hdf|he5|h5ad|mat|nc)$", re.IGNORECASE)
+_NO_NUMBER = re.compile("[^-+.,0-9eE]")
 _SHORT_TABLE = 12
 # The names that pandas, R and people give to a column of row numbers.
 _INDEX_NAME = re.compile(r"|unnamed:?_?\d*|index|x|row|no\.?|nr\.?")
@@ -35,47 +36,6 @@ def names_ids(name: str) -> bool:
     return name == KEYS or bool(_ID_NAME.fullmatch(plain_name(name)) or re.search("[a-z]I[Dd]$", name))
 
 
-class IdMatcher:
-    """A look-up of known ids that forgives the ways in which tables change them.
-
-    A spreadsheet adds `.0` and drops leading zeros, and people write paths.
-    """
-
-    def __init__(self, ids: Sequence[str]) -> None:
-        self.ids = ids
-        #: The number of each id. For one that comes several times, the last.
-        self.exact = {name: number for number, name in enumerate(ids)}
-
-    @cached_property
-    def _loose(self) -> dict[str, int]:
-        """The number of each id without its leading zeros, or `NO_ROW` where that makes two ids alike."""
-        numbers: dict[str, int] = {}
-        for name, number in self.exact.items():
-            key = _without_leading_zeros(name)
-            numbers[key] = NO_ROW if key in numbers else number
-        return numbers
-
-    def find(self, keys: Sequence[str]) -> Integers:
-        """For each key the number of its id, or `NO_ROW`. An id that some key spells exactly has no loose match."""
-        numbers = np.array([self.exact.get(key, NO_ROW) if key else NO_ROW for key in keys], np.int64)
-        taken = set(numbers.tolist())
-        for row in np.flatnonzero(numbers == NO_ROW).tolist():
-            plain = _FILE_ENDING.sub("", without_point(keys[row]))
-            while plain not in self.exact and re.search(r"[/\\]", plain) and _FILE_ENDING.search(keys[row]):
-                plain = re.split(r"[/\\]", plain, maxsplit=1)[1]
-            number = self.exact.get(plain, NO_ROW) if plain else NO_ROW
-            if number == NO_ROW and plain:
-                number = self._loose.get(_without_leading_zeros(plain), NO_ROW)
-                if number in taken:
-                    continue
-            numbers[row] = number
-        return numbers
-
-
-def _without_leading_zeros(name: str) -> str:
-    return (name.lstrip("0") or "0") if name.isdigit() else name
-
-
 class IdColumnMatch(NamedTuple):
     """The result of looking up one column of a table among the known ids."""
 
@@ -84,16 +44,10 @@ class IdColumnMatch(NamedTuple):
     level: int
     #: For each row, the number of its id in that list, or `NO_ROW`.
     id_numbers: Integers
-
-    @property
-    def hits(self) -> int:
-        """How many different ids it has."""
-        return len(np.unique(self.id_numbers[self.id_numbers != NO_ROW]))
-
-    @property
-    def repeats(self) -> bool:
-        """Whether several rows have the same id."""
-        return self.hits < int((self.id_numbers != NO_ROW).sum())
+    #: How many different ids it has.
+    hits: int
+    #: Whether several rows have the same id.
+    repeats: bool
 
 
 def id_column(
@@ -112,12 +66,12 @@ def id_column(
         cure: The advice that ends an error.
     """
     if on is not None or (hint and table.has(hint)):
-        match = _match(table, table.number(on or hint), levels)
+        match = match_column(table, table.number(on or hint), levels)
         if not match.hits:
             raise _mismatch_error(table, match, levels, cure)
         return match
     columns = [column for column in range(len(table.names)) if column not in values and not _counts_rows(table, column)]
-    matches = [_match(table, column, levels) for column in columns]
+    matches = _matches(table, columns, levels)
     candidates = _candidates(table, matches, levels)
     if not candidates:
         suspect = _meant_as_ids(table, matches)
@@ -132,14 +86,24 @@ def id_column(
     return chosen
 
 
-def _match(table: Table, column: int, levels: Sequence[IdMatcher]) -> IdColumnMatch:
+def match_column(table: Table, column: int, levels: Sequence[IdMatcher]) -> IdColumnMatch:
     """Match a column to the first level of which it has any id."""
-    keys = table.keys(column)
     for level, matcher in enumerate(levels):
-        id_numbers = matcher.find(keys)
-        if (id_numbers != NO_ROW).any():
-            return IdColumnMatch(column, level, id_numbers)
-    return IdColumnMatch(column, 0, np.full(len(keys), NO_ROW))
+        id_numbers = matcher.find(table.keys(column))
+        found = id_numbers[id_numbers != NO_ROW]
+        if len(found):
+            found.sort()
+            hits = 1 + int(np.count_nonzero(found[1:] != found[:-1]))
+            return IdColumnMatch(column, level, id_numbers, hits, hits < len(found))
+    return IdColumnMatch(column, 0, np.broadcast_to(NO_ROW, len(table)), 0, False)
+
+
+def _matches(table: Table, columns: list[int], levels: Sequence[IdMatcher]) -> list[IdColumnMatch]:
+    """Match these columns, in order. Those that are not named like ids are passed over if they could be no rival."""
+    named = {column: match_column(table, column, levels) for column in columns if names_ids(table.names[column])}
+    if any(_has_sure_name(table, match) and match.hits == len(table) > 0 for match in named.values()):
+        return list(named.values())
+    return [named.get(column) or match_column(table, column, levels) for column in columns]
 
 
 def _candidates(table: Table, matches: list[IdColumnMatch], levels: Sequence[IdMatcher]) -> list[IdColumnMatch]:
@@ -177,7 +141,7 @@ def _rivals_named_columns(
     if match.hits != best:
         return match.hits > best
     ties_with_sure_name = any(other.hits == best and _has_sure_name(table, other) for other in named)
-    return not ties_with_sure_name and not _has_index_name(table, match.column)
+    return not ties_with_sure_name and not has_index_name(table, match.column)
 
 
 def _meant_as_ids(table: Table, matches: list[IdColumnMatch]) -> IdColumnMatch | None:
@@ -186,20 +150,20 @@ def _meant_as_ids(table: Table, matches: list[IdColumnMatch]) -> IdColumnMatch |
         if _has_id_name(table, match):
             return match
     for match in matches:
-        if _is_distinct(table, match) and (match.hits or _reads_like_ids(table, match)):
+        if (match.hits or _reads_like_ids(table, match)) and _is_distinct(table, match):
             return match
     return None
 
 
 def _mismatch_error(table: Table, match: IdColumnMatch, levels: Sequence[IdMatcher], cure: str) -> ConfigError:
     return ConfigError(
-        f"In {table.title}, the column {table.label(match.column)} holds {_first_few(table.keys(match.column))}, and "
-        f"the samples' ids are {_first_few(levels[0].ids)}: {'few' if match.hits else 'none'} match. {cure}"
+        f"In {table.title}, the column {table.label(match.column)} holds {first_few(table.keys(match.column))}, and "
+        f"the samples' ids are {first_few(levels[0])}: {'few' if match.hits else 'none'} match. {cure}"
     )
 
 
 def _possible_hits(table: Table, match: IdColumnMatch, levels: Sequence[IdMatcher]) -> int:
-    return min(len(table), len(levels[match.level].exact))
+    return min(len(table), levels[match.level].distinct_count)
 
 
 def _has_id_name(table: Table, match: IdColumnMatch) -> bool:
@@ -210,13 +174,19 @@ def _has_sure_name(table: Table, match: IdColumnMatch) -> bool:
     return plain_name(table.names[match.column]) in _SURE_NAMES
 
 
-def _has_index_name(table: Table, column: int) -> bool:
+def has_index_name(table: Table, column: int) -> bool:
     return bool(_INDEX_NAME.fullmatch(plain_name(table.names[column])))
 
 
 def _is_distinct(table: Table, match: IdColumnMatch) -> bool:
     """Whether every row has another value, in a table long enough for that to say something."""
-    return len(set(table.keys(match.column))) == len(table) > 2
+    hashes = np.fromiter(map(hash, table.keys(match.column)), np.int64, len(table))
+    hashes.sort()
+    for shared in hashes[1:][hashes[1:] == hashes[:-1]]:
+        alike = [key for key in table.keys(match.column) if hash(key) == shared]
+        if len(set(alike)) < len(alike):
+            return False
+    return len(table) > 2
 
 
 def _reads_like_ids(table: Table, match: IdColumnMatch) -> bool:
@@ -224,19 +194,20 @@ def _reads_like_ids(table: Table, match: IdColumnMatch) -> bool:
 
     In a short table plain words may all differ too, so there each value must have a digit or a separator.
     """
-    coded = all(re.search(r"[0-9_./]", key) for key in table.keys(match.column))
-    return _is_text(table, match) and (coded or len(table) > _SHORT_TABLE)
+    has_codes = len(table) > _SHORT_TABLE or all(re.search(r"[0-9_./]", key) for key in table.keys(match.column))
+    return has_codes and _is_text(table, match)
 
 
 def _is_text(table: Table, match: IdColumnMatch) -> bool:
-    return all(re.search("[^-+.,0-9eE]", key) for key in table.keys(match.column) if key)
+    return all(map(_NO_NUMBER.search, filter(None, table.keys(match.column))))
 
 
 def _warn_if_by_chance(table: Table, match: IdColumnMatch, matcher: IdMatcher) -> None:
     """Warn where the ids are small numbers, which a column of ranks or of labels could match too."""
-    small = all(name.isdigit() and int(name) <= len(table) for name in matcher.ids)
-    in_order = np.array_equal(match.id_numbers, np.arange(len(matcher.ids)))
-    if small and len(table) == len(matcher.ids) and not in_order and not _has_id_name(table, match):
+    if len(table) != len(matcher) or _has_id_name(table, match):
+        return
+    small = all(name.isdigit() and int(name) <= len(table) for name in matcher)
+    if small and not np.array_equal(match.id_numbers, np.arange(len(matcher))):
         logger.warning(
             "Joining %s on its column %s, which holds the samples' ids. Say so with on=, or pass on='row'.",
             table.title,
@@ -246,24 +217,24 @@ def _warn_if_by_chance(table: Table, match: IdColumnMatch, matcher: IdMatcher) -
 
 def _counts_rows(table: Table, column: int) -> bool:
     """Whether a column is the index that pandas or R writes, which says nothing."""
-    if not _has_index_name(table, column):
+    if not has_index_name(table, column):
         return False
-    keys = table.keys(column)
-    return any(keys == list(map(str, range(start, start + len(keys)))) for start in (0, 1))
+    return any(all(map(operator.eq, table.keys(column), map(str, itertools.count(start)))) for start in (0, 1))
 
 
-def _first_few(ids: Sequence[str]) -> str:
-    return ", ".join(map(repr, ids[:3])) + (", ..." if len(ids) > 3 else "")
+def first_few(values: Iterable[object]) -> str:
+    """The words of a message that show how some values begin."""
+    first = list(itertools.islice(values, 4))
+    return ", ".join(map(repr, first[:3])) + (", ..." if len(first) > 3 else "")
 
 
 def rows_of(table: Table, match: IdColumnMatch, matcher: IdMatcher, columns: Sequence[ColumnValues]) -> Integers:
     """For each id its row of the table, or `NO_ROW`. An id may come twice only with the same values in `columns`."""
-    used = np.flatnonzero(match.id_numbers != NO_ROW)
-    rows = np.full(len(matcher.ids), NO_ROW)
-    rows[match.id_numbers[used[::-1]]] = used[::-1]  # Backwards, so that an id's first row is written last.
-    first = rows[match.id_numbers[used]]
-    again, first = used[first != used], first[first != used]
-    if len(again):
+    rows = np.full(len(matcher) + 1, NO_ROW)  # The last one takes the rows that have no id.
+    rows[match.id_numbers[::-1]] = np.arange(len(table))[::-1]  # Backwards, so that an id's first row is written last.
+    if match.repeats:
+        again = np.flatnonzero((rows[match.id_numbers] != np.arange(len(table))) & (match.id_numbers != NO_ROW))
+        first = rows[match.id_numbers[again]]
         for array, absent in columns:
             differ = (array[again] != array[first]).reshape(len(again), -1).any(axis=1)
             differ |= absent[again] != absent[first]
@@ -273,9 +244,9 @@ def rows_of(table: Table, match: IdColumnMatch, matcher: IdMatcher, columns: Seq
                     "nothing" if absent[row] else repr(array[row].tolist()) for row in (earlier, later)
                 )
                 raise ConfigError(
-                    f"{table.title}, {table.at(later)}: the id {matcher.ids[match.id_numbers[later]]!r} has "
+                    f"{table.title}, {table.at(later)}: the id {matcher.id_at(match.id_numbers[later])!r} has "
                     f"{later_value}, but on {table.at(earlier)} it has {earlier_value}."
                 )
-    if len(matcher.exact) < len(matcher.ids):  # Samples that share an id share its row.
-        return rows[[matcher.exact[name] for name in matcher.ids]]
-    return rows
+    earlier_ids, last_ids = matcher.repeated
+    rows[earlier_ids] = rows[last_ids]  # Samples that share an id share its row.
+    return rows[:-1]

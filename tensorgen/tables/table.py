@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tensorgen.errors import ConfigError
-from tensorgen.tables.cells import BadCell, ColumnValues, as_key, as_values, decimal_marks, require_no_thousands
-from tensorgen.tables.delimited import CsvRow, read_csv
+from tensorgen.tables.cells import BadCell, ColumnValues, as_values, decimal_marks, keys_of, require_no_thousands
+from tensorgen.tables.columns import SEPARATOR, Cells, TextColumn, as_column, batches, has_character
+from tensorgen.tables.delimited import CsvRow, CsvRows, read_csv
+from tensorgen.util.arrays import Array
 
 #: The name of the column that holds a mapping's keys, and of that which holds its plain values.
 KEYS, VALUES = "(key)", "(value)"
@@ -38,11 +41,13 @@ class Table:
     #: What messages call it. For a file, its path.
     title: str
     names: list[str]
-    columns: list[Sequence[Any]]
+    columns: list[Cells]
     #: For a file, the line of each row.
-    lines: list[int] | None = None
+    lines: Array | None = None
     #: For a file, what separates its cells.
     delimiter: str = ""
+    #: For a DataFrame or a Series of pandas, its index. Unless that only counts the rows, it is the first column too.
+    index: Cells | None = None
 
     def __len__(self) -> int:
         return len(self.columns[0]) if self.columns else 0
@@ -69,7 +74,7 @@ class Table:
             listed = ", ".join(map(repr, self.names[:30]))
             hint = f" Did you mean {near[0]!r}?" if near else ""
             raise ConfigError(f"{self.title} has no column {name!r}.{hint} It has {listed}.")
-        if any(list(self.columns[other]) != list(self.columns[columns[0]]) for other in columns[1:]):
+        if any(_differ(self.columns[other], self.columns[columns[0]]) for other in columns[1:]):
             raise ConfigError(f"{self.title} has {len(columns)} columns named {name!r}, which differ. Rename one.")
         return columns[0]
 
@@ -77,17 +82,16 @@ class Table:
         """Whether any of these names is a cell of the column."""
         return not set(names).isdisjoint(self.keys(column))
 
-    def keys(self, column: int) -> list[str]:
+    def keys(self, column: int) -> Iterator[str]:
         """A column's cells as ids."""
-        return [as_key(cell) for cell in self.columns[column]]
+        cells = self.columns[column]
+        if isinstance(cells, TextColumn):
+            return map(str.strip, cells)
+        return itertools.chain.from_iterable(map(keys_of, batches(cells)))
 
     def values(self, column: int, *, text: bool = False) -> ColumnValues:
-        """A column as an array. Its decimal mark is told from its own cells, or else from the whole table's."""
-        marks = decimal_marks(self.columns[column]) or self._marks
-        mark = next(iter(marks)) if len(marks) == 1 else None
-        # Semicolons are what spreadsheets write where the comma marks decimals.
-        if not marks and self.delimiter == ";" and any("," in cell for cell in self.columns[column]):
-            mark = ","
+        """A column as an array."""
+        mark = None if text else self._decimal_mark(self.columns[column])
         try:
             if mark is None and self.delimiter == ";" and not text:
                 require_no_thousands(self.columns[column])
@@ -95,10 +99,25 @@ class Table:
         except BadCell as error:
             raise ConfigError(f"{self.title}, {self.at(error.row)}, column {self.names[column]!r}: {error}.") from None
 
+    def _decimal_mark(self, cells: Cells) -> str | None:
+        """A column's decimal mark, as its own cells tell it, or else the whole table's. None if it is unknown."""
+        has_comma = has_character(cells, ",")
+        if not has_comma and not has_character(cells, "."):
+            return "."  # Either would give the same values.
+        marks = decimal_marks(cells) or self._marks
+        # Semicolons are what spreadsheets write where the comma marks decimals.
+        if not marks and self.delimiter == ";" and has_comma:
+            return ","
+        return next(iter(marks)) if len(marks) == 1 else None
+
     @cached_property
     def _marks(self) -> set[str]:
         """The decimal marks that any column proves. Only a file may have a decimal comma."""
         return {mark for column in self.columns for mark in decimal_marks(column)} if self.delimiter else {"."}
+
+
+def _differ(one: Cells, other: Cells) -> bool:
+    return any(first != second for first, second in zip(batches(one), batches(other), strict=True))
 
 
 def load_table(source: Any, wanted: Sequence[str]) -> Table:
@@ -110,7 +129,9 @@ def load_table(source: Any, wanted: Sequence[str]) -> Table:
     if hasattr(source, "columns") and hasattr(source, "__getitem__"):
         return _from_frame(source)
     if hasattr(source, "items"):
-        return _from_mapping(list(source.items()), wanted)
+        table = _from_mapping([key for key, _ in source.items()], [value for _, value in source.items()], wanted)
+        is_series = hasattr(source, "iloc") and table.names[0] == KEYS
+        return replace(table, index=table.columns[0]) if is_series else table
     raise ConfigError(f"A table must be a CSV or TSV file, a mapping or a DataFrame, not {source!r:.100}.")
 
 
@@ -120,26 +141,30 @@ def _from_file(path: str, wanted: Sequence[str]) -> Table:
     def hits(cells: list[str]) -> int:
         return len(names.intersection(map(plain_name, cells)))
 
-    rows, delimiter = read_csv(path, lambda cells: hits(cells) > 0)
-    if not rows:
+    parsed = read_csv(path, lambda cells: hits(cells) > 0)
+    first_rows = list(itertools.islice(parsed.rows, _ROWS_SEARCHED_FOR_HEADER))
+    if not first_rows:
         raise ConfigError(f"The table {path} is empty.")
-    top = _header_row(rows[:_ROWS_SEARCHED_FOR_HEADER], hits)
-    header = rows[top].cells
-    body = [row for row in rows[top + 1 :] if row.cells != header and not _is_remark(row, len(header))]
-    if not body:
+    header_line, header = first_rows[_header_row(first_rows, hits)]
+    width = len(header)
+    body = parsed.from_line(header_line + 1).without_copies_of(header).without("# ", lambda row: _is_remark(row, width))
+    if not body.batches:
         raise ConfigError(f"The table {path} has a header, but no rows.")
-    if all(len(row.cells) == len(header) + 1 and row.cells[-1] for row in body):
+    if all((batch.widths == width + 1).all() and all(batch.column(width)) for batch in body.batches):
         header = ["", *header]  # R writes no name over its row names.
-    for row in body:
-        if any(row.cells[len(header) :]):
+    _require_no_more_cells(path, body, len(header))
+    return Table(path, header, list(map(body.column, range(len(header)))), body.lines(), body.delimiter)
+
+
+def _require_no_more_cells(path: str, body: CsvRows, width: int) -> None:
+    """Refuse a row that has a value past the header's end."""
+    for batch in body.batches:
+        if any(column.strip(SEPARATOR) for column in batch.packed[width:]):
+            row = next(row for row in batch.rows() if any(row.cells[width:]))
             raise ConfigError(
-                f"{path}, line {row.line}: it has {len(row.cells)} cells, but the header has {len(header)}. "
-                f"Put quotation marks around any value that holds {delimiter!r}."
+                f"{path}, line {row.line}: it has {len(row.cells)} cells, but the header has {width}. "
+                f"Put quotation marks around any value that holds {body.delimiter!r}."
             )
-    columns: list[Sequence[Any]] = [
-        [row.cells[number] if number < len(row.cells) else "" for row in body] for number in range(len(header))
-    ]
-    return Table(path, header, columns, [row.line for row in body], delimiter)
 
 
 def _header_row(rows: list[CsvRow], hits: Callable[[list[str]], int]) -> int:
@@ -172,24 +197,25 @@ def _is_remark(row: CsvRow, width: int) -> bool:
 def _from_frame(frame: Any) -> Table:
     """The table of a DataFrame. An index that is more than row numbers becomes the first column."""
     names = list(frame.columns)
-    is_pandas = hasattr(frame, "iloc")
-    series = [frame.iloc[:, number] if is_pandas else frame[name] for number, name in enumerate(names)]
-    if is_pandas and (frame.index.name is not None or list(frame.index) != list(range(len(frame)))):
-        names, series = [frame.index.name or "", *names], [frame.index, *series]
-    return Table("The DataFrame", list(map(str, names)), [list(column) for column in series])
+    if not hasattr(frame, "iloc"):
+        return Table("The DataFrame", list(map(str, names)), [as_column(frame[name]) for name in names])
+    columns = [as_column(frame.iloc[:, number]) for number in range(len(names))]
+    index = as_column(frame.index)
+    if frame.index.name is not None or _differ(index, range(len(frame))):
+        names, columns = [frame.index.name or "", *names], [index, *columns]
+    return Table("The DataFrame", list(map(str, names)), columns, index=index)
 
 
-def _from_mapping(items: list[tuple[Any, Any]], wanted: Sequence[str]) -> Table:
+def _from_mapping(keys: list[Any], values: list[Any], wanted: Sequence[str]) -> Table:
     """The table of a mapping: from ids to records, from names to columns, or from ids to values."""
-    keys, values = [key for key, _ in items], [value for _, value in items]
     if values and all(isinstance(value, Mapping) for value in values):
         names = list(dict.fromkeys(name for value in values for name in value))
-        columns: list[Sequence[Any]] = [[value.get(name) for value in values] for name in names]
+        columns: list[Cells] = [[value.get(name) for value in values] for name in names]
         return Table("The mapping", [KEYS, *map(str, names)], [keys, *columns])
     all_lists = all(isinstance(value, list | tuple | range | np.ndarray) for value in values)
     if all_lists and set(map(plain_name, wanted)) & {plain_name(str(key)) for key in keys}:
         lengths = set(map(len, values))
         if len(lengths) > 1:
             raise ConfigError(f"The columns of a table must have one length, not {sorted(lengths)}.")
-        return Table("The mapping", list(map(str, keys)), [list(value) for value in values])
+        return Table("The mapping", list(map(str, keys)), list(map(as_column, values)))
     return Table("The mapping", [KEYS, wanted[0] if len(wanted) == 1 else VALUES], [keys, values])

@@ -119,5 +119,5 @@ def _is_found_by_name(sample_set: SampleSet, bound_field: BoundField) -> bool:
     if len(datasets) != 1:
         return False
     (dataset,) = datasets
-    needs_arguments = dataset.index_number or dataset.sample_slice.axis or dataset.key.first
+    needs_arguments = dataset.index_number or dataset.sample_slice.axis or dataset.key.first or dataset.key.or_at_root
     return not needs_arguments and bound_field.name == dataset.key.path

@@ -142,7 +142,11 @@ def dataset_paths(mixture: Mixture) -> dict[ShardedDataset, Name]:
     parent = parent_group(sample_set.sample_index.locator.layout)
     shard_name = () if parent is None else (*name_of(parent), EACH)
     datasets = [dataset for source in sample_set.sources for dataset in source.datasets]
-    return {dataset: (*shard_name, *name_of(dataset.key.path)) for dataset in datasets if not dataset.index_number}
+    return {
+        dataset: (*(() if dataset.key.or_at_root else shard_name), *name_of(dataset.key.path))
+        for dataset in datasets
+        if not dataset.index_number
+    }
 
 
 def _folded_groups(layout: Layout) -> frozenset[Name]:

@@ -13,6 +13,7 @@ from tensorgen.discovery.extents import extents_of, sample_slices_of
 from tensorgen.discovery.field_inference import infer_fields, no_such_dataset, warn_of_unopened
 from tensorgen.discovery.layout_inference import infer_layout
 from tensorgen.discovery.requested import DatasetAccess, RequestedFields
+from tensorgen.discovery.root_paths import root_hint
 from tensorgen.discovery.scanned_datasets import ScannedDatasets, scan_fields
 from tensorgen.discovery.scanner import Scanner
 from tensorgen.discovery.schema import DatasetSchema
@@ -109,6 +110,7 @@ class Discovery:
         )
         repacked_ids = RepackedIds.of(shards, locator.counts) if resolved == "rows" else None
         sample_index = replace(sample_index, repacked_ids=repacked_ids, all_faults=tuple(self._noticed))
+        self._give_warnings(sample_index)
         return DiscoveryResult(sample_index, self._scanned, sample_slices, unlabelled)
 
     def extend(self, sample_index: SampleIndex, request: RequestedFields, used: Flags) -> DiscoveryResult:
@@ -126,6 +128,7 @@ class Discovery:
         if faults and not self._tolerant:
             raise error_for(faults[min(faults)])
         self._scanned = self._scanned.only(used & ~np.isin(np.arange(len(used)), list(faults)))
+        self._give_warnings(sample_index)
         return DiscoveryResult(sample_index, self._scanned, sample_slices, faults)
 
     def infer_fields(self) -> tuple[str, str | None]:
@@ -161,6 +164,10 @@ class Discovery:
         logger.info("Inferred inputs=%r, outputs=%r.", inputs, outputs)
         return inputs, outputs
 
+    def _give_warnings(self, sample_index: SampleIndex) -> None:
+        for warning in self._scanned.warnings:
+            sample_index.warn_once(warning)
+
     def _note_if_uncertain(self, fault: Fault) -> None:
         """Keep the first fault that another process might not see. Every process sees what is simply absent."""
         if self._uncertain is None and fault.cause.kind is not FaultKind.ABSENT:
@@ -184,7 +191,9 @@ class Discovery:
         for access, fields in self._fields_by_access.items():
             formats = self._scanned.dataset_index(access).formats
             if all(dataset_format.has_fault(FaultKind.ABSENT) for dataset_format in formats):
-                refusal = no_such_dataset(access.key, self._catalog(0, self._scanned.indexes[access.file_rule]))
+                index = self._scanned.indexes[access.file_rule]
+                hint = root_hint(self._scanner, index, access.key)
+                refusal = ConfigError(hint) if hint else no_such_dataset(access.key, self._catalog(0, index))
                 if not all(_needs_no_stored_value(field) for field, _ in fields):
                     raise refusal
                 logger.warning("%r is missing from every sample. %s", access.key.name(), str(refusal).splitlines()[0])

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tensorgen.errors import ConfigError
 from tensorgen.fields.field import Field, as_field
@@ -53,11 +53,17 @@ class DatasetAccess:
     part: Part = field(compare=False)
 
 
-def accesses_of(given: Field, mixed: Collection[tuple[Any, DatasetKey]]) -> list[tuple[DatasetAccess, str | None]]:
-    """The access for each operand of a field, and the member that is still to be taken from what that reads.
+class KeyChoices(NamedTuple):
+    """What earlier scans have shown about how some datasets must be looked for. Each is a field's `file` and a key."""
 
-    The records of the datasets in `mixed` cannot be read whole, so there the access itself reads the member.
-    """
+    #: Those that a file's root has, and one of its groups lacks. It matters only to paths with a leading slash.
+    at_root: frozenset[tuple[Any, DatasetKey]] = frozenset()
+    #: Those whose records cannot be read whole, so that the access itself reads the member.
+    mixed_records: frozenset[tuple[Any, DatasetKey]] = frozenset()
+
+
+def accesses_of(given: Field, choices: KeyChoices) -> list[tuple[DatasetAccess, str | None]]:
+    """The access for each operand of a field, and the member that is still to be taken from what that reads."""
     source_spec = given._source_spec
     members = source_spec.members or (None,)
     operands = []
@@ -66,7 +72,9 @@ def accesses_of(given: Field, mixed: Collection[tuple[Any, DatasetKey]]) -> list
             dataset_key = DatasetKey(
                 path, source_spec.first, source_spec.attribute, as_bytes=source_spec.decoding == "image"
             )
-            if member is not None and (source_spec.file, dataset_key) in mixed:
+            if path in source_spec.rooted_paths and (source_spec.file, dataset_key) in choices.at_root:
+                dataset_key = dataset_key._replace(or_at_root=True)
+            if member is not None and (source_spec.file, dataset_key) in choices.mixed_records:
                 dataset_key = dataset_key._replace(member=member)
                 member = None
             is_cut_later = member is not None or source_spec.attribute is not None or source_spec.decode is not None

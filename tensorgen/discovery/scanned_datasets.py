@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.discovery.requested import DatasetAccess, accesses_of
+from tensorgen.discovery.requested import DatasetAccess, KeyChoices, accesses_of
+from tensorgen.discovery.root_paths import look_at_roots
 from tensorgen.discovery.scanner import Scanner
 from tensorgen.errors import ConfigError
 from tensorgen.faults import Cause, Fault, FaultKind, error_for
@@ -32,8 +33,9 @@ class ScannedDatasets:
 
     #: By a field's `file`, which is None for the samples' own. All have the same shards, in the same order.
     indexes: dict[Any, ShardIndex]
-    #: The datasets whose records cannot be read whole, each as a field's `file` and a key.
-    mixed_records: frozenset[tuple[Any, DatasetKey]]
+    choices: KeyChoices
+    #: For each path with a leading slash that both a file's root and one of its groups have, the warning.
+    warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.sample_files)
@@ -44,7 +46,7 @@ class ScannedDatasets:
         return self.indexes[None]
 
     def accesses(self, field: Field) -> list[tuple[DatasetAccess, str | None]]:
-        return accesses_of(field, self.mixed_records)
+        return accesses_of(field, self.choices)
 
     def dataset_index(self, access: DatasetAccess) -> DatasetIndex:
         return self.indexes[access.file_rule].datasets[access.key]
@@ -71,10 +73,16 @@ def scan_fields(
 ) -> tuple[ScannedDatasets, list[Fault]]:
     """Scan the files for the datasets of these fields, and give the faults of the files that do not open.
 
-    With `like`, the result has just the shards of that index, and there are no faults. Where records turn out to be
-    unreadable as a whole, a second scan looks for their members.
+    With `like`, the result has just the shards of that index, and there are no faults. Another scan follows where a
+    path with a leading slash turns out to lie at the root, and where records turn out to be unreadable as a whole.
     """
-    scanned, faults = _scan(scanner, file_set, fields, like, frozenset())
+    scanned, faults = _scan(scanner, file_set, fields, like, KeyChoices())
+    warnings: tuple[str, ...] = ()
+    if file_set.has_groups and len(scanned):
+        at_root, warnings = look_at_roots(scanner, scanned.indexes, fields)
+        if at_root:
+            like = scanned.sample_files  # What the root has makes no sample of a child that was none.
+            scanned, _ = _scan(scanner, file_set, fields, like, KeyChoices(at_root))
     mixed = frozenset(
         (access.file_rule, access.key)
         for field in fields
@@ -85,7 +93,10 @@ def scan_fields(
             for dataset_format in scanned.dataset_index(access).formats
         )
     )
-    return _scan(scanner, file_set, fields, like, mixed) if mixed else (scanned, faults)
+    if mixed:
+        scanned, later_faults = _scan(scanner, file_set, fields, like, scanned.choices._replace(mixed_records=mixed))
+        faults = later_faults if like is None else faults
+    return replace(scanned, warnings=warnings), faults
 
 
 def _scan(
@@ -93,11 +104,11 @@ def _scan(
     file_set: FileSet,
     fields: Sequence[Field],
     like: ShardIndex | None,
-    mixed: frozenset[tuple[Any, DatasetKey]],
+    choices: KeyChoices,
 ) -> tuple[ScannedDatasets, list[Fault]]:
     keys_by_rule: dict[Any, dict[DatasetKey, None]] = {None: {}}
     for field in fields:
-        for access, _ in accesses_of(field, mixed):
+        for access, _ in accesses_of(field, choices):
             keys_by_rule.setdefault(access.file_rule, {})[access.key] = None
     own_keys = keys_by_rule.pop(None)
     if not file_set.has_groups and not like:  # These tell whether the files are repacked.
@@ -109,10 +120,10 @@ def _scan(
         own = _scan_again(scanner, file_set, tuple(own_keys), like)
     indexes = {None: own}
     if not len(own):
-        return ScannedDatasets(indexes, frozenset()), faults
+        return ScannedDatasets(indexes, KeyChoices()), faults
     for file_rule, dataset_keys in keys_by_rule.items():
         indexes[file_rule] = _scan_paired(scanner, file_set, own, file_rule, tuple(dataset_keys))
-    return ScannedDatasets(indexes, mixed), faults
+    return ScannedDatasets(indexes, choices), faults
 
 
 def _scan_again(

@@ -46,6 +46,8 @@ class SourceSpec:
     stacked: bool = False
     part: Part = ()
     paths: tuple[str, ...] = ()
+    #: Those of `paths` that were written with a leading slash.
+    rooted_paths: frozenset[str] = frozenset()
     first: bool = False
     attribute: str | None = None
     members: tuple[str, ...] = ()
@@ -109,6 +111,7 @@ class SourceSpec:
             raise ConfigError(f"axis must be a whole number or None, not {axis!r}.")
         if given["offsets"] is not None and (attribute is not None or axis is None):
             raise ConfigError("offsets picks rows, which an attribute, or a dataset with axis=None, does not have.")
+        rooted_paths = frozenset(posixpath.normpath(path.strip("/")) for path in paths if path.startswith("/"))
         paths = tuple(posixpath.normpath(path.strip("/")) for path in paths) or (".",)
         name = _joined(paths)
         if attribute is not None:
@@ -119,6 +122,7 @@ class SourceSpec:
             stacked=stacks_paths or stacks_members,
             part=part,
             paths=paths,
+            rooted_paths=rooted_paths,
             first=flag("first", given["first"]),
             attribute=attribute,
             members=members,

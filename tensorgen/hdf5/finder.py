@@ -43,6 +43,8 @@ def is_dataset(file: h5py.File, path: str) -> bool:
 
 def dataset_path(file: h5py.File, group: str, dataset_key: DatasetKey) -> str:
     """The path in the file that a key stands for, in the shard at `group`."""
+    if dataset_key.or_at_root and _lacks(file, group, dataset_key._replace(or_at_root=False)):
+        group = ""
     path = dataset_key.within(group)
     if not dataset_key.first:
         return path
@@ -54,6 +56,20 @@ def dataset_path(file: h5py.File, group: str, dataset_key: DatasetKey) -> str:
             raise ReadError(NO_DATASET)
         path = f"{path}/{names[0]}"
     return path
+
+
+def _lacks(file: h5py.File, group: str, dataset_key: DatasetKey) -> bool:
+    """Whether the shard at `group` has no such dataset or attribute. One that is there but faulty is not lacking."""
+    try:
+        path = dataset_path(file, group, dataset_key)
+        if dataset_key.attribute is not None:
+            holder = file.get(path)
+            attributes = {} if holder is None else holder.attrs
+            return dataset_key.attribute not in attributes or isinstance(attributes[dataset_key.attribute], h5py.Empty)
+        open_dataset(file, path)
+    except READ_ERRORS as error:
+        return cause_of(error).kind is FaultKind.ABSENT
+    return False
 
 
 class _LastSeenType(NamedTuple):

@@ -47,13 +47,15 @@ class DatasetKey(NamedTuple):
     member: str | None = None
     #: Whether fixed strings and opaque values count as rows of bytes, as those of encoded images do.
     as_bytes: bool = False
+    #: Whether it is looked for from the file's root, where the shard's group lacks it.
+    or_at_root: bool = False
 
     def within(self, group: str) -> str:
         """The path in the file, for a shard at `group`."""
         return posixpath.normpath(f"{group}/{self.path}" if group else self.path)
 
     def name(self, group: str = "") -> str:
-        path = self.within(group)
+        path = posixpath.normpath(f"/{self.path}") if self.or_at_root and group else self.within(group)
         return path if self.attribute is None else f"{'' if path == '.' else path}@{self.attribute}"
 
 

@@ -145,13 +145,15 @@ def _scan_file(
     finder = DatasetFinder(task.paths[number], file, isolated=context.isolated)
     # Where the fields lie below the children, a dataset among those is no sample.
     keys = task.dataset_keys
-    fields_lie_below = task.parent is not None and bool(keys) and all(key.path != "." for key in keys)
+    paths = [key.path for key in keys if not key.path.startswith("..")]
+    fields_lie_below = task.parent is not None and bool(paths) and "." not in paths
     shards = {}
     for group in groups[low:high]:
         found = []
         for dataset_key in task.dataset_keys:
             context.beat()
             found.append(finder.find(group, dataset_key))
-        if not (fields_lie_below and all(each.format.fault for each in found) and is_dataset(file, group)):
+        below = (each for each, key in zip(found, keys, strict=True) if key.path in paths)
+        if not (fields_lie_below and all(each.format.fault for each in below) and is_dataset(file, group)):
             shards[group] = found
     return _ScannedFile(version, shards, tuple(finder.links.linked_files.items()))

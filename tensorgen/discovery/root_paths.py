@@ -71,7 +71,7 @@ def _is_present(dataset_index: DatasetIndex) -> Flags:
 
 
 def _both_have(index: ShardIndex, shard: int, dataset_key: DatasetKey) -> str:
-    upwards = posixpath.normpath("../" * len(index.groups[shard].split("/")) + dataset_key.path)
+    upwards = posixpath.relpath(f"/{dataset_key.path}", f"/{index.groups[shard]}")
     return (
         f"Both {index.where(shard)} and that file's root have {dataset_key.name()!r}, and the group's is read. If that "
         f"is meant, pass {_field_text(dataset_key, dataset_key.path)}. For the root's, pass "

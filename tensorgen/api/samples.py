@@ -18,6 +18,7 @@ from tensorgen.api import subsets
 from tensorgen.api.build_samples import SamplesSpec, build_selection
 from tensorgen.api.field_lookup import FieldLookup
 from tensorgen.api.field_reader import FieldReader
+from tensorgen.api.id_lookup import IdLists
 from tensorgen.api.standardization import Standardization
 from tensorgen.discovery.requested import Fields, check_fields
 from tensorgen.discovery.table_samples import TableSamples
@@ -241,7 +242,7 @@ class Samples:
                 selection.numbers.at(self._numbers_at(subsets.positions_of(which, len(self))))
             )
         else:
-            chosen = selection.with_numbers(*subsets.IdLists(selection, self._tolerant).find(ids))
+            chosen = selection.with_numbers(*IdLists(selection, self._tolerant).find(ids))
         if not len(chosen):
             raise ConfigError(f"The selection is empty: it has none of the {len(self):,} samples.")
         return self._derived(Mixture((chosen,)))

@@ -67,7 +67,7 @@ def _roots_have(scanner: Scanner, index: ShardIndex, dataset_keys: tuple[Dataset
 
 def _is_present(dataset_index: DatasetIndex) -> Flags:
     """For each shard, whether it has the dataset, be that sound or not."""
-    return dataset_index.per_shard([each.has_fault(FaultKind.ABSENT) for each in dataset_index.formats]) == 0
+    return dataset_index.per_shard([not each.has_fault(FaultKind.ABSENT) for each in dataset_index.formats]) > 0
 
 
 def _both_have(index: ShardIndex, shard: int, dataset_key: DatasetKey) -> str:

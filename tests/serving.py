@@ -9,7 +9,7 @@ import sys
 import zmq
 
 import tensorgen
-from support import ROOT
+from support import SEARCH_PATH
 from tensorgen.service.keys import read_key
 from tensorgen.service.requests import ClientSettings, Request, encode_request
 
@@ -28,7 +28,7 @@ class Served:
             self.process = subprocess.Popen(
                 [*map(str, self._command), "--bind", self.address],
                 cwd=self.folder,
-                env={**os.environ, "PYTHONPATH": str(ROOT / "tests")},
+                env={**os.environ, "PYTHONPATH": SEARCH_PATH},
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,

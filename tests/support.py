@@ -16,6 +16,8 @@ from tensorgen import Loader, Samples
 from tensorgen.util.tree import keyed_leaves
 
 ROOT = Path(__file__).parent.parent
+#: For the programs that tests start.
+SEARCH_PATH = os.pathsep.join(map(str, (ROOT / "tests", ROOT, ROOT / "workers")))
 CORPUS = ROOT.parent / "shared" / "corpus"
 
 #: Ways to store `x`, one for each route through the readers.
@@ -124,7 +126,7 @@ def start_script(folder, source, env=None, **options):
     """Run a program with no `__main__` guard, whose temporary folder is `folder/tmp`."""
     (folder / "tmp").mkdir(exist_ok=True)
     (folder / "script.py").write_text(textwrap.dedent(source))
-    environment = {**os.environ, "TMPDIR": str(folder / "tmp"), "PYTHONPATH": str(ROOT / "tests"), **(env or {})}
+    environment = {**os.environ, "TMPDIR": str(folder / "tmp"), "PYTHONPATH": SEARCH_PATH, **(env or {})}
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     return subprocess.Popen(
         [sys.executable, "-u", "script.py"], cwd=folder, env=environment, text=True, **pipes, **options

@@ -53,7 +53,8 @@ def test_the_public_names_and_signatures():
             "batch_transform=None, augment=None, num_workers='auto', cache_size=0, engine=None, on_error='raise', "
             "max_errors=0.1, timeout=300)"
         )
-    assert public(tensorgen.Samples) == {"balanced", "figures", "from_table", "ids", "mix", "select", "split", "values"}
+    members = "balanced figures folds from_table ids mix select split values"
+    assert public(tensorgen.Samples) == set(members.split())
     assert public(tensorgen.Field) == {"lengths", "mask"}
     pinned = dict(line.partition(" ")[::2] for line in (ROOT / "tests" / "signatures.txt").read_text().splitlines())
     assert {name: bare(operator.attrgetter(name)(tensorgen)) for name in pinned} == pinned

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from tensorgen.api.field_reader import FieldReader
+from tensorgen.api.figures import compute_figures
 from tensorgen.errors import ConfigError, DataError
 from tensorgen.faults import Fault, error_for, fault_message
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field, as_field
-from tensorgen.fields.processing_spec import ProcessingSpec
+from tensorgen.fields.processing_spec import Figures, ProcessingSpec
 from tensorgen.fields.tensor_maps import fields_of, is_tensor_map
 from tensorgen.pipeline.stats import MOST_LISTED
 from tensorgen.samples.sample_set import SampleSet
@@ -28,10 +29,15 @@ class FieldLookup:
     """The reader behind `Samples.values`, `split` and `balanced`, which works out what field the user means.
 
     A field may be named by its key in the batch, a dataset's path, a table's column, a `Field` or a TensorMap. Values
-    come in file order. `with_figures` adds to a sample set the normalisation statistics that its fields need.
+    come in file order. `with_figures` adds to a sample set the normalisation statistics that its fields need, and those
+    of any other field are computed from the samples `fitted_on`.
     """
 
-    def __init__(self, field_reader: FieldReader, with_figures: Callable[[SampleSet], SampleSet]) -> None:
+    def __init__(
+        self, field_reader: FieldReader, with_figures: Callable[[SampleSet], SampleSet], fitted_on: list[Selection]
+    ) -> None:
+        self._fitted_on = fitted_on
+        self._other_figures: dict[Field, Figures] = {}
         self._field_reader = field_reader
         self._with_figures = with_figures
 
@@ -99,7 +105,35 @@ class FieldLookup:
             raise ConfigError(f"Expected a dataset's path or a Field, not {field!r:.100}.")
         elif isinstance(field, str) and table is not None and table.has(field):
             field = Field(column=field)
-        return self._field_reader.bound(sample_set.sample_index, selection.numbers, as_field(field), faults)
+        bound = self._field_reader.bound(sample_set.sample_index, selection.numbers, as_field(field), faults)
+        (bound_field,) = bound.sample_set.fields
+        if not bound_field.processing.needs_figures:
+            return bound
+        figures = self._figures_of(as_field(field), bound_field, sample_set, tolerant=faults is not None)
+        return replace(bound, sample_set=bound.sample_set.with_figures({bound.sample_set.names[0]: figures}))
+
+    def _figures_of(self, field: Field, bound_field: BoundField, sample_set: SampleSet, *, tolerant: bool) -> Figures:
+        """The figures that a sample set's batches use for a field, or would use if they had it."""
+        for leaf, declared in enumerate(sample_set.fields):
+            if _figures_key(declared) == _figures_key(bound_field):
+                figures = self._with_figures(sample_set).fields[leaf].processing.figures
+                assert figures is not None
+                return figures
+        if field not in self._other_figures:
+            selections = [
+                self._field_reader.bound(each.sample_set.sample_index, each.numbers, field, [] if tolerant else None)
+                for each in self._fitted_on
+            ]
+            (self._other_figures[field],) = compute_figures(selections, self._field_reader).values()
+        return self._other_figures[field]
+
+
+def _figures_key(bound_field: BoundField) -> str:
+    """All that decides a field's figures, but for the samples."""
+    processing = bound_field.processing
+    steps = processing.delivers, processing.standardize, processing.sentinels, processing.ops, processing.shape
+    members = [member for _, member in bound_field.source_refs]
+    return repr((bound_field.name, members, bound_field.stored_spec, bound_field.parts, steps))
 
 
 def _declared_field(sample_set: SampleSet, field: Any) -> BoundField | None:

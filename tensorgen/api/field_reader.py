@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,15 +14,10 @@ from tensorgen.discovery.discover import Discovery
 from tensorgen.discovery.requested import request_fields
 from tensorgen.discovery.scanner import Scanner
 from tensorgen.discovery.table_fields import TableJoiner
-from tensorgen.errors import DataError
+from tensorgen.errors import ConfigError
 from tensorgen.faults import Fault, error_for
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field
-from tensorgen.fields.images import with_channels
-from tensorgen.fields.op_classes import RandomCrop
-from tensorgen.fields.op_runner import moved_axis
-from tensorgen.fields.processing_spec import Figures
-from tensorgen.fields.summary import Moments
 from tensorgen.pipeline.full_pass import FUNCTION_BATCH_SIZE, MOST_SAMPLES, FullPass, full_pass_batch_size
 from tensorgen.pipeline.joining import concatenate, copied
 from tensorgen.pipeline.loaded_batch import LoadedBatch
@@ -41,8 +35,6 @@ from tensorgen.settings import Settings
 from tensorgen.util.arrays import Array
 from tensorgen.util.sizes import KiB, MiB
 from tensorgen.util.string_arrays import as_text
-
-logger = logging.getLogger("tensorgen")
 
 # What a sample with variable-length rows is taken to need, since its size is known only once it is read.
 _VARIABLE_LENGTH_BYTES = 32 * KiB
@@ -82,6 +74,8 @@ class FieldReader:
 
     def values(self, sample_index: SampleIndex, among: RangeSet, field: Field) -> Array:
         """Read any field of the files, declared or not, for the sample numbers `among`, in file order."""
+        if field._processing.needs_figures:
+            raise ConfigError(f"{field!r} is looked up in a table, so it cannot be standardized.")
         return self.read(self.bound(sample_index, among, field))
 
     def bound(
@@ -90,7 +84,7 @@ class FieldReader:
         """Scan for `field`, and return a selection of the samples `among` that has it as its only field.
 
         If `faults` is a list, the samples of faulty shards are left out and their faults added to it. Otherwise a fault
-        raises.
+        raises. Figures that the field needs are left for the caller to compute.
         """
         file_set = sample_index.id_names.file_set
         request = request_fields(field)
@@ -102,10 +96,7 @@ class FieldReader:
         if faults is not None:
             faults += discovered.unlabelled.values()
             among -= sample_index.samples_of(sorted(discovered.unlabelled))
-        selection = Selection(bind(discovered, request, self.table_joiner(sample_index, among)), among)
-        if selection.sample_set.fields[0].processing.needs_figures:
-            selection = replace(selection, sample_set=selection.sample_set.with_figures(self.figures([selection])))
-        return selection
+        return Selection(bind(discovered, request, self.table_joiner(sample_index, among)), among)
 
     def read(self, selection: Selection) -> Array:
         """Read a selection's first field for all its samples. Samples that differ in shape come as an object array."""
@@ -113,22 +104,22 @@ class FieldReader:
         partial_shape = bound_field.spec.shape
         label = f"Reading {bound_field.name}"
         if bound_field.spec.whole_shape is not None or bound_field.processing.shape is not None:
-            mixture = _mixture_of(selection, [bound_field])
+            mixture = mixture_of(selection, [bound_field])
             batch_size = _batch_size(mixture, most=_MOST_VALUES_A_BATCH)
-            batches = [copied(loaded.batch) for loaded in self._full_pass(mixture, label, batch_size)]
+            batches = [copied(loaded.batch) for loaded in self.full_pass(mixture, label, batch_size)]
             (values,) = concatenate(batches, mixture.padding)[0]
             return as_text(values) if values.dtype.kind == "S" else values
         if partial_shape is not None and None not in partial_shape[1:]:
             # Only the length varies. Padded, and cut to length again, such samples can come many to a batch.
             bound_field = bound_field.with_processing(shape=bound_field.fitted_shape)
-            mixture = _mixture_of(selection, [bound_field, bound_field.with_processing(delivers="lengths")])
-            inputs = (loaded.batch[0] for loaded in self._full_pass(mixture, label))
+            mixture = mixture_of(selection, [bound_field, bound_field.with_processing(delivers="lengths")])
+            inputs = (loaded.batch[0] for loaded in self.full_pass(mixture, label))
             rows = [
                 row[:length].copy() for padded, lengths in inputs for row, length in zip(padded, lengths, strict=True)
             ]
         else:
-            mixture = _mixture_of(selection, [bound_field])
-            inputs = (loaded.batch[0] for loaded in self._full_pass(mixture, label, batch_size=1))
+            mixture = mixture_of(selection, [bound_field])
+            inputs = (loaded.batch[0] for loaded in self.full_pass(mixture, label, batch_size=1))
             rows = [leaf[0, ...].copy() for (leaf,) in inputs]
         rows = [as_text(row) if row.dtype.kind == "S" else row for row in rows]
         if len({row.shape for row in rows}) == 1:
@@ -141,57 +132,12 @@ class FieldReader:
         selected = [np.empty(0, np.int64)]
         batch_size = 1 if mixture.specs[0].whole_shape is None else None
         if len(selection):
-            for loaded in self._full_pass(mixture, "Reading", batch_size=batch_size, on_error="skip"):
+            for loaded in self.full_pass(mixture, "Reading", batch_size=batch_size, on_error="skip"):
                 selected.append(loaded.samples)
                 faults += loaded.faults
         return RangeSet.of(selection.numbers.at(np.concatenate(selected)))
 
-    def figures(self, selections: list[Selection]) -> dict[str, Figures]:
-        """The mean and the deviation of each field that needs them, over the samples that can be read."""
-        sample_set = selections[0].sample_set
-        leaves = [leaf for leaf, bound_field in enumerate(sample_set.fields) if bound_field.processing.needs_figures]
-        if not leaves:
-            return {}
-        axes = [_channel_axis(sample_set.fields[leaf]) for leaf in leaves]
-        are_images = [sample_set.fields[leaf].decoding == "image" for leaf in leaves]
-        totals: dict[int, Moments] = {}
-        ndims: dict[int, int] = {}
-
-        def moments(batch: Any, _: object) -> Any:
-            """A batch transform that reduces each field to its moments and its number of axes, in the worker."""
-            inputs = batch[0]
-            by_channel = [
-                values.reshape(1, -1) if axis is None else np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
-                for values, axis in zip(inputs, axes, strict=True)
-            ]
-            batch_moments = tuple(Moments.of(values, np.isfinite(values)) for values in by_channel)
-            return batch_moments, [values.ndim for values in inputs]
-
-        label = "Computing means and deviations"
-        for selection in selections:
-            raw_fields = [_unstandardized(selection.sample_set.fields[leaf]) for leaf in leaves]
-            # Until it is made, such a sample may be of any size.
-            is_unbounded = (raw.spec.shape is None or (raw.decoding and not raw.spec.fixed) for raw in raw_fields)
-            batch_size = 1 if any(is_unbounded) else None
-            mixture = _mixture_of(selection, raw_fields)
-            for loaded in self._full_pass(mixture, label, batch_size, batch_transform=moments, on_error="skip"):
-                for number, (field_moments, ndim) in enumerate(zip(*loaded.batch, strict=True)):
-                    so_far = totals.setdefault(number, Moments(field_moments.shape[1]))
-                    so_far.add(_moments_in_colour(field_moments, so_far) if are_images[number] else field_moments)
-                    ndims[number] = int(ndim)
-        figures = {}
-        for number, (leaf, axis) in enumerate(zip(leaves, axes, strict=True)):
-            name = sample_set.names[leaf]
-            total = totals.get(number)
-            if total is None or not total.count.any():
-                raise DataError(f"{name!r} cannot be standardized: no sample has a value that can be read.")
-            shape = _figures_shape(axis, ndims[number])
-            deviation = np.where(total.deviation > 0, total.deviation, 1.0)
-            figures[name] = total.mean.reshape(shape), deviation.reshape(shape)
-            logger.info("Standardizing %r with mean %s and deviation %s.", name, *figures[name])
-        return figures
-
-    def _full_pass(
+    def full_pass(
         self, mixture: Mixture, label: str, batch_size: int | None = None, **settings: Any
     ) -> Iterator[LoadedBatch]:
         """Yield the batches of a full pass over one selection, with a progress bar. `settings` go to `Settings`."""
@@ -212,7 +158,7 @@ class FieldReader:
         return self._runners[workers]
 
 
-def _mixture_of(selection: Selection, fields: list[BoundField]) -> Mixture:
+def mixture_of(selection: Selection, fields: list[BoundField]) -> Mixture:
     """A mixture of one selection's samples, with `fields` as its inputs and no outputs."""
     return Mixture((replace(selection, sample_set=selection.sample_set.with_fields(fields)),))
 
@@ -249,56 +195,6 @@ def _needs_workers(mixture: Mixture) -> bool:
         return True
     file_count = len(np.unique(sample_set.sample_index.shards.file_of_shard[selection.shards]))
     return bool(from_files) and (_sample_bytes(mixture) * len(mixture) > _FEW_BYTES or file_count > _FEW_FILES)
-
-
-def _moments_in_colour(moments: Array, total: Moments) -> Array:
-    """The moments of some images, to add to `total`. Where the two differ in channels, both are made RGB."""
-    if moments.shape[1] == len(total.count):
-        return moments
-    total.count, total.mean, total.squares = with_channels(np.stack([total.count, total.mean, total.squares]), 3)
-    return with_channels(moments, 3)
-
-
-def _channel_axis(bound_field: BoundField) -> int | None:
-    """The axis of a batch along which each position has its own mean and deviation, or None if all share one."""
-    if bound_field.processing.standardize == "channels_first":
-        return 1
-    return -1 if bound_field.stacked or bound_field.processing.standardize == "channels" else None
-
-
-def _figures_shape(channel_axis: int | None, batch_ndim: int) -> tuple[int, ...]:
-    """The shape in which a mean or a deviation broadcasts against one sample."""
-    if channel_axis is None:
-        return ()
-    if channel_axis < 0:
-        return (-1,)
-    return (-1, *[1] * (batch_ndim - 2))
-
-
-def _unstandardized(bound_field: BoundField) -> BoundField:
-    """The field as it is before it is standardised, with NaN for missing values and padding, which do not count."""
-    blanks = {"missing": np.nan, "pad": np.nan, "dtype": np.dtype(np.float64)}
-    bound_field = _without_random_crops(bound_field)
-    return bound_field.with_processing(
-        standardize="", augment=(), blanks_edges=True, shape=bound_field.fitted_shape, **blanks
-    )
-
-
-def _without_random_crops(bound_field: BoundField) -> BoundField:
-    """The field with the whole of each sample, since any part may come. A crop of its channels is kept."""
-    ops = tuple(op for op in bound_field.processing.ops if not isinstance(op, RandomCrop))
-    if ops == bound_field.processing.ops:
-        return bound_field
-    shape: Any = bound_field.processing.shape
-    if shape is not None and bound_field.decoding == "image":  # It may say how many channels there are.
-        kept = bound_field.windowed + moved_axis(ops, 2)
-        shape = tuple(size if axis == kept else None for axis, size in enumerate(shape))
-    whole = bound_field.with_processing(ops=ops, shape=shape if bound_field.decoding == "image" else None)
-    axis, shapes = _channel_axis(bound_field), (bound_field.fitted_shape, whole.fitted_shape)
-    if axis is None:
-        return whole
-    channel_counts = {each and each[axis - 1 if axis > 0 else axis] for each in shapes}
-    return whole if len(channel_counts) == 1 else bound_field
 
 
 def _first_without_value(selection: Selection) -> Fault | None:

@@ -11,12 +11,12 @@ import numpy as np
 
 from tensorgen.discovery.id_levels import IdLevel, levels_of
 from tensorgen.errors import ConfigError
-from tensorgen.samples.range_set import RangeSet
+from tensorgen.samples.range_set import EMPTY_SET, RangeSet
 from tensorgen.samples.selection import Selection
 from tensorgen.tables.id_lists import read_ids
 from tensorgen.tables.id_matcher import IdMatcher
 from tensorgen.tables.known_ids import NO_ROW
-from tensorgen.util.arrays import Integers
+from tensorgen.util.arrays import Integers, pieces_of
 
 logger = logging.getLogger("tensorgen")
 
@@ -24,19 +24,22 @@ logger = logging.getLogger("tensorgen")
 class IdLists:
     """A finder of the samples that a list of ids names, for `Samples.select` and `Samples.split`.
 
-    A list may have the samples' own ids, or their episodes'. With `keys`, which has the value of a field for each
-    sample of the selection, it has those values instead. `hint` is that field's name, by which the column is chosen in
-    a file of ids.
+    A list may have the samples' own ids, or their episodes'. With `groups`, it has the values of a field instead.
+    `groups` is each selected sample's index among the distinct values, and then those values. `hint` is that field's
+    name, by which the column is chosen in a file of ids.
     """
 
-    def __init__(self, selection: Selection, tolerant: bool, keys: list[str] | None = None, hint: str = "") -> None:
+    def __init__(
+        self, selection: Selection, tolerant: bool, groups: tuple[Integers, list[str]] | None = None, hint: str = ""
+    ) -> None:
         self._selection = selection
         self._tolerant = tolerant
         sample_index = selection.sample_set.sample_index
         self._hint = re.split("[/@]", hint or (sample_index.given_ids.name if sample_index.given_ids else ""))[-1]
-        self._levels = levels_of(sample_index) if keys is None else [IdLevel(IdMatcher(keys), selection.numbers)]
+        self._levels = levels_of(sample_index) if groups is None else [IdLevel(IdMatcher(groups[1]), None)]
+        self._group_of_sample = None if groups is None else groups[0]
         #: Whether the ids of all the files' samples are known, and not only the selection's.
-        self._knows_all_ids = keys is None
+        self._knows_all_ids = groups is None
 
     def find(self, source: Any) -> tuple[Integers, RangeSet]:
         """The numbers of the selected samples that a list names, in its order, and of the unlabelled that it names."""
@@ -52,6 +55,13 @@ class IdLists:
         unknown = [key for key, row in zip(keys, rows, strict=True) if row == NO_ROW]
         self._report_unknown(source, unknown, keys, matcher)
         named, list_positions = _first_mentions(rows, matcher)
+        if (group_of := self._group_of_sample) is not None:
+            pieces = (
+                piece.start + np.flatnonzero(np.isin(group_of[piece], named)) for piece in pieces_of(len(group_of))
+            )
+            selected = np.concatenate(list(pieces))
+            order = np.argsort(list_positions[named.searchsorted(group_of[selected])], kind="stable")
+            return selection.numbers.at(selected[order]), EMPTY_SET
         if among is None:
             named_samples = sample_index.samples_of(named)
             numbers = named_samples.to_array()

@@ -20,7 +20,6 @@ from tensorgen.order.order import Position
 from tensorgen.pipeline.batch_source import BatchSource
 from tensorgen.pipeline.epochs import EpochIterator, EpochTracker
 from tensorgen.pipeline.full_pass import EvaluationPass
-from tensorgen.pipeline.joining import concatenate, copied
 from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.pipeline.stats import Stats
 from tensorgen.plan import checkpoint
@@ -231,15 +230,13 @@ class Loader:
         return batch
 
     def arrays(self) -> tuple[list[str], Batch]:
-        """The ids of all samples in file order, and those samples as one batch, with no augmentation.
+        """The ids of all samples in the order of `Samples.ids`, and those samples as one batch, with no augmentation.
 
         >>> ids, (x, y) = Loader("shards/*.h5", batch_size=4).arrays()
         >>> len(ids), x.shape
         (6, (6, 3))
         """
-        full_pass = EvaluationPass(self._batch_source, Mode.EVAL, "Reading")
-        batches = [copied(loaded.batch) for loaded in full_pass]
-        return full_pass.ids, concatenate(batches, self._batch_source.batch_spec.padding)
+        return EvaluationPass(self._batch_source, Mode.EVAL, "Reading").arrays()
 
     def to_torch(self, device: Any = "auto") -> Any:
         """An iterable of epochs of PyTorch tensors, each batch copied to `device` during the step before it.
@@ -300,7 +297,7 @@ class Loader:
 
     @property
     def samples(self) -> Samples:
-        """The `Samples` that it draws from, with the `figures` that it standardises by. They are those of all ranks.
+        """The `Samples` that it draws from, with the `figures` that it standardises by. All ranks have the same.
 
         >>> loader = Loader("shards/*.h5", Field("x", standardize=True), "y")
         >>> len(loader.samples), list(loader.samples.figures)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import math
-import numbers
 import operator
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorgen.api import subsets
+from tensorgen.api import mixes, subsets
 from tensorgen.api.build_samples import SamplesSpec, build_selection
 from tensorgen.api.field_lookup import FieldLookup
 from tensorgen.api.field_reader import FieldReader
@@ -24,9 +22,7 @@ from tensorgen.discovery.requested import Fields, check_fields
 from tensorgen.discovery.table_samples import TableSamples
 from tensorgen.errors import ConfigError
 from tensorgen.fields.field import Field
-from tensorgen.order.mixing import MOST_MIXED
 from tensorgen.order.order import Position
-from tensorgen.order.splitting import apportion, indices_by_label
 from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan.plan import make_plan
 from tensorgen.plan.tasks import Mode
@@ -130,11 +126,17 @@ class Samples:
 
     @classmethod
     def mix(
-        cls, sources: Sequence[Samples], weights: Sequence[float] | None = None, length: int | None = None
+        cls,
+        sources: Sequence[Samples],
+        weights: Sequence[float] | None = None,
+        length: int | None = None,
+        *,
+        figures: Mapping[str, Any] | Literal["own"] | None = None,
     ) -> Samples:
         """Draw from several sources in proportion to `weights`, or equally, `length` samples an epoch.
 
-        No sample comes again until its source is used up, and each epoch goes on where the last one ended.
+        No sample comes again until its source is used up, and each epoch goes on where the last one ended. `figures` is
+        as for `select`.
 
         >>> a, b = Samples("shards/a.h5"), Samples("shards/b.h5")
         >>> Samples.mix([a, b], weights=[2, 1]).ids
@@ -142,30 +144,17 @@ class Samples:
         """
         if not isinstance(sources, Sequence) or not sources or not all(isinstance(s, Samples) for s in sources):
             raise ConfigError(f"mix takes a list of Samples, not {sources!r:.100}.")
-        weights = _checked_weights(weights, len(sources))
-        length = sum(map(len, sources)) if length is None else whole_number("length", length, 1, "None or ")
-        if length > MOST_MIXED:
-            raise ConfigError(f"An epoch of a mix may have {MOST_MIXED:,} samples, not {length:,}. Pass a length.")
         standardization = Standardization.common([source._standardization for source in sources])
-        if standardization is None:  # Each was split by itself, so must stay as its validation subset is.
-            sources = [source._derived(source._standardized()) for source in sources]
+        mixtures = [source._mixture for source in sources]
+        mixture = mixes.mixed(mixtures, weights, length)
+        if figures is not None:
+            standardization = Standardization.given(figures, mixture)
+        elif standardization is None:  # Each was split by itself, so must stay as its validation subset is.
+            mixture = mixes.mixed([source._standardized() for source in sources], weights, length)
             standardization = Standardization()
-        shares = [
-            (component, weight * count / len(source))
-            for source, weight in zip(sources, weights, strict=True)
-            for component, count in zip(
-                source._mixture.components, source._mixture.counts or [len(source)], strict=True
-            )
-            if weight
-        ]
-        counts = apportion([share for _, share in shares], length).tolist()
-        if 0 in counts:
-            raise ConfigError(f"In {length:,} samples, source {counts.index(0)} would have none. Pass a larger length.")
-        mixture = Mixture(tuple(component for component, _ in shares), tuple(counts))
-        mixture.specs  # noqa: B018  (it refuses sources that cannot share a batch)
-        mixed = sources[0]._derived(mixture.with_distinct_ids())
-        mixed._standardization = standardization
-        return mixed
+        elif len(sources) > 1:
+            standardization.warn_if_held_out(mixture)
+        return sources[0]._derived(mixture, standardization)
 
     def __len__(self) -> int:
         return len(self._mixture)
@@ -227,12 +216,16 @@ class Samples:
             by_component = [lookup.values(component, field) for component in self._mixture.components]
         return np.concatenate(by_component)[self._numbers_at()]  # type: ignore[no-any-return,unused-ignore]
 
-    def select(self, which: Any = None, *, ids: Any = None) -> Samples:
+    def select(
+        self, which: Any = None, *, ids: Any = None, figures: Mapping[str, Any] | Literal["own"] | None = None
+    ) -> Samples:
         """The samples that a mask, indices or a slice picks, or that a list or a file of `ids` names, in that order.
 
         >>> samples = Samples("shards/*.h5")
         >>> samples.select(samples.values("y") == 1).ids, samples.select(ids=["b:2", "a:0"]).ids
         (['a:1', 'b:1'], ['b:2', 'a:0'])
+
+        `figures` may be another `Samples`'s, to standardise as that does, or "own" to compute them from the selection.
         """
         selection = self._only_selection("select from")
         if (which is None) == (ids is None):
@@ -245,7 +238,8 @@ class Samples:
             chosen = selection.with_numbers(*IdLists(selection, self._tolerant).find(ids))
         if not len(chosen):
             raise ConfigError(f"The selection is empty: it has none of the {len(self):,} samples.")
-        return self._derived(Mixture((chosen,)))
+        mixture = Mixture((chosen,))
+        return self._derived(mixture, None if figures is None else Standardization.given(figures, mixture))
 
     def split(
         self,
@@ -270,20 +264,30 @@ class Samples:
             stratify: A field whose classes every subset should have in proportion.
             stable: Whether a sample's subset follows from the seed and its id alone, and so stays as files are added.
         """
-        selection = self._only_selection("split")
-        options: dict[str, Any] = {"seed": whole_number("seed", seed, 0), "stable": flag("stable", stable)}
-        with self._field_lookup() as lookup:
-
-            def split(among: Selection) -> list[Selection]:
-                values = partial(lookup.values, among)
-                return subsets.split(among, parts, values, by=by, stratify=stratify, tolerant=self._tolerant, **options)
-
-            chosen = lookup.tolerantly(selection, [by, stratify], split) if self._tolerant else split(selection)
-        results = [self._derived(Mixture((subset,))) for subset in chosen]
+        chosen = self._split(parts, by, seed, stratify, stable=flag("stable", stable))
         standardization = self._standardization.pinned_to(chosen[0])
-        for result in results:
-            result._standardization = standardization
-        return results
+        return [self._derived(Mixture((subset,)), standardization) for subset in chosen]
+
+    def folds(
+        self, k: int, by: str | Field | Literal[False] | None = None, stratify: str | Field | None = None, seed: int = 0
+    ) -> list[tuple[Samples, Samples]]:
+        """`k` pairs `(train, valid)` for cross-validation. Each pair is standardised by its own training part.
+
+        >>> [(len(train), len(valid)) for train, valid in Samples("shards/*.h5").folds(3)]
+        [(4, 2), (4, 2), (4, 2)]
+
+        Every sample is in one `valid`. `by`, `stratify` and `seed` are as for `split`.
+        """
+        if whole_number("k", k, 2) > len(self):
+            raise ConfigError(f"{k:,} folds need as many samples, and there are {len(self):,}.")
+        pairs = []
+        for training, held_out in subsets.folds_of(
+            self._only_selection("split"), self._split([1 / k] * k, by, seed, stratify, as_folds=True)
+        ):
+            standardization = self._standardization.for_fold(training)
+            train, valid = (self._derived(Mixture((subset,)), standardization) for subset in (training, held_out))
+            pairs.append((train, valid))
+        return pairs
 
     def balanced(self, by: str | Field, length: int | None = None) -> Samples:
         """A mix in which each value of a field, such as each class, comes equally often. Missing ones do not come.
@@ -293,24 +297,19 @@ class Samples:
         """
         selection = self._only_selection("balance")
         with self._field_lookup() as lookup:
+            sources = mixes.by_class(selection, by, lookup, tolerant=self._tolerant)
+        return self._derived(mixes.mixed(sources, None, length))
 
-            def labelled(among: Selection) -> tuple[Selection, Array]:
-                present = lookup.present(among, by)
-                if not present.any():
-                    raise ConfigError(f"{by!r} is missing from every sample, so there is nothing to balance.")
-                if not present.all():
-                    among = among.with_numbers(among.numbers.at(np.flatnonzero(present)))
-                return among, lookup.values(among, by)
+    def _split(self, parts: Sequence[Any], by: Any, seed: int, stratify: Any, **options: Any) -> list[Selection]:
+        selection = self._only_selection("split")
+        options["seed"] = whole_number("seed", seed, 0)
+        with self._field_lookup() as lookup:
 
-            selection, values = lookup.tolerantly(selection, [by], labelled) if self._tolerant else labelled(selection)
-        labels, distinct = subsets.labels_of(values, "by")
-        if len(distinct) > max(len(self) // 2, 16):
-            raise ConfigError(f"{by!r} has {len(distinct):,} different values. Divide it with Field(..., bins=[...]).")
-        sources = [
-            self._derived(Mixture((selection.with_numbers(selection.numbers.at(selected)),)))
-            for selected in indices_by_label(labels)
-        ]
-        return self.mix(sources, length=length)
+            def split(among: Selection) -> list[Selection]:
+                values = partial(lookup.values, among)
+                return subsets.split(among, parts, values, by=by, stratify=stratify, tolerant=self._tolerant, **options)
+
+            return lookup.tolerantly(selection, [by, stratify], split) if self._tolerant else split(selection)
 
     def _build(self, spec: SamplesSpec, workers: int, figures: Mapping[str, Any] | None) -> None:
         if not isinstance(spec.id, str | Field | None):
@@ -325,11 +324,11 @@ class Samples:
         self._workers = workers
         self._tolerant = tolerant
 
-    def _derived(self, mixture: Mixture) -> Samples:
-        """A new `Samples` of `mixture`, with these options and, if they are pinned, these normalisation statistics."""
+    def _derived(self, mixture: Mixture, standardization: Standardization | None = None) -> Samples:
+        """A new `Samples` of `mixture` with these options. By default it keeps these figures, if they are pinned."""
         other = type(self).__new__(type(self))
         other._set_up(mixture, self._workers, self._tolerant)
-        other._standardization = self._standardization.for_others()
+        other._standardization = standardization or self._standardization.for_others()
         return other
 
     def _only_selection(self, action: str) -> Selection:
@@ -354,20 +353,9 @@ class Samples:
             def with_figures(sample_set: SampleSet) -> SampleSet:
                 return self._standardized(field_reader).sample_sets[self._mixture.sample_sets.index(sample_set)]
 
-            yield FieldLookup(field_reader, with_figures)
+            yield FieldLookup(field_reader, with_figures, self._standardization.fitted_on(self._mixture))
 
     def _standardized(self, field_reader: FieldReader | None = None) -> Mixture:
         """The mixture with the normalisation statistics that its fields need, which are computed if need be."""
         with FieldReader(self._workers) as new_reader:
             return self._standardization.applied(self._mixture, field_reader or new_reader)
-
-
-def _checked_weights(weights: Any, source_count: int) -> list[float]:
-    """The weights of a mix's sources, which are equal if the user gave none."""
-    if weights is None:
-        return [1.0] * source_count
-    listed = list(weights) if isinstance(weights, Iterable) else []
-    all_valid = all(isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf for weight in listed)
-    if len(listed) != source_count or not all_valid or not sum(listed):
-        raise ConfigError(f"weights must be {source_count} numbers, 0 or more and not all 0, not {weights!r}.")
-    return listed

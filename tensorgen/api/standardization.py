@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
+import logging
+from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorgen.api.field_reader import FieldReader
+from tensorgen.api.figures import compute_figures
 from tensorgen.errors import ConfigError
 from tensorgen.fields.processing_spec import Figures, checked_figures
 from tensorgen.samples.mixture import Mixture
+from tensorgen.samples.range_set import RangeSet
 from tensorgen.samples.selection import Selection
+
+logger = logging.getLogger("tensorgen")
+
+_REMEMBERED_FITS = 8
+
+
+class _Fit(NamedTuple):
+    """The sample numbers that some figures were computed from, and whether those were all that then used them."""
+
+    numbers: RangeSet
+    is_own: bool
 
 
 class Standardization:
@@ -24,11 +39,13 @@ class Standardization:
         self._pinned = fitted_on is not None or figures is not None
         self._fitted_on = fitted_on
         self._figures = figures
+        #: The latest fits of all that have been derived from one `Samples`, which share this queue.
+        self._related_fits: deque[_Fit] = deque(maxlen=_REMEMBERED_FITS)
 
     @classmethod
-    def given(cls, figures: Mapping[str, Any] | None, mixture: Mixture) -> Standardization:
-        """Check the user's `figures`, and return one that is pinned to them. For None, it is not pinned."""
-        if figures is None:
+    def given(cls, figures: Mapping[str, Any] | str | None, mixture: Mixture) -> Standardization:
+        """Check the user's `figures`, and return one that is pinned to them. For None or "own", it is not pinned."""
+        if figures is None or (isinstance(figures, str) and figures == "own"):
             return cls()
         needed = _names_needing_figures(mixture)
         if not isinstance(figures, Mapping) or not set(needed) <= set(figures):
@@ -40,20 +57,33 @@ class Standardization:
     @classmethod
     def common(cls, standardizations: Sequence[Standardization]) -> Standardization | None:
         """The one for a mix, from those of its sources. None if any is pinned and they do not all share it."""
-        if all(item is standardizations[0] for item in standardizations):
-            return standardizations[0].for_others()
-        return None if any(item._pinned for item in standardizations) else cls()
+        first = standardizations[0]
+        if all(item is first for item in standardizations):
+            return first.for_others()
+        if any(item._pinned for item in standardizations):
+            return None
+        return (
+            first.for_others() if all(item._related_fits is first._related_fits for item in standardizations) else cls()
+        )
 
     def for_others(self) -> Standardization:
         """The one for samples that are derived from these: the same if it is pinned, and otherwise a new one."""
-        return self if self._pinned else Standardization()
+        return self if self._pinned else self._related(None)
 
     def pinned_to(self, *selections: Selection) -> Standardization:
         """One that is pinned to `selections`, unless this one is pinned already.
 
         A second split changes nothing, or its subsets would no longer agree with the first split's others.
         """
-        return self if self._pinned else Standardization(list(selections))
+        return self if self._pinned else self._related(list(selections))
+
+    def for_fold(self, training: Selection) -> Standardization:
+        """One that is pinned to a fold's training part, unless the user gave the figures."""
+        return self if self._pinned and self._fitted_on is None else self._related([training])
+
+    def fitted_on(self, mixture: Mixture) -> list[Selection]:
+        """The samples from which the figures of any field of `mixture` should be computed."""
+        return self._fitted_on or list(mixture.components)
 
     def of(self, mixture: Mixture, field_reader: FieldReader) -> dict[str, Figures]:
         """The mean and the deviation of each field that needs them, by name. The first call may read every sample."""
@@ -63,7 +93,9 @@ class Standardization:
                 for component in mixture.components
             ):
                 raise ConfigError("The sources of a mix must standardize the same fields, under the same names.")
-            self._figures = field_reader.figures(self._fitted_on or list(mixture.components))
+            self._figures = compute_figures(self.fitted_on(mixture), field_reader)
+            if self._figures:
+                self._note_fit(self.fitted_on(mixture), next(iter(self._figures)))
         if lacking := [name for name in _names_needing_figures(mixture) if name not in self._figures]:
             raise ConfigError(f"{lacking[0]!r} is standardized here, but the training samples have no figures for it.")
         return self._figures
@@ -72,6 +104,41 @@ class Standardization:
         """The mixture with the normalisation statistics set in its fields."""
         figures = self.of(mixture, field_reader)
         return mixture.with_sample_sets(lambda sample_set: sample_set.with_figures(figures)) if figures else mixture
+
+    def warn_if_held_out(self, mixture: Mixture) -> None:
+        """Warn of a mix of a split's later parts, if the first part, which gives the figures, looks held out."""
+        names, fitted_on = _names_needing_figures(mixture), self._fitted_on
+        if not names or fitted_on is None or sum(map(len, fitted_on)) >= mixture.starts[-1]:
+            return
+        if not len(_numbers_of(fitted_on) & _numbers_of(mixture.components)):
+            logger.warning(
+                "This mix standardizes %r by the figures of its split's first part, which is not in the mix. If that "
+                "part is held out, it leaks into training. For cross-validation use samples.folds(k), or pass "
+                'figures="own" to mix. To confirm these figures, pass figures=parts[0].figures.',
+                names[0],
+            )
+
+    def _related(self, fitted_on: list[Selection] | None) -> Standardization:
+        related = Standardization(fitted_on)
+        related._related_fits = self._related_fits
+        return related
+
+    def _note_fit(self, selections: list[Selection], name: str) -> None:
+        """Record a fit, and warn if other samples of the same files have been standardised by other figures."""
+        fit = _Fit(_numbers_of(selections), is_own=not self._pinned)
+        others = (other for other in self._related_fits if fit.is_own or other.is_own)
+        if any(not len(fit.numbers & other.numbers) for other in others):
+            logger.warning(
+                "Two selections of the same samples each standardize %r by their own figures, so a model is evaluated "
+                "on another scale than it was trained on. Use split or folds, or select(..., figures=train.figures). "
+                'If that is meant, pass figures="own" to select.',
+                name,
+            )
+        self._related_fits.append(fit)
+
+
+def _numbers_of(selections: Sequence[Selection]) -> RangeSet:
+    return selections[0].numbers if len(selections) == 1 else RangeSet.union([each.numbers for each in selections])
 
 
 def _names_needing_figures(mixture: Mixture) -> list[str]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import math
 import numbers
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,16 +15,17 @@ from tensorgen.api.id_lookup import IdLists
 from tensorgen.discovery.table_fields import as_keys
 from tensorgen.errors import ConfigError
 from tensorgen.order.splitting import assign_subsets, assign_subsets_by_id
-from tensorgen.samples.layouts import Patches
+from tensorgen.samples.layouts import Groups, Patches
 from tensorgen.samples.range_set import RangeSet
 from tensorgen.samples.selection import Selection
 from tensorgen.tables.id_lists import is_id_list
-from tensorgen.util.arrays import Array, Flags, Integers
-
-logger = logging.getLogger("tensorgen")
+from tensorgen.util.arrays import Array, Flags, Integers, index_type, pieces_of
 
 # The subset of a sample that has not been given one.
 _UNASSIGNED = -1
+# At least so many files, which each hold no more than a few groups, are taken to be one subject each.
+_LEAST_FILES = 3
+_FEW_GROUPS = 16
 
 
 def positions_of(selector: Any, count: int) -> Integers:
@@ -57,11 +58,14 @@ def labels_of(values: Array, argument: str) -> tuple[Integers, list[Any]]:
     if values.dtype.hasobject:
         raise ConfigError(f"{argument} must have a value of one shape for each sample.")
     rows = values.reshape(len(values), -1)
-    if rows.shape[1] == 1:
-        distinct, labels = np.unique(rows[:, 0], return_inverse=True)
-    else:
+    if rows.shape[1] != 1:
         distinct, labels = np.unique(rows, axis=0, return_inverse=True)
-    return labels.reshape(-1), distinct.tolist()
+        return labels.reshape(-1), distinct.tolist()
+    distinct = np.unique(np.concatenate([np.unique(rows[piece]) for piece in pieces_of(len(rows))]))
+    labels = np.empty(len(rows), index_type(len(distinct)))
+    for piece in pieces_of(len(rows)):
+        labels[piece] = distinct.searchsorted(rows[piece, 0])
+    return labels, distinct.tolist()
 
 
 def split(
@@ -72,7 +76,8 @@ def split(
     by: Any,
     stratify: Any,
     seed: int,
-    stable: bool,
+    stable: bool = False,
+    as_folds: bool = False,
     tolerant: bool,
 ) -> list[Selection]:
     """Divide a selection as `Samples.split` describes: first by the lists of ids, then what is left by the fractions.
@@ -83,14 +88,17 @@ def split(
     if stable and stratify is not None:
         raise ConfigError("stable=True sets each side from an id alone, so it cannot also stratify.")
     groups, names = _groups(selection, by, values)
+    if as_folds and groups is not None and len(names) < len(parts):
+        raise ConfigError(
+            f"{len(parts)} folds need {len(parts)} groups of samples that stay together, and there are {len(names)}. "
+            "Ask for fewer folds, or pass another by=. With by=False, each sample goes by itself."
+        )
     sample_index = selection.sample_set.sample_index
-    subset_of = np.full(len(selection), _UNASSIGNED)
+    subset_of = np.full(len(selection), _UNASSIGNED, index_type(len(parts)))
     listed: dict[int, tuple[Integers, RangeSet]] = {}
     if len(fractions) < len(parts):
-        keys = None
-        if by is not None and by is not False and groups is not None:
-            keys = [names[group] for group in groups.tolist()]
-        lists = IdLists(selection, tolerant, keys, by if isinstance(by, str) else "")
+        by_groups = (groups, names) if by is not None and by is not False and groups is not None else None
+        lists = IdLists(selection, tolerant, by_groups, by if isinstance(by, str) else "")
         listed = {number: lists.find(ids) for number, ids in enumerate(parts) if number not in fractions}
     for number, (chosen, _) in listed.items():
         selected = selection.numbers.rank(chosen)
@@ -108,42 +116,74 @@ def split(
         if stable:
             drawn = _draw_by_id(selection, free, groups, names, shares, seed)
         else:
-            free_groups = None if groups is None else np.unique(groups[free], return_inverse=True)[1]
-            strata = None if stratify is None else _strata(values(stratify), free)
-            drawn = assign_subsets(int(free.sum()), shares, seed, free_groups, strata)
-        subset_of[free] = np.array(list(fractions))[drawn]
+            free_groups = labels_of(groups[free], "by")[0] if groups is not None and listed else groups
+            strata = None if stratify is None else _strata(values(stratify)[free if listed else slice(None)])
+            drawn = assign_subsets(int(np.count_nonzero(free)), shares, seed, free_groups, strata)
+        subset_of[free] = np.array(list(fractions), subset_of.dtype)[drawn]
     if groups is not None and listed:
         _require_whole_groups(groups, names, subset_of)
     for number in range(len(parts)):
         if number not in subset_of:
             among = f"{len(selection):,} samples" + ("" if groups is None else f" in {len(names):,} groups")
             raise ConfigError(f"Part {number} of the split ({parts[number]!r:.60}) would be empty: there are {among}.")
-    in_order = np.arange(len(selection)) if selection.arrangement is None else selection.arrangement
+    if by is None and groups is None and fractions:
+        _warn_of_divided_files(selection, subset_of)
     return [
-        selection.with_numbers(*listed[number])
-        if number in listed
-        else selection.with_numbers(selection.numbers.at(in_order[subset_of[in_order] == number]))
+        selection.with_numbers(*listed[number]) if number in listed else selection.where(subset_of == number)
         for number in range(len(parts))
     ]
+
+
+def folds_of(selection: Selection, parts: list[Selection]) -> list[tuple[Selection, Selection]]:
+    """For each part of a split of `selection`, all the other parts as one, and that part."""
+    part_of = np.full(len(selection), _UNASSIGNED, index_type(len(parts)))
+    for number, part in enumerate(parts):
+        for piece in pieces_of(len(part)):
+            part_of[selection.numbers.rank(part.numbers.at(np.arange(piece.start, piece.stop)))] = number
+    # A part also has the record of any samples that the split had to leave out.
+    whole = replace(selection, excluded=parts[0].excluded)
+    return [(whole.where((part_of != number) & (part_of != _UNASSIGNED)), part) for number, part in enumerate(parts)]
+
+
+def _warn_of_divided_files(selection: Selection, subset_of: Integers) -> None:
+    """Warn if files that each hold a few groups, as one patient's visits, have been divided among the subsets."""
+    sample_index = selection.sample_set.sample_index
+    if not isinstance(sample_index.locator.layout, Groups):
+        return
+    files, _ = labels_of(sample_index.shards.file_of_shard[selection.shards], "files")
+    sizes = np.bincount(files)
+    divided = _divided(files, subset_of)
+    if len(divided) and len(sizes) >= _LEAST_FILES and np.median(sizes) <= _FEW_GROUPS:
+        sample_index.warn_once(
+            "The split puts groups of one file in different parts. If a file is one patient or subject, that leaks: "
+            "pass by=Field(filename=True), or by= the field that names it. If it is meant, pass by=False."
+        )
 
 
 def _draw_by_id(
     selection: Selection, free: Flags, groups: Integers | None, names: list[str], shares: list[float], seed: int
 ) -> Integers:
     """For each `free` sample, the index of its share, which follows from the seed and its id, or its group's."""
-    if groups is None:
-        ids = selection.sample_set.sample_index.ids(selection.numbers.to_array()[free])
-        return assign_subsets_by_id(ids, shares, seed)
-    free_groups, group_of_sample = np.unique(groups[free], return_inverse=True)
-    return assign_subsets_by_id([names[group] for group in free_groups], shares, seed)[group_of_sample]
+    if groups is not None:
+        return assign_subsets_by_id(names, shares, seed).astype(index_type(len(shares)))[groups[free]]
+    ids_of = selection.sample_set.sample_index.ids
+    pieces = (selection.numbers.at(piece.start + np.flatnonzero(free[piece])) for piece in pieces_of(len(free)))
+    drawn = [assign_subsets_by_id(ids_of(piece), shares, seed).astype(index_type(len(shares))) for piece in pieces]
+    return np.concatenate(drawn)
+
+
+def _divided(groups: Integers, subset_of: Integers) -> Integers:
+    """The groups whose samples are in more than one subset."""
+    is_assigned = subset_of != _UNASSIGNED
+    groups, subset_of = groups[is_assigned], subset_of[is_assigned]
+    one_subset_of_group = np.empty(int(groups.max(initial=0)) + 1, subset_of.dtype)
+    one_subset_of_group[groups] = subset_of
+    return np.unique(groups[one_subset_of_group[groups] != subset_of])
 
 
 def _require_whole_groups(groups: Integers, names: list[str], subset_of: Integers) -> None:
     """Raise if the samples of one group are in more than one subset."""
-    assigned = np.stack([groups, subset_of])[:, subset_of != _UNASSIGNED]
-    group_of_pair, _ = np.unique(assigned, axis=1)
-    divided = np.flatnonzero(np.bincount(group_of_pair) > 1)
-    if len(divided):
+    if len(divided := _divided(groups, subset_of)):
         raise ConfigError(f"The lists put {names[divided[0]]!r} in two parts. If that is meant, pass by=False.")
 
 
@@ -177,17 +217,23 @@ def _groups(selection: Selection, by: Any, values: Callable[[Any], Array]) -> tu
         # Text that differs only in the spaces around it is one id, as it is in a table.
         keys = as_keys(np.array(distinct), "by")
         group_of_key = {key: number for number, key in enumerate(dict.fromkeys(keys))}
-        return np.array([group_of_key[key] for key in keys])[groups], list(group_of_key)
+        return np.array([group_of_key[key] for key in keys], index_type(len(keys)))[groups], list(group_of_key)
     if by is None and (sample_index.locator.windows or isinstance(sample_index.locator.layout, Patches)):
         sizes = np.diff(selection.starts)[selection.shards]
         shard_names = [sample_index.shard_names[shard] for shard in selection.shards.tolist()]
-        return np.repeat(np.arange(len(sizes)), sizes), shard_names
+        return np.repeat(np.arange(len(sizes), dtype=index_type(len(sizes))), sizes), shard_names
+    if by is None and sample_index.repacked_ids is not None and sample_index.repacked_ids.are_of_windows_or_patches:
+        source_names = [
+            np.array(sample_index.repacked_ids.source_names(*selection.locate(np.arange(piece.start, piece.stop))))
+            for piece in pieces_of(len(selection))
+        ]
+        return labels_of(np.concatenate(source_names), "ids")
     return None, []
 
 
-def _strata(values: Array, free: Flags) -> Integers:
-    """The stratum of each `free` sample. Raises if there are too many different values for them to be classes."""
-    strata, distinct = labels_of(values[free], "stratify")
+def _strata(values: Array) -> Integers:
+    """The stratum of each sample. Raises if there are too many different values for them to be classes."""
+    strata, distinct = labels_of(values, "stratify")
     if len(distinct) > max(len(strata) // 2, 16):
         raise ConfigError(
             f"stratify has {len(distinct):,} different values in {len(strata):,} samples. "

@@ -66,7 +66,9 @@ class Collator:
         self.failures: list[SampleFailure] = []
         #: How many of `samples` replace ones that failed.
         self.repeated = 0
-        self.transform_runner = TransformRunner(builder.counters, detect_draws=task.mode != Mode.TRAIN)
+        self.transform_runner = TransformRunner(
+            builder.counters, builder.repeatability, detect_draws=task.mode != Mode.TRAIN
+        )
         self._mixture = job_spec.mixture
         self._settings = job_spec.settings
         self._builder = builder
@@ -203,7 +205,8 @@ class Collator:
     def _batch_transformed(self, batch: Any) -> Any:
         function, task = self._settings.batch_transform, self._task
         assert function is not None
-        seeds = SampleSeeds(task.seed, RngDomain.BATCH_TRANSFORM, (task.epoch, task.rank), [np.array([task.batch])], ())
+        key = (task.epoch, task.rank), [np.array([task.batch])], ()
+        seeds = SampleSeeds(self._builder.generators, task.seed, RngDomain.BATCH_TRANSFORM, *key)
         return as_arrays("batch_transform", self.transform_runner.run("batch_transform", function, batch, seeds, 0))
 
     def _raise_if_strict(self, outcome: _Outcome) -> _Outcome:
@@ -278,7 +281,7 @@ class Collator:
         """Build a sample to replace one that failed. It must have `signature`, unless that is None."""
         component = self._mixture.component_of(failure.sample)
         for sample in self._candidates(failure.sample, component):
-            keys = RngKeys(self._task.seed, self._task.epoch, np.array([sample]))
+            keys = RngKeys(self._task.seed, self._task.epoch, self._builder.generators, np.array([sample]))
             built = self._builder.build(keys, [ComponentRows(component, None, [], None)], Mode.TRAIN)
             if not built.failures:
                 if self._settings.transform is None:

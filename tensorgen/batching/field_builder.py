@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorgen.batching.field_functions import FieldFunctions
+from tensorgen.batching.owned_generators import JobGenerators
 from tensorgen.batching.read_state import ReadState
+from tensorgen.batching.repeatability import RepeatabilityCheck
 from tensorgen.batching.seeding import RngKeys
 from tensorgen.batching.source_reader import SourceReader
 from tensorgen.faults import Cause, FaultKind
@@ -49,6 +51,8 @@ class FieldBuilder:
 
     def __init__(self, job_spec: JobSpec, context: Context) -> None:
         self.counters = ReadCounters()
+        self.generators = JobGenerators(job_spec, isolated=context.isolated)
+        self.repeatability = RepeatabilityCheck(isolated=context.isolated)
         self._job_spec = job_spec
         self._mixture = job_spec.mixture
         self._context = context
@@ -249,7 +253,7 @@ class FieldBuilder:
             )
             for source_id, _ in field.source_refs
         ]
-        functions = FieldFunctions(state, field, leaf, self._context)
+        functions = FieldFunctions(state, field, leaf, self._context, self.repeatability)
         steps = SampleSteps(window_padding, functions.validate, functions.op_draws())
         result, causes = process_field(field, raw_values, steps, out, summary_rows)
         if state.allowed_missing is not None and (presence_field := field.presence()) is not None:

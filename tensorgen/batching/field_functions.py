@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from tensorgen.batching.read_state import ReadState
+from tensorgen.batching.repeatability import RepeatabilityCheck
 from tensorgen.batching.seeding import SampleSeeds
 from tensorgen.batching.transform_runner import as_array
 from tensorgen.batching.user_code import FunctionFailed, call
@@ -24,7 +27,10 @@ _REFUSED = Cause(FaultKind.VALUE, "validate refused its value")
 class FieldFunctions:
     """A worker's caller of one field's functions, for the samples in `state`. `leaf` is the field's number."""
 
-    def __init__(self, state: ReadState, field: BoundField, leaf: int, context: Context) -> None:
+    def __init__(
+        self, state: ReadState, field: BoundField, leaf: int, context: Context, repeatability: RepeatabilityCheck
+    ) -> None:
+        self._repeatability = repeatability
         self._state = state
         self._field = field
         self._leaf = leaf
@@ -58,13 +64,21 @@ class FieldFunctions:
         """Augment each sample that has not failed, in place."""
         state = self._state
         seeds = state.keys.seeds_in_epoch(RngDomain.AUGMENT, self._leaf)
+        name = f"augment of {self._field.name!r}"
         for batch_row, sample in enumerate(state.keys.samples.tolist()):
             if batch_row in state.failures:
                 continue
             self._context.working_on(sample)
             target = values[batch_row] if values.dtype.hasobject else values[batch_row, ...]
             try:
-                self._augment_one(target, seeds.seeded(batch_row))
+                functions = self._field.processing.augment
+                if seeds.needs_set_up:
+                    seeds.set_up(partial(_augmented, functions), target)
+                if self._repeatability.wants(name):
+                    chain, reseed = partial(_augmented, functions), partial(seeds.seeded, batch_row)
+                    self._put(self._repeatability.call_twice(name, chain, target, reseed), target)
+                else:
+                    self._put(_augmented(functions, target, seeds.seeded(batch_row)), target)
             except FunctionFailed as error:
                 state.fail(batch_row, error.cause, self._field.name)
         self._context.working_on()
@@ -73,11 +87,8 @@ class FieldFunctions:
     def _validation_seeds(self) -> SampleSeeds:
         return self._state.keys.seeds_in_epoch(RngDomain.VALIDATE, self._leaf)
 
-    def _augment_one(self, target: Array, rng: np.random.Generator) -> None:
+    def _put(self, value: Array, target: Array) -> None:
         """Replace a value by its augmentation, which must keep its shape and fit its type."""
-        value = target
-        for function in self._field.processing.augment:
-            value = as_array("augment", call("augment", function, value, rng))
         if value.shape != target.shape:
             problem = f"augment changed its shape from {target.shape} to {value.shape}; use a transform"
             raise FunctionFailed(Cause(FaultKind.USER_CODE, problem))
@@ -85,3 +96,9 @@ class FieldFunctions:
         if changed is not None:
             problem = f"augment gave values that {target.dtype} cannot hold. Give the Field a dtype"
             raise FunctionFailed(Cause(FaultKind.USER_CODE, problem))
+
+
+def _augmented(functions: Sequence[Callable[..., Any]], value: Array, rng: np.random.Generator) -> Array:
+    for function in functions:
+        value = as_array("augment", call("augment", function, value, rng))
+    return value

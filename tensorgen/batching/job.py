@@ -9,15 +9,16 @@ import numpy as np
 
 from tensorgen.batching.collate import BatchFailed, Collator
 from tensorgen.batching.field_builder import BuiltFields, FieldBuilder
-from tensorgen.batching.seeding import RngKeys, global_generators_restored
+from tensorgen.batching.seeding import RngKeys
 from tensorgen.batching.stacker import BatchMemory
 from tensorgen.batching.stopwatch import Stopwatch, WorkKey
 from tensorgen.plan.job_spec import JobSpec
-from tensorgen.plan.tasks import BatchContents, BatchResult, BatchTask, DecodeTask
+from tensorgen.plan.tasks import BatchContents, BatchResult, BatchTask, DecodeTask, Mode
 from tensorgen.storage.registry import storage_for
 from tensorgen.util.arrays import Array
 from tensorgen.util.counters import HANDOVER, OPEN, READ
 from tensorgen.util.tree import flatten
+from tensorgen.util.user_modules import SourceSnapshot
 from tensorgen_workers.job import Context
 
 _SAMPLE_NUMBER_BYTES = np.dtype(np.int64).itemsize
@@ -30,19 +31,18 @@ class BatchJob:
     trainer's process. Its public methods are those of `tensorgen_workers.job.Job`.
     """
 
-    def __init__(self, job_spec: JobSpec) -> None:
+    def __init__(self, job_spec: JobSpec, user_source: SourceSnapshot | None = None) -> None:
+        self._user_source = user_source  # It comes first, so that it is unpickled before any of the user's functions.
         self._job_spec = job_spec
         self._builder: FieldBuilder | None = None
         self._stopwatch: Stopwatch | None = None
         #: Whether a task may run the user's code, and so seed the global random generators.
-        self.seeds_globals = not job_spec.fixed or any(
-            sample_set.calls_functions for sample_set in job_spec.mixture.sample_sets
-        )
+        self.seeds_globals = job_spec.calls_functions
 
     @classmethod
-    def to_send(cls, job_spec: JobSpec) -> BatchJob:
+    def to_send(cls, job_spec: JobSpec, user_source: SourceSnapshot | None = None) -> BatchJob:
         """The job for workers, without the data that only the trainer's process needs."""
-        return cls(JobSpec(job_spec.mixture.for_workers(), job_spec.settings))
+        return cls(JobSpec(job_spec.mixture.for_workers(), job_spec.settings), user_source)
 
     def run(self, task: DecodeTask | BatchTask, context: Context) -> BatchResult | tuple[int, int]:
         """Carry out one task. If the job is being profiled, also report its phases and the amount of work."""
@@ -102,11 +102,12 @@ class BatchJob:
             builder.source_reader(task.buffer.component).decode(task)
             context.report("read", time.perf_counter() - began)
             return builder.counters.take()
-        with global_generators_restored() if self.seeds_globals and not context.isolated else contextlib.nullcontext():
+        builder.repeatability.is_due = task.batch == 0 and task.mode == Mode.TRAIN
+        with builder.generators.restored() if self.seeds_globals and not context.isolated else contextlib.nullcontext():
             builder.use_chunk_cache(task.chunk_cache)
             result = self._make_batch(task, builder, context)
-        to_cache = builder.take_values_to_cache()
-        return result._replace(to_cache=to_cache) if to_cache else result
+        to_cache, unrepeatable = builder.take_values_to_cache(), builder.repeatability.take_failed()
+        return result._replace(to_cache=to_cache, unrepeatable=unrepeatable) if to_cache or unrepeatable else result
 
     def _make_batch(self, task: BatchTask, builder: FieldBuilder, context: Context) -> BatchResult:
         """Build a batch's fields, straight in its slot if its shapes are fixed, and collate it only if need be."""
@@ -114,7 +115,7 @@ class BatchJob:
         job_spec = self._job_spec
         samples = np.frombuffer(task.samples, np.int64)
         repeats = None if task.repeats is None else np.frombuffer(task.repeats, np.int64)
-        keys = RngKeys(task.seed, task.epoch, samples, repeats)
+        keys = RngKeys(task.seed, task.epoch, builder.generators, samples, repeats)
         outs = job_spec.packing(len(samples)).arrays(context.output(task.slot)) if job_spec.fixed else None
         built = builder.build(keys, task.components, task.mode, outs)
         built_at = time.perf_counter()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,12 +14,14 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 
 from tensorgen import kernels
 from tensorgen.batching.numpy_seeder import NumpySeeder
+from tensorgen.batching.owned_generators import JobGenerators
+from tensorgen.batching.user_code import FunctionFailed
 from tensorgen.order.seeds import RngDomain, seed_for, uniform_for_each
 from tensorgen.util.arrays import Array, Floats, Integers
 
-# A seed sequence's first words go to the function's own generator, the next to NumPy's global one, and the last to
-# Python's.
-_OWN_WORDS, _NUMPY_WORDS, _PYTHON_WORDS = slice(0, 8), slice(8, 12), slice(12, 16)
+# A seed sequence's first words go to the function's `rng`, and the next to the global generators of NumPy, Python and
+# PyTorch.
+_RNG_WORDS, _NUMPY_WORDS, _PYTHON_WORDS, _TORCH_WORDS = slice(0, 8), slice(8, 12), slice(12, 16), slice(16, 18)
 # `SeedSequence` pads a seed to so many words, before its spawn key.
 _LEAST_SEED_WORDS = 4
 
@@ -28,17 +31,18 @@ class RngKeys(NamedTuple):
 
     seed: int
     epoch: int
+    generators: JobGenerators
     samples: Integers
     #: In a mix, a sample can come several times in an epoch, and each time draws anew.
     repeats: Integers | None = None
 
     def seeds_in_epoch(self, domain: RngDomain, *more: int) -> SampleSeeds:
         """The seeds for one use of randomness in this epoch. `more` tells fields or sources apart."""
-        return SampleSeeds(self.seed, domain, (self.epoch,), self._columns, more)
+        return SampleSeeds(self.generators, self.seed, domain, (self.epoch,), self._columns, more)
 
     def fixed_seeds(self, domain: RngDomain, *more: int) -> SampleSeeds:
         """Seeds that are the same in every epoch and for every `seed`, for values that may be cached and shared."""
-        return SampleSeeds(0, domain, (), [self.samples], more)
+        return SampleSeeds(self.generators, 0, domain, (), [self.samples], more)
 
     def op_draws(self, stream: int, count: int) -> Floats:
         """For each sample, `count` uniform numbers for the op with this stream number."""
@@ -62,11 +66,21 @@ class SampleSeeds:
     """
 
     def __init__(
-        self, seed: int, domain: RngDomain, before: Sequence[int], columns: Sequence[Integers], after: Sequence[int]
+        self,
+        generators: JobGenerators,
+        seed: int,
+        domain: RngDomain,
+        before: Sequence[int],
+        columns: Sequence[Integers],
+        after: Sequence[int],
     ) -> None:
+        self._torch_generator = generators.torch_generator
+        self._owned = generators.at((domain, after[0] if after else 0))
+        #: Whether `set_up` is due.
+        self.needs_set_up = self._owned is not None and not self._owned.is_set_up
         self._arguments = seed, domain, before, columns, after
         count = len(columns[0])
-        words = np.empty((count, _PYTHON_WORDS.stop), np.uint32)
+        words = np.empty((count, _TORCH_WORDS.stop), np.uint32)
         if max(column.max(initial=0) for column in columns) >> 32:  # Such a number takes two words.
             words[...] = [self.sequence(row).generate_state(words.shape[1]) for row in range(count)]
         else:
@@ -76,8 +90,9 @@ class SampleSeeds:
             for number, part in enumerate(parts):
                 entropy[:, number] = part
             kernels.seed_words(entropy, words)
-        self._own_states = np.ascontiguousarray(words[:, _OWN_WORDS], "<u4").view("<u8").astype(np.uint64)
+        self._rng_states = np.ascontiguousarray(words[:, _RNG_WORDS], "<u4").view("<u8").astype(np.uint64)
         self._numpy_seeder = NumpySeeder(np.ascontiguousarray(words[:, _NUMPY_WORDS]))
+        self._torch_seeds = np.ascontiguousarray(words[:, _TORCH_WORDS], "<u4").view("<u8")
         self._python_seeds = np.ascontiguousarray(words[:, _PYTHON_WORDS]).view("V16").ravel().tolist()
 
     def sequence(self, row: int) -> np.random.SeedSequence:
@@ -85,14 +100,32 @@ class SampleSeeds:
         return seed_for(seed, domain, *before, *(column.item(row) for column in columns), *after)
 
     def seed_globals(self, row: int) -> None:
-        """Seed NumPy's and Python's global generators, which a user's function may draw from."""
+        """Seed the generators that a user's function may draw from besides its `rng`: the global ones, and its own."""
         self._numpy_seeder.seed(row)
         random.seed(int.from_bytes(self._python_seeds[row], "little"))
+        if self._torch_generator is not None:
+            self._torch_generator.manual_seed(self._torch_seeds.item(row))
+        if self._owned is not None:
+            seed, _, before, columns, _ = self._arguments
+            key = seed, *before, *(column.item(row) for column in columns)
+            self._owned.seed(" ".join(map(str, key)).encode() + b";")
+
+    def set_up(self, function: Callable[[Any, np.random.Generator], Any], value: Any) -> None:
+        """Give a function that owns generators one call with those as the user seeded them, and drop its result.
+
+        What it draws only on its first call, such as a fixed projection, is then the same in every worker.
+        """
+        assert self._owned is not None
+        rng = self.seeded(0)
+        self._owned.reset()
+        with contextlib.suppress(FunctionFailed):  # The call that counts will say what is wrong.
+            function(copy.deepcopy(value), rng)
+            self._owned.is_set_up, self.needs_set_up = True, False
 
     def seeded(self, row: int) -> np.random.Generator:
         """Seed the global generators, and return a new generator, which the function may keep."""
         self.seed_globals(row)
-        sequence: Any = _HashedSequence(self, row, self._own_states[row])
+        sequence: Any = _HashedSequence(self, row, self._rng_states[row])
         return np.random.Generator(np.random.PCG64(sequence))
 
 
@@ -128,14 +161,3 @@ class _HashedSequence(ISpawnableSeedSequence):
 def _words_of(number: int, least: int = 1) -> list[int]:
     """A number as 32-bit words, lowest first."""
     return [number >> 32 * word & 0xFFFF_FFFF for word in range(max(-(-int(number).bit_length() // 32), least))]
-
-
-@contextlib.contextmanager
-def global_generators_restored() -> Iterator[None]:
-    """Put NumPy's and Python's global generators back afterwards, for work that runs in the trainer's process."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    try:
-        yield
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)

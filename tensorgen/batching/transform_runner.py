@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tensorgen.batching.repeatability import RepeatabilityCheck
 from tensorgen.batching.seeding import SampleSeeds
 from tensorgen.batching.user_code import FunctionFailed, call
 from tensorgen.faults import Cause, FaultKind, ReadError
@@ -25,8 +27,9 @@ class TransformRunner:
     that the user can be warned of randomly changed samples in evaluation.
     """
 
-    def __init__(self, counters: ReadCounters, *, detect_draws: bool) -> None:
+    def __init__(self, counters: ReadCounters, repeatability: RepeatabilityCheck, *, detect_draws: bool) -> None:
         self._counters = counters
+        self._repeatability = repeatability
         #: Whether a transform has been seen to draw from its generator.
         self.drew = False
         self._detect_draws = detect_draws
@@ -34,9 +37,16 @@ class TransformRunner:
     def run(self, name: str, function: Transform, value: Any, seeds: SampleSeeds, row: int) -> tuple[Any, ...]:
         """Call a transform with one row's seed, and return its one to three results as it gave them."""
         phase = self._counters.enter_phase(TRANSFORM)
+        if seeds.needs_set_up:
+            seeds.set_up(partial(call, name, function), value)
         rng = seeds.seeded(row)
         rng_state = rng.bit_generator.state if self._detect_draws else None
-        result = call(name, function, value, rng)
+        if self._repeatability.is_due and self._repeatability.wants(name):
+            result = self._repeatability.call_twice(
+                name, partial(call, name, function), value, lambda: seeds.seeded(row)
+            )
+        else:
+            result = call(name, function, value, rng)
         self._counters.enter_phase(phase)
         self.drew |= self._detect_draws and rng.bit_generator.state != rng_state
         if not isinstance(result, _SEQUENCES) or not 1 <= len(result) <= 3:

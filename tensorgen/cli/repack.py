@@ -228,6 +228,7 @@ def show(report: dict[str, Any], attributes_not_copied: list[str]) -> None:
         )
     for title, lines in (
         ("Datasets", [f"{name}: {spec}" for name, spec in report["datasets"].items()]),
+        ("Baked into the values", report.get("baked_in", [])),
         ("Not copied", report["not_copied"]),
         ("Attributes not copied", attributes_not_copied),
         ("Left out as faulty", [str(Fault(**fault)).partition("\n")[0] for fault in report["left_out"]]),

@@ -310,7 +310,7 @@ class BoundField:
         if shape is None or self.decoding:  # Each sample is checked as it is decoded.
             return
         if processing.standardize.startswith("channels"):
-            axis = 0 if processing.standardize == "channels_first" else -1
+            axis = int(self.windowed and len(shape) > 1) if processing.standardize == "channels_first" else -1
             if not shape or shape[axis] is None:
                 raise ConfigError(f"{self.name!r} is {self.stored_spec}, which has no axis of channels to standardize.")
         if processing.figures is None:

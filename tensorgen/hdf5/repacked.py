@@ -3,12 +3,16 @@
 Format 1: every dataset has a row for each sample. So has `IDS`, which is contiguous and holds UTF-8 strings of one
 length. Its attribute `MARK` is "1:" and then a token that the shards of one run share. Where samples differ
 in shape, each is a child of the group `SAMPLES`, which has that attribute instead.
+
+The token ends in `OVERLAPPING` if the rows are windows or patches, whose ids begin with their episode's or volume's.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -20,6 +24,7 @@ from tensorgen.util.string_arrays import as_text
 
 FORMAT = 1
 IDS, MARK, SAMPLES = "tensorgen_ids", "repack", "samples"
+OVERLAPPING = ":windows or patches"
 #: Every scan of whole files looks for these as well.
 DATASET_KEYS = DatasetKey(IDS), DatasetKey(IDS, attribute=MARK)
 
@@ -49,6 +54,18 @@ class RepackedIds:
         if len(runs) > 1 or not runs.pop().startswith(f"{FORMAT}:") or not plain:
             return None
         return cls(index) if np.array_equal(ids.per_shard([s.shape[0] for s in ids.formats]), rows) else None
+
+    @cached_property
+    def are_of_windows_or_patches(self) -> bool:
+        """Whether rows may overlap. Where the mark does not say so, a patch is still known by the corner in its id."""
+        if str(self.index.datasets[DATASET_KEYS[1]].inline_values(0)).endswith(OVERLAPPING):
+            return True
+        first = np.zeros(1, np.int64)
+        return bool(re.search(r":\d+(,\d+)+$", self.at(first, first)[0]))
+
+    def source_names(self, shards: Integers, rows: Integers) -> list[str]:
+        """For rows that are windows or patches, the ids of their episodes or volumes."""
+        return [each.rpartition(":")[0] for each in self.at(shards, rows)]
 
     def at(self, shards: Integers, rows: Integers) -> list[str]:
         """The ids of these rows of these shards."""

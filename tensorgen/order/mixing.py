@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -27,6 +27,9 @@ class MixedOrder(Order):
 
     component_orders: tuple[Order, ...] = ()
     counts: tuple[int, ...] = ()
+    #: Whether each round of as many positions as there are components is shuffled. Without that, components that do not
+    #: all fit in a batch would always meet the same others.
+    shuffles_rounds: bool = False
 
     @property
     def full_batches(self) -> int:
@@ -34,7 +37,7 @@ class MixedOrder(Order):
 
     def samples_between(self, epoch: int, start: int, stop: int) -> BatchIndices:
         start, stop = self.share.start + start, self.share.start + stop
-        drawn = list(self._interleave(0, len(self.counts), np.arange(start, stop), np.arange(stop - start)))
+        drawn = self._from_rounds(epoch, start, stop) if self.shuffles_rounds else self._in_fixed_turns(start, stop)
         if self.shuffle:
             moved = np.argsort(random_u64(seed_for(self.seed, RngDomain.MIX, epoch, start), stop - start))
             drawn = [(component, first, np.sort(moved[batch_rows])) for component, first, batch_rows in drawn]
@@ -65,6 +68,31 @@ class MixedOrder(Order):
     def _first_positions(self) -> list[int]:
         """How many samples of an epoch come from the components before each, and then the total."""
         return [0, *np.cumsum(self.counts).tolist()]
+
+    def _in_fixed_turns(self, start: int, stop: int) -> list[tuple[int, int, Integers]]:
+        """Each component that has any of these positions, with the number of its first draw and its batch rows."""
+        return list(self._interleave(0, len(self.counts), np.arange(start, stop), np.arange(stop - start)))
+
+    def _from_rounds(self, epoch: int, start: int, stop: int) -> list[tuple[int, int, Integers]]:
+        """The same, once each round has been shuffled."""
+        size = len(self.counts)
+        rounds = [
+            self._memoized(("round", epoch, low), partial(self._shuffled_round, epoch, low))
+            for low in range(start - start % size, stop, size)
+        ]
+        components, draws = np.concatenate(rounds, axis=1)[:, start % size :][:, : stop - start]
+        by_component = {component: np.flatnonzero(components == component) for component in components.tolist()}
+        return [(component, draws.item(rows[0]), rows) for component, rows in sorted(by_component.items())]
+
+    def _shuffled_round(self, epoch: int, low: int) -> Integers:
+        """Two rows for the round from position `low` on: each position's component, and the number of its draw."""
+        size = min(len(self.counts), self.count - low)
+        moved = np.argsort(random_u64(seed_for(self.seed, RngDomain.ROUNDS, epoch, low), size))
+        table = np.empty((2, size), np.int64)
+        for component, first, positions in self._in_fixed_turns(low, low + size):
+            places = np.sort(moved[positions])
+            table[0, places], table[1, places] = component, first + np.arange(len(places))
+        return table
 
     def _interleave(
         self, low: int, high: int, positions: Integers, batch_rows: Integers

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,7 @@ class RngDomain(IntEnum):
     SPLIT = 9
     SOURCE = 10
     OPS = 11
+    ROUNDS = 12
 
 
 def seed_for(seed: int, domain: RngDomain, *key: int) -> np.random.SeedSequence:
@@ -39,7 +41,13 @@ def random_u64(source: np.random.SeedSequence, count: int) -> NDArray[np.uint64]
     NumPy keeps `SeedSequence` stable between versions, but not what a `Generator` draws. So whatever shapes
     the order comes from here.
     """
-    return _mixed(np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN_GAMMA + source.generate_state(1, np.uint64))
+    return random_u64_at(source, np.arange(count))
+
+
+def random_u64_at(source: np.random.SeedSequence, indices: NDArray[np.integer[Any]]) -> NDArray[np.uint64]:
+    """The words that `random_u64` has at these indices."""
+    steps: Any = indices.astype(np.uint64) + np.uint64(1)
+    return _mixed(steps * _GOLDEN_GAMMA + source.generate_state(1, np.uint64))
 
 
 def uniform_for_each(

@@ -5,12 +5,13 @@ from __future__ import annotations
 import hashlib
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgen.order.seeds import RngDomain, random_u64, seed_for
-from tensorgen.util.arrays import Floats, Integers
+from tensorgen.order.seeds import RngDomain, random_u64, random_u64_at, seed_for
+from tensorgen.util.arrays import Floats, Integers, index_type, pieces_of
 
 # With no more ways than this to place the groups, every one is tried.
 _MOST_TRIED = 1 << 16
@@ -43,34 +44,80 @@ def assign_subsets(
     Strata are placed from the rarest on. Each takes the groups that have one of its samples and no subset yet.
     """
     shares = np.asarray(fractions, np.float64) / np.sum(fractions)
-    group_of = np.arange(count) if groups is None else groups
-    sizes = np.bincount(group_of)
-    random_keys = random_u64(seed_for(seed, RngDomain.SPLIT), len(sizes))
+    source = seed_for(seed, RngDomain.SPLIT)
+    by_stratum: Sequence[Integers | range] = (
+        [range(count)] if strata is None else sorted(indices_by_label(strata), key=len)
+    )
+    if groups is None:
+        return _assign_single_samples(count, shares, source, by_stratum)
+    sizes = counts_of(groups)
+    random_keys = random_u64(source, len(sizes))
     subset_of = np.full(len(sizes), -1)
     placed = np.zeros(len(shares))
-    by_stratum = [np.arange(count)] if strata is None else sorted(indices_by_label(strata), key=len)
     for samples in by_stratum:
         # A group's weight is how many of this stratum's samples it has.
-        stratum_groups, weights = np.unique(group_of[samples], return_counts=True)
+        stratum_groups, weights = np.arange(len(sizes)), sizes
+        if strata is not None:
+            stratum_groups, weights = np.unique(groups[samples], return_counts=True)
         free = subset_of[stratum_groups] < 0
         if not free.any():
             continue
         already_placed = np.bincount(subset_of[stratum_groups[~free]], weights[~free], len(shares))
         order = np.argsort(random_keys[stratum_groups[free]])
         free_groups, weights = stratum_groups[free][order], weights[free][order]
-        # What earlier strata were short of is made up here, by less than a group, so that the totals come out right.
-        owed = np.clip(shares * placed.sum() - placed, -0.49 * weights.mean(), 0.49 * weights.mean())
-        targets = np.maximum(shares * len(samples) + owed - already_placed, 0) + 1e-9 * shares
+        targets = _targets(shares, len(samples), placed, already_placed, weights.mean())
         subset_of[free_groups] = _divide(weights, targets * weights.sum() / targets.sum())
         placed += np.bincount(subset_of[free_groups], sizes[free_groups], len(shares))
-    if groups is not None:
-        _fill_empty(subset_of, sizes, random_keys, len(shares))
-    return subset_of[group_of]
+    _fill_empty(subset_of, sizes, random_keys, len(shares))
+    return subset_of.astype(index_type(len(shares)))[groups]
+
+
+def _assign_single_samples(
+    count: int, shares: Floats, source: np.random.SeedSequence, by_stratum: Sequence[Integers | range]
+) -> Integers:
+    """Subsets for samples that are in no groups. In each stratum, the lowest random keys go to the first subset."""
+    subset_of = np.empty(count, index_type(len(shares)))
+    placed = np.zeros(len(shares))
+    for samples in by_stratum:
+        targets = _targets(shares, len(samples), placed, 0.0, 1.0)
+        counts = apportion(targets * len(samples) / targets.sum(), len(samples))
+        keys = np.empty(len(samples), np.uint64)
+        for piece in pieces_of(len(samples)):
+            keys[piece] = random_u64_at(source, _as_array(samples[piece]))
+        firsts = [first for first in np.cumsum(counts).tolist() if first < len(samples)]
+        if firsts:
+            keys.partition(firsts)
+        lowest_keys = keys[firsts]
+        for piece in pieces_of(len(samples)):
+            indices = _as_array(samples[piece])
+            subset_of[indices] = lowest_keys.searchsorted(random_u64_at(source, indices), "right")
+        placed += counts
+    return subset_of
+
+
+def _as_array(indices: Integers | range) -> Integers:
+    return np.arange(indices.start, indices.stop) if isinstance(indices, range) else indices
+
+
+def _targets(shares: Floats, size: int, placed: Floats, already_placed: Any, group_size: float) -> Floats:
+    """How many more samples of a stratum each subset should get, given what it has of all strata and of this one."""
+    # What earlier strata were short of is made up here, by less than a group, so that the totals come out right.
+    owed = np.clip(shares * placed.sum() - placed, -0.49 * group_size, 0.49 * group_size)
+    return np.asarray(np.maximum(shares * size + owed - already_placed, 0) + 1e-9 * shares)
+
+
+def counts_of(labels: Integers) -> Integers:
+    """How often each label from 0 up comes. Unlike `numpy.bincount`, this does not widen all the labels first."""
+    counts = np.zeros(int(labels.max()) + 1, np.int64)
+    for piece in pieces_of(len(labels)):
+        np.add.at(counts, labels[piece], 1)
+    return counts
 
 
 def indices_by_label(labels: Integers) -> list[Integers]:
     """For each label from 0 up, the indices that have it."""
-    return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
+    indices = np.argsort(labels, kind="stable").astype(np.promote_types(index_type(len(labels)), np.int32))
+    return np.split(indices, np.cumsum(counts_of(labels))[:-1])
 
 
 def _divide(sizes: Integers, targets: Floats) -> Integers:

@@ -20,10 +20,9 @@ _NO_WORK = BatchResult(0, 0)
 
 def bundle_size(plan: Plan, batch_bytes: int, most_bytes: int) -> int:
     """How many batches of this size go into one task, where at most `most_bytes` are prefetched."""
-    job_spec, order = plan.job_spec, plan.order
-    mixture = job_spec.mixture
+    order = plan.order
     # A user's function may take any time, so batches that call one are not bundled.
-    if job_spec.transformed or any(sample_set.calls_functions for sample_set in mixture.sample_sets):
+    if plan.job_spec.calls_functions:
         return 1
     size = min(_MOST_BYTES, most_bytes // 4) // max(batch_bytes, 1)
     if order.blocks is not None:  # A bundle must not hold more shuffle groups open than its batches would.

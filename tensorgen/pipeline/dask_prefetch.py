@@ -10,7 +10,6 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Hashable
-from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ import numpy as np
 from tensorgen.batching.job import BatchJob
 from tensorgen.order.order import BatchIndices, Order, Position
 from tensorgen.pipeline.block_buffer import BlockPlacement
-from tensorgen.pipeline.loaded_batch import LoadedBatch, unpack
+from tensorgen.pipeline.loaded_batch import LoadedBatch, unpack, with_separate_leaves
 from tensorgen.plan.chunk_sharing import ChunkCacheRef
 from tensorgen.plan.plan import Plan, Traversal
 from tensorgen.plan.tasks import BatchResult, BatchTask, BufferRows, DecodeTask, Mode
@@ -295,8 +294,9 @@ class DaskPrefetcher:
         self._batch_seconds = seconds if self._batch_seconds is None else (3 * self._batch_seconds + seconds) / 4
         sizes = [result.contents.packing.size for result in results if result.contents]
         self._batch_bytes = max([self._batch_bytes, *sizes])
+        job_spec = self._plan.job_spec
         return [
-            unpack(self._plan.job_spec, indices, result, block_counters, partial(_writable_and_aligned, buffer))
+            with_separate_leaves(unpack(job_spec, indices, result, block_counters, _writable_and_aligned(buffer)))
             for indices, result, buffer in zip(batch_call.indices, results, outcome.buffers, strict=True)
         ]
 
@@ -310,6 +310,6 @@ def _group_keys(order: Order, indices: BatchIndices) -> list[_GroupKey]:
     ]
 
 
-def _writable_and_aligned(buffer: Array, _size: int) -> Array:
+def _writable_and_aligned(buffer: Array) -> Array:
     """A buffer that came from the cluster, copied if it is read-only or misaligned."""
     return buffer if buffer.flags.writeable and not buffer.ctypes.data % _ALIGNMENT else buffer.copy()

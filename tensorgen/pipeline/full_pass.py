@@ -5,17 +5,22 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
 
 from tensorgen.errors import DataError
 from tensorgen.faults import Fault
 from tensorgen.order.order import Position
 from tensorgen.pipeline.batch_source import BatchSequence, BatchSource
+from tensorgen.pipeline.joining import concatenate, copied, warn_of_numbering
 from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.pipeline.stats import EpochCounter, FaultLog
 from tensorgen.plan.tasks import Mode
+from tensorgen.util.arrays import Integers
 from tensorgen.util.progress import ProgressBar
 from tensorgen.util.sizes import MiB
-from tensorgen.util.tree import LeafPath, keyed_leaves
+from tensorgen.util.tree import LeafPath, keyed_leaves, mapped
 
 logger = logging.getLogger("tensorgen")
 
@@ -81,6 +86,28 @@ class EvaluationPass:
         self._mode = mode
         self._label = label
         self._drew_randomly = False
+        self._places: list[Integers] = []
+
+    def in_selected_order(self, rows: Any) -> Any:
+        """A list or an array with a row for each of `ids`, in the order in which the user selected the samples."""
+        if not self._places:
+            return rows
+        order = np.argsort(np.concatenate(self._places))
+        return [rows[row] for row in order.tolist()] if isinstance(rows, list) else rows[order]
+
+    def arrays(self) -> tuple[list[str], Any]:
+        """The ids and the samples of the whole pass, as one batch."""
+        sizes, batches = zip(*((len(loaded.samples), copied(loaded.batch)) for loaded in self), strict=True)
+        joined = concatenate(batches, self._batch_source.batch_spec.padding)
+        if self._batch_source.batch_spec.has_batch_transform and len(batches) > 1:
+            warn_of_numbering(batches, sizes)
+        if self._places and any(len(leaf) != len(self.ids) for _, leaf in keyed_leaves(joined)):
+            logger.warning(
+                "arrays() gives these samples in file order, and not in that of samples.ids, since batch_transform "
+                "does not keep a row for each sample. Match them by the ids that it returns."
+            )
+            return self.ids, joined
+        return self.in_selected_order(self.ids), mapped(self.in_selected_order, joined)
 
     def __iter__(self) -> Iterator[LoadedBatch]:
         self._batch_source.require_open()
@@ -106,5 +133,7 @@ class EvaluationPass:
                 self.unlabelled.setdefault(paths[leaf], []).append(fault)
             if loaded.ids:
                 self.ids += loaded.ids
+                if loaded.places is not None:
+                    self._places.append(loaded.places)
                 self._drew_randomly |= loaded.drew_randomly
                 yield loaded

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,14 +11,40 @@ import numpy as np
 from tensorgen.errors import ConfigError
 from tensorgen.fields.shapes import padded
 from tensorgen.util.arrays import Array
-from tensorgen.util.tree import LeafPath, build, flatten, keyed_leaves, leaves_of
+from tensorgen.util.tree import LeafPath, build, flatten, keyed_leaves, leaf_path_text, leaves_of, mapped
+
+logger = logging.getLogger("tensorgen")
 
 
 def copied(batch: Any) -> Any:
     """A copy of a batch outside shared memory, so that its slot can be used again."""
-    leaves: list[Array] = []
-    template = flatten(batch, leaves)
-    return build(template, [leaf.copy() for leaf in leaves])
+    return mapped(np.ndarray.copy, batch)
+
+
+def warn_of_numbering(batches: Sequence[Any], sizes: Sequence[int]) -> None:
+    """Warn of an array that counts from 0 in each batch, as the index of a graph's nodes does. Joined, it is wrong."""
+    template = flatten(batches[0], [])
+    by_leaf = zip(*(leaves_of(template, batch) for batch in batches), strict=True)
+    for (key, _), leaves in zip(keyed_leaves(batches[0]), by_leaf, strict=True):
+        if leaves[0].dtype.kind in "iu" and leaves[0].any() and sizes[0] > 1 and all(map(_is_numbering, leaves, sizes)):
+            logger.warning(
+                "%s counts from 0 in each batch, as if batch_transform had numbered something there. arrays() joins "
+                "%d batches, so its numbers now repeat. Iterate over the loader, or give it a batch_size that holds "
+                "all the samples.",
+                leaf_path_text(key),
+                len(batches),
+            )
+            return
+
+
+def _is_numbering(leaf: Array, sample_count: int) -> bool:
+    """Whether the values begin at 0, and have other rows than the samples, or number those, or are their offsets."""
+    if leaf.size and leaf.min() != 0:
+        return False
+    if len(leaf) != sample_count:
+        return True
+    is_permutation = np.array_equal(np.sort(leaf, axis=None), np.arange(sample_count))
+    return leaf.ndim == 1 and (is_permutation or bool((leaf[1:] > leaf[:-1]).all()))
 
 
 def concatenate(batches: Sequence[Any], padding: dict[LeafPath, Any]) -> Any:

@@ -14,7 +14,7 @@ from tensorgen.plan.tasks import BatchResult
 from tensorgen.samples.mixture import Mixture
 from tensorgen.util.arrays import Array, Integers
 from tensorgen.util.counters import ReadCounters
-from tensorgen.util.tree import build
+from tensorgen.util.tree import build, keyed_leaves, mapped
 
 NO_SUMMARY_ROWS = np.empty((0, 0))
 
@@ -44,6 +44,8 @@ class LoadedBatch(NamedTuple):
     drew_randomly: bool = False
     #: The samples' ids, if they were asked for.
     ids: list[str] | None = None
+    #: With the ids, each sample's place in the order that the user selected, unless that is file order.
+    places: Integers | None = None
 
     def take_work(self) -> tuple[int, int]:
         """The bytes read and the chunks decoded for this batch, and for its block buffers since last asked."""
@@ -60,9 +62,9 @@ def unpack(
     indices: BatchIndices,
     result: BatchResult,
     block_counters: Sequence[ReadCounters],
-    view_slot: Callable[[int], Any],
+    slot: Array,
 ) -> LoadedBatch:
-    """Turn a task's result into a batch, without copying. `view_slot(size)` gives the bytes that the task wrote."""
+    """Turn a task's result into a batch, without copying. `slot` is the memory that the task wrote to."""
     samples = indices.samples
     contents = result.contents
     repeated = int(indices.padding)
@@ -74,11 +76,21 @@ def unpack(
         template, packing = contents.template, contents.packing
         samples = np.frombuffer(contents.samples, np.int64)
         repeated = max(repeated, contents.repeated)
-    memory = view_slot(packing.size) if contents is None or contents.overflow is None else contents.overflow
+    memory = slot if contents is None or contents.overflow is None else contents.overflow
     summary_rows = (
         np.frombuffer(result.summary_rows).reshape(len(samples), -1) if result.summary_rows else NO_SUMMARY_ROWS
     )
     return LoadedBatch(build(template, packing.arrays(memory)), samples, result, repeated, block_counters, summary_rows)
+
+
+def with_each_leaf(loaded: LoadedBatch, change: Callable[[Array], Array]) -> LoadedBatch:
+    return loaded if loaded.batch is None else loaded._replace(batch=mapped(change, loaded.batch))
+
+
+def with_separate_leaves(loaded: LoadedBatch) -> LoadedBatch:
+    """A batch whose arrays lie in one private buffer, with those copied that would keep over twice their own size."""
+    total = sum(leaf.nbytes for _, leaf in keyed_leaves(loaded.batch)) if loaded.batch is not None else 0
+    return with_each_leaf(loaded, lambda leaf: leaf if 2 * leaf.nbytes > total else leaf.copy())
 
 
 def with_ids_and_faults(loaded: LoadedBatch, mixture: Mixture, *, with_ids: bool = False) -> LoadedBatch:
@@ -94,4 +106,5 @@ def with_ids_and_faults(loaded: LoadedBatch, mixture: Mixture, *, with_ids: bool
         unlabelled=[(leaf, failure.fault(mixture)) for leaf, failure in unlabelled],
         drew_randomly=contents is not None and contents.drew_randomly,
         ids=mixture.ids(loaded.samples) if with_ids else None,
+        places=mixture.places(loaded.samples) if with_ids else None,
     )

@@ -64,8 +64,9 @@ class LocalBatchSource(LocalSequence):
         description = self.describe()
         mixture = plan.job_spec.mixture.without(state.left_out, _LEFT_OUT_BEFORE)
         settings = plan.job_spec.settings if seed is None else replace(plan.job_spec.settings, seed=seed)
-        if mixture is not plan.job_spec.mixture or settings.seed != plan.job_spec.settings.seed:
-            plan = make_plan(mixture, settings)
+        is_same = mixture is plan.job_spec.mixture and settings.seed == plan.job_spec.settings.seed
+        if not is_same or checkpoint.differs_in_rounds(state, description):
+            plan = make_plan(mixture, settings, fixed_turns=not state.has_rounds)
             description = checkpoint.describe(plan)
         checkpoint.require_fit(state, description, len(plan.order), mixture.left_out)
         if plan is not self.runner.plan:

@@ -1,4 +1,4 @@
-"""Noticing when one iteration over a loader has cut into another, which a saved state cannot describe."""
+"""Noticing when one iteration over a loader has begun during another, which a saved state cannot describe."""
 
 from __future__ import annotations
 

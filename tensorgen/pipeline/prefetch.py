@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorgen.order.order import BatchIndices, Order, Position
 from tensorgen.pipeline.bundles import bundle_size, unbundle
-from tensorgen.pipeline.loaded_batch import LoadedBatch, unpack
+from tensorgen.pipeline.loaded_batch import LoadedBatch, unpack, with_each_leaf
 from tensorgen.pipeline.shared_caches import SharedCaches
 from tensorgen.pipeline.shuffle_buffer import ShuffleBuffer
 from tensorgen.plan.chunk_sharing import ChunkCacheRef
@@ -157,14 +157,15 @@ class Prefetcher:
             return None
         in_flight = queue.popleft()
         self._awaited = None
-        loaded = self.collect(in_flight)
         if in_flight.batches == 1:
-            return loaded
+            return self.collect(in_flight)
+        loaded = self._unpack(in_flight)
         if loaded.result.failed:  # What becomes of a failed sample is decided batch by batch.
             self._batches_per_task, self._has_bundle_failed = 1, True
             self._set_depth(known=True)
         else:
-            unbundled += unbundle(in_flight.position, in_flight.batches, loaded, self._plan.job_spec.mixture.template)
+            batches = unbundle(in_flight.position, in_flight.batches, loaded, self._plan.job_spec.mixture.template)
+            unbundled += [(its_position, self._lent(in_flight, batch)) for its_position, batch in batches]
         return self.try_get(traversal, position)
 
     def get_without_prefetch(self, traversal: Traversal, position: Position) -> LoadedBatch:
@@ -338,7 +339,18 @@ class Prefetcher:
                     self._top_up()
 
     def collect(self, in_flight: InFlightBatch) -> LoadedBatch:
-        """The batch of a task that is done. Later slots grow to its size, if it is the largest so far."""
+        """The batch of a task that is done."""
+        return self._lent(in_flight, self._unpack(in_flight))
+
+    def _lent(self, in_flight: InFlightBatch, loaded: LoadedBatch) -> LoadedBatch:
+        """One of a task's batches, with arrays that the program may keep, each without the others."""
+        contents = in_flight.task.result.contents
+        if contents is None or contents.overflow is None:
+            return with_each_leaf(loaded, partial(self._engine.arena.lend, in_flight.buffer.slot))
+        return with_each_leaf(loaded, np.ndarray.copy)
+
+    def _unpack(self, in_flight: InFlightBatch) -> LoadedBatch:
+        """What a task has made, as views of its memory. Later slots grow to its size, if it is the largest so far."""
         result: BatchResult = in_flight.task.result
         batch_bytes = 0 if result.contents is None else -(-result.contents.packing.size // in_flight.batches)
         if result.contents is not None and (batch_bytes > self._slot_bytes or not self._size_is_known):
@@ -346,8 +358,7 @@ class Prefetcher:
             if not self._has_bundle_failed:
                 self._batches_per_task = bundle_size(self._plan, self._slot_bytes, self._most_bytes)
             self._set_depth(known=True)
-        lend = partial(self._engine.arena.lend, in_flight.buffer)
-        return unpack(self._plan.job_spec, in_flight.indices, result, in_flight.counters, lend)
+        return unpack(self._plan.job_spec, in_flight.indices, result, in_flight.counters, np.asarray(in_flight.buffer))
 
 
 def _call_each(functions: list[Callable[[Task], None]], task: Task) -> None:

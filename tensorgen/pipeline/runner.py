@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Callable
@@ -16,12 +17,20 @@ from tensorgen.pipeline.prefetch import Prefetcher
 from tensorgen.plan.plan import Plan, Traversal
 from tensorgen.settings import Settings
 from tensorgen.util.single_user import SingleUserResource
+from tensorgen.util.user_modules import SourceSnapshot
 from tensorgen_workers.engine import Engine, EngineError
 from tensorgen_workers.inline import InlineEngine
 from tensorgen_workers.job import UnpicklableJob
 from tensorgen_workers.pool import ProcessPool
 
+logger = logging.getLogger("tensorgen")
+
 T = TypeVar("T")
+
+_UNREPEATABLE = (
+    "Your %s gave two different results for one sample and one seed, so a run cannot be repeated or resumed exactly, "
+    "and workers may repeat one another's draws. Have it draw from the rng that it is given, and keep no state."
+)
 
 
 def public_error(error: EngineError | UnpicklableJob) -> TensorgenError:
@@ -67,6 +76,8 @@ class PipelineRunner(SingleUserResource):
         self._prefetcher: Prefetcher | DaskPrefetcher | None = None
         self._restarts = 0
         self._work_seconds: Counter[Any] = Counter()
+        self._user_source: SourceSnapshot | None = None
+        self._unrepeatable: set[str] = set()
 
     @property
     def pids(self) -> list[int]:
@@ -82,7 +93,9 @@ class PipelineRunner(SingleUserResource):
 
     def another(self) -> PipelineRunner:
         """A new runner with the same settings, and an engine of its own."""
-        return PipelineRunner(self._settings, self._cluster)
+        other = PipelineRunner(self._settings, self._cluster)
+        other._user_source = self._user_source
+        return other
 
     def start_engine(self) -> None:
         """Start the engine before its first use, so that its workers get ready meanwhile."""
@@ -115,6 +128,10 @@ class PipelineRunner(SingleUserResource):
             get = prefetcher.get if prefetch else prefetcher.get_without_prefetch
             loaded = get(traversal, position)
             self._collect_reports()
+            for name in loaded.result.unrepeatable:
+                if name not in self._unrepeatable:
+                    self._unrepeatable.add(name)
+                    logger.warning(_UNREPEATABLE, name)
             return loaded
 
         return with_ids_and_faults(self._guarded(fetch), self.plan.job_spec.mixture, with_ids=with_ids)
@@ -161,7 +178,9 @@ class PipelineRunner(SingleUserResource):
         if self._prefetcher is None and self._cluster is not None:
             self._prefetcher = DaskPrefetcher(engine, self.plan)
         elif self._prefetcher is None:
-            engine.load(BatchJob.to_send(self.plan.job_spec))
+            if self._user_source is None and self._settings.num_workers and self.plan.job_spec.calls_functions:
+                self._user_source = SourceSnapshot()
+            engine.load(BatchJob.to_send(self.plan.job_spec, self._user_source))
             self._prefetcher = Prefetcher(engine, self.plan, self.require_open)
         return self._prefetcher
 

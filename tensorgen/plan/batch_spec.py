@@ -45,6 +45,8 @@ class BatchSpec:
     even_size: int | None
     world_size: int
     max_errors: int | float | None
+    #: Whether there is a `batch_transform`. A server does not say.
+    has_batch_transform: bool = False
 
     @cached_property
     def fixed(self) -> bool:
@@ -75,4 +77,5 @@ class BatchSpec:
             even_size=order.batch_size if all_full and settings.on_error != "skip" else None,
             world_size=order.world_size,
             max_errors=settings.max_errors,
+            has_batch_transform=settings.batch_transform is not None,
         )

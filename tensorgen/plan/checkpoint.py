@@ -12,20 +12,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tensorgen.errors import ConfigError
 from tensorgen.faults import Fault
 from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.casting import TEXT
+from tensorgen.order.mixing import MixedOrder
 from tensorgen.order.order import Position
 from tensorgen.plan.plan import ComponentPlan, Plan
 from tensorgen.samples.layouts import Groups, Patches, Windows
 from tensorgen.samples.locator import ResolvedLayout
-from tensorgen.samples.range_set import RangeSet
 from tensorgen.samples.selection import Selection
 from tensorgen.settings import Settings
 from tensorgen.storage.paths import common_folder, relative_paths
-from tensorgen.util.arrays import Integers, starts_of
+from tensorgen.util.arrays import Bytes, Integers, starts_of
 
 VERSION = 1
 
@@ -56,6 +58,11 @@ class SavedState:
     #: The keys of the shards and files that the loader had left out.
     left_out: frozenset[str]
 
+    @property
+    def has_rounds(self) -> bool:
+        """Whether it is of a mix whose sources are shuffled in rounds, and do not take fixed turns."""
+        return "rounds" in self.data
+
 
 def describe(plan: Plan) -> dict[str, Any]:
     """The entries of a state that are the same at every step: the settings, the data, and what was left out."""
@@ -65,7 +72,14 @@ def describe(plan: Plan) -> dict[str, Any]:
     if mixture.counts is not None:
         sources = _digest(json.dumps([components, mixture.counts]).encode())
         data = {"layout": "mix", "samples": len(mixture), "fields": components[0]["fields"], "sources": sources}
+    if isinstance(plan.order, MixedOrder) and plan.order.shuffles_rounds:
+        data["rounds"] = "shuffled"
     return {"settings": _describe_settings(settings), "data": data, "left_out": sorted(mixture.left_out)}
+
+
+def differs_in_rounds(state: SavedState, description: Mapping[str, Any]) -> bool:
+    """Whether a loader must change how its mix's sources take turns, to give the samples that followed a state."""
+    return state.has_rounds != ("rounds" in description["data"])
 
 
 def _describe_settings(settings: Settings) -> dict[str, Any]:
@@ -102,7 +116,7 @@ def _describe_component(component: ComponentPlan) -> dict[str, Any]:
         "samples": len(selection),
         "files": len(set(paths)),
         "fields": "; ".join(fields),
-        "shards": _digest("\0".join(names).encode(errors="surrogateescape") + _bytes(starts)),
+        "shards": _digest("\0".join(names).encode(errors="surrogateescape"), _bytes(starts)),
         "blocks": None if order.blocks is None else _digest(_bytes(order.blocks)),
     }
     if len(selection) < starts[-1] or order.arrangement is not None:
@@ -144,20 +158,21 @@ def _selection_digest(selection: Selection, *, arranged: bool) -> str:
     digests = _selection_digests.setdefault(selection, {})
     if arranged not in digests:
         in_used_shards = selection.sample_set.sample_index.samples_of(selection.shards)
-        runs = RangeSet.between(
-            in_used_shards.rank(selection.numbers.firsts), in_used_shards.rank(selection.numbers.ends)
-        )
+        runs = selection.numbers.ranks_in(in_used_shards)
         arrangement = _bytes(selection.arrangement) if arranged and selection.arrangement is not None else b""
-        digests[arranged] = _digest(_bytes(runs.firsts) + _bytes(runs.run_offsets) + arrangement)
+        digests[arranged] = _digest(_bytes(runs.firsts), _bytes(runs.run_offsets), arrangement)
     return digests[arranged]
 
 
-def _bytes(numbers: Integers) -> bytes:
-    return numbers.astype("<i8").tobytes()
+def _bytes(numbers: Integers) -> memoryview:
+    return np.ascontiguousarray(numbers, "<i8").data
 
 
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+def _digest(*contents: Bytes) -> str:
+    digest = hashlib.sha256()
+    for content in contents:
+        digest.update(content)
+    return digest.hexdigest()[:16]
 
 
 def save(description: Mapping[str, Any], position: Position, failed: int) -> dict[str, Any]:

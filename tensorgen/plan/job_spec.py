@@ -34,6 +34,11 @@ class JobSpec:
         return self.settings.transform is not None or self.settings.batch_transform is not None
 
     @property
+    def calls_functions(self) -> bool:
+        """Whether making a batch runs a function of the user's, or an image's decoder."""
+        return self.transformed or any(sample_set.calls_functions for sample_set in self.mixture.sample_sets)
+
+    @property
     def batch_bytes(self) -> int:
         """The bytes of a full batch, before any transform."""
         return self.packing(min(self.settings.batch_size, len(self.mixture))).size

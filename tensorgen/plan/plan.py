@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -164,10 +164,11 @@ def decoded_rows(selection: Selection, firsts: Integers, counts: Integers) -> In
     return row_counts
 
 
-def make_plan(mixture: Mixture, settings: Settings, *, in_blocks: bool = True) -> Plan:
+def make_plan(mixture: Mixture, settings: Settings, *, in_blocks: bool = True, fixed_turns: bool = False) -> Plan:
     """Plan how to read a mixture. Raises `ConfigError` if an epoch would have no batch, or memory would not suffice.
 
-    Without `in_blocks`, nothing is decoded in blocks, and every sample is read by itself.
+    Without `in_blocks`, nothing is decoded in blocks, and every sample is read by itself. With `fixed_turns`, a mix's
+    sources take fixed turns even if a batch cannot hold them all, as a state of the first release requires.
     """
     order_settings = {name: getattr(settings, name) for name in ("drop_last", "shuffle", "seed", "rank", "world_size")}
     pools = {}
@@ -181,9 +182,13 @@ def make_plan(mixture: Mixture, settings: Settings, *, in_blocks: bool = True) -
         )
         pools = _plan_pools(mixture, settings, in_blocks)
         orders = tuple(component.order for component in components)
-        order = MixedOrder(
-            len(mixture), settings.batch_size, **order_settings, component_orders=orders, counts=mixture.counts
-        )
+        shuffles_rounds = settings.shuffle and 1 < settings.batch_size < len(orders) and not fixed_turns
+        mix_settings: dict[str, Any] = {
+            "component_orders": orders,
+            "counts": mixture.counts,
+            "shuffles_rounds": shuffles_rounds,
+        }
+        order = MixedOrder(len(mixture), settings.batch_size, **order_settings, **mix_settings)
     if not len(order):
         per_rank = " on each rank" if settings.world_size > 1 else ""
         raise ConfigError(

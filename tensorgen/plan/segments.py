@@ -19,9 +19,11 @@ class FullPassPlan:
 
     def __init__(self, mixture: Mixture, mode: Mode) -> None:
         predicting = mode == Mode.PREDICT
-        self._segments = [
-            Mixture((component.in_file_order(unlabelled=predicting),)) for component in mixture.components
-        ]
+        if mixture.counts is None:  # It is read in file order all the same, and then put in the user's.
+            segments = [component.with_unlabelled() if predicting else component for component in mixture.components]
+        else:
+            segments = [component.in_file_order(unlabelled=predicting) for component in mixture.components]
+        self._segments = [Mixture((segment,)) for segment in segments]
         #: The number of samples in all the segments.
         self.total = sum(map(len, self._segments))
         excused = {

@@ -227,3 +227,5 @@ class BatchResult(NamedTuple):
     #: Whether there is no batch, because of the first of `failures` or because a bundle had a failure.
     failed: bool = False
     to_cache: tuple[ValuesToCache, ...] = ()
+    #: What messages call the user's functions that gave two results for one sample.
+    unrepeatable: tuple[str, ...] = ()

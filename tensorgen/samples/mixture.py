@@ -166,6 +166,11 @@ class Mixture:
             )
         return ids.tolist()  # type: ignore[no-any-return,unused-ignore]
 
+    def places(self, samples: Integers) -> Integers | None:
+        """Where these samples stand in the order that the user selected. None if that is file order, or for a mix."""
+        places = self.components[0].places if self.counts is None else None
+        return None if places is None else places[samples]
+
     def fault(self, sample: int, dataset: str | None, cause: Cause, file: str | None) -> Fault:
         """The fault of one sample, with its id and its file filled in."""
         number = self.component_of(sample)

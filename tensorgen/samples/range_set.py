@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from tensorgen.util.arrays import Flags, Integers, ranges, starts_of
+from tensorgen.util.arrays import Flags, Integers, pieces_of, ranges, starts_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,25 @@ class RangeSet:
 
     @classmethod
     def of(cls, ascending: Integers) -> RangeSet:
-        return cls.between(ascending, ascending + 1)
+        return cls.joined(ascending[piece] for piece in pieces_of(len(ascending)))
+
+    @classmethod
+    def joined(cls, pieces: Iterable[Integers]) -> RangeSet:
+        """The set of ascending numbers that come a piece at a time."""
+        return cls._concatenated(cls.between(piece, piece + 1) for piece in pieces)
+
+    @classmethod
+    def _concatenated(cls, sets: Iterable[RangeSet]) -> RangeSet:
+        """The union of sets that each lie above the one before."""
+        firsts, offsets, count, end = [np.empty(0, np.int64)], [], 0, -1
+        for each in filter(len, sets):
+            new_runs = slice(int(each.firsts[0] == end), len(each.firsts))
+            firsts.append(each.firsts[new_runs])
+            offsets.append(each.run_offsets[new_runs] + count)
+            count, end = count + len(each), each.ends.item(-1)
+        all_firsts = np.concatenate(firsts)
+        firsts.clear()
+        return cls(all_firsts, np.concatenate([*offsets, np.array([count], np.int64)]))
 
     @classmethod
     def union(cls, sets: Sequence[RangeSet]) -> RangeSet:
@@ -82,14 +100,22 @@ class RangeSet:
         runs = np.maximum(self.firsts.searchsorted(numbers, "right") - 1, 0)
         return np.clip(self.run_offsets[runs] + numbers - self.firsts[runs], 0, self.run_offsets[runs + 1])
 
+    def ranks_in(self, superset: RangeSet) -> RangeSet:
+        """The indices that these numbers have in a set that holds them all."""
+        if superset._from_zero:
+            return self
+        lows, offsets = self.firsts, self.run_offsets
+        runs = ((lows[piece], offsets[1:][piece] - offsets[piece]) for piece in pieces_of(len(lows)))
+        return self._concatenated(self.between(superset.rank(low), superset.rank(low + size)) for low, size in runs)
+
     def contains(self, numbers: Integers) -> Flags:
         return np.asarray(self.rank(numbers + 1) > self.rank(numbers))
 
     def __sub__(self, other: RangeSet) -> RangeSet:
-        return self._combined(other, np.greater)
+        return self._combined(other, np.greater) if len(other) else self
 
     def __or__(self, other: RangeSet) -> RangeSet:
-        return self._combined(other, np.logical_or)
+        return self._combined(other, np.logical_or) if len(other) else self
 
     def __and__(self, other: RangeSet) -> RangeSet:
         return self._combined(other, np.logical_and)

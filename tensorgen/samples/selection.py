@@ -11,7 +11,7 @@ import numpy as np
 from tensorgen.faults import Cause, Fault
 from tensorgen.samples.range_set import EMPTY_SET, RangeSet
 from tensorgen.samples.sample_set import SampleSet
-from tensorgen.util.arrays import Integers
+from tensorgen.util.arrays import Flags, Integers, pieces_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +48,11 @@ class Selection:
         """The shards that have a selected sample."""
         return np.flatnonzero(np.diff(self.starts))
 
+    @cached_property
+    def places(self) -> Integers | None:
+        """For each selected index, its place in the user's order, unless that is file order."""
+        return None if self.arrangement is None else np.argsort(self.arrangement)
+
     def locate(self, selected_indices: Integers) -> tuple[Integers, Integers]:
         """The shard and the row of each of these samples."""
         return self.sample_set.sample_index.locator.locate(self.numbers.at(selected_indices))
@@ -76,6 +81,19 @@ class Selection:
             return replace(self, numbers=RangeSet.of(numbers), arrangement=None, unlabelled=unlabelled)
         runs = RangeSet.of(np.sort(numbers))
         return replace(self, numbers=runs, arrangement=runs.rank(numbers), unlabelled=unlabelled)
+
+    def where(self, is_kept: Flags) -> Selection:
+        """A copy with the samples that have a flag, in the same order. The flags are in file order."""
+        if self.arrangement is not None:
+            return self.with_numbers(self.numbers.at(self.arrangement[is_kept[self.arrangement]]))
+        pieces = (self.numbers.at(piece.start + np.flatnonzero(is_kept[piece])) for piece in pieces_of(len(is_kept)))
+        return replace(self, numbers=RangeSet.joined(pieces), unlabelled=EMPTY_SET)
+
+    def with_unlabelled(self) -> Selection:
+        """A copy that selects the unlabelled samples too. In an order of the user's, they come last."""
+        if self.arrangement is None or not len(self.unlabelled):
+            return replace(self, numbers=self.numbers | self.unlabelled)
+        return self.with_numbers(np.append(self.numbers_in_order(), self.unlabelled.to_array()), self.unlabelled)
 
     def minus(self, others: RangeSet) -> Selection:
         """A copy without these sample numbers."""

@@ -18,7 +18,7 @@ from tensorgen.service.address import checked_address, socket_path
 from tensorgen.service.client_socket import ClientSocket, ConnectionLost
 from tensorgen.service.keys import CurveKey, read_key
 from tensorgen.service.replies import DescribeReply, Reply, decode_batch, decode_description, raise_if_error
-from tensorgen.service.requests import MOST_WAITING, VIEWS, ClientSettings, Request, encode_request
+from tensorgen.service.requests import FIXED_TURNS, MOST_WAITING, VIEWS, ClientSettings, Request, encode_request
 from tensorgen.settings import Settings
 from tensorgen.util.single_user import SingleUserResource
 
@@ -104,7 +104,7 @@ class _RpcClient(SingleUserResource):
         while len(prefetched) <= min(description.in_flight, MOST_WAITING // 2):
             last, _ = prefetched[-1]
             epoch, batch = Position(last.epoch, last.batch).plus(1, description.batch_spec.batches)
-            if not batch and request.settings.view != "epochs":  # A full pass has no next epoch.
+            if not batch and VIEWS[request.settings.view] != Mode.TRAIN:  # A full pass has no next epoch.
                 break
             following = last._replace(epoch=epoch, batch=batch)
             prefetched.append((following, self._send(following)))
@@ -196,6 +196,13 @@ class RemoteBatchSource:
         epochs = self._epochs
         if seed is not None and seed != epochs.settings.seed:
             epochs = _RemoteSequence(self._rpc, epochs.settings._replace(seed=seed))
+        if checkpoint.differs_in_rounds(state, epochs.description.state):
+            view = "epochs" if state.has_rounds else FIXED_TURNS
+            epochs = (
+                epochs
+                if view == epochs.settings.view
+                else _RemoteSequence(self._rpc, epochs.settings._replace(view=view))
+            )
         checkpoint.require_fit(state, epochs.description.state, epochs.batch_spec.batches, {})
         self._use_for_epochs(epochs)
 

@@ -10,6 +10,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensorgen import errors
 from tensorgen.errors import DataError, TensorgenError, WorkerError
 from tensorgen.faults import Cause, Fault, FaultKind, error_type_of
@@ -195,6 +197,8 @@ def encode_batch(id: int, loaded: LoadedBatch, restarts: int, work_seconds: dict
         "restarts": restarts,
         "work_seconds": work_seconds,
     }
+    if loaded.places is not None:
+        entries["places"] = loaded.places.tolist()
     header = _header("batch", id, entries)
     return [header, *contents]
 
@@ -265,5 +269,6 @@ def decode_batch(reply: Reply) -> tuple[LoadedBatch, int, dict[str, float]]:
             unlabelled=[(int(leaf), _decode_fault(fault)) for *fault, leaf in header["unlabelled"]],
             drew_randomly=bool(header["random"]),
             ids=header["ids"],
+            places=np.array(header["places"], np.int64).reshape(samples.shape) if "places" in header else None,
         )
         return loaded, int(header["restarts"]), {key: float(value) for key, value in header["work_seconds"].items()}

@@ -20,8 +20,10 @@ MOST_FRAME_BYTES = 64 * 1024
 MOST_WAITING = 32
 MOST_CLIENTS = 256
 
+#: The epochs of a mix as a state without "rounds" has them. A client asks only if the server's state has that key.
+FIXED_TURNS = "epochs in fixed turns"
 #: The protocol's names for the loader's epochs, and for the two kinds of full pass.
-VIEWS = {"epochs": Mode.TRAIN, "whole": Mode.EVAL, "predict": Mode.PREDICT}
+VIEWS = {"epochs": Mode.TRAIN, "whole": Mode.EVAL, "predict": Mode.PREDICT, FIXED_TURNS: Mode.TRAIN}
 
 _FINGERPRINT = re.compile(r"([0-9a-f]{32})?")
 # The keys of a request, with the values that each may have.

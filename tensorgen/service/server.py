@@ -27,6 +27,7 @@ from tensorgen.service.server_socket import ClientGone, ServerSocket
 from tensorgen.service.session import Session
 from tensorgen.service.shared_workers import SharedWorkers
 from tensorgen.util.sizes import format_size
+from tensorgen.util.user_modules import SourceSnapshot
 from tensorgen_workers.engine import EngineError
 from tensorgen_workers.job import UnpicklableJob
 from tensorgen_workers.scheduler import ClientQueue
@@ -80,6 +81,7 @@ class BatchServer:
 
     def __init__(self, job_spec: JobSpec, address: str, key: CurveKey | None, memory: int) -> None:
         self._job_spec = JobSpec(job_spec.mixture, replace(job_spec.settings, served=True))
+        self._user_source = SourceSnapshot()
         self._memory = memory
         self._clients: dict[bytes, _ClientState] = {}
         self._restarts = 0
@@ -87,7 +89,7 @@ class BatchServer:
         self._clean_up_at: float | None = None
         with contextlib.ExitStack() as stack:
             try:
-                self._workers = SharedWorkers(self._job_spec)
+                self._workers = SharedWorkers(self._job_spec, self._user_source)
                 stack.callback(self._workers.engine.close)
                 self._fingerprint = fingerprint(self._job_spec, ClientQueue(self._workers.scheduler, 0))
             except (EngineError, UnpicklableJob) as error:
@@ -281,6 +283,6 @@ class BatchServer:
             client.session = None
         self._workers.engine.close()
         try:
-            self._workers = SharedWorkers(self._job_spec)
+            self._workers = SharedWorkers(self._job_spec, self._user_source)
         except EngineError as failure:
             raise public_error(failure) from None

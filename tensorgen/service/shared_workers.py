@@ -13,7 +13,8 @@ from tensorgen.plan.plan import Plan, make_plan
 from tensorgen.plan.requirements import require_batchable
 from tensorgen.plan.segments import FullPassPlan
 from tensorgen.plan.tasks import Mode
-from tensorgen.service.requests import VIEWS, ClientSettings
+from tensorgen.service.requests import FIXED_TURNS, VIEWS, ClientSettings
+from tensorgen.util.user_modules import SourceSnapshot
 from tensorgen_workers.scheduler import ClientQueue, FairScheduler
 
 # A job is known by its mode and segment. This one reads the recipe's own samples, in any mode.
@@ -37,10 +38,11 @@ class SharedWorkers:
     The first job is for the recipe's own samples. A full pass over other samples adds a job for each segment.
     """
 
-    def __init__(self, job_spec: JobSpec) -> None:
+    def __init__(self, job_spec: JobSpec, user_source: SourceSnapshot) -> None:
         self.engine = local_engine(job_spec.settings)
         self.scheduler = FairScheduler(self.engine)
         self._job_spec = job_spec
+        self._user_source = user_source
         self._full_pass_plans: dict[Mode, FullPassPlan] = {}
         self._jobs: dict[tuple[Mode, int], tuple[int, SharedCaches]] = {}
         try:
@@ -73,7 +75,7 @@ class SharedWorkers:
             raise ConfigError(f"leg must be below {segments}.")
         if full_pass_plan is None or full_pass_plan.is_same_samples:
             key = _RECIPE_JOB
-            plan = make_plan(mixture, settings)
+            plan = make_plan(mixture, settings, fixed_turns=client_settings.view == FIXED_TURNS)
         else:
             key = (mode, client_settings.segment)
             plan = full_pass_plan.plan(client_settings.segment, settings)
@@ -83,6 +85,6 @@ class SharedWorkers:
     def _load_once(self, key: tuple[Mode, int], job_spec: JobSpec) -> tuple[int, SharedCaches]:
         """A job's number in the scheduler, and its caches. The workers load it when it is first asked for."""
         if key not in self._jobs:
-            job = self.scheduler.add(BatchJob.to_send(job_spec))
+            job = self.scheduler.add(BatchJob.to_send(job_spec, self._user_source))
             self._jobs[key] = job, SharedCaches(ClientQueue(self.scheduler, job))
         return self._jobs[key]

@@ -25,8 +25,8 @@ class FileVersion(NamedTuple):
     modified: int
     #: When the file last changed, in nanoseconds. It is here because programs can set `modified` back.
     changed: int
-    #: A digest of its owner, permissions and number of links. A change to any of those moves `changed`.
-    access: int = 0
+    #: How many hard links it has.
+    links: int = 0
     #: The CRC-32 of the whole file or of some stretches, which only a scan takes.
     checksum: int = NO_CHECKSUM
     is_checksum_whole: int = False

@@ -1,4 +1,4 @@
-"""Telling a file whose content has changed from one that was only linked, renumbered or given other permissions."""
+"""Telling a file whose content has changed from one that was only linked or renumbered."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _may_hold_same_bytes(before: FileVersion, after: FileVersion) -> bool:
     if (before.size, before.modified) != (after.size, after.modified) or before.checksum == NO_CHECKSUM:
         return False
     # A checksum of stretches can miss a rewrite, so something else must then account for a new change time.
-    is_relinked = before.inode == after.inode and before.access != after.access
+    is_relinked = before.inode == after.inode and before.links != after.links
     return bool(before.is_checksum_whole) or before.changed == after.changed or is_relinked
 
 

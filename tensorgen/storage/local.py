@@ -91,5 +91,6 @@ def _uses_locks() -> bool:
 
 
 def _version_of(status: os.stat_result) -> FileVersion:
-    access = hash((status.st_nlink, status.st_mode, status.st_uid, status.st_gid)) & _63_BITS
-    return FileVersion(status.st_ino & _63_BITS, status.st_size, status.st_mtime_ns, status.st_ctime_ns, access)
+    return FileVersion(
+        status.st_ino & _63_BITS, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_nlink
+    )

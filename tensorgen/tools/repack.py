@@ -16,16 +16,18 @@ import numpy as np
 
 from tensorgen.errors import ConfigError, DataError, TensorgenError
 from tensorgen.faults import Fault, error_for, fault_to_json
-from tensorgen.hdf5.repacked import FORMAT, IDS, SAMPLES
+from tensorgen.hdf5.repacked import FORMAT, IDS, OVERLAPPING, SAMPLES
 from tensorgen.pipeline.full_pass import FullPass, full_pass_batch_size
 from tensorgen.pipeline.local_source import LocalSequence
 from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan.plan import Traversal, make_plan
 from tensorgen.plan.tasks import Mode
+from tensorgen.samples.layouts import Patches
 from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.settings import OnError, Settings
 from tensorgen.storage.local_listing import SUFFIXES
+from tensorgen.tools.baked_in import baked_in, with_figures_as_attributes
 from tensorgen.tools.ragged import has_sequences, sample_bytes
 from tensorgen.tools.read_costs import shuffle_facts
 from tensorgen.tools.shard_writer import CopiedMetadata, ShardFormat, write_shard
@@ -90,8 +92,12 @@ def repack(mixture: Mixture, metadata: Sequence[CopiedMetadata], options: Repack
     faults = list(mixture.faults)
     with _temporary_folder(options.output) as folder, ThreadPoolExecutor(usable_cores()) as pool:
         filler = _ShardFiller(to_write, distinct_names, options)
-        mark = f"{FORMAT}:{secrets.token_hex(8)}"
-        shard_format = ShardFormat(mark, compression, {names[leaf]: metadata[leaf] for leaf in distinct_leaves})
+        mark = f"{FORMAT}:{secrets.token_hex(8)}{OVERLAPPING if _may_overlap(sample_set) else ''}"
+        shard_metadata = {
+            name: with_figures_as_attributes(metadata[leaf], field)
+            for name, leaf, field in zip(distinct_names, distinct_leaves, sample_set.fields, strict=True)
+        }
+        shard_format = ShardFormat(mark, compression, shard_metadata)
         if compression == "none":
             _require_space(filler.known_bytes, folder, options.output)
         drafts: list[str] = []
@@ -112,7 +118,17 @@ def repack(mixture: Mixture, metadata: Sequence[CopiedMetadata], options: Repack
         "names": names,
         "mixing": filler.mixing,
         "left_out": [fault_to_json(fault) for fault in faults],
+        **baked_in(dict(zip(distinct_names, sample_set.fields, strict=True))),
     }
+
+
+def _may_overlap(sample_set: SampleSet) -> bool:
+    """Whether the samples are windows or patches, or were before an earlier repack."""
+    sample_index = sample_set.sample_index
+    if sample_index.locator.windows or isinstance(sample_index.locator.layout, Patches):
+        return True
+    keeps_ids = sample_index.repacked_ids is not None and sample_index.given_ids is None
+    return keeps_ids and sample_index.repacked_ids.are_of_windows_or_patches  # type: ignore[union-attr]
 
 
 def dataset_names(sample_set: SampleSet) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,19 @@ Flags = NDArray[np.bool_]
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
 Bytes = bytes | bytearray | memoryview
+
+
+_PIECE_LENGTH = 1 << 20
+
+
+def pieces_of(length: int) -> Iterator[slice]:
+    """Slices that cut a long array into pieces, so that what is computed from one piece takes little memory."""
+    return (slice(start, min(start + _PIECE_LENGTH, length)) for start in range(0, length, _PIECE_LENGTH))
+
+
+def index_type(count: int) -> DType:
+    """The smallest signed type that holds the numbers below `count`."""
+    return np.min_scalar_type(-max(count, 1))
 
 
 def starts_of(counts: Sequence[int] | Integers) -> Integers:

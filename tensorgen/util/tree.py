@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 Template: TypeAlias = "int | tuple[Template, ...] | dict[Any, Template]"
@@ -26,6 +26,15 @@ def build(template: Template, leaves: Sequence[Any]) -> Any:
     if isinstance(template, tuple):
         return tuple([build(child, leaves) for child in template])
     return {key: build(child, leaves) for key, child in template.items()}
+
+
+def mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """The value with each leaf changed. A list becomes a tuple."""
+    if isinstance(value, tuple | list):
+        return tuple([mapped(change, child) for child in value])
+    if isinstance(value, dict):
+        return {key: mapped(change, child) for key, child in value.items()}
+    return change(value)
 
 
 def leaves_of(template: Template, value: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,13 +12,14 @@ from tensorgen.batching.numpy_seeder import NumpySeeder
 from tensorgen.batching.seeding import RngKeys
 from tensorgen.order.seeds import RngDomain, seed_for
 
+NO_GENERATORS = SimpleNamespace(torch_generator=None, at=lambda site: None)
 KEYS = np.random.default_rng(0).integers(0, 2**32, (70, 4), np.uint32)
 
 
 @pytest.mark.parametrize("seed", [0, 2**32, 2**130 + 5])
 @pytest.mark.parametrize("samples", [[0, 7, 2**32 - 1], [3, 2**40]])
 def test_each_generator_has_the_seed_of_its_sample(seed, samples):
-    seeds = RngKeys(seed, 2, np.array(samples)).seeds_in_epoch(RngDomain.AUGMENT, 1)
+    seeds = RngKeys(seed, 2, NO_GENERATORS, np.array(samples)).seeds_in_epoch(RngDomain.AUGMENT, 1)
     for row, sample in enumerate(samples):
         sequence = seed_for(seed, RngDomain.AUGMENT, 2, sample, 1)
         words = sequence.generate_state(16)
@@ -27,7 +29,7 @@ def test_each_generator_has_the_seed_of_its_sample(seed, samples):
 
 
 def test_a_generator_spawns_and_pickles_as_any_other():
-    rng = RngKeys(5, 0, np.array([9])).seeds_in_epoch(RngDomain.TRANSFORM).seeded(0)
+    rng = RngKeys(5, 0, NO_GENERATORS, np.array([9])).seeds_in_epoch(RngDomain.TRANSFORM).seeded(0)
     plain = np.random.default_rng(seed_for(5, RngDomain.TRANSFORM, 0, 9))
     assert isinstance(rng.bit_generator.seed_seq, np.random.SeedSequence)
     assert [child.random() for child in rng.spawn(2)] == [child.random() for child in plain.spawn(2)]

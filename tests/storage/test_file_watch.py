@@ -79,10 +79,10 @@ def change_a_label(path):
 
 
 @pytest.mark.parametrize("storage", ["contiguous", "blocks", "h5py rows"])
-def test_links_and_permissions_change_nothing(tmp_path, checksums, storage):
+def test_links_change_nothing(tmp_path, checksums, storage):
     paths = write_shards(tmp_path, **STORAGES[storage])
     with loader_of(paths, batch_size=20) as loader:
-        for step in link, lambda path: path.chmod(0o600), lambda path: path.with_suffix(".link").unlink():
+        for step in link, lambda path: path.with_suffix(".link").unlink():
             batches = iter(loader)
             seen = labels([next(batches)])
             step(paths[1])

@@ -6,7 +6,10 @@ import contextlib
 import mmap
 import os
 import tempfile
-from collections import defaultdict, deque
+import weakref
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +21,16 @@ _FIRST_SEGMENT_BYTES = 64 << 20
 _MOST_GROWTH_BYTES = 1 << 30
 # Freed slots keep their pages up to this many bytes, since a page costs more to fault in than to fill.
 _SPARE_BYTES = 1 << 30
-# A program may hold this much, or this many buffers, before it is handed copies.
+# A program may hold this much, or arrays of this many slots, before it is handed copies.
 _LOAN_BYTES = 256 << 20
-_LOAN_COUNT = 4
+_LOAN_SLOTS = 4
+# A smaller array is always copied, which costs less than keeping its slot.
+_LEAST_LOAN_BYTES = 64 << 10
+# Slots of which only a part is still held keep their other pages up to this many bytes. Most are soon free anyway.
+_PARTLY_HELD_BYTES = 64 << 20
+_PARTLY_HELD_SLOTS = 2
+# TensorFlow and JAX take an array without copying it only if it is aligned so.
+_ALIGNMENT = 64
 
 
 def nameless_file(label: str) -> int:
@@ -33,34 +43,26 @@ def nameless_file(label: str) -> int:
 
 
 class Buffer:
-    """A slot of the arena, which is free again once nothing refers to this object.
+    """Some bytes of a slot of the arena. The slot is free again once nothing refers to any of its buffers.
 
-    Tasks refer to the buffers that they use, and so does every array over a lent buffer, through its
-    chain of bases. The guarantee ends at a raw pointer that is kept without its array.
+    Tasks refer to the buffers that they use, and so does every array over a buffer, through its chain of bases. The
+    guarantee ends at a raw pointer that is kept without its array.
     """
 
-    __slots__ = ("__array_interface__", "__weakref__", "_freed", "_segment", "lent", "slot")
+    __slots__ = ("__array_interface__", "__weakref__", "_segment", "slot")
 
-    def __init__(self, slot: Slot, segment: NDArray[np.uint8], address: int, freed: _FreedSlots) -> None:
+    def __init__(self, slot: Slot, segment: NDArray[np.uint8], address: int, size: int) -> None:
         self.slot = slot
-        #: Whether `Arena.lend` has handed it to the user's program.
-        self.lent = False
         self._segment = segment  # Keeps the mapping alive.
-        self._freed = freed
-        self.__array_interface__ = {
-            "data": (address + slot.offset, False),
-            "shape": (slot.size,),
-            "typestr": "|u1",
-            "version": 3,
-        }
-
-    def __del__(self) -> None:
-        # This runs on any thread, at any point of it, so it may only append to a deque.
-        self._freed.append((self.slot, self.lent))
+        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
 
 
-#: The slots whose buffers have been garbage-collected, each with whether it was on loan.
-_FreedSlots = deque[tuple[Slot, bool]]
+class _Span(NamedTuple):
+    """The bytes of a segment that one buffer covers, and whether the user's program holds them."""
+
+    start: int
+    stop: int
+    is_loan: bool
 
 
 class Arena:
@@ -82,8 +84,14 @@ class Arena:
         self._free_with_pages: defaultdict[int, list[Slot]] = defaultdict(list)
         self._free_without_pages: defaultdict[int, list[Slot]] = defaultdict(list)
         self._spare_bytes = 0
-        self._freed: _FreedSlots = deque()
-        self._loans: set[Slot] = set()
+        # Each buffer is watched through a weak reference, whose callback is `deque.append`. That is safe on any thread,
+        # and runs no Python code, in which a KeyboardInterrupt would be lost.
+        self._collected: deque[weakref.ref[Buffer]] = deque()
+        self._slot_of: dict[weakref.ref[Buffer], Slot] = {}
+        self._spans: dict[Slot, dict[weakref.ref[Buffer], _Span]] = {}
+        #: The slots that have lost a buffer and still have others, oldest first.
+        self._partly_held: dict[Slot, None] = {}
+        self._loan_counts: Counter[Slot] = Counter()
         self._loan_bytes = 0
 
     def allocate(self, size: int) -> Buffer:
@@ -97,21 +105,26 @@ class Arena:
             slot = without_pages.pop()
         else:
             slot = self._new_slot(size)
-        return Buffer(slot, *self._arrays[slot.segment], self._freed)
+        self._spans[slot] = {}
+        return self._new_buffer(slot, _Span(slot.offset, slot.offset + slot.size, is_loan=False))
 
-    def lend(self, buffer: Buffer, size: int) -> NDArray[np.uint8]:
-        """A buffer's bytes as an array that the caller may keep for as long as it likes.
+    def lend(self, slot: Slot, array: NDArray[Any]) -> NDArray[Any]:
+        """A contiguous array over a slot's buffer, as one that the caller may keep at about the cost of its own size.
 
-        The array is a view of the buffer. Once too much is on loan, it is a copy of the first `size` bytes instead.
+        It is a view of the same bytes, unless the array is small or too much is on loan.
         """
+        size = array.nbytes
+        if size < _LEAST_LOAN_BYTES:
+            return _aligned_copy(array)
         self._reclaim_freed()
-        array: NDArray[np.uint8] = np.asarray(buffer)
-        if len(self._loans) >= _LOAN_COUNT and self._loan_bytes + buffer.slot.size > _LOAN_BYTES:
-            return array[:size].copy()
-        buffer.lent = True
-        self._loans.add(buffer.slot)
-        self._loan_bytes += buffer.slot.size
-        return array
+        if len(self._loan_counts) >= _LOAN_SLOTS and self._loan_bytes + size > _LOAN_BYTES:
+            return _aligned_copy(array)
+        start = array.__array_interface__["data"][0] - self._arrays[slot.segment][1]
+        assert slot.offset <= start <= slot.offset + slot.size - size
+        self._loan_counts[slot] += 1
+        self._loan_bytes += size
+        buffer = self._new_buffer(slot, _Span(start, start + size, is_loan=True))
+        return np.ndarray(array.shape, array.dtype, np.asarray(buffer))
 
     def trim(self) -> None:
         """Give back the pages of the slots that are free."""
@@ -131,30 +144,62 @@ class Arena:
         """Give back all memory but the buffers on loan. No task may be running."""
         self._reclaim_freed()
         for start, segment in self._maps.items():
-            position = 0
-            for loan in sorted(slot for slot in self._loans if slot.segment == start):
-                self._release_pages(segment, position, loan.offset - position)
-                position = loan.offset + loan.size
-            self._release_pages(segment, position, len(segment) - position)
+            spans = (span for slot, held in self._spans.items() if slot.segment == start for span in held.values())
+            self._release_all_but(segment, 0, len(segment), (span for span in spans if span.is_loan))
+        self._slot_of.clear()
         self._maps.clear()
         self._arrays.clear()
         if self.descriptor >= 0:
             os.close(self.descriptor)
             self.descriptor = -1
 
+    def _new_buffer(self, slot: Slot, span: _Span) -> Buffer:
+        segment, address = self._arrays[slot.segment]
+        buffer = Buffer(slot, segment, address + span.start, span.stop - span.start)
+        reference = weakref.ref(buffer, self._collected.append)
+        self._spans[slot][reference] = span
+        self._slot_of[reference] = slot
+        return buffer
+
     def _reclaim_freed(self) -> None:
-        """Put the slots of garbage-collected buffers on the free lists."""
-        while self._freed:
-            slot, lent = self._freed.popleft()
-            if lent:
-                self._loans.discard(slot)
-                self._loan_bytes -= slot.size
-            if self._spare_bytes < _SPARE_BYTES:
-                self._free_with_pages[slot.size].append(slot)
-                self._spare_bytes += slot.size
+        """Free the slots whose buffers have all been garbage-collected, and shrink those that are held in part."""
+        if not self._collected:
+            return
+        while self._collected:
+            reference = self._collected.popleft()
+            if (slot := self._slot_of.pop(reference, None)) is None:
+                continue
+            span = self._spans[slot].pop(reference)
+            if span.is_loan:
+                self._loan_bytes -= span.stop - span.start
+                self._loan_counts[slot] -= 1
+                if not self._loan_counts[slot]:
+                    del self._loan_counts[slot]
+            if self._spans[slot]:
+                self._partly_held[slot] = None
             else:
-                self._release_pages(self._maps[slot.segment], slot.offset, slot.size)
-                self._free_without_pages[slot.size].append(slot)
+                self._free(slot)
+        partly_held = self._partly_held
+        while len(partly_held) > _PARTLY_HELD_SLOTS and sum(slot.size for slot in partly_held) > _PARTLY_HELD_BYTES:
+            del partly_held[slot := next(iter(partly_held))]
+            kept = self._spans[slot].values()
+            self._release_all_but(self._maps[slot.segment], slot.offset, slot.offset + slot.size, kept)
+
+    def _free(self, slot: Slot) -> None:
+        del self._spans[slot]
+        self._partly_held.pop(slot, None)
+        if self._spare_bytes < _SPARE_BYTES:
+            self._free_with_pages[slot.size].append(slot)
+            self._spare_bytes += slot.size
+        else:
+            self._release_pages(self._maps[slot.segment], slot.offset, slot.size)
+            self._free_without_pages[slot.size].append(slot)
+
+    def _release_all_but(self, segment: mmap.mmap, start: int, stop: int, kept: Iterable[_Span]) -> None:
+        """Give back the pages from `start` to `stop` that none of these spans touches."""
+        for span in (*sorted(kept), _Span(stop, stop, is_loan=False)):
+            self._release_pages(segment, start, max(span.start - span.start % mmap.PAGESIZE - start, 0))
+            start = max(start, span.stop + -span.stop % mmap.PAGESIZE)
 
     def _new_slot(self, size: int) -> Slot:
         if self._unused.size < size:
@@ -182,6 +227,14 @@ class Arena:
         if size and advice is not None:
             with contextlib.suppress(OSError):
                 segment.madvise(advice, offset, size)
+
+
+def _aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
+    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    start = -memory.__array_interface__["data"][0] % _ALIGNMENT
+    if array.nbytes:
+        memory[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+    return np.ndarray(array.shape, array.dtype, memory, start)
 
 
 def _size_class(size: int) -> int:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import mmap
 import pickle
+import random
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
+import numpy as np
 
 #: An item is a job's own number for a piece of a task, such as a sample or a file. This one stands for none.
 NO_ITEM = -1
@@ -115,6 +118,25 @@ class UnpicklableJob(Exception):
     """The error for a job that cannot be pickled, and so cannot be sent to another process."""
 
 
+def _global_generators() -> tuple[object, object]:
+    return random.random.__self__, np.random.random.__self__  # type: ignore[attr-defined]
+
+
+def _global_generator(number: int) -> object:
+    return _global_generators()[number]
+
+
+class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that sends the global generators by name. `from random import random` would otherwise bring a copy."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in (random.Random, np.random.RandomState):
+            for number, generator in enumerate(_global_generators()):
+                if value is generator:
+                    return _global_generator, (number,)
+        return super().reducer_override(value)
+
+
 def pickle_job(job: Job) -> tuple[bytes, list[memoryview]]:
     """A job's pickle, and its read-only arrays out of band, so that all who load the job can share them."""
     arrays: list[memoryview] = []
@@ -125,7 +147,9 @@ def pickle_job(job: Job) -> tuple[bytes, list[memoryview]]:
         return not array.raw().readonly
 
     try:
-        return cloudpickle.dumps(job, 5, buffer_callback=stays_in_pickle), arrays
+        file = io.BytesIO()
+        _JobPickler(file, 5, buffer_callback=stays_in_pickle).dump(job)
+        return file.getvalue(), arrays
     except Exception as error:
         raise UnpicklableJob(f"{type(error).__name__}: {error}") from error
 

@@ -36,7 +36,7 @@ class Predictions(tuple[Any, ...]):
 
 
 def predict(model: Any, generator: Loader, *, targets: bool = False) -> Predictions:
-    """The ids of all samples in file order, a Keras model's prediction for each, and on request their targets.
+    """The ids of all samples in their own order, a Keras model's prediction for each, and on request their targets.
 
     >>> ids, predictions = predict(model, TensorGenerator("shards/*.h5"))
     >>> ids[:2], predictions.shape
@@ -61,7 +61,7 @@ def predict(model: Any, generator: Loader, *, targets: bool = False) -> Predicti
         predictions.append(predict_batch(model, loaded.batch[_INPUTS]))
         if targets:
             target_batches.append(copied(loaded.batch[_TARGETS]))
-    items = [full_pass.ids, _join_predictions(predictions, len(full_pass.ids))]
+    items = [full_pass.in_selected_order(full_pass.ids), _join_predictions(predictions, full_pass)]
     if targets:
         items.append(_join_targets(target_batches, full_pass, generator._batch_source.batch_spec.padding))
     result = Predictions(items)
@@ -69,14 +69,15 @@ def predict(model: Any, generator: Loader, *, targets: bool = False) -> Predicti
     return result
 
 
-def _join_predictions(batches: list[Any], count: int) -> Any:
+def _join_predictions(batches: list[Any], full_pass: EvaluationPass) -> Any:
     """Join the model's outputs for each batch. One whose shape varies between batches becomes a list of rows."""
     template = flatten(batches[0], [])
     outputs = []
     for arrays in zip(*(leaves_of(template, batch) for batch in batches), strict=True):
-        _require_rows(sum(map(len, arrays)), count)
+        _require_rows(sum(map(len, arrays)), len(full_pass.ids))
         ragged = len({array.shape[1:] for array in arrays}) > 1
-        outputs.append([row for array in arrays for row in array] if ragged else np.concatenate(arrays))
+        rows = [row for array in arrays for row in array] if ragged else np.concatenate(arrays)
+        outputs.append(full_pass.in_selected_order(rows))
     joined = build(template, outputs)
     return list(joined) if isinstance(batches[0], list) else joined
 
@@ -99,7 +100,7 @@ def _join_targets(batches: list[Any], full_pass: EvaluationPass, padding: dict[L
         unlabelled_ids = {fault.sample for fault in faults}
         unlabelled = np.array([id in unlabelled_ids for id in full_pass.ids])
         joined = concatenate(_conform_unlabelled(arrays, unlabelled), {(): padding[key]} if key in padding else {})
-        leaves.append(np.ma.MaskedArray(joined, spread(unlabelled, joined).copy()))
+        leaves.append(full_pass.in_selected_order(np.ma.MaskedArray(joined, spread(unlabelled, joined).copy())))
     return build(template, leaves)
 
 

@@ -195,8 +195,7 @@ def _decode_cures(best: Trial, h5py_fields: str) -> list[str]:
 
 
 def _transform_cure(plan: Plan) -> str:
-    job_spec = plan.job_spec
-    if not job_spec.transformed and not any(sample_set.calls_functions for sample_set in job_spec.mixture.sample_sets):
+    if not plan.job_spec.calls_functions:
         return "It is the fields' own steps. Casting and standardising in the model would save the workers that."
     cure = "Make your functions quicker, move their work into the model, or do what never changes once, beforehand."
     if plan.job_spec.settings.transform:

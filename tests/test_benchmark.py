@@ -148,6 +148,7 @@ def test_the_tables_say_which_floors_are_met(capsys):
     } <= set(capsys.readouterr().out.splitlines())
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs():
     command = [sys.executable, ROOT / "scripts" / "benchmark.py", "--tiny", "images", "jets"]
     result = subprocess.run(command, capture_output=True, text=True)

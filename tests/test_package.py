@@ -137,5 +137,6 @@ def test_an_example(name, tmp_path):
     assert EXAMPLES[name](run(ROOT / "examples" / name, cwd=tmp_path).splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_the_soak_runs():
     assert "every stream was identical" in run(ROOT / "scripts" / "soak.py", "--signals", "16")

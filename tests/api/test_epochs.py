@@ -109,6 +109,7 @@ def test_holding_many_large_batches(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_thousands_of_tiny_epochs(tmp_path, workers):
     with Loader(write_shards(tmp_path, (3,)), batch_size=2, num_workers=workers) as loader:
         assert sum(len(y) for _ in range(4000) for _, y in loader) == 12000

@@ -39,6 +39,7 @@ def test_the_variable_chooses_the_twins_and_a_wrong_value_is_refused(tmp_path):
         run_script(tmp_path, KIND, {"TENSORGEN_KERNELS": "fast"})
 
 
+@pytest.mark.slow
 def test_the_twins_give_the_released_streams():
     environment = os.environ | {"TENSORGEN_KERNELS": "numpy"}
     assert "passed" in run_tests(environment, "tests/pins/test_pins.py", "-k", "has_its_released_ids")
@@ -49,6 +50,7 @@ def test_a_build_with_no_compiler_succeeds_without_the_kernels(tmp_path):
     assert not list(tmp_path.rglob("*.so"))
 
 
+@pytest.mark.slow
 def test_the_kernels_pass_their_tests_under_address_sanitizer(tmp_path):
     found = subprocess.getoutput("gcc -print-file-name=libasan.so")
     if not os.path.isfile(found):

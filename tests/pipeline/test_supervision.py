@@ -93,7 +93,7 @@ def test_a_crash_during_the_scan_or_halfway_through_a_shared_block(tmp_path, mon
 
 def test_a_file_that_crashes_every_scan_is_left_out(tmp_path, monkeypatch):
     paths = write_cohort(tmp_path / "cohort", 20)
-    sabotage(tmp_path, monkeypatch, "tensorgen.hdf5.scan", "module", "_scan_file", "'1005.h5' in args[3].filename")
+    sabotage(tmp_path, monkeypatch, "tensorgen.hdf5.scan", "module", "_scan_file", "'1005.h5' in args[0].filename")
     with Loader(paths, on_error="skip", num_workers=1) as loader:
         assert set(range(20)) - set(labels(loader)) == {5}
     assert "each worker that opened the file was killed by SIGABRT" in loader.stats.errors[0].cause

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
 import tempfile
@@ -114,12 +115,9 @@ class Arena:
         It is a view of the same bytes, unless the array is small or too much is on loan.
         """
         size = array.nbytes
-        if size < _LEAST_LOAN_BYTES:
+        if size < _LEAST_LOAN_BYTES or not self._may_lend(size):
             return _aligned_copy(array)
-        self._reclaim_freed()
-        if len(self._loan_counts) >= _LOAN_SLOTS and self._loan_bytes + size > _LOAN_BYTES:
-            return _aligned_copy(array)
-        start = array.__array_interface__["data"][0] - self._arrays[slot.segment][1]
+        start = array.ctypes.data - self._arrays[slot.segment][1]
         assert slot.offset <= start <= slot.offset + slot.size - size
         self._loan_counts[slot] += 1
         self._loan_bytes += size
@@ -152,6 +150,11 @@ class Arena:
         if self.descriptor >= 0:
             os.close(self.descriptor)
             self.descriptor = -1
+
+    def _may_lend(self, size: int) -> bool:
+        if self._loan_bytes + size > _LOAN_BYTES:
+            self._reclaim_freed()
+        return self._loan_bytes + size <= _LOAN_BYTES or len(self._loan_counts) < _LOAN_SLOTS
 
     def _new_buffer(self, slot: Slot, span: _Span) -> Buffer:
         segment, address = self._arrays[slot.segment]
@@ -230,11 +233,11 @@ class Arena:
 
 
 def _aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
-    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    start = -memory.__array_interface__["data"][0] % _ALIGNMENT
-    if array.nbytes:
-        memory[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
-    return np.ndarray(array.shape, array.dtype, memory, start)
+    memory = np.zeros(array.nbytes + _ALIGNMENT, np.uint8)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # Asking NumPy takes three times as long.
+    copy: NDArray[Any] = np.ndarray(array.shape, array.dtype, memory, -address % _ALIGNMENT)
+    copy[...] = array
+    return copy
 
 
 def _size_class(size: int) -> int:

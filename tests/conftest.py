@@ -1,3 +1,4 @@
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -28,6 +29,15 @@ def cache_folder(tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def seeded():
     np.random.seed(0)  # A loader with no seed draws one from here.
+
+
+@pytest.fixture(autouse=True)
+def log_level_is_put_back():
+    """The benchmark turns warnings off, which would hide them from the tests that come after its own."""
+    logger = logging.getLogger("tensorgen")
+    level = logger.level
+    yield
+    logger.setLevel(level)
 
 
 @pytest.fixture(autouse=True)

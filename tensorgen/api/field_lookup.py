@@ -133,7 +133,7 @@ def _figures_key(bound_field: BoundField) -> str:
     processing = bound_field.processing
     steps = processing.delivers, processing.standardize, processing.sentinels, processing.ops, processing.shape
     members = [member for _, member in bound_field.source_refs]
-    return repr((bound_field.name, members, bound_field.stored_spec, bound_field.parts, steps))
+    return repr((bound_field.name, members, bound_field.conversion, bound_field.stored_spec, bound_field.parts, steps))
 
 
 def _declared_field(sample_set: SampleSet, field: Any) -> BoundField | None:
@@ -150,7 +150,7 @@ def _declared_field(sample_set: SampleSet, field: Any) -> BoundField | None:
 def _is_found_by_name(sample_set: SampleSet, bound_field: BoundField) -> bool:
     """Whether a field's name alone finds its dataset, with no other argument of `Field`."""
     datasets = sample_set.source_of(bound_field).datasets
-    if len(datasets) != 1:
+    if len(datasets) != 1 or bound_field.conversion:
         return False
     (dataset,) = datasets
     needs_arguments = dataset.index_number or dataset.sample_slice.axis or dataset.key.first or dataset.key.or_at_root

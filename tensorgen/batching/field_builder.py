@@ -189,17 +189,19 @@ class FieldBuilder:
         stored: dict[int, Array] = {}
         # The source id of each leaf that needs no processing, and so is read straight into the array that is delivered.
         as_stored: dict[int, int] = {}
+        converted_outs: dict[int, Array] = {}
         for leaf in wanted:
             field = sample_set.fields[leaf]
             for source_id, _ in field.source_refs:
-                if source_id not in stored and field.is_as_stored:
+                if source_id in stored:
+                    continue
+                out = outs[leaf] if outs is not None and field.is_as_stored else None
+                if field.is_as_stored:
                     as_stored[leaf] = source_id
-                    stored[source_id] = (
-                        source_reader.allocate(source_id, len(summary_rows)) if outs is None else outs[leaf]
-                    )
-                elif source_id not in stored:
-                    stored[source_id] = source_reader.allocate(source_id, len(summary_rows))
-        values = source_reader.read(state, stored, component_rows)
+                if out is not None and sample_set.sources[source_id].conversion is not None:
+                    converted_outs[source_id], out = out, None
+                stored[source_id] = source_reader.allocate(source_id, len(summary_rows)) if out is None else out
+        values = source_reader.read(state, stored, component_rows, converted_outs)
         if state.failures:
             for source_id in values:
                 array = values[source_id] = as_indexable(values[source_id])
@@ -209,9 +211,9 @@ class FieldBuilder:
             field = sample_set.fields[leaf]
             columns = self._mixture.summary_columns.get(leaf)
             if leaf in as_stored:
-                leaves.append(stored[as_stored[leaf]])
+                leaves.append(array := as_indexable(values[as_stored[leaf]]))
                 if columns is not None:
-                    observe_values(field, stored[as_stored[leaf]], None, None, summary_rows[:, columns])
+                    observe_values(field, array, None, None, summary_rows[:, columns])
                 continue
             field_summary = (
                 summary_rows[:, columns]

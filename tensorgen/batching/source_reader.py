@@ -11,6 +11,7 @@ from tensorgen.batching import varying_values
 from tensorgen.batching.read_state import ReadState
 from tensorgen.batching.transform_runner import as_array
 from tensorgen.batching.user_code import call
+from tensorgen.conventions.registry import recognise
 from tensorgen.faults import READ_ERRORS, Cause, FaultKind, ReadError, cause_of
 from tensorgen.fields.casting import cast
 from tensorgen.fields.shapes import crop, padded
@@ -56,7 +57,8 @@ class SourceReader:
         whole_files = self._locator.layout == "files"
         #: One for each `ShardIndex`.
         self.readers = [
-            ShardReader(index, context, counters, reader_count, whole_files=whole_files) for index in sample_set.indexes
+            ShardReader(index, context, counters, reader_count, recognise, whole_files=whole_files)
+            for index in sample_set.indexes
         ]
         #: The values that ragged caches have asked for, until `FieldBuilder` takes them.
         self.to_cache: list[ValuesToCache] = []
@@ -88,11 +90,13 @@ class SourceReader:
             return np.empty(count, object)
         return (np.zeros if dtype.kind == "U" else np.empty)((count, *shape), dtype)
 
-    def read(self, state: ReadState, outs: Mapping[int, Array], request: ComponentRows) -> dict[int, SampleValues]:
+    def read(
+        self, state: ReadState, outs: Mapping[int, Array], request: ComponentRows, converted_outs: Mapping[int, Array]
+    ) -> dict[int, SampleValues]:
         """Give the values of the sources in `outs`, and note in `state` the samples that fail.
 
-        They are those arrays, filled, unless a source's values vary in shape. What a block buffer or a cache has is not
-        read again.
+        They are those arrays, filled, unless a source's values vary in shape or are converted, which may be done into
+        `converted_outs`. What a block buffer or a cache has is not read again.
         """
         for reader in self.readers:
             for batch_row, fault in reader.mark_used(state.samples.shards).items():
@@ -115,6 +119,29 @@ class SourceReader:
             self._call_functions(state, unread, (), None)
         else:
             self._read_through_cache(state, unread, request.cache)
+        for source_id, out in outs.items():
+            if not self._sources[source_id].varies:
+                values[source_id] = self._converted(state, source_id, out, None, converted_outs.get(source_id))
+        return values
+
+    def _converted(
+        self, state: ReadState, source_id: int, stored: SampleValues, batch_rows: Integers | None, out: Array | None
+    ) -> SampleValues:
+        """A source's values for these batch rows, or for all, after its conversion if it has one."""
+        source = self._sources[source_id]
+        if source.conversion is None:
+            return stored
+        phase = self._counters.enter_phase(DECODE)
+        batch_rows = np.arange(len(stored)) if batch_rows is None else batch_rows
+        is_read = ~np.isin(batch_rows, list(state.failures)) if state.failures else np.ones(len(batch_rows), bool)
+        shards = source.shards_to_read(state.samples.take(batch_rows))
+        if source.decoder is not None:  # Each row of a window is a value of its own.
+            is_read, batch_rows = is_read.repeat(shards[0].size), batch_rows.repeat(shards[0].size)
+            shards = shards.ravel()
+        values, failures = source.conversion.apply(stored, shards, is_read, out)
+        for row, cause in failures.items():
+            state.fail(batch_rows.item(row), cause, source.name)
+        self._counters.enter_phase(phase)
         return values
 
     def _read_varying(
@@ -140,6 +167,7 @@ class SourceReader:
                 values = (out if is_wanted.all() else out[batch_rows]).reshape(-1, *source.row_shape)
             else:
                 values = self._read_ragged(state, source_id, batch_rows)
+            values = self._converted(state, source_id, values, batch_rows, None)
             if source.decoder is not None:
                 phase = self._counters.enter_phase(DECODE)
                 values = varying_values.decoded(source, values, state, batch_rows, self._context)

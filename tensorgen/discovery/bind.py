@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorgen.conventions.base import Binding, MeaningRequest
+from tensorgen.conventions.registry import conventions_of
 from tensorgen.discovery.discover import DiscoveryResult
 from tensorgen.discovery.requested import DatasetAccess, RequestedFields
 from tensorgen.discovery.schema import DatasetSchema
@@ -20,6 +22,9 @@ from tensorgen.fields.field import Field
 from tensorgen.fields.op_classes import Op
 from tensorgen.fields.source_spec import Kind
 from tensorgen.fields.tensor_maps import TensorMapReader
+from tensorgen.hdf5.dataset import ShardedDataset
+from tensorgen.hdf5.index import DatasetKey
+from tensorgen.hdf5.sample_slice import SampleSlice
 from tensorgen.samples.function_source import FunctionSource
 from tensorgen.samples.hdf5_source import Hdf5Source
 from tensorgen.samples.read_function import ReadFunction
@@ -85,9 +90,13 @@ class _Binder:
             raise ConfigError(f"{source_spec.name!r} cannot be stacked, since only some of its datasets have rows.")
         windows = self._locator.windows
         padded = windows is not None and bool(windows.pad) and bool(window_shapes - {None})
+        conversions = [source.conversion for source in sources if source.conversion is not None]
+        processing = field._processing
+        for conversion in conversions:
+            processing = conversion.adapted(processing)
         return BoundField.of(
             source_spec.name,
-            field._processing,
+            processing,
             [
                 (source_id, member, _delivered_spec(source))
                 for (source_id, member), source in zip(operands, sources, strict=True)
@@ -97,19 +106,56 @@ class _Binder:
             windowed=any(window_shapes),
             complete=not padded and all(source.complete for source in sources),
             decoding=source_spec.decoding,
-            op_numbers=self._op_numbers(field._processing.ops),
+            op_numbers=self._op_numbers(processing.ops),
+            conversion=" ".join(dict.fromkeys(each.description for each in conversions if each.description)),
         )
 
     def _dataset_operand(self, field: Field, access: DatasetAccess, member: str | None) -> tuple[int, str | None]:
         """The id of the source that makes an access, and the member that is still to be taken from its values."""
-        decode = field._source_spec.decode
-        if decode is None:
-            return self._ids_of(access, partial(self._hdf5_sources, access, field, None))[0], member
-        decoder = Decoder(None if isinstance(decode, str) else decode, member, field._processing.classes is not None)
-        key = access, id(decoder.function), member, decoder.keeps_palette_indices
-        (source_id,) = self._ids_of(key, partial(self._hdf5_sources, access, field, decoder))
+        decode, decoder = field._source_spec.decode, None
+        key: tuple[Any, ...] = (access,)
+        if decode is not None:
+            decoder = Decoder(
+                None if isinstance(decode, str) else decode, member, field._processing.classes is not None
+            )
+            key = access, id(decoder.function), member, decoder.keeps_palette_indices
+        request = MeaningRequest.of(field, member)
+        if (*key, request) in self._source_ids:
+            return self._source_ids[(*key, request)][0], None
+        if (source := self._source_by_convention(access, field, request)) is not None:
+            source.decoder = decoder and decoder._replace(member=None)
+            return self._ids_of((*key, request), lambda: [_within_limit(source)])[0], None
+        (source_id,) = self._ids_of(key, lambda: [_within_limit(self._hdf5_source(access, field, decoder))])
+        if decoder is None:
+            return source_id, member
         member_spec(field._source_spec.name, self.sources[source_id].spec, member)  # It refuses an unknown member.
         return source_id, None
+
+    def _source_by_convention(self, access: DatasetAccess, field: Field, request: MeaningRequest) -> ValueSource | None:
+        """The source that a dataset's convention makes for a field, unless the field is to have the stored values."""
+        index = self._discovered.scanned.indexes[access.file_rule]
+        binding = Binding(
+            request,
+            access.key,
+            index,
+            self._locator,
+            partial(self._hdf5_source, access, field, None),
+            partial(self._companion, access.file_rule),
+            self._discovered.sample_index.warn_once,
+        )
+        sources = (convention.source(binding) for convention in conventions_of(binding.dataset_index))
+        source = next((each for each in sources if each is not None), None)
+        if source is None and request.features is not None and not binding.dataset_index.unreadable.all():
+            raise ConfigError(
+                f"features= needs named columns, as an h5ad, a 10x matrix or a pandas store has, and "
+                f"{access.key.name()!r} has none. Take columns by position with part=, and members with member=."
+            )
+        return source
+
+    def _companion(self, file_rule: Any, key: DatasetKey) -> ShardedDataset:
+        indexes = self._discovered.scanned.indexes
+        dataset, _ = DatasetSchema(indexes[file_rule], key, SampleSlice()).dataset(())
+        return replace(dataset, index_number=list(indexes).index(file_rule))
 
     def _op_numbers(self, ops: Sequence[Op]) -> tuple[int, ...]:
         """The stream of random numbers for each op. An op has one in all fields, and another if a field repeats it."""
@@ -124,26 +170,24 @@ class _Binder:
             self.sources += new_sources
         return self._source_ids[key]
 
-    def _hdf5_sources(self, access: DatasetAccess, field: Field, decoder: Decoder | None) -> list[Hdf5Source]:
+    def _hdf5_source(
+        self, access: DatasetAccess, field: Field, decoder: Decoder | None, *, whole_rows: bool = False
+    ) -> Hdf5Source:
         scanned = self._discovered.scanned
         sample_slice = self._discovered.sample_slices[access]
+        if whole_rows:
+            sample_slice = replace(sample_slice, part=())
         windows = self._locator.windows
         schema = DatasetSchema(scanned.indexes[access.file_rule], access.key, sample_slice)
         offsets = None
         if windows is not None and sample_slice.axis is not None:
             offsets = np.array(range(windows.length) if access.offsets is None else access.offsets, np.int64)
             formats = scanned.dataset_index(access).formats
-            if decoder is None and any(dataset_format.variable_length for dataset_format in formats):
+            if field._source_spec.decode is None and any(dataset_format.variable_length for dataset_format in formats):
                 raise ConfigError(f"The rows of {access.key.name()!r} vary in length, so they do not make a window.")
         dataset, partial_shape = schema.dataset(field._processing.shape or ())
         dataset = replace(dataset, index_number=list(scanned.indexes).index(access.file_rule))
-        source = Hdf5Source(dataset, partial_shape, offsets, decoder)
-        if source.sample_bytes > MOST_SAMPLE_BYTES:
-            raise ConfigError(
-                f"One sample of {source.name!r} takes {format_size(source.sample_bytes)}, "
-                f"and the limit is {format_size(MOST_SAMPLE_BYTES)}."
-            )
-        return [source]
+        return Hdf5Source(dataset, partial_shape, offsets, decoder)
 
     def _function_sources(self, field: Field) -> list[FunctionSource]:
         source_spec, processing = field._source_spec, field._processing
@@ -161,10 +205,19 @@ class _Binder:
         return [FunctionSource(source_spec.name, ReadFunction(source_spec.read, indexed, processing.pad), spec)]
 
 
+def _within_limit(source: ValueSource) -> ValueSource:
+    if source.sample_bytes > MOST_SAMPLE_BYTES:
+        raise ConfigError(
+            f"One sample of {source.name!r} takes {format_size(source.sample_bytes)}, "
+            f"and the limit is {format_size(MOST_SAMPLE_BYTES)}."
+        )
+    return source
+
+
 def _delivered_spec(source: ValueSource) -> ArraySpec:
     """The spec of a source's values once they are decoded. Of an image, only the number of axes is known."""
     if source.decoder is None:
-        return source.spec
+        return source.converted_spec
     window_shape = () if source.offsets is None else source.offsets.shape
     return ArraySpec((*window_shape, None, None, None) if source.decoder.function is None else None, None)
 

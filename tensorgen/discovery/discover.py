@@ -329,7 +329,8 @@ class Discovery:
 
 def _needs_one_stored_shape(field: Field) -> bool:
     """Whether a field has no step that could make samples of different shapes alike."""
-    return field._processing.shape is None and not field._processing.ops and field._source_spec.decode is None
+    source_spec, processing = field._source_spec, field._processing
+    return processing.shape is None and not (processing.ops or source_spec.decode or source_spec.features)
 
 
 def _needs_no_stored_value(field: Field) -> bool:

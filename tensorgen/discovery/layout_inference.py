@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from tensorgen.conventions.registry import conventions_of
 from tensorgen.discovery.field_inference import is_pair
 from tensorgen.discovery.requested import DatasetAccess
 from tensorgen.discovery.scanned_datasets import ScannedDatasets
@@ -70,6 +71,8 @@ def infer_layout(
     accesses = [access for access in distinct if not scanned.dataset_index(access).unreadable.all()]
     if not accesses:
         return "files"
+    if any(each.has_rows for access in accesses for each in conventions_of(scanned.dataset_index(access))):
+        return "rows"
     lengths, widths = (
         np.stack([axis_lengths(scanned.dataset_index(access), axis) for access in accesses]) for axis in (0, 1)
     )

@@ -70,7 +70,12 @@ def accesses_of(given: Field, choices: KeyChoices) -> list[tuple[DatasetAccess, 
     for path in source_spec.paths:
         for member in members:
             dataset_key = DatasetKey(
-                path, source_spec.first, source_spec.attribute, as_bytes=source_spec.decoding == "image"
+                path,
+                source_spec.first,
+                source_spec.attribute,
+                as_bytes=source_spec.decoding == "image",
+                row_splits=source_spec.row_splits,
+                row_ends=source_spec.row_ends,
             )
             if path in source_spec.rooted_paths and (source_spec.file, dataset_key) in choices.at_root:
                 dataset_key = dataset_key._replace(or_at_root=True)
@@ -78,7 +83,7 @@ def accesses_of(given: Field, choices: KeyChoices) -> list[tuple[DatasetAccess, 
                 dataset_key = dataset_key._replace(member=member)
                 member = None
             is_cut_later = member is not None or source_spec.attribute is not None or source_spec.decode is not None
-            part = () if is_cut_later else source_spec.part
+            part = () if is_cut_later or source_spec.features is not None else source_spec.part
             access = DatasetAccess(
                 source_spec.file, dataset_key, source_spec.axis, source_spec.offsets, repr(part), part
             )

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorgen.conventions.registry import conventions_of
 from tensorgen.discovery.requested import DatasetAccess, KeyChoices, accesses_of
 from tensorgen.discovery.root_paths import look_at_roots
 from tensorgen.discovery.scanner import Scanner
@@ -96,7 +97,36 @@ def scan_fields(
     if mixed:
         scanned, later_faults = _scan(scanner, file_set, fields, like, scanned.choices._replace(mixed_records=mixed))
         faults = later_faults if like is None else faults
-    return replace(scanned, warnings=warnings), faults
+    indexes = {rule: _with_companions(scanner, file_set, index) for rule, index in scanned.indexes.items()}
+    return replace(scanned, indexes=indexes, warnings=warnings), faults
+
+
+def _with_companions(scanner: Scanner, file_set: FileSet, index: ShardIndex) -> ShardIndex:
+    """The index, with the other datasets that its datasets' conventions read. A fault of one is its owner's too."""
+    owned = [
+        (key, convention.name, companion)
+        for key, dataset_index in index.datasets.items()
+        for convention in conventions_of(dataset_index)
+        for companion in convention.companions(key)
+    ]
+    if not owned:
+        return index
+    keys = tuple(dict.fromkeys(companion for *_, companion in owned))
+    shards = _file_set_of(index.paths, index.groups, has_groups=file_set.has_groups)
+    companions = _scan_again(scanner, shards, keys, index).datasets
+    datasets = companions | index.datasets
+    for key, name, companion in owned:
+        formats = datasets[key].formats
+        follows = datasets[key].per_shard(
+            [each.meaning is not None and each.meaning.convention == name for each in formats]
+        )
+        for format_id, dataset_format in enumerate(companions[companion].formats):
+            if dataset_format.fault:
+                cause = Cause(FaultKind.UNREADABLE, f"{companion.name()!r} cannot be read: {dataset_format.fault}")
+                datasets[key] = datasets[key].without(
+                    (companions[companion].format_ids == format_id) & (follows > 0), cause
+                )
+    return replace(index, datasets=datasets)
 
 
 def _scan(
@@ -149,12 +179,16 @@ def _scan_paired(
     """An index of the files that `file_rule` pairs with those of `own`, shard for shard."""
     paired = {path: paired_file(file_rule, path) for path in dict.fromkeys(own.paths)}
     paths = [paired[path] for path in own.paths]
-    listed: dict[str, dict[str, None]] = {}
-    for path, group in zip(paths, own.groups, strict=True):
-        listed.setdefault(path, {})[group] = None
-    groups = {path: list(names) for path, names in listed.items()} if file_set.has_groups else None
-    scanned = scanner.scan(FileSet(list(listed), None, groups), dataset_keys)
+    scanned = scanner.scan(_file_set_of(paths, own.groups, has_groups=file_set.has_groups), dataset_keys)
     return _aligned(scanned, dataset_keys, paths, own.groups)
+
+
+def _file_set_of(paths: list[str], groups: list[str], *, has_groups: bool) -> FileSet:
+    """The file set of just these shards."""
+    listed: dict[str, dict[str, None]] = {}
+    for path, group in zip(paths, groups, strict=True):
+        listed.setdefault(path, {})[group] = None
+    return FileSet(list(listed), None, {path: list(names) for path, names in listed.items()} if has_groups else None)
 
 
 def paired_file(rule: Any, path: str) -> str:

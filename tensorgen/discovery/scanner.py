@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorgen.conventions.registry import recognise
 from tensorgen.faults import Cause, Fault, FaultKind, error_for
 from tensorgen.hdf5.catalog import Catalog
 from tensorgen.hdf5.index import DatasetKey, ShardIndex
@@ -55,7 +56,7 @@ class Scanner:
         """List the datasets of one file or group, or give the fault that prevents it."""
 
         def run(engine: Engine) -> Any:
-            engine.load(ScanJob())
+            engine.load(ScanJob(recognise))
             return engine.wait(engine.submit(CatalogTask(path, group)))
 
         outcome: Catalog | Fault = self._with_engine(run)
@@ -87,7 +88,7 @@ def _scan_in_workers(
     engine: Engine, file_set: FileSet, files: list[str], dataset_keys: tuple[DatasetKey, ...]
 ) -> list[ScanResult]:
     """Divide the files into scan tasks, run those with a progress bar, and give their results in order."""
-    engine.load(ScanJob())
+    engine.load(ScanJob(recognise))
     workers = max(engine.size, 1)
     files_a_task = min(max(len(files) // (workers * _TASKS_A_WORKER), 1), _MOST_FILES_A_TASK)
     stripes = max(engine.size * _STRIPES_A_WORKER // len(files), 1) if file_set.has_groups else 1

@@ -63,6 +63,8 @@ class BoundField:
     decoding: Decoding = ""
     #: For each op, its number among those of all fields, which keys its random numbers.
     op_numbers: tuple[int, ...] = ()
+    #: The arguments that have a convention convert the stored values, such as "decode=cf".
+    conversion: str = ""
 
     @classmethod
     def of(
@@ -77,6 +79,7 @@ class BoundField:
         complete: bool,
         decoding: Decoding = "",
         op_numbers: tuple[int, ...] = (),
+        conversion: str = "",
     ) -> BoundField:
         """Bind a field to its operands, each a source's id, a member and the source's spec, and check it."""
         specs = [
@@ -86,7 +89,17 @@ class BoundField:
         stored = _stacked_spec(name, specs, windowed) if stacked else specs[0]
         source_refs = tuple((source_id, member) for source_id, member, _ in operands)
         field = cls(
-            name, processing, source_refs, stacked, tuple(parts), stored, windowed, complete, decoding, op_numbers
+            name,
+            processing,
+            source_refs,
+            stacked,
+            tuple(parts),
+            stored,
+            windowed,
+            complete,
+            decoding,
+            op_numbers,
+            conversion,
         )
         field._check()
         if decoding == "image" and not parts[0] and processing.delivers == "values":

@@ -27,13 +27,18 @@ class Field:
     The values come from one of `path`, `attribute`, `filename`, `table` and `read`:
 
     Args:
-        path: A dataset, or a list of datasets to stack along a new last axis.
+        path: A dataset, or a list of datasets to stack along a new last axis. It may also be a sparse matrix, a
+            categorical, or a pandas store or one of its columns.
         first: Whether a group at `path` stands for the first dataset below it.
         attribute: An attribute of `path`, or else of the sample's file or group.
         member: A member of a compound type, or a list of members to stack.
         part: What to read of each sample, as an index such as `numpy.s_[:, [0, 2]]`.
         axis: The axis that runs over the rows. None gives the whole dataset to every sample of its file.
         offsets: In `Windows`, the rows to take, counted from the window's start. One number takes one row.
+        features: The columns to take by name, such as genes, in this order. "intersection" takes those that every
+            file has, and "union" those that any has. One that a file lacks is zero if sparse, and else missing.
+        row_splits: The dataset of n + 1 offsets that cuts a flat `path` into n rows of any length.
+        row_ends: The same, as the n offsets at which the rows end.
         file: Another file to read from: `(old, new)` to replace in the file's name, a function of its path,
             or a path.
         filename: True for the file's stem, or a regular expression for the piece of its name to take.
@@ -49,7 +54,8 @@ class Field:
 
     Args:
         decode: "image" for JPEG or PNG bytes, which become (height, width, channels), or a pure function from the
-            stored value to an array. `part` is then taken from the result.
+            stored value to an array. `part` is then taken from the result. "cf" unpacks a netCDF variable by its
+            attributes. False takes the values as they are stored, with no warning about what they stand for.
         sentinel: A stored value, or a list of them, that means missing.
         validate: A function of the stored value that raises, or returns False, to refuse the sample.
         ops: Steps from `tensorgen.ops`, such as crops and flips.
@@ -95,8 +101,11 @@ class Field:
         by: str | Field | None = None,
         read: Callable[..., Any] | None = None,
         cache: bool = False,
-        decode: Literal["image", False] | Callable[[Any], Any] | None = None,
+        decode: Literal["image", "cf", False] | Callable[[Any], Any] | None = None,
         ops: Op | Sequence[Op] | None = None,
+        features: Iterable[str] | Literal["intersection", "union"] | None = None,
+        row_splits: str | None = None,
+        row_ends: str | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         self._source_spec = SourceSpec.checked(**given)

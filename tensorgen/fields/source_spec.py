@@ -6,7 +6,8 @@ import numbers
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,10 +21,12 @@ from tensorgen.util.file_names import full_name
 
 Kind = Literal["dataset", "filename", "table", "read"]
 Decoding = Literal["", "image", "function"]
+#: The names of the columns to deliver, or how to find them from those of all the files.
+Features = tuple[str, ...] | Literal["intersection", "union"]
 
 # What each source can be given besides its own argument.
 _OPTIONS: dict[Kind, set[str]] = {
-    "dataset": {"first", "member", "axis", "offsets", "file", "decode"},
+    "dataset": {"first", "member", "axis", "offsets", "file", "decode", "features", "row_splits", "row_ends"},
     "filename": set(),
     "table": {"on", "by"},
     "read": {"cache"},
@@ -55,6 +58,11 @@ class SourceSpec:
     offsets: int | tuple[int, ...] | None = None
     file: Any = None
     decode: Literal["image"] | Callable[[Any], Any] | None = None
+    #: A `decode` that is left to the dataset's convention: "cf", or False for the stored values and no warning.
+    interpret: Literal["cf", False] | None = None
+    features: Features | None = None
+    row_splits: str | None = None
+    row_ends: str | None = None
     #: The regular expression that `filename` gave. None takes the file's stem.
     pattern: str | None = None
     table: Any = None
@@ -107,6 +115,7 @@ class SourceSpec:
         decode = _decode(given["decode"])
         if decode is not None and (stacks_paths or stacks_members):
             raise ConfigError("decode takes one dataset or member, and not a list. Make a Field of each.")
+        row_splits, row_ends = (_offsets_path(name, given) for name in ("row_splits", "row_ends"))
         if axis is not None and not _is_whole(axis):
             raise ConfigError(f"axis must be a whole number or None, not {axis!r}.")
         if given["offsets"] is not None and (attribute is not None or axis is None):
@@ -130,6 +139,10 @@ class SourceSpec:
             offsets=_offsets(given["offsets"]),
             file=_file(given["file"]),
             decode=decode,
+            interpret=given["decode"] if decode is None else None,
+            features=_features(given["features"]),
+            row_splits=row_splits,
+            row_ends=row_ends,
         )
 
 
@@ -209,13 +222,40 @@ def _offsets(value: Any) -> int | tuple[int, ...] | None:
 
 
 def _decode(value: Any) -> Any:
-    if value is None or value is False:
+    """The argument `decode`, if it is done to each stored value by itself."""
+    if value is None or value is False or (isinstance(value, str) and value == "cf"):
         return None
     if isinstance(value, str) and value == "image":
         require_libraries('decode="image"', "simplejpeg", "imagecodecs", "PIL")
     elif not takes(value, 1):
-        raise ConfigError(f"decode must be 'image', a function of the stored value, or False, not {value!r}.")
+        raise ConfigError(f"decode must be 'image', 'cf', a function of the stored value, or False, not {value!r}.")
     return value
+
+
+def _features(value: Any) -> Features | None:
+    if value is None:
+        return None
+    if isinstance(value, str) and value in ("intersection", "union"):
+        return "union" if value == "union" else "intersection"
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Set) else ()
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"features must be a list of names, 'intersection' or 'union', not {value!r:.200}.")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ConfigError(f"features must name each column once, but has {repeated[0]!r} more often.")
+    return tuple(map(str, names))
+
+
+def _offsets_path(argument: str, given: dict[str, Any]) -> str | None:
+    """The argument `row_splits` or `row_ends` as a path in normal form."""
+    path = given[argument]
+    if path is None:
+        return None
+    if not isinstance(path, str) or not path.strip("/") or "\0" in path:
+        raise ConfigError(f"{argument} must be the path of a dataset of offsets, not {path!r:.100}.")
+    others = [name for name in ("row_ends", "attribute", "features") if name != argument and given[name] is not None]
+    if others or given["axis"] != 0:
+        raise ConfigError(f"{argument} cuts a dataset along its first axis, and cannot go with {[*others, 'axis'][0]}.")
+    return posixpath.normpath(path.strip("/"))
 
 
 def _file(value: Any) -> Any:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import posixpath
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5g, h5i, h5o, h5t
+from h5py import h5a, h5d, h5f, h5g, h5i, h5o, h5t
 
 from tensorgen.faults import READ_ERRORS, Cause, FaultKind, ReadError, cause_of
 from tensorgen.hdf5.describe import describe
 from tensorgen.hdf5.index import DatasetFormat, DatasetKey, ScannedDataset
 from tensorgen.hdf5.links import NO_DATASET, LinkResolver, open_dataset
+from tensorgen.hdf5.meaning import FoundObject, Recognised, Recogniser
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.util.string_arrays import as_text
 from tensorgen.util.text import natural_key
@@ -77,13 +80,16 @@ class _LastSeenType(NamedTuple):
 
     type: h5t.TypeID
     dtype: np.dtype[Any]
+    #: With what h5py notes of it, such as the names of an enum.
+    h5py_dtype: np.dtype[Any]
 
 
 class DatasetFinder:
     """The scanner of one open file: it finds a dataset or an attribute in a shard, and says how that is stored."""
 
-    def __init__(self, path: str, file: h5py.File, *, isolated: bool) -> None:
+    def __init__(self, path: str, file: h5py.File, recognise: Recogniser, *, isolated: bool) -> None:
         self.links = LinkResolver(path, file, isolated=isolated)
+        self._recognise = recognise
         self._file = file
         self._name = h5f.get_name(file.id)
         self._end = file.id.get_filesize()
@@ -99,32 +105,71 @@ class DatasetFinder:
             if dataset_key.attribute is not None:
                 found = self._attribute(path, dataset_key.attribute)
             else:
-                found = self._of_last_seen_type(path, dataset_key) or self._dataset(path, dataset_key)
+                found = self._object(path, group, dataset_key)
             return found._replace(format=found.format.as_bytes()) if dataset_key.as_bytes else found
         except READ_ERRORS as error:
             return ScannedDataset(DatasetFormat.unreadable(cause_of(error)))
 
-    def _dataset(self, path: str, dataset_key: DatasetKey) -> ScannedDataset:
+    def _object(self, path: str, group: str, dataset_key: DatasetKey) -> ScannedDataset:
+        """Scan a dataset, or what a convention makes of a path that leads to a dataset, a group or nothing."""
+        try:
+            dataset, dtype, scanned = self._opened(path, dataset_key)
+        except ReadError as error:
+            if error.cause.kind is not FaultKind.ABSENT or not (recognised := self._recognise(self._no_dataset(path))):
+                raise
+            return self._as_recognised(path, dataset_key, recognised)
+        row_splits, row_ends = (
+            name and dataset_path(self._file, group, DatasetKey(name, or_at_root=dataset_key.or_at_root))
+            for name in (dataset_key.row_splits, dataset_key.row_ends)
+        )
+        found = FoundObject(self._file, path, dtype, _attribute_names(dataset), False, False, row_splits, row_ends)
+        recognised = self._recognise(found)
+        if recognised is not None and (recognised.stored_at or recognised.split_rows):
+            return self._as_recognised(path, dataset_key, recognised)
+        return _with_meaning(scanned or self._dataset(dataset, dataset_key), recognised)
+
+    def _opened(self, path: str, dataset_key: DatasetKey) -> tuple[h5d.DatasetID, np.dtype[Any], ScannedDataset | None]:
+        """A dataset and its type, and its scan too if that is quick."""
+        if last_seen := self._last_seen.get(dataset_key):
+            with contextlib.suppress(*READ_ERRORS):
+                dataset = h5d.open(self._file.id, path.encode())
+                if scanned := self._of_last_seen_type(dataset, last_seen):
+                    return dataset, last_seen.h5py_dtype, scanned
         dataset = open_dataset(self._file, path)
+        return dataset, dataset.dtype, None
+
+    def _no_dataset(self, path: str) -> FoundObject:
+        """What a convention is shown of a path that leads to a group, or to nothing."""
+        try:
+            group = h5g.open(self._file.id, path.encode(errors="surrogateescape"))
+        except READ_ERRORS:
+            return FoundObject(self._file, path)
+        self.links.note_file_of(group)
+        return FoundObject(self._file, path, None, _attribute_names(group), is_group=True)
+
+    def _as_recognised(self, path: str, dataset_key: DatasetKey, recognised: Recognised) -> ScannedDataset:
+        """Scan an object whose values a convention keeps elsewhere."""
+        if (rows := recognised.split_rows) is not None:
+            dataset_format = DatasetFormat(
+                rows.shape, rows.dtype, None, variable_length=len(rows.shape) == 1, offset_type=rows.offsets.dtype.str
+            )
+            return _with_meaning(ScannedDataset(dataset_format, inline_bytes=rows.offsets.tobytes()), recognised)
+        dataset = open_dataset(self._file, stored_path(path, recognised.stored_at))
+        return _with_meaning(self._dataset(dataset, dataset_key), recognised)
+
+    def _dataset(self, dataset: h5d.DatasetID, dataset_key: DatasetKey) -> ScannedDataset:
         dataset_format, table = describe(dataset, self._file, self.links, dataset_key.member)
         if dataset_format.is_text and dataset_format.shape in ((), (1,)) and dataset_key.member is None:
             return _inline(h5py.Dataset(dataset)[...])
         if not (dataset_format.needs_h5py or dataset_format.in_heap or dataset_format.chunks or self._user_block):
-            self._last_seen[dataset_key] = _LastSeenType(dataset.get_type(), dataset_format.dtype)
+            self._last_seen[dataset_key] = _LastSeenType(dataset.get_type(), dataset_format.dtype, dataset.dtype)
         return ScannedDataset(dataset_format, table)
 
-    def _of_last_seen_type(self, path: str, dataset_key: DatasetKey) -> ScannedDataset | None:
+    def _of_last_seen_type(self, dataset: h5d.DatasetID, last_seen: _LastSeenType) -> ScannedDataset | None:
         """A quick scan of a written, contiguous dataset of the type last seen, or None for any other.
 
         It needs few calls of HDF5, and most datasets in files with a group for each sample are such.
         """
-        last_seen = self._last_seen.get(dataset_key)
-        if last_seen is None:
-            return None
-        try:
-            dataset = h5d.open(self._file.id, path.encode())
-        except READ_ERRORS:
-            return None
         # Only contiguous storage in an HDF5 file has an offset.
         offset = dataset.get_offset()
         if offset is None or h5f.get_name(dataset) != self._name or not dataset.get_type().equal(last_seen.type):
@@ -144,7 +189,27 @@ class DatasetFinder:
         value = holder.attrs[name]
         if isinstance(value, h5py.Empty):
             raise ReadError(_NO_ATTRIBUTE)
-        return _inline(np.asarray(value))
+        found = FoundObject(self._file, path, h5a.open(holder.id, name.encode()).dtype, is_attribute=True)
+        return _with_meaning(_inline(np.asarray(value)), self._recognise(found))
+
+
+def stored_path(path: str, stored_at: str | None) -> str:
+    """The path of the dataset that holds the values of the object at `path`."""
+    return path if stored_at is None else posixpath.normpath(f"{path}/{stored_at}")
+
+
+def _attribute_names(holder: h5d.DatasetID | h5g.GroupID) -> frozenset[str]:
+    names: list[bytes] = []
+    with contextlib.suppress(*READ_ERRORS):  # Damaged attributes are no reason to refuse the values.
+        if h5a.get_num_attrs(holder):
+            h5a.iterate(holder, names.append)
+    return frozenset(name.decode(errors="surrogateescape") for name in names)
+
+
+def _with_meaning(scanned: ScannedDataset, recognised: Recognised | None) -> ScannedDataset:
+    if recognised is None:
+        return scanned
+    return scanned._replace(format=replace(scanned.format, meaning=recognised.meaning, stored_at=recognised.stored_at))
 
 
 def _inline(values: np.ndarray[Any, Any]) -> ScannedDataset:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.hdf5.dataset import ShardedDataset
-from tensorgen.hdf5.finder import dataset_path
+from tensorgen.hdf5.finder import dataset_path, stored_path
 from tensorgen.hdf5.index import DatasetKey, H5pyReason, ShardIndex
 from tensorgen.hdf5.links import open_dataset
 from tensorgen.hdf5.opening import open_hdf5
@@ -181,6 +181,7 @@ class H5pyReader:
             if len(datasets) >= _MOST_DATASETS_A_FILE:
                 del datasets[next(iter(datasets))]
             path = dataset_path(file, self._index.groups[shard], dataset.key)
+            path = stored_path(path, dataset.index.format_of(shard).stored_at)
             datasets[key] = h5py.Dataset(open_dataset(file, path), readonly=True)
         return datasets[key]
 

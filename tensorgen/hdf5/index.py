@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from tensorgen.codecs.base import Filter
 from tensorgen.faults import Cause, FaultKind, ReadError
+from tensorgen.hdf5.meaning import Meaning
 from tensorgen.storage.base import FileList, FileVersion, RangeReader, ReadOptions
 from tensorgen.storage.file_watch import FileWatch
 from tensorgen.storage.registry import storage_for
@@ -49,6 +50,9 @@ class DatasetKey(NamedTuple):
     as_bytes: bool = False
     #: Whether it is looked for from the file's root, where the shard's group lacks it.
     or_at_root: bool = False
+    #: The dataset of offsets that cuts it into rows: of where each starts and the last one ends, or of where each ends.
+    row_splits: str | None = None
+    row_ends: str | None = None
 
     def within(self, group: str) -> str:
         """The path in the file, for a shard at `group`."""
@@ -97,6 +101,12 @@ class DatasetFormat:
     inline: bool = False
     #: Why there is nothing to read, if that is so.
     fault: Cause | None = None
+    #: What a convention says that its values stand for.
+    meaning: Meaning | None = None
+    #: The dataset that holds the values, by its path from the key's, where a convention puts them elsewhere.
+    stored_at: str | None = None
+    #: If its rows lie end to end in other datasets, the type of their offsets, which are its inline bytes.
+    offset_type: str | None = None
 
     @classmethod
     def unreadable(cls, cause: Cause) -> DatasetFormat:
@@ -228,6 +238,12 @@ class DatasetIndex:
         """What the scan took from a shard."""
         dataset_format = self.format_of(shard)
         return np.ndarray(dataset_format.shape, dataset_format.dtype, self.inline_bytes, self.inline_starts.item(shard))
+
+    def row_offsets(self, shard: int) -> NDArray[Any]:
+        """For rows that lie end to end in other datasets: where each starts, and then where the last one ends."""
+        dataset_format = self.format_of(shard)
+        count = dataset_format.shape[0] + 1
+        return np.ndarray(count, dataset_format.offset_type, self.inline_bytes, self.inline_starts.item(shard))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from tensorgen.codecs.base import Filter
 from tensorgen.codecs.registry import CODECS, can_decode
 from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.hdf5.index import DatasetFormat, DatasetIndex, DatasetKey, H5pyReason, ShardIndex
+from tensorgen.hdf5.meaning import Meaning
 from tensorgen.hdf5.plugins import hdf5_has_filter
 from tensorgen.storage.registry import storage_for
 from tensorgen.util.sizes import GiB
@@ -32,7 +34,7 @@ from tensorgen.util.sizes import GiB
 logger = logging.getLogger("tensorgen")
 
 # Raise this whenever a scan would record something else for the same file.
-_FORMAT = 6
+_FORMAT = 7
 _KEY_DIGITS = 32
 _HEX_DIGIT = "[0-9a-f]"
 _MOST_BYTES = 2 * GiB
@@ -162,13 +164,15 @@ def _shards_of(index: ShardIndex, files: list[int]) -> ShardIndex:
 
 def _serialise(index: ShardIndex, key: str) -> bytes:
     """A line with the key and a checksum, a line of JSON, and then arrays in NumPy's own format."""
+    meanings: dict[Meaning, int] = {}  # Many formats may share one that is long.
     formats = [
-        (dataset_key, list(map(_format_to_json, dataset_index.formats)))
+        (dataset_key, [_format_to_json(each, meanings) for each in dataset_index.formats])
         for dataset_key, dataset_index in index.datasets.items()
     ]
     paths = [index.paths[file] for file in index.files.tolist()]
     body = io.BytesIO()
-    body.write(json.dumps({"paths": paths, "groups": index.groups, "formats": formats}).encode() + b"\n")
+    header = {"paths": paths, "groups": index.groups, "formats": formats, "meanings": list(map(astuple, meanings))}
+    body.write(json.dumps(header).encode() + b"\n")
     write_array(body, index.files.searchsorted(index.file_of_shard), allow_pickle=False)
     write_array(body, index.versions, allow_pickle=False)
     for dataset_index in index.datasets.values():
@@ -187,9 +191,10 @@ def _parse(content: bytes, key: str) -> ShardIndex:
         raise ValueError("it is damaged")
     header = json.loads(body.readline())
     files, versions = (read_array(body, allow_pickle=False) for _ in range(2))
+    meanings = [Meaning(*each) for each in header["meanings"]]
     datasets = {
         DatasetKey(*dataset_key): DatasetIndex(
-            tuple(map(_format_from_json, formats)),
+            tuple(_format_from_json(each, meanings) for each in formats),
             *(read_array(body, allow_pickle=False) for _ in range(5)),
         )
         for dataset_key, formats in header["formats"]
@@ -197,8 +202,9 @@ def _parse(content: bytes, key: str) -> ShardIndex:
     return ShardIndex([header["paths"][file] for file in files.tolist()], header["groups"], versions, datasets, {})
 
 
-def _format_to_json(dataset_format: DatasetFormat) -> dict[str, Any]:
-    fault, needs_h5py = dataset_format.fault, dataset_format.needs_h5py
+def _format_to_json(dataset_format: DatasetFormat, meanings: dict[Meaning, int]) -> dict[str, Any]:
+    """A format, with its meaning as a number in `meanings`, which gains any that it lacks."""
+    fault, needs_h5py, meaning = dataset_format.fault, dataset_format.needs_h5py, dataset_format.meaning
     return {
         "shape": dataset_format.shape,
         "dtype": repr(dtype_to_descr(dataset_format.dtype)),
@@ -210,10 +216,13 @@ def _format_to_json(dataset_format: DatasetFormat) -> dict[str, Any]:
         "in_heap": dataset_format.in_heap,
         "inline": dataset_format.inline,
         "fault": None if fault is None else [fault.kind.name, fault],
+        "meaning": None if meaning is None else meanings.setdefault(meaning, len(meanings)),
+        "stored_at": dataset_format.stored_at,
+        "offset_type": dataset_format.offset_type,
     }
 
 
-def _format_from_json(fields: dict[str, Any]) -> DatasetFormat:
+def _format_from_json(fields: dict[str, Any], meanings: list[Meaning]) -> DatasetFormat:
     fault, needs_h5py = fields["fault"], fields["needs_h5py"]
     return DatasetFormat(
         shape=tuple(fields["shape"]),
@@ -226,4 +235,7 @@ def _format_from_json(fields: dict[str, Any]) -> DatasetFormat:
         in_heap=fields["in_heap"],
         inline=fields["inline"],
         fault=None if fault is None else Cause(FaultKind[fault[0]], fault[1]),
+        meaning=None if fields["meaning"] is None else meanings[fields["meaning"]],
+        stored_at=fields["stored_at"],
+        offset_type=fields["offset_type"],
     )

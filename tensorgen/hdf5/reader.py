@@ -15,6 +15,7 @@ from tensorgen.hdf5.execute import execute
 from tensorgen.hdf5.h5py_reader import H5pyReader
 from tensorgen.hdf5.heap import GlobalHeap
 from tensorgen.hdf5.index import ShardIndex
+from tensorgen.hdf5.meaning import Recogniser
 from tensorgen.hdf5.planner import DatasetPlanner
 from tensorgen.hdf5.ragged_reads import read_from_heap
 from tensorgen.hdf5.read_plan import GatherPlan, ReadPlan
@@ -46,12 +47,20 @@ class ShardReader:
     """
 
     def __init__(
-        self, index: ShardIndex, context: Context, counters: ReadCounters, reader_count: int, *, whole_files: bool
+        self,
+        index: ShardIndex,
+        context: Context,
+        counters: ReadCounters,
+        reader_count: int,
+        recognise: Recogniser,
+        *,
+        whole_files: bool,
     ) -> None:
         #: For each dataset whose decoded chunks are kept, where they are.
         self.chunk_caches: dict[ShardedDataset, ChunkCache] = {}
         self._index = index
         self._context = context
+        self._recognise = recognise
         self._counters = counters
         # With a file for each sample, all but the reading and decoding itself is the cost of having so many files.
         self._phase = OPEN if whole_files else READ
@@ -182,7 +191,7 @@ class ShardReader:
         self._h5py.forget(file)
         if not all(version is None or version.is_checksum_whole for version in versions):
             vars(self).pop("_heap", None)
-            if not matches_index(index, file, self._context):
+            if not matches_index(index, file, self._recognise, self._context):
                 index.watch.refuse(path)
                 return False
         self._reopened[file] = versions

@@ -13,6 +13,7 @@ from tensorgen.faults import READ_ERRORS, Cause, Fault, FaultKind, ReadError, ca
 from tensorgen.hdf5.catalog import Catalog, list_datasets
 from tensorgen.hdf5.finder import NO_GROUP, DatasetFinder, children, is_dataset
 from tensorgen.hdf5.index import DatasetIndex, DatasetKey, LinkedFiles, ScannedDataset, ShardIndex
+from tensorgen.hdf5.meaning import Recogniser
 from tensorgen.hdf5.opening import open_hdf5
 from tensorgen.storage.base import FileVersion
 from tensorgen.storage.file_watch import FileWatch, with_checksum
@@ -70,13 +71,16 @@ class _ScannedFile(NamedTuple):
 class ScanJob:
     """The job that workers run at start-up. It opens files through h5py, and gives their catalog or their index."""
 
+    def __init__(self, recognise: Recogniser) -> None:
+        self._recognise = recognise
+
     def run(self, task: CatalogTask | ScanTask, context: Context) -> Catalog | Fault | ScanResult:
         if isinstance(task, CatalogTask):
             return visit(task.path, 0, context, lambda file, _: list_datasets(file, task.path, task.group))
 
         def scan(number: int, path: str) -> _ScannedFile | Fault:
             def look(file: h5py.File, version: FileVersion) -> _ScannedFile | Fault:
-                return _scan_file(file, version, task, number, context)
+                return _scan_file(file, version, task, number, self._recognise, context)
 
             return visit(path, number, context, look, task.file_count)
 
@@ -133,7 +137,7 @@ def visit(
 
 
 def _scan_file(
-    file: h5py.File, version: FileVersion, task: ScanTask, number: int, context: Context
+    file: h5py.File, version: FileVersion, task: ScanTask, number: int, recognise: Recogniser, context: Context
 ) -> _ScannedFile | Fault:
     groups = [""] if task.listed_groups is None else task.listed_groups[number]
     if task.parent is not None:
@@ -142,7 +146,7 @@ def _scan_file(
             return Fault(task.paths[number], task.parent, None, NO_GROUP)
         groups = [posixpath.join(task.parent, name) for name in names]
     low, high = (len(groups) * edge // task.stripes for edge in (task.stripe, task.stripe + 1))
-    finder = DatasetFinder(task.paths[number], file, isolated=context.isolated)
+    finder = DatasetFinder(task.paths[number], file, recognise, isolated=context.isolated)
     # Where the fields lie below the children, a dataset among those is no sample.
     keys = task.dataset_keys
     paths = [key.path for key in keys if not key.path.startswith("..")]

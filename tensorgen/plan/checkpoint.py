@@ -145,8 +145,8 @@ def _spec_text(spec: ArraySpec) -> str:
 
 
 def _steps_text(field: BoundField) -> str:
-    """A field's decoding and its ops, if it has any, so that a loader without them refuses the state."""
-    steps = [f"decode={field.decoding}"] if field.decoding else []
+    """A field's conversion, decoding and ops, if it has any, so that a loader without them refuses the state."""
+    steps = filter(None, [field.conversion, field.decoding and f"decode={field.decoding}"])
     return "".join(f" {step}" for step in (*steps, *map(repr, field.processing.ops)))
 
 

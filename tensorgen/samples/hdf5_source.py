@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from tensorgen.fields.array_spec import ArraySpec, PartialShape
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.requests import RowRequest, RowRun, RunRequest
 from tensorgen.order.blocks import Chunking
+from tensorgen.samples.conversion import Conversion
 from tensorgen.samples.locator import LocatedSamples
 from tensorgen.samples.value_source import Decoder, ValueSource
 from tensorgen.util.arrays import Array, Flags, Integers, Shape
@@ -32,11 +34,19 @@ class Hdf5Source(ValueSource):
         window_rows = 1 if offsets is None else offsets.size
         spec = ArraySpec(None if row_shape is None else window_shape + row_shape, dataset.dtype)
         super().__init__(dataset.key.name(), spec, dataset.row_bytes * window_rows, dense=dataset.shape is not None)
+        #: The shape and the type of one stored row. In windows, a sample is several.
+        self.row_spec = ArraySpec(row_shape, dataset.dtype)
         self._dataset = dataset
         self.datasets = (dataset,)
         self.offsets = offsets
         self.decoder = decoder
         self.applies_part = bool(dataset.sample_slice.part)
+
+    def converted(self, conversion: Conversion) -> Hdf5Source:
+        """A copy whose rows are converted once they are read."""
+        source = copy.copy(self)
+        source.conversion = conversion
+        return source
 
     def read(self, samples: LocatedSamples, out: Array) -> Sequence[RowRequest]:
         return [RowRequest(self._dataset, self.rows_to_read(samples), out)]

@@ -13,6 +13,7 @@ from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.requests import RowRequest, RowRun, RunRequest
 from tensorgen.order.blocks import Chunking
+from tensorgen.samples.conversion import Conversion
 from tensorgen.samples.locator import LocatedSamples, SampleLocator
 from tensorgen.samples.range_set import EMPTY_SET, RangeSet
 from tensorgen.samples.read_function import ReadFunction
@@ -49,7 +50,9 @@ class ValueSource(ABC):
     datasets: tuple[ShardedDataset, ...] = ()
     #: The user's function that gives its values. The worker calls it for each sample, with the sample's file open.
     function: ReadFunction | None = None
-    #: What the worker does to each value that it has read. `spec` and `dense` are of the values before that.
+    #: What the worker does to the rows that it has read, and then to each of them. `spec` and `dense` are of the
+    #: values before either.
+    conversion: Conversion | None = None
     decoder: Decoder | None = None
     #: In windows, the rows that it takes, counted from a window's start: one number, or an array of them.
     offsets: Integers | None = None
@@ -76,6 +79,14 @@ class ValueSource(ABC):
         They have no array to fill beforehand, so the worker reads them by `rows_to_read`, and not by `read`.
         """
         return False
+
+    @property
+    def converted_spec(self) -> ArraySpec:
+        """The shape and the type of one sample's value after any conversion."""
+        if self.conversion is None:
+            return self.spec
+        shape, dtype = self.conversion.row_spec.shape, self.conversion.row_spec.dtype
+        return ArraySpec(shape if shape is None or self.offsets is None else self.offsets.shape + shape, dtype)
 
     @property
     def cacheable(self) -> bool:
@@ -116,6 +127,12 @@ class ValueSource(ABC):
     def rows_to_read(self, samples: LocatedSamples) -> Integers:
         """For each sample, its row or the rows of its window."""
         return samples.rows
+
+    def shards_to_read(self, samples: LocatedSamples) -> Integers:
+        """The shard of each sample or, in windows, of each of its rows."""
+        if self.offsets is None:
+            return samples.shards
+        return np.add.outer(samples.shards, np.zeros_like(self.offsets))
 
     def read_block(self, runs: Sequence[RowRun], out: Array) -> Sequence[RunRequest]:
         """The reads that decode these runs of rows into the block buffer `out`."""

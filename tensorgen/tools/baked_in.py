@@ -49,6 +49,8 @@ def _steps_in_words(field: BoundField) -> list[str]:
     processing, steps = field.processing, []
     if processing.delivers != "values":
         return []
+    if field.conversion:
+        steps.append(f"read with {field.conversion}")
     if field.decoding:
         steps.append("decoded")
     if processing.ops:

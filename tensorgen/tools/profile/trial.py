@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 
 from tensorgen.batching.stopwatch import TICK_SECONDS, TimeKey, WorkKey
+from tensorgen.conventions.registry import recognise
 from tensorgen.errors import ConfigError
 from tensorgen.hdf5.scan import ScanJob, ScanTask
 from tensorgen.pipeline.epochs import EpochTracker
@@ -189,7 +190,7 @@ def _warm_up(log: _BatchLog, prefetcher: Prefetcher, workers: int, trial_seconds
 
 def _wait_for_workers(engine: Engine) -> None:
     """Wait until every worker has started, by sending as many empty tasks as there are workers."""
-    engine.load(ScanJob())
+    engine.load(ScanJob(recognise))
     for task in [engine.submit(ScanTask([], ())) for _ in range(engine.size)]:
         engine.wait(task)
 

@@ -1,0 +1,217 @@
+"""Categories that are stored as integer codes: anndata's categorical columns, and HDF5's enums.
+
+Each file numbers its categories for itself, so only their names can be compared between files.
+"""
+
+from __future__ import annotations
+
+import posixpath
+from dataclasses import replace
+from typing import Any
+
+import h5py
+import numpy as np
+
+from tensorgen.conventions.base import Binding, Convention, MeaningRequest, ShardMeanings
+from tensorgen.errors import ConfigError
+from tensorgen.faults import Cause, FaultKind, ReadError
+from tensorgen.fields.array_spec import ArraySpec, PartialShape
+from tensorgen.fields.bound_field import member_spec
+from tensorgen.fields.processing_spec import ProcessingSpec
+from tensorgen.hdf5.meaning import FoundObject, Meaning, Recognised, listed_values, text_attribute
+from tensorgen.samples.conversion import Conversion
+from tensorgen.samples.value_source import ValueSource
+from tensorgen.util.arrays import Array, DType, Integers
+
+#: The name of each code. A name is text or, in anndata and pandas, may be a number.
+CodeNames = dict[int, Any]
+
+#: The code of a row that has no category, where it is not itself a category's.
+NO_CATEGORY = -1
+# In a meaning, this stands for the values themselves, in place of a member of their records.
+_NO_MEMBER = ""
+_SHOWN = 6
+
+
+class Categories(Convention):
+    """The convention for codes with names. A categorical that is a group gives names, and a dataset gives its codes."""
+
+    name = "categories"
+
+    def recognise(self, found: FoundObject) -> Recognised | None:
+        if found.is_group:
+            if found.text("encoding-type") != "categorical":
+                return None
+            return Recognised(self._meaning({_NO_MEMBER: _numbered(found.at("categories"))}, is_group=True), "codes")
+        if found.dtype is None:
+            return None
+        by_member = _enums(found.dtype) or _anndata_categories(found)
+        return Recognised(self._meaning(by_member, is_group=False)) if by_member else None
+
+    def source(self, binding: Binding) -> ValueSource | None:
+        request, meanings = binding.request, binding.meanings(self)
+        member = request.member or binding.key.member or _NO_MEMBER
+        listed = [details and details["codes"].get(member) for details in meanings.details]
+        names = [None if pairs is None else dict(pairs) for pairs in listed]
+        if not any(each is not None for each in names):
+            return None
+        is_group = any(details and details["is_group"] for details in meanings.details)
+        if request.decode is False or not (is_group or _asks_for_names(binding, names)):
+            _warn_if_codes_differ(binding, meanings, names)
+            return None
+        if None in names:
+            raise ConfigError(
+                f"{binding.key.name()!r} is read by the names of its categories, but in "
+                f"{meanings.examples[names.index(None)]} it has none. For the stored codes, pass decode=False."
+            )
+        stored = binding.stored_source()
+        shape = member_spec(stored.name, stored.row_spec, request.member).shape
+        conversion = CategoryNames([each or {} for each in names], meanings.of_shard, shape, request)
+        return stored.converted(conversion)
+
+    def _meaning(self, by_member: dict[str, CodeNames], *, is_group: bool) -> Meaning:
+        codes = {member: sorted(names.items()) for member, names in by_member.items()}
+        return Meaning.of(self.name, codes=codes, is_group=is_group)
+
+
+class CategoryNames(Conversion):
+    """The conversion from codes to names, with a rule for each of `names`."""
+
+    def __init__(
+        self, names: list[CodeNames], rule_of_shard: Integers, shape: PartialShape | None, request: MeaningRequest
+    ) -> None:
+        every_name = {name for each in names for name in each.values()}
+        self._is_text = any(isinstance(name, str) for name in every_name)
+        #: What a row with no category gives. It is no category's name.
+        self._marker = _unused_text(every_name) if self._is_text else min([0, *every_name]) - 1
+        # Beside names that are text, a sentinel that is a number is a code.
+        missing_codes = [int(code) for code in request.sentinels if self._is_text and _is_code(code)]
+        missing_codes += [NO_CATEGORY] if request.allows_missing else []
+        self._has_marker = bool(missing_codes)
+        dtype = np.array([*every_name, self._marker] if self._has_marker else list(every_name)).dtype
+        super().__init__(ArraySpec(shape, dtype), rule_of_shard)
+        self._member = request.member
+        self._tables = []
+        for each in names:
+            table = {NO_CATEGORY: self._marker} if request.allows_missing else {}
+            table |= each | {code: self._marker for code in missing_codes if code in request.sentinels}
+            codes = sorted(table)
+            self._tables.append((np.array(codes), np.array([table[code] for code in codes], dtype)))
+
+    def convert(self, rule: int, rows: Array, out: Array | None) -> Array:
+        codes, names = self._tables[rule]
+        stored = rows if self._member is None else rows[self._member]
+        places = codes.searchsorted(stored)
+        is_known = places < len(codes)
+        is_known[is_known] = codes[places[is_known]] == stored[is_known]
+        if not is_known.all():
+            raise ReadError(_unknown_code(stored[~is_known].item(0)))
+        converted: Array = names[places]
+        return converted
+
+    def adapted(self, processing: ProcessingSpec) -> ProcessingSpec:
+        if not self._has_marker:
+            return processing
+        kept = [each for each in processing.sentinels if isinstance(each, str) == self._is_text]
+        return replace(processing, sentinels=(*kept, self._marker))
+
+
+def _unused_text(names: set[Any]) -> str:
+    text = ""
+    while text in names:
+        text += "?"
+    return text
+
+
+def _is_code(value: Any) -> bool:
+    return isinstance(value, int | float) and float(value).is_integer()
+
+
+def _unknown_code(code: int) -> Cause:
+    if code == NO_CATEGORY:
+        cure = "To deliver the sample all the same, give its Field missing="
+        return Cause(FaultKind.NO_VALUE, "it has no category", cure)
+    return Cause(FaultKind.VALUE, f"it holds the code {code}, which is none of its categories'")
+
+
+def _numbered(categories: Any) -> CodeNames:
+    """The names in a dataset of categories, or in anndata's group for text that may be missing."""
+    if isinstance(categories, h5py.Group):
+        categories = categories.get("values")
+    if not isinstance(categories, h5py.Dataset) or categories.ndim != 1 or categories.dtype.kind not in "biufSO":
+        raise ReadError(Cause(FaultKind.UNREADABLE, "it is categorical, but has no list of names or numbers"))
+    return dict(enumerate(listed_values(categories[...])))
+
+
+def _enums(dtype: DType) -> dict[str, CodeNames]:
+    """The names of an enum type, or those of each member of records that is one."""
+    types = {member: dtype[member] for member in dtype.names} if dtype.names else {_NO_MEMBER: dtype}
+    enums = {member: h5py.check_enum_dtype(each.base) for member, each in types.items()}
+    return {member: {code: name for name, code in enum.items()} for member, enum in enums.items() if enum}
+
+
+def _anndata_categories(found: FoundObject) -> dict[str, CodeNames]:
+    """The names of a dataset of codes, in each of the three forms that anndata has written."""
+    assert found.dtype is not None
+    if not found.is_dataset:
+        return {}
+    if found.dtype.names and found.path in ("obs", "var"):
+        lists = {member: found.at(f"../uns/{member}_categories") for member in found.dtype.names}
+        return {member: _numbered(listed) for member, listed in lists.items() if listed is not None}
+    if found.dtype.kind not in "iu":
+        return {}
+    if "categories" in found.attributes and isinstance(reference := found.opened.attrs["categories"], h5py.Reference):
+        return {_NO_MEMBER: _numbered(found.file[reference])}
+    if posixpath.basename(found.path) == "codes" and text_attribute(found.at(".."), "encoding-type") == "categorical":
+        return {_NO_MEMBER: _numbered(found.at("../categories"))}
+    return {}
+
+
+def _asks_for_names(binding: Binding, names: list[CodeNames | None]) -> bool:
+    """Whether a field on a dataset of codes asks for text, or for classes that the codes would number wrongly."""
+    classes, dtype = binding.request.classes, binding.request.dtype
+    if classes is None:
+        return dtype is not None and dtype.kind == "U"
+    own = {name for each in names if each for name in each.values() if isinstance(name, str)}
+    if not own.intersection(classes):
+        return False
+    pairs = [pair for each in names if each for pair in each.items()]
+    if all(0 <= code < len(classes) and classes[code] == name for code, name in pairs):
+        return False
+    if own.issubset(classes) or own.issuperset(classes):
+        return True
+    if binding.request.decode is None and any(name in classes and classes.index(name) != code for code, name in pairs):
+        binding.warn(
+            f"The codes of {binding.key.name()!r} are taken as positions in classes=, though the file gives some of "
+            f"those names other codes. To match by name, list only its own names ({_shown(sorted(own))}). "
+            "If positions are meant, pass decode=False."
+        )
+    return False
+
+
+def _warn_if_codes_differ(binding: Binding, meanings: ShardMeanings, names: list[CodeNames | None]) -> None:
+    """Warn if a code has two names, or a name has two codes, among the shards."""
+    if binding.request.decode is not None:
+        return
+    name_of: dict[int, tuple[Any, str]] = {}
+    code_of: dict[Any, tuple[int, str]] = {}
+    for each, where in zip(names, meanings.examples, strict=True):
+        for code, name in (each or {}).items():
+            other_name, name_where = name_of.setdefault(code, (name, where))
+            other_code, code_where = code_of.setdefault(name, (code, where))
+            if other_name != name:
+                clash = f"{code} is {other_name!r} in {name_where}, and {name!r} in {where}"
+            elif other_code != code:
+                clash = f"{name!r} is {other_code} in {code_where}, and {code} in {where}"
+            else:
+                continue
+            binding.warn(
+                f"{binding.key.name()!r} is delivered as its stored codes, which differ among the files: {clash}. "
+                "To match by name, list the names in classes=, or pass dtype=str. "
+                "If the codes are meant, pass decode=False."
+            )
+            return
+
+
+def _shown(names: list[Any]) -> str:
+    return ", ".join(map(repr, names[:_SHOWN])) + (", ..." if len(names) > _SHOWN else "")

@@ -24,7 +24,7 @@ from tensorgen.tools.profile import wording
 from tensorgen.tools.profile.compare import compare, load_profile
 from tensorgen.tools.profile.html import page
 from tensorgen.tools.profile.sweep import ProfileOptions, profile
-from tensorgen.tools.profile.verdict import workers_in_words
+from tensorgen.tools.profile.wording import workers_in_words
 from tensorgen.util.sizes import GiB, format_size
 from tensorgen.util.text import listed
 

@@ -88,8 +88,9 @@ def test_a_trainer_that_is_fed_has_no_bottleneck_and_one_that_is_not_waits(tmp_p
     assert quick["samples_per_second"] == max(trial["samples_per_second"] for trial in quick["trials"]) <= 500 * 1.5
 
 
-def trial(workers, batch_seconds, trainer_cpu=0.0, cpu=1.0, stage="transform", megabytes=1.0):
-    known = {"workers": workers, "batches": 1, "seconds": batch_seconds, "trainer_cpu": trainer_cpu}
+def trial(workers, batch_seconds, trainer_cpu=0.0, cpu=1.0, stage="transform", megabytes=1.0, queued=0.0):
+    known = {"queued_workers": queued * workers}
+    known |= {"workers": workers, "batches": 1, "seconds": batch_seconds, "trainer_cpu": trainer_cpu}
     known |= {"processes": [{"cpu": cpu}] * workers, "megabytes_per_second": megabytes / batch_seconds}
     known["stage_seconds"] = {stage: (workers + trainer_cpu) * batch_seconds}
     return Trial(
@@ -99,7 +100,7 @@ def trial(workers, batch_seconds, trainer_cpu=0.0, cpu=1.0, stage="transform", m
 
 @pytest.fixture
 def two_cores(monkeypatch):
-    for module in "sweep", "trial", "verdict":
+    for module in "sweep", "trial", "verdict", "worker_advice":
         monkeypatch.setattr(f"tensorgen.tools.profile.{module}.usable_cores", lambda: 2)
 
 
@@ -115,6 +116,31 @@ def test_workers_that_wait_are_tried_and_counted_past_the_cores(shards, two_core
     assert "about 22 workers, which mostly wait" in judged(shards, list(waiting.values()), 0.005)[0]
     assert "more of them should help, even past the 2 cores" in judged(shards, [waiting[2]])[0]
     assert "about 12 workers, each with a core" in judged(shards, [trial(4, 0.03)], 0.005)[0]
+
+
+@pytest.mark.parametrize("stage", ["transform", "read"])
+@pytest.mark.parametrize("step", [None, 0.005])
+def test_workers_that_lack_a_core_are_not_said_to_wait(shards, two_cores, stage, step):
+    trials = {count: trial(count, 0.12 / count, cpu=0.2, queued=0.8, stage=stage) for count in (1, 2)}
+    words, settings = judged(shards, list(trials.values()), step)
+    assert ("mostly wait" in words, "storage" in words, "busy with other work" in words) == (False, False, True)
+    assert (settings["num_workers"], _next_count(trials, step)) == (2, [])
+
+
+@pytest.mark.parametrize(
+    ("trials", "step", "workers"),
+    [
+        ([trial(2, 0.06, cpu=0.03)], None, 4),
+        ([trial(2, 0.06, cpu=0.03)], 0.011, 11),
+        ([trial(1, 0.06), trial(2, 0.03)], 0.005, 2),
+        ([trial(1, 0.06, cpu=0.03), trial(2, 0.059, cpu=0.03)], None, 1),
+        ([trial(0, 0.01), trial(1, 0.02)], None, 1),
+    ],
+)
+def test_the_verdict_names_the_workers_of_the_settings(shards, two_cores, trials, step, workers):
+    words, settings = judged(shards, trials, step)
+    assert (settings["num_workers"], f"num_workers={workers}" in words) == (workers, True)
+    assert ("should help" in words) == (step is None and workers > trials[-1].workers)
 
 
 @pytest.mark.parametrize(

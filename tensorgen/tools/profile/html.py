@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tensorgen.tools.profile import wording
-from tensorgen.tools.profile.verdict import workers_in_words
+from tensorgen.tools.profile.wording import workers_in_words
 from tensorgen.util.sizes import format_size
 from tensorgen.util.text import printable
 

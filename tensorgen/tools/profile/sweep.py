@@ -13,14 +13,12 @@ from tensorgen.plan.plan import Plan
 from tensorgen.tools.profile.baseline import baseline_rate
 from tensorgen.tools.profile.compare import VERSION
 from tensorgen.tools.profile.trial import Trial, drop_from_page_cache, files_of, run_trial
-from tensorgen.tools.profile.verdict import TOLERABLE_WAIT_SHARE, judge
+from tensorgen.tools.profile.verdict import judge
+from tensorgen.tools.profile.worker_advice import MOST_WORKERS, TOLERABLE_WAIT_SHARE, most_workers
 from tensorgen.tools.read_costs import field_facts, shuffle_facts
 from tensorgen.util.progress import ProgressBar
 from tensorgen_workers.resources import usable_cores
 
-_MOST_WORKERS = 32
-# Past this, starting them takes longer than the whole profile.
-_MOST_WORKERS_A_CORE = 8
 # How many trials are planned at the start. More may follow from their results.
 _MOST_PLANNED = 6
 # More workers than cores are tried while doubling them gains this much, as it does where they wait for storage.
@@ -98,7 +96,7 @@ def profile(plan: Plan, options: ProfileOptions, open_seconds: float) -> dict[st
 
 def _usual_counts(cores: int) -> list[int]:
     """Return the numbers of workers to try first: 0, 1, the largest few powers of two, and one for each core."""
-    most = min(cores, _MOST_WORKERS)
+    most = min(cores, MOST_WORKERS)
     counts = sorted({most, *(2**power for power in range(1, most.bit_length()))} - {1})
     room = _MOST_PLANNED - 2
     return [0, 1, *counts[-room:]]
@@ -133,5 +131,7 @@ def _larger_count(trials: dict[int, Trial], step_seconds: float | None) -> list[
         proposed = 4 * last.workers
     else:
         proposed = max(math.ceil(last.workers * last.batch_seconds / step_seconds), last.workers + 1)
-    most = min(_MOST_WORKERS, _MOST_WORKERS_A_CORE * usable_cores())
-    return [min(proposed, most)] if gained and last.workers < most else []
+    most = most_workers()
+    # Workers that lack cores gain only what they take from other programs.
+    is_worthwhile = gained and (last.is_waiting or last.workers == 1 or not last.lacks_cores)
+    return [min(proposed, most)] if is_worthwhile and last.workers < most else []

@@ -25,6 +25,7 @@ from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan.plan import Plan, make_plan
 from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings
+from tensorgen.tools.profile.cpu_meter import CpuMeter, CpuUse
 from tensorgen.util.counters import HANDOVER, OPEN, PHASES
 from tensorgen.util.tree import keyed_leaves
 from tensorgen_workers.engine import Engine
@@ -72,6 +73,8 @@ class Trial:
     decoded_per_delivered: float
     #: For each worker and each stretch of time, the share of it that went to each phase.
     timeline: list[list[list[float]]]
+    #: How many workers, on average, were ready to run and had no core.
+    queued_workers: float = 0.0
 
     def to_json(self) -> dict[str, Any]:
         """Return the trial as it is saved. These keys are part of the profile's format."""
@@ -91,6 +94,7 @@ class Trial:
             "stage_seconds": self.stage_seconds,
             "decoded_per_delivered": self.decoded_per_delivered,
             "timeline": self.timeline,
+            "queued_workers": self.queued_workers,
         }
 
     @property
@@ -98,12 +102,32 @@ class Trial:
         return self.seconds / self.batches
 
     @property
+    def worker_cpu(self) -> float:
+        """How many cores the workers used together."""
+        return sum(process["cpu"] for process in self.processes)
+
+    @property
+    def workers_at_work(self) -> float:
+        """How many workers, on average, were within a task."""
+        return sum(self.stage_seconds.values()) / self.seconds - self.trainer_cpu
+
+    @property
+    def lacks_cores(self) -> bool:
+        """Whether the workers spent much of their time ready to run, with no core."""
+        return (self.queued_workers or 0) > 0.25 * self.workers
+
+    @property
+    def trainer_is_the_limit(self) -> bool:
+        """Whether the one process that takes every batch is busy while the workers are not, so more cannot help."""
+        return bool(self.workers) and self.trainer_cpu > 0.8 and self.workers_at_work < 0.6 * self.workers
+
+    @property
     def is_waiting(self) -> bool:
-        """Whether the workers are at work but use little CPU, as when a function sleeps or waits on a network."""
-        cores_used = sum(process["cpu"] for process in self.processes) + self.trainer_cpu
-        workers_at_work = sum(self.stage_seconds.values()) / self.seconds - self.trainer_cpu
-        are_at_work = self.workers > 0 and workers_at_work > 0.6 * self.workers
-        return are_at_work and cores_used < min(0.5 * workers_at_work, 0.7 * usable_cores())
+        """Whether the workers are at work but ask for little CPU, as when a function sleeps or waits on a network."""
+        cores_used = self.worker_cpu + self.trainer_cpu
+        cores_wanted = cores_used + (self.queued_workers or 0)
+        are_at_work = self.workers > 0 and self.workers_at_work > 0.6 * self.workers
+        return are_at_work and cores_wanted < 0.5 * self.workers_at_work and cores_used < 0.7 * usable_cores()
 
     def wait_share(self, step_seconds: float) -> float:
         """Return the share of its time that a trainer would wait, if each of its steps took `step_seconds`."""
@@ -158,7 +182,7 @@ def run_trial(mixture: Mixture, settings: Settings, seconds: float, tick: Callab
             start = log.ends[-1]
         round_size = workers * prefetcher.batches_per_task
         checking_before = prefetcher.checking_seconds
-        meter = _CpuMeter(runner.pids, log.cpu_at_start if cold else None)
+        meter = log.meter if cold else CpuMeter(runner.pids)
         while not (cold and len(log.ends) == len(plan.order)):
             count = len(log.ends) - first_batch
             elapsed = log.ends[-1] - start
@@ -167,13 +191,13 @@ def run_trial(mixture: Mixture, settings: Settings, seconds: float, tick: Callab
                 break
             log.take()
             tick()
-        cpu_seconds = meter.seconds_used()
+        cpu_use = meter.used()
         period = _MeasuredPeriod(first_batch, start, round_size, prefetcher.checking_seconds - checking_before)
         memory = [_memory(pid, files_of(mixture)) for pid in (os.getpid(), *meter.pids)]
         if settings.num_workers:
             time.sleep(_LAST_REPORT_SECONDS)
         runner.drain()
-        return _make_trial(log, startup_seconds, period, settings.num_workers, cpu_seconds, memory, runner.timings)
+        return _make_trial(log, startup_seconds, period, settings.num_workers, cpu_use, memory, runner.timings)
 
 
 def _warm_up(log: _BatchLog, prefetcher: Prefetcher, workers: int, trial_seconds: float) -> None:
@@ -195,28 +219,6 @@ def _wait_for_workers(engine: Engine) -> None:
         engine.wait(task)
 
 
-class _CpuMeter:
-    """A meter of the CPU time of this process and its workers. It counts from its making, or from an earlier `read`."""
-
-    def __init__(self, pids: list[int], earlier: list[float] | None = None) -> None:
-        self.pids = pids
-        self._start = earlier or self.read()
-
-    def read(self) -> list[float]:
-        """Return the total CPU seconds of each process, with this one first."""
-        seconds = [time.process_time()]
-        for pid in self.pids:
-            try:
-                times = psutil.Process(pid).cpu_times()
-                seconds.append(times.user + times.system)
-            except psutil.Error:  # It has been replaced.
-                seconds.append(0.0)
-        return seconds
-
-    def seconds_used(self) -> list[float]:
-        return [max(now - then, 0) for now, then in zip(self.read(), self._start, strict=False)]
-
-
 class _BatchLog:
     """A trial's stand-in for the trainer, which takes batches and records when each came and how large it was."""
 
@@ -226,7 +228,7 @@ class _BatchLog:
         self.waits = array("d")
         self.samples = array("q")
         self.sizes = array("q")
-        self.cpu_at_start = _CpuMeter(runner.pids).read()
+        self.meter = CpuMeter(runner.pids)
         runner.use_plan(plan)
         self._iterator = EpochTracker(LocalBatchSource(runner)).begin()
         #: The size of a sample if all have the same, which saves measuring each batch. Otherwise 0.
@@ -279,15 +281,15 @@ def _make_trial(
     startup_seconds: float,
     period: _MeasuredPeriod,
     workers: int,
-    cpu_seconds: list[float],
+    cpu_use: CpuUse,
     memory: list[int],
     timings: Mapping[Any, float],
 ) -> Trial:
-    """Sum up the measurements. `cpu_seconds` and `memory` have the trainer's process first, and then each worker."""
+    """Sum up the measurements. `memory` has the trainer's process first, and then each worker."""
     ends, waits, samples, sizes = (
         np.array(column[period.first_batch :]) for column in (log.ends, log.waits, log.samples, log.sizes)
     )
-    trainer_cpu_seconds, *worker_cpu_seconds = cpu_seconds
+    trainer_cpu_seconds, *worker_cpu_seconds = cpu_use.running
     seconds = ends[-1] - period.start
     rate = samples.sum() / seconds
     # Each slice has whole rounds of batches, so that their bursts do not count as noise.
@@ -318,6 +320,7 @@ def _make_trial(
         stage_seconds=phase_seconds,
         decoded_per_delivered=_decoded_per_sample(timings) * float(samples.sum() / max(sizes.sum(), 1)),
         timeline=timeline,
+        queued_workers=float(cpu_use.queued / seconds),
     )
 
 

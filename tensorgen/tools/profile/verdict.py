@@ -11,18 +11,13 @@ from tensorgen import kernels
 from tensorgen.errors import ConfigError
 from tensorgen.plan.plan import Plan, make_plan
 from tensorgen.tools.profile.trial import Trial
-from tensorgen.tools.profile.wording import rate
+from tensorgen.tools.profile.worker_advice import TOLERABLE_WAIT_SHARE, for_a_trainer, for_the_best_rate, other_work
 from tensorgen.tools.ragged import has_sequences
 from tensorgen.tools.read_costs import WELL_MIXED, shuffle_facts
 from tensorgen.util.counters import DECODE, HANDOVER, OPEN, READ, TRANSFORM
 from tensorgen.util.sizes import GiB, MiB
 from tensorgen_workers.resources import usable_cores, usable_memory
 
-#: The loader keeps up with a trainer that waits no more than this share of its time.
-TOLERABLE_WAIT_SHARE = 0.05
-
-# Fewer workers are advised where they give this share of the best rate.
-_NEAR_BEST = 0.95
 # Chunks are said not to fit the samples from so many bytes decoded for each one delivered.
 _MUCH_WASTE = 2
 _SMALL_BATCH_BYTES = 1 * MiB
@@ -56,11 +51,11 @@ def judge(
     best = max(trials, key=lambda trial: trial.samples_per_second)
     total_seconds = sum(best.stage_seconds.values()) or 1
     shares = {phase: seconds / total_seconds for phase, seconds in best.stage_seconds.items()}
-    bottleneck = HANDOVER if _trainer_is_the_limit(best) else max(shares, key=shares.__getitem__)
-    verdict = []
+    bottleneck = HANDOVER if best.trainer_is_the_limit else max(shares, key=shares.__getitem__)
+    verdict: list[str] = []
     trainer_report = None
     if step_seconds is None:
-        advised = _fewest_workers_near_best(trials)
+        workers = for_the_best_rate(trials, best)
     else:
         keeping_up = next((trial for trial in trials if trial.wait_share(step_seconds) <= TOLERABLE_WAIT_SHARE), None)
         advised = keeping_up or min(trials, key=lambda trial: trial.wait_share(step_seconds))
@@ -72,13 +67,17 @@ def judge(
             "fewest_workers": None if keeping_up is None else keeping_up.workers,
             "wait_share_by_workers": {str(trial.workers): trial.wait_share(step_seconds) for trial in trials},
         }
-        verdict.append(_waiting_in_words(advised, step_seconds, keeps_up=keeping_up is not None))
+        workers = for_a_trainer(advised, step_seconds, trials[-1].workers)
+        verdict += workers.sentences
     if bottleneck != "none":
         verdict.append(
             f"{_PHASE_DESCRIPTIONS[bottleneck]} is the bottleneck: it takes {shares[bottleneck]:.0%} of the work."
         )
-        verdict += _cures(bottleneck, plan, best, fields, cold=cold) + _scaling_advice(trials, best)
-    settings: dict[str, str | int] = {"num_workers": advised.workers}
+        verdict += _cures(bottleneck, plan, best, fields, cold=cold)
+    if step_seconds is None:
+        verdict += workers.sentences
+    verdict += other_work(best)
+    settings: dict[str, str | int] = {"num_workers": workers.count}
     if bottleneck == HANDOVER and _has_small_batches(plan, best):
         settings["batch_size"] = _advised_batch_size(plan, best)
     if bottleneck in (OPEN, DECODE) or (bottleneck == READ and _has_functions(plan, cacheable=True)):
@@ -97,45 +96,6 @@ def judge(
         "verdict": verdict,
         "settings": settings,
     }
-
-
-def workers_in_words(count: int) -> str:
-    return "1 worker" if count == 1 else f"{count or 'no'} workers"
-
-
-def _fewest_workers_near_best(trials: Sequence[Trial]) -> Trial:
-    """Return the trial with the fewest workers that comes close to the best rate."""
-    # Without workers nothing is made during the trainer's step, so that is advised only where it is all there is.
-    candidates = [trial for trial in trials if trial.workers] or list(trials)
-    best_rate = max(trial.samples_per_second for trial in candidates)
-    return next(trial for trial in candidates if trial.samples_per_second >= _NEAR_BEST * best_rate)
-
-
-def _trainer_is_the_limit(trial: Trial) -> bool:
-    """Whether the one process that takes every batch is busy while the workers are not, so that more cannot help."""
-    worker_busy_share = (sum(trial.stage_seconds.values()) / trial.seconds - trial.trainer_cpu) / max(trial.workers, 1)
-    return bool(trial.workers) and trial.trainer_cpu > 0.8 and worker_busy_share < 0.6
-
-
-def _waiting_in_words(trial: Trial, step_seconds: float, *, keeps_up: bool) -> str:
-    """Say how much the trainer would wait and, if more workers would mend that, about how many it would take."""
-    wait_share = trial.wait_share(step_seconds)
-    waits = f"a trainer with steps of {step_seconds * 1000:g} ms would wait {wait_share:.0%} of its time"
-    if keeps_up:
-        return f"The loader keeps up. With {workers_in_words(trial.workers)}, the fewest that feed it, {waits}."
-    at_best = f"At best, with {workers_in_words(trial.workers)}, {waits}."
-    # The hand-over is done in the trainer's own time, however many workers there are.
-    handover_seconds = min(trial.trainer_cpu, 1) * trial.batch_seconds
-    workers_at_work = trial.workers if trial.is_waiting else min(trial.workers, usable_cores())
-    needed = math.ceil(workers_at_work * trial.batch_seconds / (step_seconds + handover_seconds))
-    if not trial.workers or needed <= trial.workers or _trainer_is_the_limit(trial):
-        return at_best
-    how = "which mostly wait and so can share cores" if trial.is_waiting else "each with a core"
-    least_wait_share = handover_seconds / (handover_seconds + step_seconds)
-    text = f"{at_best} It would take about {needed:,} workers, {how}."
-    if least_wait_share > TOLERABLE_WAIT_SHARE:
-        text += f" Taking over the batches would still cost it up to {least_wait_share:.0%}."
-    return text
 
 
 def _has_functions(plan: Plan, *, cacheable: bool = False) -> bool:
@@ -166,8 +126,8 @@ def _read_cure(plan: Plan, best: Trial, h5py_fields: str, *, cold: bool) -> str:
     mixture = plan.job_spec.mixture
     if any(has_sequences(mixture, leaf) for leaf in range(len(mixture.specs))):
         return (
-            "Rows of varying length are read through h5py, and padded one by one. Give their Field a fixed shape, "
-            "and `tensorgen repack` that recipe: it writes what the direct reader takes."
+            "Rows of varying length are gathered and padded. Give their Field a fixed shape, and `tensorgen repack` "
+            "that recipe: rows of one length are a plain copy."
         )
     if h5py_fields:
         return f"h5py has to read {h5py_fields}. `tensorgen repack` writes what the direct reader takes."
@@ -175,8 +135,8 @@ def _read_cure(plan: Plan, best: Trial, h5py_fields: str, *, cold: bool) -> str:
 
 
 def _workers_wait_for_storage(trial: Trial) -> bool:
-    """Whether no worker uses even half a core, though there is a core for each."""
-    if not trial.processes:
+    """Whether no worker asks for even half a core, though there is a core for each."""
+    if not trial.processes or trial.lacks_cores:
         return False
     return max(process["cpu"] for process in trial.processes) < 0.5 and trial.workers <= usable_cores()
 
@@ -244,30 +204,6 @@ def _advised_batch_size(plan: Plan, best: Trial) -> int:
     if doublings > _MOST_DOUBLINGS:
         size = max(size, _USUAL_BATCH)
     return min(size, len(plan.job_spec.mixture))
-
-
-def _scaling_advice(trials: Sequence[Trial], best: Trial) -> list[str]:
-    """Return a sentence on whether more workers or cores would help, if the trial with the most workers was best."""
-    if best is trials[-1] and best.is_waiting:
-        cpu = sum(process["cpu"] for process in best.processes) / best.workers
-        rate_a_worker = best.samples_per_second / best.workers
-        return [
-            f"The workers mostly wait, and use {cpu:.0%} of a core each. So more of them should help, even past the "
-            f"{usable_cores()} cores: each gives about {rate(rate_a_worker)} samples a second."
-        ]
-    with_fewer_workers = [trial for trial in trials if 0 < trial.workers < best.workers]
-    if (
-        best is not trials[-1]
-        or not with_fewer_workers
-        or best.samples_per_second < 1.3 * with_fewer_workers[-1].samples_per_second
-    ):
-        return []
-    cores_are_busy = sum(process["cpu"] for process in best.processes) + best.trainer_cpu > 0.8 * usable_cores()
-    return [
-        f"All {usable_cores()} cores are busy, and more would help."
-        if cores_are_busy
-        else "More workers should help further."
-    ]
 
 
 def _size_setting(size: int) -> str:

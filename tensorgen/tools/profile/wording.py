@@ -22,6 +22,10 @@ def rate(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def workers_in_words(count: int) -> str:
+    return "1 worker" if count == 1 else f"{count or 'no'} workers"
+
+
 def best_trial(report: dict[str, Any]) -> dict[str, Any]:
     return dict(next(trial for trial in report["trials"] if trial["workers"] == report["best_workers"]))
 

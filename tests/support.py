@@ -227,4 +227,5 @@ def ragged(rows, dtype=None):
 
 def is_direct(loader):
     """Whether a loader reads all its datasets without h5py."""
-    return not any(each.needs_h5py for dataset in datasets_of(loader) for each in dataset.index.formats)
+    stored = [each for dataset in datasets_of(loader) for each in dataset.stored_in]
+    return not any(each.needs_h5py for dataset in stored for each in dataset.index.formats)

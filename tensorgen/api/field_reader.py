@@ -189,7 +189,8 @@ def _needs_workers(mixture: Mixture) -> bool:
     """Whether reading could crash or hang this process, or would take longer than starting workers does."""
     (selection,) = mixture.components
     (sample_set,) = mixture.sample_sets
-    formats = [dataset_format for dataset in sample_set.datasets for dataset_format in dataset.index.formats]
+    stored = [each for dataset in sample_set.datasets for each in dataset.stored_in]
+    formats = [dataset_format for dataset in stored for dataset_format in dataset.index.formats]
     from_files = [dataset_format for dataset_format in formats if not (dataset_format.inline or dataset_format.fault)]
     if sample_set.calls_functions or any(dataset_format.needs_h5py for dataset_format in from_files):
         return True

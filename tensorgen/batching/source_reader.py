@@ -164,7 +164,7 @@ class SourceReader:
             if source.dense:
                 if is_unread:
                     self._read_sources(state, {source_id: out}, None if is_wanted.all() else batch_rows)
-                values = (out if is_wanted.all() else out[batch_rows]).reshape(-1, *source.row_shape)
+                values = source.unpadded((out if is_wanted.all() else out[batch_rows]).reshape(-1, *source.row_shape))
             else:
                 values = self._read_ragged(state, source_id, batch_rows)
             values = self._converted(state, source_id, values, batch_rows, None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,6 +47,13 @@ class MeaningRequest(NamedTuple):
             processing.sentinels,
             processing.missing is not None or processing.delivers != "values",
         )
+
+
+def features_text(features: Features | None) -> str:
+    """A field's `features` as a conversion's description has it. A list may be long, and is given by its hash."""
+    if features is None or isinstance(features, str):
+        return f"features={features}" if features else ""
+    return f"features={len(features)} names ({hashlib.sha256(ascii(features).encode()).hexdigest()[:12]})"
 
 
 class ShardMeanings(NamedTuple):

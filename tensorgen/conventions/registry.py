@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from tensorgen.conventions.base import Convention
 from tensorgen.conventions.categories import Categories
+from tensorgen.conventions.dense_genes import DenseGenes
+from tensorgen.conventions.sparse import SparseMatrix, SparseValues
 from tensorgen.hdf5.index import DatasetIndex
 from tensorgen.hdf5.meaning import FoundObject, Recognised
 
 #: An object follows the first of these that recognises it.
 CONVENTIONS: tuple[Convention, ...] = (
     Categories(),
+    SparseMatrix(),
+    SparseValues(),
+    DenseGenes(),
 )  # fmt: skip
 
 

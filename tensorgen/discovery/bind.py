@@ -14,6 +14,7 @@ from tensorgen.conventions.registry import conventions_of
 from tensorgen.discovery.discover import DiscoveryResult
 from tensorgen.discovery.requested import DatasetAccess, RequestedFields
 from tensorgen.discovery.schema import DatasetSchema
+from tensorgen.discovery.split_rows import split_rows_source, warn_of_unused_values
 from tensorgen.errors import ConfigError
 from tensorgen.faults import Fault
 from tensorgen.fields.array_spec import ArraySpec
@@ -128,7 +129,9 @@ class _Binder:
         (source_id,) = self._ids_of(key, lambda: [_within_limit(self._hdf5_source(access, field, decoder))])
         if decoder is None:
             return source_id, member
-        member_spec(field._source_spec.name, self.sources[source_id].spec, member)  # It refuses an unknown member.
+        member_spec(
+            field._source_spec.name, self.sources[source_id].converted_spec, member
+        )  # It refuses an unknown member.
         return source_id, None
 
     def _source_by_convention(self, access: DatasetAccess, field: Field, request: MeaningRequest) -> ValueSource | None:
@@ -187,7 +190,13 @@ class _Binder:
                 raise ConfigError(f"The rows of {access.key.name()!r} vary in length, so they do not make a window.")
         dataset, partial_shape = schema.dataset(field._processing.shape or ())
         dataset = replace(dataset, index_number=list(scanned.indexes).index(access.file_rule))
-        return Hdf5Source(dataset, partial_shape, offsets, decoder)
+        if not access.key.is_split or dataset.index.unreadable.all():
+            return Hdf5Source(dataset, partial_shape, offsets, decoder)
+        flat = self._companion(access.file_rule, access.key.flat())
+        if field._source_spec.interpret is not False:
+            warn = self._discovered.sample_index.warn_once
+            warn_of_unused_values(scanned.indexes[access.file_rule], dataset, flat, warn)
+        return split_rows_source(dataset, flat, offsets, decoder)
 
     def _function_sources(self, field: Field) -> list[FunctionSource]:
         source_spec, processing = field._source_spec, field._processing

@@ -71,7 +71,7 @@ def infer_layout(
     accesses = [access for access in distinct if not scanned.dataset_index(access).unreadable.all()]
     if not accesses:
         return "files"
-    if any(each.has_rows for access in accesses for each in conventions_of(scanned.dataset_index(access))):
+    if any(each.is_split for access in accesses for each in scanned.dataset_index(access).formats):
         return "rows"
     lengths, widths = (
         np.stack([axis_lengths(scanned.dataset_index(access), axis) for access in accesses]) for axis in (0, 1)
@@ -83,6 +83,9 @@ def infer_layout(
     first = int(shards[0])
     if (lengths < 0).all():
         return "files"
+    conventions = (each for access in accesses for each in conventions_of(scanned.dataset_index(access)))
+    if any(each.has_rows for each in conventions) and lengths_agree(lengths).any():
+        return "rows"
     where = f"In {scanned.sample_files.paths[first]}, {shapes_in(scanned, accesses, first)}"
     if present.max() == 1:
         access = accesses[int(lengths[:, 0].argmax())]

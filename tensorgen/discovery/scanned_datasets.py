@@ -102,16 +102,17 @@ def scan_fields(
 
 
 def _with_companions(scanner: Scanner, file_set: FileSet, index: ShardIndex) -> ShardIndex:
-    """The index, with the other datasets that its datasets' conventions read. A fault of one is its owner's too."""
+    """The index, with the other datasets that conventions and split rows read. A fault of one is its owner's too."""
     owned = [
         (key, convention.name, companion)
         for key, dataset_index in index.datasets.items()
         for convention in conventions_of(dataset_index)
         for companion in convention.companions(key)
     ]
-    if not owned:
+    flat_keys = [key.flat() for key in index.datasets if key.is_split]
+    if not owned and not flat_keys:
         return index
-    keys = tuple(dict.fromkeys(companion for *_, companion in owned))
+    keys = tuple(dict.fromkeys([*(companion for *_, companion in owned), *flat_keys]))
     shards = _file_set_of(index.paths, index.groups, has_groups=file_set.has_groups)
     companions = _scan_again(scanner, shards, keys, index).datasets
     datasets = companions | index.datasets

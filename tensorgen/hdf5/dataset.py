@@ -34,7 +34,12 @@ class ShardedDataset:
     index_number: int = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ShardedDataset, tuple(getattr(self, field.name) for field in fields(self))
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+
+    @property
+    def stored_in(self) -> tuple[ShardedDataset, ...]:
+        """The datasets that hold its values: itself, unless its rows are split."""
+        return (self,)
 
     @cached_property
     def geometries(self) -> list[ChunkGeometry]:

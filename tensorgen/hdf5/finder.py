@@ -12,6 +12,7 @@ import numpy as np
 from h5py import h5a, h5d, h5f, h5g, h5i, h5o, h5t
 
 from tensorgen.faults import READ_ERRORS, Cause, FaultKind, ReadError, cause_of
+from tensorgen.hdf5 import row_offsets
 from tensorgen.hdf5.describe import describe
 from tensorgen.hdf5.index import DatasetFormat, DatasetKey, ScannedDataset
 from tensorgen.hdf5.links import NO_DATASET, LinkResolver, open_dataset
@@ -21,6 +22,7 @@ from tensorgen.util.string_arrays import as_text
 from tensorgen.util.text import natural_key
 
 NO_GROUP = Cause(FaultKind.ABSENT, "the file has no such group")
+_NOT_FLAT = Cause(FaultKind.UNREADABLE, "offsets can cut only an array of numbers, records or fixed strings into rows")
 _NO_ATTRIBUTE = Cause(FaultKind.ABSENT, "the file has no such attribute")
 
 _MOST_LEVELS_TO_FIRST_DATASET = 16
@@ -105,12 +107,14 @@ class DatasetFinder:
             if dataset_key.attribute is not None:
                 found = self._attribute(path, dataset_key.attribute)
             else:
-                found = self._object(path, group, dataset_key)
+                found = self._object(path, dataset_key)
+            if dataset_key.is_split:
+                return self._split_rows(found.format, group, dataset_key)
             return found._replace(format=found.format.as_bytes()) if dataset_key.as_bytes else found
         except READ_ERRORS as error:
             return ScannedDataset(DatasetFormat.unreadable(cause_of(error)))
 
-    def _object(self, path: str, group: str, dataset_key: DatasetKey) -> ScannedDataset:
+    def _object(self, path: str, dataset_key: DatasetKey) -> ScannedDataset:
         """Scan a dataset, or what a convention makes of a path that leads to a dataset, a group or nothing."""
         try:
             dataset, dtype, scanned = self._opened(path, dataset_key)
@@ -118,15 +122,26 @@ class DatasetFinder:
             if error.cause.kind is not FaultKind.ABSENT or not (recognised := self._recognise(self._no_dataset(path))):
                 raise
             return self._as_recognised(path, dataset_key, recognised)
-        row_splits, row_ends = (
-            name and dataset_path(self._file, group, DatasetKey(name, or_at_root=dataset_key.or_at_root))
-            for name in (dataset_key.row_splits, dataset_key.row_ends)
-        )
-        found = FoundObject(self._file, path, dtype, _attribute_names(dataset), False, False, row_splits, row_ends)
-        recognised = self._recognise(found)
+        recognised = self._recognise(FoundObject(self._file, path, dtype, _attribute_names(dataset)))
         if recognised is not None and (recognised.stored_at or recognised.split_rows):
             return self._as_recognised(path, dataset_key, recognised)
         return _with_meaning(scanned or self._dataset(dataset, dataset_key), recognised)
+
+    def _split_rows(self, flat: DatasetFormat, group: str, dataset_key: DatasetKey) -> ScannedDataset:
+        """Scan the offsets that cut a dataset of this format into rows."""
+        if not flat.shape or flat.variable_length or flat.is_text or flat.is_split:
+            raise ReadError(_NOT_FLAT)
+        name = dataset_key.row_splits or dataset_key.row_ends or ""
+        path = dataset_path(self._file, group, DatasetKey(name, or_at_root=dataset_key.or_at_root))
+        stored = row_offsets.read_offsets(self._file, path, self.links)
+        if dataset_key.row_splits:
+            offsets = row_offsets.from_row_splits(stored, name, flat.shape[0])
+        else:
+            offsets = row_offsets.from_row_ends(stored, flat.shape[0])
+        dataset_format = DatasetFormat(
+            (len(offsets) - 1,), flat.dtype, None, variable_length=True, meaning=flat.meaning, is_split=True
+        )
+        return ScannedDataset(dataset_format, inline_bytes=offsets.tobytes())
 
     def _opened(self, path: str, dataset_key: DatasetKey) -> tuple[h5d.DatasetID, np.dtype[Any], ScannedDataset | None]:
         """A dataset and its type, and its scan too if that is quick."""
@@ -150,9 +165,8 @@ class DatasetFinder:
     def _as_recognised(self, path: str, dataset_key: DatasetKey, recognised: Recognised) -> ScannedDataset:
         """Scan an object whose values a convention keeps elsewhere."""
         if (rows := recognised.split_rows) is not None:
-            dataset_format = DatasetFormat(
-                rows.shape, rows.dtype, None, variable_length=len(rows.shape) == 1, offset_type=rows.offsets.dtype.str
-            )
+            dtype = np.lib.format.drop_metadata(rows.dtype)  # type: ignore[attr-defined,unused-ignore]
+            dataset_format = DatasetFormat(rows.shape, dtype, None, is_split=True)
             return _with_meaning(ScannedDataset(dataset_format, inline_bytes=rows.offsets.tobytes()), recognised)
         dataset = open_dataset(self._file, stored_path(path, recognised.stored_at))
         return _with_meaning(self._dataset(dataset, dataset_key), recognised)

@@ -54,6 +54,15 @@ class DatasetKey(NamedTuple):
     row_splits: str | None = None
     row_ends: str | None = None
 
+    @property
+    def is_split(self) -> bool:
+        """Whether offsets cut it into rows."""
+        return bool(self.row_splits or self.row_ends)
+
+    def flat(self) -> DatasetKey:
+        """The key of the same dataset, not cut into rows."""
+        return self._replace(row_splits=None, row_ends=None)
+
     def within(self, group: str) -> str:
         """The path in the file, for a shard at `group`."""
         return posixpath.normpath(f"{group}/{self.path}" if group else self.path)
@@ -105,8 +114,8 @@ class DatasetFormat:
     meaning: Meaning | None = None
     #: The dataset that holds the values, by its path from the key's, where a convention puts them elsewhere.
     stored_at: str | None = None
-    #: If its rows lie end to end in other datasets, the type of their offsets, which are its inline bytes.
-    offset_type: str | None = None
+    #: Whether its rows lie end to end in flat datasets. Its inline bytes are then their offsets, as int64.
+    is_split: bool = False
 
     @classmethod
     def unreadable(cls, cause: Cause) -> DatasetFormat:
@@ -239,11 +248,10 @@ class DatasetIndex:
         dataset_format = self.format_of(shard)
         return np.ndarray(dataset_format.shape, dataset_format.dtype, self.inline_bytes, self.inline_starts.item(shard))
 
-    def row_offsets(self, shard: int) -> NDArray[Any]:
-        """For rows that lie end to end in other datasets: where each starts, and then where the last one ends."""
-        dataset_format = self.format_of(shard)
-        count = dataset_format.shape[0] + 1
-        return np.ndarray(count, dataset_format.offset_type, self.inline_bytes, self.inline_starts.item(shard))
+    @property
+    def row_offsets(self) -> Integers:
+        """For split rows, each shard's offsets in turn: where its rows start, and then where the last one ends."""
+        return self.inline_bytes.view(np.int64)
 
 
 @dataclass(frozen=True)

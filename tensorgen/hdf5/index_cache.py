@@ -218,7 +218,7 @@ def _format_to_json(dataset_format: DatasetFormat, meanings: dict[Meaning, int])
         "fault": None if fault is None else [fault.kind.name, fault],
         "meaning": None if meaning is None else meanings.setdefault(meaning, len(meanings)),
         "stored_at": dataset_format.stored_at,
-        "offset_type": dataset_format.offset_type,
+        "is_split": dataset_format.is_split,
     }
 
 
@@ -237,5 +237,5 @@ def _format_from_json(fields: dict[str, Any], meanings: list[Meaning]) -> Datase
         fault=None if fault is None else Cause(FaultKind[fault[0]], fault[1]),
         meaning=None if fields["meaning"] is None else meanings[fields["meaning"]],
         stored_at=fields["stored_at"],
-        offset_type=fields["offset_type"],
+        is_split=fields["is_split"],
     )

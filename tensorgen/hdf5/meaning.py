@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from tensorgen.util.arrays import Array, DType, Shape
+from tensorgen.util.arrays import Array, DType, Integers, Shape
 from tensorgen.util.string_arrays import as_text
 
 
@@ -49,11 +49,11 @@ class Meaning:
 class SplitRows(NamedTuple):
     """Rows that lie end to end in other datasets, as those of a sparse matrix do."""
 
-    #: The shape and the type that they have as one dataset. A shape of one axis stands for rows of any length.
+    #: The shape and the type that they have as one dataset.
     shape: Shape
     dtype: DType
-    #: Where each row starts, and then where the last one ends.
-    offsets: Array
+    #: Where each row starts, and then where the last one ends, as `row_offsets.checked` gives them.
+    offsets: Integers
 
 
 class Recognised(NamedTuple):
@@ -79,9 +79,6 @@ class FoundObject:
     is_group: bool = False
     #: Whether the path in `file` is that of the attribute's holder.
     is_attribute: bool = False
-    #: The paths that the field's `row_splits` and `row_ends` stand for.
-    row_splits: str | None = None
-    row_ends: str | None = None
 
     @property
     def is_dataset(self) -> bool:

@@ -16,7 +16,7 @@ from tensorgen.hdf5.regions import Region
 from tensorgen.ragged import RaggedArray
 from tensorgen.storage.base import ByteRanges
 from tensorgen.storage.memory_maps import MappedFiles
-from tensorgen.util.arrays import Array, Integers
+from tensorgen.util.arrays import Array, Integers, ranges, starts_of
 
 # Windows of up to so many plain rows are gathered row by row, all in one call. Longer ones are copied as runs.
 _MOST_GATHERED_ROWS = 128
@@ -64,10 +64,28 @@ class DatasetPlanner:
         offsets = self._plain_offsets(shards, rows, sizes)
         if offsets is None:
             return None
-        ranges = ByteRanges(self._file_of_shard[shards], np.where(sizes > 0, offsets, 0), sizes)
+        byte_ranges = ByteRanges(self._file_of_shard[shards], np.where(sizes > 0, offsets, 0), sizes)
         return GatherPlan(
-            ranges, np.arange(len(rows)), dtype, ragged.values, ragged.offsets[:-1] * dtype.itemsize
+            byte_ranges, np.arange(len(rows)), dtype, ragged.values, ragged.offsets[:-1] * dtype.itemsize
         ), ragged
+
+    def plan_ranges(self, shards: Integers, starts: Integers, counts: Integers, out: Array) -> GatherPlan | None:
+        """For plain rows: a plan that lays `counts` of them from each of `starts` end to end in `out`."""
+        dataset = self._dataset
+        if not dataset.plain_alike:
+            return None
+        like, chunk_rows = dataset.geometries[0], dataset.chunk_rows[shards]
+        first_chunks = starts // chunk_rows
+        chunk_counts = np.where(counts > 0, (starts + counts - 1) // chunk_rows - first_chunks + 1, 0)
+        # A range is read in pieces, one for each chunk that it lies in.
+        samples, chunks = np.arange(len(starts)).repeat(chunk_counts), ranges(first_chunks, chunk_counts)
+        lows = np.maximum(chunks * chunk_rows[samples], starts[samples])
+        highs = np.minimum((chunks + 1) * chunk_rows[samples], (starts + counts)[samples])
+        offsets, sizes = self._plain_offsets(shards[samples], lows, like.row_bytes), (highs - lows) * like.row_bytes
+        if offsets is None:
+            return None
+        byte_ranges = ByteRanges(self._file_of_shard[shards[samples]], offsets, sizes)
+        return GatherPlan(byte_ranges, samples, like.format.dtype, out, starts_of(sizes)[:-1])
 
     def plan_regions(self, regions: Iterable[Region]) -> ReadPlan | None:
         """A plan for regions of shards in which the dataset is read directly, unless they hold no bytes."""
@@ -107,8 +125,8 @@ class DatasetPlanner:
         if offsets is None:
             return None
         samples = np.arange(len(rows)) if out_rows is None else out_rows
-        ranges = ByteRanges(self._file_of_shard[shards], offsets, np.full(len(rows), size))
-        return GatherPlan(ranges, samples, dtype, out, samples * size, out_rows)
+        byte_ranges = ByteRanges(self._file_of_shard[shards], offsets, np.full(len(rows), size))
+        return GatherPlan(byte_ranges, samples, dtype, out, samples * size, out_rows)
 
     def _gather_windows(self, shards: Integers, rows: Integers, out: Array) -> GatherPlan | None:
         """For short windows of small plain rows."""

@@ -20,11 +20,13 @@ from tensorgen.hdf5.planner import DatasetPlanner
 from tensorgen.hdf5.ragged_reads import read_from_heap
 from tensorgen.hdf5.read_plan import GatherPlan, ReadPlan
 from tensorgen.hdf5.regions import BatchRegions, Region, block_regions
-from tensorgen.hdf5.requests import RowRequest, RunRequest
+from tensorgen.hdf5.requests import RowRequest, RowRun, RunRequest
 from tensorgen.hdf5.rescan import matches_index
+from tensorgen.hdf5.split_dataset import SplitDataset
+from tensorgen.hdf5.split_reads import FATAL_CHUNK, SplitRowReader
 from tensorgen.ragged import RaggedArray, SampleValues
 from tensorgen.storage.base import FileList, FileVersion, ReadOptions
-from tensorgen.util.arrays import Integers
+from tensorgen.util.arrays import Array, Integers
 from tensorgen.util.axis_indices import pick
 from tensorgen.util.counters import OPEN, READ, ReadCounters
 from tensorgen_workers.job import Context
@@ -132,7 +134,11 @@ class ShardReader:
         """
         run = partial(self._run_alone, dataset, items)
         values: SampleValues
-        if (stored := dataset.heap_references) is not None:
+        if isinstance(dataset, SplitDataset):
+            phase = self._counters.enter_phase(self._phase)
+            split_rows = self._split_rows(dataset, shards, rows, items)
+            values, faults, failures = split_rows.ragged(), {}, split_rows.failures
+        elif (stored := dataset.heap_references) is not None:
             references = np.empty((*rows.shape, *(stored.shape or ())), stored.dtype)
             faults = self.read_rows([RowRequest(stored, rows, references)], shards, items)
             references[list(faults)] = np.zeros((), stored.dtype)
@@ -161,6 +167,9 @@ class ShardReader:
             runs = [run for number, run in enumerate(request.runs) if number not in stale]
             for run in (request.runs[number] for number in stale):
                 failed.append((slice(run.buffer_row, run.buffer_row + len(run.rows)), False))
+            if isinstance(request.dataset, SplitDataset):
+                failed += self._read_split_runs(request.dataset, runs[band::band_count], request.out)
+                continue
             regions = list(block_regions(request._replace(runs=runs), band, band_count))
             rows_of = {region.sample: slice(region.sample, region.sample + len(region.rows)) for region in regions}
             failed += [(rows, True) for first, rows in rows_of.items() if first in self._context.fatal_items]
@@ -205,15 +214,48 @@ class ShardReader:
         return Fault(self._index.paths[shard], dataset.key.name(self._index.groups[shard]), None, cause)
 
     def _run_alone(self, dataset: ShardedDataset, items: Integers, plan: GatherPlan) -> dict[int, Cause]:
-        with self._files.prefetch([plan.ranges]):
-            return self._run(_DatasetReads(dataset, [plan], []), items)
+        return self._read(dataset, [plan], (), items)
+
+    def _read(
+        self, dataset: ShardedDataset, plans: list[ReadPlan | GatherPlan], regions: Iterable[Region], items: Integers
+    ) -> dict[int, Cause]:
+        reads = self._plan(dataset, plans, regions)
+        with self._files.prefetch(plan.ranges_to_prefetch() for plan in reads.plans):
+            return self._run(reads, items)
+
+    def _split_rows(self, dataset: SplitDataset, shards: Integers, rows: Integers, items: Integers) -> SplitRowReader:
+        return SplitRowReader(dataset, shards, rows, items, self._context.fatal_items, self._planner, self._read)
+
+    def _read_split_runs(self, dataset: SplitDataset, runs: Sequence[RowRun], out: Array) -> list[tuple[slice, bool]]:
+        if not runs:
+            return []
+        shards = np.repeat([run.shard for run in runs], [len(run.rows) for run in runs])
+        rows = np.concatenate([np.asarray(run.rows) for run in runs])
+        places = np.concatenate([run.buffer_row + np.arange(len(run.rows)) for run in runs])
+        split_rows = self._split_rows(dataset, shards, rows, places)
+        split_rows.fill(out, places)
+        failed = ((places.item(row), cause) for row, cause in split_rows.failures.items())
+        return [(slice(place, place + 1), cause.kind is FATAL_CHUNK.kind) for place, cause in failed]
+
+    def _read_split_rows(
+        self, dataset: SplitDataset, request: RowRequest, shards: Integers, items: Integers
+    ) -> list[tuple[ShardedDataset, int, Cause]]:
+        _, rows, out = request
+        per_sample = rows.size // max(len(rows), 1)
+        split_rows = self._split_rows(dataset, shards.repeat(per_sample), rows.ravel(), items.repeat(per_sample))
+        split_rows.fill(out.reshape(-1), np.arange(rows.size))
+        return [(dataset, row // per_sample, cause) for row, cause in split_rows.failures.items()]
 
     def _read_step(
         self, requests: Sequence[RowRequest], shards: Integers, items: Integers
     ) -> list[tuple[ShardedDataset, int, Cause]]:
         planned: list[tuple[_DatasetReads, BatchRegions | None]] = []
+        failed = []
         for request in requests:
             dataset, rows, out = request
+            if isinstance(dataset, SplitDataset):
+                failed += self._read_split_rows(dataset, request, shards, items)
+                continue
             if dataset.shape is not None and not dataset.row_bytes:
                 continue
             if rows.ndim == 1 and dataset.inline_rows is not None:
@@ -223,7 +265,6 @@ class ShardReader:
             regions = BatchRegions(request, shards, left) if left else None
             planned.append((self._plan(dataset, plans, regions.regions if regions else ()), regions))
 
-        failed = []
         with self._files.prefetch(plan.ranges_to_prefetch() for reads, _ in planned for plan in reads.plans):
             for reads, regions in planned:
                 failures = self._run(reads, items)

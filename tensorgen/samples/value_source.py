@@ -13,6 +13,7 @@ from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.requests import RowRequest, RowRun, RunRequest
 from tensorgen.order.blocks import Chunking
+from tensorgen.ragged import SampleValues
 from tensorgen.samples.conversion import Conversion
 from tensorgen.samples.locator import LocatedSamples, SampleLocator
 from tensorgen.samples.range_set import EMPTY_SET, RangeSet
@@ -123,6 +124,10 @@ class ValueSource(ABC):
     def row_shape(self) -> Shape:
         """The shape of one row of a block. In windows, a sample is several rows."""
         return self.spec.whole_shape or ()
+
+    def unpadded(self, rows: Array) -> SampleValues:
+        """For a source that `varies`: the values in rows that it has padded to one size, so that they fit blocks."""
+        return rows
 
     def rows_to_read(self, samples: LocatedSamples) -> Integers:
         """For each sample, its row or the rows of its window."""

@@ -40,8 +40,8 @@ class Genes(NamedTuple):
     def keys(self) -> list[tuple[str, int]]:
         """Each name with the number of times that it has come before, since names need not be unique."""
         seen: Counter[str] = Counter()
-        keys = []
-        for name in self.names or ():
+        keys, names = [], self.names or []
+        for name in names:
             keys.append((name, seen[name]))
             seen[name] += 1
         return keys

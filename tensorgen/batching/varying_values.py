@@ -89,6 +89,8 @@ def _decode(decoder: Decoder, entries: Array, number: int, images: _ImageRows) -
         stored = stored[decoder.member]
     if decoder.function is None:
         return decode_image(stored, images.allocate, decoder.keeps_palette_indices)
+    if decoder.is_opaque:
+        stored = np.ascontiguousarray(stored).view(f"V{stored.shape[-1]}")[..., 0]
     return as_array("decode", call("decode", decoder.function, stored[()]))
 
 

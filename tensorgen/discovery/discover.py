@@ -261,6 +261,8 @@ class Discovery:
         if any(dataset_format.variable_length for dataset_format in formats):
             return False
         ranks = {len(dataset_format.shape) for dataset_format in formats if not dataset_format.fault}
+        if ranks == {1} and any(dataset_format.is_opaque for dataset_format in formats):
+            return True
         for field, _ in self._fields_by_access[access]:
             shape, source_spec = field._processing.shape, field._source_spec
             if source_spec.decoding == "image" and ranks == {1} and not source_spec.members:

@@ -74,6 +74,7 @@ def accesses_of(given: Field, choices: KeyChoices) -> list[tuple[DatasetAccess, 
                 source_spec.first,
                 source_spec.attribute,
                 as_bytes=source_spec.decoding == "image",
+                opaque_as_bytes=source_spec.decoding == "function",
                 row_splits=source_spec.row_splits,
                 row_ends=source_spec.row_ends,
             )

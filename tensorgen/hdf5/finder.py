@@ -110,7 +110,8 @@ class DatasetFinder:
                 found = self._object(path, dataset_key)
             if dataset_key.is_split:
                 return self._split_rows(found.format, group, dataset_key)
-            return found._replace(format=found.format.as_bytes()) if dataset_key.as_bytes else found
+            as_bytes = dataset_key.is_read_as_bytes(found.format.dtype)
+            return found._replace(format=found.format.as_bytes()) if as_bytes else found
         except READ_ERRORS as error:
             return ScannedDataset(DatasetFormat.unreadable(cause_of(error)))
 

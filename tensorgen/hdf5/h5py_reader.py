@@ -192,7 +192,7 @@ def _select(dataset: h5py.Dataset, key: DatasetKey, selection: tuple[Any, ...]) 
     if selection and selection[0] is ...:
         outer, inner = selection, ()
     values = dataset[outer or ...] if key.member is None else dataset[outer or ...][key.member]
-    if key.as_bytes and values.dtype.kind in "SV" and not values.dtype.names:
+    if key.is_read_as_bytes(values.dtype):
         values = values[..., np.newaxis].view(np.uint8)
     return values[(*[slice(None)] * dataset.ndim, *inner)] if inner else values
 

@@ -53,6 +53,13 @@ class DatasetKey(NamedTuple):
     #: The dataset of offsets that cuts it into rows: of where each starts and the last one ends, or of where each ends.
     row_splits: str | None = None
     row_ends: str | None = None
+    #: As `as_bytes`, for opaque values alone. Compressed ones have another size, and so another type, in each shard.
+    opaque_as_bytes: bool = False
+
+    def is_read_as_bytes(self, dtype: np.dtype[Any]) -> bool:
+        """Whether each value of this type counts as a row of bytes."""
+        kinds = "SV" if self.as_bytes else "V" if self.opaque_as_bytes else ""
+        return dtype.kind in kinds and not dtype.names
 
     @property
     def is_split(self) -> bool:
@@ -116,6 +123,8 @@ class DatasetFormat:
     stored_at: str | None = None
     #: Whether its rows lie end to end in flat datasets. Its inline bytes are then their offsets, as int64.
     is_split: bool = False
+    #: Whether its last axis is the bytes of one opaque value.
+    is_opaque: bool = False
 
     @classmethod
     def unreadable(cls, cause: Cause) -> DatasetFormat:
@@ -126,11 +135,13 @@ class DatasetFormat:
 
     def as_bytes(self) -> DatasetFormat:
         """The same, with a last axis of bytes in place of a fixed string or an opaque value."""
-        if self.dtype.kind not in "SV" or self.dtype.names:
-            return self
         size = self.dtype.itemsize
         return replace(
-            self, shape=(*self.shape, size), dtype=np.dtype("u1"), chunks=self.chunks and (*self.chunks, size)
+            self,
+            shape=(*self.shape, size),
+            dtype=np.dtype("u1"),
+            chunks=self.chunks and (*self.chunks, size),
+            is_opaque=self.dtype.kind == "V",
         )
 
     def of_references(self) -> DatasetFormat:

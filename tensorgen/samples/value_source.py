@@ -30,6 +30,8 @@ class Decoder(NamedTuple):
     member: str | None
     #: Whether a PNG with a palette gives its indices, as a map of classes, and not their colours.
     keeps_palette_indices: bool
+    #: Whether the values are opaque, and have been read as rows of bytes.
+    is_opaque: bool = False
 
 
 class ValueSource(ABC):

@@ -175,6 +175,16 @@ def test_a_function_decodes_before_the_other_steps_and_its_results_are_cached(tm
     assert len(calls) == 10
 
 
+@pytest.mark.parametrize("by_row", [False, True])
+def test_a_function_is_given_opaque_values_of_any_size(tmp_path, by_row):
+    values = [np.void(bytes(range(size))) for size in (3, 7, 5)]
+    for number, value in enumerate(values):
+        write(tmp_path / f"{number}.h5", x=np.array([value]) if by_row else value)
+    field = Field("x", decode=lambda stored: [len(stored.tobytes()), isinstance(stored, np.void)])
+    ((found,),) = loader_of(tmp_path, field)
+    assert found.tolist() == [[3, 1], [7, 1], [5, 1]]
+
+
 def test_a_function_that_raises_names_the_sample(tmp_path):
     path = write(tmp_path / "a.h5", x=np.array(["1", "one"], h5py.string_dtype()))
     with pytest.raises(DataError, match=r"'a:1'.*decode raised ValueError"):

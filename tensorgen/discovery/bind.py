@@ -192,8 +192,8 @@ class _Binder:
         dataset = replace(dataset, index_number=list(scanned.indexes).index(access.file_rule))
         if not access.key.is_split or dataset.index.unreadable.all():
             if decoder is not None and any(dataset_format.is_opaque for dataset_format in dataset.index.formats):
-            decoder = decoder._replace(is_opaque=True)
-        return Hdf5Source(dataset, partial_shape, offsets, decoder)
+                decoder = decoder._replace(is_opaque=True)
+            return Hdf5Source(dataset, partial_shape, offsets, decoder)
         flat = self._companion(access.file_rule, access.key.flat())
         if field._source_spec.interpret is not False:
             warn = self._discovered.sample_index.warn_once

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from tensorgen.errors import ConfigError, Message
 from tensorgen.faults import FaultKind
-from tensorgen.hdf5.catalog import Catalog, CatalogEntry
+from tensorgen.hdf5.catalog import Catalog, CatalogEntry, Role
 from tensorgen.hdf5.index import DatasetKey
 
 logger = logging.getLogger("tensorgen")
@@ -52,18 +52,33 @@ def infer_fields(catalog: Catalog) -> tuple[str, str | None]:
     """A shard's only dataset, or its only input and output by name. Otherwise raises, with a suggestion.
 
     What does not open counts too, so that no other dataset takes its place. If it is chosen, the scan gives its fault.
+    Dimensions and coordinates are never chosen.
     """
-    names = [entry.name for entry in catalog.entries] + [entry.name for entry in catalog.unopened]
+    data = catalog._replace(entries=[entry for entry in catalog.entries if entry.is_data])
+    names = [entry.name for entry in data.entries] + [entry.name for entry in data.unopened]
     inputs, outputs = ([name for name in names if _role(name) == role] for role in ("input", "output"))
-    if catalog.complete and (len(names) == 1 or _is_clearly_the_input(catalog)):
+    is_alone = len(names) == 1 or _is_clearly_the_input(data)
+    if catalog.complete and is_alone and not _labelling_coordinates(catalog, names[0]):
         return names[0], None
     if catalog.complete and len(inputs) == len(outputs) == 1 and is_pair(inputs[0], outputs[0]):
         return inputs[0], outputs[0]
+    if not names and catalog.entries:
+        raise ConfigError(f"There is no data, only dimensions. To read one all the same, name it. {listing(catalog)}")
     if not names:
         raise ConfigError(f"{catalog.path} holds no datasets.")
     inputs.sort(key=is_held_out)
     pair = next(((x, y) for x in inputs[:_LISTED] for y in outputs if is_pair(x, y)), None) or guess_fields(catalog)
     raise _fields_not_named(catalog, dict(zip(("inputs", "outputs"), pair, strict=False)))
+
+
+def _labelling_coordinates(catalog: Catalog, inputs: str) -> list[CatalogEntry]:
+    """The dimensions and coordinates that are named as labels are, and so may be the outputs."""
+    return [
+        entry
+        for entry in catalog.entries
+        if entry.role in (Role.DIMENSION, Role.COORDINATES)
+        and (is_pair(inputs, entry.name) or posixpath.basename(entry.name).lower() in _OUTPUT_WORDS)
+    ]
 
 
 def _is_clearly_the_input(catalog: Catalog) -> bool:
@@ -82,8 +97,9 @@ def _is_clearly_the_input(catalog: Catalog) -> bool:
 
 def warn_of_unopened(catalog: Catalog) -> None:
     """Warn if a shard's one dataset has been taken as the input, though something beside it does not open."""
-    if catalog.entries and catalog.unopened:
-        name, other = catalog.entries[0].name, catalog.unopened[0]
+    names = [entry.name for entry in catalog.entries if entry.is_data]
+    if names and catalog.unopened:
+        name, other = names[0], catalog.unopened[0]
         logger.warning(
             "%r is taken as the input, but %s also has %r, and %s. Pass inputs=%r if that is meant.",
             name,
@@ -117,14 +133,13 @@ def guess_fields(catalog: Catalog) -> list[str]:
         """Orders datasets by rank, then by the values in a row, with booleans below other types."""
         return len(entry.shape or ()), math.prod((entry.shape or ())[1:]), entry.dtype != "bool"
 
+    data = [entry for entry in catalog.entries if entry.is_data]
     entries = [
-        entry
-        for entry in catalog.entries
-        if not entry.dtype.startswith(("object", "text", "bytes")) and entry.shape is not None
+        entry for entry in data if not entry.dtype.startswith(("object", "text", "bytes")) and entry.shape is not None
     ]
-    entries = entries or catalog.entries or [CatalogEntry(entry.name, None, "") for entry in catalog.unopened]
+    entries = entries or data or [CatalogEntry(entry.name, None, "") for entry in catalog.unopened]
     widest = max(entries, key=lambda entry: (width(entry), not is_held_out(entry.name)))
-    others = [entry for entry in entries if entry is not widest]
+    others = [entry for entry in entries if entry is not widest] + _labelling_coordinates(catalog, widest.name)
     others = [entry for entry in others if (entry.shape or ())[:1] in ((), (widest.shape or ())[:1])] or others
     others.sort(key=lambda entry: is_held_out(entry.name) != is_held_out(widest.name))
     others.sort(key=lambda entry: (not _LABEL_HINT.search(entry.name), width(entry)[:2]))
@@ -135,7 +150,7 @@ def listing(catalog: Catalog) -> str:
     """The lines of a message that show a shard's first datasets, with their shapes and types."""
     shown = catalog.entries[:_LISTED]
     width = max((len(entry.name) for entry in shown), default=0)
-    lines = [f"  {entry.name:{width}}  {entry.shape}  {entry.dtype}" for entry in shown]
+    lines = [f"  {entry.name:{width}}  {entry.shape}  {entry.dtype}  {entry.role.value}".rstrip() for entry in shown]
     if len(catalog.entries) > len(shown):
         lines.append(f"  and {'' if catalog.complete else 'over '}{len(catalog.entries) - len(shown):,} more")
     lines += [f"  {entry.name:{width}}  {entry.cause}" for entry in catalog.unopened[:_LISTED]]
@@ -152,14 +167,32 @@ def no_such_dataset(dataset_key: DatasetKey, catalog: Catalog) -> ConfigError:
         return ConfigError(f"No file has an attribute {dataset_key.attribute!r}{owner}.{has}")
     if name == ".":
         return ConfigError(f"Each sample is a group, so name the datasets in it. {listing(catalog)}")
-    if children := [other for other in names if other.startswith(name + "/")]:
-        return ConfigError(
-            f"{name!r} is a group, not a dataset. It holds {_quoted(children[:8])}. "
-            f"For the first of them in each file, pass Field({name!r}, first=True)."
-        )
+    if refused := [entry for entry in catalog.unopened if entry.name == name and entry.cause.kind is FaultKind.ABSENT]:
+        return ConfigError(f"No file has a value for {name!r}. In {catalog.path}, {refused[0].cause}.")
+    if any(entry.name.startswith(name + "/") for entry in (*catalog.entries, *catalog.stored)):
+        return ConfigError(f"{name!r} is a group, not a dataset. {_what_to_read_in(name, catalog)}")
     near = _near(name, names)
     hint = f" Did you mean {_quoted(near, ' or ')}?" if near else ""
     return ConfigError(f"No file has a dataset {name!r}.{hint} {listing(catalog)}")
+
+
+def _what_to_read_in(group: str, catalog: Catalog) -> str:
+    """The advice for a path that leads to a group. It names `first=True` only where any child could stand for it."""
+    below = group + "/"
+    children = [entry for entry in catalog.entries if entry.name.startswith(below)]
+    if any(posixpath.basename(entry.name) == "indptr" for entry in children):
+        return "It seems to hold a sparse matrix, but does not give its shape and its format as anndata and 10x do."
+    refused = [entry for entry in catalog.unopened if entry.name.startswith(below)]
+    names = [entry.name for entry in children if entry.is_data]
+    is_table = any(table == group or table.startswith(below) for table in catalog.tables)
+    is_plain = all(entry.role is Role.DATA for entry in children) and not is_table
+    if names and is_plain and all(entry.cause.kind is FaultKind.NOT_FOLLOWED for entry in refused):
+        return f"It holds {_quoted(names[:8])}. For the first of them in each file, pass Field({group!r}, first=True)."
+    if names:
+        return f"Name what is to be read in it: {_quoted(names[:_LISTED])}{', ...' if names[_LISTED:] else '.'}"
+    if refused:
+        return f"It holds {refused[0].name!r}, and {refused[0].cause}."
+    return f"It holds no data of its own. {listing(catalog)}"
 
 
 def _near(name: str, names: Sequence[str]) -> list[str]:

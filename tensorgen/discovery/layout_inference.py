@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -22,6 +23,7 @@ logger = logging.getLogger("tensorgen")
 #: In place of the length of an axis: the dataset has no such axis, or the shard has no such dataset.
 SCALAR, ABSENT = -1, -2
 _SHAPES_SHOWN = 20
+_AXIS_OF_SPACE = re.compile("[nr]?([xyz]|lat|lon)|latitude|longitude|p?lev(el)?|depth|height", re.IGNORECASE)
 
 
 class AmbiguousLayout(ConfigError):
@@ -106,7 +108,10 @@ def infer_layout(
 
 def _judge_by_neighbours(name: str, shape: Shape, catalog: Catalog, where: str) -> Literal["rows", "files"]:
     """Decide the layout of a single dataset, by whether the others in its file have its length."""
-    entries = [entry for entry in catalog.entries if entry.name != name and not entry.name.startswith(name + "/")]
+    dimension = next((entry.first_dimension for entry in catalog.stored if entry.name == name), "")
+    if len(shape) > 1 and _AXIS_OF_SPACE.fullmatch(dimension):
+        raise _ambiguous(where, f"its first dimension is {dimension!r}, so it could be rows of samples, or one grid")
+    entries = [entry for entry in catalog.stored if entry.is_data and not f"{entry.name}/".startswith(name + "/")]
     others: dict[str, Shape] = {entry.name: entry.shape for entry in entries if entry.shape is not None}
     alike = [other for other in others if others[other][:1] == shape[:1]]
     if others and not alike:

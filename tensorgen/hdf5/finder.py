@@ -16,7 +16,7 @@ from tensorgen.hdf5 import row_offsets
 from tensorgen.hdf5.describe import describe
 from tensorgen.hdf5.index import DatasetFormat, DatasetKey, ScannedDataset
 from tensorgen.hdf5.links import NO_DATASET, LinkResolver, open_dataset
-from tensorgen.hdf5.meaning import FoundObject, Recognised, Recogniser
+from tensorgen.hdf5.meaning import FoundObject, Recognised, Recogniser, attribute_names
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.util.string_arrays import as_text
 from tensorgen.util.text import natural_key
@@ -107,7 +107,7 @@ class DatasetFinder:
             if dataset_key.attribute is not None:
                 found = self._attribute(path, dataset_key.attribute)
             else:
-                found = self._object(path, dataset_key)
+                found = self._object(path, group, dataset_key)
             if dataset_key.is_split:
                 return self._split_rows(found.format, group, dataset_key)
             as_bytes = dataset_key.is_read_as_bytes(found.format.dtype)
@@ -115,15 +115,16 @@ class DatasetFinder:
         except READ_ERRORS as error:
             return ScannedDataset(DatasetFormat.unreadable(cause_of(error)))
 
-    def _object(self, path: str, dataset_key: DatasetKey) -> ScannedDataset:
+    def _object(self, path: str, group: str, dataset_key: DatasetKey) -> ScannedDataset:
         """Scan a dataset, or what a convention makes of a path that leads to a dataset, a group or nothing."""
         try:
             dataset, dtype, scanned = self._opened(path, dataset_key)
         except ReadError as error:
-            if error.cause.kind is not FaultKind.ABSENT or not (recognised := self._recognise(self._no_dataset(path))):
+            is_absent = error.cause.kind is FaultKind.ABSENT
+            if not is_absent or not (recognised := self._recognise(self._no_dataset(path, group))):
                 raise
             return self._as_recognised(path, dataset_key, recognised)
-        recognised = self._recognise(FoundObject(self._file, path, dtype, _attribute_names(dataset)))
+        recognised = self._recognise(FoundObject(self._file, path, dtype, attribute_names(dataset), shard=group))
         if recognised is not None and (recognised.stored_at or recognised.split_rows):
             return self._as_recognised(path, dataset_key, recognised)
         return _with_meaning(scanned or self._dataset(dataset, dataset_key), recognised)
@@ -154,14 +155,14 @@ class DatasetFinder:
         dataset = open_dataset(self._file, path)
         return dataset, dataset.dtype, None
 
-    def _no_dataset(self, path: str) -> FoundObject:
+    def _no_dataset(self, path: str, shard: str) -> FoundObject:
         """What a convention is shown of a path that leads to a group, or to nothing."""
         try:
             group = h5g.open(self._file.id, path.encode(errors="surrogateescape"))
         except READ_ERRORS:
-            return FoundObject(self._file, path)
+            return FoundObject(self._file, path, shard=shard)
         self.links.note_file_of(group)
-        return FoundObject(self._file, path, None, _attribute_names(group), is_group=True)
+        return FoundObject(self._file, path, None, attribute_names(group), is_group=True, shard=shard)
 
     def _as_recognised(self, path: str, dataset_key: DatasetKey, recognised: Recognised) -> ScannedDataset:
         """Scan an object whose values a convention keeps elsewhere."""
@@ -211,14 +212,6 @@ class DatasetFinder:
 def stored_path(path: str, stored_at: str | None) -> str:
     """The path of the dataset that holds the values of the object at `path`."""
     return path if stored_at is None else posixpath.normpath(f"{path}/{stored_at}")
-
-
-def _attribute_names(holder: h5d.DatasetID | h5g.GroupID) -> frozenset[str]:
-    names: list[bytes] = []
-    with contextlib.suppress(*READ_ERRORS):  # Damaged attributes are no reason to refuse the values.
-        if h5a.get_num_attrs(holder):
-            h5a.iterate(holder, names.append)
-    return frozenset(name.decode(errors="surrogateescape") for name in names)
 
 
 def _with_meaning(scanned: ScannedDataset, recognised: Recognised | None) -> ScannedDataset:

@@ -5,6 +5,7 @@ This package knows no convention. It shows each object that it scans to a `Recog
 
 from __future__ import annotations
 
+import contextlib
 import json
 import posixpath
 import sys
@@ -15,7 +16,9 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+from h5py import h5a, h5d, h5g
 
+from tensorgen.faults import READ_ERRORS
 from tensorgen.util.arrays import Array, DType, Integers, Shape
 from tensorgen.util.string_arrays import as_text
 
@@ -79,6 +82,8 @@ class FoundObject:
     is_group: bool = False
     #: Whether the path in `file` is that of the attribute's holder.
     is_attribute: bool = False
+    #: The group of the shard that it was looked for in, which is "" for a whole file.
+    shard: str = ""
 
     @property
     def is_dataset(self) -> bool:
@@ -100,6 +105,14 @@ class FoundObject:
 
 #: Says which convention an object follows, if any. It raises `ReadError` for one that must not be read.
 Recogniser = Callable[[FoundObject], Recognised | None]
+
+
+def attribute_names(holder: h5d.DatasetID | h5g.GroupID) -> frozenset[str]:
+    names: list[bytes] = []
+    with contextlib.suppress(*READ_ERRORS):  # Damaged attributes are no reason to refuse the values.
+        if h5a.get_num_attrs(holder):
+            h5a.iterate(holder, names.append)
+    return frozenset(name.decode(errors="surrogateescape") for name in names)
 
 
 def text_attribute(holder: Any, name: str) -> str | None:

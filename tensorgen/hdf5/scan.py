@@ -76,7 +76,9 @@ class ScanJob:
 
     def run(self, task: CatalogTask | ScanTask, context: Context) -> Catalog | Fault | ScanResult:
         if isinstance(task, CatalogTask):
-            return visit(task.path, 0, context, lambda file, _: list_datasets(file, task.path, task.group))
+            return visit(
+                task.path, 0, context, lambda file, _: list_datasets(file, task.path, task.group, self._recognise)
+            )
 
         def scan(number: int, path: str) -> _ScannedFile | Fault:
             def look(file: h5py.File, version: FileVersion) -> _ScannedFile | Fault:

@@ -7,7 +7,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tensorgen.errors import ConfigError
 from tensorgen.util.text import natural_key
@@ -16,6 +16,8 @@ logger = logging.getLogger("tensorgen")
 
 #: The endings of the files that a folder is searched for.
 SUFFIXES = (".h5", ".hdf5", ".hd5", ".hdf", ".he5", ".h5ad")
+#: Those that it is searched for if it has none of the first, beside which they often hold other things.
+OTHER_SUFFIXES = (".nc", ".nc4", ".nwb", ".mat")
 
 _WILDCARD = re.compile(r"[*?[]")
 _CHARACTER_CLASS = re.compile(r"\[!?[^/][^]/]*]")
@@ -25,11 +27,11 @@ _MOST_READINGS = 64
 def list_local_files(pattern: str) -> list[str]:
     path = os.path.expanduser(pattern)
     if os.path.isdir(path):
-        found = list(_walk(path))
+        found = _files_in([path])
         if not found:
             raise ConfigError(
-                f"The folder {os.path.abspath(path)} has no file ending in {', '.join(SUFFIXES)}. "
-                f"For another ending use a glob, such as {os.path.join(path, '*.nc')!r}."
+                f"The folder {os.path.abspath(path)} has no file ending in {', '.join(SUFFIXES + OTHER_SUFFIXES)}. "
+                f"For another ending use a glob, such as {os.path.join(path, '*.dat')!r}."
             )
     elif os.path.lexists(path) or not _WILDCARD.search(path):
         return [os.path.abspath(path)]
@@ -39,7 +41,8 @@ def list_local_files(pattern: str) -> list[str]:
         if not matches and os.path.isdir(folder) and not _WILDCARD.search(name):
             return [os.path.abspath(path)]  # A file that is missing from a folder with brackets in its name.
         _warn_if_folder_is_passed_over(path, matches)
-        found = list({file for m in matches for file in (_walk(m) if os.path.isdir(m) else [m])})
+        folders = [match for match in matches if os.path.isdir(match)]
+        found = _files_in(folders, set(matches).difference(folders))
         if not found:
             where = "" if os.path.isabs(path) else f" in {os.getcwd()}"
             raise ConfigError(f"No file matches {path!r}{where}.")
@@ -75,6 +78,13 @@ def _warn_if_folder_is_passed_over(pattern: str, matches: list[str]) -> None:
             return
 
 
+def _files_in(folders: list[str], matched: Iterable[str] = ()) -> list[str]:
+    """The files that a glob has `matched`, with the folders' files of `SUFFIXES`. Failing both, the folders' others."""
+    below = [file for folder in folders for file in _walk(folder)]
+    usual = {*matched, *(file for file in below if file.lower().endswith(SUFFIXES))}
+    return list(usual or set(below))
+
+
 def _walk(top: str) -> Iterator[str]:
     def refuse(error: OSError) -> None:
         raise ConfigError(f"The folder {error.filename} cannot be searched: {error.strerror}.")
@@ -88,5 +98,5 @@ def _walk(top: str) -> Iterator[str]:
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "lost+found")
         for name in files:
-            if name.lower().endswith(SUFFIXES) and not name.startswith("."):
+            if name.lower().endswith(SUFFIXES + OTHER_SUFFIXES) and not name.startswith("."):
                 yield os.path.join(folder, name)

@@ -43,7 +43,7 @@ def test_public_files(corpus, path, monkeypatch):
     by_length, unreadable, scalars, ragged, texts = {}, [], {}, {}, {}
     with monkeypatch.context() as patch, h5py.File(path, "r") as file:
         patch.chdir(path.parent)  # Only there does h5py find external storage.
-        for name, _, _ in list_datasets(file, file.filename).entries:
+        for name, *_ in list_datasets(file, file.filename, "", lambda _: None).stored:
             try:
                 values = file[name][()]
             except OSError:

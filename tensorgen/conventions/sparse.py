@@ -8,6 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from tensorgen import kernels
 from tensorgen.conventions import genes as gene_names
 from tensorgen.conventions.base import Binding, Convention, ShardMeanings, features_text
 from tensorgen.conventions.genes import NO_COLUMN, Genes
@@ -17,7 +18,8 @@ from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.hdf5.index import DatasetKey
 from tensorgen.hdf5.meaning import FoundObject, Meaning, Recognised, SplitRows
 from tensorgen.hdf5.row_offsets import BAD_OFFSET, checked, read_offsets
-from tensorgen.hdf5.split_dataset import LENGTH, FlatDataset, SplitDataset, unpadded_entries
+from tensorgen.hdf5.split_dataset import LENGTH, FlatDataset, SplitDataset
+from tensorgen.kernels import twins
 from tensorgen.samples.conversion import Conversion
 from tensorgen.samples.hdf5_source import Hdf5Source
 from tensorgen.samples.value_source import ValueSource
@@ -121,8 +123,8 @@ class ToDense(Conversion):
         self, matrices: list[Genes], columns: list[Integers] | None, dtype: DType, rule_of_shard: Integers, text: str
     ) -> None:
         width = matrices[0].column_count if columns is None else len(columns[0])
-        #: For each rule, the delivered column of each stored one, or `NO_COLUMN`.
-        self._targets: list[Integers] | None = None
+        #: For each rule, the delivered column of each stored one, or `NO_COLUMN`. It is empty if each is its own.
+        self._targets = [np.empty(0, np.int64)]
         if columns is None:
             rule_of_shard = np.minimum(rule_of_shard, 0)
         else:
@@ -133,15 +135,8 @@ class ToDense(Conversion):
     def convert(self, rule: int, rows: Array, out: Array | None) -> Array:
         if out is None:
             out = np.empty((len(rows), self._width), self.row_spec.dtype)
-        values, columns = unpadded_entries(rows, _DATA), unpadded_entries(rows, _INDICES)
-        places = (np.arange(len(rows)) * self._width).repeat(rows[LENGTH])
-        if self._targets is not None:
-            columns = self._targets[rule].take(columns)
-            wanted = np.flatnonzero(columns != NO_COLUMN)
-            values, columns, places = values[wanted], columns[wanted], places[wanted]
-        np.add(places, columns, out=places, casting="unsafe")
-        out[...] = 0
-        np.add.at(out.reshape(-1), places, values)
+        densify = kernels.densify if out.dtype in kernels.DENSIFIED_TYPES else twins.densify
+        densify(rows[_DATA], rows[_INDICES], rows[LENGTH].copy(), self._targets[rule], out)
         return out
 
 
@@ -174,7 +169,7 @@ def _flat(found: FoundObject, name: str, kinds: str) -> h5py.Dataset:
 
 def _shape(stored: Any) -> tuple[int, int]:
     shape = np.asarray(stored)
-    if shape.shape != (2,) or shape.dtype.kind not in "iu" or shape.min() < 0:
+    if shape.shape != (2,) or shape.dtype.kind not in "iu" or shape.min() < 0 or shape.max() >= 2**32:
         raise _damaged(f"it is a sparse matrix, but its shape is {shape.tolist()!r:.80}")
     return shape.item(0), shape.item(1)
 

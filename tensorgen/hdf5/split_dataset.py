@@ -34,10 +34,10 @@ class FlatDataset(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        """The type in which its entries are kept. Column numbers take as few bytes as they can."""
+        """The type in which its entries are kept. Column numbers take two bytes where those are enough."""
         if self.column_counts is None:
             return self.dataset.dtype
-        return np.min_scalar_type(int(self.column_counts.max()))
+        return np.promote_types(np.min_scalar_type(int(self.column_counts.max())), np.uint16)
 
     @property
     def entry_shape(self) -> tuple[int, ...]:

@@ -21,6 +21,8 @@ STANDARDIZED_TYPES = {
     for computed, stored_types in (("f4", ("u1", "i1", "u2", "i2", "f4")), ("f8", ("i4", "f8")))
     for stored in stored_types
 }
+#: The types of value that the compiled `densify` takes. Its twin takes any.
+DENSIFIED_TYPES = {np.dtype(code) for code in ("u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8")}
 
 
 def _chosen_module() -> ModuleType:
@@ -48,6 +50,7 @@ scatter = _module.scatter
 unshuffle = _module.unshuffle
 fletcher32 = _module.fletcher32
 pick_members = _module.pick_members
+densify = _module.densify
 crop_flip = _module.crop_flip
 standardize = _module.standardize
 seed_words = _module.seed_words

@@ -8,6 +8,7 @@
 #include "copying.h"
 #include "formats.h"
 #include "seeding.h"
+#include "sparse.h"
 #include "standardizing.h"
 
 /* A buffer that is released when its variable goes out of scope. */
@@ -171,6 +172,60 @@ static PyObject *py_crop_flip(PyObject *module, PyObject *arguments) {
 }
 
 static const struct {
+    const char *codes;
+    Py_ssize_t size;
+    int (*run)(const SparseRow *, void *);
+} ROW_ADDERS[] = {
+    {"bB", 1, add_row_8},    {"hH", 2, add_row_16},     {"iI", 4, add_row_32},
+    {"lLqQ", 8, add_row_64}, {"f", 4, add_row_float32}, {"d", 8, add_row_float64},
+};
+
+/* Whether it has two axes, and each row is aligned and contiguous. */
+static int has_rows(const Py_buffer *view) {
+    return view->ndim == 2 && (view->shape[1] < 2 || view->strides[1] == view->itemsize) &&
+           view->strides[0] % view->itemsize == 0;
+}
+
+static void free_bytes(byte **bytes) { PyMem_Free(*bytes); }
+
+static PyObject *py_densify(PyObject *module, PyObject *arguments) {
+    PyObject *values_array, *columns_array;
+    BUFFER values = {0}, columns = {0}, lengths = {0}, targets = {0}, out = {0};
+    if (!PyArg_ParseTuple(arguments, "OOO&O&O&", &values_array, &columns_array, readable, &lengths, readable, &targets,
+                          writable, &out) ||
+        PyObject_GetBuffer(values_array, &values, PyBUF_RECORDS_RO) < 0 ||
+        PyObject_GetBuffer(columns_array, &columns, PyBUF_RECORDS_RO) < 0)
+        return NULL;
+    int (*add_row)(const SparseRow *, void *) = NULL;
+    for (size_t i = 0; i < sizeof ROW_ADDERS / sizeof *ROW_ADDERS; i++)
+        if (holds(&values, ROW_ADDERS[i].codes, ROW_ADDERS[i].size) && holds(&out, ROW_ADDERS[i].codes, values.itemsize))
+            add_row = ROW_ADDERS[i].run;
+    REQUIRE(add_row && (holds(&columns, "H", 2) || holds(&columns, "I", 4)));
+    REQUIRE(holds_int64(&lengths) && holds_int64(&targets) && has_rows(&values) && has_rows(&columns) && out.ndim == 2);
+    int64_t count = out.shape[0], row_size = out.shape[1] * out.itemsize;
+    REQUIRE(values.shape[0] == count && columns.shape[0] == count && lengths.len / 8 == count);
+    /* A large result is made a row at a time in the cache, and streamed from there. */
+    __attribute__((cleanup(free_bytes))) byte *scratch = NULL;
+    if (out.len >= LEAST_STREAMED_RESULT && row_size >= 4 * CACHE_LINE && !(scratch = PyMem_Malloc(row_size)))
+        return PyErr_NoMemory();
+    SparseRow row = {.column_size = columns.itemsize, .target_count = targets.len / 8, .width = out.shape[1]};
+    row.targets = targets.len ? targets.buf : NULL;
+    for (int64_t i = 0; i < count; i++) {
+        row.length = ((const int64_t *)lengths.buf)[i];
+        REQUIRE(lies_within(0, row.length, values.shape[1]) && row.length <= columns.shape[1]);
+        row.values = (const byte *)values.buf + i * values.strides[0];
+        row.columns = (const byte *)columns.buf + i * columns.strides[0];
+        byte *target = (byte *)out.buf + i * row_size, *dense = scratch ? scratch : target;
+        if (row_size)
+            memset(dense, 0, row_size);
+        REQUIRE(add_row(&row, dense));
+        if (scratch)
+            stream_range(target, scratch, row_size);
+    }
+    Py_RETURN_NONE;
+}
+
+static const struct {
     const char *code, *out_code;
     Py_ssize_t size, out_size;
     void (*run)(const Scaling *);
@@ -240,7 +295,7 @@ static PyObject *py_heap_objects(PyObject *module, PyObject *arguments) {
 static PyMethodDef FUNCTIONS[] = {
     FUNCTION(gather),       FUNCTION(scatter),        FUNCTION(unshuffle),    FUNCTION(fletcher32),
     FUNCTION(pick_members), FUNCTION(crop_flip),      FUNCTION(standardize),  FUNCTION(seed_words),
-    FUNCTION(heap_objects), FUNCTION(twister_states), {NULL},
+    FUNCTION(heap_objects), FUNCTION(twister_states), FUNCTION(densify),      {NULL},
 };
 
 static struct PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, "_compiled", "The compiled kernels.", 0, FUNCTIONS};

@@ -108,6 +108,25 @@ def pick_members(records: Array, offsets: Integers, target: Array) -> None:
         target[:, member].view(f"V{size}")[...] = records[:, offset : offset + size].view(f"V{size}")
 
 
+def densify(values: Array, columns: Array, lengths: Integers, targets: Integers, out: Array) -> None:
+    """Make each row of `out` from the first `lengths` of its row of `values`, which are added up by their `columns`.
+
+    Unless `targets` is empty, it has the column of `out` for each stored column, or -1 to leave that out.
+    """
+    _require_within(np.zeros_like(lengths), lengths, min(values.shape[1], columns.shape[1]))
+    longest = int(lengths.max(initial=0))
+    is_used = np.arange(longest) < lengths[:, np.newaxis]
+    values, columns = values[:, :longest][is_used], columns[:, :longest][is_used].astype(np.int64)
+    row_starts = (np.arange(len(out)) * out.shape[1]).repeat(lengths)
+    if len(targets):
+        _require_within(columns, 1, len(targets))
+        wanted = np.flatnonzero(targets[columns] >= 0)
+        values, columns, row_starts = values[wanted], targets[columns[wanted]], row_starts[wanted]
+    _require_within(columns, 1, out.shape[1])
+    out[...] = 0
+    np.add.at(out.reshape(-1), row_starts + columns, values)
+
+
 def crop_flip(source: Array, starts: Integers, flips: Integers, target: Array) -> None:
     """Copy a box of each sample, and reverse it along the axes that `flips` marks.
 

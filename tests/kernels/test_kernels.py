@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorgen.kernels import STANDARDIZED_TYPES, twins
+from tensorgen.kernels import DENSIFIED_TYPES, STANDARDIZED_TYPES, twins
 
 compiled = pytest.importorskip("tensorgen.kernels._compiled")
 cases = settings(max_examples=150)
@@ -74,6 +74,27 @@ def test_fletcher32(rng, size, byte):
 def test_pick_members(rng, count, members, size):
     records, offsets = noise(rng, count, size + 11), rng.integers(0, 12, members)
     assert_alike(lambda kernels, out: kernels.pick_members(records, offsets, out), noise(rng, count, members, size))
+
+
+@cases
+@given(generators, st.sampled_from(sorted(DENSIFIED_TYPES, key=str)), st.sampled_from([1, 9, 70_001]), st.booleans())
+def test_densify(rng, dtype, width, has_targets):
+    count, column_type = rng.integers(0, 9), "u4" if width > 9 else "u2"
+    rows = np.zeros(count, np.dtype([("values", dtype, (20,)), ("columns", column_type, (20,))], align=True))
+    rows["values"], rows["columns"] = rng.uniform(0, 120, (count, 20)), rng.integers(0, width, (count, 20))
+    arguments = rng.integers(0, 21, count), rng.integers(-1, width, width * has_targets)
+    target = np.ones((count, width), dtype)
+    assert_alike(lambda kernels, out: kernels.densify(rows["values"], rows["columns"], *arguments, out), target)
+
+
+@both
+@pytest.mark.parametrize(
+    ("length", "column", "targets"), [(3, 0, []), (-1, 0, []), (1, 4, []), (1, 1, [0]), (1, 0, [4])]
+)
+def test_densify_refuses_what_is_out_of_bounds(kernels, length, column, targets):
+    values, columns = np.ones((1, 2)), np.full((1, 2), column, "u2")
+    with pytest.raises(ValueError, match=r"range|kernel"):
+        kernels.densify(values, columns, integers(length), integers(*targets), np.zeros((1, 4)))
 
 
 @cases

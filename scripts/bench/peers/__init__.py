@@ -82,7 +82,7 @@ def uses_torch(name: str) -> bool:
 
 def _epoch_of(workload: Workload, read: H5pyBatches, seconds: float) -> Integers:
     """All samples or, where they would take longer than this, a random choice of whole batches from all files."""
-    if read.way is Reads.RUNS:
+    if read.way in (Reads.RUNS, Reads.SHORT_RUNS):
         return np.arange(workload.samples)
     shuffled = np.random.default_rng(0).permutation(workload.samples)
     read(shuffled[:1].tolist())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import multiprocessing.util
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,17 @@ class H5pyBatches:
         return self._open[number]
 
 
+class _BlockSampler:
+    """A sampler of batches that are made of shuffled runs of 16 consecutive samples."""
+
+    def __init__(self, samples: Integers, batch: int) -> None:
+        self._runs, self._batch = samples.reshape(-1, 16), batch
+        self._rng = np.random.default_rng(0)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return iter(self._rng.permutation(self._runs).reshape(-1, self._batch).tolist())
+
+
 def torch_epochs(read: H5pyBatches, samples: Integers, batch: int, *, pinned: bool = False) -> Epochs:
     import torch
     from torch.utils import data
@@ -46,6 +57,8 @@ def torch_epochs(read: H5pyBatches, samples: Integers, batch: int, *, pinned: bo
     torch.set_num_threads(1)
     if read.way is Reads.RUNS:
         sampler = data.SubsetRandomSampler([range(start, start + batch) for start in samples[::batch].tolist()])
+    elif read.way is Reads.SHORT_RUNS:
+        sampler = _BlockSampler(samples, batch)
     else:
         sampler = data.BatchSampler(data.SubsetRandomSampler(samples.tolist()), batch, False)
     loader = data.DataLoader(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bench.page_cache import load_into_page_cache
 from bench.workloads.base import SHUFFLE_BUFFER, WORKERS, Reads, Workload
+from bench.workloads.cells import Sparse
 from bench.workloads.images import Augment, Decoded, Jpeg, Ops, Standardize
 from bench.workloads.layouts import Episodes, Molecules, Patches
 from bench.workloads.rows import Filtered, Jets, Noop, Ragged
@@ -45,6 +46,7 @@ WORKLOADS = {
         Filtered("zstd", *_RECORDINGS, "zstd", 64, floor=3.3),
         Ragged("ragged", 4, 32768, (20, 400), "int32", "ragged", 128, floor=30),
         Molecules("molecules", 1, 16384, (5, 60), "float32", "contiguous", 128, floor=20),
+        Sparse("sparse", 4, 8192, (12000,), "float32", "own", 128, floor=3.5),
         Episodes("episodes", 4, 16, (160, 80, 80, 3), "uint8", "own", 64, floor=15),
         Patches("patches", 1, None, (256, 512, 512), "uint16", "own", 4, floor=3),
     )

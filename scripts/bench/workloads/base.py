@@ -32,6 +32,7 @@ class Reads(enum.Enum):
     BY_SAMPLE = "a read a sample"
     SORTED = "sorted reads"
     RUNS = "unshuffled runs"
+    SHORT_RUNS = "runs of 16 rows"
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,7 @@ import h5py
 import numpy as np
 import psutil
 
+import tensorgen
 from tensorgen import Loader, Samples
 from tensorgen.util.tree import keyed_leaves
 
@@ -215,6 +217,16 @@ def pasted(code):
         names,
     )
     return names["train"]
+
+
+def documented(page, heading):
+    """The names that the first snippet below a heading of the docs defines. Its loaders work here, and in order."""
+    text = (ROOT / "docs" / page).read_text()
+    code = re.search(rf"^#+ {re.escape(heading)}.*?```python\n(.*?)```", text, re.DOTALL | re.MULTILINE)[1]
+    public = ("Field", "Groups", "Windows", "Patches")
+    names = {name: getattr(tensorgen, name) for name in public} | {"Loader": loader_of, "Samples": samples_of}
+    exec(code, names)
+    return names
 
 
 def ragged(rows, dtype=None):

@@ -20,7 +20,7 @@ from tensorgen.util.arrays import Array, DType, Integers, pieces_of, starts_of
 #: The member of a padded row that has its number of entries.
 LENGTH = "length"
 # Rows do not end where chunks do, so a block decodes one chunk more than it fills. It is this many chunks long.
-_CHUNKS_A_BLOCK = 6
+_CHUNKS_A_BLOCK = 8
 
 
 class FlatDataset(NamedTuple):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import as_bytes, by_id, damage_chunk, is_direct, loader_of, samples_of
+from support import as_bytes, by_id, damage_chunk, documented, is_direct, loader_of, samples_of
 from tensorgen import ConfigError, DataError, Field, Samples, Windows
 from tensorgen.hdf5.row_offsets import BAD_OFFSET, checked
 
@@ -272,6 +272,16 @@ def test_the_offsets_that_are_kept_are_in_order_and_in_range(offsets):
     assert all(0 <= each <= 20 for each in kept)
     sound = np.sort(np.clip(offsets, 0, 20))
     assert_equal(checked(sound, 20), sound)
+
+
+def test_the_documented_call(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cells").mkdir()
+    for genes in "abc", "cbd":
+        write_h5ad(tmp_path / "cells" / f"{genes}.h5ad", np.array([[1, 2, 3]]), list(genes))
+    with documented("conventions.md", "Sparse matrices")["train"] as loader:
+        assert next(iter(loader))[0].tolist() == [[2, 3], [2, 1]]
+    assert not caplog.records
 
 
 def test_first_keeps_its_values_and_warns(tmp_path, caplog):

@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 
-from support import by_id, is_direct, loader_of, samples_of, write
+from support import by_id, documented, is_direct, loader_of, samples_of, write
 from tensorgen import ConfigError, DataError, Field, Windows
 
 STORAGES = {
@@ -81,6 +81,18 @@ def test_rows_of_bytes_are_decoded_also_in_windows(tmp_path, options):
         [1, 22, 333],
         [22, 333, 4],
     ]
+
+
+def test_the_documented_fields(tmp_path, corpus, caplog):
+    fields = documented("conventions.md", "Ragged rows")
+    rows = rows_of([2, 1], (3,))
+    path = write(tmp_path / "a.h5", hits=np.concatenate(rows), offsets=[0, 2, 3])
+    np.testing.assert_array_equal(samples_of(path, fields["hits"])[1][0], rows[1])
+    path = corpus / "conventions" / "pynapple_A8604.nwb"
+    with h5py.File(path) as file:
+        units = np.split(file["units/spike_times"][:], file["units/spike_times_index"][:-1])
+    assert [unit.tolist() for (unit,) in samples_of(path, fields["spikes"])] == [unit.tolist() for unit in units]
+    assert not caplog.records
 
 
 def test_enums_keep_their_names(tmp_path):

@@ -67,7 +67,7 @@ def build_selection(spec: SamplesSpec, field_reader: FieldReader) -> Selection:
     if spec.all_outputs:
         request = replace(request, input_count=0)
     if not isinstance(files, TableSamples):
-        file_set = replace(file_set, files=without_paired_files(file_set.files, request.fields))
+        file_set = replace(file_set, files=without_paired_files(file_set.files, request.with_masks))
     id_field = None if spec.id is None else as_field(spec.id)
     discovery = Discovery(scanner, file_set, tolerant=spec.tolerant, ragged=spec.ragged)
     discovered = discovery.run(request if id_field is None else request.plus_input(id_field), spec.layout)

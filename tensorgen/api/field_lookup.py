@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tensorgen.api.field_reader import FieldReader
-from tensorgen.api.figures import compute_figures
+from tensorgen.api.figures import compute_figures, figures_key
+from tensorgen.api.file_figures import FileFigures, by_shard
 from tensorgen.errors import ConfigError, DataError
 from tensorgen.faults import Fault, error_for, fault_message
 from tensorgen.fields.bound_field import BoundField
@@ -30,13 +31,18 @@ class FieldLookup:
 
     A field may be named by its key in the batch, a dataset's path, a table's column, a `Field` or a TensorMap. Values
     come in file order. `with_figures` adds to a sample set the normalisation statistics that its fields need, and those
-    of any other field are computed from the samples `fitted_on`.
+    of any other field are computed from the samples `fitted_on`, or by `file_figures`.
     """
 
     def __init__(
-        self, field_reader: FieldReader, with_figures: Callable[[SampleSet], SampleSet], fitted_on: list[Selection]
+        self,
+        field_reader: FieldReader,
+        with_figures: Callable[[SampleSet], SampleSet],
+        fitted_on: list[Selection],
+        file_figures: FileFigures,
     ) -> None:
         self._fitted_on = fitted_on
+        self._file_figures = file_figures
         self._other_figures: dict[Field, Figures] = {}
         self._field_reader = field_reader
         self._with_figures = with_figures
@@ -98,7 +104,8 @@ class FieldLookup:
                 if processing.classes or processing.standardize
                 else ProcessingSpec(processing.dtype, missing=processing.missing)
             )
-            return replace(selection, sample_set=sample_set.with_fields([replace(declared, processing=raw)]))
+            unmasked = replace(declared, processing=raw, where=None, figures_from=None)
+            return replace(selection, sample_set=sample_set.with_fields([unmasked]))
         if is_tensor_map(field):
             (field,) = fields_of([field])
         elif not isinstance(field, str | Field):
@@ -109,16 +116,25 @@ class FieldLookup:
         (bound_field,) = bound.sample_set.fields
         if not bound_field.processing.needs_figures:
             return bound
-        figures = self._figures_of(as_field(field), bound_field, sample_set, tolerant=faults is not None)
+        figures = self._figures_of(as_field(field), bound, sample_set, tolerant=faults is not None)
         return replace(bound, sample_set=bound.sample_set.with_figures({bound.sample_set.names[0]: figures}))
 
-    def _figures_of(self, field: Field, bound_field: BoundField, sample_set: SampleSet, *, tolerant: bool) -> Figures:
-        """The figures that a sample set's batches use for a field, or would use if they had it."""
-        for leaf, declared in enumerate(sample_set.fields):
-            if _figures_key(declared) == _figures_key(bound_field):
-                figures = self._with_figures(sample_set).fields[leaf].processing.figures
-                assert figures is not None
-                return figures
+    def _figures_of(self, field: Field, bound: Selection, sample_set: SampleSet, *, tolerant: bool) -> Figures:
+        """The figures that a sample set's batches use for a field, or would use if they had it.
+
+        `bound` is some of its samples with only that field.
+        """
+        sample_index, (bound_field,) = sample_set.sample_index, bound.sample_set.fields
+        if (leaf := _leaf_with_same_figures(sample_set, bound.sample_set)) is not None:
+            processing = self._with_figures(sample_set).fields[leaf].processing
+            figures = processing.figures or processing.shard_figures
+            assert figures is not None
+            return figures
+        if field._figures_from is not None:
+            giver = self._field_reader.bound(sample_index, bound.numbers, field._figures_from, [])
+            return self._figures_of(field._figures_from, giver, sample_set, tolerant=tolerant)
+        if bound_field.processing.is_by_file:
+            return by_shard(self._file_figures.of_other_field(field, bound, self._field_reader), sample_index)
         if field not in self._other_figures:
             selections = [
                 self._field_reader.bound(each.sample_set.sample_index, each.numbers, field, [] if tolerant else None)
@@ -128,12 +144,16 @@ class FieldLookup:
         return self._other_figures[field]
 
 
-def _figures_key(bound_field: BoundField) -> str:
-    """All that decides a field's figures, but for the samples."""
-    processing = bound_field.processing
-    steps = processing.delivers, processing.standardize, processing.sentinels, processing.ops, processing.shape
-    members = [member for _, member in bound_field.source_refs]
-    return repr((bound_field.name, members, bound_field.conversion, bound_field.stored_spec, bound_field.parts, steps))
+def _leaf_with_same_figures(sample_set: SampleSet, alone: SampleSet) -> int | None:
+    """The leaf whose figures suit the one field of `alone`, if any. One with the same rows of a window comes first."""
+    (wanted,) = alone.fields
+    offsets = np.asarray(alone.source_of(wanted).offsets).tolist()
+    leaves = [leaf for leaf, declared in enumerate(sample_set.fields) if figures_key(declared) == figures_key(wanted)]
+    return min(
+        leaves,
+        key=lambda leaf: np.asarray(sample_set.source_of(sample_set.fields[leaf]).offsets).tolist() != offsets,
+        default=None,
+    )
 
 
 def _declared_field(sample_set: SampleSet, field: Any) -> BoundField | None:

@@ -200,11 +200,11 @@ class Samples:
     def figures(self) -> dict[str, Any]:
         """The mean and the deviation of each field that has them computed, ready for JSON.
 
-        They come from these samples or, once those have been split, from the split's first subset.
+        They come from these samples or, once those have been split, from the split's first subset. For "minmax" they
+        are the least value and the range, and for "file" there is a pair under each file's path.
         """
         with FieldReader(self._workers) as field_reader:
-            figures = self._standardization.of(self._mixture, field_reader)
-        return {name: [mean.tolist(), deviation.tolist()] for name, (mean, deviation) in figures.items()}
+            return self._standardization.exported(self._mixture, field_reader)
 
     def values(self, field: str | Field) -> Array:
         """A field's value for each sample. It need not be among the inputs and outputs.
@@ -353,7 +353,8 @@ class Samples:
             def with_figures(sample_set: SampleSet) -> SampleSet:
                 return self._standardized(field_reader).sample_sets[self._mixture.sample_sets.index(sample_set)]
 
-            yield FieldLookup(field_reader, with_figures, self._standardization.fitted_on(self._mixture))
+            fitted_on = self._standardization.fitted_on(self._mixture)
+            yield FieldLookup(field_reader, with_figures, fitted_on, self._standardization.file_figures)
 
     def _standardized(self, field_reader: FieldReader | None = None) -> Mixture:
         """The mixture with the normalisation statistics that its fields need, which are computed if need be."""

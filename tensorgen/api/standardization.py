@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 
 from tensorgen.api.field_reader import FieldReader
 from tensorgen.api.figures import compute_figures
+from tensorgen.api.file_figures import FileFigures, by_shard, checked_file_figures
+from tensorgen.api.two_scales import warn_of_two_scales
 from tensorgen.errors import ConfigError
 from tensorgen.fields.processing_spec import Figures, checked_figures
 from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.range_set import RangeSet
+from tensorgen.samples.sample_set import SampleSet
 from tensorgen.samples.selection import Selection
 
 logger = logging.getLogger("tensorgen")
@@ -39,6 +42,8 @@ class Standardization:
         self._pinned = fitted_on is not None or figures is not None
         self._fitted_on = fitted_on
         self._figures = figures
+        #: The figures of the fields that have a pair for each file.
+        self.file_figures = FileFigures(fitted_on)
         #: The latest fits of all that have been derived from one `Samples`, which share this queue.
         self._related_fits: deque[_Fit] = deque(maxlen=_REMEMBERED_FITS)
 
@@ -47,12 +52,16 @@ class Standardization:
         """Check the user's `figures`, and return one that is pinned to them. For None or "own", it is not pinned."""
         if figures is None or (isinstance(figures, str) and figures == "own"):
             return cls()
-        needed = _names_needing_figures(mixture)
-        if not isinstance(figures, Mapping) or not set(needed) <= set(figures):
+        sample_set = mixture.sample_sets[0]
+        keys = {name: sample_set.figures_name(name) for name in _names_needing_figures(mixture)}
+        if not isinstance(figures, Mapping) or not set(keys.values()) <= set(figures):
+            needed = list(dict.fromkeys(keys.values()))
             raise ConfigError(f"figures must be another Samples's figures, with {needed}, not {figures!r:.200}.")
-        checked = {name: checked_figures(f"The figures of {name!r} must be", figures[name]) for name in needed}
-        mixture.sample_sets[0].with_figures(checked)  # This raises if they do not fit their fields.
-        return cls(figures=checked)
+        checked = {name: checked_figures(f"The figures of {key!r} must be", figures[key]) for name, key in keys.items()}
+        sample_set.with_figures(checked)  # This raises if they do not fit their fields.
+        standardization = cls(figures=checked)
+        standardization.file_figures = FileFigures(None, checked_file_figures(figures, sample_set))
+        return standardization
 
     @classmethod
     def common(cls, standardizations: Sequence[Standardization]) -> Standardization | None:
@@ -86,7 +95,8 @@ class Standardization:
         return self._fitted_on or list(mixture.components)
 
     def of(self, mixture: Mixture, field_reader: FieldReader) -> dict[str, Figures]:
-        """The mean and the deviation of each field that needs them, by name. The first call may read every sample."""
+        """The mean and the deviation of each field that needs one pair, by name. The first call may read them all."""
+        _require_same_scaling([*mixture.sample_sets, *(each.sample_set for each in self._fitted_on or ())])
         if self._figures is None:
             if any(
                 _names_needing_figures(Mixture((component,))) != _names_needing_figures(mixture)
@@ -94,6 +104,7 @@ class Standardization:
             ):
                 raise ConfigError("The sources of a mix must standardize the same fields, under the same names.")
             self._figures = compute_figures(self.fitted_on(mixture), field_reader)
+            warn_of_two_scales(self.fitted_on(mixture)[0].sample_set, self._figures)
             if self._figures:
                 self._note_fit(self.fitted_on(mixture), next(iter(self._figures)))
         if lacking := [name for name in _names_needing_figures(mixture) if name not in self._figures]:
@@ -103,7 +114,23 @@ class Standardization:
     def applied(self, mixture: Mixture, field_reader: FieldReader) -> Mixture:
         """The mixture with the normalisation statistics set in its fields."""
         figures = self.of(mixture, field_reader)
-        return mixture.with_sample_sets(lambda sample_set: sample_set.with_figures(figures)) if figures else mixture
+        by_file = self.file_figures.of(mixture, field_reader)
+        if not figures and not any(by_file.values()):
+            return mixture
+
+        def with_figures(sample_set: SampleSet) -> SampleSet:
+            tables = {name: by_shard(each, sample_set.sample_index) for name, each in by_file[sample_set].items()}
+            return sample_set.with_figures(figures | tables)
+
+        return mixture.with_sample_sets(with_figures)
+
+    def exported(self, mixture: Mixture, field_reader: FieldReader) -> dict[str, Any]:
+        """The figures as `Samples.figures` gives them."""
+        exported: dict[str, Any] = {name: _listed(each) for name, each in self.of(mixture, field_reader).items()}
+        for by_name in self.file_figures.of(mixture, field_reader).values():
+            for name, by_path in by_name.items():
+                exported.setdefault(name, {}).update({path: _listed(each) for path, each in by_path.items()})
+        return exported
 
     def warn_if_held_out(self, mixture: Mixture) -> None:
         """Warn of a mix of a split's later parts, if the first part, which gives the figures, looks held out."""
@@ -121,6 +148,8 @@ class Standardization:
     def _related(self, fitted_on: list[Selection] | None) -> Standardization:
         related = Standardization(fitted_on)
         related._related_fits = self._related_fits
+        if fitted_on is None:
+            related.file_figures = self.file_figures
         return related
 
     def _note_fit(self, selections: list[Selection], name: str) -> None:
@@ -142,8 +171,33 @@ def _numbers_of(selections: Sequence[Selection]) -> RangeSet:
 
 
 def _names_needing_figures(mixture: Mixture) -> list[str]:
-    """The names of the fields whose normalisation statistics must be computed."""
+    """The names of the fields for which one pair of figures must be computed."""
     sample_set = mixture.sample_sets[0]
     return [
-        name for name, field in zip(sample_set.names, sample_set.fields, strict=True) if field.processing.needs_figures
+        name
+        for name, field in zip(sample_set.names, sample_set.fields, strict=True)
+        if field.processing.needs_figures and not field.processing.is_by_file
     ]
+
+
+def _require_same_scaling(sample_sets: Sequence[SampleSet]) -> None:
+    """Refuse sample sets that are to share figures, if those of one name would mean different things."""
+    scalings: dict[str, str] = {}
+    for sample_set in sample_sets:
+        for name, field in zip(sample_set.names, sample_set.fields, strict=True):
+            if not field.processing.needs_figures:
+                continue
+            scaling = {"minmax": "its range", "file": "each file's figures"}.get(
+                field.processing.standardize, "its mean"
+            )
+            if field.figures_from is not None and not field.processing.is_by_file:
+                scaling = f"the figures of {field.figures_from!r}"
+            if scalings.setdefault(name, scaling) != scaling:
+                raise ConfigError(
+                    f"{name!r} is standardized by {scalings[name]} in some of these samples, and by {scaling} in "
+                    "others. They share their figures, so give it the same standardize= in all."
+                )
+
+
+def _listed(figures: Figures) -> list[Any]:
+    return [figure.tolist() for figure in figures]

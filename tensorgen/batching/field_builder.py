@@ -14,8 +14,9 @@ from tensorgen.batching.repeatability import RepeatabilityCheck
 from tensorgen.batching.seeding import RngKeys
 from tensorgen.batching.source_reader import SourceReader
 from tensorgen.faults import Cause, FaultKind
-from tensorgen.fields.dense_processing import SampleSteps, WindowPadding
-from tensorgen.fields.processing import RawValues, process_field
+from tensorgen.fields.bound_field import BoundField
+from tensorgen.fields.processing import RawValues, lacks_values, process_field, process_mask
+from tensorgen.fields.sample_steps import SampleSteps, WindowPadding
 from tensorgen.fields.summary import observe_nothing, observe_values
 from tensorgen.hdf5.chunk_cache import ChunkCache, RecentChunks, SharedChunks
 from tensorgen.hdf5.reader import ShardReader
@@ -29,6 +30,10 @@ from tensorgen.util.counters import TRANSFORM, ReadCounters
 from tensorgen_workers.job import Context
 
 _ALLOWED_MISSING = Cause(FaultKind.ALLOWED_MISSING, "it is missing")
+_NO_MASK = Cause(
+    FaultKind.NO_VALUE,
+    "the mask is absent, and the values that it covers are not. To keep them all, pass where=Field(..., missing=True)",
+)
 
 
 class BuiltFields(NamedTuple):
@@ -192,7 +197,7 @@ class FieldBuilder:
         converted_outs: dict[int, Array] = {}
         for leaf in wanted:
             field = sample_set.fields[leaf]
-            for source_id, _ in field.source_refs:
+            for source_id in field.source_ids:
                 if source_id in stored:
                     continue
                 out = outs[leaf] if outs is not None and field.is_as_stored else None
@@ -247,16 +252,12 @@ class FieldBuilder:
             outside = window_rows != locator.clip_rows(state.samples.shards, window_rows)
             if outside.any():
                 window_padding = WindowPadding(outside, locator.windows.pad is True or field.processing.blanks_edges)
-        raw_values = [
-            RawValues(
-                stored[source_id],
-                sample_set.sources[source_id].absent(state.samples),
-                source_id in sample_set.shared_sources,
-            )
-            for source_id, _ in field.source_refs
-        ]
+        raw_values = _operands(state, sample_set, field, stored)
         functions = FieldFunctions(state, field, leaf, self._context, self.repeatability)
-        steps = SampleSteps(window_padding, functions.validate, functions.op_draws())
+        masks, figures = _masks(state, sample_set, field, stored), field.processing.shard_figures
+        if figures is not None:
+            figures = figures[0][state.samples.shards], figures[1][state.samples.shards]
+        steps = SampleSteps(window_padding, functions.validate, functions.op_draws(), masks, figures)
         result, causes = process_field(field, raw_values, steps, out, summary_rows)
         if state.allowed_missing is not None and (presence_field := field.presence()) is not None:
             is_present = np.ones(len(summary_rows), bool)
@@ -268,3 +269,31 @@ class FieldBuilder:
             functions.augment(as_indexable(result))
         self.counters.enter_phase(phase)
         return result
+
+
+def _operands(
+    state: ReadState, sample_set: SampleSet, field: BoundField, stored: dict[int, SampleValues]
+) -> list[RawValues]:
+    return [
+        RawValues(
+            stored[source_id],
+            sample_set.sources[source_id].absent(state.samples),
+            source_id in sample_set.shared_sources,
+        )
+        for source_id, _ in field.source_refs
+    ]
+
+
+def _masks(state: ReadState, sample_set: SampleSet, field: BoundField, stored: dict[int, SampleValues]) -> Array | None:
+    """The values of a field's `where`, if it has one. A sample that has values fails if it has no mask for them."""
+    if field.where is None:
+        return None
+    mask = field.where.field
+    steps = SampleSteps(None, lambda *_: None, [], _masks(state, sample_set, mask, stored))
+    masks, causes = process_mask(mask, _operands(state, sample_set, mask, stored), steps, len(state.selected))
+    if causes:
+        needs_no_mask = lacks_values(_operands(state, sample_set, field, stored))
+        for batch_row, cause in causes.items():
+            if not needs_no_mask[batch_row]:
+                state.fail(batch_row, _NO_MASK if cause.kind is FaultKind.NO_VALUE else cause, mask.name)
+    return masks

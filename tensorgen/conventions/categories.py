@@ -16,7 +16,7 @@ from tensorgen.conventions.base import Binding, Convention, MeaningRequest, Shar
 from tensorgen.errors import ConfigError
 from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.fields.array_spec import ArraySpec, PartialShape
-from tensorgen.fields.bound_field import member_spec
+from tensorgen.fields.operand_specs import member_spec
 from tensorgen.fields.processing_spec import ProcessingSpec
 from tensorgen.hdf5.meaning import FoundObject, Meaning, Recognised, listed_values, text_attribute
 from tensorgen.samples.conversion import Conversion

@@ -18,10 +18,12 @@ from tensorgen.discovery.split_rows import split_rows_source, warn_of_unused_val
 from tensorgen.errors import ConfigError
 from tensorgen.faults import Fault
 from tensorgen.fields.array_spec import ArraySpec
-from tensorgen.fields.bound_field import BoundField, member_spec
+from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field
 from tensorgen.fields.op_classes import Op
+from tensorgen.fields.operand_specs import member_spec
 from tensorgen.fields.source_spec import Kind
+from tensorgen.fields.stored_mask import StoredMask
 from tensorgen.fields.tensor_maps import TensorMapReader
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.index import DatasetKey
@@ -47,7 +49,9 @@ def bind(
     `table_sources` gives the sources of a field from a table or from the files' names.
     """
     binder = _Binder(discovered, table_sources)
-    bound_fields = tuple(map(binder.bound_field, request.fields))
+    bound_fields = tuple(
+        replace(binder.bound_field(field), figures_from=_figures_from(field, request)) for field in request.fields
+    )
     indexes = tuple(discovered.scanned.indexes.values())
     return SampleSet(
         discovered.sample_index,
@@ -95,7 +99,7 @@ class _Binder:
         processing = field._processing
         for conversion in conversions:
             processing = conversion.adapted(processing)
-        return BoundField.of(
+        bound = BoundField.of(
             source_spec.name,
             processing,
             [
@@ -110,6 +114,17 @@ class _Binder:
             op_numbers=self._op_numbers(processing.ops),
             conversion=" ".join(dict.fromkeys(each.description for each in conversions if each.description)),
         )
+        return bound if field._where is None else self._masked(bound, field, self.bound_field(field._where))
+
+    def _masked(self, bound: BoundField, field: Field, mask: BoundField) -> BoundField:
+        """A checked copy of a bound field, with its `where`."""
+        (source_id, member), mask_source = bound.source_refs[0], self.sources[mask.source_refs[0][0]]
+        source = self.sources[source_id]
+        skipped_axes = int(bound.windowed and not mask.windowed and mask_source.function is None)
+        if (field._cuts_mask or not field._source_spec.part) and _channel_axes(mask_source) == 0:
+            skipped_axes += _channel_axes(source) or 0
+        uncut = member_spec(bound.name, _delivered_spec(source), member) if field._cuts_mask else None
+        return replace(bound, where=StoredMask.of(bound, mask, skipped_axes, uncut)).with_processing()
 
     def _dataset_operand(self, field: Field, access: DatasetAccess, member: str | None) -> tuple[int, str | None]:
         """The id of the source that makes an access, and the member that is still to be taken from its values."""
@@ -214,6 +229,18 @@ class _Binder:
         indexed = not whole_shards and not takes(source_spec.read, 1)
         spec = ArraySpec(processing.shape, processing.dtype) if source_spec.cache else ArraySpec(None, None)
         return [FunctionSource(source_spec.name, ReadFunction(source_spec.read, indexed, processing.pad), spec)]
+
+
+def _figures_from(field: Field, request: RequestedFields) -> str | Field | None:
+    """A field's `BoundField.figures_from`."""
+    other = field._figures_from if field._processing.needs_figures else None
+    return request.names[request.fields.index(other)] if other in request.fields else other
+
+
+def _channel_axes(source: ValueSource) -> int | None:
+    """How many axes a source's patches have before those that are cut. None if it gives no patches."""
+    patch = source.datasets[0].sample_slice.patch if source.datasets else ()
+    return next((axis for axis, size in enumerate(patch) if size), None)
 
 
 def _within_limit(source: ValueSource) -> ValueSource:

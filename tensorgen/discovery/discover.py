@@ -78,7 +78,7 @@ class Discovery:
 
     def run(self, request: RequestedFields, layout: Layout) -> DiscoveryResult:
         """Scan the files for the requested fields, settle the layout, and number the samples of the sound shards."""
-        self._scanned, faults = scan_fields(self._scanner, self._file_set, request.fields)
+        self._scanned, faults = scan_fields(self._scanner, self._file_set, request.with_masks)
         self._leave_out_files(faults)
         names = dict(
             zip(
@@ -115,7 +115,7 @@ class Discovery:
 
     def extend(self, sample_index: SampleIndex, request: RequestedFields, used: Flags) -> DiscoveryResult:
         """Find other fields for samples that are already numbered. Faulty `used` shards count as unlabelled."""
-        self._scanned, _ = scan_fields(self._scanner, self._file_set, request.fields, sample_index.shards)
+        self._scanned, _ = scan_fields(self._scanner, self._file_set, request.with_masks, sample_index.shards)
         self._note_accesses(request)
         self._require_datasets_exist()
         faults = {shard: fault for shard, fault in self._unreadable_shards(inputs_only=False).items() if used[shard]}
@@ -182,9 +182,10 @@ class Discovery:
             raise self._nothing_readable(faults)
 
     def _note_accesses(self, request: RequestedFields) -> None:
-        for leaf, field in enumerate(request.fields):
-            for access, _ in self._scanned.accesses(field):
-                self._fields_by_access.setdefault(access, []).append((field, leaf < request.input_count))
+        for leaf, leaf_field in enumerate(request.fields):
+            for field in leaf_field._with_masks:
+                for access, _ in self._scanned.accesses(field):
+                    self._fields_by_access.setdefault(access, []).append((field, leaf < request.input_count))
 
     def _require_datasets_exist(self) -> None:
         """Refuse a dataset that no shard has, as likely misspelt. Only warn if its fields can be made without it."""
@@ -203,7 +204,7 @@ class Discovery:
         faults: dict[int, Fault] = {}
         for access, fields in self._fields_by_access.items():
             needed_by = [field for field, is_input in fields if is_input or not inputs_only]
-            optional = all(field._processing.missing is not None for field in needed_by)
+            optional = all(field._processing.may_be_absent for field in needed_by)
             formats = self._scanned.dataset_index(access).formats
             causes = {
                 format_id: dataset_format.fault
@@ -248,7 +249,9 @@ class Discovery:
             return "files"
         if is_repacked(self._scanned.sample_files):
             return "rows"
-        accesses = list(self._fields_by_access)
+        # A mask has the shape of what it covers, so it tells nothing more, unless that is no dataset.
+        accesses = [access for field in request.fields for access, _ in self._scanned.accesses(field)]
+        accesses = list(dict.fromkeys(accesses or self._fields_by_access))
         if any(map(self._is_shaped_as_whole_dataset, accesses)):
             return "files"
         return infer_layout(self._scanned, accesses, len(self._file_set.files) > 1, self._catalog)
@@ -332,6 +335,8 @@ class Discovery:
 def _needs_one_stored_shape(field: Field) -> bool:
     """Whether a field has no step that could make samples of different shapes alike."""
     source_spec, processing = field._source_spec, field._processing
+    if processing.where_of is not None:  # A mask has the shape of what it covers, for which that field speaks.
+        return False
     return processing.shape is None and not (processing.ops or source_spec.decode or source_spec.features)
 
 

@@ -33,6 +33,11 @@ class RequestedFields:
     #: How many are inputs. Those come first.
     input_count: int
 
+    @property
+    def with_masks(self) -> list[Field]:
+        """All the fields that are read: these, and those that their `where` names."""
+        return [each for leaf_field in self.fields for each in leaf_field._with_masks]
+
     def plus_input(self, extra: Field) -> RequestedFields:
         """A request with one more input, for a discovery that must also find a field that is in no batch."""
         return RequestedFields((), (extra, *self.fields), ("", *self.names), self.input_count + 1)
@@ -84,7 +89,7 @@ def accesses_of(given: Field, choices: KeyChoices) -> list[tuple[DatasetAccess, 
                 dataset_key = dataset_key._replace(member=member)
                 member = None
             is_cut_later = member is not None or source_spec.attribute is not None or source_spec.decode is not None
-            part = () if is_cut_later or source_spec.features is not None else source_spec.part
+            part = () if is_cut_later or given._cuts_mask or source_spec.features is not None else source_spec.part
             access = DatasetAccess(
                 source_spec.file, dataset_key, source_spec.axis, source_spec.offsets, repr(part), part
             )

@@ -12,14 +12,17 @@ import numpy as np
 
 from tensorgen.errors import ConfigError
 from tensorgen.faults import ReadError
-from tensorgen.fields.array_spec import ArraySpec, PartialShape, common_shape
-from tensorgen.fields.casting import TEXT, holds, promote
+from tensorgen.fields.array_spec import ArraySpec, PartialShape
+from tensorgen.fields.casting import holds
+from tensorgen.fields.field import Field
 from tensorgen.fields.op_runner import moved_axis, output_shape
-from tensorgen.fields.processing_spec import ProcessingSpec
+from tensorgen.fields.operand_specs import column_shape, member_spec, part_spec, stacked_spec
+from tensorgen.fields.processing_spec import Figures, ProcessingSpec
 from tensorgen.fields.source_spec import Decoding
 from tensorgen.fields.standardizing import figures_fit
+from tensorgen.fields.stored_mask import StoredMask
 from tensorgen.util.arrays import Array, DType, Shape
-from tensorgen.util.axis_indices import Part, narrow_to_part
+from tensorgen.util.axis_indices import Part
 
 # A field with up to so many values in a sample, or with up to so many classes, gets a summary each epoch.
 _MOST_SUMMARY_VALUES = 16
@@ -65,6 +68,9 @@ class BoundField:
     op_numbers: tuple[int, ...] = ()
     #: The arguments that have a convention convert the stored values, such as "decode=cf".
     conversion: str = ""
+    where: StoredMask | None = None
+    #: Until it has them, the field whose figures it takes: its name in the batch or, if it is in none, itself.
+    figures_from: str | Field | None = None
 
     @classmethod
     def of(
@@ -83,10 +89,10 @@ class BoundField:
     ) -> BoundField:
         """Bind a field to its operands, each a source's id, a member and the source's spec, and check it."""
         specs = [
-            _part_of(name, member_spec(name, spec, member), part, windowed)
+            part_spec(name, member_spec(name, spec, member), part, windowed)
             for (_, member, spec), part in zip(operands, parts, strict=True)
         ]
-        stored = _stacked_spec(name, specs, windowed) if stacked else specs[0]
+        stored = stacked_spec(name, specs, windowed) if stacked else specs[0]
         source_refs = tuple((source_id, member) for source_id, member, _ in operands)
         field = cls(
             name,
@@ -112,9 +118,25 @@ class BoundField:
         field._check()
         return field
 
+    def with_figures(self, figures: Figures) -> BoundField:
+        """A checked copy with these figures. Under `standardize="file"`, their first axis runs over the shards."""
+        option = "shard_figures" if self.processing.is_by_file else "figures"
+        return replace(self, figures_from=None).with_processing(**{option: figures})
+
+    @cached_property
+    def source_ids(self) -> tuple[int, ...]:
+        """The ids of the sources of its operands, and then of its mask's."""
+        own = tuple(source_id for source_id, _ in self.source_refs)
+        return own if self.where is None else own + self.where.field.source_ids
+
+    @property
+    def marks_missing(self) -> bool:
+        """Whether single values may be missing, by a sentinel or by a mask."""
+        return bool(self.processing.sentinels) or self.where is not None
+
     def presence(self) -> BoundField | None:
         """A field that flags each sample that has any value. None if a sample that has none fails instead."""
-        if self.processing.delivers != "values" or (self.processing.missing is None and not self.processing.sentinels):
+        if self.processing.delivers != "values" or (self.processing.missing is None and not self.marks_missing):
             return None
         return replace(self, processing=replace(self.processing, delivers="mask", mask_axes=0))
 
@@ -133,7 +155,7 @@ class BoundField:
         """Whether nothing but a function of the user's could change a value of its one source."""
         processing = self.processing
         changes_values = (
-            processing.classes is not None or processing.standardize or processing.sentinels or processing.ops
+            processing.classes is not None or processing.standardize or self.marks_missing or processing.ops
         )
         is_one_whole_source = not (self.stacked or self.parts[0]) and self.source_refs[0][1] is None
         return (
@@ -161,7 +183,7 @@ class BoundField:
     def resize_method(self, stored: Array) -> str | None:
         """How to resize a batch of these values, where an op does not say. None if no op may interpolate them."""
         processing = self.processing
-        if processing.classes is not None or processing.sentinels or stored.dtype.kind not in "iuf":
+        if processing.classes is not None or self.marks_missing or stored.dtype.kind not in "iuf":
             return None
         is_colour = stored.dtype.kind == "u" and stored.ndim == 4 + self.windowed and stored.shape[-1] in (3, 4)
         return "linear" if stored.dtype.kind == "f" or processing.standardize or is_colour else "nearest"
@@ -183,7 +205,7 @@ class BoundField:
             if stored is None or self.processing.classes is None:
                 return stored
             # A label stored as a column is one label, as it is for Keras's to_categorical.
-            return _column_shape(stored, self.windowed)
+            return column_shape(stored, self.windowed)
         if stored is None:
             return wanted
         if any(axis != 1 for axis in (*stored[len(wanted) :], *wanted[len(stored) :])):
@@ -216,7 +238,7 @@ class BoundField:
         """What it adds to each epoch's summary. None if it is too large, or is neither numbers nor classes."""
         processing = self.processing
         shape = ArraySpec(self.fitted_shape, None).whole_shape
-        if processing.delivers != "values":
+        if processing.delivers != "values" or processing.where_of is not None:
             return None
         if processing.one_hot_names is not None:
             return SummarySpec("class", ())
@@ -278,7 +300,7 @@ class BoundField:
         stored = self.stored_spec.dtype
         kind = "f" if stored is None else stored.kind
         if kind not in "biufcSU" and (
-            processing.dtype is not None or processing.classes or processing.standardize or processing.sentinels
+            processing.dtype is not None or processing.classes or processing.standardize or self.marks_missing
         ):
             raise ConfigError(f"{self.name!r} holds {stored}, not numbers or text. Choose from it with member=.")
         if processing.ops and kind not in "biufc":
@@ -326,55 +348,10 @@ class BoundField:
             axis = int(self.windowed and len(shape) > 1) if processing.standardize == "channels_first" else -1
             if not shape or shape[axis] is None:
                 raise ConfigError(f"{self.name!r} is {self.stored_spec}, which has no axis of channels to standardize.")
-        if processing.figures is None:
-            return
-        for figure in processing.figures:
+        first_shards = [table[0, ...] for table in processing.shard_figures or ()]
+        for figure in processing.figures or first_shards:
             if not figures_fit((figure, figure), shape):
                 after = f" They must broadcast to {shape}, its shape after the ops." if processing.ops else ""
                 raise ConfigError(
                     f"{self.name!r} is {self.stored_spec}, which figures of shape {figure.shape} do not fit.{after}"
                 )
-
-
-def member_spec(name: str, spec: ArraySpec, member: str | None) -> ArraySpec:
-    """The spec of one member of a source's records. With no member, the spec as it is."""
-    if member is None or spec.dtype is None:
-        return spec
-    if member not in (spec.dtype.names or ()):
-        has = ", ".join(map(repr, spec.dtype.names)) if spec.dtype.names else f"plain values of {spec.dtype}"
-        raise ConfigError(f"{name!r}: there is no member {member!r}. It has {has}.")
-    dtype = spec.dtype[member]
-    return ArraySpec(None if spec.shape is None else spec.shape + dtype.shape, dtype.base)
-
-
-def _part_of(name: str, spec: ArraySpec, part: Part, windowed: bool) -> ArraySpec:
-    """The spec of what `part` takes of a sample or, in a window, of each row."""
-    if not part or spec.shape is None:
-        return spec
-    axes = [range(size or 0) for size in spec.shape[windowed:]]
-    try:
-        shape = narrow_to_part(axes, part)[1] if None not in spec.shape else None
-    except ReadError as error:
-        raise ConfigError(f"{name!r}: {error}.") from None
-    return ArraySpec(None if shape is None else spec.shape[:windowed] + shape, spec.dtype)
-
-
-def _column_shape(shape: PartialShape, windowed: bool) -> PartialShape:
-    """The shape without a last axis of one, which a dataset of one column has."""
-    return shape[:-1] if shape[windowed:][-1:] == (1,) else shape
-
-
-def _stacked_spec(name: str, specs: list[ArraySpec], windowed: bool) -> ArraySpec:
-    """The spec of these operands, stacked along a new last axis. Raises if their shapes or types clash."""
-    shapes = [None if spec.shape is None else _column_shape(spec.shape, windowed) for spec in specs]
-    types = [TEXT if spec.dtype is None else spec.dtype for spec in specs]
-    dtype = promote(types)
-    if dtype is None and all(operand_type.kind in "biuf" for operand_type in types):
-        dtype = np.dtype(np.float64)  # Each integer is checked as it is cast.
-    partial_shape = common_shape(shapes)
-    clash = partial_shape is not None and any(
-        len(set(sizes) - {None}) > 1 for sizes in zip(*filter(None, shapes), strict=True)
-    )
-    if clash or dtype is None or (partial_shape is None and None not in shapes):
-        raise ConfigError(f"{name!r} cannot be stacked, since it is made of {', '.join(sorted(set(map(str, specs))))}.")
-    return ArraySpec(None if partial_shape is None else (*partial_shape, len(specs)), dtype)

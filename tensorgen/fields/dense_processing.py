@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,18 +14,16 @@ from tensorgen.fields.casting import cast, holds, is_safe
 from tensorgen.fields.classes import class_numbers, one_hot
 from tensorgen.fields.images import with_channels
 from tensorgen.fields.op_classes import RandomCrop
-from tensorgen.fields.op_runner import OpDraws, apply_ops
+from tensorgen.fields.op_runner import apply_ops
+from tensorgen.fields.sample_steps import SampleSteps
 from tensorgen.fields.shapes import crop, padded, spread
 from tensorgen.fields.stacking import stacked_members
-from tensorgen.fields.standardizing import standardized
+from tensorgen.fields.standardizing import standardized, standardized_by_sample
 from tensorgen.fields.summary import observe_classes, observe_values
 from tensorgen.util.arrays import Array, Flags
-from tensorgen.util.axis_indices import narrow_to_part, pick
+from tensorgen.util.axis_indices import Part, narrow_to_part, pick
 
 _NO_VALUE = Cause(FaultKind.NO_VALUE, "it has no value. To deliver the sample all the same, give its Field missing=")
-
-#: Runs the field's validator on the value of one batch row, and gives the cause if that is refused.
-Validator = Callable[[int, Array], Cause | None]
 
 
 class DenseValues(NamedTuple):
@@ -37,38 +35,6 @@ class DenseValues(NamedTuple):
     absent: Flags | None = None
     #: Whether something else is made from the same values, so that they must not be delivered without a copy.
     is_shared: bool = True
-
-
-class WindowPadding(NamedTuple):
-    """The rows of each sample's window that lie outside its episode, and what becomes of them."""
-
-    #: For each sample and each row of its window, whether that is outside.
-    outside: Flags
-    #: Whether those rows get the field's `pad` value. Otherwise they repeat the nearest row.
-    blank: bool
-
-    def within(self, values: Array) -> Flags:
-        """`outside`, for only as many rows as `values` has left after cropping."""
-        if self.outside.ndim == 1 or values.ndim == 1:
-            return self.outside.reshape(len(values), -1)[:, 0]
-        return self.outside[:, : values.shape[1]]
-
-
-class SampleSteps(NamedTuple):
-    """What a field's steps need to know of each sample of a batch, besides its values."""
-
-    window_padding: WindowPadding | None
-    validator: Validator
-    op_draws: OpDraws
-
-    def alone(self, batch_row: int) -> SampleSteps:
-        """The same for one sample, as a batch of its own."""
-        one, padding = slice(batch_row, batch_row + 1), self.window_padding
-        return SampleSteps(
-            padding and WindowPadding(padding.outside[one], padding.blank),
-            lambda _, value: self.validator(batch_row, value),
-            [None if draws is None else draws[one] for draws in self.op_draws],
-        )
 
 
 class FieldProcessor:
@@ -83,7 +49,7 @@ class FieldProcessor:
         self.causes: dict[int, Cause] = {}
         self._field = field
         self._processing = field.processing
-        self._window_padding, self._validator, self._op_draws = steps
+        self._window_padding, self._validator, self._op_draws, self._masks, self._figures = steps
         self._summary_rows = summary_rows
 
     def run(self, operands: Sequence[DenseValues], out: Array | None) -> Array:
@@ -102,7 +68,7 @@ class FieldProcessor:
                     self.causes.setdefault(batch_row, cause)
         if field.image_channels is not None and not missing_samples.all():
             values = self._with_image_channels(values, field.image_channels)
-        values, missing_elements, crop_padding = self._after_ops(values, absent)
+        values, missing_elements, crop_padding = self._after_ops(values, absent, operands)
         wanted = processing.shape if processing.shape is not None else field.fitted_shape
         values = crop(values, wanted)
         if missing_elements is not None:
@@ -134,13 +100,17 @@ class FieldProcessor:
             raise ReadError(Cause(FaultKind.VALUE, "its image holds colours, and not classes", cure))
         return with_channels(images, channels)
 
-    def _after_ops(self, values: Array, absent: Flags | None) -> tuple[Array, Flags | None, Flags | None]:
+    def _after_ops(
+        self, values: Array, absent: Flags | None, operands: Sequence[DenseValues]
+    ) -> tuple[Array, Flags | None, Flags | None]:
         """The values after the field's ops, which of them are missing, and which are a crop's padding.
 
         Padding is left as stored zeros, and not flagged, unless it is to become something else.
         """
         field, processing = self._field, self._processing
         missing_elements = self._missing_elements(values, absent)
+        if self._masks is not None and (absent is None or not absent.all()):
+            missing_elements = _either(missing_elements, self._ruled_out(self._masks, values, operands))
         if not processing.ops:
             return values, missing_elements, None
         if values.dtype.kind not in "biufc":
@@ -227,11 +197,25 @@ class FieldProcessor:
         if self._field.stacked and operand.absent is not None and operand.absent.all():
             return operand.values
         values = operand.values if member is None else operand.values[member]
-        if not part:
-            return values
+        return self._cut(values, part) if part else values
+
+    def _cut(self, values: Array, part: Part) -> Array:
         leading_axes = 2 if self._field.windowed else 1
         box, shape = narrow_to_part([range(size) for size in values.shape[leading_axes:]], part)
         return pick(values, box, leading_axes).reshape(values.shape[:leading_axes] + shape)
+
+    def _ruled_out(self, masks: Array, values: Array, operands: Sequence[DenseValues]) -> Flags | None:
+        """For each element, whether the field's `where` rules it out. None if it rules out none."""
+        field, where = self._field, self._field.where
+        assert where is not None
+        if where.is_cut:
+            number = next(n for n, each in enumerate(operands) if each.absent is None or not each.absent.all())
+            uncut, (_, member) = operands[number].values, field.source_refs[number]
+            shape = uncut.shape if member is None else uncut[member].shape
+            flags = spread(self._cut(where.ruled_out(masks, shape), field.parts[number]), values)
+        else:
+            flags = where.ruled_out(masks, values.shape)
+        return flags if flags.any() else None
 
     def _missing_elements(self, values: Array, absent: Flags | None) -> Flags | None:
         """For each element, whether it is absent or equals a sentinel. None if none is."""
@@ -297,14 +281,20 @@ class FieldProcessor:
             )
         else:
             observe_values(field, values, missing_elements, outside, self._summary_rows)
-            if processing.standardize:
+            if self._figures is not None:
+                if (lacking := np.isnan(self._figures[0]).reshape(len(values), -1).any(axis=1)).any():
+                    why = "but its file has no figures to standardize that by"
+                    self._blame(spread(lacking, values) & np.isfinite(values), ignored, values, why)
+                values = standardized_by_sample(values, self._figures, dtype, out)
+            elif processing.standardize:
                 values = standardized(values, processing.figures, _either(missing_elements, outside), dtype, out)
             elif out is not None and (out.shape, out.dtype) == (values.shape, dtype) and is_safe(values.dtype, dtype):
                 out[...] = values
                 values = out
             keeps_sentinels = processing.missing is None and not processing.standardize
             result = self._cast(values, dtype, None if keeps_sentinels and ignored is missing_elements else ignored)
-        if missing_elements is not None and (processing.missing is not None or processing.standardize):
+        is_filled = processing.missing is not None or processing.standardize or processing.where_of is not None
+        if missing_elements is not None and is_filled:
             result = np.where(spread(missing_elements, result), self._filler(result), result)
         return result
 

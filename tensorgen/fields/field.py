@@ -11,10 +11,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from tensorgen.errors import ConfigError
 from tensorgen.fields.op_classes import Op
 from tensorgen.fields.processing_spec import ProcessingSpec
 from tensorgen.fields.source_spec import SourceSpec
 from tensorgen.settings import whole_number
+
+Scaling = Literal["channels", "channels_first", "minmax", "file", "sample"]
 
 
 class Field:
@@ -57,13 +60,15 @@ class Field:
             stored value to an array. `part` is then taken from the result. "cf" unpacks a netCDF variable by its
             attributes. False takes the values as they are stored, with no warning about what they stand for.
         sentinel: A stored value, or a list of them, that means missing.
+        where: The path or the `Field` of a stored mask, with the shape of a sample or of its first axes. Where that
+            is False, 0 or NaN the value is missing, as a sentinel is.
         validate: A function of the stored value that raises, or returns False, to refuse the sample.
         ops: Steps from `tensorgen.ops`, such as crops and flips.
         shape: The shape to pad or crop to. An axis of None is padded to the batch's longest.
         pad: The value to pad with.
         standardize: True for one mean and deviation, "channels" or "channels_first" for a pair for each
-            position of the last or the first axis, "sample" for each sample's own,
-            or a given `(mean, deviation)`.
+            position of the last or the first axis, "minmax" to scale to 0..1, "file" or "sample" for each file's or
+            each sample's own figures, another `Field` for that one's, or a given `(mean, deviation)`.
         classes: The number of classes, or their names or stored values.
         bins: Ascending edges that divide numbers into classes, as `numpy.digitize` does.
         one_hot: False gives a class's number instead.
@@ -71,6 +76,10 @@ class Field:
         missing: What to deliver where a value is missing. Without it, a sample with no value fails.
         augment: A function `(tensor, rng)`, or a list of them, that runs where the loader has `augment=True`.
     """
+
+    #: The mask that `where` names, and the field whose computed figures `standardize` names.
+    _where: Field | None = None
+    _figures_from: Field | None = None
 
     def __init__(
         self,
@@ -81,7 +90,7 @@ class Field:
         classes: int | Iterable[Any] | None = None,
         one_hot: bool = True,
         bins: ArrayLike | None = None,
-        standardize: bool | Literal["channels", "channels_first", "sample"] | tuple[ArrayLike, ArrayLike] = False,
+        standardize: bool | Scaling | Field | tuple[ArrayLike, ArrayLike] = False,
         pad: Any = None,
         missing: Any = None,
         sentinel: Any = None,
@@ -106,10 +115,17 @@ class Field:
         features: Iterable[str] | Literal["intersection", "union"] | None = None,
         row_splits: str | None = None,
         row_ends: str | None = None,
+        where: str | Field | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         self._source_spec = SourceSpec.checked(**given)
-        self._processing = ProcessingSpec.checked(**given)
+        self._processing = ProcessingSpec.checked(
+            **given | {"standardize": isinstance(standardize, Field) or standardize}
+        )
+        if isinstance(standardize, Field):
+            self._take_scale_of(standardize)
+        if where is not None:
+            self._where = self._as_mask(where)
         if cache:
             self._processing.require_cacheable()
 
@@ -139,6 +155,54 @@ class Field:
         field._source_spec = source_spec
         field._processing = processing
         return field
+
+    @property
+    def _with_masks(self) -> tuple[Field, ...]:
+        """All that is read for it: itself, its mask, and any mask of that."""
+        return (self,) if self._where is None else (self, *self._where._with_masks)
+
+    @property
+    def _cuts_mask(self) -> bool:
+        """Whether it has a `part` and its mask has none, so that both are read whole and cut together."""
+        return self._where is not None and bool(self._source_spec.part) and not self._where._source_spec.part
+
+    def _take_scale_of(self, other: Field) -> None:
+        """Have it standardised by another field's figures."""
+        if other._figures_from is not None and other._processing.delivers == "values":
+            other = other._figures_from
+        theirs = other._processing
+        if theirs.delivers != "values" or theirs.standardize in ("", "sample"):
+            raise ConfigError(
+                f"standardize={other!r} takes that field's figures, but it has none to share. Pass a field of values "
+                "that has standardize=True, 'channels', 'channels_first', 'minmax', 'file' or (mean, deviation)."
+            )
+        self._figures_from = other if theirs.needs_figures else None
+        self._processing = replace(
+            self._processing,
+            standardize="file" if theirs.is_by_file else "all",
+            figures=theirs.figures,
+            scaled_like=f"{other!r}:{theirs.standardize}",
+        )
+
+    def _as_mask(self, where: str | Field) -> Field:
+        """The field that reads `where` for this one: row for row with it, and as it is stored."""
+        own = self._source_spec
+        if isinstance(where, str) and where.strip("/") and "\0" not in where:
+            axis = own.axis if own.attribute is None else 0
+            where = Field(where, axis=axis, file=own.file, row_splits=own.row_splits, row_ends=own.row_ends)
+        if not isinstance(where, Field):
+            raise ConfigError(f"where must be the path of a stored mask, or its Field, not {where!r:.100}.")
+        source_spec, processing = where._source_spec, where._processing
+        changes_values = processing.delivers == "values" and (processing.classes is not None or processing.standardize)
+        if changes_values or processing.delivers == "lengths":
+            raise ConfigError(
+                f"where={where!r} must give flags, so it cannot be lengths, or have classes, bins or standardize."
+            )
+        shape = processing.shape if source_spec.cache else None
+        mask = where._with(shape=shape, ops=(), validate=None, augment=(), where_of=self._processing)
+        if source_spec.kind == "dataset" and source_spec.axis is not None and source_spec.offsets is None:
+            mask._source_spec = replace(source_spec, offsets=own.offsets)
+        return mask
 
     def _with(self, **changes: Any) -> Field:
         """A copy with these options of its processing changed."""

@@ -10,9 +10,10 @@ import numpy as np
 from tensorgen.faults import Cause, ReadError
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.casting import TEXT
-from tensorgen.fields.dense_processing import DenseValues, FieldProcessor, SampleSteps
+from tensorgen.fields.dense_processing import DenseValues, FieldProcessor
 from tensorgen.fields.op_classes import ResizingOp
 from tensorgen.fields.ragged_processing import process_ragged
+from tensorgen.fields.sample_steps import SampleSteps
 from tensorgen.ragged import RaggedArray, SampleValues, as_indexable
 from tensorgen.util.arrays import Array, Flags
 
@@ -37,6 +38,8 @@ def process_field(
 
     Returns them, and the cause for each batch row that failed. What the epoch's summary needs goes into `summary_rows`.
     """
+    if steps.masks is not None and steps.masks.dtype.hasobject:
+        return _process_each(field, operands, steps, out, summary_rows)
     dense = [
         DenseValues(values, absent, is_shared)
         for values, absent, is_shared in operands
@@ -47,7 +50,7 @@ def process_field(
         joined = values if isinstance(values, RaggedArray) else _joined(field, values)
         is_shared = is_shared and joined is values
         if isinstance(joined, RaggedArray) and joined.common_shape() is None:
-            result = process_ragged(field, joined, out, summary_rows, is_shared=is_shared)
+            result = process_ragged(field, joined, steps.figures, out, summary_rows, is_shared=is_shared)
             if result is not None:
                 return result, _validate_each(field, joined, steps)
         elif joined is not None:
@@ -62,6 +65,30 @@ def process_field(
         except ReadError:
             pass  # Each sample is then made alone, to find those that are to blame.
     return _process_each(field, operands, steps, out, summary_rows)
+
+
+def process_mask(
+    mask: BoundField, operands: Sequence[RawValues], steps: SampleSteps, count: int
+) -> tuple[Array, dict[int, Cause]]:
+    """Make the values of a field's `where` for `count` samples, as `SampleSteps.masks`, with the causes of failure."""
+    out = np.zeros((count, *(mask.spec.whole_shape or ())), mask.spec.dtype) if mask.spec.fixed else None
+    values, causes = process_field(mask, operands, steps, out, np.empty((count, 0)))
+    masks = as_indexable(values)
+    if masks.dtype.hasobject:
+        for batch_row in np.flatnonzero(lacks_values(operands)).tolist():  # It has no shape, so it is one flag.
+            masks[batch_row] = np.array(mask.processing.delivers == "values" and bool(mask.processing.missing))
+    return masks, causes
+
+
+def lacks_values(operands: Sequence[RawValues]) -> Flags:
+    """For each sample, whether none of the operands has a value."""
+    lacking = np.ones(len(operands[0].values), bool)
+    for values, absent, _ in operands:
+        flags = np.zeros_like(lacking) if absent is None else absent
+        if not isinstance(values, RaggedArray) and values.dtype.hasobject:
+            flags = flags | np.array([value is None for value in values])
+        lacking &= flags
+    return lacking
 
 
 def _may_join(field: BoundField, operand: RawValues) -> bool:

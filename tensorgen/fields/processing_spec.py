@@ -34,9 +34,13 @@ class ProcessingSpec:
     classes: tuple[Any, ...] | range | None = None
     one_hot: bool = True
     bins: NDArray[np.float64] | None = None
-    #: "all", "channels", "channels_first" or "sample". All but the last need figures, given or computed.
+    #: "all", "channels", "channels_first", "minmax", "file" or "sample". All but the last need figures.
     standardize: str = ""
     figures: Figures | None = None
+    #: For "file", in place of those: the figures of each shard's file along a first axis, or NaN where it has none.
+    shard_figures: Figures | None = None
+    #: The other field whose figures it takes, in the words of saved states.
+    scaled_like: str = ""
     pad: Any = None
     missing: Any = None
     sentinels: tuple[Any, ...] = ()
@@ -51,6 +55,8 @@ class ProcessingSpec:
     #: The names of the classes, where the stored values are already one-hot.
     one_hot_names: tuple[Any, ...] | None = None
     ops: tuple[Op, ...] = ()
+    #: If it is a mask, the processing of the field whose `where` it is.
+    where_of: ProcessingSpec | None = None
 
     @classmethod
     def checked(cls, **given: Any) -> ProcessingSpec:
@@ -97,7 +103,18 @@ class ProcessingSpec:
     @property
     def needs_figures(self) -> bool:
         """Whether its normalisation statistics have yet to be computed from the data."""
-        return self.delivers == "values" and self.standardize not in ("", "sample") and self.figures is None
+        has_figures = self.figures is not None or self.shard_figures is not None
+        return self.delivers == "values" and self.standardize not in ("", "sample") and not has_figures
+
+    @property
+    def is_by_file(self) -> bool:
+        """Whether it is standardised by each file's own figures."""
+        return self.standardize == "file"
+
+    @property
+    def may_be_absent(self) -> bool:
+        """Whether a shard may lack its dataset. A mask may be absent where the values that it covers are."""
+        return self.missing is not None or (self.where_of is not None and self.where_of.may_be_absent)
 
     @property
     def has_random_ops(self) -> bool:
@@ -186,9 +203,10 @@ def _standardize(value: Any) -> tuple[str, Figures | None]:
     """The spec's `standardize` and `figures`, from the argument `standardize`."""
     if isinstance(value, bool):
         return ("all" if value else ""), None
-    if isinstance(value, str) and value in ("channels", "channels_first", "sample"):
+    if isinstance(value, str) and value in ("channels", "channels_first", "minmax", "file", "sample"):
         return value, None
-    return "all", checked_figures("standardize must be True, 'channels', 'channels_first', 'sample' or", value)
+    choices = "True, 'channels', 'channels_first', 'minmax', 'file', 'sample', another Field"
+    return "all", checked_figures(f"standardize must be {choices} or", value)
 
 
 def checked_figures(preface: str, value: Any) -> Figures:

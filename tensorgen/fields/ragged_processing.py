@@ -6,22 +6,30 @@ import numpy as np
 
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.casting import cast
-from tensorgen.fields.standardizing import figures_fit, standardized
+from tensorgen.fields.processing_spec import Figures
+from tensorgen.fields.standardizing import figures_fit, standardized, standardized_by_sample
 from tensorgen.fields.summary import observe_values
 from tensorgen.ragged import RaggedArray, SampleValues
 from tensorgen.util.arrays import Array, Shape
 
 
 def process_ragged(
-    field: BoundField, ragged: RaggedArray, out: Array | None, summary_rows: Array, *, is_shared: bool
+    field: BoundField,
+    ragged: RaggedArray,
+    figures: Figures | None,
+    out: Array | None,
+    summary_rows: Array,
+    *,
+    is_shared: bool,
 ) -> SampleValues | None:
     """Crop, convert and pad samples that differ only along their first axis. It does not validate them.
 
     The result is `out`, if that is given. It is None if the samples must be made one at a time, which is also how a
-    sample that fails is found. If `is_shared`, other fields are made from the same values.
+    sample that fails is found. If `is_shared`, other fields are made from the same values. `figures` are
+    each sample's, where they are its file's.
     """
     processing, row_shape = field.processing, ragged.common_shape(1)
-    if row_shape is None or not ragged.rank or not _treats_rows_alike(field, row_shape):
+    if row_shape is None or not ragged.rank or not _treats_rows_alike(field, row_shape, figures):
         return None
     length = processing.shape[0] if processing.shape else None
     lengths = ragged.shapes[:, 0] if length is None else np.minimum(ragged.shapes[:, 0], length)
@@ -37,7 +45,7 @@ def process_ragged(
         result.values[...] = True
     else:
         cropped = ragged if length is None else ragged.cropped(length)
-        result = _converted(field, cropped, row_shape, must_copy=is_shared and out is None)
+        result = _converted(field, cropped, row_shape, figures, must_copy=is_shared and out is None)
         if result is not None and field.summary_spec is not None:
             _observe(field, cropped, summary_rows)
     if result is None or out is None:
@@ -46,17 +54,19 @@ def process_ragged(
     return out
 
 
-def _treats_rows_alike(field: BoundField, row_shape: Shape) -> bool:
+def _treats_rows_alike(field: BoundField, row_shape: Shape, sample_figures: Figures | None) -> bool:
     """Whether a field's steps, but for its first axis's crop and padding, do the same to every row of a sample."""
     processing = field.processing
     if field.source_refs[0][1] is not None or field.parts[0] or field.stacked or field.windowed:
         return False
-    if processing.sentinels or processing.ops or field.decoding == "image":
+    if field.marks_missing or processing.ops or field.decoding == "image":
         return False
     if processing.delivers == "mask" and not processing.mask_axes:
         return False
     if processing.delivers == "values":
         figures = processing.figures
+        if sample_figures is not None and not np.isnan(sample_figures[0]).any():
+            figures = sample_figures[0][0, ...], sample_figures[1][0, ...]
         if processing.classes is not None or processing.one_hot_names:
             return False
         if processing.standardize and (figures is None or not figures_fit(figures, row_shape)):
@@ -68,7 +78,9 @@ def _treats_rows_alike(field: BoundField, row_shape: Shape) -> bool:
     )
 
 
-def _converted(field: BoundField, ragged: RaggedArray, row_shape: Shape, *, must_copy: bool) -> RaggedArray | None:
+def _converted(
+    field: BoundField, ragged: RaggedArray, row_shape: Shape, figures: Figures | None, *, must_copy: bool
+) -> RaggedArray | None:
     """The samples in the delivered type, or None if that would change a value, or they are no numbers."""
     values = ragged.values
     dtype = field.dtype_for(values.dtype) if field.spec.dtype is None else field.spec.dtype
@@ -76,7 +88,12 @@ def _converted(field: BoundField, ragged: RaggedArray, row_shape: Shape, *, must
     if field.processing.standardize:
         if values.dtype.kind not in "biuf" or not values.size:
             return None
-        values = standardized(values.reshape(-1, *row_shape), field.processing.figures, None, dtype, None).reshape(-1)
+        rows = values.reshape(-1, *row_shape)
+        if figures is None:
+            values = standardized(rows, field.processing.figures, None, dtype, None).reshape(-1)
+        else:
+            mean, deviation = (figure.repeat(ragged.shapes[:, 0], axis=0) for figure in figures)
+            values = standardized_by_sample(rows, (mean, deviation), dtype, None).reshape(-1)
     if values.dtype != dtype and not (values.dtype.kind in "biufc" and dtype.kind in "biufc"):
         return None
     values, changed = cast(values, dtype)

@@ -26,13 +26,30 @@ def standardized(
     With no `figures`, each sample's own are used, which leave out what is `ignored`. The result is `out`, if that is
     given and suits it.
     """
+    _require_fit(values, figures)
+    return _scaled(values, figures or _own_figures(values, ignored), dtype, out)
+
+
+def standardized_by_sample(values: Array, figures: Figures, dtype: DType, out: Array | None) -> Array:
+    """As `standardized`, by figures whose first axis runs over the samples, as that of the values does."""
+    mean, deviation = figures
+    _require_fit(values, (mean[0, ...], deviation[0, ...]))
+    shape = (len(values), *[1] * (values.ndim - mean.ndim), *mean.shape[1:])
+    return _scaled(values, (mean.reshape(shape), deviation.reshape(shape)), dtype, out)
+
+
+def _require_fit(values: Array, figures: Figures | None) -> None:
+    """Raise unless a batch is real numbers, and the figures broadcast to one of its samples."""
     if values.dtype.kind not in "biuf":
         raise ReadError(Cause(FaultKind.VALUE, f"it holds {values.dtype}, but standardize needs real numbers"))
-    working = np.result_type(values.dtype, dtype, np.float32)
     if figures is not None and not figures_fit(figures, values.shape[1:]):
         problem = f"it has shape {values.shape[1:]}, which figures of shape {figures[0].shape} do not fit"
         raise ReadError(Cause(FaultKind.SHAPE, problem))
-    mean, deviation = figures or _own_figures(values, ignored)
+
+
+def _scaled(values: Array, figures: Figures, dtype: DType, out: Array | None) -> Array:
+    mean, deviation = figures
+    working = np.result_type(values.dtype, dtype, np.float32)
     if out is None or (out.shape, out.dtype) != (values.shape, working):
         out = np.empty(values.shape, working)
     with np.errstate(all="ignore"):

@@ -145,8 +145,18 @@ def _spec_text(spec: ArraySpec) -> str:
 
 
 def _steps_text(field: BoundField) -> str:
-    """A field's conversion, decoding and ops, if it has any, so that a loader without them refuses the state."""
-    steps = filter(None, [field.conversion, field.decoding and f"decode={field.decoding}"])
+    """A field's steps that the first release lacks, so that a loader without them refuses the state."""
+    processing = field.processing
+    scaling = processing.scaled_like or (processing.standardize if processing.standardize in ("minmax", "file") else "")
+    steps = filter(
+        None,
+        [
+            field.conversion,
+            field.decoding and f"decode={field.decoding}",
+            "" if field.where is None else f"where={field.where}",
+            scaling and f"standardize={scaling}",
+        ],
+    )
     return "".join(f" {step}" for step in (*steps, *map(repr, field.processing.ops)))
 
 

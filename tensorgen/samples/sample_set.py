@@ -38,12 +38,12 @@ class SampleSet:
     @cached_property
     def used_sources(self) -> list[int]:
         """The ids of the sources that are read, in the order of the fields."""
-        return list(dict.fromkeys(number for field in self.fields for number, _ in field.source_refs))
+        return list(dict.fromkeys(number for field in self.fields for number in field.source_ids))
 
     @cached_property
     def shared_sources(self) -> set[int]:
         """The ids of the sources whose values go into more than one field."""
-        uses = Counter(number for field in self.fields for number, _ in field.source_refs)
+        uses = Counter(number for field in self.fields for number in field.source_ids)
         return {number for number, count in uses.items() if count > 1}
 
     @cached_property
@@ -76,10 +76,15 @@ class SampleSet:
         """The HDF5 datasets and attributes that a field is read from."""
         return [dataset for number, _ in field.source_refs for dataset in self.sources[number].datasets]
 
+    def figures_name(self, name: str) -> str:
+        """The name of the leaf whose figures this leaf takes. It is its own, unless another in the batch gives them."""
+        source = self.fields[self.names.index(name)].figures_from
+        return source if isinstance(source, str) else name
+
     def with_figures(self, figures: Mapping[str, Figures]) -> SampleSet:
-        """A copy in which each field that needs normalisation statistics has those under its name."""
+        """A copy in which each field that needs normalisation statistics has those under its name, if any."""
         fields = tuple(
-            field.with_processing(figures=figures[name]) if field.processing.needs_figures else field
+            field.with_figures(figures[name]) if field.processing.needs_figures and name in figures else field
             for name, field in zip(self.names, self.fields, strict=True)
         )
         return replace(self, fields=fields)

@@ -118,7 +118,7 @@ def repack(mixture: Mixture, metadata: Sequence[CopiedMetadata], options: Repack
         "names": names,
         "mixing": filler.mixing,
         "left_out": [fault_to_json(fault) for fault in faults],
-        **baked_in(dict(zip(distinct_names, sample_set.fields, strict=True))),
+        **baked_in(dict(zip(distinct_names, sample_set.fields, strict=True)), sample_set.sample_index.shards.paths),
     }
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorgen.api.field_reader import FieldReader, mixture_of
-from tensorgen.errors import DataError
+from tensorgen.errors import ConfigError, DataError
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field
 from tensorgen.fields.images import with_channels
@@ -56,6 +56,12 @@ def scale_giver(selection: Selection, leaf: int, field_reader: FieldReader) -> S
     sample_set = selection.sample_set
     source = sample_set.fields[leaf].figures_from
     if isinstance(source, Field):
+        offsets, (lowest, highest) = source._source_spec.offsets, sample_set.sample_index.locator.window_reach
+        if offsets is not None and not lowest <= np.min(offsets) <= np.max(offsets) <= highest:
+            raise ConfigError(
+                f"{sample_set.names[leaf]!r} takes the figures of {source!r}, whose offsets reach past the rows "
+                f"{lowest} to {highest} that these windows have. Make that field an input too, or pass figures=."
+            )
         return field_reader.bound(sample_set.sample_index, selection.numbers, source, [])
     giver = sample_set.fields[leaf if source is None else sample_set.names.index(source)]
     return replace(selection, sample_set=sample_set.with_fields([giver]))

@@ -114,15 +114,22 @@ class _Binder:
             op_numbers=self._op_numbers(processing.ops),
             conversion=" ".join(dict.fromkeys(each.description for each in conversions if each.description)),
         )
-        return bound if field._where is None else self._masked(bound, field, self.bound_field(field._where))
+        return bound if field._where is None else self._masked(bound, field, field._where)
 
-    def _masked(self, bound: BoundField, field: Field, mask: BoundField) -> BoundField:
-        """A checked copy of a bound field, with its `where`."""
+    def _masked(self, bound: BoundField, field: Field, where: Field) -> BoundField:
+        """A checked copy of a bound field, with its mask."""
+        mask = self.bound_field(where)
         (source_id, member), mask_source = bound.source_refs[0], self.sources[mask.source_refs[0][0]]
         source = self.sources[source_id]
         skipped_axes = int(bound.windowed and not mask.windowed and mask_source.function is None)
         if (field._cuts_mask or not field._source_spec.part) and _channel_axes(mask_source) == 0:
             skipped_axes += _channel_axes(source) or 0
+        covers_columns = (mask.spec.shape or ())[mask.windowed :] not in ((), (1,))
+        if covers_columns and field._source_spec.features is not None and where._source_spec.features is None:
+            raise ConfigError(
+                f"{bound.name!r} takes its columns by name, so its mask {mask.name!r} must too, or be one flag a row. "
+                "Pass where=Field(..., features=) with the same features."
+            )
         uncut = member_spec(bound.name, _delivered_spec(source), member) if field._cuts_mask else None
         return replace(bound, where=StoredMask.of(bound, mask, skipped_axes, uncut)).with_processing()
 

@@ -348,8 +348,8 @@ class BoundField:
             axis = int(self.windowed and len(shape) > 1) if processing.standardize == "channels_first" else -1
             if not shape or shape[axis] is None:
                 raise ConfigError(f"{self.name!r} is {self.stored_spec}, which has no axis of channels to standardize.")
-        first_shards = [table[0, ...] for table in processing.shard_figures or ()]
-        for figure in processing.figures or first_shards:
+        figures = processing.figures or [table[0, ...] for table in processing.shard_figures or ()]
+        for figure in figures:
             if not figures_fit((figure, figure), shape):
                 after = f" They must broadcast to {shape}, its shape after the ops." if processing.ops else ""
                 raise ConfigError(

@@ -282,7 +282,7 @@ class FieldProcessor:
         else:
             observe_values(field, values, missing_elements, outside, self._summary_rows)
             if self._figures is not None:
-                if (lacking := np.isnan(self._figures[0]).reshape(len(values), -1).any(axis=1)).any():
+                if (lacking := np.isnan(self._figures[0].reshape(len(values), -1)[:, 0])).any():
                     why = "but its file has no figures to standardize that by"
                     self._blame(spread(lacking, values) & np.isfinite(values), ignored, values, why)
                 values = standardized_by_sample(values, self._figures, dtype, out)
@@ -293,8 +293,7 @@ class FieldProcessor:
                 values = out
             keeps_sentinels = processing.missing is None and not processing.standardize
             result = self._cast(values, dtype, None if keeps_sentinels and ignored is missing_elements else ignored)
-        is_filled = processing.missing is not None or processing.standardize or processing.where_of is not None
-        if missing_elements is not None and is_filled:
+        if missing_elements is not None and processing.fills_missing:
             result = np.where(spread(missing_elements, result), self._filler(result), result)
         return result
 

@@ -38,8 +38,6 @@ def process_field(
 
     Returns them, and the cause for each batch row that failed. What the epoch's summary needs goes into `summary_rows`.
     """
-    if steps.masks is not None and steps.masks.dtype.hasobject:
-        return _process_each(field, operands, steps, out, summary_rows)
     dense = [
         DenseValues(values, absent, is_shared)
         for values, absent, is_shared in operands
@@ -50,7 +48,7 @@ def process_field(
         joined = values if isinstance(values, RaggedArray) else _joined(field, values)
         is_shared = is_shared and joined is values
         if isinstance(joined, RaggedArray) and joined.common_shape() is None:
-            result = process_ragged(field, joined, steps.figures, out, summary_rows, is_shared=is_shared)
+            result = process_ragged(field, joined, steps, out, summary_rows, is_shared=is_shared)
             if result is not None:
                 return result, _validate_each(field, joined, steps)
         elif joined is not None:
@@ -58,7 +56,7 @@ def process_field(
             dense = [] if array is None else [DenseValues(array, None, is_shared)]
         elif _is_plain_text(field, values) and not operands[0].is_shared and steps.window_padding is None:
             return values, {}
-    if len(dense) == len(operands):
+    if len(dense) == len(operands) and (steps.masks is None or not steps.masks.dtype.hasobject):
         processor = FieldProcessor(field, steps, summary_rows)
         try:
             return processor.run(dense, out), processor.causes

@@ -112,6 +112,11 @@ class ProcessingSpec:
         return self.standardize == "file"
 
     @property
+    def fills_missing(self) -> bool:
+        """Whether a missing value becomes `missing` or else 0. Otherwise it stays as it is stored."""
+        return self.missing is not None or bool(self.standardize) or self.where_of is not None
+
+    @property
     def may_be_absent(self) -> bool:
         """Whether a shard may lack its dataset. A mask may be absent where the values that it covers are."""
         return self.missing is not None or (self.where_of is not None and self.where_of.may_be_absent)

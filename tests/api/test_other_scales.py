@@ -164,6 +164,11 @@ def test_a_field_with_no_figures_or_with_unfit_ones_is_refused(paths):
     for other in Field("x", standardize="channels"), Field(["a", "b"], standardize="file"):
         with pytest.raises(ConfigError, match="do not fit"):
             loader_of(paths, other, Field("a", standardize=other))
+    earlier = Field("a", offsets=-3, standardize=True)
+    with pytest.raises(ConfigError, match="Make that field an input too"):
+        loader_of(paths, Field("a", standardize=earlier), layout=Windows(2))
+    figures = samples_of(paths, earlier, Field("a", standardize=earlier), layout=Windows(2)).figures
+    assert_close(figures["a (2)"][0], np.mean([x[:6, 0] for x in FILES]))
 
 
 @pytest.mark.parametrize("standardize", [True, "minmax", "file"])

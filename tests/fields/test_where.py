@@ -147,6 +147,52 @@ def test_it_covers_ragged_rows_and_groups(tmp_path, on_error):
     )
 
 
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(
+    "steps",
+    [{"shape": (None, 3)}, {"shape": (4, 3), "missing": 9, "pad": 8}, {"shape": (None, 3), "standardize": "file"}],
+    ids=str,
+)
+def test_samples_of_many_lengths_give_what_a_sentinel_gives(tmp_path, mask, steps):
+    datasets = {}
+    for row, (x, valid, same) in enumerate(zip(X, MASKS[mask], marked(X, MASKS[mask]), strict=True)):
+        rows = slice(row % 6)
+        datasets |= {
+            f"{row}__x": x[rows],
+            f"{row}__valid": valid[rows] if valid.ndim else valid,
+            f"{row}__same": same[rows],
+        }
+    path, results = write(tmp_path / "a.h5", **datasets), []
+    for field in Field("x", where="valid", **steps), Field("same", sentinel=-1, **steps):
+        fields = {"mask": field.mask(), "each": field.mask(2), "n": field.lengths(), "x": field}
+        with loader_of(path, fields, layout=Groups("/")) as loader:
+            ((batch,),) = loader
+            if len(steps) == 1:  # What is missing stays as it is stored.
+                batch["x"] = batch["x"] * batch["each"]
+            results.append((batch, repr(loader.stats.fields)))
+    assert_same(results[0][0], results[1][0])
+    assert results[0][1] == results[1][1]
+
+
+def test_a_path_is_cut_into_rows_as_its_field_is(tmp_path):
+    path = write(tmp_path / "a.h5", x=[1, 2, 3, 4], valid=[1, 0, 0, 1], ends=[3, 3, 4], whole=[1, 1, 0])
+    fields = [Field("x", row_ends="ends", where=where, shape=(3,), missing=9) for where in ("valid", Field("whole"))]
+    by_value, by_row = delivered(path, fields)
+    assert by_value.tolist() == [[1, 9, 9], [0, 0, 0], [4, 0, 0]]
+    assert by_row.tolist() == [[1, 2, 3], [0, 0, 0], [9, 0, 0]]
+
+
+def test_columns_that_are_taken_by_name_need_a_mask_that_is_too(tmp_path):
+    anndata = pytest.importorskip("anndata")
+    cells = anndata.AnnData(X[:, :, 0], layers={"valid": ROWS})
+    cells.write_h5ad(tmp_path / "a.h5ad")
+    genes = list(cells.var_names[::-1])
+    with pytest.raises(ConfigError, match="features="):
+        samples_of(tmp_path / "a.h5ad", Field("X", features=genes, where="layers/valid"))
+    cured = Field("X", features=genes, where=Field("layers/valid", features=genes), missing=-1)
+    assert_same(delivered(tmp_path / "a.h5ad", cured), marked(X[:, :, 0], ROWS)[:, ::-1])
+
+
 def test_a_ragged_mask_of_another_length_fails_its_sample(tmp_path):
     path = write(tmp_path / "a.h5", x=ragged([np.ones(2), np.ones(3)]), valid=ragged([[1, 0], [1]], "u1"))
     field = Field("x", where="valid", shape=(None,))
@@ -226,7 +272,7 @@ def test_what_is_no_mask_is_refused(tmp_path, where, message):
 
 
 def test_workers_the_cache_and_a_saved_state_keep_it(path):
-    field, settings = Field("x", where="row", missing=-1), {"batch_size": 4, "shuffle": True}
+    field, settings = Field("x", where="row", missing=-1), {"batch_size": 4, "shuffle": True, "layout": "rows"}
     with loader_of(path, field, "x_row", num_workers=1, cache_size="1MiB", **settings) as loader:
         for x, same in [*loader, *loader]:
             assert_same(x, same)
@@ -238,7 +284,7 @@ def test_workers_the_cache_and_a_saved_state_keep_it(path):
 
 def test_the_commands_take_it(path, tmp_path, capfd):
     source = recipe(
-        tmp_path, f"return Samples({str(path)!r}, Field('x', where='row', missing=-1), 'x_row', num_workers=0)"
+        tmp_path, f"return Samples({str(path)!r}, Field('x', where='row', missing=-1), 'x_row', 'rows', num_workers=0)"
     )
     assert report(capfd, "check", source, "--workers", 0)["ok"]
     found = report(capfd, "repack", source, "--output", tmp_path / "out", "--workers", 0)

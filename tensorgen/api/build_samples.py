@@ -149,7 +149,7 @@ class _SelectionBuilder:
             keys[shard]: unlabelled_shards[shard] for shard in sorted(unlabelled_shards)
         }
         dropped = self._dropped
-        unlabelled = sample_index.samples_of(sorted(unlabelled_shards)) & selection.numbers
+        unlabelled = sample_index.samples_reading(sorted(unlabelled_shards)) & selection.numbers
         label_faults = set(unlabelled_shards.values())
         for without_value, fault_of, is_input in without_values(selection.sample_set):
             lacking = (without_value & selection.numbers) - dropped

@@ -18,6 +18,7 @@ from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.field import Field, as_field
 from tensorgen.fields.processing_spec import Figures, ProcessingSpec
 from tensorgen.fields.tensor_maps import fields_of, is_tensor_map
+from tensorgen.hdf5.sample_slice import RowUnit
 from tensorgen.pipeline.stats import MOST_LISTED
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.samples.selection import Selection
@@ -174,4 +175,4 @@ def _is_found_by_name(sample_set: SampleSet, bound_field: BoundField) -> bool:
         return False
     (dataset,) = datasets
     needs_arguments = dataset.index_number or dataset.sample_slice.axis or dataset.key.first or dataset.key.or_at_root
-    return not needs_arguments and bound_field.name == dataset.key.path
+    return not needs_arguments and dataset.sample_slice.unit is RowUnit.ROW and bound_field.name == dataset.key.path

@@ -88,14 +88,14 @@ class FieldReader:
         """
         file_set = sample_index.id_names.file_set
         request = request_fields(field)
-        is_shard_used = np.diff(among.rank(sample_index.locator.starts)) > 0
+        is_shard_used = sample_index.shards_read_by(among)
         scanner = self.scanner(None if file_set.has_groups else len(file_set.files))
         discovered = Discovery(scanner, file_set, tolerant=faults is not None, ragged=True).extend(
             sample_index, request, is_shard_used
         )
         if faults is not None:
             faults += discovered.unlabelled.values()
-            among -= sample_index.samples_of(sorted(discovered.unlabelled))
+            among -= sample_index.samples_reading(sorted(discovered.unlabelled))
         return Selection(bind(discovered, request, self.table_joiner(sample_index, among)), among)
 
     def read(self, selection: Selection) -> Array:

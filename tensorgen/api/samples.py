@@ -249,6 +249,8 @@ class Samples:
         *,
         stratify: str | Field | None = None,
         stable: bool = False,
+        shuffle: bool = True,
+        gap: int = 0,
     ) -> list[Samples]:
         """Split the samples into disjoint subsets, which are all standardised as the first is.
 
@@ -263,8 +265,11 @@ class Samples:
                 stay with their episode or volume, unless it is False.
             stratify: A field whose classes every subset should have in proportion.
             stable: Whether a sample's subset follows from the seed and its id alone, and so stays as files are added.
+            shuffle: If False, the subsets follow one another in stored order, as for time, and share no row.
+            gap: With `shuffle=False`, how many rows between one subset and the next are in neither.
         """
-        chosen = self._split(parts, by, seed, stratify, stable=flag("stable", stable))
+        order = {"shuffle": flag("shuffle", shuffle), "gap": whole_number("gap", gap, 0)}
+        chosen = self._split(parts, by, seed, stratify, stable=flag("stable", stable), **order)
         standardization = self._standardization.pinned_to(chosen[0])
         return [self._derived(Mixture((subset,)), standardization) for subset in chosen]
 

@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from tensorgen.api.id_lookup import IdLists
+from tensorgen.api.ordered_split import split_in_order, windows_that_leak
 from tensorgen.discovery.table_fields import as_keys
 from tensorgen.errors import ConfigError
 from tensorgen.order.splitting import assign_subsets, assign_subsets_by_id
+from tensorgen.samples.episode_locator import EpisodeLocator
 from tensorgen.samples.layouts import Groups, Patches
 from tensorgen.samples.range_set import RangeSet
 from tensorgen.samples.selection import Selection
@@ -78,6 +80,8 @@ def split(
     seed: int,
     stable: bool = False,
     as_folds: bool = False,
+    shuffle: bool = True,
+    gap: int = 0,
     tolerant: bool,
 ) -> list[Selection]:
     """Divide a selection as `Samples.split` describes: first by the lists of ids, then what is left by the fractions.
@@ -85,6 +89,13 @@ def split(
     `values(field)` gives a field's value for each sample of the selection, in file order.
     """
     fractions = _fractions(parts)
+    if not shuffle:
+        _require_stored_order(selection, len(fractions) < len(parts), by, stratify, stable, gap)
+        has_rows = selection.sample_set.sample_index.locator.has_rows
+        groups = None if by is None and has_rows else _groups(selection, by, values)[0]
+        return split_in_order(selection, list(fractions.values()), gap, groups)
+    if gap:
+        raise ConfigError(f"gap={gap} lies between parts that follow one another, so it needs shuffle=False.")
     if stable and stratify is not None:
         raise ConfigError("stable=True sets each side from an id alone, so it cannot also stratify.")
     groups, names = _groups(selection, by, values)
@@ -122,16 +133,41 @@ def split(
         subset_of[free] = np.array(list(fractions), subset_of.dtype)[drawn]
     if groups is not None and listed:
         _require_whole_groups(groups, names, subset_of)
+    if sample_index.locator.crosses_shards and by is not False:
+        leaking = windows_that_leak(selection, subset_of)
+        subset_of[selection.numbers.rank(leaking.to_array())] = _UNASSIGNED
+        listed = {number: (chosen[~leaking.contains(chosen)], rest) for number, (chosen, rest) in listed.items()}
     for number in range(len(parts)):
         if number not in subset_of:
             among = f"{len(selection):,} samples" + ("" if groups is None else f" in {len(names):,} groups")
-            raise ConfigError(f"Part {number} of the split ({parts[number]!r:.60}) would be empty: there are {among}.")
+            may_cut = sample_index.locator.windows and by is None and not listed and not as_folds
+            cure = " To cut a series in time, pass shuffle=False." if may_cut else ""
+            raise ConfigError(
+                f"Part {number} of the split ({parts[number]!r:.60}) would be empty: there are {among}.{cure}"
+            )
     if by is None and groups is None and fractions:
         _warn_of_divided_files(selection, subset_of)
     return [
         selection.with_numbers(*listed[number]) if number in listed else selection.where(subset_of == number)
         for number in range(len(parts))
     ]
+
+
+def _require_stored_order(
+    selection: Selection, has_lists: bool, by: Any, stratify: Any, stable: bool, gap: int
+) -> None:
+    """Refuse what does not go with `shuffle=False`."""
+    sample_index = selection.sample_set.sample_index
+    for what, is_given in ("lists of ids", has_lists), ("stratify", stratify is not None), ("stable=True", stable):
+        if is_given:
+            raise ConfigError(f"shuffle=False cuts the samples in stored order, so it cannot go with {what}.")
+    if isinstance(sample_index.locator.layout, Patches) and (gap or by is False):
+        raise ConfigError("Patches have no rows, so shuffle=False keeps each volume whole. Leave out gap and by=False.")
+    if sample_index.repacked_ids is not None and sample_index.repacked_ids.are_of_windows_or_patches:
+        raise ConfigError(
+            "These are repacked windows or patches, so which of them share rows is not known. "
+            "Split their sources with shuffle=False, and repack each part."
+        )
 
 
 def folds_of(selection: Selection, parts: list[Selection]) -> list[tuple[Selection, Selection]]:
@@ -218,6 +254,10 @@ def _groups(selection: Selection, by: Any, values: Callable[[Any], Array]) -> tu
         keys = as_keys(np.array(distinct), "by")
         group_of_key = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         return np.array([group_of_key[key] for key in keys], index_type(len(keys)))[groups], list(group_of_key)
+    if by is None and isinstance(locator := sample_index.locator, EpisodeLocator) and locator.divides_shards:
+        sizes, names = np.diff(selection.numbers.rank(locator.episode_starts)), sample_index.episode_names()
+        used = np.flatnonzero(sizes)
+        return np.arange(len(used), dtype=index_type(len(used))).repeat(sizes[used]), [names[n] for n in used.tolist()]
     if by is None and (sample_index.locator.windows or isinstance(sample_index.locator.layout, Patches)):
         sizes = np.diff(selection.starts)[selection.shards]
         shard_names = [sample_index.shard_names[shard] for shard in selection.shards.tolist()]

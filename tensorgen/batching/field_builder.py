@@ -248,8 +248,8 @@ class FieldBuilder:
         source = sample_set.source_of(field)
         window_padding = None
         if locator.windows and locator.windows.pad and source.offsets is not None:
-            window_rows = np.add.outer(state.samples.rows, source.offsets)
-            outside = window_rows != locator.clip_rows(state.samples.shards, window_rows)
+            nearest_rows = locator.window_rows(state.samples.shards, state.samples.rows, source.offsets)
+            outside = np.add.outer(state.samples.rows, source.offsets) != nearest_rows
             if outside.any():
                 window_padding = WindowPadding(outside, locator.windows.pad is True or field.processing.blanks_edges)
         raw_values = _operands(state, sample_set, field, stored)

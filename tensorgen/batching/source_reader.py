@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.batching import varying_values
+from tensorgen.batching import series_reads, varying_values
 from tensorgen.batching.read_state import ReadState
 from tensorgen.batching.transform_runner import as_array
 from tensorgen.batching.user_code import call
 from tensorgen.conventions.registry import recognise
-from tensorgen.faults import READ_ERRORS, Cause, FaultKind, ReadError, cause_of
+from tensorgen.faults import READ_ERRORS, Cause, Fault, FaultKind, ReadError, cause_of
 from tensorgen.fields.casting import cast
 from tensorgen.fields.shapes import crop, padded
 from tensorgen.hdf5.reader import ShardReader
@@ -98,9 +98,11 @@ class SourceReader:
         They are those arrays, filled, unless a source's values vary in shape or are converted, which may be done into
         `converted_outs`. What a block buffer or a cache has is not read again.
         """
+        batch_rows, shards = None, state.samples.shards
+        if self._locator.crosses_shards:
+            batch_rows, shards = self._locator.shards_reached(state.samples.numbers)
         for reader in self.readers:
-            for batch_row, fault in reader.mark_used(state.samples.shards).items():
-                state.fail(batch_row, fault.cause, fault.dataset, fault.file)
+            _fail(state, reader.mark_used(shards), batch_rows)
         for sample, worker_loss in self._context.fatal_items.items():
             failure = SampleFailure(sample, None, None, _cause_of_loss(worker_loss))
             state.failures.update(dict.fromkeys(np.flatnonzero(state.keys.samples == sample).tolist(), failure))
@@ -181,13 +183,17 @@ class SourceReader:
         """Read a source that is not dense. For a decoder, each row of a window is read as a value of its own."""
         source = self._sources[source_id]
         (dataset,) = source.datasets
-        rows = source.rows_to_read(state.samples.take(batch_rows))
+        samples, reader = state.samples.take(batch_rows), self.readers[dataset.index_number]
+        rows, shards = source.rows_to_read(samples), source.shards_to_read(samples)
         if source.decoder is not None and source.offsets is not None:
-            rows, batch_rows = rows.ravel(), batch_rows.repeat(source.offsets.size)
-        shards, sample_numbers = state.samples.shards[batch_rows], state.keys.samples[batch_rows]
-        values, faults = self.readers[dataset.index_number].read_ragged(dataset, rows, shards, sample_numbers)
-        for row, fault in faults.items():
-            state.fail(batch_rows.item(row), fault.cause, fault.dataset, fault.file)
+            rows, shards, batch_rows = rows.ravel(), shards.ravel(), batch_rows.repeat(source.offsets.size)
+        if source.offsets is None:
+            values, faults = reader.read_ragged(dataset, rows, shards, state.keys.samples[batch_rows])
+        else:
+            values, faults = series_reads.read_ragged_windows(
+                reader, dataset, rows, shards, state.keys.samples[batch_rows]
+            )
+        _fail(state, faults, batch_rows)
         return values
 
     def _offer_to_cache(
@@ -216,7 +222,7 @@ class SourceReader:
             if len(rows) != count:  # The selection leaves some of these rows out.
                 rows = selection.locate(np.arange(first, first + count))[1]
             runs.append(RowRun(shard, rows, buffer_row))
-        return runs
+        return series_reads.runs_by_shard(runs, self._locator.row_starts) if self._locator.crosses_shards else runs
 
     def _copy_from_blocks(self, state: ReadState, buffer_rows: BufferRows, outs: Mapping[int, Array]) -> None:
         """Copy some samples' rows from a block buffer into `outs`, and deal with those that could not be decoded."""
@@ -230,7 +236,11 @@ class SourceReader:
             rows = first_rows
             if in_windows:
                 samples = state.samples if batch_rows is None else state.samples.take(batch_rows)
-                rows = (self._sources[source_id].rows_to_read(samples).T + (first_rows - samples.rows)).T
+                offsets = self._sources[source_id].offsets
+                assert offsets is not None
+                rows = (
+                    self._locator.window_rows(samples.shards, samples.rows, offsets).T + first_rows - samples.rows
+                ).T
                 worst_status = np.maximum(worst_status, statuses[rows].reshape(len(rows), -1).max(axis=1))
             phase = self._counters.enter_phase(READ)
             if batch_rows is None:
@@ -280,13 +290,16 @@ class SourceReader:
             targets = {source_id: self.allocate(source_id, len(batch_rows)) for source_id in outs}
         requests: dict[int, list[RowRequest]] = {}
         for source_id, target in targets.items():
-            for request in self._sources[source_id].read(samples, target):
-                requests.setdefault(request.dataset.index_number, []).append(request)
+            source = self._sources[source_id]
+            for request in source.read(samples, target):
+                if self._locator.crosses_shards and source.offsets is not None:
+                    reader, shards = self.readers[request.dataset.index_number], source.shards_to_read(samples)
+                    _fail(state, series_reads.read_windows(reader, request, shards, sample_numbers), batch_rows)
+                else:
+                    requests.setdefault(request.dataset.index_number, []).append(request)
         for index_number in sorted(requests):
-            for row, fault in (
-                self.readers[index_number].read_rows(requests[index_number], samples.shards, sample_numbers).items()
-            ):
-                state.fail(row if batch_rows is None else batch_rows.item(row), fault.cause, fault.dataset, fault.file)
+            faults = self.readers[index_number].read_rows(requests[index_number], samples.shards, sample_numbers)
+            _fail(state, faults, batch_rows)
         if batch_rows is not None:
             for source_id, out in outs.items():
                 out[batch_rows] = targets[source_id]
@@ -352,6 +365,12 @@ class SourceReader:
                 return arrays
             self._buffers[buffer] = arrays
         return self._buffers[buffer]
+
+
+def _fail(state: ReadState, faults: Mapping[int, Fault], batch_rows: Integers | None) -> None:
+    """Note the faults of a read. They are keyed by their place in `batch_rows`, or else by batch row."""
+    for row, fault in faults.items():
+        state.fail(row if batch_rows is None else batch_rows.item(row), fault.cause, fault.dataset, fault.file)
 
 
 def _cause_of_loss(worker_loss: WorkerLoss) -> Cause:

@@ -27,7 +27,7 @@ from tensorgen.fields.stored_mask import StoredMask
 from tensorgen.fields.tensor_maps import TensorMapReader
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.index import DatasetKey
-from tensorgen.hdf5.sample_slice import SampleSlice
+from tensorgen.hdf5.sample_slice import RowUnit, SampleSlice
 from tensorgen.samples.function_source import FunctionSource
 from tensorgen.samples.hdf5_source import Hdf5Source
 from tensorgen.samples.read_function import ReadFunction
@@ -205,7 +205,7 @@ class _Binder:
         windows = self._locator.windows
         schema = DatasetSchema(scanned.indexes[access.file_rule], access.key, sample_slice)
         offsets = None
-        if windows is not None and sample_slice.axis is not None:
+        if windows is not None and sample_slice.axis is not None and sample_slice.unit is not RowUnit.EPISODE:
             offsets = np.array(range(windows.length) if access.offsets is None else access.offsets, np.int64)
             formats = scanned.dataset_index(access).formats
             if field._source_spec.decode is None and any(dataset_format.variable_length for dataset_format in formats):
@@ -234,6 +234,11 @@ class _Binder:
         elif whole_shards and not takes(source_spec.read, 1):
             raise ConfigError(f"Each sample is a whole file or group, so {source_spec.name!r} must take only that.")
         indexed = not whole_shards and not takes(source_spec.read, 1)
+        if indexed and self._locator.crosses_shards:
+            raise ConfigError(
+                f"{source_spec.name!r} reads one file, and with across_files a window may lie in several. "
+                "Name its dataset in a Field, and compute the rest in decode= or a transform."
+            )
         spec = ArraySpec(processing.shape, processing.dtype) if source_spec.cache else ArraySpec(None, None)
         return [FunctionSource(source_spec.name, ReadFunction(source_spec.read, indexed, processing.pad), spec)]
 

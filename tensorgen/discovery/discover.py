@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorgen.discovery.extents import extents_of, sample_slices_of
+from tensorgen.discovery.episodes import lengths_faults, lengths_key
+from tensorgen.discovery.extents import extent_faults, locator_of, sample_slices_of
 from tensorgen.discovery.field_inference import infer_fields, no_such_dataset, warn_of_unopened
 from tensorgen.discovery.layout_inference import infer_layout
 from tensorgen.discovery.requested import DatasetAccess, RequestedFields
 from tensorgen.discovery.root_paths import root_hint
-from tensorgen.discovery.scanned_datasets import ScannedDatasets, scan_fields
+from tensorgen.discovery.scanned_datasets import ScannedDatasets, scan_fields, with_dataset
 from tensorgen.discovery.scanner import Scanner
 from tensorgen.discovery.schema import DatasetSchema
 from tensorgen.errors import ConfigError, DataError
@@ -22,11 +23,11 @@ from tensorgen.faults import Cause, Fault, FaultKind, error_for
 from tensorgen.fields.field import Field
 from tensorgen.fields.tensor_maps import TensorMapReader
 from tensorgen.hdf5.catalog import Catalog
-from tensorgen.hdf5.index import ShardIndex
+from tensorgen.hdf5.index import DatasetKey, ShardIndex
 from tensorgen.hdf5.repacked import RepackedIds, is_repacked
 from tensorgen.hdf5.sample_slice import SampleSlice
 from tensorgen.samples.file_set import FileSet, IdNames
-from tensorgen.samples.layouts import Layout, Windows
+from tensorgen.samples.layouts import Layout
 from tensorgen.samples.locator import ResolvedLayout, SampleLocator
 from tensorgen.samples.range_set import RangeSet
 from tensorgen.samples.sample_index import SampleIndex
@@ -93,10 +94,11 @@ class Discovery:
             raise error_for(faults[0])
         self._unreadable_shards(inputs_only=False)  # To notice them all, before any shard leaves.
         self._leave_out(self._unreadable_shards(inputs_only=self._tolerant))
+        if (key := lengths_key(layout)) is not None:
+            self._scan_lengths(key)
         resolved = self._inferred_layout(request) if layout == "auto" else layout
         sample_slices = sample_slices_of(self._scanned, list(self._fields_by_access), resolved, None)
-        _, extent_faults = extents_of(self._scanned, sample_slices, resolved, None)
-        self._leave_out(extent_faults)
+        self._leave_out(extent_faults(self._scanned, sample_slices, resolved, None))
         self._drop_empty(self._locator(sample_slices, resolved))
         self._leave_out(self._misfit_shards(sample_slices))
         locator = self._locator(sample_slices, resolved)
@@ -120,11 +122,10 @@ class Discovery:
         self._require_datasets_exist()
         faults = {shard: fault for shard, fault in self._unreadable_shards(inputs_only=False).items() if used[shard]}
         self._scanned = self._scanned.only(used)
-        layout = sample_index.locator.layout
-        known_extents = sample_index.locator.extents
-        sample_slices = sample_slices_of(self._scanned, list(self._fields_by_access), layout, known_extents)
-        _, extent_faults = extents_of(self._scanned, sample_slices, layout, known_extents)
-        faults = extent_faults | self._misfit_shards(sample_slices) | faults
+        known = sample_index.locator
+        sample_slices = sample_slices_of(self._scanned, list(self._fields_by_access), known.layout, known)
+        misfits = extent_faults(self._scanned, sample_slices, known.layout, known) | self._misfit_shards(sample_slices)
+        faults = misfits | faults
         if faults and not self._tolerant:
             raise error_for(faults[min(faults)])
         self._scanned = self._scanned.only(used & ~np.isin(np.arange(len(used)), list(faults)))
@@ -198,6 +199,16 @@ class Discovery:
                 if not all(_needs_no_stored_value(field) for field, _ in fields):
                     raise refusal
                 logger.warning("%r is missing from every sample. %s", access.key.name(), str(refusal).splitlines()[0])
+
+    def _scan_lengths(self, key: DatasetKey) -> None:
+        """Read the episodes' lengths, and leave out the shards that have no sound ones."""
+        self._scanned = with_dataset(self._scanner, self._file_set, self._scanned, key)
+        if all(each.has_fault(FaultKind.ABSENT) for each in self._scanned.sample_files.datasets[key].formats):
+            raise no_such_dataset(key, self._catalog(0))
+        faults = lengths_faults(self._scanned, key)
+        for fault in faults.values():
+            self._note_if_uncertain(fault)
+        self._leave_out(faults)
 
     def _unreadable_shards(self, *, inputs_only: bool) -> dict[int, Fault]:
         """The shards in which a dataset cannot be read, unless it is only absent and its fields allow that."""
@@ -277,18 +288,15 @@ class Discovery:
 
     def _locator(self, sample_slices: dict[DatasetAccess, SampleSlice], layout: ResolvedLayout) -> SampleLocator:
         """Number the samples of the shards that are left."""
-        offsets = [0, layout.length - 1] if isinstance(layout, Windows) else [0]
-        for access in sample_slices:
-            if access.offsets is not None:
-                offsets += np.atleast_1d(access.offsets).tolist()
-        extents, _ = extents_of(self._scanned, sample_slices, layout, None)
-        return SampleLocator(layout, extents, (min(offsets), max(offsets)))
+        left_out = {path for path, key in self._id_names.relative.items() if key in self._left_out}
+        return locator_of(self._scanned, sample_slices, layout, self._file_set.files, left_out)
 
     def _drop_empty(self, locator: SampleLocator) -> None:
-        """Drop the shards that have no samples. Raises if that is all of them."""
+        """Drop the shards that no sample can read. Raises if that is all of them."""
         lowest, highest = locator.window_reach
         span = highest - lowest + 1
-        longest = int(locator.extents.max(initial=0))
+        lengths = locator.episode_lengths if locator.windows else np.empty(0, np.int64)
+        longest = int(lengths.max(initial=0))
         if not len(locator) and longest:
             raise ConfigError(
                 f"There are no samples: a window spans {span:,} rows, and the longest episode has {longest:,}. "
@@ -297,10 +305,12 @@ class Discovery:
         if not len(locator):
             name = next(iter(self._fields_by_access)).key.name()
             raise ConfigError(f"There are no samples: {name!r} has no rows in any file.")
-        short = int(((locator.counts == 0) & locator.extents.any(axis=1)).sum())
-        if short:
+        short = int(((lengths > 0) & (lengths < span)).sum())
+        if short and locator.windows and not locator.windows.pad:
             logger.warning("%d episodes have fewer than the %d rows of a window, and give no samples.", short, span)
-        self._scanned = self._scanned.take(np.flatnonzero(locator.counts))
+        self._scanned = self._scanned.take(
+            np.flatnonzero(locator.extents[:, 0] if locator.crosses_shards else locator.counts)
+        )
 
     def _catalog(self, shard: int, index: ShardIndex | None = None) -> Catalog:
         """The listing of a shard, in the samples' own files unless `index` is given."""

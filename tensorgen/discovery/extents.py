@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from tensorgen.discovery.episodes import episodes_in, series_locator
 from tensorgen.discovery.layout_inference import ABSENT, SCALAR, axis_lengths, lengths_agree, shapes_in
 from tensorgen.discovery.requested import DatasetAccess
 from tensorgen.discovery.scanned_datasets import ScannedDatasets
@@ -13,7 +14,7 @@ from tensorgen.errors import ConfigError
 from tensorgen.faults import Cause, Fault, FaultKind
 from tensorgen.hdf5.sample_slice import SampleSlice
 from tensorgen.samples.layouts import Groups, Patches, Windows
-from tensorgen.samples.locator import ResolvedLayout
+from tensorgen.samples.locator import ResolvedLayout, SampleLocator
 from tensorgen.util.arrays import Integers, Shape
 
 #: For each axis of a dataset, the size of a patch, or None where the axis is taken whole.
@@ -21,9 +22,12 @@ _Patch = tuple[int | None, ...]
 
 
 def sample_slices_of(
-    scanned: ScannedDatasets, accesses: Sequence[DatasetAccess], layout: ResolvedLayout, known_extents: Integers | None
+    scanned: ScannedDatasets, accesses: Sequence[DatasetAccess], layout: ResolvedLayout, known: SampleLocator | None
 ) -> dict[DatasetAccess, SampleSlice]:
-    """How each dataset is cut into samples. `known_extents` is the shards', if other fields settled them."""
+    """How each dataset is cut into samples. `known` is their locator, if other fields settled that."""
+    if episodes := episodes_in(scanned, accesses, layout, known):
+        return episodes.sample_slices()
+    known_extents = None if known is None else known.extents
     for access in accesses:
         name = access.key.name()
         if access.offsets is not None and not isinstance(layout, Windows):
@@ -45,7 +49,40 @@ def sample_slices_of(
     return {access: SampleSlice(axis(access), access.part) for access in accesses}
 
 
-def extents_of(
+def extent_faults(
+    scanned: ScannedDatasets,
+    sample_slices: dict[DatasetAccess, SampleSlice],
+    layout: ResolvedLayout,
+    known: SampleLocator | None,
+) -> dict[int, Fault]:
+    """The shards whose datasets disagree on their rows or their volumes, with one another or with `known`."""
+    if episodes := episodes_in(scanned, list(sample_slices), layout, known):
+        return episodes.faults(sample_slices)
+    return _extents_of(scanned, sample_slices, layout, None if known is None else known.extents)[1]
+
+
+def locator_of(
+    scanned: ScannedDatasets,
+    sample_slices: dict[DatasetAccess, SampleSlice],
+    layout: ResolvedLayout,
+    files: list[str],
+    left_out: Collection[str],
+) -> SampleLocator:
+    """Number the samples of the shards. `files` is all that the user named, and `left_out` the faulty ones."""
+    offsets = [0, layout.length - 1] if isinstance(layout, Windows) else [0]
+    for access in sample_slices:
+        if access.offsets is not None:
+            offsets += np.atleast_1d(access.offsets).tolist()
+    reach = min(offsets), max(offsets)
+    if episodes := episodes_in(scanned, list(sample_slices), layout):
+        return episodes.locator(reach)
+    extents, _ = _extents_of(scanned, sample_slices, layout, None)
+    if isinstance(layout, Windows) and layout.across_files:
+        return series_locator(layout, extents, reach, scanned.sample_files.paths, files, left_out)
+    return SampleLocator(layout, extents, reach)
+
+
+def _extents_of(
     scanned: ScannedDatasets,
     sample_slices: dict[DatasetAccess, SampleSlice],
     layout: ResolvedLayout,

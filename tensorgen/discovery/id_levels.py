@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorgen.samples.episode_locator import EpisodeLocator
 from tensorgen.samples.layouts import Patches
 from tensorgen.samples.range_set import RangeSet
 from tensorgen.samples.sample_index import SampleIndex
 from tensorgen.tables.columns import flags_of
 from tensorgen.tables.id_matcher import IdMatcher
-from tensorgen.tables.known_ids import NO_ROW, HashedIds, KnownIds
+from tensorgen.tables.known_ids import NO_ROW, HashedIds, KnownIds, encode_all
 from tensorgen.util.arrays import Integers
 
 # A row, or one coordinate of a patch's corner, that fits in 64 bits.
@@ -32,6 +33,8 @@ class IdLevel(NamedTuple):
 def levels_of(sample_index: SampleIndex, *, with_samples: bool = True) -> list[IdLevel]:
     """The levels of ids, in the order to try them: the samples, their episodes or volumes, and their files."""
     levels = [IdLevel(IdMatcher(_sample_ids(sample_index)), sample_index.population)] if with_samples else []
+    if sample_index.locator.divides_shards:
+        levels.append(IdLevel(IdMatcher(_episode_ids(sample_index)), sample_index.population))
     if not sample_index.locator.one_sample_per_shard or sample_index.given_ids is not None or not with_samples:
         levels.append(IdLevel(IdMatcher(sample_index.shard_names), None))
     if any(sample_index.shards.groups):
@@ -39,6 +42,14 @@ def levels_of(sample_index: SampleIndex, *, with_samples: bool = True) -> list[I
             IdLevel(IdMatcher([sample_index.id_names.stems[path] for path in sample_index.shards.paths]), None)
         )
     return levels
+
+
+def _episode_ids(sample_index: SampleIndex) -> KnownIds:
+    """Where shards hold several episodes, the name of each window's."""
+    locator, names = sample_index.locator, sample_index.episode_names()
+    assert isinstance(locator, EpisodeLocator)
+    encoded = encode_all([names], len(names))
+    return HashedIds(len(locator), lambda numbers: encoded[locator.episodes_of(numbers)])
 
 
 def _sample_ids(sample_index: SampleIndex) -> KnownIds:
@@ -74,15 +85,17 @@ class _PositionIds(KnownIds):
         if ":" not in "".join(keys):
             return found
         positions = [key.rpartition(":")[2] for key in keys]
-        shards = np.array([self._shard_of.get(key.rpartition(":")[0], NO_ROW) for key in keys])
-        is_formed = shards != NO_ROW
+        owners = np.array([self._owner_of.get(key.rpartition(":")[0], NO_ROW) for key in keys])
+        is_formed = owners != NO_ROW
         if not self._positions.fullmatch(":".join(positions) + ":"):
             is_formed &= flags_of(map(self._position.fullmatch, positions))
         if not is_formed.any():
             return found
-        shards = shards[is_formed]
+        shards = owners[is_formed]
         digits = ",".join(itertools.compress(positions, is_formed.tolist())).split(",")
         coordinates = np.fromiter(map(int, digits), np.int64).reshape(len(shards), -1)
+        if isinstance(self._locator, EpisodeLocator) and self._locator.divides_shards:
+            shards, coordinates[:, 0] = self._locator.rows_at(owners[is_formed], coordinates[:, 0])
         indices = np.minimum(self._population.rank(self._nearest_samples(shards, coordinates)), len(self) - 1)
         # A position may be past its shard's end, between two windows or patches, or outside the population.
         their_shards, rows = self._locator.locate(self._population.at(indices))
@@ -93,8 +106,11 @@ class _PositionIds(KnownIds):
         return found
 
     @cached_property
-    def _shard_of(self) -> dict[str, int]:
-        return {name: shard for shard, name in enumerate(self._sample_index.shard_names)}
+    def _owner_of(self) -> dict[str, int]:
+        """The number of the shard that each name stands for or, where shards hold several, of the episode."""
+        sample_index = self._sample_index
+        names = sample_index.episode_names() if self._locator.divides_shards else sample_index.shard_names
+        return {name: number for number, name in enumerate(names)}
 
     def _nearest_samples(self, shards: Integers, coordinates: Integers) -> Integers:
         """The number of the sample at each of these rows or corners. Where there is none, any number."""

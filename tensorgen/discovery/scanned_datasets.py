@@ -101,6 +101,14 @@ def scan_fields(
     return replace(scanned, indexes=indexes, warnings=warnings), faults
 
 
+def with_dataset(scanner: Scanner, file_set: FileSet, scanned: ScannedDatasets, key: DatasetKey) -> ScannedDatasets:
+    """A copy whose index of the samples' own files has one more dataset, which no field reads."""
+    index = scanned.sample_files
+    shards = _file_set_of(index.paths, index.groups, has_groups=file_set.has_groups)
+    datasets = index.datasets | _scan_again(scanner, shards, (key,), index).datasets
+    return replace(scanned, indexes=scanned.indexes | {None: replace(index, datasets=datasets)})
+
+
 def _with_companions(scanner: Scanner, file_set: FileSet, index: ShardIndex) -> ShardIndex:
     """The index, with the other datasets that conventions and split rows read. A fault of one is its owner's too."""
     owned = [

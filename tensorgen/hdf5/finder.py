@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import posixpath
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ _NOT_FLAT = Cause(FaultKind.UNREADABLE, "offsets can cut only an array of number
 _NO_ATTRIBUTE = Cause(FaultKind.ABSENT, "the file has no such attribute")
 
 _MOST_LEVELS_TO_FIRST_DATASET = 16
+_MOST_INLINE_BYTES = 1 << 28
 _NO_IDS = ScannedDataset(DatasetFormat.unreadable(NO_DATASET))
 
 
@@ -175,6 +177,8 @@ class DatasetFinder:
 
     def _dataset(self, dataset: h5d.DatasetID, dataset_key: DatasetKey) -> ScannedDataset:
         dataset_format, table = describe(dataset, self._file, self.links, dataset_key.member)
+        if dataset_key.inline:
+            return _whole(dataset, dataset_format)
         if dataset_format.is_text and dataset_format.shape in ((), (1,)) and dataset_key.member is None:
             return _inline(h5py.Dataset(dataset)[...])
         if not (dataset_format.needs_h5py or dataset_format.in_heap or dataset_format.chunks or self._user_block):
@@ -218,6 +222,13 @@ def _with_meaning(scanned: ScannedDataset, recognised: Recognised | None) -> Sca
     if recognised is None:
         return scanned
     return scanned._replace(format=replace(scanned.format, meaning=recognised.meaning, stored_at=recognised.stored_at))
+
+
+def _whole(dataset: h5d.DatasetID, dataset_format: DatasetFormat) -> ScannedDataset:
+    if math.prod(dataset_format.shape) * dataset_format.dtype.itemsize > _MOST_INLINE_BYTES:
+        problem = f"it has shape {dataset_format.shape}, which is too large for a list of episodes"
+        raise ReadError(Cause(FaultKind.SHAPE, problem))
+    return _inline(h5py.Dataset(dataset)[...])
 
 
 def _inline(values: np.ndarray[Any, Any]) -> ScannedDataset:

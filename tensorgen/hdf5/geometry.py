@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import replace
 from functools import cached_property
 
 from tensorgen.codecs.registry import ChunkDecoder
 from tensorgen.hdf5.describe import grid_of
 from tensorgen.hdf5.index import DatasetFormat
 from tensorgen.hdf5.sample_slice import SampleSlice
+from tensorgen.util.arrays import Shape
 from tensorgen.util.axis_indices import AxisIndices
 from tensorgen.util.sizes import KiB, MiB
 
@@ -29,9 +31,13 @@ class ChunkGeometry:
     def __init__(self, dataset_format: DatasetFormat, sample_slice: SampleSlice) -> None:
         if dataset_format.fault:
             sample_slice = SampleSlice(None)
+        if sample_slice.flattens and (flat_format := _flattened(dataset_format, sample_slice)):
+            dataset_format, sample_slice = flat_format, replace(sample_slice, axis=0, flattens=False)
         self.format = dataset_format
         self.rows, self.stored_shape = sample_slice.split(dataset_format.shape)
         self.axis = None if sample_slice.axis is None else sample_slice.axis % len(dataset_format.shape)
+        #: If several axes run over the rows, their lengths.
+        self.row_axes: Shape = dataset_format.shape[: (self.axis or 0) + 1] if sample_slice.flattens else ()
         #: Whether a row is read as a box: it is less than a stored row, or lies along a later axis.
         self.boxed = bool(self.axis or sample_slice.part or sample_slice.patch)
         #: What is taken along each axis of a stored row.
@@ -41,7 +47,7 @@ class ChunkGeometry:
         chunk_rows, chunk_shape = sample_slice.split(
             dataset_format.chunks or tuple(max(size, 1) for size in dataset_format.shape)
         )
-        if self.axis and not dataset_format.chunks:
+        if self.axis and not dataset_format.chunks and not self.row_axes:
             stripe = math.prod(dataset_format.shape[self.axis + 1 :]) * dataset_format.dtype.itemsize
             chunk_rows = max(min(_STRIPE_BYTES // max(stripe, 1), _STRIPED_BYTES // max(self.row_bytes, 1)), 1)
         self.chunks = (chunk_rows, *chunk_shape)
@@ -60,7 +66,12 @@ class ChunkGeometry:
         unfiltered = not is_encoded and self.whole_rows
         #: Whether each row is one run of plain bytes in the file.
         self.plain = self.direct and unfiltered
-        shared = (bool(self.axis) or (dataset_format.chunks is not None and not unfiltered)) and self.row_bytes > 0
+        is_striped = bool(self.axis) and not self.row_axes
+        shared = (is_striped or (dataset_format.chunks is not None and not unfiltered)) and self.row_bytes > 0
+        if self.row_axes and dataset_format.chunks:
+            chunk_rows = _rows_spanned(self.row_axes, dataset_format.chunks)
+            # A slab is whole episodes, since rows of one chunk need not be neighbours.
+            self.chunks = (max(chunk_rows, self.row_axes[-1], 1), *chunk_shape)
         #: How many rows must be decoded to get one.
         self.rows_decoded_together = max(min(chunk_rows, self.rows), 1) if shared else 1
 
@@ -84,3 +95,26 @@ class ChunkGeometry:
     def bands_of_task(self, task: int, task_count: int) -> range:
         """The bands of a slab that fall to one of several tasks."""
         return range(self.bands * task // task_count, self.bands * (task + 1) // task_count)
+
+
+def _flattened(dataset_format: DatasetFormat, sample_slice: SampleSlice) -> DatasetFormat | None:
+    """The format with all its axes of rows as one, if its chunk table serves for that too."""
+    shape, chunks = dataset_format.shape, dataset_format.chunks
+    rows, row_shape = sample_slice.split(shape)
+    if dataset_format.needs_h5py or dataset_format.in_heap or dataset_format.inline:
+        return None
+    if chunks is None:
+        return replace(dataset_format, shape=(rows, *row_shape))
+    count = len(shape) - len(row_shape)
+    first = next((axis for axis in range(count) if chunks[axis] > 1), count - 1)
+    is_aligned = shape[first] % chunks[first] == 0 or math.prod(shape[:first]) == 1
+    if not is_aligned or chunks[first + 1 : count] != shape[first + 1 : count]:
+        return None
+    return replace(dataset_format, shape=(rows, *row_shape), chunks=(math.prod(chunks[:count]), *chunks[count:]))
+
+
+def _rows_spanned(row_axes: Shape, chunks: Shape) -> int:
+    """Where several axes run over the rows, how many consecutive rows make up whole chunks."""
+    steps = [min(step, size) for step, size in zip(chunks, row_axes, strict=False)]
+    first = next((axis for axis, step in enumerate(steps) if step > 1), len(steps) - 1)
+    return steps[first] * math.prod(row_axes[first + 1 :])

@@ -55,6 +55,8 @@ class DatasetKey(NamedTuple):
     row_ends: str | None = None
     #: As `as_bytes`, for opaque values alone. Compressed ones have another size, and so another type, in each shard.
     opaque_as_bytes: bool = False
+    #: Whether the scan takes its values too, since the layout depends on them.
+    inline: bool = False
 
     def is_read_as_bytes(self, dtype: np.dtype[Any]) -> bool:
         """Whether each value of this type counts as a row of bytes."""

@@ -285,7 +285,7 @@ class ShardReader:
         direct: list[Region] = []
         unplanned: list[Region] = []
         for region in regions:
-            (direct if region.geometry.has_table else unplanned).append(region)
+            (direct if region.geometry.has_table else unplanned).extend(region.as_boxes())
         plan = self._planner(dataset).plan_regions(direct) if direct else None
         return _DatasetReads(dataset, plans if plan is None else [*plans, plan], unplanned)
 

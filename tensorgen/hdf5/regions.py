@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bisect
+import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -12,7 +14,7 @@ from tensorgen.faults import READ_ERRORS, Cause, cause_of
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.geometry import ChunkGeometry
 from tensorgen.hdf5.requests import RowRequest, RunRequest
-from tensorgen.util.arrays import Array, Integers
+from tensorgen.util.arrays import Array, Integers, Shape
 from tensorgen.util.axis_indices import AxisIndices, as_axis_indices
 from tensorgen.util.string_arrays import as_text
 
@@ -31,11 +33,26 @@ class Region(NamedTuple):
     box: list[AxisIndices] | None
     #: The bands of the slab that are read, unless all are.
     bands: range | None = None
+    #: Where several axes run over the rows, what it takes along each of those. `as_boxes` sets it.
+    row_box: list[AxisIndices] | None = None
+
+    def as_boxes(self) -> list[Region]:
+        """Itself or, where several axes run over the rows, pieces that are each one box of the dataset."""
+        if not self.geometry.row_axes:
+            return [self]
+        pieces, low = [], 0
+        for row_box in _boxes_of(self.rows, self.geometry.row_axes):
+            taken = slice(low, low := low + math.prod(map(len, row_box)))
+            pieces.append(self._replace(rows=self.rows[taken], out=self.out[taken], row_box=row_box))
+        return pieces
 
     def in_dataset_axes(self) -> tuple[list[AxisIndices], Array]:
         """What is taken along each axis of the dataset, and a view of `out` with those axes."""
         assert self.box is not None
         box, axis = self.box, self.geometry.axis
+        if self.row_box is not None:
+            box = [*self.row_box, *box]
+            return box, self.out.reshape(*map(len, box))
         out = self.out.reshape(len(self.rows), *map(len, box))  # It gains only axes of length one, so this is a view.
         if axis is None:
             return box, out[0, ...]
@@ -170,6 +187,24 @@ def _slab_region(
     has_gaps = geometry.plain and rows[-1] - rows[0] + 1 != len(rows)
     as_box = geometry.boxed or geometry.format.inline or has_gaps
     return Region(sample, shard, geometry, rows, out, geometry.box if as_box else None, bands)
+
+
+def _boxes_of(rows: AxisIndices, shape: Shape) -> Iterator[list[AxisIndices]]:
+    """Boxes of an array of `shape` that together hold the elements with these flat numbers, in their order."""
+    if len(shape) == 1:
+        yield [rows]
+        return
+    size = math.prod(shape[1:])
+    outer, inner = np.divmod(rows, size)
+    edges = [0, *(np.flatnonzero(np.diff(outer)) + 1).tolist(), len(rows)]
+    pieces = [(outer.item(low), inner[low:high]) for low, high in itertools.pairwise(edges)]
+    for _, alike in itertools.groupby(pieces, key=lambda piece: piece[1].tobytes()):
+        positions, (within, *_) = zip(*alike, strict=True)
+        boxes = list(_boxes_of(as_axis_indices(within), shape[1:]))
+        if len(boxes) == 1:
+            yield [as_axis_indices(np.array(positions)), *boxes[0]]
+        else:
+            yield from ([range(position, position + 1), *box] for position in positions for box in boxes)
 
 
 def _blank(dataset: ShardedDataset) -> Array | None:

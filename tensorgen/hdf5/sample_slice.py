@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from enum import Enum
 
 from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.util.arrays import Shape
 from tensorgen.util.axis_indices import AxisIndices, Part, narrow_to_part
+
+
+class RowUnit(Enum):
+    """What a dataset has one row for. Only shards that hold several episodes have any but the first."""
+
+    ROW = "row of its shard"
+    EPISODE = "episode"
+    STEP = "step of time, which the episodes share"
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,9 @@ class SampleSlice:
     part: Part = ()
     #: Where a row is cut into patches: for each axis a patch's size, or None if the axis is taken whole.
     patch: tuple[int | None, ...] = ()
+    #: Whether the axes before `axis` run over the rows too, as if they and it were reshaped into one.
+    flattens: bool = False
+    unit: RowUnit = RowUnit.ROW
 
     def split(self, shape: Shape) -> tuple[int, Shape]:
         """The number of rows in a dataset, and the shape of one as it is stored."""
@@ -29,6 +42,8 @@ class SampleSlice:
                 Cause(FaultKind.SHAPE, f"it has shape {shape}, and so no axis {self.axis} to run over the samples")
             )
         axis = self.axis % len(shape)
+        if self.flattens:
+            return math.prod(shape[: axis + 1]), shape[axis + 1 :]
         return shape[axis], shape[:axis] + shape[axis + 1 :]
 
     def box(self, row_shape: Shape, corner: Shape = ()) -> tuple[list[AxisIndices], Shape]:

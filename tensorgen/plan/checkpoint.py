@@ -22,6 +22,7 @@ from tensorgen.fields.casting import TEXT
 from tensorgen.order.mixing import MixedOrder
 from tensorgen.order.order import Position
 from tensorgen.plan.plan import ComponentPlan, Plan
+from tensorgen.samples.episode_locator import EpisodeLocator
 from tensorgen.samples.layouts import Groups, Patches, Windows
 from tensorgen.samples.locator import ResolvedLayout
 from tensorgen.samples.selection import Selection
@@ -38,6 +39,7 @@ _LABELS = {
     "fields": "the fields",
     "shards": "the digest of the files' names, order and lengths",
     "blocks": "the digest of the files' chunking",
+    "episodes": "the digest of the episodes' lengths",
     "selection": "the digest of which samples are selected",
     "sources": "the digest of the mix's sources and weights",
 }
@@ -119,6 +121,8 @@ def _describe_component(component: ComponentPlan) -> dict[str, Any]:
         "shards": _digest("\0".join(names).encode(errors="surrogateescape"), _bytes(starts)),
         "blocks": None if order.blocks is None else _digest(_bytes(order.blocks)),
     }
+    if isinstance(locator := sample_index.locator, EpisodeLocator):
+        data["episodes"] = _digest(_bytes(locator.lengths_in(used_shards)), _bytes(np.array(locator.window_reach)))
     if len(selection) < starts[-1] or order.arrangement is not None:
         data["selection"] = _selection_digest(selection, arranged=order.arrangement is not None)
     return data
@@ -129,7 +133,9 @@ def layout_text(layout: ResolvedLayout) -> str:
     if isinstance(layout, Groups):
         return f"Groups(path={layout.path!r})"
     if isinstance(layout, Windows):
-        return f"Windows(length={layout.length}, stride={layout.stride}, within={layout.within!r}, pad={layout.pad!r})"
+        text = f"length={layout.length}, stride={layout.stride}, within={layout.within!r}, pad={layout.pad!r}"
+        added = {"across_files": layout.across_files, "axis": layout.axis, "lengths": layout.lengths}
+        return f"Windows({text}{''.join(f', {name}={value!r}' for name, value in added.items() if value)})"
     if isinstance(layout, Patches):
         return f"Patches(shape={layout.shape}, stride={layout.stride})"
     assert isinstance(layout, str), f"{type(layout).__name__} has no text for saved states."

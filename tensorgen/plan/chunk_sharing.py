@@ -52,7 +52,7 @@ def repeated_chunks(mixture: Mixture) -> list[RepeatedChunks]:
             is_used = np.zeros(len(dataset.index.format_ids), bool)
             for component in mixture.components:
                 if component.sample_set is sample_set:
-                    is_used[component.shards] = True
+                    is_used[component.shards_read] = True
             starts = starts_of(np.diff(dataset.index.table_starts) * is_used)
             chunk_bytes = max(geometry.chunk_bytes for geometry in dataset.geometries if geometry.format.filters)
             found.append(RepeatedChunks(sample_set, dataset, starts, chunk_bytes))

@@ -10,6 +10,7 @@ import numpy as np
 from tensorgen.fields.array_spec import ArraySpec, PartialShape
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.requests import RowRequest, RowRun, RunRequest
+from tensorgen.hdf5.sample_slice import RowUnit
 from tensorgen.order.blocks import Chunking
 from tensorgen.samples.conversion import Conversion
 from tensorgen.samples.locator import LocatedSamples
@@ -61,11 +62,16 @@ class Hdf5Source(ValueSource):
 
     def absent(self, samples: LocatedSamples) -> Flags | None:
         unreadable = self._dataset.unreadable
-        return None if unreadable is None else unreadable[samples.shards]
+        if unreadable is None:
+            return None
+        lacking = unreadable[self.shards_to_read(samples)]
+        return np.asarray(lacking.any(axis=1)) if lacking.ndim > 1 else lacking
 
     def chunking(self, shards: Integers) -> Chunking:
         # A block is one array, so rows that differ in shape are never decoded in blocks.
-        together = self._dataset.rows_decoded_together[shards] if self.dense else np.ones(len(shards), np.int64)
+        # Nor is a dataset whose rows are not the shard's.
+        in_blocks = self.dense and self._dataset.sample_slice.unit is RowUnit.ROW
+        together = self._dataset.rows_decoded_together[shards] if in_blocks else np.ones(len(shards), np.int64)
         return Chunking(self._dataset.row_bytes, together)
 
     @property
@@ -76,8 +82,13 @@ class Hdf5Source(ValueSource):
         """For each sample: its row, the rows of its window, or the corner of its patch."""
         locator = samples.locator
         sample_slice = self._dataset.sample_slice
+        if sample_slice.unit is RowUnit.EPISODE:
+            return locator.episodes_and_steps(samples.shards, samples.rows)[0]
         if self.offsets is not None:
-            return locator.clip_rows(samples.shards, np.add.outer(samples.rows, self.offsets))
+            rows = locator.window_rows(samples.shards, samples.rows, self.offsets)
+            if sample_slice.unit is RowUnit.STEP:
+                return (rows.T - locator.episode_ends(samples.shards, samples.rows)[0]).T
+            return locator.stored_rows(samples.shards, rows)[1] if locator.crosses_shards else rows
         if sample_slice.patch:
             return locator.corners(samples.shards, samples.rows)
         if sample_slice.axis is None and not locator.one_sample_per_shard:

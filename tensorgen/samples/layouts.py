@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tensorgen.errors import ConfigError
-from tensorgen.settings import whole_number
+from tensorgen.settings import flag, whole_number
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,11 @@ class Groups:
 class Windows:
     """The layout in which `length` consecutive rows are a sample, every `stride` rows.
 
-    A window lies within one episode: a file, or a child of the group `within`.
+    A window lies within one episode: a file, or a child of the group `within`, unless one of these says otherwise.
+
+    - `across_files`: the files, in order, are one series. It is broken where a faulty file is left out.
+    - `axis`: time is this axis of the datasets, and each position of the axes before it is an episode.
+    - `lengths`: the episodes lie end to end, and this dataset has each one's number of rows.
 
     A field's `offsets` picks other rows, counted from the window's start. Only windows whose rows all lie inside
     their episode are taken, unless `pad` is set. Then one starts at every `stride`-th row, and rows past the
@@ -41,12 +45,17 @@ class Windows:
     >>> windows = Samples("episodes.h5", past, [future, future.mask()], layout=Windows(1, within="/data", pad=True))
     >>> windows.ids[3], windows[3][1]
     ('demo_1:3', (array([3, 4, 0]), array([ True,  True, False])))
+    >>> Samples("shards/*.h5", "y", layout=Windows(3, across_files=True)).ids
+    ['a:0', 'a:1', 'a:2', 'b:0']
     """
 
     length: int
     stride: int = 1
     within: str | None = None
     pad: bool | Literal["edge"] = False
+    across_files: bool = False
+    axis: int = 0
+    lengths: str | None = None
 
     def __post_init__(self) -> None:
         for name in "length", "stride":
@@ -55,6 +64,33 @@ class Windows:
             _require_path("within", self.within)
         if not isinstance(self.pad, bool) and self.pad != "edge":
             raise ConfigError(f"The pad of Windows must be False, True or 'edge', not {self.pad!r}.")
+        object.__setattr__(self, "across_files", flag("across_files", self.across_files))
+        object.__setattr__(self, "axis", whole_number("The axis of Windows", self.axis, 0))
+        lengths = self.lengths
+        if lengths is not None and (not isinstance(lengths, str) or not lengths.strip("/") or "\0" in lengths):
+            raise ConfigError(f"lengths must be the path of a dataset of episodes' lengths, not {lengths!r:.100}.")
+        given = list(self._episode_arguments)
+        if self.across_files and self.within is not None:
+            given.append("within")
+        if len(given) > 1:
+            cure = " If time is a later axis and there are no episodes, give each Field axis=." if self.axis else ""
+            raise ConfigError(f"{given[0]} and {given[1]} each say what an episode is, so give only one.{cure}")
+
+    def __repr__(self) -> str:
+        always = {"length": self.length, "stride": self.stride, "within": self.within, "pad": self.pad}
+        return (
+            f"Windows({', '.join(f'{name}={value!r}' for name, value in (always | self._episode_arguments).items())})"
+        )
+
+    @property
+    def divides_shards(self) -> bool:
+        """Whether a file, or a child of `within`, holds several episodes."""
+        return bool(self.axis or self.lengths)
+
+    @property
+    def _episode_arguments(self) -> dict[str, Any]:
+        """Those of `across_files`, `axis` and `lengths` that were given."""
+        return {name: value for name in ("across_files", "axis", "lengths") if (value := getattr(self, name))}
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorgen.errors import ConfigError
 from tensorgen.samples.layouts import Groups, Patches, Windows
-from tensorgen.util.arrays import Integers, starts_of
+from tensorgen.util.arrays import Integers, ranges, starts_of
 
 MOST_SAMPLES = 1 << 40
 
@@ -32,7 +32,7 @@ class SampleLocator:
     #: For each shard: its number of rows, the shape of its volumes, or nothing.
     extents: Integers
     #: The lowest and the highest row that a window takes, counted from its start.
-    window_reach: tuple[int, int] = (0, 0)
+    window_reach: tuple[int, int]
 
     def __post_init__(self) -> None:
         self.extents.flags.writeable = False
@@ -54,19 +54,35 @@ class SampleLocator:
         return self.layout == "rows" or self.windows is not None
 
     @cached_property
+    def crosses_shards(self) -> bool:
+        """Whether a window may take rows of other shards than its own."""
+        return self.windows is not None and self.windows.across_files
+
+    @property
+    def divides_shards(self) -> bool:
+        """Whether a shard holds several episodes."""
+        return self.windows is not None and self.windows.divides_shards
+
+    @property
+    def episode_lengths(self) -> Integers:
+        """In windows, each episode's number of rows."""
+        return self.extents[:, 0]
+
+    @cached_property
+    def row_starts(self) -> Integers:
+        """With all shards end to end, the global row at which each begins, and then the number of rows."""
+        return starts_of(self.extents[:, 0]) if self.has_rows else self.starts
+
+    @cached_property
     def counts(self) -> Integers:
         """How many samples each shard has."""
         if isinstance(self.layout, Patches):
             counts = [math.prod(grid) for grid in self._grids.tolist()]
         elif self.windows is not None:
-            lowest, highest = self.window_reach
-            room = self.extents[:, 0] - (0 if self.windows.pad else highest - lowest)
-            counts = np.maximum(-(-room // self.windows.stride), 0).tolist()
+            return self._window_counts(self.extents[:, 0])
         else:
             counts = [1] * len(self.extents) if self.one_sample_per_shard else self.extents[:, 0].tolist()
-        if sum(counts) > MOST_SAMPLES:
-            raise ConfigError(f"The files declare {sum(counts):,} samples, and the limit is {MOST_SAMPLES:,}.")
-        return np.array(counts, np.int64)
+        return _within_limit(counts)
 
     @cached_property
     def starts(self) -> Integers:
@@ -92,10 +108,48 @@ class SampleLocator:
             rows = np.clip(-(-(rows - self._first_row) // self.windows.stride), 0, self.counts[shards])
         return self.starts[shards] + rows
 
-    def clip_rows(self, shards: Integers, rows: Integers) -> Integers:
-        """The nearest rows that exist, for a row or a window of rows in each shard."""
-        last = self.extents[shards, 0] - 1
-        return np.clip(rows, 0, last if rows.ndim == 1 else last[:, np.newaxis])
+    def episode_ends(self, shards: Integers, rows: Integers) -> tuple[Integers, Integers]:
+        """The first and the last row of the episodes that these rows are in, counted from their shards' first."""
+        return np.zeros_like(rows), self.extents[shards, 0] - 1
+
+    def episodes_and_steps(self, shards: Integers, rows: Integers) -> tuple[Integers, Integers]:
+        """Which of its shard's episodes each of these rows is in, and which row of that episode it is."""
+        return np.zeros_like(rows), rows
+
+    def window_rows(self, shards: Integers, starts: Integers, offsets: Integers | int) -> Integers:
+        """The rows at these offsets from each window's start or, past its episode's ends, the nearest rows.
+
+        They are counted from the first row of the window's shard, even those that another shard has.
+        """
+        return np.clip(np.add.outer(starts, offsets).T, *self.episode_ends(shards, starts)).T
+
+    def stored_rows(self, shards: Integers, rows: Integers) -> tuple[Integers, Integers]:
+        """For what `window_rows` gave, the shard that has each row, and its row there."""
+        return np.broadcast_to(shards, rows.T.shape).T, rows
+
+    def spans(self, numbers: Integers) -> tuple[Integers, Integers]:
+        """The first and the last global row that each sample takes. Any sample but a window counts as one row."""
+        if self.windows is None:
+            return numbers, numbers
+        shards, starts = self.locate(numbers)
+        lows, highs = self.window_rows(shards, starts, np.array(self.window_reach)).T + self.row_starts[shards]
+        return lows, highs
+
+    def shards_reached(self, numbers: Integers) -> tuple[Integers, Integers]:
+        """Each shard that a sample reaches into, as two arrays: the sample's place in `numbers`, and the shard."""
+        if not self.crosses_shards:
+            return np.arange(len(numbers)), self.locate(numbers)[0]
+        firsts, lasts = (self.row_starts.searchsorted(rows, "right") - 1 for rows in self.spans(numbers))
+        return np.arange(len(numbers)).repeat(lasts - firsts + 1), ranges(firsts, lasts - firsts + 1)
+
+    def samples_reaching(self, shards: Integers) -> tuple[Integers, Integers]:
+        """For each shard, the first sample that reaches into it, and one past the last."""
+        if not self.crosses_shards:
+            return self.starts[shards], self.starts[shards + 1]
+        lowest, highest = self.window_reach
+        firsts, lasts = self.episode_ends(shards, np.zeros_like(shards))
+        lows, highs = np.maximum(-highest, firsts), np.minimum(self.extents[shards, 0] - lowest, lasts + 1)
+        return self.first_sample_from(shards, lows), self.first_sample_from(shards, highs)
 
     def corners(self, shards: Integers, patches: Integers) -> Integers:
         """The first element of each of these patches. The last patch on an axis is moved back to end at the edge."""
@@ -119,13 +173,16 @@ class SampleLocator:
             return tuple(slice(at, at + size) for at, size in zip(corner, self.layout._sizes, strict=True))
         return row if self.windows is None else slice(row, row + self.windows.length)
 
-    def take(self, shards: Integers) -> SampleLocator:
-        """The locator of only these shards, whose samples are numbered afresh."""
-        return SampleLocator(self.layout, self.extents[shards], self.window_reach)
+    def _window_counts(self, lengths: Integers) -> Integers:
+        """How many windows episodes of these lengths have."""
+        assert self.windows is not None
+        lowest, highest = self.window_reach
+        room = lengths - (0 if self.windows.pad else highest - lowest)
+        return _within_limit(np.maximum(-(-room // self.windows.stride), 0).tolist())
 
     @property
     def _first_row(self) -> int:
-        """The row at which a shard's first window starts, late enough for negative offsets to lie inside."""
+        """The row at which an episode's first window starts, late enough for negative offsets to lie inside."""
         return 0 if self.windows is None or self.windows.pad else -self.window_reach[0]
 
     @cached_property
@@ -139,6 +196,12 @@ class SampleLocator:
         """For each shard, how many patches lie along each axis."""
         sizes, strides = self._patch
         return np.asarray(-(-(self.extents - sizes) // strides) + 1)
+
+
+def _within_limit(counts: list[int]) -> Integers:
+    if sum(counts) > MOST_SAMPLES:
+        raise ConfigError(f"The files declare {sum(counts):,} samples, and the limit is {MOST_SAMPLES:,}.")
+    return np.array(counts, np.int64)
 
 
 class LocatedSamples(NamedTuple):

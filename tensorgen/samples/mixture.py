@@ -184,7 +184,8 @@ class Mixture:
         components = self.starts.searchsorted(samples, "right") - 1
         for number in np.unique(components).tolist():
             component = self.components[number]
-            shards = component.locate(samples[components == number] - self.starts[number])[0]
+            numbers = component.numbers.at(samples[components == number] - self.starts[number])
+            _, shards = component.sample_set.sample_index.locator.shards_reached(numbers)
             yield from (
                 (index, first_shard)
                 for index in component.sample_set.indexes

@@ -12,11 +12,12 @@ from tensorgen.errors import DataError
 from tensorgen.faults import Cause, Fault
 from tensorgen.hdf5.index import ShardIndex
 from tensorgen.hdf5.repacked import RepackedIds
+from tensorgen.samples.episode_locator import EpisodeLocator
 from tensorgen.samples.file_set import FileSet, IdNames
 from tensorgen.samples.locator import SampleLocator
 from tensorgen.samples.range_set import RangeSet
 from tensorgen.tables.known_ids import decode
-from tensorgen.util.arrays import Array, Integers
+from tensorgen.util.arrays import Array, Flags, Integers
 
 logger = logging.getLogger("tensorgen")
 
@@ -90,6 +91,22 @@ class SampleIndex:
         starts = self.locator.starts
         shards = np.asarray(shards, np.int64)
         return RangeSet.between(starts[shards], starts[shards + 1])
+
+    def samples_reading(self, shards: Any) -> RangeSet:
+        """The same, with the windows of other shards that reach into these."""
+        lows, highs = self.locator.samples_reaching(np.asarray(shards, np.int64))
+        return RangeSet.between(np.maximum(lows, np.append(0, highs)[:-1]), highs)
+
+    def shards_read_by(self, numbers: RangeSet) -> Flags:
+        """For each shard, whether any of these samples reaches into it."""
+        lows, highs = self.locator.samples_reaching(np.arange(len(self.shards)))
+        return np.asarray(numbers.rank(highs) > numbers.rank(lows))
+
+    def episode_names(self) -> list[str]:
+        """Where shards hold several episodes, the name with which the ids of each one's windows begin."""
+        assert isinstance(self.locator, EpisodeLocator)
+        counts = np.diff(self.locator.first_episodes).tolist()
+        return [f"{name}/{n}" for name, count in zip(self.shard_names, counts, strict=True) for n in range(count)]
 
     def warn_once(self, message: str) -> None:
         """Log a warning about a field, unless an earlier look for it among these samples did."""

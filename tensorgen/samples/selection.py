@@ -49,6 +49,11 @@ class Selection:
         return np.flatnonzero(np.diff(self.starts))
 
     @cached_property
+    def shards_read(self) -> Integers:
+        """The shards that a selected sample takes rows from."""
+        return np.flatnonzero(self.sample_set.sample_index.shards_read_by(self.numbers))
+
+    @cached_property
     def places(self) -> Integers | None:
         """For each selected index, its place in the user's order, unless that is file order."""
         return None if self.arrangement is None else np.argsort(self.arrangement)
@@ -65,14 +70,19 @@ class Selection:
     def window_rows(self, firsts: Integers, counts: Integers) -> tuple[Integers, Integers, Integers]:
         """The rows that runs of windows cover: for each run its shard, its first row and its number of rows.
 
-        A run is `counts` samples from the selected index `firsts` on, and must lie within one shard.
+        A run is `counts` samples from the selected index `firsts` on, which must all belong to one shard. In a series
+        that crosses files, its rows may begin before that shard's and end after them.
         """
         locator = self.sample_set.sample_index.locator
         shards, first_starts = self.locate(firsts)
         _, last_starts = self.locate(firsts + counts - 1)
         lowest_offset, highest_offset = locator.window_reach
-        lows = locator.clip_rows(shards, first_starts + lowest_offset)
-        highs = locator.clip_rows(shards, last_starts + highest_offset)
+        lows = locator.window_rows(shards, first_starts, lowest_offset)
+        highs = locator.window_rows(shards, last_starts, highest_offset)
+        if locator.windows is not None and locator.windows.axis:
+            # With the few rows that the stride leaves over, whole episodes are one box, whose chunks are decoded once.
+            _, ends = locator.episode_ends(shards, last_starts)
+            highs = np.where(ends - highs < locator.windows.stride, ends, highs)
         return shards, lows, highs - lows + 1
 
     def with_numbers(self, numbers: Integers, unlabelled: RangeSet = EMPTY_SET) -> Selection:
@@ -116,7 +126,9 @@ class Selection:
         faults = {
             key: Fault(sample_index.shards.paths[shard], None, None, cause) for shard, key in key_of_shard.items()
         }
-        return replace(self.minus(sample_index.samples_of(sorted(key_of_shard))), left_out={**self.left_out, **faults})
+        return replace(
+            self.minus(sample_index.samples_reading(sorted(key_of_shard))), left_out={**self.left_out, **faults}
+        )
 
     def in_file_order(self, *, unlabelled: bool = False) -> Selection:
         """A copy without the user's order. With `unlabelled`, it selects the unlabelled samples too."""

@@ -139,7 +139,8 @@ class ValueSource(ABC):
         """The shard of each sample or, in windows, of each of its rows."""
         if self.offsets is None:
             return samples.shards
-        return np.add.outer(samples.shards, np.zeros_like(self.offsets))
+        locator = samples.locator
+        return locator.stored_rows(samples.shards, locator.window_rows(samples.shards, samples.rows, self.offsets))[0]
 
     def read_block(self, runs: Sequence[RowRun], out: Array) -> Sequence[RunRequest]:
         """The reads that decode these runs of rows into the block buffer `out`."""

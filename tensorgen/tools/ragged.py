@@ -66,7 +66,7 @@ def shape_counts(mixture: Mixture) -> dict[str, ShapeCounts]:
         shard_counts = np.bincount(dataset.index.format_ids).tolist()
         for dataset_format, count in zip(dataset.index.formats, shard_counts, strict=False):
             if count and not dataset_format.fault:
-                sample_shape = dataset_format.shape[1:] if by_row else dataset_format.shape
+                sample_shape = dataset.sample_slice.split(dataset_format.shape)[1]
                 shapes[sample_shape] += count
         if len(shapes) > 1:
             varying[dataset.key.name()] = ShapeCounts(shapes, by_row)

@@ -19,8 +19,10 @@ from tensorgen.hdf5.opening import open_hdf5
 from tensorgen.hdf5.plugins import load_plugins
 from tensorgen.order.order import Order
 from tensorgen.plan.plan import Plan
+from tensorgen.samples.episode_locator import EpisodeLocator
 from tensorgen.samples.read_function import SampleCall
 from tensorgen.samples.sample_set import SampleSet
+from tensorgen.samples.value_source import ValueSource
 from tensorgen.storage.open_files import descriptor_limit
 from tensorgen.util.arrays import Integers
 
@@ -77,10 +79,12 @@ class _BaselineReader:
                 )
             for dataset in source.datasets:
                 if not dataset.index.format_of(shard).fault:
-                    h5py_key = _h5py_key(dataset, source.offsets, locator.h5py_index(shard, row), row, shard)
-                    values.append(
-                        self._read_dataset(sample_set.indexes[dataset.index_number], shard, dataset, h5py_key)
-                    )
+                    index = sample_set.indexes[dataset.index_number]
+                    if isinstance(locator, EpisodeLocator):
+                        keys = _episode_keys(source, dataset, locator, shard, row)
+                    else:
+                        keys = {shard: _h5py_key(dataset, source.offsets, locator.h5py_index(shard, row), row, shard)}
+                    values += [self._read_dataset(index, each, dataset, key) for each, key in keys.items()]
         return values
 
     def _read_dataset(self, index: ShardIndex, shard: int, dataset: ShardedDataset, h5py_key: Any) -> Any:
@@ -104,6 +108,26 @@ class _BaselineReader:
                 oldest_file.close()
             self._open_files[path] = open_hdf5(path, isolated=False), {}
         return self._open_files[path]
+
+
+def _episode_keys(
+    source: ValueSource, dataset: ShardedDataset, locator: EpisodeLocator, shard: int, row: int
+) -> dict[int, Any]:
+    """For each shard that a window takes rows from, the subscript of those rows."""
+    axis = dataset.sample_slice.axis
+    if axis is None:
+        return {shard: ()}
+    sample = locator.located(locator.first_sample_from(np.array([shard]), np.array([row])))
+    shards, rows = source.shards_to_read(sample).ravel(), source.rows_to_read(sample).ravel()
+    keys = {}
+    for each in np.unique(shards).tolist():
+        shape, own = dataset.index.format_of(each).shape, rows[shards == each]
+        before: list[Any] = [slice(None)] * (axis % len(shape))
+        if dataset.sample_slice.flattens:
+            *episode, own = np.unravel_index(own, shape[: axis + 1])
+            before = [position.item(0) for position in episode]
+        keys[each] = (*before, slice(int(own.min()), int(own.max()) + 1))
+    return keys
 
 
 def _h5py_key(dataset: ShardedDataset, offsets: Integers | None, index: Any, row: int, shard: int) -> Any:

@@ -85,7 +85,8 @@ class FieldProcessor:
             return padded(*self._mask_or_lengths(values, missing_elements, outside, missing_samples, shape), None, out)
         result = self._converted(values, missing_elements, outside, _either(missing_elements, blank), out)
         if blank is not None:
-            result = np.where(spread(blank, result), np.array(processing.pad or 0).astype(result.dtype), result)
+            pad = np.array(processing.pad).astype(result.dtype) if processing.pad else np.zeros((), result.dtype)
+            result = np.where(spread(blank, result), pad, result)
         is_shared = any(operand.is_shared for operand in operands) or not result.flags.c_contiguous
         if out is None and is_shared and np.may_share_memory(result, values):
             result = result.copy()  # Another field may be made from the same values.

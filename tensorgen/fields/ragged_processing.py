@@ -59,6 +59,8 @@ def process_ragged(
             result = _filled(field, result, ruled_out)
         if result is not None and field.summary_spec is not None:
             _observe(field, cropped, ruled_out, summary_rows)
+    if result is not None and out is None and length is not None:  # Only the values show the type.
+        out = np.empty((len(result), length, *result.shapes[0, 1:].tolist()), result.dtype)
     if result is None or out is None:
         return result
     result.pad_into(out, field.padding)

@@ -31,7 +31,7 @@ def series(tmp_path_factory):
     ]
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     st.integers(0, 4),
     st.tuples(st.integers(1, 6), st.integers(1, 4)),

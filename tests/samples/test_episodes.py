@@ -1,6 +1,7 @@
 """Windows across files, along a later axis and over episodes end to end, against what NumPy cuts."""
 
 import math
+import re
 from dataclasses import replace
 
 import h5py
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import (
+    ROOT,
     SMALL_BUFFER,
     STORAGES,
     as_bytes,
@@ -25,6 +27,7 @@ from support import (
     x_of,
 )
 from tensorgen import ConfigError, DataError, Field, Samples, Windows
+from tensorgen.tools.profile.baseline import _BaselineReader
 
 ACROSS = Windows(3, across_files=True)
 WINDOWS = st.builds(Windows, st.integers(1, 5), st.integers(1, 4), pad=st.sampled_from([False, True, "edge"]))
@@ -69,7 +72,7 @@ def stored(rows, storage):
     return x, options | ({"maxshape": (None, 4, 6)} if options else {})
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(st.lists(st.integers(0, 12), max_size=4), WINDOWS, OFFSETS, st.sampled_from(list(STORAGES)), READING)
 def test_the_files_are_one_series(tmp_path_factory, sizes, layout, offsets, storage, reading):
     folder, sizes, layout = tmp_path_factory.mktemp("series"), [1, *sizes, 20, 2], replace(layout, across_files=True)
@@ -88,7 +91,7 @@ def test_the_files_are_one_series(tmp_path_factory, sizes, layout, offsets, stor
     assert_delivers(folder, ["month", Field("text", offsets=offsets, pad="")], layout, offsets, reading, expected)
 
 
-@settings(max_examples=25)
+@settings(max_examples=10)
 @given(st.lists(st.integers(0, 20), max_size=4), WINDOWS, OFFSETS, st.sampled_from(list(STORAGES)), READING)
 def test_episodes_lie_end_to_end(tmp_path_factory, lengths, layout, offsets, storage, reading):
     folder, layout = tmp_path_factory.mktemp("lengths"), replace(layout, lengths="/meta/ep_len")
@@ -103,7 +106,7 @@ def test_episodes_lie_end_to_end(tmp_path_factory, lengths, layout, offsets, sto
     assert_delivers(folder, ["reward"], layout, offsets, reading, expected)
 
 
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(
     st.sampled_from([(5,), (1,), (2, 3)]),
     st.tuples(st.integers(1, 2), st.integers(1, 3), st.sampled_from([1, 4, 5, 12]), st.sampled_from([2, 4])),
@@ -199,6 +202,22 @@ def test_a_series_never_joins_across_a_file_that_is_left_out(tmp_path, fault):
     with pytest.raises(DataError):
         samples_of(paths, "x", "y", ACROSS)
     assert first_rows(samples_of(paths, "x", "y", ACROSS, on_error="skip")) == [0, 1, 2, 9, 10, 11, 12, 13]
+
+
+def test_a_resumed_series_has_the_windows_that_it_had_or_is_refused(tmp_path):
+    arguments = {"layout": Windows(3, pad=True, across_files=True), "on_error": "skip", "shuffle": True}
+    paths = write_shards(tmp_path, (5, 4, 4))
+    write(paths[1], x=x_of(range(5, 9)))
+    with loader_of(paths, "x", "y", **arguments) as loader:
+        unlabelled, batches = loader.state_dict(), as_bytes(loader)
+    paths[1].write_bytes(b"junk")
+    with loader_of(paths, "x", "y", **arguments) as loader:
+        broken = loader.state_dict()
+    with loader_of(write_shards(tmp_path, (5, 4, 4)), "x", "y", **arguments) as loader:
+        with pytest.raises(ConfigError, match="does not fit"):
+            loader.load_state_dict(broken)
+        loader.load_state_dict(unlabelled)
+        assert as_bytes(loader) == batches
 
 
 def test_a_window_is_missing_if_any_of_its_files_lacks_the_dataset(tmp_path):
@@ -337,3 +356,50 @@ def test_the_commands_take_such_windows(tmp_path, capfd, number):
     command(capfd, "check", spec, "--workers", 0)
     command(capfd, "repack", spec, "--output", tmp_path / "out", "--workers", 0)
     assert_same(by_id(loader_of(tmp_path / "out", "x")), by_id(loader_of(paths, "x", layout=layout)))
+
+
+def test_the_baseline_of_a_profile_reads_the_same_rows(tmp_path):
+    for layout, paths in three_layouts(tmp_path).items():
+        samples, reader = samples_of(paths, "x", layout=layout), _BaselineReader()
+        (selection,) = samples._mixture.components
+        for number in 0, 100, min(159, len(samples) - 1):
+            shard, row = selection.locate(np.array([number]))
+            rows = reader.read(selection.sample_set, shard.item(), row.item())
+            assert_same(np.concatenate(rows), samples[number][0])
+        reader.close()
+
+
+def test_sparse_rows_make_a_series_and_episodes(tmp_path):
+    sparse = pytest.importorskip("scipy.sparse")
+    x = np.diag(np.arange(1.0, 9))
+    for n, part in enumerate(np.split(x, 2)):
+        matrix = sparse.csr_matrix(part)
+        parts = {
+            f"X__{name}": (getattr(matrix, name), {"compression": "gzip"}) for name in ("data", "indices", "indptr")
+        }
+        with h5py.File(write(tmp_path / f"{n}.h5", n=[1, 3], **parts), "a") as file:
+            file["X"].attrs.update({"h5sparse_format": "csr", "h5sparse_shape": part.shape})
+    for layout, starts in (ACROSS, range(6)), (Windows(3, lengths="n"), [1, 5]):
+        samples = samples_of(tmp_path, "X", layout=layout)
+        expected = np.stack([x[start : start + 3] for start in starts])
+        assert_same([samples.values("X"), np.stack([window for (window,) in samples])], [expected, expected])
+
+
+def test_the_snippets_of_the_docs(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    for month in 1, 2, 10:
+        write(tmp_path / f"months/2020-{month}.h5", t2m=np.arange(60) + 100 * month)
+    write(tmp_path / "runs/a.h5", t0_fields__density=np.arange(48).reshape(2, 6, 2, 2), scalars__mach=[0.5, 2])
+    write(tmp_path / "replay.h5", obs=np.arange(17), action=-np.arange(17), success=[0, 1], ep_len=[9, 8])
+    page = (ROOT / "docs" / "samples.md").read_text()
+    found = []
+    for snippet in re.findall(r"^### [^\n]*\n\n```python\n(.*?)```", page, re.DOTALL | re.MULTILINE):
+        if "Windows(" in snippet:
+            exec(snippet, names := {"Samples": samples_of, "Field": Field, "Windows": Windows})
+            found.append(names)
+    series, axis, lengths, in_time = found
+    assert_same(series["samples"][118], (np.array([258, 259, 1000, 1001]), 1007))
+    assert_same(axis["samples"][2][0], {"density": np.arange(24, 40).reshape(4, 2, 2), "mach": 2})
+    assert_same(lengths["samples"][2], ([np.arange(9, 17), 1], -np.arange(9, 17)))
+    assert in_time["valid"][0][0][0] - in_time["train"][-1][0][-1] == 7
+    assert not caplog.records

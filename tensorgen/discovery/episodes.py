@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from tensorgen.discovery.layout_inference import axis_lengths, shapes_in
+from tensorgen.discovery.layout_inference import ABSENT, axis_lengths, shapes_in
 from tensorgen.discovery.requested import DatasetAccess
 from tensorgen.discovery.scanned_datasets import ScannedDatasets
 from tensorgen.errors import ConfigError
@@ -188,11 +188,12 @@ class _EpisodesOnAxes(ShardEpisodes):
         if not series:
             found = shapes_in(self._scanned, self._accesses, 0) or "no field is a dataset"
             raise ConfigError(f"Windows(axis={axis}) needs a dataset with that axis, for time, but {found}.")
-        grid = np.zeros((len(self._scanned), axis + 1), np.int64)
+        grid = np.full((len(self._scanned), axis + 1), ABSENT)
         # Where datasets disagree, the first of those with the most axes is believed.
-        for access in sorted(reversed(series), key=self._rank):
+        for access in sorted(series, key=self._rank, reverse=True):
             row_axes = self._row_axes(access, SampleSlice(axis, flattens=True))
-            grid = np.where((row_axes >= 0).all(axis=1, keepdims=True), row_axes, grid)
+            grid = np.where((grid < 0).any(axis=1, keepdims=True), row_axes, grid)
+        grid[(grid < 0).any(axis=1)] = 0
         return grid[:, :-1], grid[:, -1].repeat(grid[:, :-1].prod(axis=1))
 
     def _sample_slice(self, access: DatasetAccess) -> SampleSlice:
@@ -209,7 +210,7 @@ class _EpisodesOnAxes(ShardEpisodes):
             raise ConfigError(f"{name!r} has axis={access.axis}, but the layout has time on axis {axis}. Leave it out.")
         if rank <= axis and access.offsets is None:
             return by_episode
-        if any(dataset_format.offset_type for dataset_format in self._scanned.dataset_index(access).formats):
+        if any(dataset_format.is_split for dataset_format in self._scanned.dataset_index(access).formats):
             raise ConfigError(f"{name!r} has rows only along its first axis, so time cannot be its axis {axis}.")
         return SampleSlice(axis, access.part, flattens=True)
 

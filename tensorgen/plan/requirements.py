@@ -29,7 +29,7 @@ def require_batchable(mixture: Mixture, settings: Settings) -> None:
     if is_lenient(settings):
         return
     for component in mixture.components:
-        if fault := ragged_fault(component.sample_set, component.shards):
+        if fault := ragged_fault(component.sample_set, component.shards_read):
             raise error_for(fault)
     for leaf, (field, spec) in enumerate(zip(mixture.fields, mixture.specs, strict=True)):
         shapes = {sample_set.fields[leaf].spec.whole_shape for sample_set in mixture.sample_sets} - {None}

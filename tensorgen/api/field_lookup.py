@@ -105,6 +105,10 @@ class FieldLookup:
                 if processing.classes or processing.standardize
                 else ProcessingSpec(processing.dtype, missing=processing.missing)
             )
+            for source in (sample_set.sources[source_id] for source_id, _ in declared.source_refs):
+                # A class that stands for what is missing is a name like the others.
+                is_name = isinstance(processing.missing, str) and source.adapted(raw) is not raw
+                raw = source.adapted(replace(raw, missing=processing.missing) if is_name else raw)
             unmasked = replace(declared, processing=raw, where=None, figures_from=None)
             return replace(selection, sample_set=sample_set.with_fields([unmasked]))
         if is_tensor_map(field):
@@ -174,5 +178,7 @@ def _is_found_by_name(sample_set: SampleSet, bound_field: BoundField) -> bool:
     if len(datasets) != 1 or bound_field.conversion:
         return False
     (dataset,) = datasets
+    if bound_field.processing.missing is not None and any(each.stored_at for each in dataset.index.formats):
+        return False  # Its convention fails a sample that has no value, unless the field allows that.
     needs_arguments = dataset.index_number or dataset.sample_slice.axis or dataset.key.first or dataset.key.or_at_root
     return not needs_arguments and dataset.sample_slice.unit is RowUnit.ROW and bound_field.name == dataset.key.path

@@ -24,9 +24,10 @@ from tensorgen.plan.chunk_sharing import ChunkCacheRef, repeated_chunks, shared_
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.tasks import ComponentRows, Mode, SampleFailure, ValuesToCache
 from tensorgen.ragged import SampleValues, as_indexable
+from tensorgen.samples.derived_source import DerivedSource
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.util.arrays import Array
-from tensorgen.util.counters import TRANSFORM, ReadCounters
+from tensorgen.util.counters import DECODE, TRANSFORM, ReadCounters
 from tensorgen_workers.job import Context
 
 _ALLOWED_MISSING = Cause(FaultKind.ALLOWED_MISSING, "it is missing")
@@ -195,18 +196,25 @@ class FieldBuilder:
         # The source id of each leaf that needs no processing, and so is read straight into the array that is delivered.
         as_stored: dict[int, int] = {}
         converted_outs: dict[int, Array] = {}
+        derived: dict[int, DerivedSource] = {}
         for leaf in wanted:
             field = sample_set.fields[leaf]
-            for source_id in field.source_ids:
-                if source_id in stored:
+            is_as_stored = field.is_as_stored and not sample_set.source_of(field).input_ids
+            for source_id in sample_set.with_inputs(field.source_ids):
+                if source_id in stored or source_id in derived:
                     continue
-                out = outs[leaf] if outs is not None and field.is_as_stored else None
-                if field.is_as_stored:
+                if isinstance(source := sample_set.sources[source_id], DerivedSource):
+                    derived[source_id] = source
+                    continue
+                out = outs[leaf] if outs is not None and is_as_stored else None
+                if is_as_stored:
                     as_stored[leaf] = source_id
                 if out is not None and sample_set.sources[source_id].conversion is not None:
                     converted_outs[source_id], out = out, None
                 stored[source_id] = source_reader.allocate(source_id, len(summary_rows)) if out is None else out
         values = source_reader.read(state, stored, component_rows, converted_outs)
+        for source_id, derived_source in derived.items():
+            values[source_id] = self._derive(state, derived_source, values)
         if state.failures:
             for source_id in values:
                 array = values[source_id] = as_indexable(values[source_id])
@@ -229,6 +237,17 @@ class FieldBuilder:
                 self._process(state, sample_set, leaf, values, None if outs is None else outs[leaf], field_summary)
             )
         return leaves
+
+    def _derive(self, state: ReadState, source: DerivedSource, stored: dict[int, SampleValues]) -> SampleValues:
+        """Make a source's values from the `stored` values of its inputs, and note in `state` the samples that fail."""
+        phase = self.counters.enter_phase(DECODE)
+        is_read = np.ones(len(state.selected), bool)
+        is_read[list(state.failures)] = False
+        values, failures = source.values(stored, state.samples, is_read)
+        for batch_row, cause in failures.items():
+            state.fail(batch_row, cause, source.name)
+        self.counters.enter_phase(phase)
+        return values
 
     def _process(
         self,

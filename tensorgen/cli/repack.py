@@ -179,7 +179,8 @@ def _copied_dataset(sample_set: SampleSet, field: BoundField) -> ShardedDataset 
         or processing.missing is not None
     ):
         return None
-    if len(datasets) != 1 or field.stacked or field.parts[0]:
+    source = sample_set.source_of(field)
+    if len(datasets) != 1 or field.stacked or field.parts[0] or source.conversion is not None or source.input_ids:
         return None
     _, compound_member = field.source_refs[0]
     if compound_member is not None:

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from tensorgen.errors import ConfigError
+from tensorgen.fields.array_spec import PartialShape
 from tensorgen.fields.field import Field
 from tensorgen.fields.source_spec import Features
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.index import DatasetIndex, DatasetKey, ShardIndex
 from tensorgen.hdf5.meaning import FoundObject, Meaning, Recognised
+from tensorgen.hdf5.sample_slice import SampleSlice
 from tensorgen.samples.conversion import NO_RULE
+from tensorgen.samples.derived_source import Input
 from tensorgen.samples.hdf5_source import Hdf5Source
 from tensorgen.samples.locator import SampleLocator
 from tensorgen.samples.value_source import ValueSource
@@ -82,10 +86,24 @@ class Binding:
     companion: Callable[[DatasetKey], ShardedDataset]
     #: Logs a warning, unless it has been given for these samples.
     warn: Callable[[str], None]
+    #: How the field cuts the dataset into samples.
+    sample_slice: SampleSlice
+    #: For a `DerivedSource`: divides some shards into those that store these companions alike, each with its inputs.
+    inputs: Callable[[Sequence[DatasetKey], Integers], list[tuple[Integers, list[Input]]]]
 
     @property
     def dataset_index(self) -> DatasetIndex:
         return self.index.datasets[self.key]
+
+    def shapes_of_first_axis(self) -> set[PartialShape]:
+        """What a sample has of the dataset's first axis, among the shards: no axis if it is a row, and else all."""
+        if self.sample_slice.axis not in (0, None) or self.sample_slice.patch:
+            raise ConfigError(
+                f"{self.key.name()!r} is read by rows, so it cannot go with Patches or with another axis. "
+                "For runs of rows, pass layout=Windows(...)."
+            )
+        formats = self.dataset_index.formats
+        return {each.shape[:1] if self.sample_slice.axis is None else () for each in formats if not each.fault}
 
     def meanings(self, convention: Convention) -> ShardMeanings:
         numbers: dict[Meaning | None, int] = {}
@@ -118,8 +136,12 @@ class Convention(ABC):
         A worker calls it for every dataset that it scans, so it looks at `found` before it asks anything of h5py.
         """
 
-    def companions(self, key: DatasetKey) -> tuple[DatasetKey, ...]:
-        """The other datasets that its source reads, which a second scan finds."""
+    def runs_over_samples(self, dataset_index: DatasetIndex) -> bool:
+        """`has_rows`, for one dataset."""
+        return self.has_rows
+
+    def companions(self, key: DatasetKey, meaning: Meaning) -> tuple[DatasetKey, ...]:
+        """The other datasets that its source reads in the shards with this meaning, which a second scan finds."""
         return ()
 
     @abstractmethod

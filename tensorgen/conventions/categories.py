@@ -6,6 +6,7 @@ Each file numbers its categories for itself, so only their names can be compared
 from __future__ import annotations
 
 import posixpath
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +14,13 @@ import h5py
 import numpy as np
 
 from tensorgen.conventions.base import Binding, Convention, MeaningRequest, ShardMeanings
+from tensorgen.conventions.markers import MISSING_CURE, MissingMarker
 from tensorgen.errors import ConfigError
 from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.fields.array_spec import ArraySpec, PartialShape
 from tensorgen.fields.operand_specs import member_spec
 from tensorgen.fields.processing_spec import ProcessingSpec
+from tensorgen.hdf5.index import DatasetIndex
 from tensorgen.hdf5.meaning import FoundObject, Meaning, Recognised, listed_values, text_attribute
 from tensorgen.samples.conversion import Conversion
 from tensorgen.samples.value_source import ValueSource
@@ -30,7 +33,7 @@ CodeNames = dict[int, Any]
 NO_CATEGORY = -1
 # In a meaning, this stands for the values themselves, in place of a member of their records.
 _NO_MEMBER = ""
-_SHOWN = 6
+_MOST_LISTED = 40
 
 
 class Categories(Convention):
@@ -48,6 +51,9 @@ class Categories(Convention):
         by_member = _enums(found.dtype) or _anndata_categories(found)
         return Recognised(self._meaning(by_member, is_group=False)) if by_member else None
 
+    def runs_over_samples(self, dataset_index: DatasetIndex) -> bool:
+        return any(each.stored_at for each in dataset_index.formats)
+
     def source(self, binding: Binding) -> ValueSource | None:
         request, meanings = binding.request, binding.meanings(self)
         member = request.member or binding.key.member or _NO_MEMBER
@@ -56,6 +62,8 @@ class Categories(Convention):
         if not any(each is not None for each in names):
             return None
         is_group = any(details and details["is_group"] for details in meanings.details)
+        if request.features is not None:
+            return None
         if request.decode is False or not (is_group or _asks_for_names(binding, names)):
             _warn_if_codes_differ(binding, meanings, names)
             return None
@@ -64,6 +72,7 @@ class Categories(Convention):
                 f"{binding.key.name()!r} is read by the names of its categories, but in "
                 f"{meanings.examples[names.index(None)]} it has none. For the stored codes, pass decode=False."
             )
+        require_named_classes(binding.key.name(), (name for each in names if each for name in each.values()), request)
         stored = binding.stored_source()
         shape = member_spec(stored.name, stored.row_spec, request.member).shape
         conversion = CategoryNames([each or {} for each in names], meanings.of_shard, shape, request)
@@ -81,46 +90,58 @@ class CategoryNames(Conversion):
         self, names: list[CodeNames], rule_of_shard: Integers, shape: PartialShape | None, request: MeaningRequest
     ) -> None:
         every_name = {name for each in names for name in each.values()}
-        self._is_text = any(isinstance(name, str) for name in every_name)
-        #: What a row with no category gives. It is no category's name.
-        self._marker = _unused_text(every_name) if self._is_text else min([0, *every_name]) - 1
+        self._is_text = not every_name or any(isinstance(name, str) for name in every_name)
+        real_dtype = np.array(list(every_name) or [""]).dtype
         # Beside names that are text, a sentinel that is a number is a code.
-        missing_codes = [int(code) for code in request.sentinels if self._is_text and _is_code(code)]
-        missing_codes += [NO_CATEGORY] if request.allows_missing else []
-        self._has_marker = bool(missing_codes)
-        dtype = np.array([*every_name, self._marker] if self._has_marker else list(every_name)).dtype
+        sentinel_codes = [int(code) for code in request.sentinels if self._is_text and _is_code(code)]
+        self._marker = MissingMarker.of(real_dtype) if sentinel_codes or request.allows_missing else None
+        dtype = real_dtype if self._marker is None else self._marker.dtype
         super().__init__(ArraySpec(shape, dtype), rule_of_shard)
         self._member = request.member
         self._tables = []
         for each in names:
-            table = {NO_CATEGORY: self._marker} if request.allows_missing else {}
-            table |= each | {code: self._marker for code in missing_codes if code in request.sentinels}
-            codes = sorted(table)
-            self._tables.append((np.array(codes), np.array([table[code] for code in codes], dtype)))
+            if self._marker is not None:
+                without_category = {NO_CATEGORY: self._marker.value} if request.allows_missing else {}
+                each = without_category | each | dict.fromkeys(sentinel_codes, self._marker.value)
+            self._tables.append(CategoryTable(each, dtype))
 
     def convert(self, rule: int, rows: Array, out: Array | None) -> Array:
-        codes, names = self._tables[rule]
-        stored = rows if self._member is None else rows[self._member]
-        places = codes.searchsorted(stored)
-        is_known = places < len(codes)
-        is_known[is_known] = codes[places[is_known]] == stored[is_known]
-        if not is_known.all():
-            raise ReadError(_unknown_code(stored[~is_known].item(0)))
-        converted: Array = names[places]
-        return converted
+        return self._tables[rule].names_of(rows if self._member is None else rows[self._member])
 
     def adapted(self, processing: ProcessingSpec) -> ProcessingSpec:
-        if not self._has_marker:
+        if self._marker is None:
             return processing
-        kept = [each for each in processing.sentinels if isinstance(each, str) == self._is_text]
-        return replace(processing, sentinels=(*kept, self._marker))
+        kept = tuple(each for each in processing.sentinels if not (self._is_text and _is_code(each)))
+        return self._marker.adapted(replace(processing, sentinels=kept))
 
 
-def _unused_text(names: set[Any]) -> str:
-    text = ""
-    while text in names:
-        text += "?"
-    return text
+class CategoryTable:
+    """The names of one shard's codes, as values of one type."""
+
+    def __init__(self, names: CodeNames, dtype: DType) -> None:
+        codes = sorted(names)
+        self._codes = np.array(codes, np.int64 if max(codes, default=0) < 2**63 else np.uint64)
+        self._names = np.array([names[code] for code in codes], dtype)
+
+    def names_of(self, stored: Array) -> Array:
+        """The name of each of these codes. Raises `ReadError` if one has none."""
+        places = self._codes.searchsorted(stored)
+        is_known = places < len(self._codes)
+        is_known[is_known] = self._codes[places[is_known]] == stored[is_known]
+        if not is_known.all():
+            raise ReadError(_unknown_code(stored[~is_known].item(0)))
+        names: Array = self._names[places]
+        return names
+
+
+def require_named_classes(path: str, names: Iterable[Any], request: MeaningRequest) -> None:
+    """Refuse a mere number of classes for categories that are words, since any other file may number them otherwise."""
+    text = list(dict.fromkeys(name for name in names if isinstance(name, str)))
+    if isinstance(request.classes, range) and not all(name.isdecimal() for name in text):
+        raise ConfigError(
+            f"{path!r} gives the names of its categories, which classes={len(request.classes)} does not number. "
+            f"List them, as in classes=[{shown(text, _MOST_LISTED)}]. For each file's own codes, pass decode=False."
+        )
 
 
 def _is_code(value: Any) -> bool:
@@ -129,8 +150,7 @@ def _is_code(value: Any) -> bool:
 
 def _unknown_code(code: int) -> Cause:
     if code == NO_CATEGORY:
-        cure = "To deliver the sample all the same, give its Field missing="
-        return Cause(FaultKind.NO_VALUE, "it has no category", cure)
+        return Cause(FaultKind.NO_VALUE, "it has no category", MISSING_CURE)
     return Cause(FaultKind.VALUE, f"it holds the code {code}, which is none of its categories'")
 
 
@@ -183,7 +203,7 @@ def _asks_for_names(binding: Binding, names: list[CodeNames | None]) -> bool:
     if binding.request.decode is None and any(name in classes and classes.index(name) != code for code, name in pairs):
         binding.warn(
             f"The codes of {binding.key.name()!r} are taken as positions in classes=, though the file gives some of "
-            f"those names other codes. To match by name, list only its own names ({_shown(sorted(own))}). "
+            f"those names other codes. To match by name, list only its own names ({shown(sorted(own))}). "
             "If positions are meant, pass decode=False."
         )
     return False
@@ -213,5 +233,6 @@ def _warn_if_codes_differ(binding: Binding, meanings: ShardMeanings, names: list
             return
 
 
-def _shown(names: list[Any]) -> str:
-    return ", ".join(map(repr, names[:_SHOWN])) + (", ..." if len(names) > _SHOWN else "")
+def shown(names: list[Any], most: int = 6) -> str:
+    """The first of some names, for a message."""
+    return ", ".join(map(repr, names[:most])) + (", ..." if len(names) > most else "")

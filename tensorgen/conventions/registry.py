@@ -5,6 +5,8 @@ from __future__ import annotations
 from tensorgen.conventions.base import Convention
 from tensorgen.conventions.categories import Categories
 from tensorgen.conventions.dense_genes import DenseGenes
+from tensorgen.conventions.nullable import NullableColumn
+from tensorgen.conventions.pandas_columns import PandasBlocks, PandasColumns
 from tensorgen.conventions.sparse import SparseMatrix, SparseValues
 from tensorgen.hdf5.index import DatasetIndex
 from tensorgen.hdf5.meaning import FoundObject, Recognised
@@ -12,6 +14,9 @@ from tensorgen.hdf5.meaning import FoundObject, Recognised
 #: An object follows the first of these that recognises it.
 CONVENTIONS: tuple[Convention, ...] = (
     Categories(),
+    NullableColumn(),
+    PandasColumns(),
+    PandasBlocks(),
     SparseMatrix(),
     SparseValues(),
     DenseGenes(),

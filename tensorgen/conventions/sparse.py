@@ -62,9 +62,8 @@ class SparseMatrix(Convention):
         offsets = checked(indptr, min(len(data), len(indices)))
         return Recognised(meaning, split_rows=SplitRows((rows, columns), data.dtype, offsets))
 
-    def companions(self, key: DatasetKey) -> tuple[DatasetKey, ...]:
-        paths = (posixpath.normpath(f"{key.path}/{name}") for name in (_DATA, _INDICES))
-        return tuple(DatasetKey(path, or_at_root=key.or_at_root) for path in paths)
+    def companions(self, key: DatasetKey, meaning: Meaning) -> tuple[DatasetKey, ...]:
+        return _value_keys(key)
 
     def source(self, binding: Binding) -> ValueSource:
         stored, meanings = binding.stored_source(whole_rows=True), binding.meanings(self)
@@ -75,7 +74,7 @@ class SparseMatrix(Convention):
                 "Windows(...), and takes no axis, member or decode='cf'."
             )
         matrices = _genes_of(stored.name, meanings)
-        data, indices = map(binding.companion, self.companions(binding.key))
+        data, indices = map(binding.companion, _value_keys(binding.key))
         column_counts = np.array([*(genes.column_count for genes in matrices), 0])[meanings.of_shard]
         flats = FlatDataset(_DATA, data), FlatDataset(_INDICES, indices, column_counts)
         rows = Hdf5Source(SplitDataset.of(dataset, flats, padded=True), (), stored.offsets, None)
@@ -138,6 +137,12 @@ class ToDense(Conversion):
         densify = kernels.densify if out.dtype in kernels.DENSIFIED_TYPES else twins.densify
         densify(rows[_DATA], rows[_INDICES], rows[LENGTH].copy(), self._targets[rule], out)
         return out
+
+
+def _value_keys(key: DatasetKey) -> tuple[DatasetKey, ...]:
+    """The keys of a matrix's values, and of their columns."""
+    paths = (posixpath.normpath(f"{key.path}/{name}") for name in (_DATA, _INDICES))
+    return tuple(DatasetKey(path, or_at_root=key.or_at_root) for path in paths)
 
 
 def _inverse(columns: Integers, count: int) -> Integers:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from tensorgen.conventions.base import Binding, MeaningRequest
 from tensorgen.conventions.registry import conventions_of
 from tensorgen.discovery.discover import DiscoveryResult
+from tensorgen.discovery.inputs import dataset_of_form, shards_by_forms
 from tensorgen.discovery.requested import DatasetAccess, RequestedFields
 from tensorgen.discovery.schema import DatasetSchema
 from tensorgen.discovery.split_rows import split_rows_source, warn_of_unused_values
@@ -28,6 +29,7 @@ from tensorgen.fields.tensor_maps import TensorMapReader
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.index import DatasetKey
 from tensorgen.hdf5.sample_slice import RowUnit, SampleSlice
+from tensorgen.samples.derived_source import Input
 from tensorgen.samples.function_source import FunctionSource
 from tensorgen.samples.hdf5_source import Hdf5Source
 from tensorgen.samples.read_function import ReadFunction
@@ -95,10 +97,9 @@ class _Binder:
             raise ConfigError(f"{source_spec.name!r} cannot be stacked, since only some of its datasets have rows.")
         windows = self._locator.windows
         padded = windows is not None and bool(windows.pad) and bool(window_shapes - {None})
-        conversions = [source.conversion for source in sources if source.conversion is not None]
         processing = field._processing
-        for conversion in conversions:
-            processing = conversion.adapted(processing)
+        for source in sources:
+            processing = source.adapted(processing)
         bound = BoundField.of(
             source_spec.name,
             processing,
@@ -112,7 +113,7 @@ class _Binder:
             complete=not padded and all(source.complete for source in sources),
             decoding=source_spec.decoding,
             op_numbers=self._op_numbers(processing.ops),
-            conversion=" ".join(dict.fromkeys(each.description for each in conversions if each.description)),
+            conversion=" ".join(dict.fromkeys(source.description for source in sources if source.description)),
         )
         return bound if field._where is None else self._masked(bound, field, field._where)
 
@@ -146,6 +147,8 @@ class _Binder:
         if (*key, request) in self._source_ids:
             return self._source_ids[(*key, request)][0], None
         if (source := self._source_by_convention(access, field, request)) is not None:
+            if decoder is not None and source.input_ids:
+                raise ConfigError(f"{source.name!r} is made from other datasets, so it has no stored value to decode.")
             source.decoder = decoder and decoder._replace(member=None)
             return self._ids_of((*key, request), lambda: [_within_limit(source)])[0], None
         (source_id,) = self._ids_of(key, lambda: [_within_limit(self._hdf5_source(access, field, decoder))])
@@ -167,6 +170,8 @@ class _Binder:
             partial(self._hdf5_source, access, field, None),
             partial(self._companion, access.file_rule),
             self._discovered.sample_index.warn_once,
+            self._discovered.sample_slices[access],
+            partial(self._inputs, access),
         )
         sources = (convention.source(binding) for convention in conventions_of(binding.dataset_index))
         source = next((each for each in sources if each is not None), None)
@@ -181,6 +186,36 @@ class _Binder:
         indexes = self._discovered.scanned.indexes
         dataset, _ = DatasetSchema(indexes[file_rule], key, SampleSlice()).dataset(())
         return replace(dataset, index_number=list(indexes).index(file_rule))
+
+    def _inputs(
+        self, access: DatasetAccess, keys: Sequence[DatasetKey], shards: Integers
+    ) -> list[tuple[Integers, list[Input]]]:
+        """Divide shards into those that store these datasets alike, each with the sources of their stored rows."""
+        index = self._discovered.scanned.indexes[access.file_rule]
+        return [
+            (alike, [self._input(access, key, form) for key, form in zip(keys, forms, strict=True)])
+            for forms, alike in shards_by_forms(index, keys, shards).items()
+        ]
+
+    def _input(self, access: DatasetAccess, key: DatasetKey, form: Hashable) -> Input:
+        """The source of a dataset's rows of one form, cut into samples as `access` cuts its own dataset."""
+        indexes = self._discovered.scanned.indexes
+        sample_slice = replace(self._discovered.sample_slices[access], part=())
+
+        def make() -> list[ValueSource]:
+            dataset, shape = dataset_of_form(indexes[access.file_rule], key, sample_slice, form)
+            dataset = replace(dataset, index_number=list(indexes).index(access.file_rule))
+            return [_within_limit(Hdf5Source(dataset, shape, self._offsets(access), None))]
+
+        (source_id,) = self._ids_of((access.file_rule, key, form, sample_slice, access.offsets), make)
+        return Input(source_id, self.sources[source_id])
+
+    def _offsets(self, access: DatasetAccess) -> Integers | None:
+        """In windows, the rows that an access takes, counted from a window's start."""
+        windows, sample_slice = self._locator.windows, self._discovered.sample_slices[access]
+        if windows is None or sample_slice.axis is None or sample_slice.unit is RowUnit.EPISODE:
+            return None
+        return np.array(range(windows.length) if access.offsets is None else access.offsets, np.int64)
 
     def _op_numbers(self, ops: Sequence[Op]) -> tuple[int, ...]:
         """The stream of random numbers for each op. An op has one in all fields, and another if a field repeats it."""
@@ -202,11 +237,9 @@ class _Binder:
         sample_slice = self._discovered.sample_slices[access]
         if whole_rows:
             sample_slice = replace(sample_slice, part=())
-        windows = self._locator.windows
         schema = DatasetSchema(scanned.indexes[access.file_rule], access.key, sample_slice)
-        offsets = None
-        if windows is not None and sample_slice.axis is not None and sample_slice.unit is not RowUnit.EPISODE:
-            offsets = np.array(range(windows.length) if access.offsets is None else access.offsets, np.int64)
+        offsets = self._offsets(access)
+        if offsets is not None:
             formats = scanned.dataset_index(access).formats
             if field._source_spec.decode is None and any(dataset_format.variable_length for dataset_format in formats):
                 raise ConfigError(f"The rows of {access.key.name()!r} vary in length, so they do not make a window.")

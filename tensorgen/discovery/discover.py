@@ -194,7 +194,7 @@ class Discovery:
             formats = self._scanned.dataset_index(access).formats
             if all(dataset_format.has_fault(FaultKind.ABSENT) for dataset_format in formats):
                 index = self._scanned.indexes[access.file_rule]
-                hint = root_hint(self._scanner, index, access.key)
+                hint = root_hint(self._scanner, index, access.key) or _own_words(formats[0].fault, index)
                 refusal = ConfigError(hint) if hint else no_such_dataset(access.key, self._catalog(0, index))
                 if not all(_needs_no_stored_value(field) for field, _ in fields):
                     raise refusal
@@ -340,6 +340,11 @@ class Discovery:
         count = len(self._file_set.files)
         preface = f"None of the {count:,} files can be read. " if self._tolerant and count > 1 else ""
         return error_for(faults[0], preface=preface)
+
+
+def _own_words(cause: Cause | None, index: ShardIndex) -> str | None:
+    """The message for a path that no shard has, where a convention has said what the first has instead."""
+    return f"In {index.where(0)}, {cause}." if cause is not None and cause.advice else None
 
 
 def _needs_one_stored_shape(field: Field) -> bool:

@@ -85,8 +85,9 @@ def infer_layout(
     first = int(shards[0])
     if (lengths < 0).all():
         return "files"
-    conventions = (each for access in accesses for each in conventions_of(scanned.dataset_index(access)))
-    if any(each.has_rows for each in conventions) and lengths_agree(lengths).any():
+    indexes = map(scanned.dataset_index, accesses)
+    has_rows = any(each.runs_over_samples(index) for index in indexes for each in conventions_of(index))
+    if has_rows and lengths_agree(lengths).any():
         return "rows"
     where = f"In {scanned.sample_files.paths[first]}, {shapes_in(scanned, accesses, first)}"
     if present.max() == 1:

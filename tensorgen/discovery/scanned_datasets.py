@@ -112,10 +112,12 @@ def with_dataset(scanner: Scanner, file_set: FileSet, scanned: ScannedDatasets, 
 def _with_companions(scanner: Scanner, file_set: FileSet, index: ShardIndex) -> ShardIndex:
     """The index, with the other datasets that conventions and split rows read. A fault of one is its owner's too."""
     owned = [
-        (key, convention.name, companion)
+        (key, meaning, companion)
         for key, dataset_index in index.datasets.items()
         for convention in conventions_of(dataset_index)
-        for companion in convention.companions(key)
+        for meaning in dict.fromkeys(each.meaning for each in dataset_index.formats)
+        if meaning is not None and meaning.convention == convention.name
+        for companion in convention.companions(key, meaning)
     ]
     flat_keys = [key.flat() for key in index.datasets if key.is_split]
     if not owned and not flat_keys:
@@ -124,13 +126,10 @@ def _with_companions(scanner: Scanner, file_set: FileSet, index: ShardIndex) -> 
     shards = _file_set_of(index.paths, index.groups, has_groups=file_set.has_groups)
     companions = _scan_again(scanner, shards, keys, index).datasets
     datasets = companions | index.datasets
-    for key, name, companion in owned:
-        formats = datasets[key].formats
-        follows = datasets[key].per_shard(
-            [each.meaning is not None and each.meaning.convention == name for each in formats]
-        )
+    for key, meaning, companion in owned:
         for format_id, dataset_format in enumerate(companions[companion].formats):
             if dataset_format.fault:
+                follows = datasets[key].per_shard([each.meaning == meaning for each in datasets[key].formats])
                 cause = Cause(FaultKind.UNREADABLE, f"{companion.name()!r} cannot be read: {dataset_format.fault}")
                 datasets[key] = datasets[key].without(
                     (companions[companion].format_ids == format_id) & (follows > 0), cause

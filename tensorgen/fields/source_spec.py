@@ -238,6 +238,8 @@ def _features(value: Any) -> Features | None:
     if isinstance(value, str) and value in ("intersection", "union"):
         return "union" if value == "union" else "intersection"
     names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Set) else ()
+    # pandas names the columns of a MultiIndex by tuples.
+    names = tuple("/".join(map(str, name)) if isinstance(name, tuple) else name for name in names)
     if not names or not all(isinstance(name, str) for name in names):
         raise ConfigError(f"features must be a list of names, 'intersection' or 'union', not {value!r:.200}.")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:

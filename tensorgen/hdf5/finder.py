@@ -98,6 +98,7 @@ class DatasetFinder:
         self._name = h5f.get_name(file.id)
         self._end = file.id.get_filesize()
         self._user_block = file.userblock_size
+        self._notes: dict[Any, Any] = {}
         self._last_seen: dict[DatasetKey, _LastSeenType] = {}
 
     def find(self, group: str, dataset_key: DatasetKey) -> ScannedDataset:
@@ -126,7 +127,8 @@ class DatasetFinder:
             if not is_absent or not (recognised := self._recognise(self._no_dataset(path, group))):
                 raise
             return self._as_recognised(path, dataset_key, recognised)
-        recognised = self._recognise(FoundObject(self._file, path, dtype, attribute_names(dataset), shard=group))
+        found = FoundObject(self._file, path, dtype, attribute_names(dataset), shard=group, notes=self._notes)
+        recognised = self._recognise(found)
         if recognised is not None and (recognised.stored_at or recognised.split_rows):
             return self._as_recognised(path, dataset_key, recognised)
         return _with_meaning(scanned or self._dataset(dataset, dataset_key), recognised)
@@ -162,12 +164,16 @@ class DatasetFinder:
         try:
             group = h5g.open(self._file.id, path.encode(errors="surrogateescape"))
         except READ_ERRORS:
-            return FoundObject(self._file, path, shard=shard)
+            return FoundObject(self._file, path, shard=shard, notes=self._notes)
         self.links.note_file_of(group)
-        return FoundObject(self._file, path, None, attribute_names(group), is_group=True, shard=shard)
+        return FoundObject(
+            self._file, path, None, attribute_names(group), is_group=True, shard=shard, notes=self._notes
+        )
 
     def _as_recognised(self, path: str, dataset_key: DatasetKey, recognised: Recognised) -> ScannedDataset:
         """Scan an object whose values a convention keeps elsewhere."""
+        if recognised.derived_shape is not None:
+            return _with_meaning(ScannedDataset(DatasetFormat.derived(recognised.derived_shape)), recognised)
         if (rows := recognised.split_rows) is not None:
             dtype = np.lib.format.drop_metadata(rows.dtype)  # type: ignore[attr-defined,unused-ignore]
             dataset_format = DatasetFormat(rows.shape, dtype, None, is_split=True)

@@ -132,6 +132,11 @@ class DatasetFormat:
     def unreadable(cls, cause: Cause) -> DatasetFormat:
         return cls((), np.dtype("u1"), None, fault=cause)
 
+    @classmethod
+    def derived(cls, shape: Shape) -> DatasetFormat:
+        """The format of values that are made from other datasets. It is never read, and only its shape counts."""
+        return cls(shape, np.dtype("u1"), None)
+
     def has_fault(self, *kinds: FaultKind) -> bool:
         return self.fault is not None and self.fault.kind in kinds
 

@@ -10,7 +10,7 @@ import json
 import posixpath
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -66,6 +66,8 @@ class Recognised(NamedTuple):
     #: The dataset to read, if that is not the object itself, by its path from the object.
     stored_at: str | None = None
     split_rows: SplitRows | None = None
+    #: Its shape, if it has no dataset of its own, and a `DerivedSource` makes it from its companions.
+    derived_shape: Shape | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ class FoundObject:
     is_attribute: bool = False
     #: The group of the shard that it was looked for in, which is "" for a whole file.
     shard: str = ""
+    #: What conventions keep for as long as the file is being scanned, so as to work it out once.
+    notes: dict[Any, Any] = field(default_factory=dict)
 
     @property
     def is_dataset(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -38,7 +38,7 @@ class SampleSet:
     @cached_property
     def used_sources(self) -> list[int]:
         """The ids of the sources that are read, in the order of the fields."""
-        return list(dict.fromkeys(number for field in self.fields for number in field.source_ids))
+        return self.with_inputs(number for field in self.fields for number in field.source_ids)
 
     @cached_property
     def shared_sources(self) -> set[int]:
@@ -72,9 +72,14 @@ class SampleSet:
         """The source of a field, or the first of those that it stacks."""
         return self.sources[field.source_refs[0][0]]
 
+    def with_inputs(self, source_ids: Iterable[int]) -> list[int]:
+        """These ids of sources, each followed by the ids of those that it is derived from. None comes twice."""
+        return list(dict.fromkeys(each for number in source_ids for each in (number, *self.sources[number].input_ids)))
+
     def datasets_of(self, field: BoundField) -> list[ShardedDataset]:
         """The HDF5 datasets and attributes that a field is read from."""
-        return [dataset for number, _ in field.source_refs for dataset in self.sources[number].datasets]
+        source_ids = self.with_inputs(number for number, _ in field.source_refs)
+        return [dataset for number in source_ids for dataset in self.sources[number].datasets]
 
     def figures_name(self, name: str) -> str:
         """The name of the leaf whose figures this leaf takes. It is its own, unless another in the batch gives them."""

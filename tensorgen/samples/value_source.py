@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorgen.faults import Cause, FaultKind
 from tensorgen.fields.array_spec import ArraySpec
+from tensorgen.fields.processing_spec import ProcessingSpec
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.requests import RowRequest, RowRun, RunRequest
 from tensorgen.order.blocks import Chunking
@@ -61,6 +62,8 @@ class ValueSource(ABC):
     offsets: Integers | None = None
     #: Whether it reads only the field's `part`, so that processing has nothing left to cut.
     applies_part = False
+    #: If it is a `DerivedSource`, the ids of the sources that it is made from.
+    input_ids: tuple[int, ...] = ()
 
     def __init__(self, name: str, spec: ArraySpec, sample_bytes: int, *, dense: bool) -> None:
         self.name = name
@@ -90,6 +93,15 @@ class ValueSource(ABC):
             return self.spec
         shape, dtype = self.conversion.row_spec.shape, self.conversion.row_spec.dtype
         return ArraySpec(shape if shape is None or self.offsets is None else self.offsets.shape + shape, dtype)
+
+    @property
+    def description(self) -> str:
+        """The `Field` arguments that have a convention convert its values, as for a `Conversion`."""
+        return "" if self.conversion is None else self.conversion.description
+
+    def adapted(self, processing: ProcessingSpec) -> ProcessingSpec:
+        """A field's processing, changed to suit its values, as by a sentinel for what is missing."""
+        return processing if self.conversion is None else self.conversion.adapted(processing)
 
     @property
     def cacheable(self) -> bool:

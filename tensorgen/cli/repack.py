@@ -177,6 +177,7 @@ def _copied_dataset(sample_set: SampleSet, field: BoundField) -> ShardedDataset 
         or processing.standardize
         or processing.delivers != "values"
         or processing.missing is not None
+        or sample_set.source_of(field).conversion is not None
     ):
         return None
     source = sample_set.source_of(field)

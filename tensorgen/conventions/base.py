@@ -86,6 +86,8 @@ class Binding:
     companion: Callable[[DatasetKey], ShardedDataset]
     #: Logs a warning, unless it has been given for these samples.
     warn: Callable[[str], None]
+    #: The same for a finding and its cure. The findings of all the fields that share a cure make one warning.
+    warn_with_others: Callable[[str, str], None]
     #: How the field cuts the dataset into samples.
     sample_slice: SampleSlice
     #: For a `DerivedSource`: divides some shards into those that store these companions alike, each with its inputs.
@@ -135,6 +137,14 @@ class Convention(ABC):
 
         A worker calls it for every dataset that it scans, so it looks at `found` before it asks anything of h5py.
         """
+
+    def is_asked_for(self, request: MeaningRequest) -> bool:
+        """Whether a field names this convention, which then makes its source even if no shard follows it."""
+        return False
+
+    def evens_shapes(self, request: MeaningRequest) -> bool:
+        """Whether its source for this field gives one shape, though the shards store several."""
+        return False
 
     def runs_over_samples(self, dataset_index: DatasetIndex) -> bool:
         """`has_rows`, for one dataset."""

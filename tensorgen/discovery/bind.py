@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorgen.conventions.base import Binding, MeaningRequest
-from tensorgen.conventions.registry import conventions_of
+from tensorgen.conventions.registry import conventions_for
 from tensorgen.discovery.discover import DiscoveryResult
 from tensorgen.discovery.inputs import dataset_of_form, shards_by_forms
 from tensorgen.discovery.requested import DatasetAccess, RequestedFields
@@ -41,6 +41,7 @@ from tensorgen.util.arrays import Integers
 from tensorgen.util.sizes import GiB, format_size
 
 MOST_SAMPLE_BYTES = 64 * GiB
+_FINDINGS_SHOWN = 4
 
 
 def bind(
@@ -54,6 +55,7 @@ def bind(
     bound_fields = tuple(
         replace(binder.bound_field(field), figures_from=_figures_from(field, request)) for field in request.fields
     )
+    binder.give_warnings()
     indexes = tuple(discovered.scanned.indexes.values())
     return SampleSet(
         discovered.sample_index,
@@ -76,6 +78,15 @@ class _Binder:
         self._table_sources = table_sources
         self._source_ids: dict[Any, list[int]] = {}
         self._streams: dict[tuple[Op, int], int] = {}
+        #: What conventions have to warn of, by its cure.
+        self._findings: dict[str, list[str]] = {}
+
+    def give_warnings(self) -> None:
+        for cure, findings in self._findings.items():
+            distinct = list(dict.fromkeys(findings))
+            rest = len(distinct) - _FINDINGS_SHOWN
+            more = [f"So it is with {rest:,} more."] if rest > 0 else []
+            self._discovered.sample_index.warn_once(" ".join([*distinct[:_FINDINGS_SHOWN], *more, cure]))
 
     def bound_field(self, field: Field) -> BoundField:
         source_spec = field._source_spec
@@ -170,10 +181,11 @@ class _Binder:
             partial(self._hdf5_source, access, field, None),
             partial(self._companion, access.file_rule),
             self._discovered.sample_index.warn_once,
+            lambda finding, cure: self._findings.setdefault(cure, []).append(finding),
             self._discovered.sample_slices[access],
             partial(self._inputs, access),
         )
-        sources = (convention.source(binding) for convention in conventions_of(binding.dataset_index))
+        sources = (convention.source(binding) for convention in conventions_for(request, binding.dataset_index))
         source = next((each for each in sources if each is not None), None)
         if source is None and request.features is not None and not binding.dataset_index.unreadable.all():
             raise ConfigError(

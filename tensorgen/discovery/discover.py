@@ -12,7 +12,7 @@ import numpy as np
 from tensorgen.discovery.episodes import lengths_faults, lengths_key
 from tensorgen.discovery.extents import extent_faults, locator_of, sample_slices_of
 from tensorgen.discovery.field_inference import infer_fields, no_such_dataset, warn_of_unopened
-from tensorgen.discovery.layout_inference import infer_layout
+from tensorgen.discovery.layout_inference import are_single_strings, infer_layout, is_evened
 from tensorgen.discovery.requested import DatasetAccess, RequestedFields
 from tensorgen.discovery.root_paths import root_hint
 from tensorgen.discovery.scanned_datasets import ScannedDatasets, scan_fields, with_dataset
@@ -23,7 +23,7 @@ from tensorgen.faults import Cause, Fault, FaultKind, error_for
 from tensorgen.fields.field import Field
 from tensorgen.fields.tensor_maps import TensorMapReader
 from tensorgen.hdf5.catalog import Catalog
-from tensorgen.hdf5.index import DatasetKey, ShardIndex
+from tensorgen.hdf5.index import DatasetIndex, DatasetKey, ShardIndex
 from tensorgen.hdf5.repacked import RepackedIds, is_repacked
 from tensorgen.hdf5.sample_slice import SampleSlice
 from tensorgen.samples.file_set import FileSet, IdNames
@@ -234,12 +234,12 @@ class Discovery:
         faults: dict[int, Fault] = {}
         for access, sample_slice in sample_slices.items():
             schema = DatasetSchema(self._scanned.indexes[access.file_rule], access.key, sample_slice)
-            causes = schema.misfits()
+            causes, dataset_index = schema.misfits(), self._scanned.dataset_index(access)
             # Odd shapes that are not left out here are refused by a loader that can do nothing with them.
             if (
                 self._tolerant
                 and not self._ragged
-                and any(_needs_one_stored_shape(field) for field, _ in self._fields_by_access[access])
+                and any(_needs_one_stored_shape(field, dataset_index) for field, _ in self._fields_by_access[access])
             ):
                 odd, are_few = schema.odd_shapes()
                 causes = (odd if are_few else {}) | causes
@@ -264,6 +264,8 @@ class Discovery:
         accesses = [access for field in request.fields for access, _ in self._scanned.accesses(field)]
         accesses = list(dict.fromkeys(accesses or self._fields_by_access))
         if any(map(self._is_shaped_as_whole_dataset, accesses)):
+            return "files"
+        if are_single_strings(self._scanned, self._fields_by_access):
             return "files"
         return infer_layout(self._scanned, accesses, len(self._file_set.files) > 1, self._catalog)
 
@@ -347,10 +349,12 @@ def _own_words(cause: Cause | None, index: ShardIndex) -> str | None:
     return f"In {index.where(0)}, {cause}." if cause is not None and cause.advice else None
 
 
-def _needs_one_stored_shape(field: Field) -> bool:
+def _needs_one_stored_shape(field: Field, dataset_index: DatasetIndex) -> bool:
     """Whether a field has no step that could make samples of different shapes alike."""
     source_spec, processing = field._source_spec, field._processing
     if processing.where_of is not None:  # A mask has the shape of what it covers, for which that field speaks.
+        return False
+    if is_evened(field, dataset_index):
         return False
     return processing.shape is None and not (processing.ops or source_spec.decode or source_spec.features)
 

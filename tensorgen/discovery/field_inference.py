@@ -116,7 +116,7 @@ def _fields_not_named(catalog: Catalog, guessed: dict[str, str]) -> ConfigError:
 
     def text(example: str, groups: str) -> str:
         lines = [f"Say which datasets are the inputs and the outputs. {listing(catalog)}", f"For example: {example}"]
-        if max(repeats.values(), default=0) > 2:
+        if max(repeats.values(), default=0) > 2 and "encoding-type" not in catalog.attributes:
             lines.append(f"If each of its groups is a sample, pass {groups}.")
         return "\n".join(lines)
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
 
+from tensorgen.conventions.base import MeaningRequest
 from tensorgen.conventions.registry import conventions_of
 from tensorgen.discovery.field_inference import is_pair
 from tensorgen.discovery.requested import DatasetAccess
 from tensorgen.discovery.scanned_datasets import ScannedDatasets
 from tensorgen.errors import ConfigError, Message
+from tensorgen.fields.field import Field
 from tensorgen.hdf5.catalog import Catalog
 from tensorgen.hdf5.index import DatasetFormat, DatasetIndex
 from tensorgen.util.arrays import Flags, Integers, Shape
@@ -58,6 +60,22 @@ def shapes_in(scanned: ScannedDatasets, accesses: Sequence[DatasetAccess], shard
         )
     )
     return ", ".join(shown[:_SHAPES_SHOWN]) + (", ..." if len(shown) > _SHAPES_SHOWN else "")
+
+
+def is_evened(field: Field, dataset_index: DatasetIndex) -> bool:
+    """Whether a convention gives a field one shape, whatever the shards store."""
+    return any(each.evens_shapes(MeaningRequest.of(field, None)) for each in conventions_of(dataset_index))
+
+
+def are_single_strings(scanned: ScannedDatasets, fields: Mapping[DatasetAccess, list[tuple[Field, bool]]]) -> bool:
+    """Whether the only rows would be the characters of a string, which a convention joins."""
+    with_rows = [access for access in fields if access.axis is not None]
+    for access in with_rows:
+        dataset_index = scanned.dataset_index(access)
+        is_column = access.axis == 0 and all(each.fault or each.shape[1:] == (1,) for each in dataset_index.formats)
+        if not (is_column and any(is_evened(field, dataset_index) for field, _ in fields[access])):
+            return False
+    return bool(with_rows)
 
 
 def infer_layout(

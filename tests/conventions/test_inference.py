@@ -1,5 +1,7 @@
 """What is inferred, proposed and advised for files that follow a convention."""
 
+import re
+
 import h5py
 import numpy as np
 import pytest
@@ -103,6 +105,12 @@ def test_the_first_dataset_is_not_advised_where_it_is_no_value_of_the_group(tmp_
         samples_of(tmp_path, Field(group))
     assert "first=True" not in str(refusal.value)
     assert "codes" not in str(refusal.value)
+
+
+def test_an_h5ad_is_proposed_by_its_matrix_and_its_columns(corpus):
+    with pytest.raises(ConfigError, match="inputs='X', outputs='obs/") as refusal:
+        samples_of(corpus / "conventions/cellxgene_small_perturbations.h5ad")
+    assert not re.search("X/data|/codes|Groups", str(refusal.value))
 
 
 def test_other_endings_count_only_in_a_folder_with_no_usual_one(tmp_path):

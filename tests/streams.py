@@ -52,7 +52,9 @@ def mixed(**choice):
 
 def episodes(**choice):
     layout = Windows(3, within="/data")
-    return Loader("episodes.h5", Field("x", standardize=True), "step", layout=layout, shuffle_buffer=3000, **choice)
+    masked = Field("x", where="step", standardize="file")  # It rules out the first step.
+    inputs = Field("x", standardize=True), masked, Field("x", offsets=2, standardize=masked)
+    return Loader("episodes.h5", inputs, "step", layout=layout, shuffle_buffer=3000, **choice)
 
 
 def cohort(**choice):

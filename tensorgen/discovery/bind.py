@@ -109,6 +109,11 @@ class _Binder:
         windows = self._locator.windows
         padded = windows is not None and bool(windows.pad) and bool(window_shapes - {None})
         processing = field._processing
+        if processing.is_by_file and self._locator.crosses_shards:
+            raise ConfigError(
+                f"{source_spec.name!r} is standardized by file, but with across_files a window may lie in several. "
+                "Pass standardize=True for one scale, or 'sample' for each window's own."
+            )
         for source in sources:
             processing = source.adapted(processing)
         bound = BoundField.of(

@@ -121,6 +121,11 @@ def test_the_groups_of_a_file_share_its_figures_and_ragged_rows_their_file_s(tmp
         assert_close(x[mask].ravel(), expected)
 
 
+def test_windows_that_cross_files_have_no_file_s_figures(paths):
+    with pytest.raises(ConfigError, match="a window may lie in several"):
+        samples_of(paths, Field("x", standardize="file"), layout=Windows(2, across_files=True))
+
+
 def test_files_with_equal_values_or_with_none(tmp_path, caplog):
     y = np.arange(3.0)
     write(tmp_path / "a.h5", y=y), write(tmp_path / "b.h5", x=np.full(3, 0.1), y=y)

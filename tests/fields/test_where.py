@@ -1,6 +1,7 @@
 """`Field(where=)`: what a stored mask rules out is missing, as a sentinel is."""
 
 import re
+import shutil
 
 import h5py
 import numpy as np
@@ -213,6 +214,17 @@ def test_it_follows_the_rows_of_a_window(path, pad, offsets, as_field):
         )
     )
     assert_same(found, expected)
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("offsets", [None, range(1, 3), 2])
+@pytest.mark.parametrize("layout", [Windows(2, axis=1), Windows(2, across_files=True)], ids=["axis", "across_files"])
+def test_it_follows_a_later_axis_of_time_and_a_series(path, layout, offsets, mask):
+    paths = [path, shutil.copy(path, path.with_name("b.h5"))]
+    is_timeless = mask == "sample" and not layout.across_files and offsets is not None
+    where = Field(mask, axis=None) if is_timeless else mask
+    fields = Field("x", where=where, offsets=offsets, missing=-1), Field(f"x_{mask}", offsets=offsets)
+    assert_same(*delivered(paths, fields, layout=layout))
 
 
 @pytest.mark.parametrize("layout", ["rows", Windows(5)])

@@ -93,7 +93,7 @@ class ShardEpisodes(ABC):
     def sample_slices(self) -> dict[DatasetAccess, SampleSlice]:
         return {
             access: self._sample_slice(access)
-            if self._rank(access) or access.offsets is not None
+            if self._rank(access) or access.needs_time
             else SampleSlice(None, access.part)
             for access in self._accesses
         }
@@ -156,7 +156,7 @@ class _EpisodesEndToEnd(ShardEpisodes):
 
     def _sample_slice(self, access: DatasetAccess) -> SampleSlice:
         by_row = SampleSlice(access.axis, access.part)
-        if access.axis is None or access.offsets is not None:
+        if access.axis is None or access.needs_time:
             return by_row
         by_episode = SampleSlice(access.axis, access.part, unit=RowUnit.EPISODE)
         return by_episode if self._fits(access, by_episode).sum() > self._fits(access, by_row).sum() else by_row
@@ -208,7 +208,7 @@ class _EpisodesOnAxes(ShardEpisodes):
         name = access.key.name()
         if access.axis not in (0, axis, axis - rank):
             raise ConfigError(f"{name!r} has axis={access.axis}, but the layout has time on axis {axis}. Leave it out.")
-        if rank <= axis and access.offsets is None:
+        if rank <= axis and not access.needs_time:
             return by_episode
         if any(dataset_format.is_split for dataset_format in self._scanned.dataset_index(access).formats):
             raise ConfigError(f"{name!r} has rows only along its first axis, so time cannot be its axis {axis}.")

@@ -44,7 +44,7 @@ def sample_slices_of(
         # A scalar belongs to every sample of its shard. Among rows that it is asked for with, it is a mistake.
         scalar = not any(dataset_format.shape for dataset_format in scanned.dataset_index(access).formats)
         among_its_rows = layout == "rows" and known_extents is None
-        return None if scalar and access.offsets is None and not among_its_rows else access.axis
+        return None if scalar and not access.needs_time and not among_its_rows else access.axis
 
     return {access: SampleSlice(axis(access), access.part) for access in accesses}
 

@@ -56,6 +56,8 @@ class DatasetAccess:
     #: Slices cannot be hashed, so `part` is compared by its text.
     part_key: str
     part: Part = field(compare=False)
+    #: Whether the user gave it `offsets`, so that its dataset must have an axis of time.
+    needs_time: bool = False
 
 
 class KeyChoices(NamedTuple):
@@ -90,8 +92,9 @@ def accesses_of(given: Field, choices: KeyChoices) -> list[tuple[DatasetAccess, 
                 member = None
             is_cut_later = member is not None or source_spec.attribute is not None or source_spec.decode is not None
             part = () if is_cut_later or given._cuts_mask or source_spec.features is not None else source_spec.part
+            needs_time = source_spec.offsets is not None and not source_spec.inherits_offsets
             access = DatasetAccess(
-                source_spec.file, dataset_key, source_spec.axis, source_spec.offsets, repr(part), part
+                source_spec.file, dataset_key, source_spec.axis, source_spec.offsets, repr(part), part, needs_time
             )
             operands.append((access, member))
     return operands

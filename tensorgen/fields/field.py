@@ -201,7 +201,7 @@ class Field:
         shape = processing.shape if source_spec.cache else None
         mask = where._with(shape=shape, ops=(), validate=None, augment=(), where_of=self._processing)
         if source_spec.kind == "dataset" and source_spec.axis is not None and source_spec.offsets is None:
-            mask._source_spec = replace(source_spec, offsets=own.offsets)
+            mask._source_spec = replace(source_spec, offsets=own.offsets, inherits_offsets=True)
         return mask
 
     def _with(self, **changes: Any) -> Field:

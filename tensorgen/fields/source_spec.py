@@ -56,6 +56,8 @@ class SourceSpec:
     members: tuple[str, ...] = ()
     axis: int | None = 0
     offsets: int | tuple[int, ...] | None = None
+    #: Whether those are of the field whose mask it is, and so apply only if its dataset has an axis of time.
+    inherits_offsets: bool = False
     file: Any = None
     decode: Literal["image"] | Callable[[Any], Any] | None = None
     #: A `decode` that is left to the dataset's convention: "cf", or False for the stored values and no warning.

@@ -221,10 +221,14 @@ def test_it_follows_the_rows_of_a_window(path, pad, offsets, as_field):
 @pytest.mark.parametrize("layout", [Windows(2, axis=1), Windows(2, across_files=True)], ids=["axis", "across_files"])
 def test_it_follows_a_later_axis_of_time_and_a_series(path, layout, offsets, mask):
     paths = [path, shutil.copy(path, path.with_name("b.h5"))]
-    is_timeless = mask == "sample" and not layout.across_files and offsets is not None
-    where = Field(mask, axis=None) if is_timeless else mask
-    fields = Field("x", where=where, offsets=offsets, missing=-1), Field(f"x_{mask}", offsets=offsets)
+    fields = Field("x", where=mask, offsets=offsets, missing=-1), Field(f"x_{mask}", offsets=offsets)
     assert_same(*delivered(paths, fields, layout=layout))
+
+
+def test_an_episode_s_one_flag_covers_any_rows_of_its_windows(tmp_path):
+    paths = [write(tmp_path / f"{valid}.h5", x=[1, 2, 3], valid=valid) for valid in (0, 1)]
+    field = Field("x", where="valid", offsets=[1, 2], missing=9)
+    assert delivered(paths, field, layout=Windows(1)).tolist() == [[9, 9], [2, 3]]
 
 
 @pytest.mark.parametrize("layout", ["rows", Windows(5)])

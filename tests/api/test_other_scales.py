@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 
+import h5py
 import numpy as np
 import pytest
 
@@ -245,3 +246,14 @@ def test_repack_keeps_the_figures(paths, tmp_path, capfd):
     assert found["figures"] == samples.figures
     repacked = samples_of(tmp_path / "out", "x", "a")
     assert_close(delivered(repacked), delivered(samples)[rows_of(repacked)])
+
+
+def test_what_cf_finds_missing_stays_out_of_ranges_files_figures_and_masks(tmp_path):
+    path = write(tmp_path / "a.h5", x=np.array([2, -99, 6, 50], "i2"), valid=np.array([1, 1, 1, -99], "i2"))
+    with h5py.File(path, "r+") as file:
+        file["x"].attrs["scale_factor"] = 0.5
+        for dataset in file.values():
+            dataset.attrs["_FillValue"] = np.int16(-99)
+    valid = Field("valid", decode="cf")
+    fields = [Field("x", decode="cf", where=valid, standardize=each, missing=9) for each in ("minmax", "file")]
+    assert [each.tolist() for each in delivered(samples_of(path, fields))] == [[0, 9, 1, 9], [-1, 9, 1, 9]]

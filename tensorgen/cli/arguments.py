@@ -64,6 +64,7 @@ def parser() -> argparse.ArgumentParser:
 
     inspect = command("inspect", "show what the files hold, and a call that loads them", ["shards/", "a.h5 --all"])
     inspect.add_argument("--all", action="store_true", help="list every dataset, however many there are")
+    _add_framework(inspect)
 
     check = command("check", "read every sample, and list all that is wrong", ["shards/", "recipe.py:train --json"])
     check.add_argument("--all", action="store_true", help="list every file and field, however many there are")
@@ -96,6 +97,14 @@ def _add_data(command: Any, *, with_json: bool = True) -> None:
     layouts.add_argument("--groups", metavar="GROUP", help="each child of this group is a sample")
     if with_json:
         command.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def _add_framework(command: Any) -> None:
+    command.add_argument(
+        "--framework",
+        choices=["keras", "torch", "jax", "tensorflow", "numpy"],
+        help="the one to print the call for (default: one that is installed)",
+    )
 
 
 def _add_serve(command: Any) -> None:
@@ -150,6 +159,7 @@ def _add_profile(command: Any) -> None:
 
 
 def _add_repack(command: Any) -> None:
+    _add_framework(command)
     command.add_argument("--output", required=True, metavar="DIR", help="a folder with no HDF5 file in it")
     command.add_argument(
         "--compression",

@@ -6,17 +6,18 @@ import argparse
 import contextlib
 from typing import Any
 
-from tensorgen.cli.command_input import CommandInput, quiet
+from tensorgen.cli.command_input import CommandInput, dataset_paths, quiet
 from tensorgen.cli.recipes import stdout_to_stderr
 from tensorgen.cli.terminal import Terminal, print_json
 from tensorgen.errors import ConfigError, DataError
-from tensorgen.faults import Fault, FaultKind, cause_of
-from tensorgen.fields.field import Field
+from tensorgen.faults import Cause, Fault, FaultKind, cause_of
 from tensorgen.samples.mixture import Mixture
 from tensorgen.tools import report_notes
 from tensorgen.tools.check import CheckTarget, check
+from tensorgen.tools.differences import Aspect, Difference, differences
+from tensorgen.tools.field_view import FieldCall, gene_disagreement, holds_images, stored_field
 from tensorgen.tools.guess import GuessedSamples, fields_of, guess_samples, sets_of, unequal_rows
-from tensorgen.tools.inventory import Name, shown
+from tensorgen.tools.inventory import Inventory, Name, shown
 from tensorgen.tools.ragged import mistaken_datasets, shape_counts
 from tensorgen.util.text import counted, listed
 
@@ -39,6 +40,7 @@ _TITLES = {
     "shape": "Odd shapes",
     "type": "Odd types",
     "value": "Refused values",
+    "meaning": "Stored values whose meaning differs among the files",
     "nan": "NaNs",
     "infinity": "Infinities",
 }
@@ -51,12 +53,31 @@ def run(options: argparse.Namespace) -> int:
         recipe_spec = command_input.recipe_spec
         timeout = _TIMEOUT_SECONDS if recipe_spec is None else recipe_spec.settings.timeout
         report = check(check_plan.targets, check_plan.faults, command_input.workers, timeout)
+    report["problems"] += map(_as_problem, check_plan.differences)
+    report["ok"] = not report["problems"]
     report |= {"files": len(command_input.files), "not_checked": check_plan.not_checked, "notes": check_plan.notes}
     if options.json:
         print_json(report)
     else:
         show(report, everything=options.all)
     return 0 if report["ok"] else 1
+
+
+def _as_problem(difference: Difference) -> dict[str, Any]:
+    cause = Cause(FaultKind.VALUE, difference.with_cure)
+    entry = {"kind": "meaning", "file": difference.file, "dataset": difference.dataset, "cause": cause}
+    return entry | {"count": 0, "samples": []}
+
+
+def _checked_field(name: str, guess: GuessedSamples) -> FieldCall:
+    """Return the field by which a dataset is checked. It decodes images, and takes all genes that any file has."""
+    summary = guess.datasets.get(name)
+    call = stored_field(name, summary)
+    if summary is not None and holds_images(summary):
+        return call.with_arguments(decode="image")
+    if summary is not None and summary.reading.is_group and gene_disagreement(name, summary):
+        return call.with_arguments(features="union")
+    return call
 
 
 class _CheckPlan:
@@ -69,35 +90,64 @@ class _CheckPlan:
         self.targets: list[CheckTarget] = []
         self.faults: list[Fault] = []
         self.notes: list[str] = []
+        #: Where files disagree on what stored values mean, so that a plain path would give wrong data.
+        self.differences: list[Difference] = []
         #: The datasets and the links that no target reads.
         self.not_checked: list[str] = []
         self._command_input = command_input
         self._checked_datasets: set[Name] = set()
         if command_input.recipe_spec is not None:
-            self._add_only(command_input.recipe_spec.mixture)
+            self._add_as_declared(command_input.recipe_spec.mixture)
         elif command_input.inputs:
             self._add_named_fields()
         else:
             self._add_everything()
 
-    def _add_only(self, mixture: Mixture) -> None:
-        """Make these samples the one target, and take notes on their datasets alone."""
+    def _add_only(self, mixture: Mixture) -> Inventory:
+        """Make these samples the one target, take notes on their datasets alone, and return the inventory of those."""
         self.targets.append(CheckTarget(mixture))
-        self.notes += report_notes.unwritten_data(self._command_input.inventory_of(mixture))
+        inventory = self._command_input.inventory_of(mixture)
+        self.notes += report_notes.unwritten_data(inventory)
+        return inventory
+
+    def _add_as_declared(self, mixture: Mixture) -> None:
+        """Make these samples the one target. Files may differ in what its fields read by meaning, or have confirmed."""
+        inventory = self._add_only(mixture)
+        sample_set = mixture.sample_sets[0]
+        if not sample_set.sample_index.warnings_given:
+            return
+        paths = dataset_paths(mixture)
+        as_stored = [
+            dataset for source in sample_set.sources if source.conversion is None for dataset in source.datasets
+        ]
+        names = [paths[dataset] for dataset in as_stored if paths.get(dataset) in inventory.datasets]
+        self.differences += differences({shown(name): inventory.datasets[name] for name in names})
+
+    def _add_differences(self, guess: GuessedSamples, names: list[str]) -> None:
+        """Add where the files disagree on these datasets. That each file is packed for itself is netCDF's way."""
+        for each in differences({name: guess.datasets[name] for name in names if name in guess.datasets}):
+            if each.aspect is Aspect.PACKING:
+                self.notes.append(f"{each.dataset!r}: {each.with_cure}, as this check did.")
+            else:
+                self.differences.append(each)
 
     def _add_named_fields(self) -> None:
         command_input = self._command_input
-        mixture, guess = command_input.named_samples(tolerant=True, all_outputs=True)
-        if guess is not None:
-            self.notes += report_notes.guessed_layout(guess)
         names = command_input.inputs + command_input.outputs
-        self._add_only(self._without_odd_shapes(mixture, names, command_input.files))
+        if guess := command_input.guess_for_named_fields():
+            self._add_only(self._samples(guess, names, command_input.files))
+            self._add_differences(guess, names)
+        else:
+            mixture, guess = command_input.named_samples(tolerant=True, all_outputs=True)
+            self._add_as_declared(self._without_odd_shapes(mixture, list(map(FieldCall, names)), command_input.files))
+        if guess is not None:
+            self.notes[:0] = report_notes.guessed_layout(guess)
 
     def _add_everything(self) -> None:
         """Add a target for each set of samples that the files seem to hold, and further ones for its rare fields."""
         command_input = self._command_input
         inventory = command_input.inventory(thorough=True)
-        first = command_input.with_layout_resolved(guess_samples(inventory, command_input.layout), default_to_rows=True)
+        first = command_input.with_layout_resolved(guess_samples(inventory, command_input.layout), may_guess=True)
         sets = sets_of(inventory, first, other_groups=command_input.layout == "auto")
         self.notes += report_notes.guessed_layout(first)
         if len(sets) > 1:
@@ -107,6 +157,7 @@ class _CheckPlan:
             common, rare = fields_of(guess)
             prefix = "" if guess.shard_name == first.shard_name else f"{shown(guess.shard_name)}/"
             self._add_target(guess, common, guess.files, prefix, optional=False)
+            self._add_differences(guess, list(dict.fromkeys([*guess.pair, *common])))
             rare_by_files: dict[tuple[str, ...], list[str]] = {}
             for name in rare[:_MOST_RARE]:
                 rare_by_files.setdefault(tuple(guess.datasets[name].files), []).append(name)
@@ -127,8 +178,7 @@ class _CheckPlan:
     ) -> None:
         """Add a target for the named datasets. Only the first target's failure to be built ends the command."""
         try:
-            mixture = self._command_input.samples(names, [], guess.layout, files, tolerant=True, all_outputs=True)
-            self.targets.append(CheckTarget(self._without_odd_shapes(mixture, names, files), prefix, optional))
+            self.targets.append(CheckTarget(self._samples(guess, names, files), prefix, optional))
             self._checked_datasets.update(map(guess.full_name, names))
         except (ConfigError, DataError) as error:
             if not self.targets:
@@ -136,9 +186,19 @@ class _CheckPlan:
             if isinstance(error, DataError):
                 self.faults.append(Fault(error.path or files[0], error.dataset, None, cause_of(error)))
 
-    def _without_odd_shapes(self, mixture: Mixture, names: list[str], files: list[str]) -> Mixture:
+    def _samples(self, guess: GuessedSamples, names: list[str], files: list[str]) -> Mixture:
+        calls = [_checked_field(name, guess) for name in names]
+        fields = [call.made() for call in calls]
+        mixture = self._command_input.samples(fields, [], guess.layout, files, tolerant=True, all_outputs=True)
+        return self._without_odd_shapes(mixture, calls, files)
+
+    def _without_odd_shapes(self, mixture: Mixture, calls: list[FieldCall], files: list[str]) -> Mixture:
         """Return the samples such that a shape which seems a mistake is a fault, while those meant to vary may."""
-        varying = shape_counts(mixture)
+        # The size of encoded values says nothing of their samples, and genes that differ are matched by name.
+        exempt = [
+            call.path for call in calls if call.arguments.get("decode", "cf") != "cf" or "features" in call.arguments
+        ]
+        varying = {name: counts for name, counts in shape_counts(mixture).items() if name not in exempt}
         mistaken = mistaken_datasets(varying)
         self.notes += report_notes.varying_shapes(
             {name: counts for name, counts in varying.items() if name not in mistaken}
@@ -146,8 +206,8 @@ class _CheckPlan:
         if not mistaken:
             return mixture
         fields = [
-            Field(name, shape=spec.shape) if name in varying and name not in mistaken else name
-            for name, spec in zip(names, mixture.specs, strict=True)
+            (call.with_arguments(shape=spec.shape) if call.path in varying.keys() - mistaken else call).made()
+            for call, spec in zip(calls, mixture.specs, strict=True)
         ]
         layout = mixture.sample_sets[0].sample_index.locator.layout
         return self._command_input.samples(fields, [], layout, files, tolerant=True, ragged=False, all_outputs=True)

@@ -22,9 +22,16 @@ from tensorgen.samples.layouts import Groups, Layout, parent_group
 from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings, worker_count
 from tensorgen.storage.paths import find_files
+from tensorgen.tools import format_rules
+from tensorgen.tools.field_view import as_fields, description, model_field
+from tensorgen.tools.file_formats import FileFormat
 from tensorgen.tools.guess import GuessedSamples, guess_samples
 from tensorgen.tools.inventory import EACH, Inventory, Name, WalkLimits, name_of
 from tensorgen.tools.inventory_job import take_inventory
+from tensorgen.tools.proposals import Proposal
+
+# So many files are asked whether they follow a convention, before all of them are.
+_FILES_TO_ASK = 8
 
 
 class CommandInput:
@@ -70,13 +77,18 @@ class CommandInput:
         layout = mixture.sample_sets[0].sample_index.locator.layout
         return self._inventory(WalkLimits(thorough=True, always_folded=_folded_groups(layout), only=only))
 
-    def _inventory(self, limits: WalkLimits) -> Inventory:
-        return self._runner.with_engine(lambda engine: take_inventory(engine, self.files, limits))
+    def follows_conventions(self) -> bool:
+        """Whether the first few files have a format of their own, or datasets that stand for more than they store."""
+        inventory = self._inventory(WalkLimits(always_folded=_folded_groups(self.layout)), _FILES_TO_ASK)
+        return bool(inventory.formats) or any(map(description, as_fields(inventory).datasets.values()))
+
+    def _inventory(self, limits: WalkLimits, most_files: int | None = None) -> Inventory:
+        return self._runner.with_engine(lambda engine: take_inventory(engine, self.files[:most_files], limits))
 
     def samples(
         self,
         inputs: Sequence[str | Field],
-        outputs: Sequence[str],
+        outputs: Sequence[str | Field],
         layout: Layout,
         files: list[str] | None = None,
         *,
@@ -92,6 +104,28 @@ class CommandInput:
         spec = SamplesSpec(files or self.files, *fields, None, layout, None, tolerant, ragged, all_outputs)
         with FieldReader(self.workers, self._runner) as field_reader, _refusals_in_terms_of_flags():
             return Mixture((build_selection(spec, field_reader),))
+
+    def proposed_samples(self, proposal: Proposal, **build_options: Any) -> Mixture:
+        """Return the samples of a proposal."""
+        inputs, outputs = ([call.made() for call in calls] for calls in (proposal.inputs, proposal.outputs))
+        return self.samples(inputs, outputs, proposal.layout, **build_options)
+
+    def guess_for_named_fields(self) -> GuessedSamples | None:
+        """Return a guess with a settled layout if any dataset that the flags name stands for more than it stores."""
+        names = self.inputs + self.outputs
+        if not self.follows_conventions():
+            return None
+        try:
+            guess = guess_samples(self.inventory(), self.layout, names)
+        except (ConfigError, DataError):
+            return None
+        if not any(
+            description(guess.datasets[name]) or guess.datasets[name].reading.meaning
+            for name in names
+            if name in guess.datasets
+        ):
+            return None
+        return self.with_layout_resolved(guess, may_guess=False)
 
     def named_samples(self, **build_options: Any) -> tuple[Mixture, GuessedSamples | None]:
         """Return the samples with the fields that the flags name, or with those that a loader infers.
@@ -115,22 +149,28 @@ class CommandInput:
         """Return the inputs and outputs that the flags name, or else the guess's likeliest pair."""
         return (self.inputs, self.outputs) if self.inputs else (guess.pair[:1], guess.pair[1:])
 
-    def with_layout_resolved(self, guess: GuessedSamples, *, default_to_rows: bool) -> GuessedSamples:
+    def with_layout_resolved(self, guess: GuessedSamples, *, may_guess: bool) -> GuessedSamples:
         """Return the guess with the layout that a loader would infer in place of "auto".
 
-        Where a loader would find the layout ambiguous, this raises as well, unless `default_to_rows` is set.
+        Where a loader would find the layout ambiguous, this raises as well, unless `may_guess` is set.
         """
         if guess.layout != "auto":
             return guess
+        if guess.file_format is FileFormat.MATLAB and len(guess.files) == 1:
+            return replace(guess, layout="rows", layout_is_guessed=True)
         if any(guess.datasets[name].usual.shape == () for name in guess.pair) and len(guess.files) == 1:
             return replace(guess, layout="files")
         try:
             with quiet():
-                mixture = self.samples(guess.pair, [], "auto", tolerant=True, all_outputs=True)
+                fields = [model_field(name, guess.datasets[name]).without("classes", "missing") for name in guess.pair]
+                mixture = self.samples([call.made() for call in fields], [], "auto", tolerant=True, all_outputs=True)
         except AmbiguousLayout:
-            if not default_to_rows:
+            if not may_guess:
                 raise
-            return replace(guess, layout="rows", layout_is_guessed=True)
+            pair = {name: guess.datasets[name] for name in guess.pair}
+            is_one_picture = format_rules.is_one_picture(pair, len(guess.files))
+            layout: Layout = "files" if is_one_picture else "rows"
+            return replace(guess, layout=layout, layout_is_guessed=True, layout_is_ambiguous=True)
         return replace(guess, layout=mixture.sample_sets[0].sample_index.locator.layout)
 
 

@@ -13,11 +13,14 @@ from tensorgen.cli.terminal import Terminal, print_json
 from tensorgen.errors import ConfigError, DataError
 from tensorgen.faults import Fault, error_for, fault_to_json
 from tensorgen.plan.plan import make_plan
+from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings
 from tensorgen.tools import report_notes
 from tensorgen.tools.guess import GuessedSamples, guess_samples, unequal_rows
-from tensorgen.tools.inspection import describe_files, describe_plan, loading_call
+from tensorgen.tools.inspection import call_arguments, describe_conventions, describe_files, describe_plan
 from tensorgen.tools.inventory import Inventory
+from tensorgen.tools.pasted_code import PastedCall, as_keywords
+from tensorgen.tools.proposals import Proposal, proposals
 from tensorgen.tools.read_costs import shuffle_in_words
 from tensorgen.util.sizes import GiB, format_size
 from tensorgen.util.text import counted, listed
@@ -33,9 +36,10 @@ def run(options: argparse.Namespace) -> int:
         inventory = command_input.inventory()
         if not inventory.files:
             raise error_for(inventory.faults[0])
-        guess, loading = _describe_loading(command_input, inventory, options.paths)
+        guess, loading = _describe_loading(command_input, inventory, options)
     by_row = str(loading.get("layout", "rows")).startswith(("rows", "Windows"))
-    report = describe_files(inventory, unequal_rows(guess) if guess else {}, by_row=by_row) | loading
+    report = describe_files(inventory, unequal_rows(guess) if guess else {}, by_row=by_row)
+    report |= describe_conventions(inventory) | loading
     report["notes"] = report_notes.guessed_layout(guess) if guess else []
     report["notes"] += report_notes.unwritten_data(inventory)
     if options.json:
@@ -47,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _describe_loading(
-    command_input: CommandInput, inventory: Inventory, paths: list[str]
+    command_input: CommandInput, inventory: Inventory, options: argparse.Namespace
 ) -> tuple[GuessedSamples | None, dict[str, Any]]:
     """Return the guessed samples, if any, and the report's entries on how they would be loaded.
 
@@ -58,20 +62,34 @@ def _describe_loading(
     guess = None
     try:
         guess = guess_samples(inventory, command_input.layout, command_input.inputs + command_input.outputs)
-        inputs, outputs = command_input.inputs_and_outputs(guess)
-        guess = command_input.with_layout_resolved(guess, default_to_rows=True)
+        guess = command_input.with_layout_resolved(guess, may_guess=True)
+        likeliest, *others = proposals(guess, command_input.inputs, command_input.outputs)
         with quiet():
-            mixture = command_input.samples(inputs, outputs, guess.layout, tolerant=True)
+            mixture = command_input.proposed_samples(likeliest, tolerant=True)
         plan = make_plan(mixture, Settings(32, shuffle=True, shuffle_buffer=GiB))
     except (ConfigError, DataError) as error:
         if command_input.inputs:
             raise
         return guess, {"refusal": str(error)}
-    return guess, describe_plan(plan) | {
-        "guessed": guess.layout_is_guessed or not (command_input.inputs or guess.pair_is_inferred),
+
+    def printed(proposal: Proposal, its_mixture: Mixture) -> dict[str, str]:
+        pasted = PastedCall(options.paths, options.framework)
+        arguments = call_arguments(pasted, proposal, its_mixture)
+        names_fields = bool(inventory.formats) or any(call.arguments for call in (*proposal.inputs, *proposal.outputs))
+        code = pasted.code(arguments, names_fields=names_fields)
+        return {"when": proposal.when, "arguments": ", ".join(as_keywords(arguments)), "call": code}
+
+    choices = []
+    for proposal in others:
+        with quiet(), contextlib.suppress(ConfigError, DataError):
+            choices.append(printed(proposal, command_input.proposed_samples(proposal, tolerant=True)))
+    are_fields_known = command_input.inputs or (guess.pair_is_inferred and len(likeliest.outputs) < len(guess.pair))
+    loading = describe_plan(plan) | {
+        "guessed": guess.layout_is_guessed or not are_fields_known,
         "left_out": [fault_to_json(fault) for fault in mixture.faults],
-        "call": loading_call(paths, inputs, outputs, mixture),
+        "call": printed(likeliest, mixture)["call"],
     }
+    return guess, loading | ({"choices": choices} if choices else {})
 
 
 def show(report: dict[str, Any], *, everything: bool) -> None:
@@ -79,6 +97,11 @@ def show(report: dict[str, Any], *, everything: bool) -> None:
     out = Terminal()
     most_lines = None if everything else _MOST_LINES
     _show_contents(out, report, everything)
+    title = f"Convention: {report['convention']}" if "convention" in report else "What the values stand for"
+    meanings = [f"{name}: {words}." for name, words in report.get("meanings", {}).items()]
+    if "convention" in report and not meanings:
+        out.heading(title)
+    out.section(title, meanings, most_lines, "--all")
     names_by_detail: dict[str, list[str]] = {}
     for disagreement in report["disagreements"]:
         names_by_detail.setdefault(disagreement["detail"], []).append(disagreement["dataset"])
@@ -129,6 +152,11 @@ def _show_loading(out: Terminal, report: dict[str, Any], most_lines: int | None)
         costs.append(f"{field['name']}: {field['cost']}{why_not_direct}")
     out.section("What the chunking costs", costs, most_lines, "--all")
     out.say(shuffle_in_words(report["shuffle"]))
+    if "choices" in report:
+        out.heading("Other ways to load it")
+        for choice in report["choices"]:
+            out.say(f"{choice['when']}:")
+            out.say(choice["arguments"], indent=4)
     if "call" in report:
         out.heading("To load it (a guess)" if report["guessed"] else "To load it")
         out.code(report["call"])

@@ -20,11 +20,13 @@ from tensorgen.plan.requirements import require_batchable
 from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings
 from tensorgen.tools import report_notes
+from tensorgen.tools.guess import guess_samples
 from tensorgen.tools.profile import wording
 from tensorgen.tools.profile.compare import compare, load_profile
 from tensorgen.tools.profile.html import page
 from tensorgen.tools.profile.sweep import ProfileOptions, profile
 from tensorgen.tools.profile.wording import workers_in_words
+from tensorgen.tools.proposals import proposals
 from tensorgen.util.sizes import GiB, format_size
 from tensorgen.util.text import listed
 
@@ -70,6 +72,11 @@ def run(options: argparse.Namespace) -> int:
 
 def _samples(command_input: CommandInput, notes: list[str]) -> Mixture:
     """Return the samples that the flags name or that are guessed, and add any guess to `notes`."""
+    if not command_input.inputs and command_input.follows_conventions():
+        guessed = guess_samples(command_input.inventory(), command_input.layout)
+        likeliest, *_ = proposals(command_input.with_layout_resolved(guessed, may_guess=True), [], [])
+        notes.append("The fields are those that `tensorgen inspect` proposes. A recipe sets others.")
+        return command_input.proposed_samples(likeliest, tolerant=False)
     mixture, guess = command_input.named_samples(tolerant=False)
     if guess is not None:
         notes += report_notes.guessed_layout(guess)
@@ -81,7 +88,11 @@ def _samples(command_input: CommandInput, notes: list[str]) -> Mixture:
 def _padded(mixture: Mixture, notes: list[str]) -> Mixture:
     """Return the samples with ragged fields padded to each batch's longest, as `tensorgen inspect` suggests."""
     (selection,) = mixture.components
-    ragged = [bound_field for bound_field in mixture.fields if None in (bound_field.fitted_shape or ())]
+    ragged = [
+        bound_field
+        for bound_field in mixture.fields
+        if None in (bound_field.fitted_shape or ()) and not bound_field.decoding
+    ]
     if not ragged:
         return mixture
     fields = listed([f"Field({bound_field.name!r}, shape={bound_field.fitted_shape})" for bound_field in ragged], 3)

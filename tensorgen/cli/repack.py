@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorgen.cli.command_input import CommandInput, dataset_paths, quiet
 from tensorgen.cli.recipes import stdout_to_stderr
@@ -13,31 +13,41 @@ from tensorgen.cli.terminal import Terminal, print_json
 from tensorgen.errors import ConfigError
 from tensorgen.faults import Fault, error_for, fault_to_json
 from tensorgen.fields.bound_field import BoundField
+from tensorgen.fields.field import Field
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.repacked import SAMPLES
+from tensorgen.samples.layouts import Groups, Layout
 from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.storage.local_listing import glob_matches
 from tensorgen.storage.paths import common_folder
 from tensorgen.tools import report_notes
-from tensorgen.tools.guess import fields_of, guess_samples, sets_of, unequal_rows
-from tensorgen.tools.inventory import Inventory, attribute_shown, shown
+from tensorgen.tools.differences import Aspect, differences
+from tensorgen.tools.field_view import FieldCall, has_many_sizes, holds_images, model_field, stored_field
+from tensorgen.tools.guess import GuessedSamples, fields_of, guess_samples, sets_of, unequal_rows
+from tensorgen.tools.inventory import DatasetSummary, Inventory, attribute_shown, shown
+from tensorgen.tools.pasted_code import PastedCall
 from tensorgen.tools.ragged import shape_counts
 from tensorgen.tools.read_costs import WELL_MIXED
 from tensorgen.tools.repack import RepackOptions, repack, require_free
 from tensorgen.tools.shard_writer import CopiedMetadata
 from tensorgen.util.sizes import format_size
-from tensorgen.util.text import counted, generator_to_paste
+from tensorgen.util.text import counted
 from tensorgen.util.tree import build
 
 _MOST_LINES = 12
 
 
-class _Code(str):
-    """Source code that `repr` leaves unquoted, so that it can stand within a list or a dict of the call to paste."""
+class _Choice(NamedTuple):
+    """The samples that are to be written."""
 
-    def __repr__(self) -> str:
-        return str(self)
+    mixture: Mixture
+    #: Of what could be copied.
+    inventory: Inventory
+    #: If no field is named, every common dataset is a field, and the first so many are the likeliest input and output.
+    pair_size: int | None = None
+    #: What is known of the datasets, where the command has chosen how to read them.
+    guess: GuessedSamples | None = None
 
 
 def run(options: argparse.Namespace) -> int:
@@ -46,7 +56,8 @@ def run(options: argparse.Namespace) -> int:
     notes: list[str] = []
     with stdout_to_stderr():
         with contextlib.closing(CommandInput(options, options.workers)) as command_input, quiet():
-            mixture, inventory, pair_size = _choose_samples(command_input, notes, tolerant=options.on_error == "skip")
+            choice = _choose_samples(command_input, notes, tolerant=options.on_error == "skip")
+        mixture, inventory = choice.mixture, choice.inventory
         metadata, not_copied, attributes_not_copied = _copied_metadata(mixture, inventory)
         repack_options = RepackOptions(
             options.output,
@@ -58,7 +69,7 @@ def run(options: argparse.Namespace) -> int:
             options.on_error,
         )
         report = repack(mixture, metadata, repack_options)
-    report["call"] = _loading_call(options.output, mixture, report.pop("names"), pair_size, report["layout"])
+    report["call"] = _loading_call(options, choice, report.pop("names"), report["layout"])
     unreadable = [fault_to_json(fault) for fault in inventory.faults if fault.dataset is None]
     report["left_out"] += [fault for fault in unreadable if fault not in report["left_out"]]
     folder = common_folder(command_input.files)
@@ -94,30 +105,28 @@ def _is_found_from(folder: str, output: str) -> bool:
     return any(path == "." or not any(step.startswith(".") for step in path.split(os.sep)) for path in relative_paths)
 
 
-def _choose_samples(
-    command_input: CommandInput, notes: list[str], *, tolerant: bool
-) -> tuple[Mixture, Inventory, int | None]:
-    """Return the samples to write, an inventory of what could be copied, and the size of the likeliest pair.
-
-    If no field is named, every common dataset is a field, with the likeliest input and output first. Otherwise there is
-    no such pair, and its size is None. What the user should know is added to `notes`.
-    """
+def _choose_samples(command_input: CommandInput, notes: list[str], *, tolerant: bool) -> _Choice:
+    """Return the samples to write. What the user should know is added to `notes`."""
     if command_input.recipe_spec is not None:
-        return command_input.recipe_spec.mixture, command_input.inventory_of(command_input.recipe_spec.mixture), None
+        return _Choice(command_input.recipe_spec.mixture, command_input.inventory_of(command_input.recipe_spec.mixture))
     if command_input.inputs:
-        mixture, guess = command_input.named_samples(tolerant=tolerant)
+        if known := command_input.guess_for_named_fields():
+            inputs, outputs = (_fields(known, names, notes) for names in (command_input.inputs, command_input.outputs))
+            mixture, guess = command_input.samples(inputs, outputs, known.layout, tolerant=tolerant), known
+        else:
+            mixture, guess = command_input.named_samples(tolerant=tolerant)
         if guess is not None:
             notes += report_notes.guessed_layout(guess)
         notes += report_notes.varying_shapes(shape_counts(mixture))
-        return mixture, command_input.inventory_of(mixture), None
+        return _Choice(mixture, command_input.inventory_of(mixture), None, known)
     inventory = command_input.inventory(thorough=True)
     unreadable = [fault for fault in inventory.faults if fault.dataset is None]
     if unreadable and not tolerant:
         raise error_for(unreadable[0])
-    guess = command_input.with_layout_resolved(guess_samples(inventory, command_input.layout), default_to_rows=False)
+    guess = command_input.with_layout_resolved(guess_samples(inventory, command_input.layout), may_guess=False)
     guess, *others = sets_of(inventory, guess, other_groups=command_input.layout == "auto")
     common, rare = fields_of(guess)
-    mixture = command_input.samples(common, [], guess.layout, guess.files, tolerant=tolerant)
+    mixture = command_input.samples(_fields(guess, common, notes), [], guess.layout, guess.files, tolerant=tolerant)
     notes += report_notes.guessed_layout(guess)
     for other in others:
         if other.shard_name:
@@ -128,7 +137,23 @@ def _choose_samples(
         notes.append(f"Another set of samples is not copied. To repack it into another folder, pass {flags}")
     notes += [f"{name!r}: {difference}." for name, difference in unequal_rows(guess).items()]
     notes += report_notes.rare_datasets(guess, rare) + report_notes.varying_shapes(shape_counts(mixture))
-    return mixture, inventory, len(guess.pair)
+    return _Choice(mixture, inventory, len(guess.pair), guess)
+
+
+def _fields(guess: GuessedSamples, names: list[str], notes: list[str]) -> list[str | Field]:
+    """Return the fields that copy these datasets with their meaning. Raise ConfigError where only the user can choose."""
+    for difference in differences({name: guess.datasets[name] for name in names if name in guess.datasets}):
+        if difference.aspect is Aspect.GENES or (
+            difference.aspect is Aspect.COLUMNS and not guess.datasets[difference.dataset].reading.is_group
+        ):
+            raise ConfigError(f"{difference.dataset!r}: {difference.with_cure}, in a recipe, and repack that.")
+        if (
+            difference.aspect is Aspect.CODES
+            and not stored_field(difference.dataset, guess.datasets[difference.dataset]).arguments
+            and not guess.datasets[difference.dataset].reading.is_group
+        ):
+            notes.append(f"{difference.dataset!r} is copied as it is stored, but {difference.with_cure}, in a recipe.")
+    return [stored_field(name, guess.datasets.get(name)).made() for name in names]
 
 
 def _copied_metadata(mixture: Mixture, inventory: Inventory) -> tuple[list[CopiedMetadata], list[str], list[str]]:
@@ -183,6 +208,8 @@ def _copied_dataset(sample_set: SampleSet, field: BoundField) -> ShardedDataset 
     source = sample_set.source_of(field)
     if len(datasets) != 1 or field.stacked or field.parts[0] or source.conversion is not None or source.input_ids:
         return None
+    if field.conversion or field.decoding or sample_set.source_of(field).conversion is not None:
+        return None
     _, compound_member = field.source_refs[0]
     if compound_member is not None:
         return None
@@ -191,29 +218,33 @@ def _copied_dataset(sample_set: SampleSet, field: BoundField) -> ShardedDataset 
     return dataset if is_whole else None
 
 
-def _loading_call(output: str, mixture: Mixture, names: list[str], pair_size: int | None, layout: str) -> str:
+def _loading_call(options: argparse.Namespace, choice: _Choice, names: list[str], layout: str) -> str:
     """Return code to paste that loads the new shards.
 
     It has the fields' own structure or, if every dataset was copied, only the first `pair_size` of them.
     """
-    ragged = [spec.shape is not None and None in spec.shape for spec in mixture.specs]
-    fields = [
-        _Code(f"Field({name!r}, shape={spec.shape})") if varies else name
-        for name, spec, varies in zip(names, mixture.specs, ragged, strict=True)
-    ]
-    field_arguments = build(mixture.template, fields) if pair_size is None else fields[:pair_size]
-    arguments = [
-        repr(output),
-        *(
-            f"{key}={value!r}"
-            for key, value in zip(("inputs", "outputs", "sample_weight"), field_arguments, strict=False)
-        ),
-    ]
-    imports = ["Field"] if any(ragged[:pair_size]) else []
-    if layout == "groups":
-        arguments.append(f"layout=Groups({SAMPLES!r})")
-        imports.append("Groups")
-    return generator_to_paste(imports, arguments)
+    pasted, mixture = PastedCall([options.output], options.framework), choice.mixture
+    new_layout: Layout = Groups(SAMPLES) if layout == "groups" else "rows"
+    fields = []
+    for name, spec, field in list(zip(names, mixture.specs, mixture.fields, strict=True))[: choice.pair_size]:
+        call = FieldCall(name, {"shape": spec.shape} if None in (spec.shape or ()) else {})
+        summary = None if choice.guess is None else choice.guess.datasets.get(field.name)
+        fields.append(pasted.field(_as_repacked(call, summary), new_layout))
+    values = build(mixture.template, fields) if choice.pair_size is None else fields
+    arguments = dict(zip(("inputs", "outputs", "sample_weight"), values, strict=False))
+    return pasted.code(arguments | ({"layout": pasted.layout(new_layout)} if layout == "groups" else {}))
+
+
+def _as_repacked(call: FieldCall, source: DatasetSummary | None) -> FieldCall:
+    """Return the field for a dataset of the shards, where images are still encoded and categories are their names."""
+    if source is None or source.usual.enum:
+        return call
+    wanted, stored = model_field(str(call.path), source), stored_field(str(call.path), source)
+    if "classes" in wanted.arguments and "missing" in stored.arguments:
+        return wanted.with_arguments(sentinel=stored.arguments["missing"])
+    if holds_images(source) or "classes" in wanted.arguments:
+        return wanted
+    return call.with_arguments(shape=(None,)) if has_many_sizes(source) else call
 
 
 def show(report: dict[str, Any], attributes_not_copied: list[str]) -> None:

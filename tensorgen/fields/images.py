@@ -20,6 +20,10 @@ _JPEG_SIGNATURE, _PNG_SIGNATURE = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 # A PNG's width, height and colour type, which follow its signature and the length and the name of its first chunk.
 _PNG_HEADER = struct.Struct(">16xIIxB")
 _PNG_PALETTE = 3
+# The channels of each colour type of PNG.
+_PNG_CHANNELS = {0: 1, 2: 3, _PNG_PALETTE: 3, 4: 2, 6: 4}
+#: So many bytes tell whether a value is an image.
+SIGNATURE_BYTES = len(_PNG_SIGNATURE)
 # How much red, green and blue count towards grey, by ITU-R BT.601.
 _LUMA = np.array([0.299, 0.587, 0.114])
 
@@ -47,6 +51,27 @@ def decode_image(stored: Array, allocate: Callable[[Shape], Array], keeps_palett
     if not data:
         raise ReadError(Cause(FaultKind.NO_VALUE, "it is empty, and so no image"))
     raise ReadError(Cause(FaultKind.VALUE, "it is neither a JPEG nor a PNG", detail=f": it begins {data[:8]!r}"))
+
+
+def is_image(data: bytes) -> bool:
+    """Whether these bytes begin as a JPEG or a PNG does."""
+    return data.startswith((_JPEG_SIGNATURE, _PNG_SIGNATURE))
+
+
+def declared_shape(data: bytes) -> Shape | None:
+    """The (height, width, channels) in an image's header. None if it is no image, and zeros if they cannot be read."""
+    if not is_image(data):
+        return None
+    try:
+        if data.startswith(_PNG_SIGNATURE):
+            width, height, colour_type = _PNG_HEADER.unpack_from(data)
+            return height, width, _PNG_CHANNELS[colour_type]
+        import simplejpeg
+
+        height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
+    except (ImportError, ValueError, KeyError, struct.error):
+        return 0, 0, 3
+    return height, width, 1 if colorspace == "Gray" else 3
 
 
 def _decode_jpeg(data: bytes, allocate: Callable[[Shape], Array]) -> Array:

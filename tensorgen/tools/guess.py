@@ -20,7 +20,11 @@ from tensorgen.faults import Fault, error_for
 from tensorgen.hdf5.catalog import Catalog, CatalogEntry, UnopenedEntry
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.samples.layouts import Groups, Layout
+from tensorgen.tools import format_rules
+from tensorgen.tools.field_view import as_fields
+from tensorgen.tools.file_formats import FileFormat
 from tensorgen.tools.inventory import EACH, DatasetSummary, Inventory, Name, name_of, shown
+from tensorgen.tools.pandas_view import is_read_by_column
 from tensorgen.util.text import counted
 
 _UNLOADABLE_TYPES = ("references", "mixed records")
@@ -51,6 +55,11 @@ class GuessedSamples:
     pair_is_inferred: bool
     #: Whether the layout may well be another.
     layout_is_guessed: bool
+    file_format: FileFormat | None = None
+    #: Whether the files' format has given the layout, and not the user or the datasets' shapes.
+    layout_is_by_convention: bool = False
+    #: Whether a loader would ask if a sample is a row or a file.
+    layout_is_ambiguous: bool = False
 
     @property
     def input_summary(self) -> DatasetSummary:
@@ -66,6 +75,7 @@ def guess_samples(inventory: Inventory, layout: Layout, named: Sequence[str] = (
     """Return the likeliest set: the one that has the `named` datasets, or else the largest that is not held out."""
     if not inventory.files:
         raise error_for(inventory.faults[0])
+    inventory = as_fields(inventory)
     if layout != "auto":
         shard_name = (*name_of(layout.path), EACH) if isinstance(layout, Groups) else ()
         return _guess_within(inventory, shard_name, layout, named)
@@ -85,11 +95,12 @@ def sets_of(inventory: Inventory, first: GuessedSamples, *, other_groups: bool) 
     """
     sets = [first]
     if other_groups:
+        inventory = as_fields(inventory)
         for shard_name in _bytes_by_shard_name(inventory):
             if shard_name and shard_name != first.shard_name:
                 with contextlib.suppress(ConfigError):
                     sets.append(_guess_within(inventory, shard_name, "auto", ()))
-    if first.layout == "rows":
+    if first.layout == "rows" and not first.layout_is_by_convention:
         sets += _other_sets_of_rows(first)
     # A file that holds only another set lacks nothing, so it is not counted among the files of this one.
     files_with_a_set = {path for guess in sets for path in guess.input_summary.files}
@@ -126,10 +137,10 @@ def fields_of(guess: GuessedSamples) -> tuple[list[str], list[str]]:
 
     The common ones begin with the likeliest pair. A rare one is in fewer than half as many shards as the input.
     """
-    common = list(guess.pair)
+    common = [name for name in guess.pair if not is_read_by_column(guess.datasets[name])]
     rare = []
     for name, summary in guess.datasets.items():
-        if name in guess.pair or not _is_field(guess, name):
+        if name in guess.pair or is_read_by_column(summary) or not _is_field(guess, name):
             continue
         if 2 * summary.variants.total() < guess.input_summary.variants.total():
             rare.append(name)
@@ -140,7 +151,7 @@ def fields_of(guess: GuessedSamples) -> tuple[list[str], list[str]]:
 
 def unequal_rows(guess: GuessedSamples) -> dict[str, str]:
     """Return the datasets that seem meant to have as many rows as the input but do not, each with how they differ."""
-    if guess.shard_name:
+    if guess.shard_name or guess.file_format is not None:
         return {}
     differences = {}
     for name, summary in guess.datasets.items():
@@ -193,17 +204,33 @@ def _guess_within(inventory: Inventory, shard_name: Name, layout: Layout, named:
     by_row = layout == "rows" or (layout == "auto" and not shard_name and len(inventory.files) == 1)
     pair = [name for name in named if name in summaries]
     pair_is_inferred = True
-    if not pair:
-        pair, pair_is_inferred = _likeliest_pair(summaries, unopened, by_row=by_row)
-    if layout != "auto":
-        layout_is_known = True
+    file_format = inventory.file_format
+    if not pair and (inputs := format_rules.likeliest_inputs(file_format, summaries)):
+        pair, pair_is_inferred = inputs[:1], len(inputs) == 1
+    elif not pair:
+        pair, pair_is_inferred = _likeliest_pair(format_rules.data_among(summaries), unopened, by_row=by_row)
+    by_convention = None
+    if layout == "auto" and not shard_name:
+        by_convention = format_rules.layout_of(file_format, summaries[pair[0]])
+    if layout != "auto" or by_convention:
+        layout, layout_is_known = by_convention or layout, True
     elif shard_name:
         parent = shard_name[:-1]
         layout = Groups("/" + "/".join(parent))
         layout_is_known = parent in inventory.marked
     else:
         layout_is_known = pair_is_inferred or (IDS,) in inventory.datasets
-    return GuessedSamples(layout, shard_name, inventory.files, summaries, pair, pair_is_inferred, not layout_is_known)
+    return GuessedSamples(
+        layout,
+        shard_name,
+        inventory.files,
+        summaries,
+        pair,
+        pair_is_inferred,
+        not layout_is_known,
+        file_format,
+        bool(by_convention),
+    )
 
 
 def _unopened_within(inventory: Inventory, shard_name: Name) -> dict[str, Fault]:
@@ -265,6 +292,8 @@ def _is_of_another_subset(guess: GuessedSamples, name: str) -> bool:
 
 def _is_field(guess: GuessedSamples, name: str) -> bool:
     """Whether a dataset has something for each sample of the set."""
+    if guess.datasets[name].reading.fault is not None:
+        return False
     if guess.layout != "rows":
         return True
     return not _is_of_another_subset(guess, name) and _has_same_rows(guess.input_summary, guess.datasets[name])

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from tensorgen.faults import fault_to_json
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.plan.checkpoint import layout_text
 from tensorgen.plan.plan import Plan
-from tensorgen.samples.layouts import Groups
 from tensorgen.samples.mixture import Mixture
+from tensorgen.tools.differences import differences
+from tensorgen.tools.field_view import as_fields, description
 from tensorgen.tools.inventory import EACH, DatasetSummary, DatasetVariant, Inventory, Name, attribute_shown, shown
+from tensorgen.tools.pasted_code import PastedCall
+from tensorgen.tools.proposals import Proposal
 from tensorgen.tools.read_costs import field_facts, shuffle_facts
-from tensorgen.util.text import counted, generator_to_paste
+from tensorgen.util.text import counted
 
 # Where datasets of one name have more shapes, types or filters than this, those are not listed.
 _SHOWN_VALUES = 3
@@ -25,10 +28,14 @@ def describe_files(inventory: Inventory, unequal_rows: dict[str, str], *, by_row
     disagreements = [
         {"dataset": shown(name), "what": what, "detail": detail}
         for name, summary in inventory.datasets.items()
-        if name != (IDS,)
+        if name != (IDS,) and not _is_part(inventory, name)
         for what, detail in _disagreements(inventory, name, summary, by_row)
     ]
     disagreements += [{"dataset": name, "what": "rows", "detail": detail} for name, detail in unequal_rows.items()]
+    disagreements += [
+        {"dataset": each.dataset, "what": each.aspect.value, "detail": each.words}
+        for each in differences({shown(name): summary for name, summary in as_fields(inventory).datasets.items()})
+    ]
     return {
         "files": len(inventory.files),
         "datasets": [_describe_dataset(name, summary) for name, summary in inventory.datasets.items()],
@@ -55,32 +62,32 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
     }
 
 
-def loading_call(paths: Sequence[str], inputs: Sequence[str], outputs: Sequence[str], mixture: Mixture) -> str:
-    """Return code to paste that loads these plain datasets, and pads those whose samples differ in shape."""
-    imports = set()
-    field_code = {}
-    for name, spec in zip([*inputs, *outputs], mixture.specs, strict=True):
-        field_code[name] = repr(name)
-        if spec.shape is not None and None in spec.shape:
-            field_code[name] = f"Field({name!r}, shape={spec.shape})"
-            imports.add("Field")
-    arguments = [repr(paths[0] if len(paths) == 1 else list(paths))]
-    for keyword, names in ("inputs", inputs), ("outputs", outputs):
-        if len(names) == 1:
-            arguments.append(f"{keyword}={field_code[names[0]]}")
-        elif names:
-            arguments.append(f"{keyword}=[{', '.join(field_code[name] for name in names)}]")
+def describe_conventions(inventory: Inventory) -> dict[str, Any]:
+    """Return the report's entries on the files' format and on what their datasets stand for. Plain HDF5 has neither."""
+    datasets = sorted(as_fields(inventory).datasets.items(), key=lambda pair: -pair[1].size)
+    meanings = {shown(name): words for name, summary in datasets if (words := description(summary))}
+    entries = {"convention": ", ".join(each.value for each, _ in inventory.formats.most_common()), "meanings": meanings}
+    return {key: entry for key, entry in entries.items() if entry}
+
+
+def call_arguments(pasted: PastedCall, proposal: Proposal, mixture: Mixture) -> dict[str, Any]:
+    """Return the arguments of the call that loads a proposal's samples, and pads those that differ in shape."""
     layout = mixture.sample_sets[0].sample_index.locator.layout
-    if isinstance(layout, Groups):
-        imports.add("Groups")
-        arguments.append(f"layout=Groups({layout.path!r})")
-    else:
-        arguments.append(f"layout={layout!r}")
-    if any(spec.shape is None for spec in mixture.specs):
-        arguments.append("batch_size=1")
+    codes, can_be_batched = [], True
+    for call, spec in zip([*proposal.inputs, *proposal.outputs], mixture.specs, strict=True):
+        is_decoded = call.arguments.get("decode", "cf") != "cf"
+        can_be_batched &= is_decoded or spec.shape is not None
+        must_be_padded = not is_decoded and None in (spec.shape or ())
+        codes.append(pasted.field(call.with_arguments(shape=spec.shape) if must_be_padded else call, layout))
+    input_count = len(proposal.inputs)
+    fields = {"inputs": codes[:input_count], "outputs": codes[input_count:]}
+    arguments: dict[str, Any] = {key: each[0] if len(each) == 1 else each for key, each in fields.items() if each}
+    arguments["layout"] = pasted.layout(layout)
+    if not can_be_batched:
+        arguments["batch_size"] = 1
     if mixture.faults:
-        arguments.append("on_error='skip'")
-    return generator_to_paste(imports, arguments)
+        arguments["on_error"] = "skip"
+    return arguments
 
 
 def _describe_dataset(name: Name, summary: DatasetSummary) -> dict[str, Any]:
@@ -142,6 +149,11 @@ def _disagreements(inventory: Inventory, name: Name, summary: DatasetSummary, by
         "storage": _variation(summary, "storage", format_text, unit),
     }
     return [(what, detail) for what, detail in details.items() if detail is not None]
+
+
+def _is_part(inventory: Inventory, name: Name) -> bool:
+    """Whether a dataset belongs to what is read as one, so that its own shape may well differ among the files."""
+    return any(name[:depth] in inventory.wholes for depth in range(1, len(name) + 1))
 
 
 def _absence(inventory: Inventory, name: Name, summary: DatasetSummary) -> str | None:

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorgen.faults import Fault
+from tensorgen.hdf5.meaning import Meaning
 from tensorgen.tools.attributes import AttributeValue
+from tensorgen.tools.file_formats import FileFormat
+from tensorgen.tools.readings import Purpose, Reading
 from tensorgen.util.arrays import Shape
 
 #: The path of a group or a dataset within a file, as its steps.
@@ -49,6 +52,25 @@ class DatasetSummary:
     constants: dict[str, AttributeValue] = field(default_factory=dict)
     #: By file, how many chunks were never written. A contiguous dataset counts as one.
     unwritten: Counter[str] = field(default_factory=Counter)
+    #: What its datasets stand for, each with the first file that says so.
+    readings: dict[Reading, str] = field(default_factory=dict)
+
+    @property
+    def reading(self) -> Reading:
+        """The first reading."""
+        return next(iter(self.readings), Reading())
+
+    @property
+    def purpose(self) -> Purpose:
+        return self.reading.purpose
+
+    def details(self, *conventions: str) -> list[tuple[dict[str, Any], str]]:
+        """Return what these conventions have noted of it: each distinct meaning, with its first file."""
+        paths: dict[Meaning, str] = {}
+        for reading, path in self.readings.items():
+            if reading.meaning is not None and reading.meaning.convention in conventions:
+                paths.setdefault(reading.meaning, path)
+        return [(meaning.details(), path) for meaning, path in paths.items()]
 
     @property
     def usual(self) -> DatasetVariant:
@@ -60,6 +82,8 @@ class DatasetSummary:
         self.variants.update(other.variants)
         for variant, path in other.examples.items():
             self.examples.setdefault(variant, path)
+        for reading, path in other.readings.items():
+            self.readings.setdefault(reading, path)
         self.files |= other.files
         self.size += other.size
         self.stored_size += other.stored_size
@@ -76,6 +100,10 @@ class Inventory:
     """
 
     datasets: dict[Name, DatasetSummary] = field(default_factory=dict)
+    #: What a field reads as one, though it lies in several of `datasets`: a sparse matrix, a categorical, and so on.
+    wholes: dict[Name, DatasetSummary] = field(default_factory=dict)
+    #: How many files have each format. Those that are plain HDF5 are not counted.
+    formats: Counter[FileFormat] = field(default_factory=Counter)
     #: For each folded group: how many children it has, and how many of them were looked at.
     children: Counter[Name] = field(default_factory=Counter)
     looked_at: Counter[Name] = field(default_factory=Counter)
@@ -90,13 +118,20 @@ class Inventory:
     #: The files that could not, whose faults name no dataset, and what could not be listed within the others.
     faults: list[Fault] = field(default_factory=list)
 
+    @property
+    def file_format(self) -> FileFormat | None:
+        """The format that at least half of the files have."""
+        return next((each for each, count in self.formats.most_common(1) if 2 * count >= len(self.files)), None)
+
     def add(self, other: Inventory) -> None:
         """Merge in the inventory of other files. Its summaries are taken over, not copied."""
-        for name, summary in other.datasets.items():
-            if name in self.datasets:
-                self.datasets[name].add(summary)
-            else:
-                self.datasets[name] = summary
+        for ours, theirs in (self.datasets, other.datasets), (self.wholes, other.wholes):
+            for name, summary in theirs.items():
+                if name in ours:
+                    ours[name].add(summary)
+                else:
+                    ours[name] = summary
+        self.formats.update(other.formats)
         self.children.update(other.children)
         self.looked_at.update(other.looked_at)
         self.unfolded |= other.unfolded

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import posixpath
 import re
@@ -18,11 +19,15 @@ from tensorgen.faults import READ_ERRORS, Cause, Fault, FaultKind, cause_of
 from tensorgen.hdf5.describe import grid_of
 from tensorgen.hdf5.library_errors import newer_format
 from tensorgen.hdf5.links import filter_pipeline
+from tensorgen.hdf5.meaning import FoundObject
 from tensorgen.hdf5.repacked import IDS, MARK, SAMPLES
 from tensorgen.hdf5.scan import visit
 from tensorgen.storage.base import FileVersion
 from tensorgen.tools.attributes import attribute_names, attribute_value
+from tensorgen.tools.file_formats import format_of
 from tensorgen.tools.inventory import EACH, DatasetSummary, DatasetVariant, Inventory, Name, WalkLimits
+from tensorgen.tools.readings import Reading, WholeObject, dataset_reading, whole_object
+from tensorgen.util.arrays import Shape
 from tensorgen.util.progress import ProgressBar
 from tensorgen.util.text import natural_key
 from tensorgen_workers.engine import Engine
@@ -43,6 +48,8 @@ _MANY_DATASETS = 1000
 # Unless a walk is thorough, it looks at so many children of a folded group in all, but at least so many in each file.
 _CHILDREN_OF_ALL_FILES = 2000
 _LEAST_CHILDREN = 20
+# What a dataset stands for is asked of so many children of a folded group in each file.
+_MOST_READINGS = 32
 
 
 def take_inventory(engine: Engine, files: list[str], limits: WalkLimits) -> Inventory:
@@ -120,7 +127,13 @@ class _FileWalk:
         self._context = context
         self._links_left = _MOST_LINKS
         self._visited_groups: set[int] = set()
-        self._walk_group(h5g.open(file.id, b"/"), (), 1.0, [], "")
+        self._file = file
+        root = h5g.open(file.id, b"/")
+        self._format = format_of(file, _child_names(root))
+        if self._format is not None:
+            self.inventory.formats[self._format] += 1
+            self._limits = replace(limits, flat=limits.flat or self._format.has_rows)
+        self._walk_group(root, (), 1.0, [], "")
 
     def _walk_group(self, group: h5g.GroupID, name: Name, weight: float, ancestors: list[int], path: str) -> None:
         """Add a group, and all that lies below it, to the inventory.
@@ -138,8 +151,11 @@ class _FileWalk:
         if len(ancestors) >= _DEEPEST or (counts_links and self._links_left < 0):
             self._add_fault(path, _TOO_FAR)
             return
-        self._add_group_attributes(group, name)
-        is_folded = bool(children) and self._is_folded(group, name, children)
+        attributes = self._add_group_attributes(group, name)
+        is_whole = bool(name and (attributes or self._format)) and self._add_whole(
+            FoundObject(self._file, path, None, frozenset(attributes), is_group=True), name, weight
+        )
+        is_folded = bool(children) and not is_whole and self._is_folded(group, name, children)
         # As for a loader, a dataset among groups that are samples is no sample itself.
         samples_are_groups = is_folded and _are_mostly_groups(group, children)
         if is_folded:
@@ -172,18 +188,42 @@ class _FileWalk:
                 elif isinstance(target, h5d.DatasetID) and samples_are_groups:
                     self.inventory.children[name] -= 1
                     self.inventory.looked_at[name] -= 1
-                    self._add_dataset(target, (*name, child), 1.0)
+                    self._add_dataset(target, (*name, child), 1.0, child_path)
                 elif isinstance(target, h5d.DatasetID):
-                    self._add_dataset(target, child_name, weight)
+                    self._add_dataset(target, child_name, weight, child_path)
             except READ_ERRORS as error:
                 self._add_fault(child_path, newer_format(error) or cause_of(error))
 
-    def _add_group_attributes(self, group: h5g.GroupID, name: Name) -> None:
+    def _add_group_attributes(self, group: h5g.GroupID, name: Name) -> list[str]:
+        """Add the names of a group's attributes, and return them."""
         attributes = attribute_names(group)
         if name == (SAMPLES,) and MARK in attributes:
             attributes.remove(MARK)
             self.inventory.marked.add(name)
         self.inventory.attributes.update((name, attribute) for attribute in attributes)
+        return attributes
+
+    def _add_whole(self, found: FoundObject, name: Name, weight: float) -> bool:
+        """Add an object that a field reads as one with other datasets, and return whether it is such."""
+        whole: WholeObject | None = None
+        with contextlib.suppress(*READ_ERRORS):  # What is damaged is listed as it is stored.
+            whole = whole_object(found, self._format)
+        if whole is None:
+            return False
+        variant = DatasetVariant(whole.shape, _type_name(whole.dtype), None, "")
+        new = DatasetSummary(files={self._path: whole.shape[0] if whole.shape else None})
+        summary = self.inventory.wholes.setdefault(name, new)
+        summary.variants[variant] += 1
+        summary.examples.setdefault(variant, self._path)
+        summary.readings.setdefault(whole.reading, self._path)
+        summary.size += weight * math.prod(whole.shape) * whole.dtype.itemsize
+        return True
+
+    def _add_reading(self, summary: DatasetSummary, found: FoundObject, shape: Shape | None) -> None:
+        reading = Reading()
+        with contextlib.suppress(*READ_ERRORS):  # It is for `check` to find what is damaged.
+            reading = dataset_reading(found, shape or (), self._format) if shape is not None else reading
+        summary.readings.setdefault(reading, self._path)
 
     def _is_folded(self, group: h5g.GroupID, name: Name, children: list[str]) -> bool:
         """Whether to list the group's children as one."""
@@ -197,7 +237,7 @@ class _FileWalk:
     def _add_fault(self, path: str, cause: Cause) -> None:
         self.inventory.faults.append(Fault(self._path, path, None, cause))
 
-    def _add_dataset(self, dataset: h5d.DatasetID, name: Name, weight: float) -> None:
+    def _add_dataset(self, dataset: h5d.DatasetID, name: Name, weight: float, path: str) -> None:
         """Add a dataset to the summary of its name. Its sizes count `weight` times."""
         creation = dataset.get_create_plist()
         dtype, shape = dataset.dtype, dataset.shape
@@ -232,6 +272,10 @@ class _FileWalk:
                 for attribute, value in summary.constants.items()
                 if attribute_value(dataset, attribute) == value
             }
+        if summary.variants.total() < _MOST_READINGS:
+            found = FoundObject(self._file, path, dtype, frozenset(attributes))
+            self._add_reading(summary, found, shape)
+            self._add_whole(found, name, weight)
         summary.variants[variant] += 1
         summary.examples.setdefault(variant, self._path)
         summary.size += weight * size
@@ -299,4 +343,6 @@ def _type_name(dtype: Any) -> str:
         return f"vlen {element.name}"
     if dtype.hasobject:
         return "mixed records" if dtype.names else "references"
-    return "records" if dtype.names else str(dtype.name)
+    if dtype.kind == "V":
+        return "records" if dtype.names else "opaque"
+    return str(dtype.name)

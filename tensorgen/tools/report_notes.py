@@ -12,6 +12,7 @@ from tensorgen.samples.layouts import Groups
 from tensorgen.tools.guess import GuessedSamples
 from tensorgen.tools.inventory import Inventory, Name, shown
 from tensorgen.tools.ragged import ShapeCounts
+from tensorgen.tools.readings import Purpose
 from tensorgen.util.text import counted, listed
 
 _MOST_NAMES = 3
@@ -60,7 +61,7 @@ def unwritten_data(inventory: Inventory) -> list[str]:
     """Name each dataset that has chunks which were never written, or was not written at all."""
     notes = []
     for name, summary in inventory.datasets.items():
-        if files := summary.unwritten:
+        if (files := summary.unwritten) and summary.purpose is not Purpose.PART:
             what = f"has {counted(files.total(), 'unwritten chunk')}" if summary.usual.chunks else "was never written"
             where = next(iter(files))
             if len(files) > 1:
@@ -71,6 +72,11 @@ def unwritten_data(inventory: Inventory) -> list[str]:
 
 def passed_over(inventory: Inventory, used: Collection[Name]) -> list[str]:
     """List every dataset but those `used`, and then the links that were not followed, each with its reason."""
-    unused = [shown(name) for name in inventory.datasets if name not in used and name != (IDS,)]
+    wholes = {name[:depth] for name in used for depth in range(1, len(name) + 1)} & inventory.wholes.keys()
+    unused = [
+        shown(name)
+        for name in inventory.datasets
+        if name not in used and name != (IDS,) and not any(name[:depth] in wholes for depth in range(len(name)))
+    ]
     not_followed = [f"{fault.dataset} ({fault.cause})" for fault in inventory.faults if fault.dataset is not None]
     return unused + list(dict.fromkeys(not_followed))

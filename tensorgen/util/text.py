@@ -1,11 +1,9 @@
-"""Text from files, made safe to show, and code to paste."""
+"""Text from files, made safe to show."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
-
-_LINE = 79
+from collections.abc import Sequence
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -23,14 +21,6 @@ def listed(items: Sequence[str], most: int | None) -> str:
     shown = items[:most]
     text = ", ".join(shown)
     return text if len(shown) == len(items) else f"{text} and {len(items) - len(shown):,} more"
-
-
-def generator_to_paste(imports: Iterable[str], arguments: Sequence[str]) -> str:
-    """Code that makes a `TensorGenerator`. The call is on one line if that fits, or has a line for each argument."""
-    call = f"train = TensorGenerator({', '.join(arguments)})"
-    if len(call) > _LINE:
-        call = "\n".join(["train = TensorGenerator(", *(f"    {each}," for each in arguments), ")"])
-    return f"from tensorgen import {', '.join(sorted({*imports, 'TensorGenerator'}))}\n\n{call}"
 
 
 def natural_key(text: str) -> tuple[list[str | int], str]:

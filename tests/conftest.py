@@ -27,6 +27,12 @@ def cache_folder(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def calls_are_printed_for_keras(monkeypatch):
+    """The commands print a call for the framework that is installed, and the tests' environments differ in that."""
+    monkeypatch.setattr("tensorgen.tools.pasted_code.installed_framework", lambda: "keras")
+
+
+@pytest.fixture(autouse=True)
 def seeded():
     np.random.seed(0)  # A loader with no seed draws one from here.
 

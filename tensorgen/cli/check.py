@@ -117,9 +117,7 @@ class _CheckPlan:
         if not sample_set.sample_index.warnings_given:
             return
         paths = dataset_paths(mixture)
-        as_stored = [
-            dataset for source in sample_set.sources if source.conversion is None for dataset in source.datasets
-        ]
+        as_stored = [each for source in sample_set.sources if source.conversion is None for each in source.datasets]
         names = [paths[dataset] for dataset in as_stored if paths.get(dataset) in inventory.datasets]
         self.differences += differences({shown(name): inventory.datasets[name] for name in names})
 
@@ -195,9 +193,7 @@ class _CheckPlan:
     def _without_odd_shapes(self, mixture: Mixture, calls: list[FieldCall], files: list[str]) -> Mixture:
         """Return the samples such that a shape which seems a mistake is a fault, while those meant to vary may."""
         # The size of encoded values says nothing of their samples, and genes that differ are matched by name.
-        exempt = [
-            call.path for call in calls if call.arguments.get("decode", "cf") != "cf" or "features" in call.arguments
-        ]
+        exempt = [call.path for call in calls if call.is_decoded or "features" in call.arguments]
         varying = {name: counts for name, counts in shape_counts(mixture).items() if name not in exempt}
         mistaken = mistaken_datasets(varying)
         self.notes += report_notes.varying_shapes(

@@ -119,11 +119,8 @@ class CommandInput:
             guess = guess_samples(self.inventory(), self.layout, names)
         except (ConfigError, DataError):
             return None
-        if not any(
-            description(guess.datasets[name]) or guess.datasets[name].reading.meaning
-            for name in names
-            if name in guess.datasets
-        ):
+        summaries = [guess.datasets[name] for name in names if name in guess.datasets]
+        if not any(description(summary) or summary.reading.meaning for summary in summaries):
             return None
         return self.with_layout_resolved(guess, may_guess=False)
 

@@ -88,11 +88,7 @@ def _samples(command_input: CommandInput, notes: list[str]) -> Mixture:
 def _padded(mixture: Mixture, notes: list[str]) -> Mixture:
     """Return the samples with ragged fields padded to each batch's longest, as `tensorgen inspect` suggests."""
     (selection,) = mixture.components
-    ragged = [
-        bound_field
-        for bound_field in mixture.fields
-        if None in (bound_field.fitted_shape or ()) and not bound_field.decoding
-    ]
+    ragged = [each for each in mixture.fields if None in (each.fitted_shape or ()) and not each.decoding]
     if not ragged:
         return mixture
     fields = listed([f"Field({bound_field.name!r}, shape={bound_field.fitted_shape})" for bound_field in ragged], 3)

@@ -58,6 +58,8 @@ def run(options: argparse.Namespace) -> int:
         with contextlib.closing(CommandInput(options, options.workers)) as command_input, quiet():
             choice = _choose_samples(command_input, notes, tolerant=options.on_error == "skip")
         mixture, inventory = choice.mixture, choice.inventory
+        if choice.guess is None:
+            notes += sorted(mixture.sample_sets[0].sample_index.warnings_given)
         metadata, not_copied, attributes_not_copied = _copied_metadata(mixture, inventory)
         repack_options = RepackOptions(
             options.output,
@@ -141,17 +143,13 @@ def _choose_samples(command_input: CommandInput, notes: list[str], *, tolerant: 
 
 
 def _fields(guess: GuessedSamples, names: list[str], notes: list[str]) -> list[str | Field]:
-    """Return the fields that copy these datasets with their meaning. Raise ConfigError where only the user can choose."""
-    for difference in differences({name: guess.datasets[name] for name in names if name in guess.datasets}):
-        if difference.aspect is Aspect.GENES or (
-            difference.aspect is Aspect.COLUMNS and not guess.datasets[difference.dataset].reading.is_group
-        ):
+    """Return the fields that copy these datasets with their meaning, and refuse what only the user can match up."""
+    summaries = {name: guess.datasets[name] for name in names if name in guess.datasets}
+    for difference in differences(summaries):
+        summary = summaries[difference.dataset]
+        if difference.aspect is Aspect.GENES:
             raise ConfigError(f"{difference.dataset!r}: {difference.with_cure}, in a recipe, and repack that.")
-        if (
-            difference.aspect is Aspect.CODES
-            and not stored_field(difference.dataset, guess.datasets[difference.dataset]).arguments
-            and not guess.datasets[difference.dataset].reading.is_group
-        ):
+        if not summary.reading.is_group and not stored_field(difference.dataset, summary).arguments:
             notes.append(f"{difference.dataset!r} is copied as it is stored, but {difference.with_cure}, in a recipe.")
     return [stored_field(name, guess.datasets.get(name)).made() for name in names]
 

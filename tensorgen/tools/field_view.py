@@ -27,6 +27,11 @@ class FieldCall:
     path: str | list[str]
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def is_decoded(self) -> bool:
+        """Whether its shape is known only once its values are decoded."""
+        return bool(self.arguments.get("decode", "cf") != "cf")
+
     def with_arguments(self, **arguments: Any) -> FieldCall:
         return replace(self, arguments={**self.arguments, **arguments})
 
@@ -63,9 +68,8 @@ def as_fields(inventory: Inventory) -> Inventory:
         readings = datasets[name].readings or {datasets[name].reading: ""}
         marked = {reading._replace(purpose=Purpose.DESCRIPTION): path for reading, path in readings.items()}
         datasets[name] = replace(datasets[name], readings=marked)
-    return replace(
-        inventory, datasets={name: each for name, each in datasets.items() if each.purpose is not Purpose.PART}
-    )
+    kept = {name: summary for name, summary in datasets.items() if summary.purpose is not Purpose.PART}
+    return replace(inventory, datasets=kept)
 
 
 def _decoded(summary: DatasetSummary) -> DatasetSummary:

@@ -29,7 +29,7 @@ def data_among(datasets: Datasets) -> Datasets:
 
 
 def likeliest_inputs(file_format: FileFormat | None, datasets: Datasets) -> list[str]:
-    """Return the datasets that the files' conventions put forward as the input, the likeliest first. There may be none."""
+    """Return any datasets that the files' conventions put forward as the input, the likeliest first."""
     data = {name: each for name, each in data_among(datasets).items() if each.usual.dtype not in _NOT_NUMBERS}
     by_size = sorted(data, key=lambda name: -data[name].size)
     if file_format is FileFormat.H5AD:

@@ -220,17 +220,8 @@ def _guess_within(inventory: Inventory, shard_name: Name, layout: Layout, named:
         layout_is_known = parent in inventory.marked
     else:
         layout_is_known = pair_is_inferred or (IDS,) in inventory.datasets
-    return GuessedSamples(
-        layout,
-        shard_name,
-        inventory.files,
-        summaries,
-        pair,
-        pair_is_inferred,
-        not layout_is_known,
-        file_format,
-        bool(by_convention),
-    )
+    guess = GuessedSamples(layout, shard_name, inventory.files, summaries, pair, pair_is_inferred, not layout_is_known)
+    return replace(guess, file_format=file_format, layout_is_by_convention=by_convention is not None)
 
 
 def _unopened_within(inventory: Inventory, shard_name: Name) -> dict[str, Fault]:

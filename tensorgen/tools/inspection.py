@@ -75,9 +75,8 @@ def call_arguments(pasted: PastedCall, proposal: Proposal, mixture: Mixture) -> 
     layout = mixture.sample_sets[0].sample_index.locator.layout
     codes, can_be_batched = [], True
     for call, spec in zip([*proposal.inputs, *proposal.outputs], mixture.specs, strict=True):
-        is_decoded = call.arguments.get("decode", "cf") != "cf"
-        can_be_batched &= is_decoded or spec.shape is not None
-        must_be_padded = not is_decoded and None in (spec.shape or ())
+        can_be_batched &= call.is_decoded or spec.shape is not None
+        must_be_padded = not call.is_decoded and None in (spec.shape or ())
         codes.append(pasted.field(call.with_arguments(shape=spec.shape) if must_be_padded else call, layout))
     input_count = len(proposal.inputs)
     fields = {"inputs": codes[:input_count], "outputs": codes[input_count:]}

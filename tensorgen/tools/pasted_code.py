@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tensorgen.samples.layouts import Groups, Layout, Windows
@@ -90,9 +89,7 @@ class PastedCall:
         self._imports.add("Samples")
         has_missing = "missing" in call.arguments
         names = call.without("classes", "missing", "sentinel").with_arguments(dtype=str)
-        field = self.field(
-            replace(names, arguments={**names.arguments, "missing": ""}) if has_missing else names, layout
-        )
+        field = self.field(names.with_arguments(missing="") if has_missing else names, layout)
         values = f"set(Samples({self._paths}, {field}, layout={self.layout(layout)}).values({field}).tolist())"
         return Code(f"sorted({values} - {{''}})" if has_missing else f"sorted({values})")
 

@@ -128,8 +128,93 @@ def ml4h(folder, rng):
     return expected, None
 
 
+def aloha(folder, rng):
+    simplejpeg = pytest.importorskip("simplejpeg")
+    expected = {}
+    for number, length in enumerate([12, 4]):
+        qpos, actions = rng.random((2, length, 14), "f4")
+        datasets, frames = {"observations__qpos": qpos, "action": actions}, []
+        for camera in "cam_high", "cam_low":
+            jpegs = [simplejpeg.encode_jpeg(frame) for frame in rng.integers(256, size=(length, 12, 16, 3), dtype="u1")]
+            size = max(map(len, jpegs))
+            stored = [padded(np.frombuffer(jpeg, "u1"), (size,)) for jpeg in jpegs]
+            datasets[f"observations__images__{camera}"] = stored, {"chunks": (1, size)}
+            frames.append(list(map(simplejpeg.decode_jpeg, jpegs)))
+        write(folder / f"aloha/episode_{number}.hdf5", **datasets, compress_len=np.ones((2, length), "f4"))
+        for step in range(length):
+            future = padded(actions[step:], (10, 14)), np.arange(step, step + 10) < length
+            expected[f"episode_{number}:{step}"] = frames[0][step], frames[1][step], qpos[step], *future
+    return expected, None
+
+
+def cellxgene(folder, rng):
+    anndata, pandas, sparse = map(pytest.importorskip, ["anndata", "pandas", "scipy.sparse"])
+    types, expected = ["B cell", "T cell", "natural killer cell"], {}
+    (folder / "cellxgene").mkdir()
+    for study, genes, kinds in ("a", "0123", [0, 1, 1, 0]), ("b", "5320", [2, 1, 2, 2]):
+        obs = {"cell_type": [types[kind] for kind in kinds], "donor_id": [f"{study}{n // 2}" for n in range(4)]}
+        cells = anndata.AnnData(
+            sparse.csr_matrix(rng.poisson(1, (4, 4)).astype("f4")),
+            pandas.DataFrame({name: pandas.Categorical(each) for name, each in obs.items()}, index=list("wxyz")),
+            pandas.DataFrame(index=[f"ENSG{gene}" for gene in genes]),
+        )
+        cells.write_h5ad(folder / f"cellxgene/{study}.h5ad", compression="gzip")
+        expected |= rows(study, cells[:, ["ENSG0", "ENSG2", "ENSG3"]].X.toarray(), np.eye(3)[kinds])
+
+    def check(train, valid, **_):
+        assert set(train.values("obs/donor_id")).isdisjoint(valid.values("obs/donor_id"))
+
+    return expected, check
+
+
+def era5(folder, rng):
+    netcdf = pytest.importorskip("netCDF4")
+    (folder / "era5").mkdir()
+    ids, hours = [], []
+    for month, scale in ("01", 0.25), ("02", 0.5), ("03", None):
+        with netcdf.Dataset(folder / f"era5/{month}.nc", "w") as file:
+            for name, size in ("valid_time", 5), ("latitude", 3), ("longitude", 4):
+                file.createDimension(name, size)
+                file.createVariable(name, "f8", name)[:] = range(size)
+            for name in "t2m", "u10":
+                fill = -32767 if scale else np.nan
+                variable = file.createVariable(name, "i2" if scale else "f4", tuple(file.dimensions), fill_value=fill)
+                variable.setncatts({"scale_factor": scale, "add_offset": 280.0} if scale else {})
+                variable[:] = rng.integers(250, 300, (5, 3, 4))
+            hours += list(np.stack([file["t2m"][:], file["u10"][:]], axis=-1))
+        ids += [f"{month}:{hour}" for hour in range(5)]
+
+    def check(train, valid, **_):
+        assert ids.index(train.ids[-1]) + 2 < ids.index(valid.ids[0])
+
+    return {ids[n]: (np.array(hours[n : n + 2]), np.array(hours[n + 2])) for n in range(13)}, check
+
+
+def the_well(folder, rng):
+    density, velocity = rng.random((2, 6, 4, 3), "f4"), rng.random((2, 6, 4, 3, 2), "f4")
+    fields = {"t0_fields__density": density, "t1_fields__velocity": velocity}
+    write(folder / "well/train/a.hdf5", **fields, dimensions__time=range(6), dimensions__x=range(4))
+    return {
+        f"a:{n}:{t}": (density[n, t : t + 4], velocity[n, t : t + 4], density[n, t + 4], velocity[n, t + 4])
+        for n in range(2)
+        for t in range(2)
+    }, None
+
+
+def ecg(folder, rng):
+    imagecodecs = pytest.importorskip("imagecodecs")
+    expected = {}
+    for number, length in enumerate([2500, 5000, 2000]):
+        leads = rng.integers(-500, 500, (2, length), "i2")
+        first, second = (np.void(imagecodecs.zstd_encode(lead.tobytes())) for lead in leads)
+        write(folder / f"ecgs/{number}.hd5", ecg__I=first, ecg__II=second)
+        expected[str(number)] = (padded(leads.T, (2500, 2)),)
+    return expected, None
+
+
 STAND_INS = {"PCam": pcam, "CODE-15": code15, "fastMRI": fastmri, "3D U-Net": unet}
 STAND_INS |= {"SeisBench": seisbench, "CLAM": clam, "robomimic": robomimic, "ml4h": ml4h}
+STAND_INS |= {"ALOHA": aloha, "CELLxGENE": cellxgene, "ERA5": era5, "The Well": the_well, "ECG": ecg}
 
 
 @pytest.mark.parametrize("name", sorted({*SNIPPETS, *STAND_INS}))

@@ -96,6 +96,6 @@ def windows_that_leak(selection: Selection, subset_of: Integers) -> RangeSet:
     def leaking(piece: slice) -> Integers:
         numbers = selection.numbers.at(assigned[piece])
         lows, highs = locator.spans(numbers)
-        return numbers[borders.searchsorted(lows, "right") != borders.searchsorted(highs, "right")]
+        return numbers.compress(borders.searchsorted(lows, "right") != borders.searchsorted(highs, "right"))
 
     return RangeSet.joined(map(leaking, pieces_of(len(assigned))))

@@ -31,14 +31,11 @@ def read_windows(reader: ShardReader, request: RowRequest, shards: Integers, ite
     if rows.ndim == 1:
         return reader.read_rows([request], shards, items)
     is_crossing = (shards != shards[:, :1]).any(axis=1)
+    # So that the others are read in place, a window that crosses is first filled with its first row.
+    in_one_shard = RowRequest(dataset, np.where(is_crossing[:, np.newaxis], rows[:, :1], rows), out)
+    faults = reader.read_rows([in_one_shard], shards[:, 0], items)
     if not is_crossing.any():
-        return reader.read_rows([request], shards[:, 0], items)
-    faults = {}
-    if len(within := np.flatnonzero(~is_crossing)):
-        windows = np.empty((len(within), *out.shape[1:]), out.dtype)
-        failed = reader.read_rows([RowRequest(dataset, rows[within], windows)], shards[within, 0], items[within])
-        out[within] = windows
-        faults = {within.item(window): fault for window, fault in failed.items()}
+        return faults
     crossing, length = np.flatnonzero(is_crossing), rows.shape[1]
     single_rows = np.empty((len(crossing) * length, *out.shape[2:]), out.dtype)
     by_row = RowRequest(dataset, rows[crossing].ravel(), single_rows)

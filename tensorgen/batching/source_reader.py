@@ -74,8 +74,8 @@ class SourceReader:
         runs = self._runs(task)
         requests = [
             request
-            for source_id, out in zip(task.buffer.source_ids, outs, strict=True)
-            for request in self._sources[source_id].read_block(runs, out)
+            for place in sorted(set(self._decoded_at(task.buffer)))
+            for request in self._sources[task.buffer.source_ids[place]].read_block(runs, outs[place])
         ]
         for index_number, reader in enumerate(self.readers):
             reader_requests = [request for request in requests if request.dataset.index_number == index_number]
@@ -352,6 +352,11 @@ class SourceReader:
             raise ReadError(Cause(FaultKind.USER_CODE, problem))
         padded(values, out.shape[1:], source.function.pad, out[batch_row : batch_row + 1])
 
+    def _decoded_at(self, buffer: BlockBufferRef) -> list[int]:
+        """For each source of a block buffer, the place of the first that has the same rows, as a target its input's."""
+        keys = [self._sources[source_id].block_key for source_id in buffer.source_ids]
+        return [place if key is None else keys.index(key) for place, key in enumerate(keys)]
+
     def _arrays(self, buffer: BlockBufferRef) -> list[Array]:
         """A buffer's array for each of its sources, and then its rows' statuses."""
         if buffer not in self._buffers:
@@ -361,6 +366,8 @@ class SourceReader:
                 buffer.component, buffer.source_ids, buffer.capacity, by_row=buffer.by_row
             )
             arrays = packing.arrays(self._context.view(buffer.slot))
+            if buffer.by_row:
+                arrays[:-1] = [arrays[place] for place in self._decoded_at(buffer)]
             if not self._context.buffers_outlive_tasks:
                 return arrays
             self._buffers[buffer] = arrays

@@ -32,6 +32,8 @@ class Chunking(NamedTuple):
     row_bytes: int
     #: For each shard, how many rows must be decoded to get one.
     rows_decoded_together: Integers
+    #: Whether overlapping windows would decode each row so often that it needs blocks, even with a row a chunk.
+    is_reread: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,9 @@ def plan_blocks(
     """
     count = kept or int(shard_starts[-1])
     group_bytes = buffer // 2
-    in_blocks = [number for number, source in enumerate(sources) if source.rows_decoded_together.max() > 1]
+    in_blocks = [
+        number for number, source in enumerate(sources) if source.rows_decoded_together.max() > 1 or source.is_reread
+    ]
     in_blocks.sort(key=lambda number: sources[number].row_bytes)
     sample_bytes = sum(source.row_bytes for source in sources)
     totals = np.cumsum([sources[number].row_bytes for number in in_blocks]).tolist()
@@ -94,6 +98,12 @@ def plan_blocks(
     large = sorted(in_blocks[resident_count:])
     shuffled = _cut(sources, large, shard_starts, min(group_bytes, totals[-1] * count), overlap)
     return BlockPlan(resident, shuffled, max(group_bytes // shuffled.row_bytes, 1))
+
+
+def overlap_pays(rows_a_window: int, stride: int, overlap: int, row_bytes: int, buffer: int) -> bool:
+    """Whether blocks of windows would decode far fewer rows than single windows do, and still mix well."""
+    rows = min(_CUT_SHARE * (overlap + 2), buffer // 2 // _FEWEST_BLOCKS // max(row_bytes, 1))
+    return rows >= overlap > 0 and 3 * stride * (rows + overlap) <= 2 * rows_a_window * rows
 
 
 def _cut(

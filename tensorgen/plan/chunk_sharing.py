@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.index import SIZE
+from tensorgen.order.blocks import overlap_pays
+from tensorgen.samples.episode_locator import EpisodeLocator
 from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.util.arrays import Integers, starts_of
@@ -62,6 +65,31 @@ def repeated_chunks(mixture: Mixture) -> list[RepeatedChunks]:
         return int(sizes.sum()) / max(len(sizes) * chunks.chunk_bytes, 1)
 
     return sorted(found, key=stored_share, reverse=True)
+
+
+def reread_sources(sample_set: SampleSet, shuffle_buffer: int) -> list[int]:
+    """The compressed sources whose windows overlap so much that they need blocks, whatever their chunks.
+
+    Blocks shape the order, so the windows that the first release had never get any for this reason.
+    """
+    locator = sample_set.sample_index.locator
+    if not isinstance(locator, EpisodeLocator):
+        return []
+    sources = {number: sample_set.sources[number] for number in sample_set.used_sources}
+    rows_a_window: Counter[object] = Counter()
+    row_bytes = 0
+    for source in sources.values():
+        if source.offsets is not None and source.block_key is not None:
+            rows_a_window[source.block_key] += source.offsets.size
+            row_bytes += source.sample_bytes // source.offsets.size
+    lowest, highest = locator.window_reach
+    return [
+        number
+        for number, source in sources.items()
+        if overlap_pays(
+            rows_a_window[source.block_key], locator.layout.stride, highest - lowest, row_bytes, shuffle_buffer
+        )
+    ]
 
 
 def shared_packing(repeated: list[RepeatedChunks], shared_bytes: int) -> ArrayPacking:

@@ -15,7 +15,7 @@ from tensorgen.order.blocks import BlockPlan, Blocks, Chunking, plan_blocks
 from tensorgen.order.mixing import MixedOrder
 from tensorgen.order.order import BatchIndices, ComponentIndices, Order, Position
 from tensorgen.order.seeds import RngDomain, seed_for
-from tensorgen.plan.chunk_sharing import repeated_chunks
+from tensorgen.plan.chunk_sharing import repeated_chunks, reread_sources
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.tasks import BufferRows, ComponentRows, Mode
 from tensorgen.samples.mixture import Mixture
@@ -319,6 +319,8 @@ def _block_plan(selection: Selection, settings: Settings) -> BlockPlan:
     chunkings = [unused] * len(sample_set.sources)
     for source_id in sample_set.used_sources:
         chunkings[source_id] = sample_set.sources[source_id].chunking(shards)
+    for source_id in reread_sources(sample_set, settings.shuffle_buffer):
+        chunkings[source_id] = chunkings[source_id]._replace(is_reread=True)
     shard_starts = starts_of(locator.extents[shards, 0])
     block_plan = plan_blocks(
         chunkings,

@@ -116,4 +116,5 @@ class EpisodeLocator(SampleLocator):
             return np.zeros_like(global_rows)
         episodes = self._episode_rows[:-1].searchsorted(global_rows, "right") - 1
         before = -(-(global_rows - self._episode_rows[episodes] - self._first_row) // self.layout.stride)
-        return np.minimum(self.episode_starts[episodes] + np.maximum(before, 0), self.episode_starts[episodes + 1])
+        firsts, ends = self.episode_starts[episodes], self.episode_starts[episodes + 1]
+        return np.asarray(np.clip(firsts + before, firsts, ends))

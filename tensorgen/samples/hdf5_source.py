@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -73,6 +74,15 @@ class Hdf5Source(ValueSource):
         in_blocks = self.dense and self._dataset.sample_slice.unit is RowUnit.ROW
         together = self._dataset.rows_decoded_together[shards] if in_blocks else np.ones(len(shards), np.int64)
         return Chunking(self._dataset.row_bytes, together)
+
+    @cached_property
+    def block_key(self) -> Hashable | None:
+        dataset = self._dataset
+        if not self.dense or self.offsets is None or dataset.sample_slice.unit is not RowUnit.ROW:
+            return None
+        if not any(dataset_format.filters for dataset_format in dataset.index.formats):
+            return None
+        return dataset.index_number, dataset.key, repr(dataset.sample_slice), dataset.dtype, dataset.shape
 
     @property
     def row_shape(self) -> Shape:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -133,6 +133,11 @@ class ValueSource(ABC):
     def chunking(self, shards: Integers) -> Chunking:
         """How its rows share chunks in these shards. Where they do, it is decoded in blocks, by the methods below."""
         return Chunking(0, np.ones(len(shards), np.int64))
+
+    @property
+    def block_key(self) -> Hashable | None:
+        """What its blocks would hold, if that is decoded rows. Sources with equal keys share one decoding."""
+        return None
 
     @property
     def row_shape(self) -> Shape:

@@ -158,6 +158,17 @@ def test_each_chunk_is_decoded_about_once_an_epoch(tmp_path, number, chunks):
         assert chunks <= loader.stats.chunks_decoded <= 1.2 * chunks
 
 
+@pytest.mark.parametrize("buffer", ["1MiB", "64MiB"])
+@pytest.mark.parametrize("chunk_rows", [1, 4])
+def test_an_input_and_its_target_share_one_decoding(tmp_path, chunk_rows, buffer):
+    paths = write_shards(tmp_path, (1500, 1500), chunks=(chunk_rows, 4, 6), compression="gzip")
+    inputs, arguments = ["x", "y"], {"layout": ACROSS, "shuffle": True, "shuffle_buffer": buffer, "batch_size": 500}
+    with loader_of(paths, inputs, Field("x", offsets=3), **arguments) as loader:
+        for (x, y), target in loader:
+            assert_same([x[:, 2], target], [x_of(y[:, 2]), x_of(y[:, 0] + 3)])
+        assert loader.stats.chunks_decoded <= 1.15 * 3000 / chunk_rows
+
+
 def test_workers_give_the_same_batches_and_a_state_resumes(tmp_path):
     sources = [samples_of(paths, "x", layout=layout) for layout, paths in three_layouts(tmp_path).items()]
     arguments = {"shuffle": True, "shuffle_buffer": 8 * SMALL_BUFFER, "batch_size": 64}
@@ -336,6 +347,8 @@ def test_mistakes_in_the_layout_name_the_cure(tmp_path, caplog):
         with pytest.raises(ConfigError, match=next(iter(arguments))):
             Windows(2, **arguments)
     path = write(tmp_path / "a.h5", x=np.arange(7), ep_len=[2, 5])
+    with pytest.raises(ConfigError, match="standardize=True"):
+        samples_of(path, Field("x", standardize="file"), layout=ACROSS)
     with pytest.raises(ConfigError, match="Did you mean 'ep_len'"):
         samples_of(path, "x", layout=Windows(2, lengths="ep_lens"))
     with pytest.raises(ConfigError, match="needs a dataset with that axis"):

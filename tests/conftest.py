@@ -33,6 +33,12 @@ def calls_are_printed_for_keras(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_plugin_path(monkeypatch):
+    """Importing netCDF4 sets this to its own filters, which the processes of later tests would then load."""
+    monkeypatch.delenv("HDF5_PLUGIN_PATH", raising=False)
+
+
+@pytest.fixture(autouse=True)
 def seeded():
     np.random.seed(0)  # A loader with no seed draws one from here.
 

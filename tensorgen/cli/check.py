@@ -15,7 +15,8 @@ from tensorgen.samples.mixture import Mixture
 from tensorgen.tools import report_notes
 from tensorgen.tools.check import CheckTarget, check
 from tensorgen.tools.differences import Aspect, Difference, differences
-from tensorgen.tools.field_view import FieldCall, gene_disagreement, holds_images, stored_field
+from tensorgen.tools.field_calls import FieldCall, stored_field
+from tensorgen.tools.field_view import gene_disagreement, holds_images
 from tensorgen.tools.guess import GuessedSamples, fields_of, guess_samples, sets_of, unequal_rows
 from tensorgen.tools.inventory import Inventory, Name, shown
 from tensorgen.tools.ragged import mistaken_datasets, shape_counts
@@ -72,10 +73,10 @@ def _as_problem(difference: Difference) -> dict[str, Any]:
 def _checked_field(name: str, guess: GuessedSamples) -> FieldCall:
     """Return the field by which a dataset is checked. It decodes images, and takes all genes that any file has."""
     summary = guess.datasets.get(name)
-    call = stored_field(name, summary)
+    call = guess.along_rows(stored_field(name, summary))
     if summary is not None and holds_images(summary):
         return call.with_arguments(decode="image")
-    if summary is not None and summary.reading.is_group and gene_disagreement(name, summary):
+    if summary is not None and summary.interpretation.is_group and gene_disagreement(name, summary):
         return call.with_arguments(features="union")
     return call
 
@@ -186,7 +187,7 @@ class _CheckPlan:
 
     def _samples(self, guess: GuessedSamples, names: list[str], files: list[str]) -> Mixture:
         calls = [_checked_field(name, guess) for name in names]
-        fields = [call.made() for call in calls]
+        fields = [call.as_argument() for call in calls]
         mixture = self._command_input.samples(fields, [], guess.layout, files, tolerant=True, all_outputs=True)
         return self._without_odd_shapes(mixture, calls, files)
 
@@ -202,7 +203,7 @@ class _CheckPlan:
         if not mistaken:
             return mixture
         fields = [
-            (call.with_arguments(shape=spec.shape) if call.path in varying.keys() - mistaken else call).made()
+            (call.with_arguments(shape=spec.shape) if call.path in varying.keys() - mistaken else call).as_argument()
             for call, spec in zip(calls, mixture.specs, strict=True)
         ]
         layout = mixture.sample_sets[0].sample_index.locator.layout

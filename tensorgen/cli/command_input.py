@@ -23,9 +23,10 @@ from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings, worker_count
 from tensorgen.storage.paths import find_files
 from tensorgen.tools import format_rules
-from tensorgen.tools.field_view import as_fields, description, model_field
+from tensorgen.tools.field_calls import model_field
+from tensorgen.tools.field_view import as_fields, meaning_in_words
 from tensorgen.tools.file_formats import FileFormat
-from tensorgen.tools.guess import GuessedSamples, guess_samples
+from tensorgen.tools.guess import GuessedSamples, guess_samples, with_matlab_rows
 from tensorgen.tools.inventory import EACH, Inventory, Name, WalkLimits, name_of
 from tensorgen.tools.inventory_job import take_inventory
 from tensorgen.tools.proposals import Proposal
@@ -80,7 +81,7 @@ class CommandInput:
     def follows_conventions(self) -> bool:
         """Whether the first few files have a format of their own, or datasets that stand for more than they store."""
         inventory = self._inventory(WalkLimits(always_folded=_folded_groups(self.layout)), _FILES_TO_ASK)
-        return bool(inventory.formats) or any(map(description, as_fields(inventory).datasets.values()))
+        return bool(inventory.formats) or any(map(meaning_in_words, as_fields(inventory).datasets.values()))
 
     def _inventory(self, limits: WalkLimits, most_files: int | None = None) -> Inventory:
         return self._runner.with_engine(lambda engine: take_inventory(engine, self.files[:most_files], limits))
@@ -107,7 +108,7 @@ class CommandInput:
 
     def proposed_samples(self, proposal: Proposal, **build_options: Any) -> Mixture:
         """Return the samples of a proposal."""
-        inputs, outputs = ([call.made() for call in calls] for calls in (proposal.inputs, proposal.outputs))
+        inputs, outputs = ([call.as_argument() for call in calls] for calls in (proposal.inputs, proposal.outputs))
         return self.samples(inputs, outputs, proposal.layout, **build_options)
 
     def guess_for_named_fields(self) -> GuessedSamples | None:
@@ -120,7 +121,8 @@ class CommandInput:
         except (ConfigError, DataError):
             return None
         summaries = [guess.datasets[name] for name in names if name in guess.datasets]
-        if not any(description(summary) or summary.reading.meaning for summary in summaries):
+        has_meaning = any(meaning_in_words(summary) or summary.interpretation.meaning for summary in summaries)
+        if not has_meaning and guess.file_format is not FileFormat.MATLAB:
             return None
         return self.with_layout_resolved(guess, may_guess=False)
 
@@ -151,8 +153,10 @@ class CommandInput:
 
         Where a loader would find the layout ambiguous, this raises as well, unless `may_guess` is set.
         """
-        if guess.layout != "auto":
-            return guess
+        resolved = self._with_inferred_layout(guess, may_guess=may_guess) if guess.layout == "auto" else guess
+        return with_matlab_rows(resolved, pair_is_named=bool(self.inputs))
+
+    def _with_inferred_layout(self, guess: GuessedSamples, *, may_guess: bool) -> GuessedSamples:
         if guess.file_format is FileFormat.MATLAB and len(guess.files) == 1:
             return replace(guess, layout="rows", layout_is_guessed=True)
         if any(guess.datasets[name].usual.shape == () for name in guess.pair) and len(guess.files) == 1:
@@ -160,13 +164,15 @@ class CommandInput:
         try:
             with quiet():
                 fields = [model_field(name, guess.datasets[name]).without("classes", "missing") for name in guess.pair]
-                mixture = self.samples([call.made() for call in fields], [], "auto", tolerant=True, all_outputs=True)
+                mixture = self.samples(
+                    [call.as_argument() for call in fields], [], "auto", tolerant=True, all_outputs=True
+                )
         except AmbiguousLayout:
             if not may_guess:
                 raise
             pair = {name: guess.datasets[name] for name in guess.pair}
-            is_one_picture = format_rules.is_one_picture(pair, len(guess.files))
-            layout: Layout = "files" if is_one_picture else "rows"
+            is_one_image = format_rules.is_one_image(pair, len(guess.files))
+            layout: Layout = "files" if is_one_image else "rows"
             return replace(guess, layout=layout, layout_is_guessed=True, layout_is_ambiguous=True)
         return replace(guess, layout=mixture.sample_sets[0].sample_index.locator.layout)
 

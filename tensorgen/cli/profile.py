@@ -77,6 +77,10 @@ def _samples(command_input: CommandInput, notes: list[str]) -> Mixture:
         likeliest, *_ = proposals(command_input.with_layout_resolved(guessed, may_guess=True), [], [])
         notes.append("The fields are those that `tensorgen inspect` proposes. A recipe sets others.")
         return command_input.proposed_samples(likeliest, tolerant=False)
+    if command_input.inputs and (known := command_input.guess_for_named_fields()):
+        likeliest, *_ = proposals(known, command_input.inputs, command_input.outputs)
+        notes.append("The fields are read as `tensorgen inspect` proposes. A recipe sets another way.")
+        return command_input.proposed_samples(likeliest, tolerant=False)
     mixture, guess = command_input.named_samples(tolerant=False)
     if guess is not None:
         notes += report_notes.guessed_layout(guess)

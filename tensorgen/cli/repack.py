@@ -23,13 +23,15 @@ from tensorgen.storage.local_listing import glob_matches
 from tensorgen.storage.paths import common_folder
 from tensorgen.tools import report_notes
 from tensorgen.tools.differences import Aspect, differences
-from tensorgen.tools.field_view import FieldCall, has_many_sizes, holds_images, model_field, stored_field
+from tensorgen.tools.field_calls import stored_field
+from tensorgen.tools.file_formats import FileFormat
 from tensorgen.tools.guess import GuessedSamples, fields_of, guess_samples, sets_of, unequal_rows
-from tensorgen.tools.inventory import DatasetSummary, Inventory, attribute_shown, shown
+from tensorgen.tools.inventory import Inventory, attribute_shown, shown
 from tensorgen.tools.pasted_code import PastedCall
 from tensorgen.tools.ragged import shape_counts
 from tensorgen.tools.read_costs import WELL_MIXED
 from tensorgen.tools.repack import RepackOptions, repack, require_free
+from tensorgen.tools.repacked_fields import likeliest_repacked_fields, repacked_field
 from tensorgen.tools.shard_writer import CopiedMetadata
 from tensorgen.util.sizes import format_size
 from tensorgen.util.text import counted
@@ -44,8 +46,8 @@ class _Choice(NamedTuple):
     mixture: Mixture
     #: Of what could be copied.
     inventory: Inventory
-    #: If no field is named, every common dataset is a field, and the first so many are the likeliest input and output.
-    pair_size: int | None = None
+    #: Whether no field is named, so that every common dataset is one.
+    copies_everything: bool = False
     #: What is known of the datasets, where the command has chosen how to read them.
     guess: GuessedSamples | None = None
 
@@ -112,6 +114,7 @@ def _choose_samples(command_input: CommandInput, notes: list[str], *, tolerant: 
     if command_input.recipe_spec is not None:
         return _Choice(command_input.recipe_spec.mixture, command_input.inventory_of(command_input.recipe_spec.mixture))
     if command_input.inputs:
+        guess: GuessedSamples | None
         if known := command_input.guess_for_named_fields():
             inputs, outputs = (_fields(known, names, notes) for names in (command_input.inputs, command_input.outputs))
             mixture, guess = command_input.samples(inputs, outputs, known.layout, tolerant=tolerant), known
@@ -120,7 +123,7 @@ def _choose_samples(command_input: CommandInput, notes: list[str], *, tolerant: 
         if guess is not None:
             notes += report_notes.guessed_layout(guess)
         notes += report_notes.varying_shapes(shape_counts(mixture))
-        return _Choice(mixture, command_input.inventory_of(mixture), None, known)
+        return _Choice(mixture, command_input.inventory_of(mixture), guess=known)
     inventory = command_input.inventory(thorough=True)
     unreadable = [fault for fault in inventory.faults if fault.dataset is None]
     if unreadable and not tolerant:
@@ -139,7 +142,7 @@ def _choose_samples(command_input: CommandInput, notes: list[str], *, tolerant: 
         notes.append(f"Another set of samples is not copied. To repack it into another folder, pass {flags}")
     notes += [f"{name!r}: {difference}." for name, difference in unequal_rows(guess).items()]
     notes += report_notes.rare_datasets(guess, rare) + report_notes.varying_shapes(shape_counts(mixture))
-    return _Choice(mixture, inventory, len(guess.pair), guess)
+    return _Choice(mixture, inventory, copies_everything=True, guess=guess)
 
 
 def _fields(guess: GuessedSamples, names: list[str], notes: list[str]) -> list[str | Field]:
@@ -149,9 +152,11 @@ def _fields(guess: GuessedSamples, names: list[str], notes: list[str]) -> list[s
         summary = summaries[difference.dataset]
         if difference.aspect is Aspect.GENES:
             raise ConfigError(f"{difference.dataset!r}: {difference.with_cure}, in a recipe, and repack that.")
-        if not summary.reading.is_group and not stored_field(difference.dataset, summary).arguments:
+        if not summary.interpretation.is_group and not stored_field(difference.dataset, summary).arguments:
             notes.append(f"{difference.dataset!r} is copied as it is stored, but {difference.with_cure}, in a recipe.")
-    return [stored_field(name, guess.datasets.get(name)).made() for name in names]
+    if guess.file_format is FileFormat.MATLAB and guess.layout == "rows" and not guess.rows_are_last:
+        notes.append("Each of MATLAB's columns is a sample. For its rows, repack a recipe with Field(..., axis=-1).")
+    return [guess.along_rows(stored_field(name, guess.datasets.get(name))).as_argument() for name in names]
 
 
 def _copied_metadata(mixture: Mixture, inventory: Inventory) -> tuple[list[CopiedMetadata], list[str], list[str]]:
@@ -200,13 +205,12 @@ def _copied_dataset(sample_set: SampleSet, field: BoundField) -> ShardedDataset 
         or processing.standardize
         or processing.delivers != "values"
         or processing.missing is not None
-        or sample_set.source_of(field).conversion is not None
     ):
         return None
     source = sample_set.source_of(field)
     if len(datasets) != 1 or field.stacked or field.parts[0] or source.conversion is not None or source.input_ids:
         return None
-    if field.conversion or field.decoding or sample_set.source_of(field).conversion is not None:
+    if field.conversion or field.decoding:
         return None
     _, compound_member = field.source_refs[0]
     if compound_member is not None:
@@ -219,30 +223,23 @@ def _copied_dataset(sample_set: SampleSet, field: BoundField) -> ShardedDataset 
 def _loading_call(options: argparse.Namespace, choice: _Choice, names: list[str], layout: str) -> str:
     """Return code to paste that loads the new shards.
 
-    It has the fields' own structure or, if every dataset was copied, only the first `pair_size` of them.
+    It has the fields' own structure or, if every dataset was copied, the likeliest input and output.
     """
     pasted, mixture = PastedCall([options.output], options.framework), choice.mixture
     new_layout: Layout = Groups(SAMPLES) if layout == "groups" else "rows"
-    fields = []
-    for name, spec, field in list(zip(names, mixture.specs, mixture.fields, strict=True))[: choice.pair_size]:
-        call = FieldCall(name, {"shape": spec.shape} if None in (spec.shape or ()) else {})
-        summary = None if choice.guess is None else choice.guess.datasets.get(field.name)
-        fields.append(pasted.field(_as_repacked(call, summary), new_layout))
-    values = build(mixture.template, fields) if choice.pair_size is None else fields
+    datasets = {} if choice.guess is None else choice.guess.datasets
+    calls = [
+        repacked_field(name, spec.shape, datasets.get(field.name))
+        for name, spec, field in zip(names, mixture.specs, mixture.fields, strict=True)
+    ]
+    if choice.copies_everything:
+        assert choice.guess is not None
+        by_source = {field.name: call for field, call in zip(mixture.fields, calls, strict=True)}
+        values = [pasted.field(call, new_layout) for call in likeliest_repacked_fields(choice.guess, by_source)]
+    else:
+        values = build(mixture.template, [pasted.field(call, new_layout) for call in calls])
     arguments = dict(zip(("inputs", "outputs", "sample_weight"), values, strict=False))
     return pasted.code(arguments | ({"layout": pasted.layout(new_layout)} if layout == "groups" else {}))
-
-
-def _as_repacked(call: FieldCall, source: DatasetSummary | None) -> FieldCall:
-    """Return the field for a dataset of the shards, where images are still encoded and categories are their names."""
-    if source is None or source.usual.enum:
-        return call
-    wanted, stored = model_field(str(call.path), source), stored_field(str(call.path), source)
-    if "classes" in wanted.arguments and "missing" in stored.arguments:
-        return wanted.with_arguments(sentinel=stored.arguments["missing"])
-    if holds_images(source) or "classes" in wanted.arguments:
-        return wanted
-    return call.with_arguments(shape=(None,)) if has_many_sizes(source) else call
 
 
 def show(report: dict[str, Any], attributes_not_copied: list[str]) -> None:

@@ -92,7 +92,8 @@ class BoundField:
             part_spec(name, member_spec(name, spec, member), part, windowed)
             for (_, member, spec), part in zip(operands, parts, strict=True)
         ]
-        stored = stacked_spec(name, specs, windowed) if stacked else specs[0]
+        # What a function decodes has no known shape or type, stacked or not.
+        stored = stacked_spec(name, specs, windowed) if stacked and not decoding else specs[0]
         source_refs = tuple((source_id, member) for source_id, member, _ in operands)
         field = cls(
             name,

@@ -150,8 +150,8 @@ class FieldProcessor:
         ]
         if not field.stacked:
             return arrays[0], flags[0].reshape(-1, *[1] * (arrays[0].ndim - 1)) if flags[0].any() else None
-        assert field.stored_spec.dtype is not None
         present = [array for array, flag in zip(arrays, flags, strict=True) if not flag.all()] or arrays
+        dtype = np.result_type(*present) if field.stored_spec.dtype is None else field.stored_spec.dtype
         shape: Any = field.stored_spec.shape
         shape = present[0].shape[1:] if shape is None else present[0].shape[1 : len(shape)]
         if len({array.shape[1 : len(shape) + 1] for array in present}) > 1 or any(
@@ -164,9 +164,9 @@ class FieldProcessor:
                 )
             )
         columns = [
-            self._cast(array, field.stored_spec.dtype, None).reshape(len(array), *shape)
+            self._cast(array, dtype, None).reshape(len(array), *shape)
             if not flag.all()
-            else np.zeros((len(array), *shape), field.stored_spec.dtype)
+            else np.zeros((len(array), *shape), dtype)
             for array, flag in zip(arrays, flags, strict=True)
         ]
         absent = np.stack(flags, axis=-1).reshape(len(self._summary_rows), *[1] * len(shape), -1)

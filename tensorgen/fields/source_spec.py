@@ -115,8 +115,8 @@ class SourceSpec:
         if stacks_paths and stacks_members:
             raise ConfigError("A field stacks several datasets or several members, but not both.")
         decode = _decode(given["decode"])
-        if decode is not None and (stacks_paths or stacks_members):
-            raise ConfigError("decode takes one dataset or member, and not a list. Make a Field of each.")
+        if isinstance(decode, str) and (stacks_paths or stacks_members):
+            raise ConfigError('decode="image" takes one dataset or member, and not a list. Make a Field of each.')
         row_splits, row_ends = (_offsets_path(name, given) for name in ("row_splits", "row_ends"))
         if axis is not None and not _is_whole(axis):
             raise ConfigError(f"axis must be a whole number or None, not {axis!r}.")

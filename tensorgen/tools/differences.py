@@ -11,7 +11,7 @@ from tensorgen.conventions.categories import Categories
 from tensorgen.conventions.pandas_columns import PandasBlocks
 from tensorgen.tools.field_view import gene_disagreement
 from tensorgen.tools.inventory import DatasetSummary
-from tensorgen.tools.pandas_view import frames_of
+from tensorgen.tools.pandas_frames import frames_of
 
 
 class Aspect(Enum):
@@ -49,7 +49,7 @@ def differences(datasets: Mapping[str, DatasetSummary]) -> list[Difference]:
     """Return the first difference of each aspect of each of these datasets."""
     found = []
     for name, summary in datasets.items():
-        if len(summary.readings) > 1:
+        if len(summary.interpretations) > 1:
             for find in _codes, _genes, _packing, _columns:
                 found += [Difference(name, *each) for each in islice(find(name, summary), 1)]
     return found
@@ -72,11 +72,11 @@ def _codes(_: str, summary: DatasetSummary) -> Iterator[tuple[Aspect, str, str]]
 
 def _genes(name: str, summary: DatasetSummary) -> Iterator[tuple[Aspect, str, str]]:
     if sentence := gene_disagreement(name, summary):
-        yield Aspect.GENES, list(summary.readings.values())[1], sentence[0].lower() + sentence[1:].rstrip(".")
+        yield Aspect.GENES, list(summary.interpretations.values())[1], sentence[0].lower() + sentence[1:].rstrip(".")
 
 
 def _packing(_: str, summary: DatasetSummary) -> Iterator[tuple[Aspect, str, str]]:
-    (first, first_path), *others = ((dict(reading.packing), path) for reading, path in summary.readings.items())
+    (first, first_path), *others = ((dict(each.packing), path) for each, path in summary.interpretations.items())
     for packing, path in others:
         for attribute in first | packing:
             values = [each.get(attribute, "absent") for each in (first, packing)]

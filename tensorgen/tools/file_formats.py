@@ -9,6 +9,7 @@ import h5py
 
 from tensorgen.faults import READ_ERRORS
 from tensorgen.hdf5.meaning import text_attribute
+from tensorgen.hdf5.repacked import IDS
 
 
 class FileFormat(Enum):
@@ -47,6 +48,8 @@ _CHILDREN_LOOKED_AT = 4
 
 def format_of(file: h5py.File, children: list[str]) -> FileFormat | None:
     """Return the format of a file whose root has these children, or None if it is plain HDF5."""
+    if IDS in children:  # A repacked shard keeps its source's attributes, and not its format.
+        return None
     try:
         return _marked_format(file, set(children)) or _format_of_children(file, children[:_CHILDREN_LOOKED_AT])
     except READ_ERRORS:

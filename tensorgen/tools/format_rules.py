@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from typing import Literal
 
 from tensorgen.conventions.sparse import SparseMatrix
 from tensorgen.tools.field_view import category_names, holds_images
 from tensorgen.tools.file_formats import FileFormat
+from tensorgen.tools.interpretation import Purpose
 from tensorgen.tools.inventory import DatasetSummary
-from tensorgen.tools.readings import Purpose
 
 Datasets = dict[str, DatasetSummary]
 
 _LABEL_NAME = re.compile(r"cell_?type|label|class|target|annot|cluster|leiden|louvain", re.IGNORECASE)
 _SPATIAL_DIMENSION = re.compile(r"[nr]?(lat|lon|x|y|z|i|j)(itude|gitude)?|p?lev(el)?|depth|height", re.IGNORECASE)
 _TIME_DIMENSION = re.compile(r".*time.*|t|date|step", re.IGNORECASE)
-_PICTURE_NAME = re.compile(r"(?<![a-z])(image|img|mask|seg(mentation)?|volume|raw|scan)(?![a-z])", re.IGNORECASE)
+_IMAGE_NAME = re.compile(r"(?<![a-z])(image|img|mask|seg(mentation)?|volume|raw|scan)(?![a-z])", re.IGNORECASE)
 _FEW_CLASSES = 20
 _CHANNEL_COUNTS = 1, 3, 4
 _LEAST_SIDE = 8
@@ -26,6 +27,14 @@ _NOT_NUMBERS = "text", "bytes", "references", "mixed records"
 def data_among(datasets: Datasets) -> Datasets:
     """Return the datasets that may be inputs or outputs, or all of them if none is such."""
     return {name: summary for name, summary in datasets.items() if summary.purpose is Purpose.DATA} or datasets
+
+
+def without_axes(datasets: Datasets) -> Datasets:
+    """Return the datasets but for any vectors `x`, `y` and `z` of one group, which are no input and its output."""
+    vectors = {name for name, summary in datasets.items() if len(summary.usual.shape or ()) == 1}
+    triples = ({posixpath.join(posixpath.dirname(name), axis) for axis in "xyz"} for name in vectors)
+    axes = {name for triple in triples if triple <= vectors for name in triple}
+    return {name: summary for name, summary in datasets.items() if name not in axes} or datasets
 
 
 def likeliest_inputs(file_format: FileFormat | None, datasets: Datasets) -> list[str]:
@@ -38,15 +47,14 @@ def likeliest_inputs(file_format: FileFormat | None, datasets: Datasets) -> list
     if file_format is FileFormat.SLEAP:
         return sorted((name for name in by_size if data[name].size), key=lambda name: not holds_images(data[name]))
     if file_format is FileFormat.NWB:
-        return [name for name in by_size if name.endswith("/data") or data[name].reading.row_ends]
+        return [name for name in by_size if name.endswith("/data") or data[name].interpretation.row_ends]
     if file_format is FileFormat.WELL:
         return list(data)
     if file_format is FileFormat.PANDAS:
-        return [name for name in by_size if data[name].reading.is_group]
-    if file_format is FileFormat.PYTABLES and by_size and data[by_size[0]].reading.members:
-        tables = [name for name in by_size if data[name].reading.members]
-        return sorted(tables, key=lambda name: -len(data[name].reading.members) * _rows(data[name]))
-    return [name for name in by_size if data[name].details(SparseMatrix.name) or data[name].reading.fault]
+        return [name for name in by_size if data[name].interpretation.is_group]
+    if file_format is FileFormat.PYTABLES and by_size and data[by_size[0]].interpretation.members:
+        return [name for name in by_size if data[name].interpretation.members]
+    return [name for name in by_size if data[name].details(SparseMatrix.name) or data[name].interpretation.fault]
 
 
 def cell_labels(datasets: Datasets) -> list[tuple[str, str]]:
@@ -56,7 +64,7 @@ def cell_labels(datasets: Datasets) -> list[tuple[str, str]]:
     """
     counts = {}
     for name, summary in datasets.items():
-        members = summary.reading.members if name == "obs" else [""] if name.startswith("obs/") else []
+        members = summary.interpretation.members if name == "obs" else [""] if name.startswith("obs/") else []
         for member in members:
             count = len(category_names(summary, member))
             if 1 < count <= max(_FEW_CLASSES, _rows(summary) // 2):
@@ -66,6 +74,12 @@ def cell_labels(datasets: Datasets) -> list[tuple[str, str]]:
 
 def is_named_as_label(name: str, member: str) -> bool:
     return _LABEL_NAME.search(member or name) is not None
+
+
+def agree_along(axis: int, datasets: Datasets, names: list[str]) -> bool:
+    """Whether these are several datasets that have one length along an axis, and that length is more than 1."""
+    lengths = {(datasets[name].usual.shape or (1,))[axis] for name in names}
+    return len(names) > 1 and len(lengths) == 1 and lengths != {1}
 
 
 def matlab_label(datasets: Datasets, input_name: str) -> str | None:
@@ -79,20 +93,30 @@ def layout_of(file_format: FileFormat | None, summary: DatasetSummary) -> Litera
     """Return the layout that the files' conventions give to samples with this input, if they give one."""
     if file_format is not None and file_format.has_rows:
         return "rows"
-    if dimensions := summary.reading.dimensions:
+    if dimensions := summary.interpretation.dimensions:
         return "files" if len(dimensions) > 1 and _SPATIAL_DIMENSION.fullmatch(dimensions[0]) else "rows"
     return None
 
 
+def may_share_rows(file_format: FileFormat | None, datasets: Datasets, name: str, input_name: str) -> bool:
+    """Whether the format lets a dataset's rows be the input's. A table of genes may be as long by chance."""
+    summary = datasets[name]
+    if dimensions := datasets[input_name].interpretation.dimensions:
+        return (summary.interpretation.dimensions or (posixpath.basename(name),))[0] == dimensions[0]
+    if file_format is FileFormat.H5AD:
+        return summary.purpose is Purpose.DATA or name.startswith(("obs/", "obsm/"))
+    return file_format is not FileFormat.TENX or name.endswith("/barcodes")
+
+
 def runs_over_time(summary: DatasetSummary) -> bool:
     """Whether a netCDF variable's first dimension is time."""
-    return any(map(_TIME_DIMENSION.fullmatch, summary.reading.dimensions[:1]))
+    return any(map(_TIME_DIMENSION.fullmatch, summary.interpretation.dimensions[:1]))
 
 
-def is_one_picture(datasets: Datasets, file_count: int) -> bool:
+def is_one_image(datasets: Datasets, file_count: int) -> bool:
     """Whether the input, which is first, looks like one image or volume, and not like rows of samples."""
     shape = next(iter(datasets.values())).usual.shape or ()
-    is_named_so = any(map(_PICTURE_NAME.search, datasets))
+    is_named_so = any(map(_IMAGE_NAME.search, datasets))
     if len(shape) == 3 and shape[-1] in _CHANNEL_COUNTS:
         shape = shape[:-1]
     if len(shape) != 2:

@@ -21,10 +21,12 @@ from tensorgen.hdf5.catalog import Catalog, CatalogEntry, UnopenedEntry
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.samples.layouts import Groups, Layout
 from tensorgen.tools import format_rules
+from tensorgen.tools.field_calls import FieldCall
 from tensorgen.tools.field_view import as_fields
 from tensorgen.tools.file_formats import FileFormat
+from tensorgen.tools.interpretation import Purpose
 from tensorgen.tools.inventory import EACH, DatasetSummary, Inventory, Name, name_of, shown
-from tensorgen.tools.pandas_view import is_read_by_column
+from tensorgen.tools.pandas_frames import is_read_by_column
 from tensorgen.util.text import counted
 
 _UNLOADABLE_TYPES = ("references", "mixed records")
@@ -60,11 +62,17 @@ class GuessedSamples:
     layout_is_by_convention: bool = False
     #: Whether a loader would ask if a sample is a row or a file.
     layout_is_ambiguous: bool = False
+    #: Whether samples lie along the datasets' last axes, as MATLAB's rows do.
+    rows_are_last: bool = False
 
     @property
     def input_summary(self) -> DatasetSummary:
         """The summary of the likeliest input, against which the other datasets are judged."""
         return self.datasets[self.pair[0]]
+
+    def along_rows(self, call: FieldCall) -> FieldCall:
+        """Return the field with the axis along which the samples lie."""
+        return call.with_arguments(axis=-1) if self.rows_are_last else call
 
     def full_name(self, name: str) -> Name:
         """Return what the inventory calls a dataset, given its path below a shard."""
@@ -88,6 +96,19 @@ def guess_samples(inventory: Inventory, layout: Layout, named: Sequence[str] = (
     return _guess_within(inventory, max(sizes, key=rank, default=()), layout, named)
 
 
+def with_matlab_rows(guess: GuessedSamples, *, pair_is_named: bool) -> GuessedSamples:
+    """Return the guess with MATLAB's rows for samples, if only those pair the input with another variable."""
+    if guess.file_format is not FileFormat.MATLAB or guess.layout != "rows":
+        return guess
+    if format_rules.agree_along(0, guess.datasets, guess.pair):
+        return guess
+    label = format_rules.matlab_label(guess.datasets, guess.pair[0])
+    pair = guess.pair if pair_is_named or label is None else [guess.pair[0], label]
+    return (
+        replace(guess, pair=pair, rows_are_last=True) if format_rules.agree_along(-1, guess.datasets, pair) else guess
+    )
+
+
 def sets_of(inventory: Inventory, first: GuessedSamples, *, other_groups: bool) -> list[GuessedSamples]:
     """Return `first`, whose layout must not be "auto", and the sets beside it, such as those for validation and test.
 
@@ -100,7 +121,7 @@ def sets_of(inventory: Inventory, first: GuessedSamples, *, other_groups: bool) 
             if shard_name and shard_name != first.shard_name:
                 with contextlib.suppress(ConfigError):
                     sets.append(_guess_within(inventory, shard_name, "auto", ()))
-    if first.layout == "rows" and not first.layout_is_by_convention:
+    if first.layout == "rows" and not (first.layout_is_by_convention or first.rows_are_last):
         sets += _other_sets_of_rows(first)
     # A file that holds only another set lacks nothing, so it is not counted among the files of this one.
     files_with_a_set = {path for guess in sets for path in guess.input_summary.files}
@@ -208,7 +229,10 @@ def _guess_within(inventory: Inventory, shard_name: Name, layout: Layout, named:
     if not pair and (inputs := format_rules.likeliest_inputs(file_format, summaries)):
         pair, pair_is_inferred = inputs[:1], len(inputs) == 1
     elif not pair:
-        pair, pair_is_inferred = _likeliest_pair(format_rules.data_among(summaries), unopened, by_row=by_row)
+        data = format_rules.data_among(summaries)
+        candidates = format_rules.without_axes(data)
+        pair, pair_is_inferred = _likeliest_pair(candidates, unopened, by_row=by_row)
+        pair_is_inferred &= len(candidates) == len(data)
     by_convention = None
     if layout == "auto" and not shard_name:
         by_convention = format_rules.layout_of(file_format, summaries[pair[0]])
@@ -283,10 +307,15 @@ def _is_of_another_subset(guess: GuessedSamples, name: str) -> bool:
 
 def _is_field(guess: GuessedSamples, name: str) -> bool:
     """Whether a dataset has something for each sample of the set."""
-    if guess.datasets[name].reading.fault is not None:
+    if guess.datasets[name].interpretation.fault is not None:
         return False
     if guess.layout != "rows":
         return True
+    if guess.rows_are_last:
+        is_data = guess.datasets[name].purpose is Purpose.DATA
+        return is_data and format_rules.agree_along(-1, guess.datasets, [guess.pair[0], name])
+    if not format_rules.may_share_rows(guess.file_format, guess.datasets, name, guess.pair[0]):
+        return False
     return not _is_of_another_subset(guess, name) and _has_same_rows(guess.input_summary, guess.datasets[name])
 
 

@@ -12,7 +12,8 @@ from tensorgen.plan.checkpoint import layout_text
 from tensorgen.plan.plan import Plan
 from tensorgen.samples.mixture import Mixture
 from tensorgen.tools.differences import differences
-from tensorgen.tools.field_view import as_fields, description
+from tensorgen.tools.field_view import as_fields, meaning_in_words
+from tensorgen.tools.interpretation import Purpose
 from tensorgen.tools.inventory import EACH, DatasetSummary, DatasetVariant, Inventory, Name, attribute_shown, shown
 from tensorgen.tools.pasted_code import PastedCall
 from tensorgen.tools.proposals import Proposal
@@ -65,7 +66,11 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
 def describe_conventions(inventory: Inventory) -> dict[str, Any]:
     """Return the report's entries on the files' format and on what their datasets stand for. Plain HDF5 has neither."""
     datasets = sorted(as_fields(inventory).datasets.items(), key=lambda pair: -pair[1].size)
-    meanings = {shown(name): words for name, summary in datasets if (words := description(summary))}
+    meanings = {
+        shown(name): words
+        for name, summary in datasets
+        if summary.purpose is not Purpose.METADATA and (words := meaning_in_words(summary))
+    }
     entries = {"convention": ", ".join(each.value for each, _ in inventory.formats.most_common()), "meanings": meanings}
     return {key: entry for key, entry in entries.items() if entry}
 
@@ -152,7 +157,7 @@ def _disagreements(inventory: Inventory, name: Name, summary: DatasetSummary, by
 
 def _is_part(inventory: Inventory, name: Name) -> bool:
     """Whether a dataset belongs to what is read as one, so that its own shape may well differ among the files."""
-    return any(name[:depth] in inventory.wholes for depth in range(1, len(name) + 1))
+    return any(name[:depth] in inventory.composites for depth in range(1, len(name) + 1))
 
 
 def _absence(inventory: Inventory, name: Name, summary: DatasetSummary) -> str | None:

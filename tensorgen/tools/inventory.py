@@ -13,7 +13,7 @@ from tensorgen.faults import Fault
 from tensorgen.hdf5.meaning import Meaning
 from tensorgen.tools.attributes import AttributeValue
 from tensorgen.tools.file_formats import FileFormat
-from tensorgen.tools.readings import Purpose, Reading
+from tensorgen.tools.interpretation import Interpretation, Purpose
 from tensorgen.util.arrays import Shape
 
 #: The path of a group or a dataset within a file, as its steps.
@@ -53,23 +53,23 @@ class DatasetSummary:
     #: By file, how many chunks were never written. A contiguous dataset counts as one.
     unwritten: Counter[str] = field(default_factory=Counter)
     #: What its datasets stand for, each with the first file that says so.
-    readings: dict[Reading, str] = field(default_factory=dict)
+    interpretations: dict[Interpretation, str] = field(default_factory=dict)
 
     @property
-    def reading(self) -> Reading:
-        """The first reading."""
-        return next(iter(self.readings), Reading())
+    def interpretation(self) -> Interpretation:
+        """The first interpretation."""
+        return next(iter(self.interpretations), Interpretation())
 
     @property
     def purpose(self) -> Purpose:
-        return self.reading.purpose
+        return self.interpretation.purpose
 
     def details(self, *conventions: str) -> list[tuple[dict[str, Any], str]]:
         """Return what these conventions have noted of it: each distinct meaning, with its first file."""
         paths: dict[Meaning, str] = {}
-        for reading, path in self.readings.items():
-            if reading.meaning is not None and reading.meaning.convention in conventions:
-                paths.setdefault(reading.meaning, path)
+        for interpretation, path in self.interpretations.items():
+            if interpretation.meaning is not None and interpretation.meaning.convention in conventions:
+                paths.setdefault(interpretation.meaning, path)
         return [(meaning.details(), path) for meaning, path in paths.items()]
 
     @property
@@ -82,8 +82,8 @@ class DatasetSummary:
         self.variants.update(other.variants)
         for variant, path in other.examples.items():
             self.examples.setdefault(variant, path)
-        for reading, path in other.readings.items():
-            self.readings.setdefault(reading, path)
+        for interpretation, path in other.interpretations.items():
+            self.interpretations.setdefault(interpretation, path)
         self.files |= other.files
         self.size += other.size
         self.stored_size += other.stored_size
@@ -101,7 +101,7 @@ class Inventory:
 
     datasets: dict[Name, DatasetSummary] = field(default_factory=dict)
     #: What a field reads as one, though it lies in several of `datasets`: a sparse matrix, a categorical, and so on.
-    wholes: dict[Name, DatasetSummary] = field(default_factory=dict)
+    composites: dict[Name, DatasetSummary] = field(default_factory=dict)
     #: How many files have each format. Those that are plain HDF5 are not counted.
     formats: Counter[FileFormat] = field(default_factory=Counter)
     #: For each folded group: how many children it has, and how many of them were looked at.
@@ -125,7 +125,7 @@ class Inventory:
 
     def add(self, other: Inventory) -> None:
         """Merge in the inventory of other files. Its summaries are taken over, not copied."""
-        for ours, theirs in (self.datasets, other.datasets), (self.wholes, other.wholes):
+        for ours, theirs in (self.datasets, other.datasets), (self.composites, other.composites):
             for name, summary in theirs.items():
                 if name in ours:
                     ours[name].add(summary)

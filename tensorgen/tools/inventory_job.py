@@ -25,8 +25,8 @@ from tensorgen.hdf5.scan import visit
 from tensorgen.storage.base import FileVersion
 from tensorgen.tools.attributes import attribute_names, attribute_value
 from tensorgen.tools.file_formats import format_of
+from tensorgen.tools.interpretation import Composite, Interpretation, composite_of, interpret_dataset
 from tensorgen.tools.inventory import EACH, DatasetSummary, DatasetVariant, Inventory, Name, WalkLimits
-from tensorgen.tools.readings import Reading, WholeObject, dataset_reading, whole_object
 from tensorgen.util.arrays import Shape
 from tensorgen.util.progress import ProgressBar
 from tensorgen.util.text import natural_key
@@ -152,10 +152,10 @@ class _FileWalk:
             self._add_fault(path, _TOO_FAR)
             return
         attributes = self._add_group_attributes(group, name)
-        is_whole = bool(name and (attributes or self._format)) and self._add_whole(
+        is_composite = bool(name and (attributes or self._format)) and self._add_composite(
             FoundObject(self._file, path, None, frozenset(attributes), is_group=True), name, weight
         )
-        is_folded = bool(children) and not is_whole and self._is_folded(group, name, children)
+        is_folded = bool(children) and not is_composite and self._is_folded(group, name, children)
         # As for a loader, a dataset among groups that are samples is no sample itself.
         samples_are_groups = is_folded and _are_mostly_groups(group, children)
         if is_folded:
@@ -203,27 +203,28 @@ class _FileWalk:
         self.inventory.attributes.update((name, attribute) for attribute in attributes)
         return attributes
 
-    def _add_whole(self, found: FoundObject, name: Name, weight: float) -> bool:
+    def _add_composite(self, found: FoundObject, name: Name, weight: float) -> bool:
         """Add an object that a field reads as one with other datasets, and return whether it is such."""
-        whole: WholeObject | None = None
+        composite: Composite | None = None
         with contextlib.suppress(*READ_ERRORS):  # What is damaged is listed as it is stored.
-            whole = whole_object(found, self._format)
-        if whole is None:
+            composite = composite_of(found, self._format)
+        if composite is None:
             return False
-        variant = DatasetVariant(whole.shape, _type_name(whole.dtype), None, "")
-        new = DatasetSummary(files={self._path: whole.shape[0] if whole.shape else None})
-        summary = self.inventory.wholes.setdefault(name, new)
+        variant = DatasetVariant(composite.shape, _type_name(composite.dtype), None, "")
+        new = DatasetSummary(files={self._path: composite.shape[0] if composite.shape else None})
+        summary = self.inventory.composites.setdefault(name, new)
         summary.variants[variant] += 1
         summary.examples.setdefault(variant, self._path)
-        summary.readings.setdefault(whole.reading, self._path)
-        summary.size += weight * math.prod(whole.shape) * whole.dtype.itemsize
+        summary.interpretations.setdefault(composite.interpretation, self._path)
+        summary.size += weight * math.prod(composite.shape) * composite.dtype.itemsize
         return True
 
-    def _add_reading(self, summary: DatasetSummary, found: FoundObject, shape: Shape | None) -> None:
-        reading = Reading()
+    def _add_interpretation(self, summary: DatasetSummary, found: FoundObject, shape: Shape | None) -> None:
+        interpretation = Interpretation()
         with contextlib.suppress(*READ_ERRORS):  # It is for `check` to find what is damaged.
-            reading = dataset_reading(found, shape or (), self._format) if shape is not None else reading
-        summary.readings.setdefault(reading, self._path)
+            if shape is not None:
+                interpretation = interpret_dataset(found, shape, self._format)
+        summary.interpretations.setdefault(interpretation, self._path)
 
     def _is_folded(self, group: h5g.GroupID, name: Name, children: list[str]) -> bool:
         """Whether to list the group's children as one."""
@@ -274,8 +275,8 @@ class _FileWalk:
             }
         if summary.variants.total() < _MOST_READINGS:
             found = FoundObject(self._file, path, dtype, frozenset(attributes))
-            self._add_reading(summary, found, shape)
-            self._add_whole(found, name, weight)
+            self._add_interpretation(summary, found, shape)
+            self._add_composite(found, name, weight)
         summary.variants[variant] += 1
         summary.examples.setdefault(variant, self._path)
         summary.size += weight * size

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tensorgen.samples.layouts import Groups, Layout, Windows
-from tensorgen.tools.field_view import FieldCall
+from tensorgen.tools.field_calls import FieldCall
 
 #: What follows `Loader(...)` for each framework. Keras has `TensorGenerator` in its place.
 _ADAPTERS = {"keras": "", "torch": ".to_torch()", "jax": ".to_jax()", "tensorflow": ".to_tf()", "numpy": ""}

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 
 from tensorgen.samples.layouts import Layout, Windows
 from tensorgen.tools import format_rules
-from tensorgen.tools.field_view import FieldCall, category_names, model_field
+from tensorgen.tools.field_calls import FieldCall, model_field
+from tensorgen.tools.field_view import category_names
 from tensorgen.tools.file_formats import FileFormat
 from tensorgen.tools.guess import GuessedSamples
-from tensorgen.tools.pandas_view import features_argument, frames_of, is_numeric
+from tensorgen.tools.pandas_frames import features_argument, frames_of, is_numeric
 
 _MOST_ALTERNATIVES = 3
 _MOST_MEMBERS = 8
@@ -34,8 +35,7 @@ def proposals(guess: GuessedSamples, inputs: Sequence[str], outputs: Sequence[st
     `inputs` and `outputs` are the datasets that the user has named, if any.
     """
     if inputs:
-        named = [[model_field(name, guess.datasets.get(name)) for name in names] for names in (inputs, outputs)]
-        first = Proposal(named[0], named[1], guess.layout)
+        first = Proposal(_named_fields(guess, inputs), _named_fields(guess, outputs), guess.layout)
         if guess.file_format is FileFormat.WELL and guess.layout_is_by_convention and not outputs:
             first = _next_step(first, Windows(1, axis=1))
         return [first, *_other_layouts(guess, first), *_other_genes(first)]
@@ -53,7 +53,7 @@ def _likeliest(guess: GuessedSamples) -> Proposal:
     if guess.file_format is FileFormat.WELL and guess.layout_is_by_convention:
         names = format_rules.likeliest_inputs(guess.file_format, guess.datasets)
         return _next_step(replace(first, inputs=[_field(guess, name) for name in names]), Windows(1, axis=1))
-    if guess.input_summary.reading.dimensions and not guess.pair_is_inferred:
+    if guess.input_summary.interpretation.dimensions and not guess.pair_is_inferred:
         return _with_variables_stacked(guess, first)
     if guess.file_format is FileFormat.MATLAB and guess.layout == "rows":
         return _by_matlab_rows(guess, first)
@@ -62,10 +62,14 @@ def _likeliest(guess: GuessedSamples) -> Proposal:
     return first
 
 
+def _named_fields(guess: GuessedSamples, names: Sequence[str]) -> list[FieldCall]:
+    return [guess.along_rows(model_field(name, guess.datasets.get(name))) for name in names]
+
+
 def _field(guess: GuessedSamples, name: str) -> FieldCall:
     """Return the field of a dataset that the user has not named. Of a table, it takes the first few numbers."""
-    call = model_field(name, guess.datasets[name])
-    members = guess.datasets[name].reading.members
+    call = guess.along_rows(model_field(name, guess.datasets[name]))
+    members = guess.datasets[name].interpretation.members
     takes_members = members and guess.file_format is not None
     return call.with_arguments(member=list(members[:_MOST_MEMBERS])) if takes_members else call
 
@@ -78,12 +82,12 @@ def _label(guess: GuessedSamples, name: str, member: str) -> FieldCall:
 
 def _with_variables_stacked(guess: GuessedSamples, first: Proposal) -> Proposal:
     """Return the proposal with all the netCDF variables that have the input's dimensions as its channels."""
-    dimensions = guess.input_summary.reading.dimensions
+    dimensions = guess.input_summary.interpretation.dimensions
     data = format_rules.data_among(guess.datasets)
     alike = [
         name
         for name, summary in data.items()
-        if summary.reading.dimensions == dimensions and summary.files.keys() == guess.input_summary.files.keys()
+        if summary.interpretation.dimensions == dimensions and summary.files.keys() == guess.input_summary.files.keys()
         if summary.usual.dtype.startswith(("int", "uint", "float")) and not category_names(summary)
     ]
     outputs = [name for name in guess.pair[1:] if format_rules.is_named_as_label(name, "")]
@@ -91,7 +95,7 @@ def _with_variables_stacked(guess: GuessedSamples, first: Proposal) -> Proposal:
     first = replace(first, outputs=[_field(guess, name) for name in outputs])
     if len(alike) < 2:
         return first
-    is_packed = any(reading.packing for name in alike for reading in data[name].readings)
+    is_packed = any(each.packing for name in alike for each in data[name].interpretations)
     return replace(first, inputs=[FieldCall(alike, {"decode": "cf"} if is_packed else {})])
 
 
@@ -103,14 +107,12 @@ def _next_step(proposal: Proposal, layout: Windows) -> Proposal:
 
 def _by_matlab_rows(guess: GuessedSamples, first: Proposal) -> Proposal:
     """Return the proposal for MATLAB's rows, which HDF5 has as the last axis, unless the samples seem to be columns."""
-    shape = guess.input_summary.usual.shape or ()
-    label = format_rules.matlab_label(guess.datasets, guess.pair[0])
-    lengths = {(guess.datasets[name].usual.shape or ())[:1] for name in guess.pair}
-    has_columns = len(guess.pair) > 1 and lengths == {shape[:1]} != {(1,)}
-    if has_columns or shape[-1:] == (1,) or (label is None and len(shape) != 2):
+    if guess.rows_are_last:
         return first
-    inputs, outputs = ([_field(guess, name).with_arguments(axis=-1)] if name else [] for name in (guess.pair[0], label))
-    return Proposal(inputs, outputs, "rows")
+    shape = guess.input_summary.usual.shape or ()
+    if len(shape) != 2 or shape[-1] == 1 or format_rules.agree_along(0, guess.datasets, guess.pair):
+        return first
+    return Proposal([first.inputs[0].with_arguments(axis=-1)], [], "rows")
 
 
 def _with_label_column(guess: GuessedSamples, first: Proposal) -> Proposal:
@@ -128,8 +130,10 @@ def _with_label_column(guess: GuessedSamples, first: Proposal) -> Proposal:
 
 def _other_layouts(guess: GuessedSamples, first: Proposal) -> Iterator[Proposal]:
     if guess.layout_is_ambiguous:
-        other: Layout = "rows" if guess.layout == "files" else "files"
-        yield replace(first, layout=other, when=f"If each {other[:-1]} is a sample")  # type: ignore[index]
+        if guess.layout == "files":
+            yield replace(first, layout="rows", when="If each row is a sample")
+        else:
+            yield replace(first, layout="files", when="If each file is a sample")
     if "axis" in first.inputs[0].arguments:
         inputs = [call.without("axis") for call in first.inputs]
         yield Proposal(inputs, [], "rows", "If each of MATLAB's columns is a sample, and not each of its rows")

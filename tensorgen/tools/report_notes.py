@@ -10,9 +10,9 @@ from collections.abc import Collection
 from tensorgen.hdf5.repacked import IDS
 from tensorgen.samples.layouts import Groups
 from tensorgen.tools.guess import GuessedSamples
+from tensorgen.tools.interpretation import Purpose
 from tensorgen.tools.inventory import Inventory, Name, shown
 from tensorgen.tools.ragged import ShapeCounts
-from tensorgen.tools.readings import Purpose
 from tensorgen.util.text import counted, listed
 
 _MOST_NAMES = 3
@@ -28,7 +28,8 @@ def guessed_layout(guess: GuessedSamples) -> list[str]:
             f"The layout is a guess: each child of {layout.path} is taken as a sample. "
             "If they are columns or folds, pass --layout rows."
         ]
-    unit = f"row of {guess.pair[0]!r}" if layout == "rows" else "file"
+    row = "of MATLAB's rows" if guess.rows_are_last else "row"
+    unit = f"{row} of {guess.pair[0]!r}" if layout == "rows" else "file"
     return [f"The layout is a guess: each {unit} is taken as a sample. --layout or --groups sets another."]
 
 
@@ -72,11 +73,11 @@ def unwritten_data(inventory: Inventory) -> list[str]:
 
 def passed_over(inventory: Inventory, used: Collection[Name]) -> list[str]:
     """List every dataset but those `used`, and then the links that were not followed, each with its reason."""
-    wholes = {name[:depth] for name in used for depth in range(1, len(name) + 1)} & inventory.wholes.keys()
+    composites = {name[:depth] for name in used for depth in range(1, len(name) + 1)} & inventory.composites.keys()
     unused = [
         shown(name)
         for name in inventory.datasets
-        if name not in used and name != (IDS,) and not any(name[:depth] in wholes for depth in range(len(name)))
+        if name not in used and name != (IDS,) and not any(name[:depth] in composites for depth in range(len(name)))
     ]
     not_followed = [f"{fault.dataset} ({fault.cause})" for fault in inventory.faults if fault.dataset is not None]
     return unused + list(dict.fromkeys(not_followed))

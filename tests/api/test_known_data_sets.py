@@ -195,7 +195,7 @@ def the_well(folder, rng):
     fields = {"t0_fields__density": density, "t1_fields__velocity": velocity}
     write(folder / "well/train/a.hdf5", **fields, dimensions__time=range(6), dimensions__x=range(4))
     return {
-        f"a:{n}:{t}": (density[n, t : t + 4], velocity[n, t : t + 4], density[n, t + 4], velocity[n, t + 4])
+        f"a/{n}:{t}": (density[n, t : t + 4], velocity[n, t : t + 4], density[n, t + 4], velocity[n, t + 4])
         for n in range(2)
         for t in range(2)
     }, None

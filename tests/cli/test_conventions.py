@@ -214,6 +214,13 @@ def test_a_grid_is_one_sample_whose_variables_are_stacked(tmp_path, capfd, loade
     assert_same(loaded(report(capfd, "inspect", tmp_path)["call"]), [np.stack([values, values], -1)[np.newaxis]])
 
 
+def test_the_axes_of_a_plain_grid_are_not_proposed(tmp_path, capfd):
+    axes = {f"grid__{axis}": np.arange(4.0) for axis in "xyz"}
+    for number in range(2):
+        write(tmp_path / f"{number}.h5", **axes, density=np.ones((4, 4, 4)), label=number)
+    assert list(report(capfd, "inspect", tmp_path)["sample"]) == ["density", "label"]
+
+
 def test_the_fields_of_the_well_predict_their_next_step(tmp_path, capfd, loaded):
     density = np.arange(24.0).reshape(2, 3, 2, 2)
     fields = {"t0_fields__density": density, "t0_fields__terrain": np.ones((2, 2, 2))}
@@ -241,8 +248,7 @@ def test_columns_that_differ_are_found_and_read_by_name(tmp_path, capfd, loaded,
     )
     assert problems(report(capfd, "check", folder, status=1)) == [("meaning", "df")]
     repacked = report(capfd, "repack", folder, "--output", tmp_path / "out")
-    with h5py.File(repacked["shards"][0]) as file:
-        assert sorted(zip(file["df/mass"], file["df/pt"], strict=True)) == [(1, 3), (1, 3), (2, 4), (2, 4)]
+    assert sorted(np.column_stack(loaded(repacked["call"])).tolist()) == [[1, 3, 0], [1, 3, 0], [2, 4, 1], [2, 4, 1]]
 
 
 def test_matlab_rows_are_samples_and_its_handles_are_not(tmp_path, capfd, loaded):
@@ -252,7 +258,35 @@ def test_matlab_rows_are_samples_and_its_handles_are_not(tmp_path, capfd, loaded
     found = report(capfd, "inspect", tmp_path)
     assert found["convention"] == "MATLAB"
     assert_same(loaded(found["call"]), [x, y])
-    assert report(capfd, "check", tmp_path)["ok"]
+    for named in (), ("--inputs", "X", "--outputs", "y"):
+        assert_same(loaded(report(capfd, "inspect", tmp_path / "a.mat", *named)["call"]), [x, y])
+        assert report(capfd, "check", tmp_path / "a.mat", *named)["samples"] == 5
+        output = tmp_path / f"out{len(named)}"
+        repacked = report(capfd, "repack", tmp_path / "a.mat", *named, "--output", output)
+        for call in repacked["call"], report(capfd, "inspect", output)["call"]:
+            assert sorted(np.hstack(loaded(call)).tolist()) == np.hstack([x, y]).tolist()
+
+
+def test_a_table_of_genes_that_is_as_long_as_the_cells_is_not_repacked(tmp_path, capfd):
+    write_cells(tmp_path / "a" / "a.h5ad", list("BTB"), genes="abc")
+    repacked = report(capfd, "repack", tmp_path / "a", "--output", tmp_path / "b")
+    assert sorted(repacked["datasets"]) == ["X", "obs/_index", "obs/kind"]
+
+
+def test_a_square_grid_is_repacked_without_its_coordinates_and_with_all_its_variables(tmp_path, capfd, loaded):
+    values = np.arange(27).reshape(3, 3, 3)
+    write_grid(tmp_path / "a" / "a.nc", values, names=("u", "v"))
+    repacked = report(capfd, "repack", tmp_path / "a", "--output", tmp_path / "b")
+    assert sorted(repacked["datasets"]) == ["u", "v"]
+    (both,) = loaded(repacked["call"])
+    assert sorted(both.tolist()) == np.stack([values, values], -1).tolist()
+
+
+def test_an_nwb_series_that_is_not_in_its_unit_is_told_of(tmp_path, capfd):
+    with h5py.File(write(tmp_path / "a.nwb", acquisition__probe__data=np.ones((9, 2), "i2")), "a") as file:
+        file.attrs["nwb_version"] = "2.7.0"
+        file["acquisition/probe/data"].attrs.update(conversion=0.001, offset=0.0)
+    assert "stored * 0.001 + 0" in report(capfd, "inspect", tmp_path)["meanings"]["acquisition/probe/data"]
 
 
 def tenx(path):
@@ -301,7 +335,7 @@ def filtered(path):
 PUBLIC_FILES = {
     "air.nc": ("netCDF (CF)", variable),
     "bitshuffle_lz4.h5": (None, filtered),
-    "blosc2_b2nd.h5": ("PyTables", filtered),
+    "blosc2_b2nd.h5": (None, filtered),
     "cellxgene_small_perturbations.h5ad": ("h5ad (AnnData)", cellxgene),
     "cta_gammas_diffuse.h5": ("PyTables", shower_parameters),
     "deeplabcut_pandas_table.h5": ("pandas", poses),

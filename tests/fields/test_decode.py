@@ -195,3 +195,29 @@ def test_a_function_that_raises_names_the_sample(tmp_path):
 def test_a_decode_that_cannot_work_is_refused(arguments):
     with pytest.raises(ConfigError, match="decode"):
         Field(**arguments)
+
+
+def test_a_function_decodes_each_of_a_list_and_the_results_are_stacked(tmp_path):
+    for name, first, second in ("a", [1, 2], [3, 4]), ("b", [5], [6]), ("c", [7], None), ("d", [8], [9, 9]):
+        leads = {"i": first, "ii": second} if second else {"i": first}
+        write(tmp_path / f"{name}.h5", **{key: np.void(zlib.compress(bytes(each))) for key, each in leads.items()})
+
+    def inflated(stored):
+        return np.frombuffer(zlib.decompress(stored.tobytes()), "u1")
+
+    samples = samples_of(tmp_path, Field(["i", "ii"], decode=inflated, shape=(2, 2), missing=0), layout="files")
+    assert [samples[n][0].tolist() for n in range(3)] == [[[1, 3], [2, 4]], [[5, 6], [0, 0]], [[7, 0], [0, 0]]]
+    with pytest.raises(DataError, match="cannot be stacked"):
+        samples[3]
+    with pytest.raises(ConfigError, match="Make a Field of each"):
+        Field(["i", "ii"], decode="image")
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+def test_decoded_rows_of_windows_are_stacked(tmp_path, standardize):
+    x = np.arange(12.0).reshape(6, 2)
+    both = -np.stack([x, x + 1], axis=-1)
+    field = Field(["x", "y"], decode=np.negative, standardize=standardize and "sample")
+    samples = samples_of(write(tmp_path / "a.h5", x=x, y=x + 1), field, layout=Windows(3))
+    window = both[1:4]
+    np.testing.assert_allclose(samples[1][0], (window - window.mean()) / window.std() if standardize else window, 1e-5)

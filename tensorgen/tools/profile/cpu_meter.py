@@ -20,7 +20,7 @@ class CpuUse(NamedTuple):
     queued: float
 
 
-class _Reading(NamedTuple):
+class _CpuTimes(NamedTuple):
     """The system's counters at one moment."""
 
     moment: float
@@ -47,9 +47,9 @@ class CpuMeter:
         is_full = end.idle - start.idle < _LEAST_IDLE_SHARE * seconds * (psutil.cpu_count() or 1)
         return CpuUse(running, max(len(self.pids) * seconds - sum(running[1:]), 0) if is_full else 0)
 
-    def _read(self) -> _Reading:
+    def _read(self) -> _CpuTimes:
         running = [time.process_time(), *map(_running_seconds, self.pids)]
-        return _Reading(time.monotonic(), running, _queued_seconds(self.pids), psutil.cpu_times().idle)
+        return _CpuTimes(time.monotonic(), running, _queued_seconds(self.pids), psutil.cpu_times().idle)
 
 
 def _running_seconds(pid: int) -> float:

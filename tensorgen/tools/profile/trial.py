@@ -114,7 +114,7 @@ class Trial:
     @property
     def lacks_cores(self) -> bool:
         """Whether the workers spent much of their time ready to run, with no core."""
-        return (self.queued_workers or 0) > 0.25 * self.workers
+        return self.queued_workers > 0.25 * self.workers
 
     @property
     def trainer_is_the_limit(self) -> bool:
@@ -125,7 +125,7 @@ class Trial:
     def is_waiting(self) -> bool:
         """Whether the workers are at work but ask for little CPU, as when a function sleeps or waits on a network."""
         cores_used = self.worker_cpu + self.trainer_cpu
-        cores_wanted = cores_used + (self.queued_workers or 0)
+        cores_wanted = cores_used + self.queued_workers
         are_at_work = self.workers > 0 and self.workers_at_work > 0.6 * self.workers
         return are_at_work and cores_wanted < 0.5 * self.workers_at_work and cores_used < 0.7 * usable_cores()
 

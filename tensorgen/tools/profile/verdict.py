@@ -77,7 +77,7 @@ def judge(
     if step_seconds is None:
         verdict += workers.sentences
     verdict += other_work(best)
-    settings: dict[str, str | int] = {"num_workers": workers.count}
+    settings: dict[str, str | int] = {"num_workers": workers.num_workers}
     if bottleneck == HANDOVER and _has_small_batches(plan, best):
         settings["batch_size"] = _advised_batch_size(plan, best)
     if bottleneck in (OPEN, DECODE) or (bottleneck == READ and _has_functions(plan, cacheable=True)):

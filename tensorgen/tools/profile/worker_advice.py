@@ -25,7 +25,7 @@ _CLEAR_GAIN = 1.3
 class WorkerAdvice(NamedTuple):
     """A value for `num_workers`, and the sentences of the verdict that explain it."""
 
-    count: int
+    num_workers: int
     sentences: list[str]
 
 
@@ -75,7 +75,7 @@ def for_a_trainer(trial: Trial, step_seconds: float, most_tried: int) -> WorkerA
     text = f"At best, with {workers_in_words(count)}, {waits}."
     # The hand-over is done in the trainer's own time, however many workers there are.
     handover_seconds = min(trial.trainer_cpu, 1) * trial.batch_seconds
-    workers_at_work = count if trial.is_waiting else min(count - (trial.queued_workers or 0), usable_cores())
+    workers_at_work = count if trial.is_waiting else min(count - trial.queued_workers, usable_cores())
     needed = math.ceil(workers_at_work * trial.batch_seconds / (step_seconds + handover_seconds))
     if not count or needed <= count or trial.trainer_is_the_limit:
         return WorkerAdvice(count, [text])

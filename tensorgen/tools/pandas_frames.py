@@ -10,8 +10,8 @@ from tensorgen.conventions.categories import Categories
 from tensorgen.conventions.pandas_columns import PandasColumns
 from tensorgen.conventions.pandas_store import CATEGORY, PICKLED, Column
 from tensorgen.hdf5.meaning import Meaning
+from tensorgen.tools.interpretation import Interpretation, Purpose
 from tensorgen.tools.inventory import DatasetSummary
-from tensorgen.tools.readings import Purpose, Reading
 
 # The numbers of a wider frame are read only together.
 _MOST_COLUMNS = 256
@@ -42,15 +42,15 @@ def column_summaries(store: DatasetSummary) -> dict[str, DatasetSummary]:
                 continue
             variant = store.usual._replace(shape=(store.usual.shape or ())[:1], dtype=column.type)
             new = DatasetSummary(Counter({variant: store.variants.total()}), {variant: path}, store.files)
-            summaries.setdefault(column.name, new).readings.setdefault(_reading_of(column), path)
+            summaries.setdefault(column.name, new).interpretations.setdefault(_interpretation_of(column), path)
     return summaries
 
 
-def _reading_of(column: Column) -> Reading:
+def _interpretation_of(column: Column) -> Interpretation:
     if column.type != CATEGORY:
-        return Reading(Purpose.COLUMN)
+        return Interpretation(Purpose.COLUMN)
     meaning = Meaning.of(Categories.name, codes={"": list(enumerate(column.categories or ()))}, is_group=True)
-    return Reading(Purpose.COLUMN, meaning, is_group=True, has_missing=True)
+    return Interpretation(Purpose.COLUMN, meaning, is_group=True, has_missing=True)
 
 
 def features_argument(store: DatasetSummary, left_out: Collection[str] = ()) -> dict[str, Any]:

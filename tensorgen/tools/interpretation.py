@@ -33,12 +33,12 @@ class Purpose(Enum):
     #: It is a column of a pandas frame, which is taken for the input only with the others.
     COLUMN = "column"
     #: It has values of its own, which only describe the data, as coordinates do.
-    DESCRIPTION = "description"
+    METADATA = "metadata"
     #: It means nothing by itself, as the indices of a sparse matrix, a bare dimension and a handle do not.
     PART = "part"
 
 
-class Reading(NamedTuple):
+class Interpretation(NamedTuple):
     """What one file's dataset or group stands for. The default is a plain dataset, which is read as it is stored."""
 
     purpose: Purpose = Purpose.DATA
@@ -55,6 +55,8 @@ class Reading(NamedTuple):
     described_by: tuple[str, ...] = ()
     #: For NWB: the dataset of the offsets at which its rows end, by its name in the same group.
     row_ends: str | None = None
+    #: For NWB: how stored numbers become the series' unit, as in "stored * 0.001 + 0", unless they are in it already.
+    unit_scale: str = ""
     #: For encoded images: the shapes that were seen, and whether their bytes take up the dataset's last axis.
     images: frozenset[Shape] = frozenset()
     has_byte_axis: bool = False
@@ -64,15 +66,15 @@ class Reading(NamedTuple):
     members: tuple[str, ...] = ()
 
 
-class WholeObject(NamedTuple):
+class Composite(NamedTuple):
     """Several datasets that a field reads as one, such as a sparse matrix, with the shape and the type that it gets."""
 
-    reading: Reading
+    interpretation: Interpretation
     shape: Shape
     dtype: DType
 
 
-def whole_object(found: FoundObject, file_format: FileFormat | None) -> WholeObject | None:
+def composite_of(found: FoundObject, file_format: FileFormat | None) -> Composite | None:
     """Return what a group or a dataset is together with the datasets that belong to it, if any do."""
     purpose = _purpose_by_path(found.path, file_format)
     if not found.is_group:
@@ -81,49 +83,51 @@ def whole_object(found: FoundObject, file_format: FileFormat | None) -> WholeObj
             return None
         if found.at(f"../{posixpath.basename(index.name)}{_NWB_INDEX}") is not None or found.opened.dtype.hasobject:
             return None
-        reading = Reading(purpose, row_ends=posixpath.basename(found.path) + _NWB_INDEX)
-        return WholeObject(reading, index.shape, h5py.vlen_dtype(found.opened.dtype))
+        interpretation = Interpretation(purpose, row_ends=posixpath.basename(found.path) + _NWB_INDEX)
+        return Composite(interpretation, index.shape, h5py.vlen_dtype(found.opened.dtype))
     try:
         recognised = recognise(found)
     except ReadError as error:
-        return WholeObject(Reading(purpose, fault=error.cause, is_group=True), (), np.dtype("u1"))
+        return Composite(Interpretation(purpose, fault=error.cause, is_group=True), (), np.dtype("u1"))
     if recognised is None:
         return None
-    reading = Reading(purpose, recognised.meaning, is_group=True)
+    interpretation = Interpretation(purpose, recognised.meaning, is_group=True)
     if recognised.split_rows is not None:
-        return WholeObject(reading, recognised.split_rows.shape, recognised.split_rows.dtype)
+        return Composite(interpretation, recognised.split_rows.shape, recognised.split_rows.dtype)
     if recognised.derived_shape is not None:
-        return WholeObject(reading, recognised.derived_shape, np.dtype("f8"))
+        return Composite(interpretation, recognised.derived_shape, np.dtype("f8"))
     stored = found.at(recognised.stored_at or ".")
     if not isinstance(stored, h5py.Dataset):
         return None
     if recognised.meaning.convention == Categories.name:
-        reading = reading._replace(has_missing=_has_missing_codes(stored))
-    return WholeObject(reading, stored.shape, stored.dtype)
+        interpretation = interpretation._replace(has_missing=_has_missing_codes(stored))
+    return Composite(interpretation, stored.shape, stored.dtype)
 
 
-def dataset_reading(found: FoundObject, shape: Shape, file_format: FileFormat | None) -> Reading:
+def interpret_dataset(found: FoundObject, shape: Shape, file_format: FileFormat | None) -> Interpretation:
     """Return what a dataset stands for."""
     dtype = found.dtype
     assert dtype is not None
     try:
         recognised = recognise(found)
     except ReadError as error:
-        return Reading(Purpose.PART, fault=error.cause)
+        return Interpretation(Purpose.PART, fault=error.cause)
     meaning = None if recognised is None else recognised.meaning
-    reading = Reading(_dataset_purpose(found, meaning, file_format), meaning)
-    if reading.purpose is Purpose.PART:
-        return reading
+    interpretation = Interpretation(_dataset_purpose(found, meaning, file_format), meaning)
+    if interpretation.purpose is Purpose.PART:
+        return interpretation
     if dtype.names:
         numbers = [name for name in dtype.names if dtype[name].kind in "iuf"]
-        return reading._replace(members=tuple(sorted(numbers, key=lambda name: dtype[name].kind != "f")))
+        return interpretation._replace(members=tuple(sorted(numbers, key=lambda name: dtype[name].kind != "f")))
     if meaning is not None and meaning.convention == Categories.name:
-        return reading._replace(has_missing=file_format is FileFormat.H5AD and _has_missing_codes(found.opened))
+        return interpretation._replace(has_missing=file_format is FileFormat.H5AD and _has_missing_codes(found.opened))
     if may_hold_images(dtype, shape) and (images := image_shapes(found.opened)):
-        reading = reading._replace(images=images, has_byte_axis=has_byte_axis(dtype))
+        interpretation = interpretation._replace(images=images, has_byte_axis=has_byte_axis(dtype))
     if dtype.kind == "V" and not dtype.shape:
-        return reading._replace(opaque_bytes=dtype.itemsize)
-    return _with_netcdf_attributes(reading, found) if found.attributes else reading
+        return interpretation._replace(opaque_bytes=dtype.itemsize)
+    if file_format is FileFormat.NWB and "conversion" in found.attributes:
+        return interpretation._replace(unit_scale=_nwb_unit_scale(found.opened))
+    return _with_netcdf_attributes(interpretation, found) if found.attributes else interpretation
 
 
 def _purpose_by_path(path: str, file_format: FileFormat | None) -> Purpose:
@@ -131,12 +135,12 @@ def _purpose_by_path(path: str, file_format: FileFormat | None) -> Purpose:
         return Purpose.PART
     if file_format in (FileFormat.PANDAS, FileFormat.PYTABLES) and "/_i_" in f"/{path}":
         return Purpose.PART
-    return Purpose.DATA if file_format is None or file_format.holds_samples(path) else Purpose.DESCRIPTION
+    return Purpose.DATA if file_format is None or file_format.holds_samples(path) else Purpose.METADATA
 
 
 def _dataset_purpose(found: FoundObject, meaning: Meaning | None, file_format: FileFormat | None) -> Purpose:
     if "CLASS" in found.attributes and dimensions.is_dimension_scale(found.opened):
-        return Purpose.PART if dimensions.is_bare_dimension(found.opened) else Purpose.DESCRIPTION
+        return Purpose.PART if dimensions.is_bare_dimension(found.opened) else Purpose.METADATA
     if found.attributes & {"MATLAB_object_decode", "MATLAB_empty"}:
         return Purpose.PART
     if file_format is FileFormat.MATLAB and "MATLAB_sparse" in found.at("..").attrs:
@@ -148,10 +152,10 @@ def _dataset_purpose(found: FoundObject, meaning: Meaning | None, file_format: F
         return purpose
     if file_format is FileFormat.WELL:
         varies = all(np.all(found.opened.attrs.get(name, True)) for name in ("sample_varying", "time_varying"))
-        return Purpose.DATA if varies else Purpose.DESCRIPTION
+        return Purpose.DATA if varies else Purpose.METADATA
     is_text = found.text("MATLAB_class") == "char"
     is_sparse_part = meaning is not None and meaning.convention == SparseValues.name
-    return Purpose.DESCRIPTION if is_text or is_sparse_part else Purpose.DATA
+    return Purpose.METADATA if is_text or is_sparse_part else Purpose.DATA
 
 
 def _nwb_index(found: FoundObject) -> Any:
@@ -160,11 +164,16 @@ def _nwb_index(found: FoundObject) -> Any:
     return index if isinstance(index, h5py.Dataset) else None
 
 
+def _nwb_unit_scale(data: h5py.Dataset) -> str:
+    conversion, offset = (float(np.ravel(data.attrs.get(name, 0))[0]) for name in ("conversion", "offset"))
+    return "" if (conversion, offset) == (1, 0) else f"stored * {conversion:g} + {offset:g}"
+
+
 def _has_missing_codes(codes: h5py.Dataset) -> bool:
     return bool(codes.size) and codes.dtype.kind == "i" and bool((codes[...] == NO_CATEGORY).any())
 
 
-def _with_netcdf_attributes(reading: Reading, found: FoundObject) -> Reading:
+def _with_netcdf_attributes(interpretation: Interpretation, found: FoundObject) -> Interpretation:
     assert found.dtype is not None
     names = [name for name in (*_PACKING, *_VALID_RANGE) if name in found.attributes and found.dtype.kind in "iuf"]
     packing = tuple((name, _attribute_as_text(found, name)) for name in names)
@@ -172,7 +181,7 @@ def _with_netcdf_attributes(reading: Reading, found: FoundObject) -> Reading:
     axes: tuple[str, ...] = ()
     if "DIMENSION_LIST" in found.attributes:
         axes = tuple(posixpath.basename(scales[0].name) if len(scales) else "" for scales in found.opened.dims)
-    return reading._replace(packing=packing, dimensions=axes, described_by=described_by)
+    return interpretation._replace(packing=packing, dimensions=axes, described_by=described_by)
 
 
 def _attribute_as_text(found: FoundObject, name: str) -> str:

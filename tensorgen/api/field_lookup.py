@@ -136,8 +136,8 @@ class FieldLookup:
             assert figures is not None
             return figures
         if field._figures_from is not None:
-            giver = self._field_reader.bound(sample_index, bound.numbers, field._figures_from, [])
-            return self._figures_of(field._figures_from, giver, sample_set, tolerant=tolerant)
+            figures_source = self._field_reader.bound(sample_index, bound.numbers, field._figures_from, [])
+            return self._figures_of(field._figures_from, figures_source, sample_set, tolerant=tolerant)
         if bound_field.processing.is_by_file:
             return by_shard(self._file_figures.of_other_field(field, bound, self._field_reader), sample_index)
         if field not in self._other_figures:

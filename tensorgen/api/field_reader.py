@@ -32,7 +32,7 @@ from tensorgen.samples.sample_set import SampleSet
 from tensorgen.samples.selection import Selection
 from tensorgen.samples.value_source import ValueSource
 from tensorgen.settings import Settings
-from tensorgen.util.arrays import Array
+from tensorgen.util.arrays import Array, pieces_of
 from tensorgen.util.sizes import KiB, MiB
 from tensorgen.util.string_arrays import as_text
 
@@ -96,7 +96,9 @@ class FieldReader:
         if faults is not None:
             faults += discovered.unlabelled.values()
             among -= sample_index.samples_reading(sorted(discovered.unlabelled))
-        return Selection(bind(discovered, request, self.table_joiner(sample_index, among)), among)
+        selection = Selection(bind(discovered, request, self.table_joiner(sample_index, among)), among)
+        _check_offsets_outside_windows(selection)
+        return selection
 
     def read(self, selection: Selection) -> Array:
         """Read a selection's first field for all its samples. Samples that differ in shape come as an object array."""
@@ -145,7 +147,8 @@ class FieldReader:
         if "on_error" not in settings and (fault := _first_without_value(selection)):
             raise error_for(fault)
         runner = self._runner(self._workers if _needs_workers(mixture) else 0)
-        plan = make_plan(mixture, Settings(batch_size or _batch_size(mixture), **settings))
+        in_blocks = not selection.sample_set.offsets_outside_windows  # A block has only its windows' own rows.
+        plan = make_plan(mixture, Settings(batch_size or _batch_size(mixture), **settings), in_blocks=in_blocks)
         with FullPass(label, len(mixture)) as full_pass:
             yield from full_pass.read(start_sequence(runner, plan, Mode.EVAL))
 
@@ -161,6 +164,30 @@ class FieldReader:
 def mixture_of(selection: Selection, fields: list[BoundField]) -> Mixture:
     """A mixture of one selection's samples, with `fields` as its inputs and no outputs."""
     return Mixture((replace(selection, sample_set=selection.sample_set.with_fields(fields)),))
+
+
+def _check_offsets_outside_windows(selection: Selection) -> None:
+    """Warn if the field of a selection takes rows that some windows' episodes lack. In a series, refuse any such."""
+    sample_set = selection.sample_set
+    offsets, locator = sample_set.offsets_outside_windows, sample_set.sample_index.locator
+    if not offsets or locator.windows is None:
+        return
+    lowest, highest = locator.window_reach
+    finding = f"{sample_set.names[0]!r} has offsets outside the rows {lowest} to {highest} that these windows have"
+    cure = "Make it one of the inputs or outputs, so that the windows have its rows."
+    if locator.crosses_shards:
+        raise ConfigError(f"{finding}, and with across_files those may lie in other files. {cure}")
+    if locator.windows.pad:
+        return
+    for piece in pieces_of(len(selection)):
+        shards, starts = selection.locate(np.arange(piece.start, piece.stop))
+        firsts, lasts = locator.episode_ends(shards, starts)
+        if ((starts + offsets[0] < firsts) | (starts + offsets[-1] > lasts)).any():
+            sample_set.sample_index.warn_once(
+                f"{finding}, so past an episode's ends it repeats the nearest row. {cure} "
+                'If the nearest row is meant, pass Windows(..., pad="edge").'
+            )
+            return
 
 
 def _sample_bytes(mixture: Mixture) -> int:

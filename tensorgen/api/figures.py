@@ -45,13 +45,13 @@ def compute_figures(selections: list[Selection], field_reader: FieldReader) -> d
     for leaf, source in sources.items():
         name = sample_set.names[leaf]
         if isinstance(source, Field) and source not in of_other_fields:
-            others = [scale_giver(selection, leaf, field_reader) for selection in selections]
+            others = [samples_for_figures(selection, leaf, field_reader) for selection in selections]
             (of_other_fields[source],) = _own_figures(others, [0], field_reader).values()
         figures[name] = of_other_fields[source] if isinstance(source, Field) else own[source or name]
     return figures
 
 
-def scale_giver(selection: Selection, leaf: int, field_reader: FieldReader) -> Selection:
+def samples_for_figures(selection: Selection, leaf: int, field_reader: FieldReader) -> Selection:
     """The same samples, with only the field whose values give a leaf's figures. Those that lack it may be left out."""
     sample_set = selection.sample_set
     source = sample_set.fields[leaf].figures_from
@@ -63,8 +63,8 @@ def scale_giver(selection: Selection, leaf: int, field_reader: FieldReader) -> S
                 f"{lowest} to {highest} that these windows have. Make that field an input too, or pass figures=."
             )
         return field_reader.bound(sample_set.sample_index, selection.numbers, source, [])
-    giver = sample_set.fields[leaf if source is None else sample_set.names.index(source)]
-    return replace(selection, sample_set=sample_set.with_fields([giver]))
+    figures_source = sample_set.fields[leaf if source is None else sample_set.names.index(source)]
+    return replace(selection, sample_set=sample_set.with_fields([figures_source]))
 
 
 def figures_key(bound_field: BoundField) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorgen.api.field_reader import FieldReader
-from tensorgen.api.figures import extremes_of, figures_key, reduced_batches, scale_giver
+from tensorgen.api.figures import extremes_of, figures_key, reduced_batches, samples_for_figures
 from tensorgen.api.two_scales import warn_of_two_scales
 from tensorgen.errors import ConfigError, DataError
 from tensorgen.fields.bound_field import BoundField
@@ -50,8 +50,8 @@ class FileFigures:
         def with_field(samples: Selection) -> Selection:
             return field_reader.bound(samples.sample_set.sample_index, samples.numbers, field, [])
 
-        trained = _computed(list(map(with_field, self._training)), field_reader, every_column=True)
-        return _completed(trained, selection.sample_set, selection.shards, with_field, field_reader)
+        trained = _compute_by_file(list(map(with_field, self._training)), field_reader, every_column=True)
+        return _with_remaining_files(trained, selection.sample_set, selection.shards, with_field, field_reader)
 
     def _of_set(self, mixture: Mixture, sample_set: SampleSet, field_reader: FieldReader) -> dict[str, ByPath]:
         names = _names_by_file(sample_set)
@@ -69,14 +69,18 @@ class FileFigures:
         field = sample_set.fields[sample_set.names.index(name)]
 
         def with_field(samples: Selection) -> Selection:
-            return scale_giver(samples, samples.sample_set.names.index(name), field_reader)
+            return samples_for_figures(samples, samples.sample_set.names.index(name), field_reader)
 
         if field not in self._trained:
-            training = [with_field(each) for each in self._training if _has_like(each.sample_set, name, field)]
-            self._trained[field] = _computed(training, field_reader, every_column=True) | self._given.get(name, {})
+            training = [with_field(each) for each in self._training if _has_same_field(each.sample_set, name, field)]
+            self._trained[field] = _compute_by_file(training, field_reader, every_column=True) | self._given.get(
+                name, {}
+            )
         key = field, shards.tobytes()
         if key not in self._results:
-            self._results[key] = _completed(self._trained[field], sample_set, shards, with_field, field_reader)
+            self._results[key] = _with_remaining_files(
+                self._trained[field], sample_set, shards, with_field, field_reader
+            )
         return self._results[key]
 
 
@@ -115,14 +119,14 @@ def _names_by_file(sample_set: SampleSet) -> list[str]:
     return [name for name, field in fields if field.processing.needs_figures and field.processing.is_by_file]
 
 
-def _has_like(sample_set: SampleSet, name: str, field: BoundField) -> bool:
+def _has_same_field(sample_set: SampleSet, name: str, field: BoundField) -> bool:
     """Whether a sample set has, under this name, a field of the same values."""
-    return name in sample_set.names and figures_key(sample_set.fields[sample_set.names.index(name)]) == figures_key(
-        field
-    )
+    if name not in sample_set.names:
+        return False
+    return figures_key(sample_set.fields[sample_set.names.index(name)]) == figures_key(field)
 
 
-def _completed(
+def _with_remaining_files(
     known: ByPath,
     sample_set: SampleSet,
     shards: Integers,
@@ -138,7 +142,7 @@ def _completed(
     wanted = dict.fromkeys(paths[shard] for shard in shards.tolist())
     if lacking := [shard for shard, path in enumerate(paths) if path in wanted and path not in known]:
         others = with_field(Selection(sample_set, sample_index.samples_of(lacking) & sample_index.population))
-        known = known | _computed([others], field_reader, every_column=False)
+        known = known | _compute_by_file([others], field_reader, every_column=False)
         if not known:
             name = others.sample_set.names[0]
             raise DataError(f"{name!r} cannot be standardized: no sample has a value that can be read.")
@@ -146,7 +150,7 @@ def _completed(
     return {path: known[path] for path in wanted if path in known} or known
 
 
-def _computed(selections: Sequence[Selection], field_reader: FieldReader, *, every_column: bool) -> ByPath:
+def _compute_by_file(selections: Sequence[Selection], field_reader: FieldReader, *, every_column: bool) -> ByPath:
     """The figures of these selections' one field, for each file that has values in `every_column`, or else in any."""
     number_of: dict[str, int] = {}
     pieces = []
@@ -155,10 +159,10 @@ def _computed(selections: Sequence[Selection], field_reader: FieldReader, *, eve
         files = np.array([number_of.setdefault(path, len(number_of)) for path in sample_set.sample_index.shards.paths])
         reduce = partial(_sample_totals, sample_set.fields[0].stacked)
         for loaded in reduced_batches(selection, [0], reduce, field_reader):
-            pieces.append(_merged(files[selection.locate(loaded.samples)[0]], loaded.batch[0]))
+            pieces.append(_totals_by_file(files[selection.locate(loaded.samples)[0]], loaded.batch[0]))
     if not pieces:
         return {}
-    files, totals = _merged(*map(np.concatenate, zip(*pieces, strict=True)))
+    files, totals = _totals_by_file(*map(np.concatenate, zip(*pieces, strict=True)))
     count, mean, squares, low, high = totals.swapaxes(0, 1)
     # A sum's rounding would give equal values a deviation.
     mean = np.where(low == high, low, mean)
@@ -187,7 +191,7 @@ def _sample_totals(is_stacked: bool, batch: Any, _: object) -> tuple[Array]:
     return (totals.reshape(-1, count, columns).swapaxes(0, 1),)
 
 
-def _merged(files: Integers, totals: Array) -> tuple[Integers, Array]:
+def _totals_by_file(files: Integers, totals: Array) -> tuple[Integers, Array]:
     """The distinct files, and for each the totals of all its rows of `totals`, in the form of `_sample_totals`."""
     order = np.argsort(files, kind="stable")
     distinct, starts, sizes = np.unique(files[order], return_index=True, return_counts=True)

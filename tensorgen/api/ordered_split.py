@@ -18,24 +18,24 @@ from tensorgen.util.arrays import Integers, pieces_of
 def split_in_order(selection: Selection, shares: Sequence[float], gap: int, groups: Integers | None) -> list[Selection]:
     """Consecutive parts of a selection, which share what the gaps leave. `groups` has each sample's, if any."""
     count = len(selection)
-    cuts = None if groups is None else _places_between(groups)
+    cuts = None if groups is None else _cuts_between_groups(groups)
     if cuts is not None and len(cuts) < len(shares) - 1:
         raise ConfigError(
             f"{len(shares)} parts need as many stretches of samples that divide no group, and in stored order there "
             f"are {len(cuts) + 1:,}. Pass another by=, or shuffle=True."
         )
     # How many samples the gaps take depends on where they fall, so the first placing only measures that.
-    stretches = _placed(selection, np.ones(len(shares), np.int64), gap, cuts)
+    stretches = _place_parts(selection, np.ones(len(shares), np.int64), gap, cuts)
     if all(stretches):
-        fewest = stretches
+        smallest_parts = stretches
         for _ in range(2):
             sizes = np.maximum(apportion(shares, max(sum(map(len, stretches)), len(shares))), 1)
-            stretches = _placed(selection, sizes, gap, cuts)
+            stretches = _place_parts(selection, sizes, gap, cuts)
         # A gap may still swallow a small last part, which then takes what it needs from the others.
         while not all(stretches) and sizes[:-1].max() > 1:
             sizes[sizes[:-1].argmax()] -= max(sizes[:-1].max() // 100, 1)
-            stretches = _placed(selection, sizes, gap, cuts)
-        stretches = stretches if all(stretches) else fewest
+            stretches = _place_parts(selection, sizes, gap, cuts)
+        stretches = stretches if all(stretches) else smallest_parts
     if not all(stretches):
         raise ConfigError(
             f"Part {list(map(bool, stretches)).index(False)} of the split would be empty: there are {count:,} samples, "
@@ -45,7 +45,7 @@ def split_in_order(selection: Selection, shares: Sequence[float], gap: int, grou
     return [_stretch_of(selection, stretch) for stretch in stretches]
 
 
-def _placed(selection: Selection, sizes: Integers, gap: int, cuts: Integers | None) -> list[range]:
+def _place_parts(selection: Selection, sizes: Integers, gap: int, cuts: Integers | None) -> list[range]:
     """The selected indices of parts of these sizes, with gaps between them. The last takes all that is left."""
     locator, count = selection.sample_set.sample_index.locator, len(selection)
 
@@ -53,21 +53,21 @@ def _placed(selection: Selection, sizes: Integers, gap: int, cuts: Integers | No
         lows, highs = locator.spans(selection.numbers.at(np.array([selected_index])))
         return lows.item(), highs.item()
 
-    stretches, start, due = [], 0, 0
+    stretches, start, planned_stop = [], 0, 0
     for number, size in enumerate(sizes[:-1].tolist()):
-        due += size
-        stop = min(max(due, start + 1), count)
+        planned_stop += size
+        stop = min(max(planned_stop, start + 1), count)
         if cuts is not None:
             usable = cuts[: len(cuts) - (len(sizes) - 2 - number)]  # Each later part needs one too.
             usable = usable[usable > start]
             stop = usable.item(np.abs(usable - stop).argmin()) if len(usable) else count
         stretches.append(range(start, stop))
         start = bisect.bisect_right(range(count), span(stop - 1)[1] + gap, lo=stop, key=lambda index: span(index)[0])
-        due += start - stop
+        planned_stop += start - stop
     return [*stretches, range(start, count)]
 
 
-def _places_between(groups: Integers) -> Integers:
+def _cuts_between_groups(groups: Integers) -> Integers:
     """The selected indices before which a cut divides no group."""
     indices = np.arange(len(groups))
     last_of_group = np.zeros(int(groups.max()) + 1, np.int64)

@@ -37,7 +37,7 @@ class NetcdfVariable(Convention):
         names = [name for name in ATTRIBUTES if name in found.attributes]
         if not names or found.dtype.kind not in "iufO":
             return None
-        return Recognised(Meaning.of(self.name, attributes={name: _noted(found, name) for name in names}))
+        return Recognised(Meaning.of(self.name, attributes={name: _attribute_as_json(found, name) for name in names}))
 
     def is_asked_for(self, request: MeaningRequest) -> bool:
         return request.decode == "cf"
@@ -97,7 +97,7 @@ class NetcdfVariable(Convention):
             return
 
 
-def _noted(found: FoundObject, name: str) -> Any:
+def _attribute_as_json(found: FoundObject, name: str) -> Any:
     """An attribute as JSON can hold it: its numbers and their type, or else text."""
     value = np.asarray(found.opened.attrs[name])
     if value.dtype.kind in "iuf":
@@ -112,9 +112,9 @@ def _first_shard_in_words(binding: Binding, format_id: int) -> str:
 def _warn_if_stored_values_mislead(binding: Binding, packings: dict[int, Packing]) -> None:
     """Warn if attributes would change any value, unless the field's own sentinels do the same."""
     in_force = {
-        format_id: names
+        format_id: attributes
         for format_id, packing in packings.items()
-        if (names := packing.attributes_in_force(binding.request.sentinels))
+        if (attributes := packing.attributes_in_force(binding.request.sentinels))
     }
     if in_force:
         names = [name for name in ATTRIBUTES if any(name in each for each in in_force.values())]

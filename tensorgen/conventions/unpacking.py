@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,10 +16,10 @@ from tensorgen.fields.processing_spec import ProcessingSpec
 from tensorgen.samples.conversion import Conversion
 from tensorgen.util.arrays import Array, DType, Flags, Integers
 
-_SCALING = "scale_factor", "add_offset"
-_MARKING = "_FillValue", "missing_value"
-_LIMITING = "valid_range", "valid_min", "valid_max"
-ATTRIBUTES = (*_SCALING, *_MARKING, *_LIMITING, "_Unsigned")
+_SCALE_ATTRIBUTES = "scale_factor", "add_offset"
+_FILL_ATTRIBUTES = "_FillValue", "missing_value"
+_RANGE_ATTRIBUTES = "valid_range", "valid_min", "valid_max"
+ATTRIBUTES = (*_SCALE_ATTRIBUTES, *_FILL_ATTRIBUTES, *_RANGE_ATTRIBUTES, "_Unsigned")
 #: A variable's attributes, each text or a flat array.
 Attributes = dict[str, str | Array]
 
@@ -36,9 +36,16 @@ _DEFAULT_FILLS = {
 }
 
 
+class NamedNumber(NamedTuple):
+    """A number, with the attribute that gives it. That is "" for netCDF's default fill value."""
+
+    attribute: str
+    number: Any
+
+
 @dataclass(frozen=True)
 class Packing:
-    """The rule by which one file stores a variable. Its marks and limits are of the type `packed`."""
+    """The rule by which one file stores a variable. Its fill values and limits are of the type `packed`."""
 
     stored: DType
     #: What the stored bits are taken as, which `_Unsigned` changes.
@@ -47,11 +54,11 @@ class Packing:
     unpacked: DType
     scale: Any = None
     offset: Any = None
-    #: Each number that means missing, after the attribute that names it, which is "" for the default fill value.
-    marks: tuple[tuple[str, Any], ...] = ()
-    #: The least and the greatest valid number, each after its attribute.
-    lowest: tuple[str, Any] | None = None
-    highest: tuple[str, Any] | None = None
+    #: The numbers that mean missing.
+    fill_values: tuple[NamedNumber, ...] = ()
+    #: The least and the greatest valid number.
+    lowest: NamedNumber | None = None
+    highest: NamedNumber | None = None
     #: The attributes that are left out, since they are not numbers or do not fit the stored type.
     unusable: tuple[str, ...] = ()
 
@@ -66,10 +73,10 @@ class Packing:
         return packing if is_ragged else packing._with_missing_values(attributes)
 
     def _with_scaling(self, attributes: Attributes) -> Packing:
-        given = {name: attributes[name] for name in _SCALING if name in attributes}
+        given = {name: attributes[name] for name in _SCALE_ATTRIBUTES if name in attributes}
         if unusable := tuple(name for name, value in given.items() if isinstance(value, str) or value.size != 1):
             return replace(self, unusable=unusable)
-        scale, offset = (np.asarray(given[name])[0] if name in given else None for name in _SCALING)
+        scale, offset = (np.asarray(given[name])[0] if name in given else None for name in _SCALE_ATTRIBUTES)
         if (scale is None or scale == 1) and (offset is None or offset == 0):
             return replace(self, unpacked=np.asarray(scale).dtype) if len(given) == 2 else self
         unpacked = self.packed
@@ -78,16 +85,31 @@ class Packing:
         return replace(self, unpacked=unpacked, scale=scale, offset=offset)
 
     def _with_missing_values(self, attributes: Attributes) -> Packing:
-        given = {name: self._as_packed(attributes[name]) for name in (*_MARKING, *_LIMITING) if name in attributes}
+        given = {
+            name: self._as_packed(attributes[name])
+            for name in (*_FILL_ATTRIBUTES, *_RANGE_ATTRIBUTES)
+            if name in attributes
+        }
         usable = {name: numbers for name, numbers in given.items() if numbers is not None and numbers.size}
-        marks = [(name, number) for name in _MARKING for number in usable.get(name, ()) if not np.isnan(number)]
+        fill_values = [
+            NamedNumber(name, number)
+            for name in _FILL_ATTRIBUTES
+            for number in usable.get(name, ())
+            if not np.isnan(number)
+        ]
         if "_FillValue" not in usable and self.stored.name in _DEFAULT_FILLS:
-            marks.append(("", np.array(_DEFAULT_FILLS[self.stored.name], self.stored).view(self.packed)[()]))
-        lowest, highest = ((name, usable[name][0]) if name in usable else None for name in ("valid_min", "valid_max"))
+            default = np.array(_DEFAULT_FILLS[self.stored.name], self.stored)
+            fill_values.append(NamedNumber("", default.view(self.packed)[()]))
+        lowest: NamedNumber | None
+        highest: NamedNumber | None
         if len(usable.get("valid_range", ())) == 2:
-            lowest, highest = (("valid_range", limit) for limit in usable["valid_range"])
+            lowest, highest = (NamedNumber("valid_range", limit) for limit in usable["valid_range"])
+        else:
+            lowest, highest = (
+                NamedNumber(name, usable[name][0]) if name in usable else None for name in ("valid_min", "valid_max")
+            )
         unusable = (*self.unusable, *(name for name in given if name not in usable))
-        return replace(self, marks=tuple(marks), lowest=lowest, highest=highest, unusable=unusable)
+        return replace(self, fill_values=tuple(fill_values), lowest=lowest, highest=highest, unusable=unusable)
 
     def _as_packed(self, numbers: str | Array) -> Array | None:
         """An attribute's numbers as the variable would hold them, or None if it cannot do so exactly."""
@@ -99,22 +121,27 @@ class Packing:
 
     @cached_property
     def may_lack_values(self) -> bool:
-        return bool(self.marks or self.lowest or self.highest) or self.stored.kind == "f"
+        return bool(self.fill_values or self.lowest or self.highest) or self.stored.kind == "f"
 
     def attributes_in_force(self, sentinels: tuple[Any, ...]) -> set[str]:
         """The attributes without which some value would be wrong, in a field that has these sentinels."""
         numbers = np.array([each for each in sentinels if isinstance(each, int | float)], np.float64)
         with np.errstate(all="ignore"):
             covered = numbers.astype(self.packed) if self.packed.kind == "f" else numbers
-        names = {name for name, number in self.marks if name and number not in covered}
+        names = {name for name, number in self.fill_values if name and number not in covered}
         names.update(name for name, _ in filter(None, (self.lowest, self.highest)))
         changes = self.scale not in (None, 1), self.offset not in (None, 0), self.packed != self.stored
-        return names | {name for name, does in zip((*_SCALING, "_Unsigned"), changes, strict=True) if does}
+        return names | {name for name, does in zip((*_SCALE_ATTRIBUTES, "_Unsigned"), changes, strict=True) if does}
 
     def missing(self, packed: Array) -> Flags | None:
         """Which of these numbers are missing. None if none is."""
-        tests = [(np.equal, number) for number in {number for _, number in self.marks}]
-        tests += [(test, limit[1]) for test, limit in ((np.less, self.lowest), (np.greater, self.highest)) if limit]
+        tests: list[tuple[np.ufunc, Any]] = [
+            (np.equal, number) for number in {number for _, number in self.fill_values}
+        ]
+        if self.lowest is not None:
+            tests.append((np.less, self.lowest.number))
+        if self.highest is not None:
+            tests.append((np.greater, self.highest.number))
         missing = None
         for test, number in tests:
             if (flags := test(packed, number)).any():

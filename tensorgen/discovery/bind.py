@@ -116,11 +116,6 @@ class _Binder:
             )
         for source in sources:
             processing = source.adapted(processing)
-        if self._locator.crosses_shards and processing.is_by_file and window_shapes != {None}:
-            raise ConfigError(
-                f"{source_spec.name!r} has standardize='file', but with across_files a window may lie in several "
-                "files. Pass standardize=True for one scale, or leave out across_files."
-            )
         bound = BoundField.of(
             source_spec.name,
             processing,

@@ -18,6 +18,7 @@ from tensorgen.discovery.root_paths import root_hint
 from tensorgen.discovery.scanned_datasets import ScannedDatasets, scan_fields, with_dataset
 from tensorgen.discovery.scanner import Scanner
 from tensorgen.discovery.schema import DatasetSchema
+from tensorgen.discovery.series_times import warn_of_jumps_in_time
 from tensorgen.errors import ConfigError, DataError
 from tensorgen.faults import Cause, Fault, FaultKind, error_for
 from tensorgen.fields.field import Field
@@ -113,6 +114,7 @@ class Discovery:
         repacked_ids = RepackedIds.of(shards, locator.counts) if resolved == "rows" else None
         sample_index = replace(sample_index, repacked_ids=repacked_ids, all_faults=tuple(self._noticed))
         self._give_warnings(sample_index)
+        warn_of_jumps_in_time(self._scanner, sample_index, sample_slices)
         return DiscoveryResult(sample_index, self._scanned, sample_slices, unlabelled)
 
     def extend(self, sample_index: SampleIndex, request: RequestedFields, used: Flags) -> DiscoveryResult:

@@ -121,7 +121,7 @@ class ShardEpisodes(ABC):
         """How a dataset that is no scalar is cut into rows."""
 
     @abstractmethod
-    def _due(self, unit: RowUnit) -> Integers:
+    def _expected_lengths(self, unit: RowUnit) -> Integers:
         """For each shard, the lengths that the axes of rows must have in a dataset with a row for each `unit`."""
 
     @abstractmethod
@@ -129,7 +129,9 @@ class ShardEpisodes(ABC):
         """The cause for a dataset that does not fit a shard's episodes."""
 
     def _fits(self, access: DatasetAccess, sample_slice: SampleSlice) -> Flags:
-        return np.asarray((self._row_axes(access, sample_slice) == self._due(sample_slice.unit)).all(axis=1))
+        return np.asarray(
+            (self._row_axes(access, sample_slice) == self._expected_lengths(sample_slice.unit)).all(axis=1)
+        )
 
     def _row_axes(self, access: DatasetAccess, sample_slice: SampleSlice) -> Integers:
         """For each shard, the lengths of the axes that run over a dataset's rows."""
@@ -161,7 +163,7 @@ class _EpisodesEndToEnd(ShardEpisodes):
         by_episode = SampleSlice(access.axis, access.part, unit=RowUnit.EPISODE)
         return by_episode if self._fits(access, by_episode).sum() > self._fits(access, by_row).sum() else by_row
 
-    def _due(self, unit: RowUnit) -> Integers:
+    def _expected_lengths(self, unit: RowUnit) -> Integers:
         return self._shapes if unit is RowUnit.EPISODE else self._rows[:, np.newaxis]
 
     def _why_misfit(self, access: DatasetAccess, shard: int) -> Cause:
@@ -214,7 +216,7 @@ class _EpisodesOnAxes(ShardEpisodes):
             raise ConfigError(f"{name!r} has rows only along its first axis, so time cannot be its axis {axis}.")
         return SampleSlice(axis, access.part, flattens=True)
 
-    def _due(self, unit: RowUnit) -> Integers:
+    def _expected_lengths(self, unit: RowUnit) -> Integers:
         steps = (self._rows // np.maximum(self._shapes.prod(axis=1), 1))[:, np.newaxis]
         if unit is RowUnit.ROW:
             return np.hstack([self._shapes, steps])
@@ -225,10 +227,10 @@ class _EpisodesOnAxes(ShardEpisodes):
         return np.asarray(super()._fits(access, sample_slice) | has_no_episodes)
 
     def _why_misfit(self, access: DatasetAccess, shard: int) -> Cause:
-        due = tuple(self._due(RowUnit.ROW)[shard].tolist())
+        expected = tuple(self._expected_lengths(RowUnit.ROW)[shard].tolist())
         shapes = shapes_in(self._scanned, self._accesses, shard)
-        problem = f"its shape must begin with {due}, for the episodes and their time, but {shapes}"
+        problem = f"its shape must begin with {expected}, for the episodes and their time, but {shapes}"
         advice = "If it has no axis of time, give it Field(..., axis=None)"
-        if self._scanned.dataset_index(access).format_of(shard).shape == due[-1:]:
+        if self._scanned.dataset_index(access).format_of(shard).shape == expected[-1:]:
             advice = f"If its one axis is time, give it Field(..., axis=-1). {advice}"
         return Cause(FaultKind.SHAPE, problem, advice)

@@ -26,6 +26,7 @@ logger = logging.getLogger("tensorgen")
 SCALAR, ABSENT = -1, -2
 _SHAPES_SHOWN = 20
 _AXIS_OF_SPACE = re.compile("[nr]?([xyz]|lat|lon)|latitude|longitude|p?lev(el)?|depth|height", re.IGNORECASE)
+_AXIS_OF_TIME = re.compile("(valid_)?time(_counter)?", re.IGNORECASE)
 
 
 class AmbiguousLayout(ConfigError):
@@ -83,7 +84,7 @@ def infer_layout(
 ) -> Literal["rows", "files"]:
     """Decide from the datasets' shapes whether each row or each file is a sample. Raises if it could be either.
 
-    `catalog` lists a shard, and is called only where a single dataset says too little.
+    `catalog` lists a shard, and is called only where the datasets' shapes say too little.
     """
     if any(access.axis not in (0, None) for access in accesses):
         return "rows"
@@ -121,6 +122,9 @@ def infer_layout(
             )
         return "files"
     if lengths_agree(lengths).all() and lengths_agree(widths).all():
+        listing = catalog(first)
+        if all(access.file_rule is None and _is_series_of_maps(access.key.path, listing) for access in accesses):
+            return "rows"
         raise _ambiguous(where, "they could be rows of samples, or one image and its mask")
     return "rows"  # Files whose lengths are unequal are then faulty.
 
@@ -130,6 +134,8 @@ def _judge_by_neighbours(name: str, shape: Shape, catalog: Catalog, where: str) 
     dimension = next((entry.first_dimension for entry in catalog.stored if entry.name == name), "")
     if len(shape) > 1 and _AXIS_OF_SPACE.fullmatch(dimension):
         raise _ambiguous(where, f"its first dimension is {dimension!r}, so it could be rows of samples, or one grid")
+    if _is_series_of_maps(name, catalog):
+        return "rows"
     entries = [entry for entry in catalog.stored if entry.is_data and not f"{entry.name}/".startswith(name + "/")]
     others: dict[str, Shape] = {entry.name: entry.shape for entry in entries if entry.shape is not None}
     alike = [other for other in others if others[other][:1] == shape[:1]]
@@ -140,6 +146,14 @@ def _judge_by_neighbours(name: str, shape: Shape, catalog: Catalog, where: str) 
     if len(alike) == len(others) or any(is_pair(name, other) or is_pair(other, name) for other in alike):
         return "rows"
     raise _ambiguous(where, "some datasets beside it have that length, and some do not")
+
+
+def _is_series_of_maps(name: str, catalog: Catalog) -> bool:
+    """Whether a dataset's first dimension is named as time, and at least two more follow it."""
+    return any(
+        entry.name == name and len(entry.shape or ()) > 2 and _AXIS_OF_TIME.fullmatch(entry.first_dimension)
+        for entry in catalog.stored
+    )
 
 
 def _ambiguous(where: str, reason: str) -> AmbiguousLayout:

@@ -135,6 +135,12 @@ class BoundField:
         """Whether single values may be missing, by a sentinel or by a mask."""
         return bool(self.processing.sentinels) or self.where is not None
 
+    @property
+    def marks_only_with_nan(self) -> bool:
+        """Whether it is unpacked, and just its NaNs are missing. Whatever is computed from one is then missing too."""
+        has_no_other_marks = self.where is None and all(each != each for each in self.processing.sentinels)
+        return self.conversion == "decode=cf" and self.marks_missing and has_no_other_marks
+
     def presence(self) -> BoundField | None:
         """A field that flags each sample that has any value. None if a sample that has none fails instead."""
         if self.processing.delivers != "values" or (self.processing.missing is None and not self.marks_missing):
@@ -184,6 +190,8 @@ class BoundField:
     def resize_method(self, stored: Array) -> str | None:
         """How to resize a batch of these values, where an op does not say. None if no op may interpolate them."""
         processing = self.processing
+        if processing.classes is None and self.marks_only_with_nan:
+            return "nearest"  # Unpacked labels are floats too.
         if processing.classes is not None or self.marks_missing or stored.dtype.kind not in "iuf":
             return None
         is_colour = stored.dtype.kind == "u" and stored.ndim == 4 + self.windowed and stored.shape[-1] in (3, 4)

@@ -126,7 +126,10 @@ class FieldProcessor:
         needs_flags = processing.pad is not None or processing.classes is not None or processing.delivers == "mask"
         if needs_flags and any(isinstance(op, RandomCrop) and any(op._padding) for op in processing.ops):
             crop_padding = ~apply(np.ones(values.shape, bool), method=None)
-        return apply(values, method=field.resize_method(values)), missing_elements, crop_padding
+        values = apply(values, method=field.resize_method(values))
+        if missing_elements is not None and field.marks_only_with_nan:
+            missing_elements = missing_elements | np.isnan(values)
+        return values, missing_elements, crop_padding
 
     def _stacked(self, operands: Sequence[DenseValues], out: Array | None) -> tuple[Array, Flags | None]:
         """The operands side by side, and which of them are absent, in a shape that broadcasts to theirs.

@@ -141,7 +141,7 @@ class Field:
         return self._with(delivers="mask", mask_axes=whole_number("axes", axes, 0))
 
     def lengths(self) -> Field:
-        """A field of how long this one's first axis is, without its padding."""
+        """A field of how long this one's first axis is, without its padding. Rows that are missing count too."""
         return self._with(delivers="lengths")
 
     def __repr__(self) -> str:

@@ -40,7 +40,8 @@ class StoredMask(NamedTuple):
                 return stored_mask
         raise ConfigError(
             f"{owner.name!r} is {uncut or owner.stored_spec}, and its mask {mask.name!r} is {mask.spec}. A mask must "
-            "have the shape of a sample, or of its first axes. To read it otherwise, pass where=Field(..., part=...)."
+            "have the shape of a sample, or of its first axes. To take less of it, pass where=Field(..., part=...). "
+            "To give it a first axis, as for a map that covers every level, pass its Field decode=lambda m: m[None]."
         )
 
     def __str__(self) -> str:

@@ -68,6 +68,14 @@ class SampleSet:
         reads = any(self.sources[number].function or self.sources[number].decoder for number in self.used_sources)
         return reads or any(field.processing.validate or field.processing.augment for field in self.fields)
 
+    @cached_property
+    def offsets_outside_windows(self) -> list[int]:
+        """The offsets past the rows that the windows were laid out for. Only a field that is added later has any."""
+        lowest, highest = self.sample_index.locator.window_reach
+        arrays = (self.sources[number].offsets for number in self.used_sources)
+        offsets = {offset for array in arrays if array is not None for offset in array.ravel().tolist()}
+        return sorted(offset for offset in offsets if not lowest <= offset <= highest)
+
     def source_of(self, field: BoundField) -> ValueSource:
         """The source of a field, or the first of those that it stacks."""
         return self.sources[field.source_refs[0][0]]

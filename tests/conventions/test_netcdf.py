@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from support import ROOT, by_id, command, loader_of, recipe, samples_of
-from tensorgen import ConfigError, DataError, Field, Patches, Windows
+from tensorgen import ConfigError, DataError, Field, Patches, Windows, ops
 
 netCDF4 = pytest.importorskip("netCDF4")
 
@@ -212,3 +212,72 @@ def test_the_documented_snippet(tmp_path, monkeypatch, caplog):
     np.testing.assert_array_equal(mask, ~expected.mask)
     np.testing.assert_allclose(values, ((expected - expected.mean()) / expected.std()).filled(0), atol=1e-3)
     assert not caplog.messages
+
+
+def test_a_resize_that_names_its_method_interpolates_and_marks_what_it_could_not(tmp_path):
+    numbers = np.arange(16).reshape(1, 4, 4)
+    write_variable(tmp_path / "a.nc", "i2", {"scale_factor": F4(2), "_FillValue": 0}, numbers)
+    area = Field("t", decode="cf", ops=ops.Resize((2, 2), "area"), missing=-1)
+    plain = Field("t", decode="cf", ops=ops.Resize((2, 2)))
+    values, mask, nearest = samples_of(tmp_path, [area, area.mask(2), plain], layout="rows")[0][0]
+    assert values.tolist() == [[-1, 9], [21, 25]]
+    assert mask.tolist() == [[False, True], [True, True]]
+    assert np.isin(nearest[1], 2 * numbers).all()
+
+
+@pytest.mark.parametrize("others", [{"u": "time y x"}, {"land": "y x"}, {"u": "time y x", "land": "y x"}], ids=str)
+def test_maps_over_time_are_rows_whatever_lies_beside_them(tmp_path, others):
+    for name in "a.nc", "b.nc":
+        write_variable(tmp_path / name, "f4", {}, [NUMBERS] * 2)
+        with netCDF4.Dataset(tmp_path / name, "a") as file:
+            for other, dimensions in others.items():
+                file.createVariable(other, "f4", dimensions.split())
+    assert len(samples_of(tmp_path, CF)) == 6
+    if "u" in others:
+        assert len(samples_of(tmp_path, CF, Field("u", decode="cf"))) == 6
+
+
+def hours(day, values=(0, 12), **attributes):
+    return values, {"units": f"hours since 2020-01-{day:02} 00:00:00", **attributes}
+
+
+def days(*values, units="days since 1850-1-1", **attributes):
+    return values, {"units": units, **attributes}
+
+
+SERIES = {
+    "an origin for each file": ([hours(1), hours(2), days(2, 2.5, units="days since 2020-01-01")], None),
+    "a month a file": ([days(0), days(31), days(59), days(90)], None),
+    "uneven steps": ([days(0, 1, 9), days(17, 18)], None),
+    "origins in another calendar": ([hours(30, calendar="360_day"), hours(1, calendar="360_day")], None),
+    "no units of time": ([days(0, 1, units="s"), days(0, 1, units="s")], None),
+    "out of order": ([hours(1), hours(3), hours(2)], r"joins \S+2.nc to the end of \S+1.nc"),
+    "a row in two files": ([days(0, 1, calendar="noleap"), days(1, 2, calendar="noleap")], "does not begin after"),
+    "a lost file": ([hours(1), hours(2), hours(4)], r"2.nc begins 3.0 steps after the last row of \S+1.nc"),
+    "a lost month": ([days(0), days(31), days(90), days(120)], "2.nc begins 1.9 steps after"),
+}
+
+
+def write_series(folder, times):
+    for number, (values, attributes) in enumerate(times):
+        with netCDF4.Dataset(folder / f"{number}.nc", "w") as file:
+            file.createDimension("time", None)
+            file.createVariable("time", "f8", "time")[:] = values
+            file["time"].setncatts(attributes)
+            file.createVariable("surface/t", "f4", "time")[:] = values
+
+
+@pytest.mark.parametrize("name", SERIES)
+def test_files_that_do_not_follow_each_other_in_time_draw_a_warning(tmp_path, caplog, name):
+    times, warning = SERIES[name]
+    write_series(tmp_path, times)
+    samples_of(tmp_path, "surface/t", layout=Windows(2, across_files=True))
+    assert [bool(re.search(warning, message)) for message in caplog.messages] == ([True] if warning else [])
+
+
+def test_the_gap_of_a_file_that_is_left_out_is_not_joined_and_draws_no_warning(tmp_path, caplog):
+    write_series(tmp_path, [hours(1), hours(2), hours(3)])
+    (tmp_path / "1.nc").write_bytes(b"cut short")
+    samples = samples_of(tmp_path, "surface/t", layout=Windows(2, across_files=True), on_error="skip")
+    assert samples.ids == ["0:0", "2:0"]
+    assert "across_files" not in caplog.text

@@ -306,3 +306,13 @@ def test_the_commands_take_it(path, tmp_path, capfd):
     found = report(capfd, "repack", source, "--output", tmp_path / "out", "--workers", 0)
     assert "masked by 'row'" in found["baked_in"][0]
     assert_same(*delivered(tmp_path / "out", ["x", "x_row"]))
+
+
+@pytest.mark.parametrize("layout", ["rows", Windows(2)])
+def test_the_cure_for_a_map_that_lacks_the_axis_of_levels_covers_each_level(tmp_path, layout):
+    land = np.array([True, False, True])
+    path = write(tmp_path / "a.h5", x=X, land=land)
+    with pytest.raises(ConfigError, match=re.escape("decode=lambda m: m[None]")):
+        samples_of(path, Field("x", where=Field("land", axis=None)), layout=layout)
+    field = Field("x", where=Field("land", axis=None, decode=lambda m: m[None]), missing=-1)
+    assert_same(delivered(path, field, layout=layout), np.where(land, delivered(path, "x", layout=layout), -1))

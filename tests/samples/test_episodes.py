@@ -416,3 +416,17 @@ def test_the_snippets_of_the_docs(tmp_path, monkeypatch, caplog):
     assert_same(lengths["samples"][2], ([np.arange(9, 17), 1], -np.arange(9, 17)))
     assert in_time["valid"][0][0][0] - in_time["train"][-1][0][-1] == 7
     assert not caplog.records
+
+
+@pytest.mark.parametrize("storage", [{}, {"chunks": (8,), "compression": "gzip"}], ids=["contiguous", "chunked"])
+def test_values_reads_offsets_that_no_field_of_the_samples_has(tmp_path, caplog, storage):
+    path = write(tmp_path / "a.h5", y=(np.arange(64), storage))
+    samples, starts, others = samples_of(path, "y", layout=Windows(2)), np.arange(63), Field("y", offsets=[-9, 20])
+    expected = np.add.outer(starts, [-9, 20]).clip(0, 63)
+    np.testing.assert_array_equal(samples.select(slice(10, 40)).values(others), expected[10:40])
+    np.testing.assert_array_equal(samples_of(path, "y", layout=Windows(2, pad="edge")).values(others)[:63], expected)
+    assert not caplog.messages
+    np.testing.assert_array_equal(samples.values(others), expected)
+    assert "repeats the nearest row" in caplog.text
+    with pytest.raises(ConfigError, match="Make it one of the inputs or outputs"):
+        samples_of(path, "y", layout=ACROSS).values(others)

@@ -16,6 +16,7 @@ from tensorgen.errors import ConfigError
 from tensorgen.order.mixing import MOST_MIXED
 from tensorgen.order.splitting import apportion, indices_by_label
 from tensorgen.samples.mixture import Mixture
+from tensorgen.samples.numbered_names import check_agreement
 from tensorgen.samples.selection import Selection
 from tensorgen.settings import whole_number
 from tensorgen.util.arrays import Array
@@ -43,6 +44,9 @@ def mixed(sources: Sequence[Mixture], weights: Any, length: Any) -> Mixture:
         raise ConfigError(f"In {length:,} samples, source {counts.index(0)} would have none. Pass a larger length.")
     mixture = Mixture(tuple(component for component, _ in shares), tuple(counts))
     mixture.specs  # noqa: B018  (it refuses sources that cannot share a batch)
+    for names in zip(*(sample_set.names for sample_set in mixture.sample_sets), strict=True):
+        noted = (each.numbered_names.get(name) for each, name in zip(mixture.sample_sets, names, strict=True))
+        check_agreement(names[0], [each for each in noted if each is not None])
     return mixture.with_distinct_ids()
 
 

@@ -22,6 +22,7 @@ from tensorgen.samples.conversion import NO_RULE
 from tensorgen.samples.derived_source import Input
 from tensorgen.samples.hdf5_source import Hdf5Source
 from tensorgen.samples.locator import SampleLocator
+from tensorgen.samples.numbered_names import NumberedNames
 from tensorgen.samples.value_source import ValueSource
 from tensorgen.util.arrays import DType, Integers
 
@@ -38,6 +39,11 @@ class MeaningRequest(NamedTuple):
     sentinels: tuple[Any, ...]
     #: Whether a missing value is delivered or flagged, and does not fail its sample.
     allows_missing: bool
+
+    @property
+    def asks_for_column(self) -> bool:
+        """Whether it takes a column's values, and not the stored numbers, a member or some features."""
+        return self.decode is not False and self.member is None and self.features is None
 
     @classmethod
     def of(cls, field: Field, member: str | None) -> MeaningRequest:
@@ -88,6 +94,8 @@ class Binding:
     warn: Callable[[str], None]
     #: The same for a finding and its cure. The findings of all the fields that share a cure make one warning.
     warn_with_others: Callable[[str, str], None]
+    #: Notes what the delivered columns or codes stand for, which the sources of a mix must agree on.
+    note_names: Callable[[NumberedNames], None]
     #: How the field cuts the dataset into samples.
     sample_slice: SampleSlice
     #: For a `DerivedSource`: divides some shards into those that store these companions alike, each with its inputs.
@@ -142,8 +150,12 @@ class Convention(ABC):
         """Whether a field names this convention, which then makes its source even if no shard follows it."""
         return False
 
-    def evens_shapes(self, request: MeaningRequest) -> bool:
+    def gives_one_shape(self, request: MeaningRequest) -> bool:
         """Whether its source for this field gives one shape, though the shards store several."""
+        return False
+
+    def gives_one_type(self, request: MeaningRequest, dataset_index: DatasetIndex) -> bool:
+        """Whether its source for this field gives one type, though no type holds all that the shards store."""
         return False
 
     def runs_over_samples(self, dataset_index: DatasetIndex) -> bool:

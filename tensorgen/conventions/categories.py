@@ -13,8 +13,10 @@ from typing import Any
 import h5py
 import numpy as np
 
+from tensorgen.conventions.anndata_column import column_source
 from tensorgen.conventions.base import Binding, Convention, MeaningRequest, ShardMeanings
-from tensorgen.conventions.markers import MISSING_CURE, MissingMarker
+from tensorgen.conventions.category_table import NO_CATEGORY, CategoryTable, CodeNames
+from tensorgen.conventions.missing_marker import MissingMarker
 from tensorgen.errors import ConfigError
 from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.fields.array_spec import ArraySpec, PartialShape
@@ -23,14 +25,11 @@ from tensorgen.fields.processing_spec import ProcessingSpec
 from tensorgen.hdf5.index import DatasetIndex
 from tensorgen.hdf5.meaning import FoundObject, Meaning, Recognised, listed_values, text_attribute
 from tensorgen.samples.conversion import Conversion
+from tensorgen.samples.numbered_names import NumberedNames
 from tensorgen.samples.value_source import ValueSource
 from tensorgen.util.arrays import Array, DType, Integers
+from tensorgen.util.text import quoted_list
 
-#: The name of each code. A name is text or, in anndata and pandas, may be a number.
-CodeNames = dict[int, Any]
-
-#: The code of a row that has no category, where it is not itself a category's.
-NO_CATEGORY = -1
 # In a meaning, this stands for the values themselves, in place of a member of their records.
 _NO_MEMBER = ""
 _MOST_LISTED = 40
@@ -54,6 +53,9 @@ class Categories(Convention):
     def runs_over_samples(self, dataset_index: DatasetIndex) -> bool:
         return any(each.stored_at for each in dataset_index.formats)
 
+    def gives_one_type(self, request: MeaningRequest, dataset_index: DatasetIndex) -> bool:
+        return self.runs_over_samples(dataset_index) and request.asks_for_column
+
     def source(self, binding: Binding) -> ValueSource | None:
         request, meanings = binding.request, binding.meanings(self)
         member = request.member or binding.key.member or _NO_MEMBER
@@ -66,13 +68,20 @@ class Categories(Convention):
             return None
         if request.decode is False or not (is_group or _asks_for_names(binding, names)):
             _warn_if_codes_differ(binding, meanings, names)
+            if request.decode is None:
+                binding.note_names(
+                    NumberedNames("code", {code: n for each in names for code, n in (each or {}).items()})
+                )
             return None
+        require_named_classes(binding.key.name(), (name for each in names if each for name in each.values()), request)
+        if None in names and is_group:
+            return column_source(binding, names, meanings.of_shard)
         if None in names:
             raise ConfigError(
                 f"{binding.key.name()!r} is read by the names of its categories, but in "
-                f"{meanings.examples[names.index(None)]} it has none. For the stored codes, pass decode=False."
+                f"{meanings.examples[names.index(None)]} it has none. If all the files number them alike, "
+                "pass decode=False for the stored codes."
             )
-        require_named_classes(binding.key.name(), (name for each in names if each for name in each.values()), request)
         stored = binding.stored_source()
         shape = member_spec(stored.name, stored.row_spec, request.member).shape
         conversion = CategoryNames([each or {} for each in names], meanings.of_shard, shape, request)
@@ -115,43 +124,19 @@ class CategoryNames(Conversion):
         return self._marker.adapted(replace(processing, sentinels=kept))
 
 
-class CategoryTable:
-    """The names of one shard's codes, as values of one type."""
-
-    def __init__(self, names: CodeNames, dtype: DType) -> None:
-        codes = sorted(names)
-        self._codes = np.array(codes, np.int64 if max(codes, default=0) < 2**63 else np.uint64)
-        self._names = np.array([names[code] for code in codes], dtype)
-
-    def names_of(self, stored: Array) -> Array:
-        """The name of each of these codes. Raises `ReadError` if one has none."""
-        places = self._codes.searchsorted(stored)
-        is_known = places < len(self._codes)
-        is_known[is_known] = self._codes[places[is_known]] == stored[is_known]
-        if not is_known.all():
-            raise ReadError(_unknown_code(stored[~is_known].item(0)))
-        names: Array = self._names[places]
-        return names
-
-
 def require_named_classes(path: str, names: Iterable[Any], request: MeaningRequest) -> None:
     """Refuse a mere number of classes for categories that are words, since any other file may number them otherwise."""
     text = list(dict.fromkeys(name for name in names if isinstance(name, str)))
     if isinstance(request.classes, range) and not all(name.isdecimal() for name in text):
         raise ConfigError(
             f"{path!r} gives the names of its categories, which classes={len(request.classes)} does not number. "
-            f"List them, as in classes=[{shown(text, _MOST_LISTED)}]. For each file's own codes, pass decode=False."
+            f"List them, as in classes=[{quoted_list(text, _MOST_LISTED)}]. If all the files number them alike, "
+            "decode=False gives the stored codes."
         )
 
 
 def _is_code(value: Any) -> bool:
     return isinstance(value, int | float) and float(value).is_integer()
-
-
-def _unknown_code(code: int) -> Cause:
-    if code == NO_CATEGORY:
-        return Cause(FaultKind.NO_VALUE, "it has no category", MISSING_CURE)
-    return Cause(FaultKind.VALUE, f"it holds the code {code}, which is none of its categories'")
 
 
 def _numbered(categories: Any) -> CodeNames:
@@ -203,7 +188,7 @@ def _asks_for_names(binding: Binding, names: list[CodeNames | None]) -> bool:
     if binding.request.decode is None and any(name in classes and classes.index(name) != code for code, name in pairs):
         binding.warn(
             f"The codes of {binding.key.name()!r} are taken as positions in classes=, though the file gives some of "
-            f"those names other codes. To match by name, list only its own names ({shown(sorted(own))}). "
+            f"those names other codes. To match by name, list only its own names ({quoted_list(sorted(own))}). "
             "If positions are meant, pass decode=False."
         )
     return False
@@ -231,8 +216,3 @@ def _warn_if_codes_differ(binding: Binding, meanings: ShardMeanings, names: list
                 "If the codes are meant, pass decode=False."
             )
             return
-
-
-def shown(names: list[Any], most: int = 6) -> str:
-    """The first of some names, for a message."""
-    return ", ".join(map(repr, names[:most])) + (", ..." if len(names) > most else "")

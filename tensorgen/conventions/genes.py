@@ -10,18 +10,15 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from tensorgen.conventions.base import ShardMeanings
+from tensorgen.conventions.base import Binding, ShardMeanings
 from tensorgen.errors import ConfigError
-from tensorgen.fields.source_spec import Features
 from tensorgen.hdf5.meaning import FoundObject, listed_values, text_attribute
+from tensorgen.samples.numbered_names import NumberedNames
 from tensorgen.util.arrays import Integers
+from tensorgen.util.text import quoted_list
 
 #: In place of a column's number: the file lacks that gene.
 NO_COLUMN = -1
-MATCH_BY_NAME = (
-    'To match them by name, pass features="intersection" for the genes that every file has, features="union" for '
-    "those that any has, or a list of names."
-)
 
 
 class Genes(NamedTuple):
@@ -94,28 +91,79 @@ def disagreement(name: str, matrices: list[Genes], examples: list[str]) -> str |
     return None
 
 
-def matched_columns(name: str, features: Features, matrices: list[Genes], meanings: ShardMeanings) -> list[Integers]:
-    """For each matrix, its column for each of the features, or `NO_COLUMN`."""
+def how_to_match(*, is_sparse: bool) -> str:
+    """The cure for genes that differ among the files."""
+    union = 'features="union"' if is_sparse else 'features="union" and missing=0'
+    return (
+        f'To match them by name, pass features="intersection" for the genes that every file has, {union} for those '
+        "that any has, or a list of names."
+    )
+
+
+def note_stored_genes(binding: Binding, matrices: list[Genes], *, is_sparse: bool) -> None:
+    """Note the genes of a field that has no `features`, for a mix to check."""
+    names = next((genes.names for genes in matrices if genes.names is not None), None)
+    if names is not None and binding.request.decode is None:
+        binding.note_names(NumberedNames("column", dict(enumerate(names)), must_agree=is_sparse))
+
+
+def matched_columns(
+    binding: Binding, matrices: list[Genes], meanings: ShardMeanings, *, is_sparse: bool
+) -> list[Integers]:
+    """For each matrix, its column for each of the field's features, or `NO_COLUMN`. It warns of doubtful matches."""
+    name, features = binding.key.name(), binding.request.features
+    assert features is not None
     for genes, where in zip(matrices, meanings.examples, strict=True):
         if genes.names is None:
             raise ConfigError(
                 f"features= matches columns by name, but in {where} those of {name!r} have no names. "
                 "Take columns by position with part=."
             )
-    if not isinstance(features, str):
+    if isinstance(features, str):
+        names, columns = _combined_columns(name, features, matrices, meanings.examples)
+        warning = _repeated_names(name, names, matrices, meanings.examples)
+    else:
         pairs = zip(matrices, meanings.examples, strict=True)
-        columns = [_listed_columns(name, features, genes, where) for genes, where in pairs]
+        names, columns = list(features), [_listed_columns(name, features, genes, where) for genes, where in pairs]
         _require_in_some_file(name, features, columns, matrices[0])
-        return columns
+        warning = _unknown_features(name, features, columns, "zero" if is_sparse else "missing")
+    if binding.request.decode is None:
+        are_listed = not isinstance(features, str)
+        binding.note_names(NumberedNames("column", dict(enumerate(names)), must_agree=True, are_listed=are_listed))
+        if warning:
+            binding.warn(warning)
+    return columns
+
+
+def _combined_columns(
+    name: str, features: str, matrices: list[Genes], examples: list[str]
+) -> tuple[list[str], list[Integers]]:
+    """The genes of the "intersection" or the "union", and each matrix's columns for them."""
     column_of = [{key: column for column, key in enumerate(genes.keys())} for genes in matrices]
     wanted = list({key: None for each in column_of for key in each})
     if features == "intersection":
         wanted = [key for key in column_of[0] if all(key in each for each in column_of)]
     if not wanted:
-        firsts = zip(matrices[:3], meanings.examples, strict=False)
+        firsts = zip(matrices[:3], examples, strict=False)
         shown = ", ".join(f"{where} begins with {(genes.names or [])[:2]}" for genes, where in firsts)
         raise ConfigError(f"No gene of {name!r} is in every file: {shown}.")
-    return [np.array([each.get(key, NO_COLUMN) for key in wanted], np.int64) for each in column_of]
+    columns = [np.array([each.get(key, NO_COLUMN) for key in wanted], np.int64) for each in column_of]
+    return [gene for gene, _ in wanted], columns
+
+
+def _repeated_names(name: str, delivered: list[str], matrices: list[Genes], examples: list[str]) -> str | None:
+    """A warning if files with different genes are matched by a name that several columns of one have."""
+    if all(genes.names == matrices[0].names for genes in matrices):
+        return None
+    wanted = set(delivered)
+    for genes, where in zip(matrices, examples, strict=True):
+        if repeated := [gene for gene, count in Counter(genes.names).items() if count > 1 and gene in wanted]:
+            return (
+                f"In {where}, several columns of {name!r} have the same name: {quoted_list(repeated)}. They are "
+                "matched with those of the other files in their stored order, so they may be other genes. Save the "
+                "files with the genes' ids as var_names. If the order is right, pass decode=False."
+            )
+    return None
 
 
 def _listed_columns(name: str, features: tuple[str, ...], genes: Genes, where: str) -> Integers:
@@ -141,13 +189,12 @@ def _require_in_some_file(name: str, features: tuple[str, ...], columns: list[In
         raise ConfigError(f"No file has any of the features, such as {features[0]!r}. {name!r} has genes like {shown}.")
 
 
-def unknown_features(name: str, features: Features, columns: list[Integers], fate: str) -> str | None:
-    """A warning for the listed features that no file has, which may be misspelt. `fate` is what they are given."""
-    unknown = [] if isinstance(features, str) else np.flatnonzero(np.max(columns, axis=0) == NO_COLUMN).tolist()
+def _unknown_features(name: str, features: tuple[str, ...], columns: list[Integers], filled_as: str) -> str | None:
+    """A warning for the listed features that no file has, which may be misspelt."""
+    unknown = [features[number] for number in np.flatnonzero(np.max(columns, axis=0) == NO_COLUMN).tolist()]
     if not unknown:
         return None
-    shown = ", ".join(repr(features[number]) for number in unknown[:5]) + (", ..." if len(unknown) > 5 else "")
     return (
-        f"{len(unknown):,} of the {len(features):,} features of {name!r} are in no file, and so are {fate} in every "
-        f"sample: {shown}. If that is meant, pass decode=False."
+        f"{len(unknown):,} of the {len(features):,} features of {name!r} are in no file, and so are {filled_as} in "
+        f"every sample: {quoted_list(unknown, 5)}. If that is meant, pass decode=False."
     )

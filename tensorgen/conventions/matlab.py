@@ -67,13 +67,13 @@ class MatlabText(Convention):
             return Recognised(Meaning.of(self.name)) if found.opened.ndim > 1 else None
         return None
 
-    def evens_shapes(self, request: MeaningRequest) -> bool:
+    def gives_one_shape(self, request: MeaningRequest) -> bool:
         is_text = request.dtype is not None and request.dtype.kind == "U"
         return request.decode is None and (is_text or isinstance((request.classes or [0])[0], str))
 
     def source(self, binding: Binding) -> ValueSource | None:
         request, name, meanings = binding.request, binding.key.name(), binding.meanings(self)
-        if not self.evens_shapes(request):
+        if not self.gives_one_shape(request):
             if request.decode is None and request.dtype is None and request.classes is None:
                 binding.warn_with_others(
                     f"{name!r} is MATLAB text, and is delivered as the codes of its characters.",

@@ -13,8 +13,8 @@ import h5py
 import numpy as np
 
 from tensorgen.conventions.base import Binding, Convention, MeaningRequest, ShardMeanings, features_text
-from tensorgen.conventions.categories import require_named_classes, shown
-from tensorgen.conventions.markers import MissingMarker
+from tensorgen.conventions.categories import require_named_classes
+from tensorgen.conventions.missing_marker import MissingMarker
 from tensorgen.conventions.pandas_source import BlockColumns, ColumnsSource, StoreRule
 from tensorgen.conventions.pandas_store import CATEGORY, PICKLED, STORE_TYPES, TEXT, Column, Store, is_time
 from tensorgen.errors import ConfigError
@@ -23,8 +23,10 @@ from tensorgen.fields.casting import promote
 from tensorgen.hdf5.index import DatasetKey
 from tensorgen.hdf5.meaning import FoundObject, Meaning, Recognised, text_attribute
 from tensorgen.samples.conversion import NO_RULE
+from tensorgen.samples.numbered_names import NumberedNames
 from tensorgen.samples.value_source import ValueSource
 from tensorgen.util.arrays import DType, Integers
+from tensorgen.util.text import quoted_list
 
 _BLOCK = re.compile(r"block\d+_values|table")
 _PICKLE_CURE = (
@@ -74,8 +76,11 @@ class PandasColumns(Convention):
             for column in store.columns.values()
             if column.name.startswith(prefix)
         ]  # fmt: skip
+        if not columns and not store.columns:
+            raise ReadError(Cause(FaultKind.ABSENT, "the pandas store has no columns"))
         if not columns:
-            listed = f"Its columns are {shown(list(store.columns), 40)}, and its index is {shown(store.index_names)}"
+            names, index = quoted_list(list(store.columns), 40), quoted_list(store.index_names)
+            listed = f"Its columns are {names}, and its index is {index}"
             raise ReadError(Cause(FaultKind.ABSENT, f"the pandas store has no column {name!r}", listed))
         is_column = single is not None or store.is_series
         if is_column and columns[0].type == PICKLED:
@@ -103,8 +108,8 @@ class PandasColumns(Convention):
             where = meanings.examples[meanings.details.index(None)]
             raise ConfigError(f"{path!r} belongs to a pandas store in some files, but not in {where}.")
         frames = [_Frame.of(details) for details in meanings.details if details]
-        names, width = _wanted(binding, frames, meanings)
-        chosen = [
+        names, width = _wanted_columns(binding, frames, meanings)
+        chosen: list[list[Column | None]] = [
             [*frame.columns.values()] if names is None else [frame.columns.get(name) for name in names]
             for frame in frames
         ]
@@ -112,10 +117,13 @@ class PandasColumns(Convention):
             _refuse_pickles(path, columns, where)
         if request.decode is False:
             chosen = [[column and _as_stored(column) for column in columns] for columns in chosen]
-        rules, rule_of_shard = _rules(binding, frames, chosen, names or [], meanings.of_shard)
+        rules, rule_of_shard = _store_rules(binding, frames, chosen, names or [], meanings.of_shard)
         dtype, marker = _type_and_marker(path, rules, request)
         categories = [name for rule in rules for block in rule.blocks for name in block.column.categories or ()]
         require_named_classes(path, categories, request)
+        if names is not None and width is not None and request.decode is None:
+            are_listed = isinstance(request.features, tuple)
+            binding.note_names(NumberedNames("column", dict(enumerate(names)), must_agree=True, are_listed=are_listed))
         return ColumnsSource(
             path,
             rules,
@@ -145,7 +153,8 @@ class PandasBlocks(Convention):
         members: dict[str, list[Any]] = {}
         for column in columns:
             members.setdefault(column.member or "", []).append([column.name, column.categories])
-        return Recognised(Meaning.of(self.name, members=members)) if members else None
+        is_pickle = any(column.type == PICKLED for column in columns)
+        return Recognised(Meaning.of(self.name, members=members, is_pickle=is_pickle)) if members else None
 
     def source(self, binding: Binding) -> None:
         request, meanings = binding.request, binding.meanings(self)
@@ -158,6 +167,14 @@ class PandasBlocks(Convention):
         for details, where in zip(meanings.details, meanings.examples, strict=True):
             if details is None:
                 continue
+            if details["is_pickle"] and request.decode is None:
+                binding.warn(
+                    f"In {where}, {binding.key.name()!r} holds the bytes of a pickle, and not the values of its "
+                    f"columns. {_PICKLE_CURE}. If the bytes are meant, pass decode=False."
+                )
+                return
+            if own := details["members"].get(request.member or ""):
+                binding.note_names(NumberedNames("column", dict(enumerate(name for name, _ in own))))
             for member, columns in details["members"].items():
                 others, other_where = first.setdefault(member, (columns, where))
                 if columns != others and request.member in (None, member):
@@ -177,7 +194,7 @@ def _first_difference(ours: list[Any], theirs: list[Any]) -> tuple[str, str]:
         if place >= len(columns):
             return "no more columns"
         name, categories = columns[place]
-        return repr(name) if categories is None else f"{name!r} with the categories {shown(categories)}"
+        return repr(name) if categories is None else f"{name!r} with the categories {quoted_list(categories)}"
 
     place = next(place for place in range(len(ours) + 1) if ours[place : place + 1] != theirs[place : place + 1])
     return in_words(ours, place), in_words(theirs, place)
@@ -203,7 +220,9 @@ def _store_at_or_above(found: FoundObject) -> tuple[Store, str] | None:
     return None
 
 
-def _wanted(binding: Binding, frames: list[_Frame], meanings: ShardMeanings) -> tuple[list[str] | None, int | None]:
+def _wanted_columns(
+    binding: Binding, frames: list[_Frame], meanings: ShardMeanings
+) -> tuple[list[str] | None, int | None]:
     """The names of the columns to deliver, or None for each shard's only one, and the length of their axis."""
     request, path = binding.request, binding.key.name()
     features = request.features
@@ -227,7 +246,7 @@ def _wanted(binding: Binding, frames: list[_Frame], meanings: ShardMeanings) -> 
         raise ConfigError(f"No column of {path!r} is in every file. Pass features='union' with missing=.")
     known = set(union)
     if unknown := [name for name in names if name not in known]:
-        problem = f"{path!r} has no column {unknown[0]!r} in any file. Its columns are {shown(union, 40)}."
+        problem = f"{path!r} has no column {unknown[0]!r} in any file. Its columns are {quoted_list(union, 40)}."
         if not request.allows_missing or len(unknown) == len(names):
             raise ConfigError(problem)
         binding.warn(f"{problem} It is missing from every sample.")
@@ -237,8 +256,8 @@ def _wanted(binding: Binding, frames: list[_Frame], meanings: ShardMeanings) -> 
 def _refuse_pickles(path: str, columns: list[Column | None], where: str) -> None:
     if pickled := [column.name for column in columns if column and column.type == PICKLED]:
         raise ConfigError(
-            f"In {where}, pandas stored {shown(pickled)} of {path!r} as a pickle, which could run code and so is never "
-            f"loaded. List the other columns in features=. {_PICKLE_CURE}."
+            f"In {where}, pandas stored {quoted_list(pickled)} of {path!r} as a pickle, which could run code and so "
+            f"is never loaded. List the other columns in features=. {_PICKLE_CURE}."
         )
 
 
@@ -247,7 +266,7 @@ def _as_stored(column: Column) -> Column:
     return column._replace(type="int64", categories=None) if column.type == CATEGORY or is_time(column.type) else column
 
 
-def _rules(
+def _store_rules(
     binding: Binding,
     frames: list[_Frame],
     chosen: list[list[Column | None]],

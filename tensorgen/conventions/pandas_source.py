@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorgen.conventions.categories import NO_CATEGORY, CategoryTable
-from tensorgen.conventions.markers import MISSING_CURE, MissingMarker
+from tensorgen.conventions.category_table import NO_CATEGORY, CategoryTable
+from tensorgen.conventions.missing_marker import MISSING_CURE, MissingMarker
 from tensorgen.conventions.pandas_store import CATEGORY, TEXT, Column, is_time, nanoseconds_in
 from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.fields.array_spec import PartialShape

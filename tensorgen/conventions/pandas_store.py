@@ -72,7 +72,10 @@ class Store:
                 name = _name(_value(self._group, "name"), "values")
                 return {name: self._array_column(name, "values", None)}
             if self.is_table:
-                ((_, labels),) = _value(self._group, "non_index_axes")
+                ((axis, labels),) = _value(self._group, "non_index_axes")
+                if axis != 1:
+                    problem = "the store was written with axes=, so that each of its records is a column"
+                    raise ReadError(Cause(FaultKind.UNREADABLE, problem, "Write it again without axes="))
                 names = [name for name in map(_name, labels) if name not in self._table_levels]
             else:
                 names = self._labels("axis0")
@@ -130,6 +133,10 @@ class Store:
     @cached_property
     def _stored_columns(self) -> list[Column]:
         if self.is_table:
+            if _text(self._group["table"], "index_kind") == "date":
+                problem = "the store's index holds dates, in a type that HDF5 does not support"
+                cure = "Write it again after frame.index = pd.to_datetime(frame.index)"
+                raise ReadError(Cause(FaultKind.UNREADABLE, problem, cure))
             return [column for member in _value(self._group, "values_cols") for column in self._member_columns(member)]
         columns = []
         for block in range(_value(self._group, "nblocks")):

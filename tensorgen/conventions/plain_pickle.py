@@ -13,7 +13,7 @@ _NUMPY_SCALARS = "numpy.core.multiarray scalar", "numpy._core.multiarray scalar"
 
 
 @dataclass(frozen=True, eq=False)
-class Unbuilt:
+class UnloadedObject:
     """What stands in for an object that unpickling would have imported or called code to make."""
 
     #: The module and the name of that code.
@@ -43,7 +43,7 @@ def _step(opcode: str, argument: Any, stacks: list[list[Any]], memo: dict[Any, A
         stacks.append([])
     elif opcode in ("LIST", "TUPLE", "DICT"):
         stacks.pop()
-        stacks[-1].append({"LIST": list, "TUPLE": tuple, "DICT": _as_dict}[opcode](stack))
+        stacks[-1].append(_as_dict(stack) if opcode == "DICT" else tuple(stack) if opcode == "TUPLE" else stack)
     elif opcode == "APPEND":
         stack[-2].append(stack.pop())
     elif opcode == "SETITEM":
@@ -54,10 +54,10 @@ def _step(opcode: str, argument: Any, stacks: list[list[Any]], memo: dict[Any, A
     elif opcode == "GET":
         stack.append(memo[argument])
     elif opcode == "GLOBAL":
-        stack.append(Unbuilt(argument))
+        stack.append(UnloadedObject(argument))
     elif opcode == "REDUCE":
         arguments = stack.pop()
-        stack.append(_made(stack.pop().maker, arguments))
+        stack.append(_numpy_scalar(stack.pop().maker, arguments))
     elif opcode == "BUILD":
         stack.pop()
     elif opcode != "STOP":
@@ -68,12 +68,12 @@ def _as_dict(keys_and_values: list[Any]) -> dict[Any, Any]:
     return dict(zip(keys_and_values[::2], keys_and_values[1::2], strict=True))
 
 
-def _made(maker: str, arguments: tuple[Any, ...]) -> Any:
-    """The value of a NumPy number or string, from its type's code and its bytes. Anything else stays unbuilt."""
+def _numpy_scalar(maker: str, arguments: tuple[Any, ...]) -> Any:
+    """The value of a NumPy number or string, from its type's code and its bytes. Anything else is not loaded."""
     if maker not in _NUMPY_SCALARS:
-        return Unbuilt(maker, arguments)
+        return UnloadedObject(maker, arguments)
     code, stored = arguments[0].arguments[0], arguments[1]
     if code[:1] not in ("b", "i", "u", "f", "U"):
-        return Unbuilt(maker, arguments)
+        return UnloadedObject(maker, arguments)
     text = stored if isinstance(stored, str) else stored.arguments[0]
     return np.frombuffer(text.encode("latin-1"), f"<{code}").item()

@@ -9,15 +9,23 @@ import h5py
 import numpy as np
 
 from tensorgen import kernels
-from tensorgen.conventions import genes as gene_names
 from tensorgen.conventions.base import Binding, Convention, ShardMeanings, features_text
-from tensorgen.conventions.genes import NO_COLUMN, Genes
+from tensorgen.conventions.genes import (
+    NO_COLUMN,
+    Genes,
+    anndata_gene_names,
+    disagreement,
+    how_to_match,
+    listed_names,
+    matched_columns,
+    note_stored_genes,
+)
 from tensorgen.errors import ConfigError
 from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.hdf5.index import DatasetKey
 from tensorgen.hdf5.meaning import FoundObject, Meaning, Recognised, SplitRows
-from tensorgen.hdf5.row_offsets import BAD_OFFSET, checked, read_offsets
+from tensorgen.hdf5.row_offsets import BAD_OFFSET, checked_offsets, read_offsets
 from tensorgen.hdf5.split_dataset import LENGTH, FlatDataset, SplitDataset
 from tensorgen.kernels import twins
 from tensorgen.samples.conversion import Conversion
@@ -43,23 +51,23 @@ class SparseMatrix(Convention):
             raise _not_by_row(found.path, form[:3].upper())
         if not is_10x and form not in ("csr", "csr_matrix"):
             return None
-        data, indices = (_flat(found, name, kinds) for name, kinds in ((_DATA, "biufc"), (_INDICES, "iu")))
+        data, indices = (_flat_dataset(found, name, kinds) for name, kinds in ((_DATA, "biufc"), (_INDICES, "iu")))
         if is_10x:  # Its columns are the cells, and it is compressed by column.
             columns, rows = _shape(found.at("shape"))
             names, symbols = (
-                gene_names.listed_names(found.at(f"features/{new}") or found.at(old), columns)
+                listed_names(found.at(f"features/{new}") or found.at(old), columns)
                 for new, old in (("id", "genes"), ("name", "gene_names"))
             )
         else:
             attributes = found.opened.attrs
             rows, columns = _shape(attributes.get("shape", attributes.get("h5sparse_shape")))
-            names, symbols = gene_names.anndata_gene_names(found, columns), None
+            names, symbols = anndata_gene_names(found, columns), None
         indptr = read_offsets(found.file, posixpath.join(found.path, _INDPTR))
         if len(indptr) != rows + 1:
             raise _damaged(f"it has {rows:,} rows, but its indptr has {len(indptr):,} offsets, and not one more")
         indptr[0] = BAD_OFFSET if indptr[0] else 0
         meaning = Meaning.of(self.name, columns=columns, names=names, symbols=symbols)
-        offsets = checked(indptr, min(len(data), len(indices)))
+        offsets = checked_offsets(indptr, min(len(data), len(indices)))
         return Recognised(meaning, split_rows=SplitRows((rows, columns), data.dtype, offsets))
 
     def companions(self, key: DatasetKey, meaning: Meaning) -> tuple[DatasetKey, ...]:
@@ -80,13 +88,12 @@ class SparseMatrix(Convention):
         rows = Hdf5Source(SplitDataset.of(dataset, flats, padded=True), (), stored.offsets, None)
         features, columns = binding.request.features, None
         if features is not None:
-            columns = gene_names.matched_columns(stored.name, features, matrices, meanings)
-            warning = gene_names.unknown_features(stored.name, features, columns, "zero")
-            if warning and binding.request.decode is None:
-                binding.warn(warning)
-        elif problem := gene_names.disagreement(stored.name, matrices, meanings.examples):
+            columns = matched_columns(binding, matrices, meanings, is_sparse=True)
+        elif problem := disagreement(stored.name, matrices, meanings.examples):
             are_named = all(genes.names is not None for genes in matrices)
-            raise ConfigError(f"{problem} {gene_names.MATCH_BY_NAME}" if are_named else problem)
+            raise ConfigError(f"{problem} {how_to_match(is_sparse=True)}" if are_named else problem)
+        else:
+            note_stored_genes(binding, matrices, is_sparse=True)
         return rows.converted(ToDense(matrices, columns, data.dtype, meanings.of_shard, features_text(features)))
 
 
@@ -119,7 +126,12 @@ class ToDense(Conversion):
     """
 
     def __init__(
-        self, matrices: list[Genes], columns: list[Integers] | None, dtype: DType, rule_of_shard: Integers, text: str
+        self,
+        matrices: list[Genes],
+        columns: list[Integers] | None,
+        dtype: DType,
+        rule_of_shard: Integers,
+        description: str,
     ) -> None:
         width = matrices[0].column_count if columns is None else len(columns[0])
         #: For each rule, the delivered column of each stored one, or `NO_COLUMN`. It is empty if each is its own.
@@ -127,8 +139,10 @@ class ToDense(Conversion):
         if columns is None:
             rule_of_shard = np.minimum(rule_of_shard, 0)
         else:
-            self._targets = [_inverse(each, genes.column_count) for each, genes in zip(columns, matrices, strict=True)]
-        super().__init__(ArraySpec((width,), dtype), rule_of_shard, text)
+            self._targets = [
+                _delivered_places(each, genes.column_count) for each, genes in zip(columns, matrices, strict=True)
+            ]
+        super().__init__(ArraySpec((width,), dtype), rule_of_shard, description)
         self._width = width
 
     def convert(self, rule: int, rows: Array, out: Array | None) -> Array:
@@ -145,7 +159,7 @@ def _value_keys(key: DatasetKey) -> tuple[DatasetKey, ...]:
     return tuple(DatasetKey(path, or_at_root=key.or_at_root) for path in paths)
 
 
-def _inverse(columns: Integers, count: int) -> Integers:
+def _delivered_places(columns: Integers, count: int) -> Integers:
     """For each of `count` stored columns, its place in `columns`."""
     targets, present = np.full(count, NO_COLUMN), np.flatnonzero(columns != NO_COLUMN)
     targets[columns[present]] = present
@@ -159,13 +173,13 @@ def _genes_of(name: str, meanings: ShardMeanings) -> list[Genes]:
         sparse = next(where for each, where in zip(meanings.details, meanings.examples, strict=True) if each)
         raise ConfigError(
             f"{name!r} is a sparse matrix in {sparse}, and a dense one in "
-            f"{meanings.examples[meanings.details.index(None)]}. Make Samples of each kind of file, and mix them; "
-            "or save the dense ones again as scipy.sparse.csr_matrix."
+            f"{meanings.examples[meanings.details.index(None)]}. Make Samples of each kind of file, and mix them, "
+            "with one list as features= if their genes differ; or save the dense ones again as scipy.sparse.csr_matrix."
         )
     return [Genes.of(details) for details in meanings.details if details]
 
 
-def _flat(found: FoundObject, name: str, kinds: str) -> h5py.Dataset:
+def _flat_dataset(found: FoundObject, name: str, kinds: str) -> h5py.Dataset:
     dataset = found.at(name)
     if not isinstance(dataset, h5py.Dataset) or dataset.ndim != 1 or dataset.dtype.kind not in kinds:
         raise _damaged(f"it is a sparse matrix, but has no list of {'whole ' if kinds == 'iu' else ''}numbers {name!r}")
@@ -185,7 +199,12 @@ def _damaged(problem: str) -> ReadError:
 
 def _not_by_row(path: str, form: str) -> ReadError:
     folder, name = posixpath.split(path)
-    matrix = {"": "adata.X" if name == "X" else None, "layers": f"adata.layers[{name!r}]"}.get(folder)
-    cure = "the matrix's tocsr()" if matrix is None else f"{matrix} = {matrix}.tocsr()"
+    if path == "raw/X":
+        cure = "raw = adata.raw.to_adata(); raw.X = raw.X.tocsr(); adata.raw = raw"
+    elif path == "X" or folder in ("layers", "obsm", "obsp"):
+        matrix = f"adata.{folder}[{name!r}]" if folder else "adata.X"
+        cure = f"{matrix} = {matrix}.tocsr()"
+    else:
+        cure = "the matrix's tocsr()"
     problem = f"it is a sparse matrix in {form} form, in which one cell or row is spread over all of it"
     return ReadError(Cause(FaultKind.UNREADABLE, problem, f"Save it again, compressed by row, with {cure}"))

@@ -32,6 +32,7 @@ from tensorgen.hdf5.sample_slice import RowUnit, SampleSlice
 from tensorgen.samples.derived_source import Input
 from tensorgen.samples.function_source import FunctionSource
 from tensorgen.samples.hdf5_source import Hdf5Source
+from tensorgen.samples.numbered_names import NumberedNames
 from tensorgen.samples.read_function import ReadFunction
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.samples.table_source import TableSource
@@ -65,6 +66,7 @@ def bind(
         bound_fields,
         request.names,
         request.input_count,
+        {name: binder.numbered_names(field) for name, field in zip(request.names, request.fields, strict=True)},
     )
 
 
@@ -78,6 +80,7 @@ class _Binder:
         self._table_sources = table_sources
         self._source_ids: dict[Any, list[int]] = {}
         self._streams: dict[tuple[Op, int], int] = {}
+        self._numbered_names: dict[tuple[DatasetAccess, MeaningRequest], NumberedNames] = {}
         #: What conventions have to warn of, by its cure.
         self._findings: dict[str, list[str]] = {}
 
@@ -87,6 +90,13 @@ class _Binder:
             rest = len(distinct) - _FINDINGS_SHOWN
             more = [f"So it is with {rest:,} more."] if rest > 0 else []
             self._discovered.sample_index.warn_once(" ".join([*distinct[:_FINDINGS_SHOWN], *more, cure]))
+
+    def numbered_names(self, field: Field) -> NumberedNames | None:
+        """What a bound field's columns or codes stand for, or those of the first dataset that it stacks."""
+        if field._source_spec.kind != "dataset":
+            return None
+        access, member = next(iter(self._discovered.scanned.accesses(field)))
+        return self._numbered_names.get((access, MeaningRequest.of(field, member)))
 
     def bound_field(self, field: Field) -> BoundField:
         source_spec = field._source_spec
@@ -187,6 +197,7 @@ class _Binder:
             partial(self._companion, access.file_rule),
             self._discovered.sample_index.warn_once,
             lambda finding, cure: self._findings.setdefault(cure, []).append(finding),
+            partial(self._numbered_names.__setitem__, (access, request)),
             self._discovered.sample_slices[access],
             partial(self._inputs, access),
         )

@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorgen.conventions.base import MeaningRequest
+from tensorgen.conventions.registry import conventions_of
 from tensorgen.discovery.episodes import lengths_faults, lengths_key
 from tensorgen.discovery.extents import extent_faults, locator_of, sample_slices_of
 from tensorgen.discovery.field_inference import infer_fields, no_such_dataset, warn_of_unopened
-from tensorgen.discovery.layout_inference import are_single_strings, infer_layout, is_evened
+from tensorgen.discovery.layout_inference import are_single_strings, infer_layout, is_given_one_shape
 from tensorgen.discovery.requested import DatasetAccess, RequestedFields
 from tensorgen.discovery.root_paths import root_hint
 from tensorgen.discovery.scanned_datasets import ScannedDatasets, scan_fields, with_dataset
@@ -236,7 +238,9 @@ class Discovery:
         faults: dict[int, Fault] = {}
         for access, sample_slice in sample_slices.items():
             schema = DatasetSchema(self._scanned.indexes[access.file_rule], access.key, sample_slice)
-            causes, dataset_index = schema.misfits(), self._scanned.dataset_index(access)
+            dataset_index = self._scanned.dataset_index(access)
+            any_type = all(_is_given_one_type(field, dataset_index) for field, _ in self._fields_by_access[access])
+            causes = schema.misfits(any_type=any_type)
             # Odd shapes that are not left out here are refused by a loader that can do nothing with them.
             if (
                 self._tolerant
@@ -356,9 +360,15 @@ def _needs_one_stored_shape(field: Field, dataset_index: DatasetIndex) -> bool:
     source_spec, processing = field._source_spec, field._processing
     if processing.where_of is not None:  # A mask has the shape of what it covers, for which that field speaks.
         return False
-    if is_evened(field, dataset_index):
+    if is_given_one_shape(field, dataset_index):
         return False
     return processing.shape is None and not (processing.ops or source_spec.decode or source_spec.features)
+
+
+def _is_given_one_type(field: Field, dataset_index: DatasetIndex) -> bool:
+    """Whether a convention gives a field one type, whatever the shards store."""
+    request = MeaningRequest.of(field, next(iter(field._source_spec.members or ()), None))
+    return any(each.gives_one_type(request, dataset_index) for each in conventions_of(dataset_index))
 
 
 def _needs_no_stored_value(field: Field) -> bool:

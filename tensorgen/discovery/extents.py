@@ -19,6 +19,10 @@ from tensorgen.util.arrays import Integers, Shape
 
 #: For each axis of a dataset, the size of a patch, or None where the axis is taken whole.
 _Patch = tuple[int | None, ...]
+_OFFSETS_CURE = (
+    "For n rows, row_splits takes n + 1 offsets, from 0 to the number of values, and row_ends takes the n ends. "
+    "The rows' starts alone fit neither"
+)
 
 
 def sample_slices_of(
@@ -120,6 +124,8 @@ def _extents_of(
         if known_extents is not None:
             shapes += f", where {known_extents[shard]} is due"
         cause = _unequal_volumes(shapes) if isinstance(layout, Patches) else _unequal_rows(shapes)
+        if any(access.key.is_split for access in accesses) and np.ptp(shard_lengths[shard_lengths != ABSENT]) == 1:
+            cause = Cause(cause.kind, cause.problem, _OFFSETS_CURE)
         faults[shard] = scanned.fault(accesses[int(odd[: len(accesses)].argmax())], shard, cause)
     if isinstance(layout, Patches) and known_extents is None:
         for shard in np.flatnonzero((extents < layout._sizes).any(axis=1)).tolist():

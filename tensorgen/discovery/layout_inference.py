@@ -63,9 +63,9 @@ def shapes_in(scanned: ScannedDatasets, accesses: Sequence[DatasetAccess], shard
     return ", ".join(shown[:_SHAPES_SHOWN]) + (", ..." if len(shown) > _SHAPES_SHOWN else "")
 
 
-def is_evened(field: Field, dataset_index: DatasetIndex) -> bool:
+def is_given_one_shape(field: Field, dataset_index: DatasetIndex) -> bool:
     """Whether a convention gives a field one shape, whatever the shards store."""
-    return any(each.evens_shapes(MeaningRequest.of(field, None)) for each in conventions_of(dataset_index))
+    return any(each.gives_one_shape(MeaningRequest.of(field, None)) for each in conventions_of(dataset_index))
 
 
 def are_single_strings(scanned: ScannedDatasets, fields: Mapping[DatasetAccess, list[tuple[Field, bool]]]) -> bool:
@@ -74,7 +74,7 @@ def are_single_strings(scanned: ScannedDatasets, fields: Mapping[DatasetAccess, 
     for access in with_rows:
         dataset_index = scanned.dataset_index(access)
         is_column = access.axis == 0 and all(each.fault or each.shape[1:] == (1,) for each in dataset_index.formats)
-        if not (is_column and any(is_evened(field, dataset_index) for field, _ in fields[access])):
+        if not (is_column and any(is_given_one_shape(field, dataset_index) for field, _ in fields[access])):
             return False
     return bool(with_rows)
 

@@ -59,8 +59,10 @@ class DatasetSchema:
             elif not dataset_format.fault:
                 self._shapes[format_id] = (None,) if dataset_format.variable_length else shape
 
-    def misfits(self) -> dict[int, Cause]:
-        """The causes for the formats that cannot be delivered, or not in one type with most shards."""
+    def misfits(self, *, any_type: bool = False) -> dict[int, Cause]:
+        """The causes for the formats that cannot be delivered or, unless `any_type`, not in one type with most."""
+        if any_type:
+            return dict(self._causes)
         _, type_causes = self._common_type()
         return type_causes | self._causes
 

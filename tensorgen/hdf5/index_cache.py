@@ -34,7 +34,7 @@ from tensorgen.util.sizes import GiB
 logger = logging.getLogger("tensorgen")
 
 # Raise this whenever a scan would record something else for the same file.
-_FORMAT = 7
+_FORMAT = 8
 _KEY_DIGITS = 32
 _HEX_DIGIT = "[0-9a-f]"
 _MOST_BYTES = 2 * GiB

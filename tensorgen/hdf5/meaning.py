@@ -55,7 +55,7 @@ class SplitRows(NamedTuple):
     #: The shape and the type that they have as one dataset.
     shape: Shape
     dtype: DType
-    #: Where each row starts, and then where the last one ends, as `row_offsets.checked` gives them.
+    #: Where each row starts, and then where the last one ends, as `row_offsets.checked_offsets` gives them.
     offsets: Integers
 
 

@@ -42,15 +42,15 @@ def from_row_splits(splits: Integers, path: str, length: int) -> Integers:
         raise ReadError(Cause(FaultKind.UNREADABLE, problem, f"If each is where a row ends, pass row_ends={path!r}"))
     if first == 1 and last == length + 1:
         raise _unusable(f"row_splits must count from 0, but {path!r} runs from 1 to {last}")
-    return checked(splits, length)
+    return checked_offsets(splits, length)
 
 
 def from_row_ends(ends: Integers, length: int) -> Integers:
     """The checked offsets for `row_ends`, into a dataset of this length."""
-    return checked(np.append(0, ends), length)
+    return checked_offsets(np.append(0, ends), length)
 
 
-def checked(offsets: Integers, length: int) -> Integers:
+def checked_offsets(offsets: Integers, length: int) -> Integers:
     """The offsets, with `BAD_OFFSET` for each that lies outside the dataset, or may be why they run backwards."""
     is_bad = (offsets < 0) | (offsets > length)
     is_bad[~is_bad] = _out_of_order(offsets[~is_bad], length)

@@ -243,7 +243,9 @@ class Mixture:
     def for_workers(self) -> Mixture:
         """A copy without what only the trainer needs, such as ids and faults."""
         mixture = self.with_sample_sets(
-            lambda sample_set: replace(sample_set, sample_index=sample_set.sample_index.for_workers())
+            lambda sample_set: replace(
+                sample_set, sample_index=sample_set.sample_index.for_workers(), numbered_names={}
+            )
         )
         return replace(
             mixture,

@@ -11,6 +11,7 @@ from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.processing_spec import Figures
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.index import ShardIndex
+from tensorgen.samples.numbered_names import NumberedNames
 from tensorgen.samples.sample_index import SampleIndex
 from tensorgen.samples.value_source import ValueSource
 from tensorgen.util.tree import Template
@@ -34,6 +35,8 @@ class SampleSet:
     fields: tuple[BoundField, ...]
     names: tuple[str, ...]
     input_count: int
+    #: By the names of leaves, what their columns or codes stand for, where the files say. Workers go without.
+    numbered_names: Mapping[str, NumberedNames | None]
 
     @cached_property
     def used_sources(self) -> list[int]:
@@ -106,4 +109,6 @@ class SampleSet:
         """A copy whose batches are a tuple of these fields, which must be bound to the same sources."""
         names = tuple(field.name for field in fields)
         template = (tuple(range(len(fields))),)
-        return replace(self, template=template, fields=tuple(fields), names=names, input_count=len(fields))
+        return replace(
+            self, template=template, fields=tuple(fields), names=names, input_count=len(fields), numbered_names={}
+        )

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from tensorgen.conventions.categories import NO_CATEGORY, Categories
+from tensorgen.conventions.categories import Categories
+from tensorgen.conventions.category_table import NO_CATEGORY
 from tensorgen.conventions.registry import recognise
 from tensorgen.conventions.sparse import SparseValues
 from tensorgen.faults import Cause, ReadError

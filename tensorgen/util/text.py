@@ -23,6 +23,11 @@ def listed(items: Sequence[str], most: int | None) -> str:
     return text if len(shown) == len(items) else f"{text} and {len(items) - len(shown):,} more"
 
 
+def quoted_list(values: Sequence[object], most: int = 6) -> str:
+    """The first `most` values as Python writes them, with dots for any others."""
+    return ", ".join(map(repr, values[:most])) + (", ..." if len(values) > most else "")
+
+
 def natural_key(text: str) -> tuple[list[str | int], str]:
     """A sort key that puts `2` before `10`."""
     parts = re.split(r"([0-9]+)", text)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from support import command, documented, loader_of, samples_of
-from tensorgen import ConfigError, DataError, Field, Groups, Patches, Windows
+from tensorgen import ConfigError, DataError, Field, Groups, Patches, Samples, Windows
 
 KINDS = [["B", "T", "T", "B"], ["T", "NK", "NK", "T"]]
 NAMES = KINDS[0] + KINDS[1]
@@ -268,3 +268,48 @@ def test_the_documented_call(cells, monkeypatch, caplog):
     assert names["t_cells"].values("obs/kind").tolist() == ["T"] * 4
     assert len(names["train"]) + len(names["valid"]) == 8
     assert not caplog.records
+
+
+@pytest.fixture(scope="module")
+def unlike_forms(write_cells, tmp_path_factory):
+    """Three files that each store the same columns in another form."""
+    pd, folder = pytest.importorskip("pandas"), tmp_path_factory.mktemp("forms")
+    kinds = pd.Categorical(["B", None, "B"]), ["NK", "T", "B"], pd.array(["T", "T", None], "string")
+    doses = pd.Categorical([5, 7, 5]), [9, 0, 1], pd.array([7, None, 2], "Int64")
+    ages = pd.array([1, None, 3], "Int64"), [1.5, np.nan, 2], [4, 5, 2**53 + 1]
+    return [
+        write_cells(folder / f"{n}.h5ad", kind=kinds[n], dose=doses[n], age=ages[n], clash=[kinds[0], doses[1]][n > 0])
+        for n in range(3)
+    ]
+
+
+@pytest.mark.parametrize("arguments", [{}, {"cache_size": "1MiB"}])
+def test_a_column_may_have_another_form_in_each_file(unlike_forms, arguments):
+    def values(field, paths=unlike_forms):
+        return read(paths, field, batch_size=4, **arguments).tolist()
+
+    assert values(Field("obs/kind", missing="?")) == ["B", "?", "B", "NK", "T", "B", "T", "T", "?"]
+    assert values(numbered("obs/kind", CLASSES, missing=-1)) == [2, -1, 2, 1, 0, 2, 0, 0, -1]
+    assert values(Field("obs/dose", missing=-1)) == [5, 7, 5, 9, 0, 1, 7, -1, 2]
+    assert values(Field("obs/age", missing=-1), unlike_forms[:2]) == [1, -1, 3, 1.5, -1, 2]
+
+
+def test_forms_of_a_column_that_do_not_go_together(unlike_forms):
+    with pytest.raises(ConfigError, match=r"is text in .*0.h5ad, and int64 in .*1.h5ad"):
+        samples_of(unlike_forms, "X", "obs/clash")
+    with pytest.raises(DataError, match="9007199254740993, which float64"):
+        read(unlike_forms, Field("obs/age", missing=-1))
+    with pytest.raises(DataError, match="no category"):
+        read(unlike_forms, "obs/kind")
+
+
+def test_a_mix_whose_codes_differ_draws_a_warning_whose_cure_works(cells, caplog):
+    def mixed(field):
+        return Samples.mix([samples_of(path, "X", field) for path in cells])
+
+    mixed(Field("obs/kind/codes", decode=False))
+    with loader_of(mixed(numbered("obs/kind/codes", CLASSES)), batch_size=8) as loader:
+        assert sorted(next(iter(loader))[1].tolist()) == sorted(NUMBERS)
+    assert not caplog.records
+    mixed("obs/kind/codes")
+    assert "code 0 is 'B' in one, and 'NK' in another" in caplog.text

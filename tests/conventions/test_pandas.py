@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from support import command, datasets_of, documented, loader_of, samples_of
-from tensorgen import ConfigError, DataError, Field, Windows
-from tensorgen.conventions.plain_pickle import Unbuilt, plain_data
+from tensorgen import ConfigError, DataError, Field, Samples, Windows
+from tensorgen.conventions.plain_pickle import UnloadedObject, plain_data
 
 pd = pytest.importorskip("pandas")
 pytest.importorskip("tables")
@@ -231,7 +231,7 @@ def test_a_pickle_in_an_attribute_runs_nothing(tmp_path):
 def test_plain_data_is_read_as_pickle_reads_it():
     data = [("é\n", 1), {"a": None, 2: [True, -0.5, 10**30]}, (), np.int64(3), np.str_("x")]
     assert plain_data(pickle.dumps(data, 0)) == data
-    assert isinstance(plain_data(pickle.dumps(os.getcwd, 0)), Unbuilt)
+    assert isinstance(plain_data(pickle.dumps(os.getcwd, 0)), UnloadedObject)
     for bad in b"", b"(l", b"a.", b"g7\n.", pickle.dumps(data, 4):
         with pytest.raises(ValueError, match="pickle"):
             plain_data(bad)
@@ -273,3 +273,39 @@ def test_the_documented_call(tmp_path, monkeypatch, caplog):
     np.testing.assert_array_equal(x, pd.concat([frame, frame])[["mass", "eta", "charge"]].to_numpy("f4"), strict=True)
     assert y.tolist() == [3] * 10
     assert not caplog.records
+
+
+def test_the_sources_of_a_mix_must_agree_on_their_columns(tmp_path, caplog):
+    frame = pd.DataFrame({"a": [1.0], "b": [2.0]})
+    paths = stores(tmp_path, [frame, frame[["b", "a"]]])
+
+    def mixed(field):
+        with loader_of(Samples.mix([samples_of(path, field) for path in paths]), batch_size=2) as loader:
+            return next(iter(loader))[0].tolist()
+
+    with pytest.raises(ConfigError, match="column 0 is 'a' in one, and 'b' in another"):
+        mixed("df")
+    assert mixed(Field("df", features=["a", "b"])) == [[1, 2]] * 2
+    assert not caplog.records
+    mixed("df/block0_values")
+    assert "The sources of a mix differ in the columns" in caplog.text
+
+
+def test_a_table_whose_records_are_columns_is_refused(tmp_path):
+    with pd.HDFStore(tmp_path / "a.h5") as store:
+        store.append("df", pd.DataFrame({"a": [1.0, 2], "b": [3.0, 4]}), axes=["columns"])
+    with pytest.raises(DataError, match="without axes="):
+        samples_of(tmp_path / "a.h5", "df")
+
+
+def test_the_cure_for_an_index_of_dates_works(tmp_path):
+    frame = pd.DataFrame({"a": [1.0, 2]}, index=pd.date_range("2020", periods=2).date)
+    with pytest.raises(DataError, match="to_datetime"):
+        samples_of(stores(tmp_path, [frame], format="table", index=False), "df/a")
+    frame.index = pd.to_datetime(frame.index)
+    assert read(stores(tmp_path, [frame], format="table", mode="w"), "df/a", "df/a").tolist() == [1, 2]
+
+
+def test_a_block_that_is_a_pickle_draws_a_warning(tmp_path, caplog):
+    samples_of(stores(tmp_path, [pd.DataFrame({"name": ["a", "b"]})]), Field("df/block0_values", shape=(None,)))
+    assert "holds the bytes of a pickle" in caplog.text

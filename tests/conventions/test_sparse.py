@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from support import as_bytes, by_id, damage_chunk, documented, is_direct, loader_of, samples_of
 from tensorgen import ConfigError, DataError, Field, Samples, Windows
-from tensorgen.hdf5.row_offsets import BAD_OFFSET, checked
+from tensorgen.hdf5.row_offsets import BAD_OFFSET, checked_offsets
 
 anndata = pytest.importorskip("anndata")
 sparse = pytest.importorskip("scipy.sparse")
@@ -227,10 +227,51 @@ def test_genes_in_another_order_are_an_error_if_sparse_and_a_warning_if_dense(tm
     assert sorted(mixed.tolist()) == sorted(dense.tolist() * 2)
 
 
+@pytest.mark.parametrize("features", [None, "intersection"])
+def test_the_sources_of_a_mix_must_agree_on_their_genes(tmp_path, caplog, features):
+    paths = [
+        write_h5ad(tmp_path / "sparse.h5ad", np.array([[1, 2, 3]]), list("abc")),
+        write_h5ad(tmp_path / "dense.h5ad", np.array([[1, 3, 2]]), list("acb"), np.array),
+    ]
+
+    def mixed(*fields):
+        return epoch(Samples.mix(list(map(samples_of, paths, fields))))[0].tolist()
+
+    with pytest.raises(ConfigError, match=r"column 1 is 'b' in one, and 'c' in another.*same list as features="):
+        mixed(*[Field("X", features=features)] * 2)
+    assert mixed(*[Field("X", features=list("cab"))] * 2) == [[3, 1, 2]] * 2
+    assert sorted(mixed(Field("X", features=["a"]), Field("X", features=["b"]))) == [[1], [2]]
+    assert sorted(mixed(*[Field("X", features=features, decode=False)] * 2)) == [[1, 2, 3], [1, 3, 2]]
+    assert not caplog.records
+
+
+def test_a_mix_of_dense_matrices_with_other_genes_draws_a_warning(tmp_path, caplog):
+    paths = [write_h5ad(tmp_path / f"{genes}.h5ad", counts(4, 2), list(genes), np.array) for genes in ("ab", "ba")]
+    assert len(Samples.mix([samples_of(path, "X") for path in paths])) == 8
+    assert "column 0 is 'a' in one, and 'b' in another" in caplog.text
+
+
+@pytest.mark.parametrize("path", ["raw/X", "obsm/near"])
+def test_the_cure_for_another_matrix_compressed_by_gene_works(tmp_path, path):
+    dense = counts(5, 4)
+    adata = anndata.AnnData(sparse.csc_matrix(dense), obsm={"near": sparse.csc_matrix(dense)})
+    adata.raw = adata.copy()
+    adata.write_h5ad(tmp_path / "old.h5ad")
+    with pytest.raises(DataError, match="CSC") as refusal:
+        samples_of(tmp_path / "old.h5ad", path)
+    exec(str(refusal.value).partition("by row, with ")[2], {"adata": adata})
+    adata.write_h5ad(tmp_path / "new.h5ad")
+    assert_equal(epoch(tmp_path / "new.h5ad", path)[0], dense)
+
+
 @pytest.mark.filterwarnings("ignore:Variable names are not unique")
-def test_repeated_names_match_in_order_and_cannot_be_listed(tmp_path):
+def test_repeated_names_match_in_order_with_a_warning_and_cannot_be_listed(tmp_path, caplog):
     paths = [write_h5ad(tmp_path / f"{genes}.h5ad", np.array([[1, 2, 3]]), list(genes)) for genes in ("aba", "aab")]
+    samples_of(paths[0], Field("X", features="intersection"))
+    samples_of(paths, Field("X", features="intersection", decode=False))
+    assert not caplog.records
     assert epoch(paths, Field("X", features="intersection"))[0].tolist() == [[1, 2, 3], [1, 3, 2]]
+    assert "have the same name: 'a'" in caplog.text
     with pytest.raises(ConfigError, match="var_names_make_unique"):
         samples_of(paths, Field("X", features=["a"]))
 
@@ -267,11 +308,11 @@ def test_a_damaged_chunk_fails_only_its_own_cells(tmp_path):
 
 @given(st.lists(st.integers(-2, 22), min_size=1, max_size=12))
 def test_the_offsets_that_are_kept_are_in_order_and_in_range(offsets):
-    kept = [each for each in checked(np.array(offsets), 20).tolist() if each != BAD_OFFSET]
+    kept = [each for each in checked_offsets(np.array(offsets), 20).tolist() if each != BAD_OFFSET]
     assert kept == sorted(kept)
     assert all(0 <= each <= 20 for each in kept)
     sound = np.sort(np.clip(offsets, 0, 20))
-    assert_equal(checked(sound, 20), sound)
+    assert_equal(checked_offsets(sound, 20), sound)
 
 
 def test_the_documented_call(tmp_path, monkeypatch, caplog):

@@ -137,3 +137,9 @@ def test_offsets_that_run_backwards_are_bad_samples(tmp_path, options):
         by_id(loader_of(path, x))
     with loader_of(path, x, "y", on_error="skip", max_errors=5, batch_size=1) as loader:
         assert {y.item(): x[0].tolist() for x, y in loader} == {0: [0, 1], 1: [2, 3], 4: [8, 9]}
+
+
+def test_offsets_that_give_a_row_too_many_name_both_arguments(tmp_path):
+    path = write_rows(tmp_path / "a.h5", rows_of([2, 0, 4]))
+    with pytest.raises(DataError, match=r"row_splits takes n \+ 1 offsets"):
+        samples_of(path, Field("x", row_ends="splits", shape=(None,)), "y")

@@ -69,9 +69,7 @@ class Categories(Convention):
         if request.decode is False or not (is_group or _asks_for_names(binding, names)):
             _warn_if_codes_differ(binding, meanings, names)
             if request.decode is None:
-                binding.note_names(
-                    NumberedNames("code", {code: n for each in names for code, n in (each or {}).items()})
-                )
+                binding.note_names(NumberedNames.of_codes(dict(pair for pairs in listed for pair in pairs or ())))
             return None
         require_named_classes(binding.key.name(), (name for each in names if each for name in each.values()), request)
         if None in names and is_group:

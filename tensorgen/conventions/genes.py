@@ -104,7 +104,7 @@ def note_stored_genes(binding: Binding, matrices: list[Genes], *, is_sparse: boo
     """Note the genes of a field that has no `features`, for a mix to check."""
     names = next((genes.names for genes in matrices if genes.names is not None), None)
     if names is not None and binding.request.decode is None:
-        binding.note_names(NumberedNames("column", dict(enumerate(names)), must_agree=is_sparse))
+        binding.note_names(NumberedNames.of_columns(names, must_agree=is_sparse))
 
 
 def matched_columns(
@@ -129,7 +129,7 @@ def matched_columns(
         warning = _unknown_features(name, features, columns, "zero" if is_sparse else "missing")
     if binding.request.decode is None:
         are_listed = not isinstance(features, str)
-        binding.note_names(NumberedNames("column", dict(enumerate(names)), must_agree=True, are_listed=are_listed))
+        binding.note_names(NumberedNames.of_columns(names, must_agree=True, are_listed=are_listed))
         if warning:
             binding.warn(warning)
     return columns

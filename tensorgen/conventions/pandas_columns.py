@@ -123,7 +123,7 @@ class PandasColumns(Convention):
         require_named_classes(path, categories, request)
         if names is not None and width is not None and request.decode is None:
             are_listed = isinstance(request.features, tuple)
-            binding.note_names(NumberedNames("column", dict(enumerate(names)), must_agree=True, are_listed=are_listed))
+            binding.note_names(NumberedNames.of_columns(names, must_agree=True, are_listed=are_listed))
         return ColumnsSource(
             path,
             rules,
@@ -174,7 +174,7 @@ class PandasBlocks(Convention):
                 )
                 return
             if own := details["members"].get(request.member or ""):
-                binding.note_names(NumberedNames("column", dict(enumerate(name for name, _ in own))))
+                binding.note_names(NumberedNames.of_columns((name for name, _ in own), must_agree=False))
             for member, columns in details["members"].items():
                 others, other_where = first.setdefault(member, (columns, where))
                 if columns != others and request.member in (None, member):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from itertools import combinations
 from typing import Any, Literal, NamedTuple
 
@@ -21,11 +22,21 @@ class NumberedNames(NamedTuple):
     """What the files call each column that a field delivers, or each code."""
 
     kind: Literal["column", "code"]
-    names: dict[int, Any]
+    numbers: Sequence[int]
+    names: tuple[Any, ...]
     #: Whether a difference is an error. Where a plain dataset is read as it is stored, it only draws a warning.
     must_agree: bool = False
     #: Whether the user listed them. Two such lists may differ, since the user has said which columns go together.
     are_listed: bool = False
+
+    @classmethod
+    def of_columns(cls, names: Iterable[str], *, must_agree: bool, are_listed: bool = False) -> NumberedNames:
+        shared = tuple(map(sys.intern, names))  # Hundreds of sources may each list the same genes.
+        return cls("column", range(len(shared)), shared, must_agree, are_listed)
+
+    @classmethod
+    def of_codes(cls, names: dict[int, Any]) -> NumberedNames:
+        return cls("code", tuple(names), tuple(names.values()))
 
 
 def check_agreement(field_name: str, sources: Sequence[NumberedNames]) -> None:
@@ -49,12 +60,11 @@ def check_agreement(field_name: str, sources: Sequence[NumberedNames]) -> None:
 def _first_difference(one: NumberedNames, other: NumberedNames) -> str | None:
     if one.kind != other.kind or (one.are_listed and other.are_listed):
         return None
-    for number, name in one.names.items():
-        if other.names.get(number, name) != name:
-            return f"{one.kind} {number} is {name!r} in one, and {other.names[number]!r} in another"
-    if one.kind == "code":
-        other_codes = {name: code for code, name in other.names.items()}
-        for code, name in one.names.items():
-            if other_codes.get(name, code) != code:
-                return f"{name!r} is {code} in one, and {other_codes[name]} in another"
+    other_names = dict(zip(other.numbers, other.names, strict=True))
+    other_codes = {name: code for code, name in other_names.items()} if other.kind == "code" else {}
+    for number, name in zip(one.numbers, one.names, strict=True):
+        if other_names.get(number, name) != name:
+            return f"{one.kind} {number} is {name!r} in one, and {other_names[number]!r} in another"
+        if other_codes.get(name, number) != number:
+            return f"{name!r} is {number} in one, and {other_codes[name]} in another"
     return None

@@ -75,8 +75,8 @@ def _describe_loading(
     def printed(proposal: Proposal, its_mixture: Mixture) -> dict[str, str]:
         pasted = PastedCall(options.paths, options.framework)
         arguments = call_arguments(pasted, proposal, its_mixture)
-        names_fields = bool(inventory.formats) or any(call.arguments for call in (*proposal.inputs, *proposal.outputs))
-        code = pasted.code(arguments, names_fields=names_fields)
+        fields_apart = bool(inventory.formats) or any(call.arguments for call in (*proposal.inputs, *proposal.outputs))
+        code = pasted.code(arguments, fields_apart=fields_apart)
         return {"when": proposal.when, "arguments": ", ".join(as_keywords(arguments)), "call": code}
 
     choices = []
@@ -85,11 +85,16 @@ def _describe_loading(
             choices.append(printed(proposal, command_input.proposed_samples(proposal, tolerant=True)))
     are_fields_known = command_input.inputs or (guess.pair_is_inferred and len(likeliest.outputs) < len(guess.pair))
     loading = describe_plan(plan) | {
-        "guessed": guess.layout_is_guessed or not are_fields_known,
+        "guessed": guess.layout_is_guessed or not are_fields_known or _has_rival_layout(likeliest, others),
         "left_out": [fault_to_json(fault) for fault in mixture.faults],
         "call": printed(likeliest, mixture)["call"],
     }
     return guess, loading | ({"choices": choices} if choices else {})
+
+
+def _has_rival_layout(likeliest: Proposal, others: list[Proposal]) -> bool:
+    """Whether a file is taken for a sample, though its rows may well be samples."""
+    return likeliest.layout == "files" and any(other.layout == "rows" for other in others)
 
 
 def show(report: dict[str, Any], *, everything: bool) -> None:

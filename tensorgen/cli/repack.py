@@ -27,6 +27,7 @@ from tensorgen.tools.field_calls import stored_field
 from tensorgen.tools.file_formats import FileFormat
 from tensorgen.tools.guess import GuessedSamples, fields_of, guess_samples, sets_of, unequal_rows
 from tensorgen.tools.inventory import Inventory, attribute_shown, shown
+from tensorgen.tools.pandas_frames import frames_of
 from tensorgen.tools.pasted_code import PastedCall
 from tensorgen.tools.ragged import shape_counts
 from tensorgen.tools.read_costs import WELL_MIXED
@@ -154,6 +155,11 @@ def _fields(guess: GuessedSamples, names: list[str], notes: list[str]) -> list[s
             raise ConfigError(f"{difference.dataset!r}: {difference.with_cure}, in a recipe, and repack that.")
         if not summary.interpretation.is_group and not stored_field(difference.dataset, summary).arguments:
             notes.append(f"{difference.dataset!r} is copied as it is stored, but {difference.with_cure}, in a recipe.")
+    notes += [
+        f"{name!r} is written as one dataset, without the names of its columns. Any label is among those."
+        for name, summary in summaries.items()
+        if frames_of(summary) and (summary.usual.shape or ())[1:]
+    ]
     if guess.file_format is FileFormat.MATLAB and guess.layout == "rows" and not guess.rows_are_last:
         notes.append("Each of MATLAB's columns is a sample. For its rows, repack a recipe with Field(..., axis=-1).")
     return [guess.along_rows(stored_field(name, guess.datasets.get(name))).as_argument() for name in names]
@@ -239,7 +245,9 @@ def _loading_call(options: argparse.Namespace, choice: _Choice, names: list[str]
     else:
         values = build(mixture.template, [pasted.field(call, new_layout) for call in calls])
     arguments = dict(zip(("inputs", "outputs", "sample_weight"), values, strict=False))
-    return pasted.code(arguments | ({"layout": pasted.layout(new_layout)} if layout == "groups" else {}))
+    if layout == "groups":
+        arguments["layout"] = pasted.layout(new_layout)
+    return pasted.code(arguments, fields_apart=choice.guess is not None and choice.guess.file_format is not None)
 
 
 def show(report: dict[str, Any], attributes_not_copied: list[str]) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tensorgen.conventions.matlab import MatlabComplex
+from tensorgen.conventions.nullable import NullableColumn
 from tensorgen.fields.field import Field
 from tensorgen.tools.field_view import category_names, gene_disagreement, is_opaque_of_many_sizes
 from tensorgen.tools.inventory import DatasetSummary
@@ -54,6 +57,11 @@ def stored_field(name: str, summary: DatasetSummary | None) -> FieldCall:
         return call.with_arguments(decode=bytearray)
     if frames_of(summary):
         return call.with_arguments(**features_argument(summary))
+    if summary.details(MatlabComplex.name):
+        return call.with_arguments(dtype="complex128")
+    if summary.details(NullableColumn.name) and any(each.has_missing for each in interpretations):
+        is_text = summary.usual.dtype in ("text", "bytes")
+        return call.with_arguments(missing="" if is_text else math.nan)
     names = category_names(summary)
     is_text = all(isinstance(each, str) for each in names)
     if names and not summary.usual.enum and (is_text or summary.interpretation.is_group):
@@ -71,6 +79,8 @@ def model_field(name: str, summary: DatasetSummary | None) -> FieldCall:
     if shapes := {shape for interpretation in summary.interpretations for shape in interpretation.images}:
         channels = {shape[-1] for shape in shapes}
         call = call.with_arguments(decode="image")
+        if channels == {3} and summary.interpretation.is_bgr:
+            call = call.with_arguments(part=(..., [2, 1, 0]))
         padded_shape = None, None, channels.pop() if len(channels) == 1 else 3
         return call if len(shapes) == 1 else call.with_arguments(shape=padded_shape)
     if is_opaque_of_many_sizes(summary):

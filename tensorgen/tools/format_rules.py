@@ -18,6 +18,7 @@ _LABEL_NAME = re.compile(r"cell_?type|label|class|target|annot|cluster|leiden|lo
 _SPATIAL_DIMENSION = re.compile(r"[nr]?(lat|lon|x|y|z|i|j)(itude|gitude)?|p?lev(el)?|depth|height", re.IGNORECASE)
 _TIME_DIMENSION = re.compile(r".*time.*|t|date|step", re.IGNORECASE)
 _IMAGE_NAME = re.compile(r"(?<![a-z])(image|img|mask|seg(mentation)?|volume|raw|scan)(?![a-z])", re.IGNORECASE)
+_ROW_SPLITS_NAME = re.compile(r"(splits|offsets|ptr)$", re.IGNORECASE)
 _FEW_CLASSES = 20
 _CHANNEL_COUNTS = 1, 3, 4
 _LEAST_SIDE = 8
@@ -82,6 +83,11 @@ def agree_along(axis: int, datasets: Datasets, names: list[str]) -> bool:
     return len(names) > 1 and len(lengths) == 1 and lengths != {1}
 
 
+def agree_on_matlab_rows(file_format: FileFormat | None, datasets: Datasets, names: list[str]) -> bool:
+    """Whether these are several of MATLAB's variables with one number of rows, which HDF5 has as the last axis."""
+    return file_format is FileFormat.MATLAB and agree_along(-1, datasets, names)
+
+
 def matlab_label(datasets: Datasets, input_name: str) -> str | None:
     """Return the narrowest variable that has as many of MATLAB's rows as the input, which HDF5 has as the last axis."""
     rows = (datasets[input_name].usual.shape or ())[-1:]
@@ -108,9 +114,28 @@ def may_share_rows(file_format: FileFormat | None, datasets: Datasets, name: str
     return file_format is not FileFormat.TENX or name.endswith("/barcodes")
 
 
-def runs_over_time(summary: DatasetSummary) -> bool:
-    """Whether a netCDF variable's first dimension is time."""
-    return any(map(_TIME_DIMENSION.fullmatch, summary.interpretation.dimensions[:1]))
+def time_axis(summary: DatasetSummary) -> int | None:
+    """Return which of a netCDF variable's dimensions is time, if any is."""
+    dimensions = summary.interpretation.dimensions
+    return next((axis for axis, name in enumerate(dimensions) if _TIME_DIMENSION.fullmatch(name)), None)
+
+
+def likely_row_splits(datasets: Datasets, input_name: str) -> list[str]:
+    """Return the vectors of whole numbers, in the input's group, that are named as offsets into its rows."""
+    return [
+        name
+        for name, summary in datasets.items()
+        if name != input_name and posixpath.dirname(name) == posixpath.dirname(input_name)
+        if _ROW_SPLITS_NAME.search(name) and "int" in summary.usual.dtype and len(summary.usual.shape or ()) == 1
+    ]
+
+
+def label_beside(file_format: FileFormat | None, datasets: Datasets, input_name: str) -> list[str]:
+    """Return the dataset, if there is one, that is named as a label and has the rows of a sparse matrix or a frame."""
+    if file_format not in (None, FileFormat.PANDAS):
+        return []
+    labels = (name for name in data_among(datasets) if name == "y" or is_named_as_label(name, ""))
+    return [name for name in labels if name != input_name and datasets[name].files == datasets[input_name].files][:1]
 
 
 def is_one_image(datasets: Datasets, file_count: int) -> bool:

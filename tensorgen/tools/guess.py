@@ -227,7 +227,8 @@ def _guess_within(inventory: Inventory, shard_name: Name, layout: Layout, named:
     pair_is_inferred = True
     file_format = inventory.file_format
     if not pair and (inputs := format_rules.likeliest_inputs(file_format, summaries)):
-        pair, pair_is_inferred = inputs[:1], len(inputs) == 1
+        pair = [inputs[0], *format_rules.label_beside(file_format, summaries, inputs[0])]
+        pair_is_inferred = len(inputs) == len(pair) == 1
     elif not pair:
         data = format_rules.data_among(summaries)
         candidates = format_rules.without_axes(data)

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorgen.conventions.categories import Categories
 from tensorgen.conventions.category_table import NO_CATEGORY
+from tensorgen.conventions.nullable import NullableColumn
 from tensorgen.conventions.registry import recognise
 from tensorgen.conventions.sparse import SparseValues
 from tensorgen.faults import Cause, ReadError
@@ -24,6 +25,7 @@ _PACKING = "scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsign
 _VALID_RANGE = "valid_range", "valid_min", "valid_max"
 _MATLAB_OWN_GROUPS = "#refs#", "#subsystem#"
 _NWB_INDEX = "_index"
+_FIRST_SLEAP_FORMAT_IN_RGB = 1.4
 
 
 class Purpose(Enum):
@@ -47,7 +49,7 @@ class Interpretation(NamedTuple):
     meaning: Meaning | None = None
     fault: Cause | None = None
     is_group: bool = False
-    #: For categories: whether some row has none.
+    #: For categories and nullable columns: whether some row has no value.
     has_missing: bool = False
     #: For netCDF: the attributes that `decode="cf"` goes by, each with its value as text.
     packing: tuple[tuple[str, str], ...] = ()
@@ -61,6 +63,8 @@ class Interpretation(NamedTuple):
     #: For encoded images: the shapes that were seen, and whether their bytes take up the dataset's last axis.
     images: frozenset[Shape] = frozenset()
     has_byte_axis: bool = False
+    #: For SLEAP's frames: whether they were encoded with red and blue swapped.
+    is_bgr: bool = False
     #: The size of an opaque value, or 0 for any other type.
     opaque_bytes: int = 0
     #: For records: the members that are one number, those of floats first.
@@ -102,6 +106,8 @@ def composite_of(found: FoundObject, file_format: FileFormat | None) -> Composit
         return None
     if recognised.meaning.convention == Categories.name:
         interpretation = interpretation._replace(has_missing=_has_missing_codes(stored))
+    elif recognised.meaning.convention == NullableColumn.name:
+        interpretation = interpretation._replace(has_missing=bool(found.at("mask")[...].any()))
     return Composite(interpretation, stored.shape, stored.dtype)
 
 
@@ -123,7 +129,8 @@ def interpret_dataset(found: FoundObject, shape: Shape, file_format: FileFormat 
     if meaning is not None and meaning.convention == Categories.name:
         return interpretation._replace(has_missing=file_format is FileFormat.H5AD and _has_missing_codes(found.opened))
     if may_hold_images(dtype, shape) and (images := image_shapes(found.opened)):
-        interpretation = interpretation._replace(images=images, has_byte_axis=has_byte_axis(dtype))
+        is_bgr = file_format is FileFormat.SLEAP and _is_sleap_bgr(found)
+        interpretation = interpretation._replace(images=images, has_byte_axis=has_byte_axis(dtype), is_bgr=is_bgr)
     if dtype.kind == "V" and not dtype.shape:
         return interpretation._replace(opaque_bytes=dtype.itemsize)
     if file_format is FileFormat.NWB and "conversion" in found.attributes:
@@ -157,6 +164,13 @@ def _dataset_purpose(found: FoundObject, meaning: Meaning | None, file_format: F
     is_text = found.text("MATLAB_class") == "char"
     is_sparse_part = meaning is not None and meaning.convention == SparseValues.name
     return Purpose.METADATA if is_text or is_sparse_part else Purpose.DATA
+
+
+def _is_sleap_bgr(found: FoundObject) -> bool:
+    if (order := found.text("channel_order")) is not None:
+        return order == "BGR"
+    metadata = found.opened.file.get("metadata")
+    return metadata is not None and bool(metadata.attrs.get("format_id", np.inf) < _FIRST_SLEAP_FORMAT_IN_RGB)
 
 
 def _nwb_index(found: FoundObject) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -68,17 +69,17 @@ class PastedCall:
         assert isinstance(layout, Windows)
         return Code(f"Windows({layout.length}{f', axis={layout.axis}' if layout.axis else ''})")
 
-    def code(self, arguments: dict[str, Any], *, names_fields: bool = False) -> str:
-        """Return the imports and the call. With `names_fields`, long inputs and outputs get lines of their own."""
+    def code(self, arguments: dict[str, Any], *, fields_apart: bool = False) -> str:
+        """Return the imports and the call. With `fields_apart`, long inputs and outputs get lines of their own."""
         maker = "TensorGenerator" if self._framework == "keras" else "Loader"
         lines = [f"from tensorgen import {', '.join(sorted({*self._imports, maker}))}", ""]
-        if names_fields and not _fits(maker, arguments):
+        if fields_apart and not _fits(maker, arguments):
             for keyword, variable in ("inputs", "x"), ("outputs", "y"):
                 if "(" in repr(arguments.get(keyword)):
                     lines.append(f"{variable} = {arguments[keyword]!r}")
                     arguments = arguments | {keyword: Code(variable)}
         items = [self._paths, *as_keywords(arguments)]
-        if names_fields or _fits(maker, arguments):
+        if fields_apart or _fits(maker, arguments):
             lines.append(f"train = {maker}({', '.join(items)})")
         else:
             lines += [f"train = {maker}(", *(f"    {item}," for item in items), ")"]
@@ -104,4 +105,8 @@ def _fits(maker: str, arguments: dict[str, Any]) -> bool:
 
 
 def _as_code(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(Code("...") if each is ... else each for each in value)
+    if isinstance(value, float) and math.isnan(value):
+        return Code("float('nan')")
     return Code(value.__name__) if isinstance(value, type) else value

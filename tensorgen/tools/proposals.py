@@ -40,8 +40,8 @@ def proposals(guess: GuessedSamples, inputs: Sequence[str], outputs: Sequence[st
             first = _next_step(first, Windows(1, axis=1))
         return [first, *_other_layouts(guess, first), *_other_genes(first)]
     first = _likeliest(guess)
-    others = *_other_layouts(guess, first), *_other_genes(first), *_other_labels(guess, first), *_other_inputs(guess)
-    return [first, *others]
+    others = *_other_layouts(guess, first), *_ragged_rows(guess, first), *_other_genes(first)
+    return [first, *others, *_other_labels(guess, first), *_other_inputs(guess)]
 
 
 def _likeliest(guess: GuessedSamples) -> Proposal:
@@ -70,7 +70,7 @@ def _field(guess: GuessedSamples, name: str) -> FieldCall:
     """Return the field of a dataset that the user has not named. Of a table, it takes the first few numbers."""
     call = guess.along_rows(model_field(name, guess.datasets[name]))
     members = guess.datasets[name].interpretation.members
-    takes_members = members and guess.file_format is not None
+    takes_members = members and guess.file_format is not None and "dtype" not in call.arguments
     return call.with_arguments(member=list(members[:_MOST_MEMBERS])) if takes_members else call
 
 
@@ -137,8 +137,28 @@ def _other_layouts(guess: GuessedSamples, first: Proposal) -> Iterator[Proposal]
     if "axis" in first.inputs[0].arguments:
         inputs = [call.without("axis") for call in first.inputs]
         yield Proposal(inputs, [], "rows", "If each of MATLAB's columns is a sample, and not each of its rows")
-    if guess.layout == "rows" and format_rules.runs_over_time(guess.input_summary) and not first.outputs:
+    if guess.layout == "files" and format_rules.agree_on_matlab_rows(guess.file_format, guess.datasets, guess.pair):
+        yield _along_axis(first, -1, "If each of MATLAB's rows is a sample")
+    time_axis = format_rules.time_axis(guess.input_summary)
+    if time_axis == 0 and guess.layout == "rows" and not first.outputs:
         yield replace(_next_step(first, Windows(1)), when="To predict the next step of time")
+    elif time_axis and not first.outputs:
+        yield _along_axis(first, time_axis, "If each step of time is a sample")
+
+
+def _along_axis(proposal: Proposal, axis: int, when: str) -> Proposal:
+    inputs, outputs = (
+        [call.with_arguments(axis=axis) for call in calls] for calls in (proposal.inputs, proposal.outputs)
+    )
+    return Proposal(inputs, outputs, "rows", when)
+
+
+def _ragged_rows(guess: GuessedSamples, first: Proposal) -> Iterator[Proposal]:
+    """Yield the input as ragged rows, for each dataset beside it that looks like their offsets."""
+    if guess.file_format is None and not guess.shard_name:
+        for name in format_rules.likely_row_splits(guess.datasets, guess.pair[0]):
+            inputs = [first.inputs[0].with_arguments(row_splits=name)]
+            yield Proposal(inputs, [], "rows", f"If {name!r} says where each sample's rows begin")
 
 
 def _other_genes(first: Proposal) -> Iterator[Proposal]:
@@ -156,5 +176,5 @@ def _other_labels(guess: GuessedSamples, first: Proposal) -> Iterator[Proposal]:
 def _other_inputs(guess: GuessedSamples) -> Iterator[Proposal]:
     if guess.file_format is not FileFormat.WELL:
         names = format_rules.likeliest_inputs(guess.file_format, guess.datasets)
-        for name in [name for name in names if name != guess.pair[0]][:_MOST_ALTERNATIVES]:
+        for name in [name for name in names if name not in guess.pair][:_MOST_ALTERNATIVES]:
             yield Proposal([_field(guess, name)], [], guess.layout, f"For {name!r}")

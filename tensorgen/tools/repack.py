@@ -134,18 +134,20 @@ def _may_overlap(sample_set: SampleSet) -> bool:
 def dataset_names(sample_set: SampleSet) -> list[str]:
     """Return the path that each leaf gets in the shards. Leaves that have the same values share one.
 
-    A field that is named after the one dataset that it reads keeps that path. Any other is named after its key in
-    the batch, with a number added if that name is taken.
+    A field that is named after the one dataset or column that it reads keeps that path. Any other is named after its
+    key in the batch, with a number added if that name is taken.
     """
     name_by_identity: dict[Any, str] = {}
     names = []
     for key, field in zip(sample_set.names, sample_set.fields, strict=True):
         identity = field.source_refs if field.is_as_stored else (field.source_refs, id(field.processing))
         if identity not in name_by_identity:
-            paths = [dataset.key.path for dataset in sample_set.source_of(field).datasets]
+            source = sample_set.source_of(field)
+            is_column = bool(source.input_ids) and not field.stacked
+            is_a_path = is_column or [dataset.key.path for dataset in source.datasets] == [field.name]
             flat_key = key.replace("/", "_").lstrip("@.") or "data"
             candidates = [flat_key, *(f"{flat_key}_{number}" for number in range(2, len(name_by_identity) + 3))]
-            if paths == [field.name] and field.processing.delivers == "values" and not field.name.startswith("."):
+            if is_a_path and field.processing.delivers == "values" and not field.name.startswith("."):
                 candidates.insert(0, field.name)
             taken = [*name_by_identity.values(), IDS]
             name_by_identity[identity] = next(

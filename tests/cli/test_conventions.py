@@ -248,6 +248,7 @@ def test_columns_that_differ_are_found_and_read_by_name(tmp_path, capfd, loaded,
     )
     assert problems(report(capfd, "check", folder, status=1)) == [("meaning", "df")]
     repacked = report(capfd, "repack", folder, "--output", tmp_path / "out")
+    assert {"df/mass", "df/pt", "df/label"} <= repacked["datasets"].keys()
     assert sorted(np.column_stack(loaded(repacked["call"])).tolist()) == [[1, 3, 0], [1, 3, 0], [2, 4, 1], [2, 4, 1]]
 
 
@@ -287,6 +288,65 @@ def test_an_nwb_series_that_is_not_in_its_unit_is_told_of(tmp_path, capfd):
         file.attrs["nwb_version"] = "2.7.0"
         file["acquisition/probe/data"].attrs.update(conversion=0.001, offset=0.0)
     assert "stored * 0.001 + 0" in report(capfd, "inspect", tmp_path)["meanings"]["acquisition/probe/data"]
+
+
+def test_a_folder_of_matlab_tables_is_a_guess_with_their_rows_as_a_choice(tmp_path, capfd, loaded):
+    x = np.arange(21.0).reshape(7, 3)
+    for name, rows in ("a", x[:5]), ("b", x[5:]):
+        pytest.importorskip("hdf5storage").savemat(str(tmp_path / f"{name}.mat"), {"X": rows, "y": rows[:, :1]})
+    found = report(capfd, "inspect", tmp_path)
+    assert found["guessed"]
+    assert_same(loaded(found["choices"][0]["call"]), [x, x[:, :1]])
+
+
+def test_matlab_complex_numbers_stay_numbers(tmp_path, capfd, loaded):
+    x = np.arange(15.0).reshape(5, 3) + 1j
+    pytest.importorskip("hdf5storage").savemat(str(path := tmp_path / "a.mat"), {"X": x, "y": x.real[:, :1]})
+    for found in report(capfd, "inspect", path), report(capfd, "repack", path, "--output", tmp_path / "b"):
+        assert_same(np.sort(loaded(found["call"])[0], axis=0), x)
+    assert report(capfd, "check", path)["ok"]
+
+
+def test_a_nullable_column_with_gaps_is_sound_and_is_repacked_with_nans(tmp_path, capfd, loaded):
+    anndata, pandas = map(pytest.importorskip, ["anndata", "pandas"])
+    obs = pandas.DataFrame({"age": pandas.array([7, None], "Int64")}, index=["u", "v"])
+    anndata.AnnData(np.ones((2, 3)), obs).write_h5ad(path := tmp_path / "a.h5ad")
+    assert report(capfd, "check", path)["ok"]
+    assert_same(loaded(report(capfd, "inspect", path, "--inputs", "obs/age")["call"]), [np.array([7, np.nan])])
+    with h5py.File(report(capfd, "repack", path, "--output", tmp_path / "b")["shards"][0]) as file:
+        assert_same(np.sort(file["obs/age"]), np.array([7, np.nan]))
+
+
+def test_a_series_beside_a_frame_is_its_label(tmp_path, capfd, loaded):
+    pandas, _ = map(pytest.importorskip, ["pandas", "tables"])
+    pandas.DataFrame({"a": [1.0, 2.0], "b": [3.0, 4.0]}).to_hdf(path := tmp_path / "a.h5", key="X")
+    pandas.Series([0, 1]).to_hdf(path, key="y")
+    for found in report(capfd, "inspect", path), report(capfd, "repack", path, "--output", tmp_path / "b"):
+        assert sorted(np.column_stack(loaded(found["call"])).tolist()) == [[1, 3, 0], [2, 4, 1]]
+
+
+def test_offsets_beside_the_input_give_ragged_rows_as_a_choice(tmp_path, capfd, loaded):
+    path = write(tmp_path / "a.h5", positions=np.ones((5, 3)), row_splits=[0, 2, 5])
+    (rows,) = loaded(report(capfd, "inspect", path)["choices"][0]["call"])
+    assert rows.sum(axis=(1, 2)).tolist() == [6, 9]
+
+
+def test_time_that_is_not_the_first_dimension_is_a_choice(tmp_path, capfd, loaded):
+    values = np.arange(24).reshape(2, 3, 4)
+    write_grid(tmp_path / "a.nc", values, ("y", "x", "time"))
+    assert_same(loaded(report(capfd, "inspect", tmp_path)["choices"][0]["call"]), [np.moveaxis(values, 2, 0)])
+
+
+@pytest.mark.parametrize(("order", "pixel"), [("BGR", [3, 2, 1]), ("RGB", [1, 2, 3]), (None, [3, 2, 1])])
+@pytest.mark.parametrize("heights", [(4, 4), (4, 6)])
+def test_sleap_frames_come_in_rgb(tmp_path, capfd, loaded, order, pixel, heights):
+    frames = padded_rows([png(height, 5, [1, 2, 3]) for height in heights])
+    path = write(tmp_path / "a.slp", video0__video=frames, videos_json=[b""], frames=[0], instances=[0])
+    with h5py.File(path, "a") as file:
+        file.create_group("metadata").attrs["format_id"] = 1.2
+        file["video0/video"].attrs.update({"channel_order": order} if order else {})
+    for found in report(capfd, "inspect", path), report(capfd, "repack", path, "--output", tmp_path / "b"):
+        assert loaded(found["call"])[0][:, 0, 0].tolist() == [pixel] * 2
 
 
 def tenx(path):

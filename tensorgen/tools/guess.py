@@ -228,7 +228,8 @@ def _guess_within(inventory: Inventory, shard_name: Name, layout: Layout, named:
     file_format = inventory.file_format
     if not pair and (inputs := format_rules.likeliest_inputs(file_format, summaries)):
         pair = [inputs[0], *format_rules.label_beside(file_format, summaries, inputs[0])]
-        pair_is_inferred = len(inputs) == len(pair) == 1
+        # Any column of a frame may be a label, whatever it is called.
+        pair_is_inferred = len(inputs) == len(pair) == 1 and file_format is not FileFormat.PANDAS
     elif not pair:
         data = format_rules.data_among(summaries)
         candidates = format_rules.without_axes(data)

@@ -257,8 +257,8 @@ def test_raw_blocks_keep_their_values_and_warn_where_columns_differ(tmp_path, ca
 def test_repack_writes_the_columns(unlike, tmp_path, capfd):
     paths, frame = unlike
     command(capfd, "repack", *paths, "--inputs", "df/mass", "--outputs", "df/n", "--output", tmp_path / "out")
-    samples = samples_of(tmp_path / "out", "df_mass", "df_n")
-    assert sorted(zip(samples.values("df_n"), samples.values("df_mass"), strict=True)) == list(
+    samples = samples_of(tmp_path / "out", "df/mass", "df/n")
+    assert sorted(zip(samples.values("df/n"), samples.values("df/mass"), strict=True)) == list(
         zip(frame.n, frame.mass, strict=True)
     )
 

@@ -273,7 +273,7 @@ class Loader:
 
     def set_epoch(self, n: int) -> None:
         """Make the next iteration epoch `n`."""
-        self._tracker.move_to(Position(whole_number("The epoch", n, 0), 0))
+        self._tracker.start_epoch(whole_number("The epoch", n, 0))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, ready for JSON.
@@ -288,12 +288,14 @@ class Loader:
         return self._state_at(*self._tracker.received())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration go on from a `state_dict`. A loader that was given no seed takes its seed."""
+        """Make the next iteration go on from a `state_dict`. A loader that was given no seed takes its seed.
+
+        With another `world_size` or `batch_size`, the samples that are left of its epoch are dealt anew.
+        """
         self._batch_source.require_open()
         saved = checkpoint.parse(state)
         seed = whole_number("The state's seed", saved.settings.get("seed"), 0) if self._seed_was_drawn else None
-        self._batch_source.resume(saved, seed)
-        self._tracker.move_to(saved.position, saved.failed)
+        self._tracker.resume(saved, seed)
 
     @property
     def samples(self) -> Samples:
@@ -369,4 +371,4 @@ class Loader:
     def _state_at(self, position: Position, failed: int) -> dict[str, Any]:
         if self._tracker.overlaps.overlapping:
             self._warnings.of_overlapping_iterators()
-        return checkpoint.save(self._batch_source.describe(), position, failed)
+        return checkpoint.save(self._batch_source.describe(), position, failed, self._batch_source.resized)

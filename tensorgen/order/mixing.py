@@ -31,9 +31,7 @@ class MixedOrder(Order):
     #: all fit in a batch would always meet the same others.
     shuffles_rounds: bool = False
 
-    @property
-    def full_batches(self) -> int:
-        return 0  # Each batch is shuffled in itself, so several are not one longer one.
+    joins_batches = False  # Each batch is shuffled in itself.
 
     def samples_between(self, epoch: int, start: int, stop: int) -> BatchIndices:
         start, stop = self.share.start + start, self.share.start + stop

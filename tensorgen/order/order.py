@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -59,6 +59,15 @@ class ComponentIndices(NamedTuple):
     indices: BatchIndices
 
 
+class BlockGroups(Protocol):
+    """The shuffle groups of one rank's epoch, as the prefetchers need them."""
+
+    def __len__(self) -> int: ...
+
+    def runs(self, group: int) -> tuple[Integers, Integers]:
+        """The first sample and the length of each of a group's blocks, in file order."""
+
+
 @dataclass(frozen=True, eq=False)
 class Order:
     """The order in which one rank takes `count` samples in each epoch, and how they fall into batches.
@@ -82,11 +91,21 @@ class Order:
     arrangement: Integers | None = None
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
+    #: Whether the batches of one epoch lead on to those of the next, so that prefetching may too.
+    has_next_epoch: ClassVar[bool] = True
+    #: Whether the samples of consecutive batches are those of one longer batch.
+    joins_batches: ClassVar[bool] = True
+
     def __len__(self) -> int:
         """Batches in an epoch, on every rank."""
         if self.drop_last:
             return self.count // self.world_size // self.batch_size
         return -(-self.count // (self.world_size * self.batch_size))
+
+    @property
+    def first_batch(self) -> int:
+        """The number of the first batch that it has."""
+        return 0
 
     @property
     def share(self) -> range:
@@ -95,19 +114,18 @@ class Order:
 
     def batch(self, epoch: int, index: int, count: int = 1) -> BatchIndices:
         """The samples of a batch, or of `count` consecutive batches."""
-        share, batches = self.share, len(self)
-        if index >= len(share):
+        if index >= len(self.share):
             return self.padding_batch()
-        return self.samples_between(
-            epoch, self._batch_start(index, len(share), batches), self._batch_start(index + count, len(share), batches)
-        )
+        return self.samples_between(epoch, self.start_of(index), self.start_of(index + count))
+
+    def start_of(self, index: int) -> int:
+        """Where a batch starts in the share. A rank that is one sample short leaves one for its last batch."""
+        size = len(self.share)
+        return min(index * self.batch_size, size - max(min(len(self), size) - index, 0))
 
     def size_of(self, index: int) -> int:
         """How many samples a batch has."""
-        size, batches = len(self.share), len(self)
-        return (
-            self._batch_start(index + 1, size, batches) - self._batch_start(index, size, batches) if index < size else 1
-        )
+        return self.start_of(index + 1) - self.start_of(index) if index < len(self.share) else 1
 
     def padding_batch(self) -> BatchIndices:
         """A padding batch of one sample, for a rank that has run out of samples."""
@@ -123,7 +141,7 @@ class Order:
             low = self.share.start
             samples = self._draw(epoch, 0, self.count, low + start, low + stop)
             return BatchIndices(samples if self.arrangement is None else self.arrangement[samples], [])
-        bounds = self.shuffle_groups(epoch).bounds
+        bounds = self._shuffle_groups(epoch).bounds
         stretches = []
         spans = []
         position = start
@@ -142,13 +160,17 @@ class Order:
 
     @property
     def full_batches(self) -> int:
-        """How many batches, from the first on, are sure to have `batch_size` samples."""
+        """How many batches, from the first on, are sure to have `batch_size` samples, and can be made as one."""
+        if not self.joins_batches:
+            return 0
         size, batches = len(self.share), len(self)
         return batches if size >= batches * self.batch_size else max(min(batches - 2, size), 0)
 
-    def shuffle_groups(self, epoch: int) -> ShuffleGroups:
+    def shuffle_groups(self, epoch: int) -> BlockGroups:
         """This rank's blocks in an epoch, divided into shuffle groups."""
+        return self._shuffle_groups(epoch)
 
+    def _shuffle_groups(self, epoch: int) -> ShuffleGroups:
         def make() -> ShuffleGroups:
             assert self.blocks is not None
             count = len(self.blocks) - 1
@@ -159,10 +181,6 @@ class Order:
             return ShuffleGroups(self.blocks, order, self.share.start, self.share.stop, self.group_size)
 
         return self._memoized(("shuffle groups", epoch if self.shuffle else 0), make)
-
-    def _batch_start(self, index: int, size: int, batches: int) -> int:
-        """Where a batch starts in the share. A rank that is one sample short leaves one for its last batch."""
-        return min(index * self.batch_size, size - max(min(batches, size) - index, 0))
 
     def _draw(self, epoch: int, group: int, size: int, start: int, stop: int) -> Integers:
         """Positions `start` to `stop` of the permutation of a shuffle group, or of all samples if there are none."""

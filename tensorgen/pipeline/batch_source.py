@@ -40,6 +40,9 @@ class BatchSource(BatchSequence, Protocol):
     may ask it for a batch, or close it.
     """
 
+    #: The epoch whose rest it gives in place of that epoch's last batches, since it has resumed it with other sizes.
+    resized: checkpoint.ResizedEpoch | None
+
     @property
     def pids(self) -> list[int]:
         """The process ids of the live local workers."""
@@ -47,8 +50,8 @@ class BatchSource(BatchSequence, Protocol):
     def describe(self) -> dict[str, Any]:
         """The entries of a checkpoint that are the same at every step."""
 
-    def resume(self, state: checkpoint.SavedState, seed: int | None) -> None:
-        """Prepare to give the batches that `state` was saved from, or raise if it does not fit.
+    def resume(self, state: checkpoint.SavedState, seed: int | None) -> Position:
+        """Prepare to give the samples that follow `state`, and return their position. Raises if it does not fit.
 
         `seed` replaces the source's own, unless it is None.
         """

@@ -184,8 +184,8 @@ class DaskPrefetcher:
         queue = self._queue
         threads = self._engine.size
         if not queue:
-            return True
-        if self._traversal.mode != Mode.TRAIN and not self._cursor.batch:  # A full pass has no next epoch.
+            return self._cursor.batch >= self._traversal.order.first_batch
+        if self._traversal.is_one_epoch and not self._cursor.batch:
             return False
         if len(queue) < _CALLS_PER_THREAD * threads:
             return True

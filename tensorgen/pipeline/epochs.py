@@ -18,6 +18,7 @@ from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.pipeline.local_source import LocalBatchSource
 from tensorgen.pipeline.overlaps import OverlapDetector
 from tensorgen.pipeline.stats import EpochCounter, FaultLog, Stats
+from tensorgen.plan.checkpoint import SavedState
 
 logger = logging.getLogger("tensorgen")
 
@@ -89,6 +90,8 @@ class EarlyBatch:
         The prefetcher checks this when an epoch's first batch is fetched, which was before the last epoch ended.
         """
         plan = batch_source.runner.plan
+        if not plan.order.has_next_epoch:
+            return True
         epoch, first = self.position
         stop = min(first + _MOST_PREFETCHED_PER_WORKER * max(len(batch_source.pids), 1), len(plan.order))
         samples = np.concatenate([plan.order.batch(epoch, batch).samples for batch in range(first, stop)])
@@ -123,6 +126,19 @@ class EpochTracker:
 
     def __len__(self) -> int:
         return self.batch_source.batch_spec.batches
+
+    def start_epoch(self, epoch: int) -> None:
+        """Make the next iteration the whole of an epoch."""
+        if self.batch_source.resized is not None:
+            self.batch_source.resized = self.early_batch = None
+        self.move_to(Position(epoch, 0))
+
+    def resume(self, state: SavedState, seed: int | None) -> None:
+        """Make the next iteration go on from a state. `seed` replaces the batch source's own, unless it is None."""
+        position = self.batch_source.resume(state, seed)
+        if self.batch_source.resized is not None:
+            self.early_batch = None
+        self.move_to(position, state.failed if position.epoch == state.position.epoch else 0)
 
     def move_to(self, position: Position, failed: int = 0) -> None:
         """Make the next iteration begin at a position that the user chose, with `failed` samples counted already."""

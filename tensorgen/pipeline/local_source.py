@@ -15,6 +15,7 @@ from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan import checkpoint
 from tensorgen.plan.batch_spec import BatchSpec
 from tensorgen.plan.plan import Plan, Traversal, make_plan
+from tensorgen.plan.resizing import original_plan, plan_of_rest, resumed_with
 from tensorgen.plan.segments import FullPassPlan
 from tensorgen.plan.tasks import Mode
 
@@ -26,14 +27,11 @@ class LocalSequence:
 
     def __init__(self, runner: PipelineRunner, traversal: Traversal) -> None:
         self.runner = runner
-        self._use(traversal)
+        self.batch_spec = BatchSpec.of(runner.plan, traversal.order)
+        self._traversal = traversal
 
     def fetch(self, position: Position, *, prefetch: bool, with_ids: bool = False) -> LoadedBatch:
         return self.runner.fetch(self._traversal, position, prefetch=prefetch, with_ids=with_ids)
-
-    def _use(self, traversal: Traversal) -> None:
-        self._traversal = traversal
-        self.batch_spec = BatchSpec.of(self.runner.plan, traversal.order)
 
 
 def start_sequence(runner: PipelineRunner, plan: Plan, mode: Mode) -> LocalSequence:
@@ -42,12 +40,22 @@ def start_sequence(runner: PipelineRunner, plan: Plan, mode: Mode) -> LocalSeque
     return LocalSequence(runner, plan.traversal(mode))
 
 
-class LocalBatchSource(LocalSequence):
+class LocalBatchSource:
     """A `BatchSource` whose batches are made by this program's own workers, or on its Dask cluster."""
 
     def __init__(self, runner: PipelineRunner) -> None:
-        super().__init__(runner, runner.plan.traversal(Mode.TRAIN))
+        self.runner = runner
+        self.batch_spec = BatchSpec.of(runner.plan, runner.plan.order)
+        self.resized: checkpoint.ResizedEpoch | None = None
         self._description: dict[str, Any] | None = None
+        #: The plans for whole epochs, and for the rest of the one that is `resized`. The runner has one at a time.
+        self._plan = self._plan_of_rest = runner.plan
+
+    def fetch(self, position: Position, *, prefetch: bool, with_ids: bool = False) -> LoadedBatch:
+        plan = self._plan_of_rest if self.resized is not None and self.resized.has(position) else self._plan
+        if plan is not self.runner.plan:
+            self.runner.use_plan(plan)
+        return self.runner.fetch(plan.traversal(Mode.TRAIN), position, prefetch=prefetch, with_ids=with_ids)
 
     @property
     def pids(self) -> list[int]:
@@ -55,24 +63,34 @@ class LocalBatchSource(LocalSequence):
 
     def describe(self) -> dict[str, Any]:
         if self._description is None:
-            self._description = checkpoint.describe(self.runner.plan)
+            self._description = checkpoint.describe(self._plan)
         return self._description
 
-    def resume(self, state: checkpoint.SavedState, seed: int | None) -> None:
+    def resume(self, state: checkpoint.SavedState, seed: int | None) -> Position:
         """Check that `state` fits. Plan again if the seed changes, or if the state left out shards that are in use."""
-        plan = self.runner.plan
+        plan = self._plan
         description = self.describe()
         mixture = plan.job_spec.mixture.without(state.left_out, _LEFT_OUT_BEFORE)
         settings = plan.job_spec.settings if seed is None else replace(plan.job_spec.settings, seed=seed)
         is_same = mixture is plan.job_spec.mixture and settings.seed == plan.job_spec.settings.seed
-        if not is_same or checkpoint.differs_in_rounds(state, description):
-            plan = make_plan(mixture, settings, fixed_turns=not state.has_rounds)
+        has_sizes = state.has_sizes(settings.batch_size, settings.world_size)
+        if not (is_same and has_sizes) or checkpoint.differs_in_rounds(state, description):
+            plan = make_plan(mixture, settings, fixed_turns=has_sizes and not state.has_rounds)
             description = checkpoint.describe(plan)
-        checkpoint.require_fit(state, description, len(plan.order), mixture.left_out)
-        if plan is not self.runner.plan:
-            self.runner.use_plan(plan)
-            self._use(plan.traversal(Mode.TRAIN))
-            self._description = description
+        if has_sizes:
+            checkpoint.require_fit(state, description, len(plan.order), mixture.left_out)
+        original = plan
+        if state.earlier or not has_sizes:
+            first = state.original
+            original = original_plan(mixture, settings, first.run, fixed_turns=not first.has_rounds)
+            checkpoint.require_fit(first, checkpoint.describe(original), len(original.order), mixture.left_out)
+        position, self.resized = resumed_with(state, settings.batch_size, settings.world_size)
+        self._plan, self._description = plan, description
+        self._plan_of_rest = plan_of_rest(original, settings, self.resized.earlier) if self.resized else plan
+        if self._plan_of_rest is not self.runner.plan:
+            self.runner.use_plan(self._plan_of_rest)
+        self.batch_spec = BatchSpec.of(plan, plan.order).after_resuming(self.resized)
+        return position
 
     def full_pass(self, mode: Mode) -> FullPassSegments:
         full_pass_plan = FullPassPlan(self.runner.plan.job_spec.mixture, mode)
@@ -93,6 +111,8 @@ class LocalBatchSource(LocalSequence):
     def _sequences(self, full_pass_plan: FullPassPlan, mode: Mode) -> Generator[BatchSequence]:
         """Yield each segment's batches. Samples other than the loader's own get a second runner while they are read."""
         if full_pass_plan.is_same_samples:
+            if self.runner.plan is not self._plan:
+                self.runner.use_plan(self._plan)
             yield LocalSequence(self.runner, self.runner.plan.traversal(mode))
             return
         with contextlib.closing(self.runner.another()) as runner:

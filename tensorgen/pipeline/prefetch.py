@@ -242,12 +242,10 @@ class Prefetcher:
 
     def _top_up(self) -> None:
         """Refill the queue if it has fallen to its low-water mark, and keep the next shuffle groups decoding."""
-        order, mode = self._traversal
-        queue = self._queue
-        is_full_pass = mode != Mode.TRAIN
+        order, queue, is_one_epoch = self._traversal.order, self._queue, self._traversal.is_one_epoch
         if len(queue) <= self._low_water:
             batches, full_batches = len(order), order.full_batches
-            while len(queue) < self._depth and self._may_go_on(is_full_pass):
+            while len(queue) < self._depth and self._may_go_on(is_one_epoch):
                 position = self._cursor
                 count = max(min(self._batches_per_task, full_batches - position.batch), 1)
                 indices = self._plan.batch(order, position, count)
@@ -256,8 +254,8 @@ class Prefetcher:
                 queue.append(self._submit(self._traversal, position, count, indices, use_groups=True))
                 self._cursor = position.plus(count, batches)
                 self._last_submitted = indices
-                self._fill_next(is_full_pass)
-        self._fill_next(is_full_pass)
+                self._fill_next(is_one_epoch)
+        self._fill_next(is_one_epoch)
 
     def _make_room(self, order: Order, indices: BatchIndices, *, idle: bool) -> bool:
         """Make room for a batch in each component's shuffle buffer, and say whether all of them have it."""
@@ -267,20 +265,20 @@ class Prefetcher:
         ]
         return all(has_room)
 
-    def _fill_next(self, is_full_pass: bool) -> None:
+    def _fill_next(self, is_one_epoch: bool) -> None:
         """Have each component decode the shuffle group after the one that the last submitted batch draws on."""
         if self._last_submitted is None:
             return
         for component, _, order, indices in self._traversal.order.components(self._last_submitted):
-            self._shuffle_buffers[component].fill_next(order, indices, last_epoch=is_full_pass or not self._engine.size)
+            self._shuffle_buffers[component].fill_next(order, indices, last_epoch=is_one_epoch or not self._engine.size)
 
-    def _may_go_on(self, is_full_pass: bool) -> bool:
+    def _may_go_on(self, is_one_epoch: bool) -> bool:
         """Whether the batch at the cursor may be submitted. Only an epoch's first batch is ever held back."""
         if self._cursor.batch or not self._queue:
             return True
         # The next epoch waits for rows that are on their way into the cache, so as not to read them again.
         has_writers = (cache.writers for caches in (self._caches, self._ragged_caches) for cache in caches.values())
-        return not is_full_pass and not any(has_writers)
+        return not is_one_epoch and not any(has_writers)
 
     def _submit(
         self, traversal: Traversal, position: Position, count: int, indices: BatchIndices, *, use_groups: bool

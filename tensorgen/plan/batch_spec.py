@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ from tensorgen.faults import Fault
 from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.fields.summary import SummaryColumn
 from tensorgen.order.order import Order
+from tensorgen.plan.checkpoint import ResizedEpoch
 from tensorgen.plan.plan import Plan
 from tensorgen.util.tree import LeafPath, Template
 
@@ -52,6 +53,10 @@ class BatchSpec:
     def fixed(self) -> bool:
         """Whether a batch's shapes and types are known beforehand."""
         return not self.transformed and all(spec.fixed for spec in self.specs)
+
+    def after_resuming(self, resized: ResizedEpoch | None) -> BatchSpec:
+        """The same, where the rest of an epoch comes first. Its last batch may be short, though no whole epoch's is."""
+        return self if resized is None or resized.drop_last else replace(self, even_size=None)
 
     @classmethod
     def of(cls, plan: Plan, order: Order) -> BatchSpec:

@@ -8,9 +8,9 @@ from __future__ import annotations
 import hashlib
 import json
 import weakref
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.casting import TEXT
 from tensorgen.order.mixing import MixedOrder
 from tensorgen.order.order import Position
+from tensorgen.order.rest_of_epoch import EarlierRun
 from tensorgen.plan.plan import ComponentPlan, Plan
 from tensorgen.samples.episode_locator import EpisodeLocator
 from tensorgen.samples.layouts import Groups, Patches, Windows
@@ -31,6 +32,10 @@ from tensorgen.storage.paths import common_folder, relative_paths
 from tensorgen.util.arrays import Bytes, Integers, starts_of
 
 VERSION = 1
+#: The most ranks that an epoch's earlier runs may have had in all, and the most such runs.
+MOST_EARLIER_RANKS, MOST_EARLIER_RUNS = 1 << 17, 24
+# The key of a state's settings that tells of the earlier runs. The first release refuses a state that has it.
+_EARLIER = "earlier"
 
 # What the keys of a state are called in the message that refuses it.
 _LABELS = {
@@ -46,6 +51,20 @@ _LABELS = {
 _selection_digests: weakref.WeakKeyDictionary[Selection, dict[bool, str]] = weakref.WeakKeyDictionary()
 
 
+class ResizedEpoch(NamedTuple):
+    """An epoch that was begun with another `world_size` or `batch_size`, and whose rest has been dealt anew."""
+
+    #: The first batch of its rest.
+    start: Position
+    earlier: tuple[EarlierRun, ...]
+    #: The first run's description of the data, in which blocks and rounds depend on the sizes.
+    original_data: Mapping[str, Any]
+    drop_last: bool
+
+    def has(self, position: Position) -> bool:
+        return position.epoch == self.start.epoch and position.batch >= self.start.batch
+
+
 @dataclass(frozen=True)
 class SavedState:
     """A checkpoint from `Loader.state_dict`, parsed, but not yet compared with the loader that is to resume it."""
@@ -59,11 +78,45 @@ class SavedState:
     data: Mapping[str, Any]
     #: The keys of the shards and files that the loader had left out.
     left_out: frozenset[str]
+    #: The runs with other sizes that its epoch had before, and the first one's `data`.
+    earlier: tuple[EarlierRun, ...] = ()
+    original_data: Mapping[str, Any] | None = None
+
+    @property
+    def run(self) -> EarlierRun:
+        """The run that saved it."""
+        return EarlierRun(self.settings["batch_size"], self.settings["world_size"], self.position.batch)
+
+    @property
+    def original(self) -> SavedState:
+        """The last state of its epoch's first run."""
+        if not self.earlier or self.original_data is None:
+            return self
+        batch_size, world_size, batch = self.earlier[0]
+        settings = {**self.settings, "batch_size": batch_size, "world_size": world_size}
+        position = Position(self.position.epoch, batch)
+        return replace(self, position=position, settings=settings, data=self.original_data, earlier=())
+
+    def has_sizes(self, batch_size: int, world_size: int) -> bool:
+        return self.run[:2] == (batch_size, world_size)
 
     @property
     def has_rounds(self) -> bool:
         """Whether it is of a mix whose sources are shuffled in rounds, and do not take fixed turns."""
         return "rounds" in self.data
+
+
+def are_within_limits(earlier: Sequence[EarlierRun]) -> bool:
+    return len(earlier) <= MOST_EARLIER_RUNS and sum(run.world_size for run in earlier) <= MOST_EARLIER_RANKS
+
+
+def parse_runs(value: object) -> tuple[EarlierRun, ...] | None:
+    """The earlier runs in a state or a request, or None unless they are sound lists of three numbers."""
+    if not isinstance(value, list | tuple) or not all(isinstance(run, list | tuple) and len(run) == 3 for run in value):
+        return None
+    runs = tuple(EarlierRun(*run) for run in value)
+    are_numbers = all(type(number) is int and 0 <= number < 1 << 53 for run in runs for number in run)
+    return runs if are_numbers and all(run.batch_size and run.world_size for run in runs) else None
 
 
 def describe(plan: Plan) -> dict[str, Any]:
@@ -191,10 +244,15 @@ def _digest(*contents: Bytes) -> str:
     return digest.hexdigest()[:16]
 
 
-def save(description: Mapping[str, Any], position: Position, failed: int) -> dict[str, Any]:
+def save(
+    description: Mapping[str, Any], position: Position, failed: int, resized: ResizedEpoch | None = None
+) -> dict[str, Any]:
     """A state that is ready for JSON, from what `describe` gave, a position and its epoch's count of failed samples."""
     cursor = {"version": VERSION, "epoch": position.epoch, "batch": position.batch, "failed": failed}
-    return cursor | {key: section.copy() for key, section in description.items()}
+    sections = {key: section.copy() for key, section in description.items()}
+    if resized is not None and resized.has(position):
+        sections["settings"][_EARLIER] = {"runs": list(map(list, resized.earlier)), "data": dict(resized.original_data)}
+    return cursor | sections
 
 
 def parse(state: object) -> SavedState:
@@ -218,10 +276,15 @@ def parse(state: object) -> SavedState:
         value = state.get(key)
         if not isinstance(value, expected_type) or isinstance(value, bool) or (isinstance(value, int) and value < 0):
             raise ConfigError(f"The state is damaged: its {key!r} is {value!r:.200}.")
-    left_out = frozenset(map(str, state["left_out"]))
-    return SavedState(
-        Position(state["epoch"], state["batch"]), state["failed"], state["settings"], state["data"], left_out
-    )
+    left_out, settings = frozenset(map(str, state["left_out"])), dict(state["settings"])
+    earlier = settings.pop(_EARLIER, {"runs": [], "data": {}})
+    runs = parse_runs(earlier.get("runs")) if isinstance(earlier, Mapping) else None
+    if runs is None or not isinstance(earlier.get("data"), Mapping):
+        raise ConfigError(f"The state is damaged: its {_EARLIER!r} is {earlier!r:.200}.")
+    if not parse_runs([(settings.get("batch_size"), settings.get("world_size"), 0)]):
+        raise ConfigError(f"The state is damaged: its 'settings' is {settings!r:.200}.")
+    position = Position(state["epoch"], state["batch"])
+    return SavedState(position, state["failed"], settings, state["data"], left_out, runs, earlier["data"])
 
 
 def require_fit(state: SavedState, description: Mapping[str, Any], batches: int, left_out: Mapping[str, Fault]) -> None:

@@ -80,6 +80,11 @@ class Traversal(NamedTuple):
     order: Order
     mode: Mode
 
+    @property
+    def is_one_epoch(self) -> bool:
+        """Whether nothing follows an epoch's last batch, as in a full pass and in the rest of an epoch."""
+        return self.mode != Mode.TRAIN or not self.order.has_next_epoch
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -13,6 +13,7 @@ from tensorgen.order.order import Position
 from tensorgen.pipeline.batch_source import BatchSequence, FullPassSegments
 from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.plan import checkpoint
+from tensorgen.plan.resizing import resumed_with
 from tensorgen.plan.tasks import Mode
 from tensorgen.service.address import checked_address, socket_path
 from tensorgen.service.client_socket import ClientSocket, ConnectionLost
@@ -67,6 +68,9 @@ class _RpcClient(SingleUserResource):
         super().__init__(forkable=False)
         #: The fingerprint of the server's data, once known. Each request carries it, so that a change is noticed.
         self.fingerprint = ""
+        #: The server's worker restarts and its workers' seconds by phase, as the batches have reported them.
+        self.restarts = 0
+        self.work_seconds: Counter[str] = Counter()
         self._socket = ClientSocket(server.address, server.key, timeout, self.require_open)
         self._last_id = 0
         #: The requests that have been sent ahead of need, in order, each with its id.
@@ -104,7 +108,8 @@ class _RpcClient(SingleUserResource):
         while len(prefetched) <= min(description.in_flight, MOST_WAITING // 2):
             last, _ = prefetched[-1]
             epoch, batch = Position(last.epoch, last.batch).plus(1, description.batch_spec.batches)
-            if not batch and VIEWS[request.settings.view] != Mode.TRAIN:  # A full pass has no next epoch.
+            # Neither a full pass nor the rest of an epoch has a next epoch.
+            if not batch and (VIEWS[request.settings.view] != Mode.TRAIN or request.settings.earlier):
                 break
             following = last._replace(epoch=epoch, batch=batch)
             prefetched.append((following, self._send(following)))
@@ -147,17 +152,14 @@ class _RemoteSequence:
         self.settings = client_settings
         self.description = decode_description(rpc.ask(Request(client_settings, "describe")))
         self.batch_spec = self.description.batch_spec
-        #: The server's worker restarts and its workers' seconds by phase, as the batches have reported them.
-        self.restarts = 0
-        self.work_seconds: Counter[str] = Counter()
         self._rpc = rpc
         rpc.fingerprint = self.description.fingerprint
 
     def fetch(self, position: Position, *, prefetch: bool, with_ids: bool = False) -> LoadedBatch:
         request = Request(self.settings, "batch", position.epoch, position.batch, ahead=prefetch, ids=with_ids)
         loaded, restarts, work_seconds = decode_batch(self._rpc.ask(request, self.description if prefetch else None))
-        self.restarts += restarts
-        self.work_seconds.update(work_seconds)
+        self._rpc.restarts += restarts
+        self._rpc.work_seconds.update(work_seconds)
         return loaded
 
 
@@ -171,6 +173,9 @@ class RemoteBatchSource:
         self._rpc = _RpcClient(server, settings.timeout)
         # Members of the server's batch spec that this loader replaces. None is a value, so absence means no change.
         self._spec_overrides: dict[str, Any] = {}
+        self.resized: checkpoint.ResizedEpoch | None = None
+        #: The batches of the epoch that is `resized`.
+        self._rest: _RemoteSequence
         try:
             self._use_for_epochs(_RemoteSequence(self._rpc, ClientSettings.of(settings)))
         except BaseException:
@@ -187,15 +192,46 @@ class RemoteBatchSource:
         self._use_for_epochs(self._epochs)
 
     def fetch(self, position: Position, *, prefetch: bool, with_ids: bool = False) -> LoadedBatch:
-        return self._epochs.fetch(position, prefetch=prefetch, with_ids=with_ids)
+        sequence = self._rest if self.resized is not None and self.resized.has(position) else self._epochs
+        return sequence.fetch(position, prefetch=prefetch, with_ids=with_ids)
 
     def describe(self) -> dict[str, Any]:
         return self._epochs.description.state
 
-    def resume(self, state: checkpoint.SavedState, seed: int | None) -> None:
+    def resume(self, state: checkpoint.SavedState, seed: int | None) -> Position:
         epochs = self._epochs
         if seed is not None and seed != epochs.settings.seed:
             epochs = _RemoteSequence(self._rpc, epochs.settings._replace(seed=seed))
+        sizes = epochs.settings.batch_size, epochs.settings.world_size
+        if state.has_sizes(*sizes):
+            epochs = self._fitted_to(state, epochs)
+        elif epochs.settings.view == FIXED_TURNS:
+            epochs = _RemoteSequence(self._rpc, epochs.settings._replace(view="epochs"))
+        original = epochs
+        if state.earlier or not state.has_sizes(*sizes):
+            batch_size, world_size, _ = state.original.run
+            settings = epochs.settings._replace(batch_size=batch_size, world_size=world_size, rank=0)
+            original = self._fitted_to(state.original, _RemoteSequence(self._rpc, settings))
+        position, resized = resumed_with(state, *sizes)
+        if resized is not None:
+            self._rest = self._rest_of_epoch(
+                epochs.settings._replace(view=original.settings.view, earlier=resized.earlier)
+            )
+        self.resized = resized
+        self._use_for_epochs(epochs)
+        return position
+
+    def _rest_of_epoch(self, settings: ClientSettings) -> _RemoteSequence:
+        try:
+            return _RemoteSequence(self._rpc, settings)
+        except ConfigError as error:
+            raise ConfigError(
+                f"The server did not take the rest of an epoch with another world_size or batch_size. If it runs the "
+                f"first release of tensorgen, upgrade it, or resume from a state at an epoch's end. It said: {error}"
+            ) from None
+
+    def _fitted_to(self, state: checkpoint.SavedState, epochs: _RemoteSequence) -> _RemoteSequence:
+        """The epochs in which a mix's sources take turns as they did for a state. Raises if that does not fit."""
         if checkpoint.differs_in_rounds(state, epochs.description.state):
             view = "epochs" if state.has_rounds else FIXED_TURNS
             epochs = (
@@ -204,7 +240,7 @@ class RemoteBatchSource:
                 else _RemoteSequence(self._rpc, epochs.settings._replace(view=view))
             )
         checkpoint.require_fit(state, epochs.description.state, epochs.batch_spec.batches, {})
-        self._use_for_epochs(epochs)
+        return epochs
 
     def full_pass(self, mode: Mode) -> FullPassSegments:
         view = next(name for name, view_mode in VIEWS.items() if view_mode == mode)
@@ -222,11 +258,9 @@ class RemoteBatchSource:
         """Do nothing: the server drains its own statistics queue, and the totals come with the batches."""
 
     def take_counters(self) -> tuple[int, dict[str, float]]:
-        epochs = self._epochs
-        counters = epochs.restarts, {phase: float(seconds) for phase, seconds in epochs.work_seconds.items()}
-        epochs.restarts = 0
-        epochs.work_seconds = Counter()
-        return counters
+        restarts, work_seconds = self._rpc.restarts, self._rpc.work_seconds
+        self._rpc.restarts, self._rpc.work_seconds = 0, Counter()
+        return restarts, {phase: float(seconds) for phase, seconds in work_seconds.items()}
 
     def require_open(self) -> None:
         self._rpc.require_open()
@@ -236,4 +270,4 @@ class RemoteBatchSource:
 
     def _use_for_epochs(self, epochs: _RemoteSequence) -> None:
         self._epochs = epochs
-        self.batch_spec = replace(epochs.batch_spec, **self._spec_overrides)
+        self.batch_spec = replace(epochs.batch_spec, **self._spec_overrides).after_resuming(self.resized)

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from tensorgen.order.rest_of_epoch import EarlierRun
+from tensorgen.plan.checkpoint import are_within_limits, parse_runs
 from tensorgen.plan.tasks import Mode
 from tensorgen.settings import Settings
 
@@ -54,6 +56,8 @@ class ClientSettings(NamedTuple):
     #: One of `VIEWS`, and for a full pass which of its segments.
     view: str = "epochs"
     segment: int = 0
+    #: For the rest of an epoch, the runs that delivered its start. `view` is then the first one's.
+    earlier: tuple[EarlierRun, ...] = ()
 
     @classmethod
     def of(cls, settings: Settings) -> ClientSettings:
@@ -104,7 +108,7 @@ class MalformedRequest(Exception):
 
 def encode_request(request: Request) -> bytes:
     client_settings = request.settings
-    entries = {
+    entries: dict[str, Any] = {
         "version": VERSION,
         "batch_size": client_settings.batch_size,
         "drop_last": client_settings.drop_last,
@@ -123,6 +127,8 @@ def encode_request(request: Request) -> bytes:
         "data": request.fingerprint,
         "restart": request.restart,
     }
+    if client_settings.earlier:
+        entries["earlier"] = client_settings.earlier
     return json.dumps(entries).encode()
 
 
@@ -146,6 +152,9 @@ def parse_request(frames: Sequence[bytes]) -> Request:
         raise MalformedRequest(
             f"This server speaks version {VERSION} of the protocol. Use one tensorgen at both ends.", id
         )
+    earlier = parse_runs(entries.pop("earlier", []))
+    if earlier is None or not are_within_limits(earlier):
+        raise MalformedRequest("earlier must be a short list of [batch_size, world_size, batch].", id)
     if entries.keys() != _KEYS:
         raise MalformedRequest(f"A request has exactly these keys: {', '.join(sorted(_KEYS))}.", id)
     del entries["version"]
@@ -163,6 +172,7 @@ def parse_request(frames: Sequence[bytes]) -> Request:
         world_size=entries["world_size"],
         view=entries["view"],
         segment=entries["leg"],
+        earlier=earlier if VIEWS[entries["view"]] == Mode.TRAIN else (),
     )
     return Request(
         client_settings,

@@ -70,7 +70,7 @@ class Session:
     def try_get(self, request: Request) -> LoadedBatch | None:
         """The requested batch if it is ready. Otherwise None, and the batch is being made."""
         position = Position(request.epoch, request.batch)
-        if request.batch >= len(self._order):
+        if not self._order.first_batch <= request.batch < len(self._order):
             raise ConfigError(f"There is no batch {request.batch}: an epoch has {len(self._order):,}.")
         if self._single is not None and (request.ahead or self._single_position != position):
             self._cancel_single()

@@ -11,6 +11,7 @@ from tensorgen.pipeline.shared_caches import SharedCaches
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.plan import Plan, make_plan
 from tensorgen.plan.requirements import require_batchable
+from tensorgen.plan.resizing import original_plan, plan_of_rest
 from tensorgen.plan.segments import FullPassPlan
 from tensorgen.plan.tasks import Mode
 from tensorgen.service.requests import FIXED_TURNS, VIEWS, ClientSettings
@@ -73,9 +74,13 @@ class SharedWorkers:
         segments = len(full_pass_plan) if full_pass_plan else 1
         if client_settings.segment >= segments:
             raise ConfigError(f"leg must be below {segments}.")
-        if full_pass_plan is None or full_pass_plan.is_same_samples:
-            key = _RECIPE_JOB
-            plan = make_plan(mixture, settings, fixed_turns=client_settings.view == FIXED_TURNS)
+        key, earlier, fixed_turns = _RECIPE_JOB, client_settings.earlier, client_settings.view == FIXED_TURNS
+        if earlier:
+            plan = plan_of_rest(
+                original_plan(mixture, settings, earlier[0], fixed_turns=fixed_turns), settings, earlier
+            )
+        elif full_pass_plan is None or full_pass_plan.is_same_samples:
+            plan = make_plan(mixture, settings, fixed_turns=fixed_turns)
         else:
             key = (mode, client_settings.segment)
             plan = full_pass_plan.plan(client_settings.segment, settings)

@@ -67,10 +67,10 @@ def test_failures_before_a_resume_count_toward_max_errors(shards):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"batch_size": 8}, "batch_size: 32 in the state, 8 here"),
+        ({"batch_size": 8, "drop_last": True}, "drop_last: False in the state, True here"),
         ({"seed": 2}, "seed: 1 in the state, 2 here"),
         ({"shuffle": False}, "shuffle: True in the state, False here"),
-        ({"world_size": 2}, "world_size: 1 in the state, 2 here"),
+        ({"world_size": 2, "seed": 2}, "seed: 1 in the state, 2 here"),
         ({"shuffle_buffer": 1000}, "shuffle_buffer: 1073741824 in the state, 1000 here"),
         ({"paths": slice(2)}, "samples: 100 in the state, 73 here"),
         ({"paths": slice(None, None, -1)}, "names, order and lengths: '.+' in the state, '.+' here"),

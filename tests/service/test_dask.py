@@ -47,6 +47,16 @@ def jobs(client):
     return [name for each in names.values() for name in each]
 
 
+def test_a_state_resumes_with_other_sizes(client, tmp_path):
+    paths = write_shards(tmp_path, **STORAGES["blocks"])
+    arguments = {"seed": 1, "shuffle_buffer": SMALL_BUFFER}
+    with Loader(paths, batch_size=8, world_size=2, num_workers=0, **arguments) as first:
+        state = first.state_dict() | {"batch": 3}
+    with Loader(paths, engine=client, **arguments) as remote, Loader(paths, num_workers=0, **arguments) as local:
+        remote.load_state_dict(state), local.load_state_dict(state)
+        assert [as_bytes(remote), as_bytes(remote)] == [as_bytes(local), as_bytes(local)]
+
+
 def tasks(client):
     return len(client.cluster.scheduler.tasks)
 

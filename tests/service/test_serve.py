@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -51,13 +52,30 @@ def test_clients_of_one_server_each_get_what_a_local_loader_gives(files, make):
         assert list(pool.map(lambda choice: streams.everything(served.loader(**choice)), choices)) == expected
 
 
+def test_a_served_loader_resumes_with_other_sizes_as_a_local_one_does(rows):
+    state = None
+    for sizes in {"batch_size": 8, "world_size": 2}, {"batch_size": 3, "world_size": 3}, {"batch_size": 5}:
+        with (
+            rows.loader(seed=7, **sizes) as served,
+            loader_of(rows.folder / "rows", shuffle=True, seed=7, **sizes) as local,
+        ):
+            for loader in served, local:
+                loader.load_state_dict(state or local.state_dict())
+            assert as_bytes(itertools.islice(served, 2)) == as_bytes(itertools.islice(local, 2))
+            state = served.state_dict()
+            assert state == local.state_dict()
+            for loader in served, local:
+                loader.load_state_dict(state)
+            assert [as_bytes(served), as_bytes(served)] == [as_bytes(local), as_bytes(local)]
+
+
 def test_a_state_goes_between_served_and_local_loaders_with_its_seed(rows):
     local = loader_of(rows.folder / "rows", shuffle=True, seed=77, batch_size=8)
     begun = iter(local)
     next(begun)
-    with rows.loader(seed=None) as served, rows.loader(batch_size=9, seed=77) as other:
+    with rows.loader(seed=None) as served, rows.loader(batch_size=9, seed=78) as other:
         served.load_state_dict(local.state_dict())
-        with pytest.raises(ConfigError, match="batch_size: 8 in the state, 9 here"):
+        with pytest.raises(ConfigError, match="seed: 77 in the state, 78 here"):
             other.load_state_dict(local.state_dict())
         assert as_bytes(served) == as_bytes(begun)
         assert served.state_dict() == local.state_dict()

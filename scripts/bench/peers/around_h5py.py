@@ -43,7 +43,7 @@ class _BlockSampler:
         self._rng = np.random.default_rng(0)
 
     def __iter__(self) -> Iterator[list[int]]:
-        return iter(self._rng.permutation(self._runs).reshape(-1, self._batch).tolist())
+        yield from (self._rng.permutation(self._runs).reshape(-1, self._batch).tolist())
 
 
 def torch_epochs(read: H5pyBatches, samples: Integers, batch: int, *, pinned: bool = False) -> Epochs:

@@ -29,7 +29,7 @@ class EarlierRun(NamedTuple):
     batch: int
 
 
-class _Positions:
+class _PositionRanges:
     """Ranges of an epoch's positions, end to end."""
 
     def __init__(self, ranges: Sequence[range]) -> None:
@@ -48,9 +48,9 @@ class _Positions:
             start += len(part)
 
 
-def _positions_left(count: int, earlier: Sequence[EarlierRun], *, drop_last: bool) -> _Positions:
+def _positions_left(count: int, earlier: Sequence[EarlierRun], *, drop_last: bool) -> _PositionRanges:
     """The positions that no rank of the earlier runs delivered. No range of them spans two first ranks' shares."""
-    left = _Positions([range(count)])
+    left = _PositionRanges([range(count)])
     for batch_size, world_size, batch in earlier:
         whole, dealt = (Order(total, batch_size, drop_last, world_size=world_size) for total in (count, len(left)))
         delivered = batch - (len(whole) - len(dealt))
@@ -58,7 +58,7 @@ def _positions_left(count: int, earlier: Sequence[EarlierRun], *, drop_last: boo
             raise ConfigError(f"The state is damaged: its epoch has no batch {batch} at batch_size={batch_size}.")
         ranks = (replace(dealt, rank=rank) for rank in range(world_size))
         undelivered = (rank.share[rank.start_of(delivered) :] for rank in ranks)
-        left = _Positions([part for share in undelivered for _, part in left.between(share.start, share.stop)])
+        left = _PositionRanges([part for share in undelivered for _, part in left.between(share.start, share.stop)])
     return left
 
 
@@ -150,7 +150,7 @@ class RestOfEpoch(Order):
         return self.original
 
     @cached_property
-    def _left(self) -> _Positions:
+    def _left(self) -> _PositionRanges:
         return _positions_left(self.count, self.earlier, drop_last=self.drop_last)
 
     @cached_property
@@ -159,8 +159,10 @@ class RestOfEpoch(Order):
         return Order(len(self._left), self.batch_size, self.drop_last, rank=self.rank, world_size=self.world_size)
 
     @cached_property
-    def _share(self) -> _Positions:
-        return _Positions([part for _, part in self._left.between(self._dealt.share.start, self._dealt.share.stop)])
+    def _share(self) -> _PositionRanges:
+        return _PositionRanges(
+            [part for _, part in self._left.between(self._dealt.share.start, self._dealt.share.stop)]
+        )
 
     @cached_property
     def _first_orders(self) -> list[Order]:

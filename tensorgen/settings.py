@@ -16,6 +16,7 @@ from tensorgen.util.sizes import MiB, parse_size
 from tensorgen_workers.resources import usable_cores
 
 Transform = Callable[[Any, np.random.Generator], Any]
+CollateFn = Callable[[list[Any]], Any]
 OnError = Literal["raise", "skip", "replace"]
 
 _MOST_AUTOMATIC_WORKERS = 32
@@ -53,6 +54,7 @@ class Settings:
     rank: int = 0
     world_size: int = 1
     transform: Transform | None = None
+    collate_fn: CollateFn | None = None
     batch_transform: Transform | None = None
     augment: bool | None = None
     num_workers: int = 0
@@ -83,6 +85,7 @@ class Settings:
             rank=rank,
             world_size=world_size,
             transform=_function("transform", "sample", given["transform"]),
+            collate_fn=_collate_fn(given["collate_fn"]),
             batch_transform=_function("batch_transform", "batch", given["batch_transform"]),
             augment=None if given["augment"] is None else flag("augment", given["augment"]),
             num_workers=worker_count(given["num_workers"]),
@@ -133,6 +136,13 @@ def _function(name: str, argument: str, value: Any) -> Transform | None:
         raise ConfigError(f"{name} must be a function ({argument}, rng), not {value!r}.")
     if not takes(value, 2):
         raise ConfigError(f"{name} must take two arguments, ({argument}, rng), but takes {signature(value)}.")
+    return value  # type: ignore[no-any-return]
+
+
+def _collate_fn(value: Any) -> CollateFn | None:
+    if value is not None and not takes(value, 1):
+        found = f"one that takes {signature(value)}" if callable(value) else repr(value)
+        raise ConfigError(f"collate_fn must be a function of one argument, a list of samples, not {found}.")
     return value  # type: ignore[no-any-return]
 
 

@@ -49,9 +49,9 @@ def test_the_public_names_and_signatures():
     for kind in tensorgen.Loader, tensorgen.TensorGenerator:
         assert bare(kind) == (
             "(paths, inputs=None, outputs=None, *, layout='auto', sample_weight=None, batch_size=32, "
-            "drop_last=False, shuffle=True, seed=None, shuffle_buffer='1GiB', rank=0, world_size=1, transform=None, "
-            "batch_transform=None, augment=None, num_workers='auto', cache_size=0, engine=None, on_error='raise', "
-            "max_errors=0.1, timeout=300)"
+            "drop_last=False, shuffle=True, seed=None, shuffle_buffer='1GiB', bucket_by=None, rank=0, world_size=1, "
+            "transform=None, collate_fn=None, batch_transform=None, augment=None, num_workers='auto', cache_size=0, "
+            "engine=None, on_error='raise', max_errors=0.1, timeout=300)"
         )
     members = "balanced figures folds from_table ids mix select split values"
     assert public(tensorgen.Samples) == set(members.split())

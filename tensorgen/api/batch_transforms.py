@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorgen.errors import ConfigError
 from tensorgen.settings import Transform
-from tensorgen.util.tree import build, flatten
+from tensorgen.util.tree import flatten, mapped
 
 
 def mixup(alpha: float = 0.2) -> Transform:
@@ -75,7 +75,7 @@ class _Mixup:
                     f"mixup cannot blend outputs of {label.dtype}. Make classes one-hot with Field(..., classes=n), "
                     "or quantities floats with Field(..., dtype='float32')."
                 )
-        return _mapped(mixed, batch)
+        return mapped(mixed, batch)
 
 
 def _make_pairs(batch: Any, rng: np.random.Generator) -> Any:
@@ -94,7 +94,7 @@ def _make_pairs(batch: Any, rng: np.random.Generator) -> Any:
     scores = tie_breaks + (same == wants_same) - 2 * np.eye(len(classes))
     partners = scores.argmax(axis=1)
     target = (classes != classes[partners]).astype(np.float32)[:, np.newaxis]
-    right = _mapped(lambda leaf: leaf[partners], inputs)
+    right = mapped(lambda leaf: leaf[partners], inputs)
     pair: Any = inputs, right
     if isinstance(inputs, Mapping):
         pair = {f"{key}_{name}": side[key] for key in inputs for name, side in (("left", inputs), ("right", right))}
@@ -106,7 +106,3 @@ def _leaves(value: Any) -> list[Any]:
     leaves: list[Any] = []
     flatten(value, leaves)
     return leaves
-
-
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    return build(flatten(value, []), list(map(function, _leaves(value))))

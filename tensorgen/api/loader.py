@@ -32,6 +32,7 @@ from tensorgen.settings import (
     RANK,
     SHUFFLE_BUFFER,
     WORLD_SIZE,
+    CollateFn,
     OnError,
     Settings,
     Transform,
@@ -70,10 +71,12 @@ class Loader:
         shuffle: Whether each epoch has a new random order.
         seed: Sets the order and the transforms' randomness. None draws one from NumPy's global state.
         shuffle_buffer: Bytes of decoded chunks that the shuffle may hold, where a chunk has many rows.
+        bucket_by: A field, usually `field.lengths()`. Each batch then has samples with similar values of it.
         rank: Which share of each epoch this process takes.
         world_size: How many processes share each epoch. In a process group, pass 1 to confirm that none do.
         transform: A function `(sample, rng)` that returns a sample. It runs in the workers.
-        batch_transform: The same for a whole batch.
+        collate_fn: A function from a list of samples to a batch, in place of stacking. It runs in the workers.
+        batch_transform: As `transform`, for a whole batch.
         augment: Whether the fields' own augmentations run. It must be given if a field has any.
         num_workers: Exactly that many processes; 0 for none; or "auto" for one a core of this rank's share.
         cache_size: Bytes of decoded samples to keep between epochs, shared by the workers.
@@ -97,9 +100,11 @@ class Loader:
         shuffle: bool = True,
         seed: int | None = None,
         shuffle_buffer: int | str = SHUFFLE_BUFFER,
+        bucket_by: str | Field | None = None,
         rank: int = RANK,
         world_size: int = WORLD_SIZE,
         transform: Transform | None = None,
+        collate_fn: CollateFn | None = None,
         batch_transform: Transform | None = None,
         augment: bool | None = None,
         num_workers: int | Literal["auto"] = "auto",
@@ -118,6 +123,7 @@ class Loader:
             rank=rank,
             world_size=world_size,
             transform=transform,
+            collate_fn=collate_fn,
             batch_transform=batch_transform,
             augment=augment,
             num_workers=num_workers,
@@ -138,6 +144,7 @@ class Loader:
                 "inputs": inputs,
                 "outputs": outputs,
                 "sample_weight": sample_weight,
+                "bucket_by": bucket_by,
                 "engine": engine,
                 "layout": None if layout == "auto" else layout,
                 "num_workers": requested_workers(num_workers),
@@ -153,7 +160,7 @@ class Loader:
         else:
             source = samples_spec(paths, inputs, outputs, layout, sample_weight, settings)
             workers = requested_workers(num_workers)
-            self._batch_source, self._samples = open_local_source(source, settings, engine, workers)
+            self._batch_source, self._samples = open_local_source(source, settings, engine, workers, bucket_by)
         self._tracker = EpochTracker(self._batch_source)
         self._finalizer = weakref.finalize(self, self._batch_source.close)
         self._warnings.check_process_group()

@@ -28,6 +28,8 @@ from tensorgen.util.text import counted
 
 logger = logging.getLogger("tensorgen")
 
+_SET_BY_SERVER = "transform", "collate_fn", "batch_transform", "augment"
+
 
 def requested_workers(num_workers: Any) -> int | None:
     """How many local workers the user asked for, or None for "auto" and for 0."""
@@ -35,7 +37,7 @@ def requested_workers(num_workers: Any) -> int | None:
 
 
 def open_local_source(
-    source: SamplesSpec | Samples, settings: Settings, engine: Any, workers: int | None
+    source: SamplesSpec | Samples, settings: Settings, engine: Any, workers: int | None, bucket_by: Any
 ) -> tuple[LocalBatchSource, Samples]:
     """Start the workers, find the samples and plan their epochs. Returns the batch source, and those samples.
 
@@ -83,7 +85,7 @@ def open_remote_source(
 
     `server_arguments` has those of them that `settings` cannot tell of, with None for each that the user left out.
     """
-    given = server_arguments | {name: getattr(settings, name) for name in ("transform", "batch_transform", "augment")}
+    given = server_arguments | {name: getattr(settings, name) for name in _SET_BY_SERVER}
     given["cache_size"] = settings.cache_size or None
     if names := [name for name, value in given.items() if value is not None]:
         raise ConfigError(

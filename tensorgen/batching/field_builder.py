@@ -26,7 +26,7 @@ from tensorgen.plan.tasks import ComponentRows, Mode, SampleFailure, ValuesToCac
 from tensorgen.ragged import SampleValues, as_indexable
 from tensorgen.samples.derived_source import DerivedSource
 from tensorgen.samples.sample_set import SampleSet
-from tensorgen.util.arrays import Array
+from tensorgen.util.arrays import Array, Flags
 from tensorgen.util.counters import DECODE, TRANSFORM, ReadCounters
 from tensorgen_workers.job import Context
 
@@ -277,6 +277,8 @@ class FieldBuilder:
         if figures is not None:
             figures = figures[0][state.samples.shards], figures[1][state.samples.shards]
         steps = SampleSteps(window_padding, functions.validate, functions.op_draws(), masks, figures)
+        if locator.pads_patches:
+            steps = steps._replace(patch_padding=_patch_padding(state, sample_set, field))
         result, causes = process_field(field, raw_values, steps, out, summary_rows)
         if state.allowed_missing is not None and (presence_field := field.presence()) is not None:
             is_present = np.ones(len(summary_rows), bool)
@@ -301,6 +303,14 @@ def _operands(
         )
         for source_id, _ in field.source_refs
     ]
+
+
+def _patch_padding(state: ReadState, sample_set: SampleSet, field: BoundField) -> list[Flags | None] | None:
+    """The padding of each sample's patch, from the first of the field's operands that its shard has."""
+    sources = (sample_set.sources[source_id] for source_id, _ in field.source_refs)
+    by_operand = list(filter(None, (source.patch_padding(state.samples.shards) for source in sources)))
+    by_sample = zip(*by_operand, strict=True)
+    return [next((flags for flags in each if flags is not None), None) for each in by_sample] or None
 
 
 def _masks(state: ReadState, sample_set: SampleSet, field: BoundField, stored: dict[int, SampleValues]) -> Array | None:

@@ -118,6 +118,7 @@ class _Binder:
             raise ConfigError(f"{source_spec.name!r} cannot be stacked, since only some of its datasets have rows.")
         windows = self._locator.windows
         padded = windows is not None and bool(windows.pad) and bool(window_shapes - {None})
+        padded |= self._locator.pads_patches and any(_channel_axes(source) is not None for source in sources)
         processing = field._processing
         if processing.is_by_file and self._locator.crosses_shards:
             raise ConfigError(

@@ -19,6 +19,7 @@ from tensorgen.util.arrays import Integers, Shape
 
 #: For each axis of a dataset, the size of a patch, or None where the axis is taken whole.
 _Patch = tuple[int | None, ...]
+_PAD_CURE = "To pad such volumes, pass Patches(..., pad=True)"
 _OFFSETS_CURE = (
     "For n rows, row_splits takes n + 1 offsets, from 0 to the number of values, and row_ends takes the n ends. "
     "The rows' starts alone fit neither"
@@ -128,9 +129,12 @@ def _extents_of(
             cause = Cause(cause.kind, cause.problem, _OFFSETS_CURE)
         faults[shard] = scanned.fault(accesses[int(odd[: len(accesses)].argmax())], shard, cause)
     if isinstance(layout, Patches) and known_extents is None:
-        for shard in np.flatnonzero((extents < layout._sizes).any(axis=1)).tolist():
+        for shard in np.flatnonzero((extents < (1 if layout.pad else layout._sizes)).any(axis=1)).tolist():
             size = tuple(extents[shard].tolist())
-            cause = Cause(FaultKind.UNREADABLE, f"its size is {size}, so a patch of {layout._sizes} does not fit in it")
+            problem = f"its size is {size}, so a patch of {layout._sizes} does not fit in it"
+            cause = (
+                Cause(FaultKind.UNREADABLE, problem, _PAD_CURE) if all(size) else Cause(FaultKind.UNREADABLE, problem)
+            )
             faults.setdefault(shard, scanned.fault(accesses[0], shard, cause))
     return extents, faults
 

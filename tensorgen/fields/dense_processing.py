@@ -15,12 +15,12 @@ from tensorgen.fields.classes import class_numbers, one_hot
 from tensorgen.fields.images import with_channels
 from tensorgen.fields.op_classes import RandomCrop
 from tensorgen.fields.op_runner import apply_ops
-from tensorgen.fields.sample_steps import SampleSteps
+from tensorgen.fields.sample_steps import SampleSteps, aligned_padding
 from tensorgen.fields.shapes import crop, padded, spread
 from tensorgen.fields.stacking import stacked_members
 from tensorgen.fields.standardizing import standardized, standardized_by_sample
 from tensorgen.fields.summary import observe_classes, observe_values
-from tensorgen.util.arrays import Array, Flags
+from tensorgen.util.arrays import Array, Flags, Shape
 from tensorgen.util.axis_indices import Part, narrow_to_part, pick
 
 _NO_VALUE = Cause(FaultKind.NO_VALUE, "it has no value. To deliver the sample all the same, give its Field missing=")
@@ -49,7 +49,7 @@ class FieldProcessor:
         self.causes: dict[int, Cause] = {}
         self._field = field
         self._processing = field.processing
-        self._window_padding, self._validator, self._op_draws, self._masks, self._figures = steps
+        self._window_padding, self._validator, self._op_draws, self._masks, self._figures, self._patches = steps
         self._summary_rows = summary_rows
 
     def run(self, operands: Sequence[DenseValues], out: Array | None) -> Array:
@@ -68,6 +68,7 @@ class FieldProcessor:
                     self.causes.setdefault(batch_row, cause)
         if field.image_channels is not None and not missing_samples.all():
             values = self._with_image_channels(values, field.image_channels)
+        patch_padding = None if missing_samples.all() else self._patch_padding(values, operands)
         values, missing_elements, crop_padding = self._after_ops(values, absent, operands)
         wanted = processing.shape if processing.shape is not None else field.fitted_shape
         values = crop(values, wanted)
@@ -75,8 +76,8 @@ class FieldProcessor:
             missing_elements = crop(missing_elements, wanted)
         outside = None if self._window_padding is None else spread(self._window_padding.within(values), values)
         blank = outside if self._window_padding is not None and self._window_padding.blank else None
-        if crop_padding is not None:
-            outside, blank = (_either(flags, crop(crop_padding, wanted)) for flags in (outside, blank))
+        if (padding := _either(crop_padding, patch_padding)) is not None:
+            outside, blank = (_either(flags, crop(padding, wanted)) for flags in (outside, blank))
         if wanted is None:
             shape = list(values.shape[1:])
         else:
@@ -100,6 +101,23 @@ class FieldProcessor:
             cure = "Store the classes as a grey PNG or one with a palette, or map the colours with decode=function"
             raise ReadError(Cause(FaultKind.VALUE, "its image holds colours, and not classes", cure))
         return with_channels(images, channels)
+
+    def _patch_padding(self, values: Array, operands: Sequence[DenseValues]) -> Flags | None:
+        """For each element that the ops will make of these values, whether it lies past its volume's end."""
+        if self._patches is None:
+            return None
+        if any(self._field.parts):
+            uncut, part = self._uncut(operands)
+            flags = spread(self._cut(aligned_padding(self._patches, uncut), part), values)
+        else:
+            flags = aligned_padding(self._patches, values.shape)
+        return apply_ops(self._processing.ops, flags, self._op_draws, 0, None)
+
+    def _uncut(self, operands: Sequence[DenseValues]) -> tuple[Shape, Part]:
+        """The shape of the first operand that has values, and the `part` that is still to be taken of it."""
+        number = next(n for n, each in enumerate(operands) if each.absent is None or not each.absent.all())
+        values, (_, member) = operands[number].values, self._field.source_refs[number]
+        return values.shape if member is None else values[member].shape, self._field.parts[number]
 
     def _after_ops(
         self, values: Array, absent: Flags | None, operands: Sequence[DenseValues]
@@ -210,13 +228,11 @@ class FieldProcessor:
 
     def _ruled_out(self, masks: Array, values: Array, operands: Sequence[DenseValues]) -> Flags | None:
         """For each element, whether the field's `where` rules it out. None if it rules out none."""
-        field, where = self._field, self._field.where
+        where = self._field.where
         assert where is not None
         if where.is_cut:
-            number = next(n for n, each in enumerate(operands) if each.absent is None or not each.absent.all())
-            uncut, (_, member) = operands[number].values, field.source_refs[number]
-            shape = uncut.shape if member is None else uncut[member].shape
-            flags = spread(self._cut(where.ruled_out(masks, shape), field.parts[number]), values)
+            shape, part = self._uncut(operands)
+            flags = spread(self._cut(where.ruled_out(masks, shape), part), values)
         else:
             flags = where.ruled_out(masks, values.shape)
         return flags if flags.any() else None
@@ -249,6 +265,8 @@ class FieldProcessor:
                 raise ReadError(Cause(FaultKind.UNREADABLE, "it is a scalar, which has no length"))
             padding = self._window_padding
             padded_rows = padding.within(values).sum(axis=1) if padding and self._field.windowed else 0
+            if self._patches is not None and outside is not None:
+                padded_rows = outside.all(axis=tuple(range(2, outside.ndim))).sum(axis=1)
             lengths = values.shape[1] - padded_rows
             return np.where(missing_samples, 0, lengths).astype(np.int64), []
         axes = min(self._processing.mask_axes, len(shape))

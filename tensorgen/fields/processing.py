@@ -43,7 +43,7 @@ def process_field(
         for values, absent, is_shared in operands
         if not isinstance(values, RaggedArray) and not values.dtype.hasobject
     ]
-    if len(operands) == 1 and not dense and _may_join(field, operands[0]):
+    if len(operands) == 1 and not dense and steps.patch_padding is None and _may_join(field, operands[0]):
         values, _, is_shared = operands[0]
         joined = values if isinstance(values, RaggedArray) else _joined(field, values)
         is_shared = is_shared and joined is values

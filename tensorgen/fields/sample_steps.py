@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tensorgen.faults import Cause
+import numpy as np
+
+from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.fields.op_runner import OpDraws
 from tensorgen.fields.processing_spec import Figures
-from tensorgen.util.arrays import Array, Flags
+from tensorgen.util.arrays import Array, Flags, Shape
 
 #: Runs the field's validator on the value of one batch row, and gives the cause if that is refused.
 Validator = Callable[[int, Array], Cause | None]
@@ -39,6 +41,8 @@ class SampleSteps(NamedTuple):
     masks: Array | None = None
     #: Under `standardize="file"`, each sample's figures, along a first axis.
     figures: Figures | None = None
+    #: For each sample, the elements of its stored patch that lie past the volume's end, if any do.
+    patch_padding: list[Flags | None] | None = None
 
     def alone(self, batch_row: int) -> SampleSteps:
         """The same for one sample, as a batch of its own."""
@@ -52,4 +56,23 @@ class SampleSteps(NamedTuple):
             [None if draws is None else draws[one] for draws in self.op_draws],
             masks,
             self.figures and (self.figures[0][one], self.figures[1][one]),
+            self.patch_padding and self.patch_padding[one],
         )
+
+
+def aligned_padding(patch_padding: list[Flags | None], shape: Shape) -> Flags:
+    """The padding of stored patches, for values of this shape. Those may have gained axes, at the end or the start."""
+    aligned = np.zeros(shape, bool)
+    for batch_row, flags in enumerate(patch_padding):
+        if flags is None:
+            continue
+        sample = aligned[batch_row, ...]
+        gained = sample.ndim - flags.ndim
+        if gained >= 0 and all(size in (1, own) for size, own in zip(flags.shape, sample.shape, strict=False)):
+            sample[...] = flags.reshape(flags.shape + (1,) * gained)
+        elif gained > 0 and sample.shape[gained:] == flags.shape:
+            sample[...] = flags
+        else:
+            problem = f"a padded patch of {flags.shape} is decoded to {sample.shape}, where its padding is not known"
+            raise ReadError(Cause(FaultKind.SHAPE, problem, "Keep the shape in decode, and change it in a transform"))
+    return aligned

@@ -6,9 +6,11 @@ import math
 from dataclasses import dataclass
 from enum import Enum
 
+import numpy as np
+
 from tensorgen.faults import Cause, FaultKind, ReadError
-from tensorgen.util.arrays import Shape
-from tensorgen.util.axis_indices import AxisIndices, Part, narrow_to_part
+from tensorgen.util.arrays import Flags, Shape
+from tensorgen.util.axis_indices import AxisIndices, Part, as_axis_indices, narrow_to_part
 
 
 class RowUnit(Enum):
@@ -47,7 +49,32 @@ class SampleSlice:
         return shape[axis], shape[:axis] + shape[axis + 1 :]
 
     def box(self, row_shape: Shape, corner: Shape = ()) -> tuple[list[AxisIndices], Shape]:
-        """What is taken along each axis of a row, and the shape that this is delivered in."""
+        """What is taken along each axis of a row, and the shape that this is delivered in.
+
+        Where a patch is larger than the row, the last element is taken again. The field's steps make that padding.
+        """
+        box, shape = self._whole_box(row_shape, corner)
+        for axis in self._short_axes(row_shape):
+            box[axis] = as_axis_indices(np.minimum(np.asarray(box[axis], np.int64), row_shape[axis] - 1))
+        return box, shape
+
+    def padding(self, row_shape: Shape) -> Flags | None:
+        """For each element of a patch, whether it lies past the row's end. None if a patch fits in the row.
+
+        It is the same for all of a row's patches, since each starts at 0 along an axis that is too short.
+        """
+        if not (short_axes := self._short_axes(row_shape)):
+            return None
+        box, shape = self._whole_box(row_shape, ())
+        flags = np.zeros(tuple(map(len, box)), bool)
+        for axis in short_axes:
+            np.moveaxis(flags, axis, 0)[np.asarray(box[axis]) >= row_shape[axis]] = True
+        return flags.reshape(shape)
+
+    def _short_axes(self, row_shape: Shape) -> list[int]:
+        return [axis for axis, size in enumerate(self.patch) if size is not None and size > row_shape[axis]]
+
+    def _whole_box(self, row_shape: Shape, corner: Shape) -> tuple[list[AxisIndices], Shape]:
         axes = [range(size) for size in row_shape]
         if self.patch:
             if len(self.patch) != len(axes):

@@ -190,7 +190,8 @@ def layout_text(layout: ResolvedLayout) -> str:
         added = {"across_files": layout.across_files, "axis": layout.axis, "lengths": layout.lengths}
         return f"Windows({text}{''.join(f', {name}={value!r}' for name, value in added.items() if value)})"
     if isinstance(layout, Patches):
-        return f"Patches(shape={layout.shape}, stride={layout.stride})"
+        text = "" if layout.within is None else f", within={layout.within!r}"
+        return f"Patches(shape={layout.shape}, stride={layout.stride}{text}{', pad=True' if layout.pad else ''})"
     assert isinstance(layout, str), f"{type(layout).__name__} has no text for saved states."
     return layout
 

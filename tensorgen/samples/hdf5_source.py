@@ -105,5 +105,15 @@ class Hdf5Source(ValueSource):
             return np.zeros_like(samples.rows)  # The whole dataset belongs to each sample of its shard.
         return samples.rows
 
+    def patch_padding(self, shards: Integers) -> list[Flags | None] | None:
+        dataset = self._dataset
+        if not dataset.sample_slice.patch:
+            return None
+        geometries = (dataset.geometry(shard) for shard in shards.tolist())
+        padding = [
+            None if each.format.fault else dataset.sample_slice.padding(each.stored_shape) for each in geometries
+        ]
+        return None if all(flags is None for flags in padding) else padding
+
     def read_block(self, runs: Sequence[RowRun], out: Array) -> Sequence[RunRequest]:
         return [RunRequest(self._dataset, runs, out)]

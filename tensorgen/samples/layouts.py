@@ -97,15 +97,22 @@ class Windows:
 class Patches:
     """The layout in which a box of `shape` is a sample: one every `stride` along each axis, and a last one at the edge.
 
-    The same box is cut from each of a file's volumes. An axis of channels is taken whole: mark it with None in
-    `shape` where that cannot be told. `stride` is `shape` unless it is given.
+    The same box is cut from each volume of a file, or of a child of the group `within`. An axis of channels is taken
+    whole: mark it with None in `shape` where that cannot be told. `stride` is `shape` unless it is given.
+
+    A volume that is smaller than a patch is faulty, unless `pad` is set. Then what lies past its end is the field's
+    `pad` value.
 
     >>> Samples("scan.h5", "raw", layout=Patches((4, 4), 4)).ids
     ['scan:0,0', 'scan:0,2', 'scan:4,0', 'scan:4,2']
+    >>> Samples("scan.h5", Field("raw").mask(2), layout=Patches((1, 8), pad=True))[0]
+    (array([[ True,  True,  True,  True,  True,  True, False, False]]),)
     """
 
     shape: Sequence[int | None]
     stride: int | Sequence[int | None] | None = None
+    within: str | None = None
+    pad: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.shape, tuple | list) or all(size is None for size in self.shape):
@@ -119,6 +126,13 @@ class Patches:
         if len(steps) != len(self._sizes):
             raise ConfigError(f"The stride of Patches must be one number, or one for each axis of {shape}.")
         object.__setattr__(self, "stride", tuple(whole_number("Each stride", step, 1) for step in steps))
+        if self.within is not None:
+            _require_path("within", self.within)
+        object.__setattr__(self, "pad", flag("The pad of Patches", self.pad))
+
+    def __repr__(self) -> str:
+        within, pad = "" if self.within is None else f", within={self.within!r}", ", pad=True" if self.pad else ""
+        return f"Patches(shape={self.shape}, stride={self.stride}{within}{pad})"
 
     @property
     def _sizes(self) -> tuple[int, ...]:
@@ -142,7 +156,7 @@ def parent_group(layout: Layout) -> str | None:
     """The group whose children are the shards, if the files are not."""
     if isinstance(layout, Groups):
         return group_path(layout.path)
-    if isinstance(layout, Windows) and layout.within is not None:
+    if isinstance(layout, Windows | Patches) and layout.within is not None:
         return group_path(layout.within)
     return None
 

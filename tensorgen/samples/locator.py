@@ -63,6 +63,11 @@ class SampleLocator:
         """Whether a shard holds several episodes."""
         return self.windows is not None and self.windows.divides_shards
 
+    @cached_property
+    def pads_patches(self) -> bool:
+        """Whether some volume is smaller than a patch."""
+        return isinstance(self.layout, Patches) and bool((self.extents < self.layout._sizes).any())
+
     @property
     def episode_lengths(self) -> Integers:
         """In windows, each episode's number of rows."""
@@ -158,7 +163,7 @@ class SampleLocator:
         for axis in reversed(range(cells.shape[1])):
             patches, cells[:, axis] = np.divmod(patches, grids[:, axis])
         sizes, strides = self._patch
-        return np.asarray(np.minimum(cells * strides, self.extents[shards] - sizes))
+        return np.asarray(np.minimum(cells * strides, np.maximum(self.extents[shards] - sizes, 0)))
 
     def suffixes(self, shards: Integers, rows: Integers) -> list[str]:
         """What follows the shard's name in each sample's id."""
@@ -195,7 +200,7 @@ class SampleLocator:
     def _grids(self) -> Integers:
         """For each shard, how many patches lie along each axis."""
         sizes, strides = self._patch
-        return np.asarray(-(-(self.extents - sizes) // strides) + 1)
+        return np.asarray(-(-np.maximum(self.extents - sizes, 0) // strides) + 1)
 
 
 def _within_limit(counts: list[int]) -> Integers:

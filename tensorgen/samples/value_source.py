@@ -159,6 +159,10 @@ class ValueSource(ABC):
         locator = samples.locator
         return locator.stored_rows(samples.shards, locator.window_rows(samples.shards, samples.rows, self.offsets))[0]
 
+    def patch_padding(self, shards: Integers) -> list[Flags | None] | None:
+        """For a patch of each of these shards, which elements lie past the volume's end. None stands for none."""
+        return None
+
     def read_block(self, runs: Sequence[RowRun], out: Array) -> Sequence[RunRequest]:
         """The reads that decode these runs of rows into the block buffer `out`."""
         raise NotImplementedError(f"{type(self).__name__} does not say that its rows share chunks.")

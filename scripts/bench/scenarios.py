@@ -18,6 +18,7 @@ import h5py
 import numpy as np
 import psutil
 
+from bench.as_dataset import dataset
 from bench.long_tables import ids, table
 from bench.ours import loader_for, warm_rate
 from bench.remote import dask, served
@@ -213,5 +214,20 @@ def stalls(data: Path, effort: Effort) -> Iterator[str]:
 
 SCENARIOS: dict[str, Scenario] = {
     scenario.__name__: scenario
-    for scenario in (fit, start, billion, scale, files, table, ids, workers, memory, stalls, waits, served, dask)
+    for scenario in (
+        fit,
+        start,
+        billion,
+        scale,
+        files,
+        table,
+        ids,
+        workers,
+        memory,
+        stalls,
+        waits,
+        dataset,
+        served,
+        dask,
+    )
 }

@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import operator
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
-from tensorgen.api import mixes, subsets
+from tensorgen.api import mixes, stitching, subsets
 from tensorgen.api.build_samples import SamplesSpec, build_selection
+from tensorgen.api.dataset_warnings import DatasetWarnings, in_data_loader_worker, timed_figures
 from tensorgen.api.field_lookup import FieldLookup
 from tensorgen.api.field_reader import FieldReader
 from tensorgen.api.id_lookup import IdLists
+from tensorgen.api.sample_reader import SampleReader, checked_position, with_plain_text
 from tensorgen.api.standardization import Standardization
 from tensorgen.discovery.requested import Fields, check_fields
 from tensorgen.discovery.table_samples import TableSamples
 from tensorgen.errors import ConfigError
 from tensorgen.fields.field import Field
-from tensorgen.order.order import Position
-from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan.plan import make_plan
-from tensorgen.plan.tasks import Mode
 from tensorgen.samples.layouts import Layout, check_layout
 from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.sample_set import SampleSet
@@ -33,14 +30,8 @@ from tensorgen.samples.selection import Selection
 from tensorgen.settings import OnError, Settings, error_policy, flag, whole_number, worker_count
 from tensorgen.storage.paths import Path, find_files
 from tensorgen.util.arrays import Array
-from tensorgen.util.tree import build as build_structure
-from tensorgen.util.tree import flatten
 
 logger = logging.getLogger("tensorgen")
-
-
-class SampleIndexError(ConfigError, IndexError):
-    """The error for a sample's index that is out of range. It is an `IndexError` too."""
 
 
 class Samples:
@@ -59,9 +50,9 @@ class Samples:
         figures: Another `Samples`'s `figures`, to standardise as that does.
     """
 
-    # Each is made on first use: the ids by `ids`, and the runner that reads single samples by `__getitem__`.
+    # Each is made on first use: the ids by `ids`, and the reader of samples by `_read`.
     _ids: list[str] | None = None
-    _reader: PipelineRunner | None = None
+    _reader: SampleReader | None = None
 
     def __init__(
         self,
@@ -161,24 +152,14 @@ class Samples:
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         """One sample, with a batch's structure and no batch axis. It is read in this process, unaugmented."""
-        try:
-            number = operator.index(index)
-        except TypeError:
-            raise ConfigError(
-                f"A sample's index is one whole number, not {index!r}. For several, use select."
-            ) from None
-        if not -len(self) <= number < len(self):
-            raise SampleIndexError(f"There is no sample {number}: there are {len(self):,}.")
-        if self._reader is None:
-            reader = PipelineRunner(Settings(1))
-            weakref.finalize(self, reader.close)
-            reader.use_plan(make_plan(self._standardized(), Settings(1), in_blocks=False))
-            self._reader = reader
-        leaves: list[Array] = []
-        traversal = self._reader.plan.traversal(Mode.TRAIN)
-        batch = self._reader.fetch(traversal, Position(0, number % len(self)), prefetch=False).batch
-        template = flatten(batch, leaves)
-        return build_structure(template, [leaf[0, ...].copy() for leaf in leaves])  # type: ignore[no-any-return]
+        (sample,) = self._read([checked_position(index, len(self))], as_dataset=in_data_loader_worker())
+        return sample
+
+    def __getitems__(self, indices: Iterable[int]) -> list[tuple[Any, ...]]:
+        """The samples at these indices, read together. PyTorch's `DataLoader` calls it for each batch."""
+        count = len(self)
+        samples = self._read([checked_position(index, count) for index in indices], as_dataset=True)
+        return with_plain_text(samples, self._mixture)
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         return map(self.__getitem__, range(len(self)))
@@ -305,6 +286,30 @@ class Samples:
             sources = mixes.by_class(selection, by, lookup, tolerant=self._tolerant)
         return self._derived(mixes.mixed(sources, None, length))
 
+    def stitch(
+        self, pairs: Any, *, channels: Literal["first", "last"] | None = None, offsets: Any = None, fill: Any = None
+    ) -> Iterator[tuple[str, Array]]:
+        """Join predictions for patches or windows. Yields each volume's or episode's id and whole array, once complete.
+
+        >>> patches = Samples("scan.h5", "raw", layout=Patches((4, 4), 3))
+        >>> [(id, whole.shape) for id, whole in patches.stitch((patches.ids, [x for (x,) in patches]))]
+        [('scan', (8, 6))]
+
+        Args:
+            pairs: `(ids, predictions)` for each batch, or one such pair. Overlaps are averaged, and padding is cut.
+            channels: Where a prediction has its channels, if its shape does not show that.
+            offsets: The rows of a window that a prediction is for, if not those of the outputs.
+            fill: The value where there is no prediction. By default it is NaN, with a warning.
+        """
+        return stitching.stitch(self._only_selection("stitch"), pairs, channels, offsets, fill)
+
+    def _read(self, positions: list[int], *, as_dataset: bool) -> list[tuple[Any, ...]]:
+        if as_dataset:
+            self._dataset_warnings.give()
+        if self._reader is None or self._reader.is_inherited:
+            self._reader = SampleReader(timed_figures(self._standardized))
+        return self._reader.read(positions)
+
     def _split(self, parts: Sequence[Any], by: Any, seed: int, stratify: Any, **options: Any) -> list[Selection]:
         selection = self._only_selection("split")
         options["seed"] = whole_number("seed", seed, 0)
@@ -328,6 +333,7 @@ class Samples:
         self._mixture = mixture
         self._workers = workers
         self._tolerant = tolerant
+        self._dataset_warnings = DatasetWarnings.of(mixture)
 
     def _derived(self, mixture: Mixture, standardization: Standardization | None = None) -> Samples:
         """A new `Samples` of `mixture` with these options. By default it keeps these figures, if they are pinned."""

@@ -32,7 +32,7 @@ class IdLevel(NamedTuple):
 
 def levels_of(sample_index: SampleIndex, *, with_samples: bool = True) -> list[IdLevel]:
     """The levels of ids, in the order to try them: the samples, their episodes or volumes, and their files."""
-    levels = [IdLevel(IdMatcher(_sample_ids(sample_index)), sample_index.population)] if with_samples else []
+    levels = [IdLevel(IdMatcher(sample_ids(sample_index)), sample_index.population)] if with_samples else []
     if sample_index.locator.divides_shards:
         levels.append(IdLevel(IdMatcher(_episode_ids(sample_index)), sample_index.population))
     if not sample_index.locator.one_sample_per_shard or sample_index.given_ids is not None or not with_samples:
@@ -52,7 +52,7 @@ def _episode_ids(sample_index: SampleIndex) -> KnownIds:
     return HashedIds(len(locator), lambda numbers: encoded[locator.episodes_of(numbers)])
 
 
-def _sample_ids(sample_index: SampleIndex) -> KnownIds:
+def sample_ids(sample_index: SampleIndex) -> KnownIds:
     """The ids of the population, as `SampleIndex.ids` gives them."""
     locator, population, repacked_ids = sample_index.locator, sample_index.population, sample_index.repacked_ids
     if sample_index.given_ids is not None:

@@ -208,6 +208,7 @@ def test_the_documented_snippet(tmp_path, monkeypatch, caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow
 def test_tensors_of_pytorch_and_jax(patches):
     torch, jnp = pytest.importorskip("torch"), pytest.importorskip("jax.numpy")
     for model in (

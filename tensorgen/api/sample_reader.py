@@ -8,7 +8,7 @@ import operator
 import os
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,26 +18,28 @@ from tensorgen.errors import ConfigError
 from tensorgen.faults import READ_ERRORS, error_for
 from tensorgen.hdf5.chunk_cache import ChunkCache, RecentChunks
 from tensorgen.hdf5.dataset import ShardedDataset
-from tensorgen.hdf5.single_reads import SingleReader
+from tensorgen.hdf5.single_reads import ReadRows, SingleReader
 from tensorgen.hdf5.split_dataset import SplitDataset
+from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.plan import make_plan
 from tensorgen.plan.tasks import ComponentRows, Mode
 from tensorgen.ragged import SampleValues, as_indexable
 from tensorgen.samples.episode_locator import EpisodeLocator
 from tensorgen.samples.hdf5_source import Hdf5Source
 from tensorgen.samples.mixture import Mixture
+from tensorgen.samples.sample_set import SampleSet
 from tensorgen.samples.value_source import ValueSource
 from tensorgen.settings import Settings
 from tensorgen.util.arrays import Array, Integers
 from tensorgen.util.single_user import SingleUserResource
 from tensorgen.util.sizes import MiB
-from tensorgen.util.tree import Template, build, mapped
+from tensorgen.util.tree import Template, mapped
 from tensorgen_workers.job import CELL_BYTES, Context, Slot
 
 # What one process keeps of decoded chunks. It takes the place of the cache that h5py has for each open dataset.
 _CHUNK_CACHE_BYTES = 64 * MiB
 # Up to so many samples are read sooner one by one than with read plans.
-_MOST_READ_SINGLY = 16
+_MOST_READ_SINGLY = 64
 # A mix's samples are looked up in a table, unless it has more than this.
 _LONGEST_TABLE = 1 << 20
 
@@ -59,17 +61,6 @@ def checked_position(index: Any, count: int) -> int:
     return number % count
 
 
-class _StoredField(NamedTuple):
-    """A field that is delivered just as some consecutive rows of one dataset are stored."""
-
-    dataset: ShardedDataset
-    #: Its first row, counted from the sample's. None if each shard has one row for all its samples.
-    offset: int | None
-    #: The shape of those rows, and whether a sample has their axis.
-    shape: tuple[int, ...]
-    has_time: bool
-
-
 class SampleReader(SingleUserResource):
     """One process's reader of a mixture's samples by their positions in its first epoch, unshuffled and unaugmented.
 
@@ -84,7 +75,6 @@ class SampleReader(SingleUserResource):
         super().__init__(forkable=True)
         self._mixture = mixture
         self._plan = make_plan(mixture, Settings(1), in_blocks=False)
-        self._stored_fields = _stored_fields(mixture)
         is_tabled = mixture.counts is not None and len(mixture) <= _LONGEST_TABLE
         self._table = self._plan.order.samples_between(0, 0, len(mixture)) if is_tabled else None
         self._open: _OpenReaders | None = None
@@ -99,16 +89,12 @@ class SampleReader(SingleUserResource):
         return self._guarded(lambda: self._read(positions)) if len(positions) else []
 
     def _read(self, positions: Sequence[int]) -> list[Sample]:
-        readers = self._open = self._open or _OpenReaders(
-            FieldBuilder(self._plan.job_spec, _inline_context()), self._mixture
-        )
+        readers = self._open = self._open or _OpenReaders(self._plan.job_spec)
         samples, repeats = self._numbers(np.array(positions, np.int64))
-        if self._stored_fields is not None and len(samples) <= _MOST_READ_SINGLY:
-            with contextlib.suppress(*READ_ERRORS):  # The builder meets the error again, and explains it.
-                if (read := self._read_singly(readers.single, self._stored_fields, samples)) is not None:
-                    return read
-        columns = map(_each_value, self._build(readers.builder, samples, repeats))
-        return list(_each_sample(self._mixture.template, list(columns)))
+        columns = readers.read_singly(samples) if len(samples) <= _MOST_READ_SINGLY else None
+        if columns is None:
+            columns = list(map(_each_value, self._build(readers.builder, samples, repeats)))
+        return list(_each_sample(self._mixture.template, columns))
 
     def _numbers(self, positions: Integers) -> tuple[Integers, Integers | None]:
         """The mixture's numbers for these positions and, in a mix, how often each one's source was used up before."""
@@ -122,19 +108,6 @@ class SampleReader(SingleUserResource):
         each = [self._plan.order.samples_between(0, at, at + 1) for at in positions.tolist()]
         repeats = [indices.repeats for indices in each if indices.repeats is not None]
         return np.concatenate([indices.samples for indices in each]), np.concatenate(repeats) if repeats else None
-
-    def _read_singly(self, reader: SingleReader, fields: list[_StoredField], samples: Integers) -> list[Sample] | None:
-        """The samples, unless a file may have changed."""
-        shards, rows = (each.tolist() for each in self._mixture.components[0].locate(samples))
-        read = []
-        for shard, row in zip(shards, rows, strict=True):
-            leaves = []
-            for dataset, offset, shape, has_time in fields:
-                out = np.empty(shape, dataset.dtype)
-                reader.read(dataset, shard, 0 if offset is None else row + offset, out)
-                leaves.append(out if has_time else out[0, ...])
-            read.append(build(self._mixture.template, leaves))
-        return read if all(map(reader.is_unchanged, set(shards))) else None
 
     def _build(self, builder: FieldBuilder, samples: Integers, repeats: Integers | None) -> list[SampleValues]:
         """Each leaf's values. Raises for the first sample that fails."""
@@ -169,16 +142,35 @@ class SampleReader(SingleUserResource):
 class _OpenReaders:
     """The two readers of a `SampleReader`, which share one cache of decoded chunks. Their files close with it."""
 
-    def __init__(self, builder: FieldBuilder, mixture: Mixture) -> None:
-        recent = RecentChunks(_CHUNK_CACHE_BYTES)
-        self.builder = builder
-        self.single = SingleReader(mixture.sample_sets[0].indexes[0], len(mixture.sample_sets), recent)
+    def __init__(self, job_spec: JobSpec) -> None:
+        mixture, recent = job_spec.mixture, RecentChunks(_CHUNK_CACHE_BYTES)
+        self.builder = builder = FieldBuilder(job_spec, _inline_context())
+        self._selection = mixture.components[0]
+        self._single = SingleReader(self._selection.sample_set.indexes[0], len(mixture.sample_sets), recent)
+        self._stored_fields = (
+            _stored_fields(self._selection.sample_set, self._single) if mixture.counts is None else None
+        )
         for component, selection in enumerate(mixture.components):
             sample_set, readers = selection.sample_set, builder.source_reader(component).readers
             for number in sample_set.used_sources:
                 for dataset in _with_shared_chunks(sample_set.sources[number]):
                     readers[dataset.index_number].chunk_caches[dataset] = ChunkCache(dataset, None, recent)
-        self.close = weakref.finalize(self, _close_each, [self.single, *builder.readers])
+        self.close = weakref.finalize(self, _close_each, [self._single, *builder.readers])
+
+    def read_singly(self, samples: Integers) -> list[list[Array]] | None:
+        """Each leaf's array for each sample. None if they need the builder, as they do to explain an error."""
+        if self._stored_fields is None:
+            return None
+        shard_array, row_array = self._selection.locate(samples)
+        shards, rows = shard_array.tolist(), row_array.tolist()
+        try:
+            columns = [
+                list(map(read, shards, [0 if first is None else row + first for row in rows]))
+                for read, first in self._stored_fields
+            ]
+        except READ_ERRORS:
+            return None
+        return columns if all(map(self._single.is_unchanged, set(shards))) else None
 
 
 def _close_each(readers: list[Any]) -> None:
@@ -204,23 +196,23 @@ def _with_shared_chunks(source: ValueSource) -> Iterable[ShardedDataset]:
                 yield stored
 
 
-def _stored_fields(mixture: Mixture) -> list[_StoredField] | None:
-    """The fields as a `SingleReader` reads them, if it can read them all."""
-    sample_set = mixture.sample_sets[0]
-    locator = sample_set.sample_index.locator
-    if mixture.counts is not None or isinstance(locator, EpisodeLocator):
+def _stored_fields(sample_set: SampleSet, reader: SingleReader) -> list[tuple[ReadRows, int | None]] | None:
+    """If each field is some consecutive rows as they are stored: its reader, and its first row from the sample's.
+
+    That row is None where a shard has one row for all its samples.
+    """
+    if isinstance(sample_set.sample_index.locator, EpisodeLocator):
         return None
     fields = []
     for field in sample_set.fields:
         source = sample_set.source_of(field)
         if not field.is_as_stored or type(source) is not Hdf5Source or source.conversion is not None:
             return None
-        (dataset,) = source.datasets
-        offsets = np.atleast_1d(0 if source.offsets is None else source.offsets)
-        if not SingleReader.supports(dataset) or (np.diff(offsets) != 1).any():
+        (dataset,), offsets = source.datasets, np.atleast_1d(0 if source.offsets is None else source.offsets)
+        read = reader.rows_of(dataset, len(offsets), field.spec.whole_shape or ())
+        if read is None or (np.diff(offsets) != 1).any():
             return None
-        offset = None if dataset.sample_slice.axis is None else offsets.item(0)
-        fields.append(_StoredField(dataset, offset, (len(offsets), *source.row_shape), field.windowed))
+        fields.append((read, None if dataset.sample_slice.axis is None else offsets.item(0)))
     return fields
 
 
@@ -244,5 +236,5 @@ def _each_sample(template: Template, columns: list[list[Array]]) -> Iterable[Any
     if isinstance(template, int):
         return columns[template]
     children = template if isinstance(template, tuple) else template.values()
-    samples = zip(*(_each_sample(child, columns) for child in children), strict=True)
+    samples = zip(*[_each_sample(child, columns) for child in children], strict=True)
     return samples if isinstance(template, tuple) else (dict(zip(template, each, strict=True)) for each in samples)

@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
 from typing import BinaryIO, NamedTuple
 
+import numpy as np
+
 from tensorgen.storage.memory_maps import MappedFiles
 from tensorgen.util.arrays import Bytes, Integers
 from tensorgen.util.counters import ReadCounters
@@ -104,6 +106,10 @@ class RangeReader(ABC):
     @abstractmethod
     def read_ranges(self, ranges: ByteRanges) -> RangeReads:
         """Ask for many ranges at once. Storage with a long latency should have several in flight."""
+
+    def read_range(self, file: int, offset: int, target: memoryview) -> None:
+        """Fill `target` from one range. Storage with a short latency can do that without the arrays."""
+        self.read_ranges(ByteRanges(*np.array([[file], [offset], [len(target)]]))).read_into(0, target)
 
     def prefetch(self, ranges: Iterable[ByteRanges]) -> contextlib.AbstractContextManager[object]:
         """A hint of all that will be read inside the `with` block. `ranges` costs nothing unless it is iterated."""

@@ -49,6 +49,11 @@ class LocalRangeReader(RangeReader):
     def read_ranges(self, ranges: ByteRanges) -> RangeReads:
         return _LocalRangeReads(ranges, self._open_files, self.maps)
 
+    def read_range(self, file: int, offset: int, target: memoryview) -> None:
+        size = len(target)
+        if size > _LARGEST_READ or os.preadv(self._open_files.descriptor(file), [target], offset) != size:
+            super().read_range(file, offset, target)
+
     def prefetch(self, ranges: Iterable[ByteRanges]) -> contextlib.AbstractContextManager[object]:
         return self._read_ahead.reading(ranges)
 

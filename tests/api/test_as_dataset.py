@@ -17,7 +17,7 @@ def assert_as_loaded(samples):
     """Each way to ask gives the types and the values of an unshuffled loader."""
     with loader_of(samples, batch_size=1, augment=False) as loader:
         expected = [{key: leaf[0, ...].copy() for key, leaf in keyed_leaves(batch)} for batch in loader]
-    many = np.random.default_rng(0).integers(-len(samples), len(samples), 40)
+    many = np.random.default_rng(0).integers(-len(samples), len(samples), 70)
     for indices, found in [
         (many, samples.__getitems__(many)),
         (many[:3], samples.__getitems__(many[:3].tolist())),
@@ -69,17 +69,17 @@ def test_other_fields_layouts_and_selections(tmp_path):
         assert_as_loaded(samples)
 
 
-@pytest.mark.parametrize("count", [1, 20])
+@pytest.mark.parametrize("count", [1, 70])
 def test_a_chunk_is_decoded_once_for_all_its_rows(tmp_path, monkeypatch, count):
-    samples = samples_of(write_shards(tmp_path, (40,), chunks=(40, 2, 6), compression="gzip"), "x")
+    samples = samples_of(write_shards(tmp_path, (140,), chunks=(140, 2, 6), compression="gzip"), "x")
     decoded, decode = [], ChunkDecoder.decode
     monkeypatch.setattr(ChunkDecoder, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
-    for first in range(0, 40, count):
+    for first in range(0, 140, count):
         samples.__getitems__(range(first, first + count))
     assert len(decoded) == 2
 
 
-@pytest.mark.parametrize("count", [1, 20])
+@pytest.mark.parametrize("count", [1, 70])
 def test_faults_name_their_sample(tmp_path, count):
     first, second = write_shards(tmp_path, (8, 8), chunks=(1, 4, 6), compression="gzip")
     damage_chunk(first, "x", (3, 0, 0))

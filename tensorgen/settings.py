@@ -62,6 +62,8 @@ class Settings:
     on_error: OnError = "raise"
     max_errors: int | float | None = None
     timeout: float = 300
+    #: Whether training batches are bucketed, by the values that the mixture has for that.
+    bucketed: bool = False
     #: Whether the job times its phases, for the profiler.
     timed: bool = False
     #: Whether other ranks share the cache, which then cannot be this rank's own stretch.

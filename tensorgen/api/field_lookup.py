@@ -49,13 +49,13 @@ class FieldLookup:
         self._with_figures = with_figures
 
     def values(self, selection: Selection, field: Any) -> Array:
-        return self._field_reader.read(self._with_only(selection, field, None))
+        return self._field_reader.read(self.with_only(selection, field, None))
 
     def present(self, selection: Selection, field: Any) -> Flags:
         """Which samples have a value for `field`. If the selection has a field of that name, that one decides."""
         declared = _declared_field(selection.sample_set, field)
         if declared is None:
-            sample_set = self._with_only(selection, field, None).sample_set
+            sample_set = self.with_only(selection, field, None).sample_set
         else:
             sample_set = selection.sample_set.with_fields([declared])
         presence_field = sample_set.fields[0].presence()
@@ -66,7 +66,7 @@ class FieldLookup:
     def having(self, selection: Selection, field: Any) -> Selection:
         """The selection without the samples for which `field` cannot be read. Raises if none is left."""
         faults: list[Fault] = []
-        kept = self._field_reader.readable(self._with_only(selection, field, faults), faults)
+        kept = self._field_reader.readable(self.with_only(selection, field, faults), faults)
         if not len(kept):
             raise error_for(faults[0])
         if faults:
@@ -84,7 +84,7 @@ class FieldLookup:
                     selection = self.having(selection, field)
             return work(selection)
 
-    def _with_only(self, selection: Selection, field: Any, faults: list[Fault] | None) -> Selection:
+    def with_only(self, selection: Selection, field: Any, faults: list[Fault] | None) -> Selection:
         """The same samples, with `field` as their only field. `faults` is as for `FieldReader.bound`."""
         sample_set, table = selection.sample_set, selection.sample_set.sample_index.table
         if (

@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 from typing import Any
 
+from tensorgen.api.bucket_by import check_bucket_by, read_bucket_values
 from tensorgen.api.build_samples import SamplesSpec, build_selection
 from tensorgen.api.field_reader import FieldReader
 from tensorgen.api.samples import Samples
@@ -43,11 +44,15 @@ def open_local_source(
 
     `engine` is a Dask client or None, and `workers` is what `requested_workers` gave.
     """
+    check_bucket_by(bucket_by)
+    settings = replace(settings, bucketed=bucket_by is not None)
     if engine is not None:
         settings = _for_cluster(settings, engine, workers)
     runner = PipelineRunner(settings, engine)
     try:
         samples, mixture = prepare_samples(source, settings, runner)
+        if bucket_by is not None:
+            mixture = _with_bucket_values(samples, mixture, bucket_by, settings, runner)
         runner.use_plan(make_plan(mixture, settings))
         how = "on Dask" if engine is not None else f"with {counted(settings.num_workers, 'worker')}"
         logger.info("%s. Reading %s.", mixture, how)
@@ -56,6 +61,16 @@ def open_local_source(
     except BaseException:
         runner.close()
         raise
+
+
+def _with_bucket_values(
+    samples: Samples, mixture: Mixture, bucket_by: Any, settings: Settings, runner: PipelineRunner
+) -> Mixture:
+    """The mixture with each sample's value of `bucket_by`, which the loader's own workers read."""
+    with FieldReader(settings.num_workers, runner) as field_reader, samples._field_lookup(field_reader) as lookup:
+        tolerant = settings.on_error != "raise"
+        values = read_bucket_values(samples._mixture, bucket_by, lookup, field_reader, tolerant=tolerant)
+    return replace(mixture, bucket_values=values)
 
 
 def _for_cluster(settings: Settings, engine: Any, workers: int | None) -> Settings:

@@ -358,8 +358,9 @@ class Samples:
         return positions if arrangement is None else arrangement[positions]
 
     @contextlib.contextmanager
-    def _field_lookup(self) -> Iterator[FieldLookup]:
-        with FieldReader(self._workers) as field_reader:
+    def _field_lookup(self, lent: FieldReader | None = None) -> Iterator[FieldLookup]:
+        with FieldReader(self._workers) as new_reader:
+            field_reader = lent or new_reader
 
             def with_figures(sample_set: SampleSet) -> SampleSet:
                 return self._standardized(field_reader).sample_sets[self._mixture.sample_sets.index(sample_set)]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorgen.batching.collate_fn import CollateRunner, as_batch
 from tensorgen.batching.field_builder import BuiltFields, FieldBuilder
 from tensorgen.batching.seeding import RngKeys, SampleSeeds
 from tensorgen.batching.stacker import BatchMemory, RowStacker, stacked_leaf
@@ -74,6 +75,9 @@ class Collator:
         self._builder = builder
         self._context = context
         self._task = task
+        self._collate_runner: CollateRunner | None = None
+        if (function := job_spec.settings.collate_fn) is not None:
+            self._collate_runner = CollateRunner(function, self.transform_runner, self._seeds(RngDomain.COLLATE))
 
     def run_bundle(self, keys: RngKeys, built: BuiltFields, memory: BatchMemory) -> tuple[Any, ...] | None:
         """Return the batches of a bundle in which no sample has failed, or None if some cannot be stacked."""
@@ -94,14 +98,14 @@ class Collator:
         self.samples = planned = keys.samples.tolist()
         self.summary_rows = built.summary_rows
         _fill_unlabelled(built, self._mixture.specs)
-        function = self._settings.batch_transform
-        if function is not None:  # It may keep what it is given, so that must not lie in the slot.
+        if (
+            self._settings.batch_transform is not None
+        ):  # It may keep what it is given, so that must not lie in the slot.
             memory = BatchMemory(memoryview(bytearray()))
-        batch = self._samples_stacked(keys, built, memory)
-        if function is None or not self.samples or (self._task.mode != Mode.TRAIN and is_augmentation(function)):
-            return batch
         try:
-            return self._batch_transformed(batch)
+            if self._collate_runner is not None:
+                return self._batch_transformed(self._samples_collated(keys, built, self._collate_runner))
+            return self._batch_transformed(self._samples_stacked(keys, built, memory))
         except FunctionFailed as error:
             # No one sample is to blame, so all count as failed. In training, their replacements get one more try.
             already_failed = {failure.sample for failure in self.failures}
@@ -114,9 +118,8 @@ class Collator:
             outcomes = [*self.failures, *new_failures]
             self.failures = []
             self.repeated = 0
-            batch = self._stack(outcomes)
         try:
-            return self._batch_transformed(batch) if self.samples else batch
+            return self._batch_transformed(self._stack(outcomes))
         except FunctionFailed as error:
             cause = cause.extended(
                 after=f"\nIt failed on other samples too, {len(self.samples)} in their place: {error.cause.problem}"
@@ -137,6 +140,25 @@ class Collator:
         else:
             outcomes = self._untransformed(keys, built)
         return self._stack(self._fail_odd_shapes([self._raise_if_strict(outcomes[row]) for row in sorted(outcomes)]))
+
+    def _samples_collated(self, keys: RngKeys, built: BuiltFields, collate_runner: CollateRunner) -> Any:
+        """The batch that `collate_fn` makes. If that fails, so do the samples that it also fails on alone."""
+        if self._settings.transform is None:
+            by_row = self._untransformed(keys, built)
+        else:
+            by_row, _ = self._transform_each(keys, built, None, self._settings.on_error == "raise")
+        outcomes = [self._raise_if_strict(by_row[row]) for row in sorted(by_row)]
+        try:
+            return self._stack(outcomes)
+        except FunctionFailed:
+            sound = [(row, outcome) for row, outcome in enumerate(outcomes) if isinstance(outcome, _BuiltSample)]
+            if not (causes := collate_runner.blame([outcome.value for _, outcome in sound])):
+                raise
+        for place, cause in causes.items():
+            row, outcome = sound[place]
+            outcomes[row] = self._raise_if_strict(SampleFailure(outcome.number, None, None, cause))
+        self.failures, self.repeated = [], 0
+        return self._stack(outcomes)
 
     def _stack_leaves(self, by_batch: list[list[SampleValues]], memory: BatchMemory) -> tuple[Any, ...] | None:
         """Make batches from their leaves, in `memory`. None if some leaf's samples are not alike enough."""
@@ -203,11 +225,20 @@ class Collator:
         return outcomes, stacker
 
     def _batch_transformed(self, batch: Any) -> Any:
-        function, task = self._settings.batch_transform, self._task
-        assert function is not None
+        """The batch after `batch_transform`, if there is one for it. After `collate_fn`, any structure will do."""
+        name, function = "batch_transform", self._settings.batch_transform
+        if function is None or not self.samples or (self._task.mode != Mode.TRAIN and is_augmentation(function)):
+            return batch
+        arguments = name, function, batch, self._seeds(RngDomain.BATCH_TRANSFORM), 0
+        if self._collate_runner is not None:
+            return as_batch(name, self.transform_runner.call(*arguments))
+        return as_arrays(name, self.transform_runner.run(*arguments))
+
+    def _seeds(self, domain: RngDomain) -> SampleSeeds:
+        """The one seed of a function that is called for the whole batch."""
+        task = self._task
         key = (task.epoch, task.rank), [np.array([task.batch])], ()
-        seeds = SampleSeeds(self._builder.generators, task.seed, RngDomain.BATCH_TRANSFORM, *key)
-        return as_arrays("batch_transform", self.transform_runner.run("batch_transform", function, batch, seeds, 0))
+        return SampleSeeds(self._builder.generators, task.seed, domain, *key)
 
     def _raise_if_strict(self, outcome: _Outcome) -> _Outcome:
         """Return `outcome`, unless it is a failure and `on_error` is "raise"."""
@@ -217,6 +248,8 @@ class Collator:
 
     def _signature(self, value: Any) -> Hashable:
         """What samples must share to be stacked: their structure, their shapes, and which leaves are numbers."""
+        if self._collate_runner is not None:
+            return ()
         padding = self._mixture.padding
         return frozenset(
             (key, leaf.ndim if key in padding else leaf.shape, leaf.dtype.kind in "biufc")
@@ -247,7 +280,7 @@ class Collator:
         return outcomes
 
     def _stack(self, outcomes: list[_Outcome]) -> Any:
-        """Replace or skip the samples that failed, as `on_error` says, and stack the rest into a batch.
+        """Replace or skip the samples that failed, as `on_error` says, and stack or collate the rest into a batch.
 
         In training, a batch whose samples have all failed gets one replacement even under "skip", so it is never empty.
         """
@@ -267,6 +300,8 @@ class Collator:
         self.summary_rows = np.array([sample.summary_row for sample in kept])
         if not kept:
             return ()
+        if self._collate_runner is not None:
+            return self._collate_runner.run([sample.value for sample in kept])
         template = flatten(kept[0].value, [])
         padding = self._mixture.padding
         columns = zip(*(leaves_of(template, sample.value) for sample in kept), strict=True)

@@ -98,6 +98,7 @@ def _functions_by_site(job_spec: JobSpec) -> dict[CallSite, list[Any]]:
     sites: list[tuple[CallSite, Any]] = [
         ((RngDomain.TRANSFORM, 0), job_spec.settings.transform),
         ((RngDomain.BATCH_TRANSFORM, 0), job_spec.settings.batch_transform),
+        ((RngDomain.COLLATE, 0), job_spec.settings.collate_fn),
     ]
     for sample_set in job_spec.mixture.sample_sets:
         for leaf, field in enumerate(sample_set.fields):

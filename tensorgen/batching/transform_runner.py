@@ -21,7 +21,7 @@ _SEQUENCES = tuple, list
 
 
 class TransformRunner:
-    """A worker's caller of `transform` and `batch_transform`, which seeds them and checks what they return.
+    """A worker's caller of `transform`, `collate_fn` and `batch_transform`, which seeds them and checks the results.
 
     `Collator` makes one for each batch. With `detect_draws`, it notes whether a transform draws from its generator, so
     that the user can be warned of randomly changed samples in evaluation.
@@ -36,6 +36,16 @@ class TransformRunner:
 
     def run(self, name: str, function: Transform, value: Any, seeds: SampleSeeds, row: int) -> tuple[Any, ...]:
         """Call a transform with one row's seed, and return its one to three results as it gave them."""
+        result = self.call(name, function, value, seeds, row)
+        if not isinstance(result, _SEQUENCES) or not 1 <= len(result) <= 3:
+            returned = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
+            raise FunctionFailed(
+                Cause(FaultKind.USER_CODE, f"{name} must return a tuple (x,), (x, y) or (x, y, w), not {returned}")
+            )
+        return tuple(result)
+
+    def call(self, name: str, function: Transform, value: Any, seeds: SampleSeeds, row: int) -> Any:
+        """Call a function `(value, rng)` with one row's seed, and return whatever it does."""
         phase = self._counters.enter_phase(TRANSFORM)
         if seeds.needs_set_up:
             seeds.set_up(partial(call, name, function), value)
@@ -49,12 +59,7 @@ class TransformRunner:
             result = call(name, function, value, rng)
         self._counters.enter_phase(phase)
         self.drew |= self._detect_draws and rng.bit_generator.state != rng_state
-        if not isinstance(result, _SEQUENCES) or not 1 <= len(result) <= 3:
-            returned = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
-            raise FunctionFailed(
-                Cause(FaultKind.USER_CODE, f"{name} must return a tuple (x,), (x, y) or (x, y, w), not {returned}")
-            )
-        return tuple(result)
+        return result
 
 
 def as_array(name: str, value: Any) -> Array:

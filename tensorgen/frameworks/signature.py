@@ -15,9 +15,29 @@ from tensorgen.errors import ConfigError, DataError
 from tensorgen.fields.array_spec import PartialShape, common_shape
 from tensorgen.fields.casting import promote
 from tensorgen.plan.batch_spec import BatchSpec
-from tensorgen.util.tree import build, flatten, keyed_leaves, leaves_of
+from tensorgen.util.tree import Template, build, flatten, keyed_leaves, leaf_path_text, leaves_of
 
 SAMPLED_BATCHES = 8
+
+
+def leaves_like(template: Template, batch: Any) -> list[Any]:
+    """A batch's leaves, in the order of the first batch's `template`. Raises if it has others."""
+    if odd := {key for key, _ in keyed_leaves(batch)} ^ {key for key, _ in keyed_leaves(template)}:
+        raise DataError(
+            f"Some batches have {min(map(leaf_path_text, odd))} and others do not, but TensorFlow needs one structure "
+            "for all. Have your functions return the same keys every time, and join any list of arrays into one."
+        )
+    return leaves_of(template, batch)
+
+
+def as_keras_parts(batch: Any) -> tuple[Any, ...]:
+    """A batch as the inputs, targets and weights that Keras takes it for. One that is no tuple is all inputs."""
+    if isinstance(batch, tuple) and not 1 <= len(batch) <= 3:
+        raise ConfigError(
+            f"Keras takes a batch as (x,), (x, y) or (x, y, w), but collate_fn returns {len(batch)} parts. "
+            "Return the inputs together, as a dict or a tuple."
+        )
+    return batch if isinstance(batch, tuple) else (batch,)
 
 
 def sampled_shapes(batches: Iterator[Any], batch_spec: BatchSpec) -> tuple[Any, list[PartialShape]]:
@@ -27,7 +47,7 @@ def sampled_shapes(batches: Iterator[Any], batch_spec: BatchSpec) -> tuple[Any, 
     template = flatten(first, leaves)
     shapes_by_leaf: list[list[PartialShape]] = [[leaf.shape] for leaf in leaves]
     for batch in batches:
-        for shapes, leaf in zip(shapes_by_leaf, leaves_of(template, batch), strict=True):
+        for shapes, leaf in zip(shapes_by_leaf, leaves_like(template, batch), strict=True):
             shapes.append(leaf.shape)
     declared_shapes = {key: batch_spec.specs[leaf].shape for key, leaf in keyed_leaves(batch_spec.template)}
     for shapes, (key, _) in zip(shapes_by_leaf, keyed_leaves(template), strict=True):
@@ -71,7 +91,7 @@ def require_types(batch: Any, probe: Any) -> None:
     """Raise where TensorFlow would silently cast a batch to the probe's types, and so change its values."""
     expected: list[Any] = []
     template = flatten(probe, expected)
-    for leaf, wanted in zip(leaves_of(template, batch), expected, strict=True):
+    for leaf, wanted in zip(leaves_like(template, batch), expected, strict=True):
         if leaf.dtype == wanted.dtype or leaf.dtype.kind in "SU":
             continue
         wider = promote([leaf.dtype, wanted.dtype])

@@ -15,11 +15,11 @@ from tensorgen.fields.array_spec import PartialShape
 from tensorgen.fields.casting import is_safe
 from tensorgen.frameworks.adapter import leaf_name
 from tensorgen.frameworks.keras.calls import fit_arguments, warn_of_shuffled_validation
-from tensorgen.frameworks.signature import SAMPLED_BATCHES, sampled_shapes
+from tensorgen.frameworks.signature import SAMPLED_BATCHES, leaves_like, sampled_shapes
 from tensorgen.order.order import Position
 from tensorgen.pipeline.epochs import FrameworkQueueCount
 from tensorgen.util.arrays import Array, DType
-from tensorgen.util.tree import Template, build, flatten, keyed_leaves, leaves_of
+from tensorgen.util.tree import Template, build, flatten, keyed_leaves
 
 if TYPE_CHECKING:
     from tensorgen.api.loader import Loader
@@ -81,7 +81,7 @@ class _TfGenerator:
             self.queue_count = self.loader._tracker.count_framework_queue(iterator, _MOST_AHEAD if self.device else 0)
             while True:
                 loaded = iterator.fetch(iterator.position)
-                arrays = leaves_of(self._template, loaded.batch)
+                arrays = leaves_like(self._template, loaded.batch)
                 leaves = zip(arrays, self._names, self._types, self._shapes, strict=True)
                 batch = build(
                     self._template, [_converted(leaf, name, dtype, shape) for leaf, name, dtype, shape in leaves]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -111,6 +111,10 @@ class Order:
     def share(self) -> range:
         """This rank's positions in the epoch's whole order."""
         return range(self.count * self.rank // self.world_size, self.count * (self.rank + 1) // self.world_size)
+
+    def for_rank(self, rank: int) -> Order:
+        """The same order, as another rank takes it."""
+        return replace(self, rank=rank)
 
     def batch(self, epoch: int, index: int, count: int = 1) -> BatchIndices:
         """The samples of a batch, or of `count` consecutive batches."""

@@ -62,9 +62,14 @@ def _positions_left(count: int, earlier: Sequence[EarlierRun], *, drop_last: boo
     return left
 
 
+def count_left(whole: Order, earlier: Sequence[EarlierRun]) -> int:
+    """How many of a `whole` epoch's samples the earlier runs have left."""
+    return len(_positions_left(whole.count, earlier, drop_last=whole.drop_last))
+
+
 def first_batch_of_rest(whole: Order, earlier: Sequence[EarlierRun]) -> int:
     """The number of the rest's first batch. Its batches are numbered so that they end where a `whole` epoch's do."""
-    left = len(_positions_left(whole.count, earlier, drop_last=whole.drop_last))
+    left = count_left(whole, earlier)
     return len(whole) - len(Order(left, whole.batch_size, whole.drop_last, world_size=whole.world_size))
 
 
@@ -139,7 +144,7 @@ class RestOfEpoch(Order):
                 spans = [(epoch, group + shift, span) for _, group, span in indices.group_spans]
                 indices = indices._replace(group_spans=spans)
             parts.append(indices)
-        return _joined(parts)
+        return joined(parts)
 
     def shuffle_groups(self, epoch: int) -> _GroupsOfRest:
         return self._groups(epoch)[0]
@@ -169,7 +174,7 @@ class RestOfEpoch(Order):
         """For each range of its share, the order of the rank that had it when the epoch began."""
         world_size = self._original.world_size
         ranks = (((positions.start + 1) * world_size - 1) // self.count for positions in self._share.ranges)
-        return [replace(self._original, rank=rank) for rank in ranks]
+        return [self._original.for_rank(rank) for rank in ranks]
 
     def _groups(self, epoch: int) -> tuple[_GroupsOfRest, list[int]]:
         """Its shuffle groups and, for each range of its share, what to add to a first rank's number for one."""
@@ -187,7 +192,7 @@ class RestOfEpoch(Order):
         return self._memoized(("shuffle groups", epoch), make)
 
 
-def _joined(parts: list[BatchIndices]) -> BatchIndices:
+def joined(parts: list[BatchIndices]) -> BatchIndices:
     """The samples of several parts of a batch, in turn."""
     if len(parts) == 1:
         return parts[0]
@@ -203,7 +208,7 @@ def _joined(parts: list[BatchIndices]) -> BatchIndices:
     components = tuple(
         same[0]._replace(
             batch_rows=np.concatenate([each.batch_rows for each in same if each.batch_rows is not None]),
-            indices=_joined([each.indices for each in same]),
+            indices=joined([each.indices for each in same]),
         )
         for _, same in sorted(by_component.items())
     )

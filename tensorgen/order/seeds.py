@@ -28,6 +28,8 @@ class RngDomain(IntEnum):
     SOURCE = 10
     OPS = 11
     ROUNDS = 12
+    BUCKETS = 13
+    COLLATE = 14
 
 
 def seed_for(seed: int, domain: RngDomain, *key: int) -> np.random.SeedSequence:

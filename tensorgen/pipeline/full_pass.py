@@ -13,7 +13,7 @@ from tensorgen.errors import DataError
 from tensorgen.faults import Fault
 from tensorgen.order.order import Position
 from tensorgen.pipeline.batch_source import BatchSequence, BatchSource
-from tensorgen.pipeline.joining import concatenate, copied, warn_of_numbering
+from tensorgen.pipeline.joining import concatenate, copied, require_row_a_sample, warn_of_numbering
 from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.pipeline.stats import EpochCounter, FaultLog
 from tensorgen.plan.tasks import Mode
@@ -98,13 +98,18 @@ class EvaluationPass:
     def arrays(self) -> tuple[list[str], Any]:
         """The ids and the samples of the whole pass, as one batch."""
         sizes, batches = zip(*((len(loaded.samples), copied(loaded.batch)) for loaded in self), strict=True)
-        joined = concatenate(batches, self._batch_source.batch_spec.padding)
-        if self._batch_source.batch_spec.has_batch_transform and len(batches) > 1:
-            warn_of_numbering(batches, sizes)
-        if self._places and any(len(leaf) != len(self.ids) for _, leaf in keyed_leaves(joined)):
+        batch_spec = self._batch_source.batch_spec
+        function = "collate_fn" if batch_spec.collated else "batch_transform"
+        if batch_spec.collated and len(batches) > 1:
+            require_row_a_sample(batches, sizes)
+        joined = batches[0] if len(batches) == 1 else concatenate(batches, batch_spec.padding)
+        if (batch_spec.has_batch_transform or batch_spec.collated) and len(batches) > 1:
+            warn_of_numbering(batches, sizes, function)
+        if self._places and any(leaf.shape[:1] != (len(self.ids),) for _, leaf in keyed_leaves(joined)):
             logger.warning(
-                "arrays() gives these samples in file order, and not in that of samples.ids, since batch_transform "
-                "does not keep a row for each sample. Match them by the ids that it returns."
+                "arrays() gives these samples in file order, and not in that of samples.ids, since %s "
+                "does not keep a row for each sample. Match them by the ids that it returns.",
+                function,
             )
             return self.ids, joined
         return self.in_selected_order(self.ids), mapped(self.in_selected_order, joined)

@@ -21,17 +21,32 @@ def copied(batch: Any) -> Any:
     return mapped(np.ndarray.copy, batch)
 
 
-def warn_of_numbering(batches: Sequence[Any], sizes: Sequence[int]) -> None:
+def require_row_a_sample(batches: Sequence[Any], sizes: Sequence[int]) -> None:
+    """Raise unless the batches that a `collate_fn` has made can be joined as stacked ones are."""
+    first = dict(keyed_leaves(batches[0]))
+    for batch, size in zip(batches, sizes, strict=True):
+        shapes = {key: leaf.shape for key, leaf in keyed_leaves(batch)}
+        for key in first | shapes:
+            if key not in first or shapes.get(key) != (size, *first[key].shape[1:]):
+                raise ConfigError(
+                    f"arrays() cannot join what collate_fn has made of {len(batches):,} batches: "
+                    f"{leaf_path_text(key)} does not have a row of one shape for each sample. Iterate over "
+                    f"with_ids(), or have one call collate all the samples, with batch_size={sum(sizes)}."
+                )
+
+
+def warn_of_numbering(batches: Sequence[Any], sizes: Sequence[int], function: str) -> None:
     """Warn of an array that counts from 0 in each batch, as the index of a graph's nodes does. Joined, it is wrong."""
     template = flatten(batches[0], [])
     by_leaf = zip(*(leaves_of(template, batch) for batch in batches), strict=True)
     for (key, _), leaves in zip(keyed_leaves(batches[0]), by_leaf, strict=True):
         if leaves[0].dtype.kind in "iu" and leaves[0].any() and sizes[0] > 1 and all(map(_is_numbering, leaves, sizes)):
             logger.warning(
-                "%s counts from 0 in each batch, as if batch_transform had numbered something there. arrays() joins "
+                "%s counts from 0 in each batch, as if %s had numbered something there. arrays() joins "
                 "%d batches, so its numbers now repeat. Iterate over the loader, or give it a batch_size that holds "
                 "all the samples.",
                 leaf_path_text(key),
+                function,
                 len(batches),
             )
             return

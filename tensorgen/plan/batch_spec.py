@@ -31,7 +31,7 @@ class BatchSpec:
     specs: list[ArraySpec]
     #: The leaves that are padded to the longest sample of their batch, and the value that each is padded with.
     padding: dict[LeafPath, Any]
-    #: Whether there is a `transform` or a `batch_transform`, after which a batch may be unlike the above.
+    #: Whether there is a `transform`, a `collate_fn` or a `batch_transform`, so that a batch may be unlike the above.
     transformed: bool
     #: Where each summarised field lies in the summary rows.
     summary_columns: list[SummaryColumn]
@@ -48,6 +48,8 @@ class BatchSpec:
     max_errors: int | float | None
     #: Whether there is a `batch_transform`. A server does not say.
     has_batch_transform: bool = False
+    #: Whether there is a `collate_fn`, so that a batch may have any structure, and need not have a row a sample.
+    collated: bool = False
 
     @cached_property
     def fixed(self) -> bool:
@@ -69,7 +71,7 @@ class BatchSpec:
             template=mixture.template,
             names=list(mixture.sample_sets[0].names),
             specs=mixture.specs,
-            padding=mixture.padding,
+            padding=mixture.padding if settings.collate_fn is None else {},
             transformed=plan.job_spec.transformed,
             summary_columns=[
                 SummaryColumn.of(mixture.sample_sets[0].names[leaf], mixture.fields[leaf], columns.start)
@@ -83,4 +85,5 @@ class BatchSpec:
             world_size=order.world_size,
             max_errors=settings.max_errors,
             has_batch_transform=settings.batch_transform is not None,
+            collated=settings.collate_fn is not None,
         )

@@ -19,6 +19,7 @@ from tensorgen.faults import Fault
 from tensorgen.fields.array_spec import ArraySpec
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.casting import TEXT
+from tensorgen.order.bucketing import BucketedOrder
 from tensorgen.order.mixing import MixedOrder
 from tensorgen.order.order import Position
 from tensorgen.order.rest_of_epoch import EarlierRun
@@ -43,6 +44,7 @@ _LABELS = {
     "files": "the number of files",
     "fields": "the fields",
     "shards": "the digest of the files' names, order and lengths",
+    "bucket_by": "the digest of the values of bucket_by",
     "blocks": "the digest of the files' chunking",
     "episodes": "the digest of the episodes' lengths",
     "selection": "the digest of which samples are selected",
@@ -127,7 +129,11 @@ def describe(plan: Plan) -> dict[str, Any]:
     if mixture.counts is not None:
         sources = _digest(json.dumps([components, mixture.counts]).encode())
         data = {"layout": "mix", "samples": len(mixture), "fields": components[0]["fields"], "sources": sources}
-    if isinstance(plan.order, MixedOrder) and plan.order.shuffles_rounds:
+    order = plan.order
+    if isinstance(order, BucketedOrder):
+        data["bucket_by"] = _digest(np.ascontiguousarray(order.values, "<f8").data)
+        order = order.unbucketed
+    if isinstance(order, MixedOrder) and order.shuffles_rounds:
         data["rounds"] = "shuffled"
     return {"settings": _describe_settings(settings), "data": data, "left_out": sorted(mixture.left_out)}
 

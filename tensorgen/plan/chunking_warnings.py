@@ -13,6 +13,8 @@ logger = logging.getLogger("tensorgen")
 
 # A shuffle group with fewer blocks than this mixes poorly.
 _FEW_BLOCKS = 32
+# Among fewer batches than this, bucketing leaves much of the padding.
+_FEW_BATCHES = 8
 # So many components of a mixture may decode the same chunks without a warning.
 _FEW_COMPONENTS = 4
 
@@ -50,6 +52,27 @@ def warn_of_chunking(plan: Plan) -> None:
     )
     if warning := next(filter(None, warnings), None):
         logger.warning("%s", warning)
+    if plan.job_spec.settings.bucketed:
+        _warn_of_small_sort_groups(plan)
+
+
+def _warn_of_small_sort_groups(plan: Plan) -> None:
+    """Warn if a shuffle group, which no sample leaves for the sake of bucketing, lasts only a few batches."""
+    mixture, settings = plan.job_spec.mixture, plan.job_spec.settings
+    for component, count in zip(plan.components, mixture.counts or [len(mixture)], strict=True):
+        order = component.order
+        samples = order.group_size * len(order.share) * len(mixture) // max(order.count * count, 1)
+        samples *= order.world_size
+        if order.blocks is not None and samples < min(_FEW_BATCHES * settings.batch_size, len(plan.order.share)):
+            logger.warning(
+                "bucket_by will do little: it sorts the samples whose chunks are in the shuffle buffer together, and "
+                "those are only about %d at a time, for batches of %d. Raise shuffle_buffer (now %s) to %s.",
+                samples,
+                settings.batch_size,
+                format_size(settings.shuffle_buffer),
+                format_size(4 * _FEW_BATCHES * settings.batch_size * settings.shuffle_buffer / max(samples, 1)),
+            )
+            return
 
 
 def _block_warning(component: ComponentPlan, shuffle_buffer: int) -> str | None:

@@ -31,7 +31,8 @@ class JobSpec:
 
     @property
     def transformed(self) -> bool:
-        return self.settings.transform is not None or self.settings.batch_transform is not None
+        functions = self.settings.transform, self.settings.collate_fn, self.settings.batch_transform
+        return any(function is not None for function in functions)
 
     @property
     def calls_functions(self) -> bool:

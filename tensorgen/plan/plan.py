@@ -12,6 +12,7 @@ import numpy as np
 from tensorgen.errors import ConfigError
 from tensorgen.fields.casting import TEXT
 from tensorgen.order.blocks import BlockPlan, Blocks, Chunking, plan_blocks
+from tensorgen.order.bucketing import BucketedOrder
 from tensorgen.order.mixing import MixedOrder
 from tensorgen.order.order import BatchIndices, ComponentIndices, Order, Position
 from tensorgen.order.seeds import RngDomain, seed_for
@@ -200,6 +201,8 @@ def make_plan(mixture: Mixture, settings: Settings, *, in_blocks: bool = True, f
             f"drop_last=True leaves no batch: batch_size is {settings.batch_size:,}, "
             f"and there are {len(mixture) // settings.world_size:,} samples{per_rank}."
         )
+    if settings.bucketed and mixture.bucket_values is not None:
+        order = BucketedOrder.of(order, mixture.bucket_values.of(mixture.components))
     plan = Plan(JobSpec(mixture, settings), components, order, pools)
     _require_memory(plan)
     return plan
@@ -266,7 +269,7 @@ def _plan_component(selection: Selection, settings: Settings, in_blocks: bool) -
         seed=settings.seed,
         rank=settings.rank,
         world_size=settings.world_size,
-        group_size=block_plan.group_size if settings.shuffle else in_file_order.group_size,
+        group_size=block_plan.group_size if settings.shuffle or settings.bucketed else in_file_order.group_size,
         arrangement=arrangement,
         blocks=in_file_order.blocks if arrangement is None else None,
     )

@@ -11,8 +11,8 @@ from tensorgen.settings import Settings
 
 
 def is_lenient(settings: Settings) -> bool:
-    """Whether samples may differ in shape, because a transform can make them alike or each is a batch by itself."""
-    return settings.transform is not None or settings.batch_size == 1
+    """Whether samples may differ in shape, because a function of the user's deals with that, or each is a batch."""
+    return settings.transform is not None or settings.collate_fn is not None or settings.batch_size == 1
 
 
 def require_batchable(mixture: Mixture, settings: Settings) -> None:

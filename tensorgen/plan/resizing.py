@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorgen.errors import ConfigError
+from tensorgen.order.bucketing import BucketedOrder, BucketedRest
 from tensorgen.order.order import Order, Position
 from tensorgen.order.rest_of_epoch import EarlierRun, RestOfEpoch, first_batch_of_rest
 from tensorgen.plan.checkpoint import MOST_EARLIER_RANKS, MOST_EARLIER_RUNS, ResizedEpoch, SavedState, are_within_limits
@@ -44,5 +45,6 @@ def original_plan(mixture: Mixture, settings: Settings, first_run: EarlierRun, *
 
 def plan_of_rest(original: Plan, settings: Settings, earlier: Sequence[EarlierRun]) -> Plan:
     """The plan for the rest of an epoch. It keeps the original's blocks, since those shape the order."""
-    order = RestOfEpoch.of(original.order, earlier, settings.batch_size, settings.rank, settings.world_size)
+    kind = BucketedRest if isinstance(original.order, BucketedOrder) else RestOfEpoch
+    order = kind.of(original.order, earlier, settings.batch_size, settings.rank, settings.world_size)
     return replace(original, job_spec=JobSpec(original.job_spec.mixture, settings), order=order)

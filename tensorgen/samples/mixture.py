@@ -16,6 +16,7 @@ from tensorgen.fields.array_spec import ArraySpec, common_shape
 from tensorgen.fields.bound_field import BoundField
 from tensorgen.fields.casting import promote
 from tensorgen.hdf5.index import ShardIndex
+from tensorgen.samples.bucket_values import BucketValues
 from tensorgen.samples.file_set import FileSet, IdNames
 from tensorgen.samples.range_set import EMPTY_SET, RangeSet
 from tensorgen.samples.sample_set import SampleSet
@@ -37,6 +38,8 @@ class Mixture:
     components: tuple[Selection, ...]
     #: How many samples each component gives to an epoch. None for a single selection that is taken as it is.
     counts: tuple[int, ...] | None = None
+    #: The values of a loader's `bucket_by`. Workers go without.
+    bucket_values: BucketValues | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mixture, (self.components, self.counts)

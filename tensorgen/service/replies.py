@@ -150,6 +150,7 @@ def _encode_batch_spec(batch_spec: BatchSpec) -> dict[str, Any]:
         "even_size": batch_spec.even_size,
         "world_size": batch_spec.world_size,
         "max_errors": batch_spec.max_errors,
+        **({"collated": True} if batch_spec.collated else {}),
     }
 
 
@@ -175,6 +176,7 @@ def _decode_batch_spec(encoded: dict[str, Any]) -> BatchSpec:
         even_size=encoded["even_size"],
         world_size=encoded["world_size"],
         max_errors=encoded["max_errors"],
+        collated=bool(encoded.get("collated")),
     )
 
 

@@ -13,7 +13,7 @@ from tensorgen.errors import ConfigError
 from tensorgen.frameworks.keras import versions
 from tensorgen.frameworks.keras.base import PyDataset, keras, refuse_automatic_sharding
 from tensorgen.frameworks.keras.callback import PositionCallback
-from tensorgen.frameworks.keras.calls import fit_arguments, keras_frames, warn_of_shuffled_validation
+from tensorgen.frameworks.keras.calls import fit_arguments, keras_frame, keras_frames, warn_of_shuffled_validation
 from tensorgen.frameworks.keras.passes import KerasPassTracker, is_end_of_step, is_signature_probe
 from tensorgen.frameworks.keras.torch_tensors import for_caller
 from tensorgen.frameworks.signature import SAMPLED_BATCHES, contrasting_batch, refuse_text, require_types
@@ -189,15 +189,24 @@ class TensorGenerator(Loader, _SerialPyDataset):
                 "a probe. Epochs may be skipped or repeated, and saved states may be wrong. Upgrade tensorgen, or "
                 f'run pip install "keras=={versions.NEWEST_TESTED}.*".'
             )
+        if keras_frame("predict") is not None and self._is_bucketed:
+            self._warnings.once(
+                "model.predict gives its rows in the order of the batches, and with bucket_by that is not the order "
+                "of the samples. tensorgen.predict(model, generator) gives each prediction with its id."
+            )
         if fit.validation_data is dataset:
             warn_of_shuffled_validation(self, fit.validation_steps, endless=endless)
+
+    @property
+    def _is_bucketed(self) -> bool:
+        return "bucket_by" in self._batch_source.describe()["data"]
 
     def _epochs_may_differ(self) -> bool:
         """Whether one epoch may have other batches than the next. A server's may, for all that its client knows."""
         settings = self._settings
         if self._samples is None or settings.shuffle or settings.augment or settings.on_error == "replace":
             return True
-        return bool(settings.transform or settings.batch_transform or self._samples._mixture.counts)
+        return bool(self._batch_source.batch_spec.transformed or self._samples._mixture.counts)
 
     def _is_asked_for_signature(self) -> bool:
         """Whether TensorFlow is probing for shapes that may vary from batch to batch."""

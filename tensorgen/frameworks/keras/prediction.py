@@ -13,6 +13,7 @@ from tensorgen.errors import ConfigError
 from tensorgen.faults import Fault
 from tensorgen.fields.shapes import spread
 from tensorgen.frameworks.keras.replicas import predict_batch
+from tensorgen.frameworks.signature import as_keras_parts
 from tensorgen.pipeline.full_pass import EvaluationPass
 from tensorgen.pipeline.joining import concatenate, copied
 from tensorgen.plan.tasks import Mode
@@ -45,7 +46,7 @@ def predict(model: Any, generator: Loader, *, targets: bool = False) -> Predicti
     Shuffling, `drop_last`, ranks and augmentations do not apply, and the generator's position stays as it is.
     A sample with no label is still predicted, and its row of the targets, which are masked arrays, is masked.
     One whose inputs fail is never replaced: unless `on_error` is "raise", it is listed in the result's `failed`.
-    `transform` and `batch_transform` do run, since the model needs their shapes and scales.
+    `transform`, `collate_fn` and `batch_transform` do run, since the model needs their shapes and scales.
     """
     if not isinstance(generator, Loader) or not hasattr(model, "predict_on_batch"):
         raise ConfigError(
@@ -56,11 +57,13 @@ def predict(model: Any, generator: Loader, *, targets: bool = False) -> Predicti
     predictions = []
     target_batches = []
     for loaded in full_pass:
-        if flag("targets", targets) and len(loaded.batch) <= _TARGETS:
+        batch = as_keras_parts(loaded.batch)
+        if flag("targets", targets) and len(batch) <= _TARGETS:
             raise ConfigError("targets=True needs a generator with outputs.")
-        predictions.append(predict_batch(model, loaded.batch[_INPUTS]))
+        sample_count = len(loaded.samples) if generator._batch_source.batch_spec.collated else None
+        predictions.append(predict_batch(model, batch[_INPUTS], sample_count))
         if targets:
-            target_batches.append(copied(loaded.batch[_TARGETS]))
+            target_batches.append(copied(batch[_TARGETS]))
     items = [full_pass.in_selected_order(full_pass.ids), _join_predictions(predictions, full_pass)]
     if targets:
         items.append(_join_targets(target_batches, full_pass, generator._batch_source.batch_spec.padding))
@@ -125,5 +128,5 @@ def _require_rows(rows: int, count: int) -> None:
     if rows != count:
         raise ConfigError(
             f"There are {rows:,} predictions for {count:,} samples, so they cannot be matched to ids. "
-            "batch_transform and the model must keep one row for each sample."
+            "The model, and any collate_fn or batch_transform, must leave one row for each sample."
         )

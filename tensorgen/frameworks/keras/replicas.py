@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from tensorgen.errors import ConfigError
 from tensorgen.frameworks.adapter import map_leaves
 from tensorgen.util.arrays import Array
 from tensorgen.util.tree import keyed_leaves
 
 
-def predict_batch(model: Any, inputs: Any) -> Any:
+def predict_batch(model: Any, inputs: Any, collated: int | None = None) -> Any:
     """`model.predict_on_batch(inputs)`, with the rows divided among the model's replicas if it has several.
 
     Under a TensorFlow strategy, Keras 3 would give the whole batch to each replica and join all their outputs. Under
-    `keras.distribution`, it refuses a batch that the replicas do not divide.
+    `keras.distribution`, it refuses a batch that the replicas do not divide. `collated` is the number of samples, if a
+    `collate_fn` has made the batch.
     """
     keras = sys.modules.get("keras")
     # Keras 2 has no `distribution`, and divides the batch itself.
@@ -26,6 +28,11 @@ def predict_batch(model: Any, inputs: Any) -> Any:
     replicas = _replicas_of(keras.distribution.distribution()) if strategy is None else strategy.num_replicas_in_sync
     if replicas == 1:
         return model.predict_on_batch(inputs)
+    if collated is not None and any(np.shape(leaf)[:1] not in ((), (collated,)) for _, leaf in keyed_leaves(inputs)):
+        raise ConfigError(
+            f"The model has {replicas} replicas, but what collate_fn returns does not have a row for each sample, so "
+            "it cannot be divided among them. Predict with a model on one device."
+        )
     rows = max(len(leaf) for _, leaf in keyed_leaves(inputs) if np.ndim(leaf))
     rows_each = -(-rows // replicas)
     # The last row is repeated until every replica has as many.

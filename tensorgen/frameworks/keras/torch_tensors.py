@@ -18,14 +18,14 @@ _CONVERTED_ALIKE = frozenset(
 )
 
 
-def for_caller(batch: tuple[Any, ...], caller: FrameType) -> tuple[Any, ...]:
+def for_caller(batch: Any, caller: FrameType) -> Any:
     """A batch as tensors over the same memory if `caller` would make tensors of it next, and otherwise as it is."""
     if not _converts_to_torch(caller):
         return batch
-    if getattr(caller.f_locals.get("self"), "class_weight", None) is not None:
+    if getattr(caller.f_locals.get("self"), "class_weight", None) is not None and isinstance(batch, tuple):
         # Keras computes the weights from the targets in NumPy, so those stay arrays.
         return (map_leaves(_shared_tensor, batch[0]), *batch[1:])
-    return tuple(map_leaves(_shared_tensor, batch))
+    return map_leaves(_shared_tensor, batch)
 
 
 def _converts_to_torch(caller: FrameType) -> bool:

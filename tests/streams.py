@@ -68,7 +68,16 @@ def damaged(**choice):
     return Loader("damaged", on_error="replace", **choice)
 
 
-ALL = rows, windows, resident, mixed, episodes, cohort, damaged
+def collated(**choice):
+    def collate(samples):
+        x, y = map(np.array, zip(*samples, strict=True))
+        return {"x": x + np.random.random(), "negated": -y}, y
+
+    by = Field("x", part=np.s_[0, 0])
+    return Loader("blocks", shuffle_buffer=2 * SMALL_BUFFER, bucket_by=by, collate_fn=collate, **choice)
+
+
+ALL = rows, windows, resident, mixed, episodes, cohort, damaged, collated
 
 
 class Counting:

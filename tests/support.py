@@ -185,6 +185,21 @@ def write_episodes(path, lengths=(9, 4, 14), **options):
     return path
 
 
+def write_molecules(path, count=40):
+    """A group for each molecule, with its atoms and its bonds. Returns each one's datasets, by its name."""
+    rng, molecules = np.random.default_rng(0), {}
+    for number in range(count):
+        atoms = int(rng.integers(1, 12))
+        molecules[f"m{number}"] = {
+            "z": rng.integers(1, 10, atoms, "i4"),
+            "pos": rng.random((atoms, 3), "f4"),
+            "edge_index": rng.integers(0, atoms, (2, 2 * (atoms - 1)), "i4"),
+            "energy": rng.random(dtype="f4") * np.ones((), "f4"),
+        }
+    write(path, **{f"{name}__{key}": value for name, each in molecules.items() for key, value in each.items()})
+    return molecules
+
+
 def command(capfd, *arguments, status=0):
     """What a command prints on standard output and on standard error."""
     from tensorgen.cli.main import main

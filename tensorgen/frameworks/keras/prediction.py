@@ -128,5 +128,5 @@ def _require_rows(rows: int, count: int) -> None:
     if rows != count:
         raise ConfigError(
             f"There are {rows:,} predictions for {count:,} samples, so they cannot be matched to ids. "
-            "The model, and any collate_fn or batch_transform, must leave one row for each sample."
+            "The model, and any collate_fn or batch_transform, must keep one row for each sample."
         )

@@ -50,6 +50,11 @@ def mixed(**choice):
     return Loader(Samples.mix(sources, [0.3, 0.7], length=90), shuffle_buffer=2 * SMALL_BUFFER, **choice)
 
 
+def drawn(**choice):
+    samples = Samples("blocks", num_workers=0).draw(70, np.arange(100) % 3 * np.where(np.arange(100) < 8, 20, 1))
+    return Loader(samples, shuffle_buffer=SMALL_BUFFER, transform=noisy, **choice)
+
+
 def episodes(**choice):
     layout = Windows(3, within="/data")
     masked = Field("x", where="step", standardize="file")  # It rules out the first step.
@@ -77,7 +82,7 @@ def collated(**choice):
     return Loader("blocks", shuffle_buffer=2 * SMALL_BUFFER, bucket_by=by, collate_fn=collate, **choice)
 
 
-ALL = rows, windows, resident, mixed, episodes, cohort, damaged, collated
+ALL = rows, windows, resident, mixed, drawn, episodes, cohort, damaged, collated
 
 
 class Counting:

@@ -69,7 +69,7 @@ def assert_as_the_peer_gives(workload, paths, batches, read):
 def test_tensorgen_and_the_peer_give_the_same_arrays(name, data):
     workload = WORKLOADS[name].shrunk()
     if not workload.is_supported():
-        pytest.skip(f"Field has no argument {workload.needs!r}")
+        pytest.skip(f"tensorgen has no {workload.needs!r}")
     paths = workload.paths(data)
     with loader_for(workload, paths, num_workers=0, shuffle=workload.ways != (Reads.RUNS,)) as loader:
         batches = list(loader)
@@ -108,6 +108,13 @@ def test_an_epoch_that_is_not_whole_is_refused():
     for x, y in ([0, 1], [0, 1]), ([0, 1, 1], [0, 1, 1]), ([0, 1, 2], [0, 2, 1]), ([0, 1, np.nan], [0, 1, 2]):
         with pytest.raises(AssertionError, match="not whole"):
             epoch(x, y)
+
+
+def test_an_epoch_that_ignores_the_weights_is_refused():
+    workload = WORKLOADS["weighted"]
+    numbers = np.arange(workload.samples)
+    with pytest.raises(AssertionError, match="not even"):
+        workload.check([]).verify([(numbers, numbers % 256)], numbers)
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

@@ -53,7 +53,7 @@ def test_the_public_names_and_signatures():
             "transform=None, collate_fn=None, batch_transform=None, augment=None, num_workers='auto', cache_size=0, "
             "engine=None, on_error='raise', max_errors=0.1, timeout=300)"
         )
-    members = "balanced figures folds from_table ids mix select split stitch values"
+    members = "balanced draw figures folds from_table ids mix select split stitch values"
     assert public(tensorgen.Samples) == set(members.split())
     assert public(tensorgen.Field) == {"lengths", "mask"}
     pinned = dict(line.partition(" ")[::2] for line in (ROOT / "tests" / "signatures.txt").read_text().splitlines())

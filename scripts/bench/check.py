@@ -45,14 +45,17 @@ class Check:
     def verify(self, taken: list[tuple[Array, Array]], expected: Integers) -> None:
         """Raises unless the batches had each of the sorted numbers `expected` once, with its mark."""
         numbers = np.concatenate([numbers for numbers, _ in taken]).astype(np.int64, copy=False)
+        self.verify_numbers(numbers, expected)
+        right = np.abs(np.concatenate([marks for _, marks in taken]) - self.marks(numbers)) <= self.tolerance
+        if not right.all():
+            raise AssertionError(f"An epoch was not whole: sample {numbers[~right][0]} came with other data.")
+
+    def verify_numbers(self, numbers: Integers, expected: Integers) -> None:
         if not np.array_equal(np.sort(numbers), expected):
             raise AssertionError(
                 f"An epoch was not whole: {len(numbers)} samples, {len(np.unique(numbers))} of them different, "
                 f"where {len(expected)} were due."
             )
-        right = np.abs(np.concatenate([marks for _, marks in taken]) - self.marks(numbers)) <= self.tolerance
-        if not right.all():
-            raise AssertionError(f"An epoch was not whole: sample {numbers[~right][0]} came with other data.")
 
 
 #: The label is the number, and the first input starts with its low byte.

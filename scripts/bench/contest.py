@@ -53,7 +53,7 @@ class Contest:
         if self.workload.is_supported():
             result.ours = self._contender("tensorgen", ours.cold_rate if self.cold else ours.warm_rate).run()
         else:
-            print(f"  tensorgen is skipped: its Field has no argument {self.workload.needs!r}")
+            print(f"  tensorgen is skipped: it has no {self.workload.needs!r}")
         if with_limit:
             result.limit = self._contender("the limit", limit.limit_rate).run()
         if with_peers:

@@ -18,7 +18,7 @@ def loader_for(workload: Workload, paths: list[str], **changes: Any) -> Loader:
     # The small buffer draws a warning about mixing, which would only clutter the table.
     logging.getLogger("tensorgen").setLevel(logging.ERROR)
     settings: dict[str, Any] = {"batch_size": workload.batch, "num_workers": WORKERS, "shuffle_buffer": SHUFFLE_BUFFER}
-    return Loader(paths, seed=0, **workload.arguments() | settings | changes)
+    return Loader(workload.source(paths), seed=0, **workload.arguments() | settings | changes)
 
 
 def warm_rate(workload: Workload, paths: list[str], effort: Effort, workers: int = WORKERS) -> Rate:

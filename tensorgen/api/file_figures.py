@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorgen.api.field_reader import FieldReader
+from tensorgen.api.figure_samples import thinned
 from tensorgen.api.figures import extremes_of, figures_key, reduced_batches, samples_for_figures
 from tensorgen.api.two_scales import warn_of_two_scales
 from tensorgen.errors import ConfigError, DataError
@@ -34,6 +35,8 @@ class FileFigures:
     """
 
     def __init__(self, training: Sequence[Selection] | None, given: Mapping[str, ByPath] | None = None) -> None:
+        #: Whether a part of many overlapping samples may give the figures, as for a draw.
+        self.estimates = False
         self._training = training or ()
         self._given = given or {}
         self._trained: dict[BoundField, ByPath] = {}
@@ -69,6 +72,7 @@ class FileFigures:
         field = sample_set.fields[sample_set.names.index(name)]
 
         def with_field(samples: Selection) -> Selection:
+            samples = thinned(samples) if self.estimates else samples
             return samples_for_figures(samples, samples.sample_set.names.index(name), field_reader)
 
         if field not in self._trained:

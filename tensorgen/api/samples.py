@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorgen.api import mixes, stitching, subsets
+from tensorgen.api import draws, mixes, stitching, subsets
 from tensorgen.api.build_samples import SamplesSpec, build_selection
 from tensorgen.api.dataset_warnings import DatasetWarnings, in_data_loader_worker, timed_figures
 from tensorgen.api.field_lookup import FieldLookup
@@ -172,7 +172,7 @@ class Samples:
 
     @property
     def ids(self) -> list[str]:
-        """Each sample's id. Those of a mix are its first epoch's, unshuffled."""
+        """Each sample's id. Those of a mix or a draw are its first epoch's, unshuffled."""
         if self._ids is None:
             self._ids = self._mixture.ids(self._numbers_at())
         return list(self._ids)
@@ -194,8 +194,7 @@ class Samples:
         array([0, 1, 0, 0, 1, 0])
         """
         with self._field_lookup() as lookup:
-            by_component = [lookup.values(component, field) for component in self._mixture.components]
-        return np.concatenate(by_component)[self._numbers_at()]  # type: ignore[no-any-return,unused-ignore]
+            return draws.values_at(self._mixture, self._numbers_at(), lookup, field)
 
     def select(
         self, which: Any = None, *, ids: Any = None, figures: Mapping[str, Any] | Literal["own"] | None = None
@@ -286,6 +285,19 @@ class Samples:
             sources = mixes.by_class(selection, by, lookup, tolerant=self._tolerant)
         return self._derived(mixes.mixed(sources, None, length))
 
+    def draw(self, length: int | None = None, weights: Any = None) -> Samples:
+        """`length` samples an epoch, others in each. With no `weights`, none comes again until all have.
+
+        With `weights`, an array in the order of `ids` or a field, each comes in proportion to its weight.
+
+        >>> Samples("shards/*.h5").draw(4, weights=[0, 3, 0, 0, 1, 0]).ids
+        ['a:1', 'a:1', 'a:1', 'b:1']
+        """
+        selection = self._only_selection("draw from")
+        with self._field_lookup() as lookup:
+            mixture = draws.drawn(selection, length, weights, lookup, tolerant=self._tolerant)
+        return self._derived(mixture, self._standardization.for_draw())
+
     def stitch(
         self, pairs: Any, *, channels: Literal["first", "last"] | None = None, offsets: Any = None, fill: Any = None
     ) -> Iterator[tuple[str, Array]]:
@@ -344,6 +356,8 @@ class Samples:
 
     def _only_selection(self, action: str) -> Selection:
         """The one selection of these samples. A mix is refused, with `action` in the message."""
+        if self._mixture.is_draw:
+            raise ConfigError(f"A draw has other samples in each epoch, so one cannot {action} it. Call draw last.")
         if self._mixture.counts is not None:
             raise ConfigError(f"A mix repeats samples, so one cannot {action} it. Do that to its sources first.")
         return self._mixture.components[0]

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorgen.api.field_reader import FieldReader
+from tensorgen.api.figure_samples import thinned
 from tensorgen.api.figures import compute_figures
 from tensorgen.api.file_figures import FileFigures, by_shard, checked_file_figures
 from tensorgen.api.two_scales import warn_of_two_scales
@@ -42,6 +43,8 @@ class Standardization:
         self._pinned = fitted_on is not None or figures is not None
         self._fitted_on = fitted_on
         self._figures = figures
+        #: Whether a part of many overlapping samples may give the figures.
+        self._estimates = False
         #: The figures of the fields that have a pair for each file.
         self.file_figures = FileFigures(fitted_on)
         #: The latest fits of all that have been derived from one `Samples`, which share this queue.
@@ -79,6 +82,12 @@ class Standardization:
         """The one for samples that are derived from these: the same if it is pinned, and otherwise a new one."""
         return self if self._pinned else self._related(None)
 
+    def for_draw(self) -> Standardization:
+        """The one for a draw, which estimates its figures. If it is pinned, that holds for all that share it."""
+        standardization = self.for_others()
+        standardization._estimates = standardization.file_figures.estimates = True
+        return standardization
+
     def pinned_to(self, *selections: Selection) -> Standardization:
         """One that is pinned to `selections`, unless this one is pinned already.
 
@@ -97,13 +106,16 @@ class Standardization:
     def of(self, mixture: Mixture, field_reader: FieldReader) -> dict[str, Figures]:
         """The mean and the deviation of each field that needs one pair, by name. The first call may read them all."""
         _require_same_scaling([*mixture.sample_sets, *(each.sample_set for each in self._fitted_on or ())])
+        if any(component.draw for component in mixture.components):  # A mix of draws has a new one.
+            self._estimates = self.file_figures.estimates = True
         if self._figures is None:
             if any(
                 _names_needing_figures(Mixture((component,))) != _names_needing_figures(mixture)
                 for component in mixture.components
             ):
                 raise ConfigError("The sources of a mix must standardize the same fields, under the same names.")
-            self._figures = compute_figures(self.fitted_on(mixture), field_reader)
+            to_read = [thinned(each) if self._estimates else each for each in self.fitted_on(mixture)]
+            self._figures = compute_figures(to_read, field_reader)
             warn_of_two_scales(self.fitted_on(mixture)[0].sample_set, self._figures)
             if self._figures:
                 self._note_fit(self.fitted_on(mixture), next(iter(self._figures)))

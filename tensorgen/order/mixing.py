@@ -47,7 +47,7 @@ class MixedOrder(Order):
                 first += epoch * self.counts[component]
             indices = self._draws(self.component_orders[component], first, len(batch_rows))
             samples[batch_rows] = indices.samples + self._first_samples[component]
-            repeats[batch_rows] = (first + np.arange(len(batch_rows))) // self.component_orders[component].count
+            repeats[batch_rows] = indices.repeats
             components.append(ComponentIndices(component, batch_rows, self.component_orders[component], indices))
         return BatchIndices(samples, [], components=tuple(components), repeats=repeats)
 
@@ -112,14 +112,18 @@ class MixedOrder(Order):
     def _draws(self, component: Order, first: int, count: int) -> BatchIndices:
         """Draw `count` samples from a component's endless stream, from position `first` on."""
         stretches = []
+        repeats = []
         spans = []
         done = 0
         while done < count:
-            repeat, start = divmod(first + done, component.count)
-            indices = component.samples_between(repeat, start, min(start + count - done, component.count))
+            repeat, rest = component.rest_of_repeat(first + done)
+            indices = component.samples_between(repeat, rest.start, min(rest.start + count - done, rest.stop))
             stretches.append(indices.samples)
+            repeats.append(np.full(len(indices.samples), repeat) if indices.repeats is None else indices.repeats)
             spans += [
                 (epoch, group, slice(span.start + done, span.stop + done)) for epoch, group, span in indices.group_spans
             ]
             done += len(indices.samples)
-        return BatchIndices(np.concatenate(stretches), spans, indices.group_share_drawn)
+        return BatchIndices(
+            np.concatenate(stretches), spans, indices.group_share_drawn, repeats=np.concatenate(repeats)
+        )

@@ -174,6 +174,15 @@ class Order:
         """This rank's blocks in an epoch, divided into shuffle groups."""
         return self._shuffle_groups(epoch)
 
+    def group_after(self, epoch: int, group: int) -> tuple[int, int]:
+        """The epoch and the number of the shuffle group that is needed next."""
+        return (epoch, group + 1) if group + 1 < len(self.shuffle_groups(epoch)) else (epoch + 1, 0)
+
+    def rest_of_repeat(self, position: int) -> tuple[int, range]:
+        """With its epochs end to end, as a mixture takes them: the one at `position`, and its positions from there."""
+        epoch, start = divmod(position, self.count)
+        return epoch, range(start, self.count)
+
     def _shuffle_groups(self, epoch: int) -> ShuffleGroups:
         def make() -> ShuffleGroups:
             assert self.blocks is not None

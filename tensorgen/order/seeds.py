@@ -30,6 +30,7 @@ class RngDomain(IntEnum):
     ROUNDS = 12
     BUCKETS = 13
     COLLATE = 14
+    DRAW = 15
 
 
 def seed_for(seed: int, domain: RngDomain, *key: int) -> np.random.SeedSequence:

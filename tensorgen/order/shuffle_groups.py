@@ -40,7 +40,7 @@ class ShuffleGroups:
         self._starts = (starts[order] + first - (ends - sizes))[in_share]
         self._sizes = (last - first)[in_share]
         edges = np.append(0, np.cumsum(self._sizes))
-        self._cuts = _even_cuts(edges, capacity)
+        self._cuts = even_cuts(edges, capacity)
         #: The position in the share at which each group begins, and then the share's size.
         self.bounds: list[int] = edges[self._cuts].tolist()
 
@@ -54,7 +54,7 @@ class ShuffleGroups:
         return self._starts[blocks][order], self._sizes[blocks][order]
 
 
-def _even_cuts(edges: Integers, capacity: int) -> Integers:
+def even_cuts(edges: Integers, capacity: int) -> Integers:
     """The block at which each group begins. A group exceeds `capacity` only if it is one block."""
     total = int(edges[-1])
     blocks = len(edges) - 1

@@ -175,4 +175,4 @@ class ShuffleBuffer:
 def _following(key: _GroupKey) -> _GroupKey:
     """The next shuffle group, which after an epoch's last is the first of the next epoch."""
     order, epoch, group = key
-    return (order, epoch, group + 1) if group + 1 < len(order.shuffle_groups(epoch)) else (order, epoch + 1, 0)
+    return order, *order.group_after(epoch, group)

@@ -48,6 +48,8 @@ _LABELS = {
     "blocks": "the digest of the files' chunking",
     "episodes": "the digest of the episodes' lengths",
     "selection": "the digest of which samples are selected",
+    "drawn_from": "the number of samples that are drawn from",
+    "draw": "the digest of the draw's weights",
     "sources": "the digest of the mix's sources and weights",
 }
 _selection_digests: weakref.WeakKeyDictionary[Selection, dict[bool, str]] = weakref.WeakKeyDictionary()
@@ -129,6 +131,8 @@ def describe(plan: Plan) -> dict[str, Any]:
     if mixture.counts is not None:
         sources = _digest(json.dumps([components, mixture.counts]).encode())
         data = {"layout": "mix", "samples": len(mixture), "fields": components[0]["fields"], "sources": sources}
+    if mixture.is_draw:
+        data = components[0] | {"samples": len(mixture), "drawn_from": components[0]["samples"]}
     order = plan.order
     if isinstance(order, BucketedOrder):
         data["bucket_by"] = _digest(np.ascontiguousarray(order.values, "<f8").data)
@@ -184,6 +188,9 @@ def _describe_component(component: ComponentPlan) -> dict[str, Any]:
         data["episodes"] = _digest(_bytes(locator.lengths_in(used_shards)), _bytes(np.array(locator.window_reach)))
     if len(selection) < starts[-1] or order.arrangement is not None:
         data["selection"] = _selection_digest(selection, arranged=order.arrangement is not None)
+    if selection.draw is not None:
+        weights = selection.draw.weights_of(selection.numbers)
+        data["draw"] = "no weights" if weights is None else _digest(np.ascontiguousarray(weights, "<f8").data)
     return data
 
 

@@ -44,7 +44,8 @@ def warn_of_chunking(plan: Plan) -> None:
     if most_decoders > _FEW_COMPONENTS:
         logger.warning(
             "%d sources of the mix draw on the same chunks of many rows, and each decodes those for itself. "
-            "Raise shuffle_buffer until their decoded chunks fit in it, or use `tensorgen repack`.",
+            "samples.draw(weights=...), with a weight for each sample, decodes them about once. Or raise "
+            "shuffle_buffer until their decoded chunks fit in it, or use `tensorgen repack`.",
             most_decoders,
         )
     warnings = (

@@ -17,6 +17,7 @@ from tensorgen.order.mixing import MixedOrder
 from tensorgen.order.order import BatchIndices, ComponentIndices, Order, Position
 from tensorgen.order.seeds import RngDomain, seed_for
 from tensorgen.plan.chunk_sharing import repeated_chunks, reread_sources
+from tensorgen.plan.draw_orders import draw_order, sweep_order
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.tasks import BufferRows, ComponentRows, Mode
 from tensorgen.samples.mixture import Mixture
@@ -182,10 +183,7 @@ def make_plan(mixture: Mixture, settings: Settings, *, in_blocks: bool = True, f
         components: tuple[ComponentPlan, ...] = (_plan_component(mixture.components[0], settings, in_blocks),)
         order = components[0].order
     else:
-        components = tuple(
-            _plan_component(component, _component_settings(settings, mixture, number), in_blocks)
-            for number, component in enumerate(mixture.components)
-        )
+        components = tuple(_plan_source(mixture, number, settings, in_blocks) for number in range(len(mixture.counts)))
         pools = _plan_pools(mixture, settings, in_blocks)
         orders = tuple(component.order for component in components)
         shuffles_rounds = settings.shuffle and 1 < settings.batch_size < len(orders) and not fixed_turns
@@ -195,6 +193,8 @@ def make_plan(mixture: Mixture, settings: Settings, *, in_blocks: bool = True, f
             "shuffles_rounds": shuffles_rounds,
         }
         order = MixedOrder(len(mixture), settings.batch_size, **order_settings, **mix_settings)
+        if mixture.is_draw:
+            order = draw_order(orders[0], len(mixture), settings.batch_size, order_settings)
     if not len(order):
         per_rank = " on each rank" if settings.world_size > 1 else ""
         raise ConfigError(
@@ -206,6 +206,14 @@ def make_plan(mixture: Mixture, settings: Settings, *, in_blocks: bool = True, f
     plan = Plan(JobSpec(mixture, settings), components, order, pools)
     _require_memory(plan)
     return plan
+
+
+def _plan_source(mixture: Mixture, number: int, settings: Settings, in_blocks: bool) -> ComponentPlan:
+    """The plan for one component of a mix or a draw."""
+    assert mixture.counts is not None
+    plan = _plan_component(mixture.components[number], _component_settings(settings, mixture, number), in_blocks)
+    ranks = settings.world_size if mixture.is_draw else 1
+    return replace(plan, order=sweep_order(plan.selection, plan.order, mixture.counts[number], ranks))
 
 
 def _component_settings(settings: Settings, mixture: Mixture, number: int) -> Settings:

@@ -54,12 +54,19 @@ class Mixture:
         fields = ", ".join(shown[:_FIELDS_SHOWN])
         if len(shown) > _FIELDS_SHOWN:
             fields += f" and {len(shown) - _FIELDS_SHOWN} more"
+        if self.is_draw:
+            return f"{len(self):,} samples an epoch, drawn from {len(self.components[0]):,}: {fields}"
         if self.counts is not None:
             return f"{len(self):,} samples an epoch, mixed from {len(self.components):,} sources: {fields}"
         (component,) = self.components
         files = len(np.unique(component.sample_set.sample_index.shards.file_of_shard[component.shards]))
         layout = component.sample_set.sample_index.locator.layout
         return f"{len(self):,} samples in {files:,} file{'s' if files > 1 else ''} (layout {layout!r}): {fields}"
+
+    @property
+    def is_draw(self) -> bool:
+        """Whether it is what `Samples.draw` gives, and has not been mixed with others."""
+        return self.counts is not None and len(self.components) == 1 and self.components[0].draw is not None
 
     @cached_property
     def starts(self) -> Integers:

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from tensorgen.faults import Cause, Fault
+from tensorgen.samples.draw import Draw
 from tensorgen.samples.range_set import EMPTY_SET, RangeSet
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.util.arrays import Flags, Integers, pieces_of
@@ -34,6 +35,8 @@ class Selection:
     excluded: tuple[Fault, ...] = ()
     #: The faults in `left_out` and `excluded` that concern only an output.
     unlabelled_faults: frozenset[Fault] = frozenset()
+    #: How a mixture with `counts` draws from it, if it comes from `Samples.draw`.
+    draw: Draw | None = None
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -55,7 +55,7 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
     mixture = plan.job_spec.mixture
     layout = mixture.sample_sets[0].sample_index.locator.layout
     return {
-        "layout": "mix" if mixture.counts else layout_text(layout),
+        "layout": "mix" if mixture.counts and not mixture.is_draw else layout_text(layout),
         "samples": len(mixture),
         "sample": {name: str(spec) for name, spec in zip(mixture.sample_sets[0].names, mixture.specs, strict=True)},
         "fields": field_facts(plan),

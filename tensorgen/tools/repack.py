@@ -80,6 +80,10 @@ def repack(mixture: Mixture, metadata: Sequence[CopiedMetadata], options: Repack
     Each field is written as a loader would give it, with no augmentation and no transform. `metadata` has an entry
     for each leaf. No shard appears in the output folder until all have been written and verified.
     """
+    if mixture.is_draw:
+        raise ConfigError(
+            "A draw has other samples in each epoch, so it cannot be repacked. Repack what it is drawn from."
+        )
     if mixture.counts is not None:
         raise ConfigError("A mix repeats samples, so it cannot be repacked. Repack its sources.")
     (selection,) = mixture.components

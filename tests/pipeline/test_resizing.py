@@ -47,10 +47,12 @@ def kinds_of_samples(folder):
         "ragged": lambda: samples_of(rows, Field("x", shape=(None,))),
         "mix": lambda: Samples.mix([of("contiguous"), of("blocks")], [0.3, 0.7], length=120),
         "many sources": lambda: Samples.mix(of("blocks").split([0.2] * 5)),
+        "crops": lambda: of("blocks", "x", "y", layout=Windows(3)).draw(70),
+        "weights": lambda: of("blocks").draw(110, 1 / np.arange(1, 101)),
     }
 
 
-@pytest.mark.parametrize("kind", ["rows", "blocks", "windows", "ragged", "mix", "many sources"])
+@pytest.mark.parametrize("kind", ["rows", "blocks", "windows", "ragged", "mix", "many sources", "crops", "weights"])
 @pytest.mark.parametrize("shuffle", [True, False])
 @pytest.mark.parametrize("first", [(4, 2), (8, 1)])
 def test_no_sample_is_lost_or_repeated_and_the_next_epoch_is_as_usual(tmp_path, kind, shuffle, first):

@@ -20,6 +20,7 @@ class H5pyBatches:
 
     def __init__(self, workload: Workload, paths: list[str], way: Reads, *, tuned: bool = False) -> None:
         self.way = way
+        self.weights = workload.weights()
         self._workload = workload
         self._paths = paths
         self._collate = workload.tuned_collate(paths) if tuned else workload.collate(paths)
@@ -59,6 +60,8 @@ def torch_epochs(read: H5pyBatches, samples: Integers, batch: int, *, pinned: bo
         sampler = data.SubsetRandomSampler([range(start, start + batch) for start in samples[::batch].tolist()])
     elif read.way is Reads.SHORT_RUNS:
         sampler = _BlockSampler(samples, batch)
+    elif read.weights is not None:
+        sampler = data.BatchSampler(data.WeightedRandomSampler(read.weights.tolist(), len(samples)), batch, False)
     else:
         sampler = data.BatchSampler(data.SubsetRandomSampler(samples.tolist()), batch, False)
     loader = data.DataLoader(

@@ -10,6 +10,7 @@ from bench.workloads.cells import Sparse
 from bench.workloads.images import Augment, Decoded, Jpeg, Ops, Standardize
 from bench.workloads.layouts import Episodes, Molecules, Patches
 from bench.workloads.rows import Filtered, Jets, Noop, Ragged
+from bench.workloads.weighted import Weighted
 
 __all__ = ["AS_STORED", "SHUFFLE_BUFFER", "WORKERS", "WORKLOADS", "Reads", "Workload", "warm_paths"]
 
@@ -49,6 +50,7 @@ WORKLOADS = {
         Sparse("sparse", 4, 8192, (12000,), "float32", "own", 128, floor=3.5),
         Episodes("episodes", 4, 16, (160, 80, 80, 3), "uint8", "own", 64, floor=15),
         Patches("patches", 1, None, (256, 512, 512), "uint16", "own", 4, floor=3),
+        Weighted("weighted", 4, 4096, (64, 64, 3), "uint8", "gzip", 64, floor=12),
     )
 }
 

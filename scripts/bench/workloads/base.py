@@ -63,7 +63,7 @@ class Workload:
     #: The workload whose files this one reads, if it has none of its own.
     files_of: str | None = None
 
-    #: An argument of `Field` that the workload needs, and that older commits lack.
+    #: An argument of `Field` or a method of `Samples` that the workload needs, and that older commits lack.
     needs: ClassVar[str | None] = None
 
     @property
@@ -84,6 +84,10 @@ class Workload:
 
     def check(self, paths: list[str]) -> Check:
         return PLAIN
+
+    def weights(self) -> Array | None:
+        """Each sample's weight, unless an epoch has each once."""
+        return None
 
     # The files
 
@@ -126,7 +130,11 @@ class Workload:
 
     def is_supported(self) -> bool:
         """Whether the tensorgen that this process imports can run it."""
-        return self.needs is None or self.needs in inspect.signature(tensorgen.Field).parameters
+        return self.needs in {None, *inspect.signature(tensorgen.Field).parameters, *dir(tensorgen.Samples)}
+
+    def source(self, paths: list[str]) -> Any:
+        """The first argument of `Loader`."""
+        return paths
 
     def arguments(self) -> dict[str, Any]:
         """The arguments of `Loader` that say what a sample is. The inputs are always a list."""

@@ -157,7 +157,8 @@ def test_the_tables_say_which_floors_are_met(capsys):
 
 @pytest.mark.slow
 def test_the_benchmark_runs():
-    command = [sys.executable, ROOT / "scripts" / "benchmark.py", "--tiny", "images", "jets"]
+    command = [sys.executable, ROOT / "scripts" / "benchmark.py", "--tiny", "images", "jets", "dataset"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert (result.stdout.count("\n| images | "), result.stdout.count("\n| jets | ")) == (2, 1)
+    assert result.stdout.count("times an h5py Dataset") == 9

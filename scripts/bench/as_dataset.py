@@ -57,9 +57,9 @@ def _ratios(workload: Workload, paths: list[str], effort: Effort, workers: int |
         if workers is None:
             return map(source.__getitem__, order)
         context = "fork" if workers else None
-        return iter(
-            data.DataLoader(source, workload.batch, sampler=order, num_workers=workers, multiprocessing_context=context)
-        )
+        options: dict[str, Any] = {"sampler": order, "num_workers": workers, "multiprocessing_context": context}
+        batches: Iterator[Any] = iter(data.DataLoader(source, workload.batch, **options))
+        return batches
 
     torch.set_num_threads(1)
     contenders = endless(Samples(paths, "x", "y", num_workers=0)), endless(_H5pyDataset(workload, paths))

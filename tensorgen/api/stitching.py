@@ -211,7 +211,7 @@ class _Stitcher:
         array, name = self._waiting.pop(whole), self._geometry.names[whole]
         self._waiting_bytes -= array.values.nbytes
         self._is_finished[whole] = True
-        covered = np.count_nonzero(array.counts)
+        covered = int(np.count_nonzero(array.counts))
         if covered:
             if covered < array.counts.size:
                 array.fill(self._filler(name, array, array.counts.size - covered))

@@ -11,7 +11,7 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from tensorgen.errors import ConfigError
-from tensorgen.util.process_group import ranks_on_node
+from tensorgen.util.process_group import data_parallel_group, ranks_on_node
 from tensorgen.util.sizes import MiB, parse_size
 from tensorgen_workers.resources import usable_cores
 
@@ -74,8 +74,7 @@ class Settings:
     @classmethod
     def checked(cls, **given: Any) -> Settings:
         """The settings for a loader's arguments. One that is wrong raises `ConfigError`."""
-        world_size = whole_number("world_size", given["world_size"], 1)
-        rank = whole_number("rank", given["rank"], 0)
+        rank, world_size = _rank_and_world_size(given["rank"], given["world_size"])
         if rank >= world_size:
             raise ConfigError(f"rank counts from 0, so it must be below world_size={world_size}, not {rank}.")
         stands_alone = world_size == 1 and was_given(given["world_size"])
@@ -98,6 +97,28 @@ class Settings:
             seed=_seed(given["seed"], world_size),
             node_ranks=1 if stands_alone else ranks_on_node(),
         )
+
+
+def is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value == "auto"
+
+
+def _rank_and_world_size(rank: Any, world_size: Any) -> tuple[int, int]:
+    size = whole_number("world_size", world_size, 1)
+    if not is_auto(rank):
+        return whole_number("rank", rank, 0, "'auto' or "), size
+    group = data_parallel_group()
+    if was_given(world_size) and size != group.size:
+        raise ConfigError(
+            f"rank='auto' finds a world_size of {group.size}, by {group.source}, but world_size={size} was given. "
+            "Leave world_size out and make the loader once the process group is formed, or give rank as a number."
+        )
+    if group.rank is None and group.size > 1:
+        raise ConfigError(
+            f"rank='auto' finds {group.size} processes, by {group.source}, but not which of them this is. Make the "
+            "loader once the process group is formed (in Lightning, in train_dataloader), or give rank and world_size."
+        )
+    return group.rank or 0, group.size
 
 
 def whole_number(name: str, value: Any, least: int, otherwise: str = "") -> int:
@@ -164,7 +185,7 @@ def takes(function: Any, count: int) -> bool:
 
 
 def worker_count(value: Any) -> int:
-    if isinstance(value, str) and value == "auto":
+    if is_auto(value):
         return min(usable_cores(ranks_on_node()), _MOST_AUTOMATIC_WORKERS)
     return whole_number("num_workers", value, 0, "'auto' or ")
 
@@ -173,7 +194,10 @@ def _seed(value: Any, world_size: int) -> int:
     if value is not None:
         return whole_number("seed", value, 0, "None or ")
     if world_size > 1:
-        raise ConfigError("With world_size > 1, give every rank the same seed, so that their shares agree.")
+        raise ConfigError(
+            "With world_size > 1, give every rank the same seed, so that their shares agree. "
+            f"There are {world_size} ranks and no seed: pass seed=0, for example."
+        )
     # Small enough to survive a JSON reader that has only doubles.
     return int(np.random.randint(1 << 53, dtype=np.int64))
 

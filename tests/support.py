@@ -21,6 +21,9 @@ ROOT = Path(__file__).parent.parent
 #: For the programs that tests start.
 SEARCH_PATH = os.pathsep.join(map(str, (ROOT / "tests", ROOT, ROOT / "workers")))
 CORPUS = ROOT.parent / "shared" / "corpus"
+#: The environments that keep PyTorch's process groups on loopback, and Hugging Face's libraries off the network.
+GLOO_ON_LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+HUGGING_FACE_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 #: Ways to store `x`, one for each route through the readers.
 STORAGES = {

@@ -36,7 +36,6 @@ from tensorgen.settings import (
     OnError,
     Settings,
     Transform,
-    was_given,
     whole_number,
 )
 from tensorgen.storage.paths import Path
@@ -72,7 +71,7 @@ class Loader:
         seed: Sets the order and the transforms' randomness. None draws one from NumPy's global state.
         shuffle_buffer: Bytes of decoded chunks that the shuffle may hold, where a chunk has many rows.
         bucket_by: A field, usually `field.lengths()`. Each batch then has samples with similar values of it.
-        rank: Which share of each epoch this process takes.
+        rank: Which share of each epoch this process takes. "auto" finds it, and `world_size`, from the process group.
         world_size: How many processes share each epoch. In a process group, pass 1 to confirm that none do.
         transform: A function `(sample, rng)` that returns a sample. It runs in the workers.
         collate_fn: A function from a list of samples to a batch, in place of stacking. It runs in the workers.
@@ -101,7 +100,7 @@ class Loader:
         seed: int | None = None,
         shuffle_buffer: int | str = SHUFFLE_BUFFER,
         bucket_by: str | Field | None = None,
-        rank: int = RANK,
+        rank: int | Literal["auto"] = RANK,
         world_size: int = WORLD_SIZE,
         transform: Transform | None = None,
         collate_fn: CollateFn | None = None,
@@ -134,7 +133,7 @@ class Loader:
         )
         self._seed_was_drawn = seed is None
         self._settings = settings
-        self._warnings = LoaderWarnings(settings, rank_given=was_given(rank), world_size_given=was_given(world_size))
+        self._warnings = LoaderWarnings(settings, rank, world_size)
         self._samples: Samples | None = None
         #: The datasets that `to_tf` has made for devices.
         self._tf_datasets: list[Any] = []
@@ -245,8 +244,10 @@ class Loader:
         """
         return EvaluationPass(self._batch_source, Mode.EVAL, "Reading").arrays()
 
-    def to_torch(self, device: Any = "auto") -> Any:
+    def to_torch(self, device: Any = "auto", as_dict: bool = False) -> Any:
         """An iterable of epochs of PyTorch tensors, each batch copied to `device` during the step before it.
+
+        With `as_dict`, a batch is one dict of the inputs' and outputs' keys, as Hugging Face's models take it.
 
         >>> [tuple(x.shape) for x, y in Loader("shards/*.h5", batch_size=4).to_torch("cpu")]
         [(4, 3), (2, 3)]
@@ -254,7 +255,7 @@ class Loader:
         chosen = get_device("torch", device)
         from tensorgen.frameworks.to_torch import TorchBatches
 
-        return TorchBatches(self, chosen)
+        return TorchBatches(self, chosen, as_dict=as_dict)
 
     def to_jax(self, device: Any = "auto") -> Any:
         """Like `to_torch`, but of JAX arrays. `device` may also be a `jax.sharding.Sharding`.
@@ -376,6 +377,5 @@ class Loader:
         return number % len(self)
 
     def _state_at(self, position: Position, failed: int) -> dict[str, Any]:
-        if self._tracker.overlaps.overlapping:
-            self._warnings.of_overlapping_iterators()
+        self._warnings.check_state(overlapping=self._tracker.overlaps.overlapping)
         return checkpoint.save(self._batch_source.describe(), position, failed, self._batch_source.resized)

@@ -13,7 +13,7 @@ from tensorgen.api.samples import Samples
 from tensorgen.batching.collate import is_augmentation
 from tensorgen.errors import ConfigError
 from tensorgen.order.splitting import apportion
-from tensorgen.settings import whole_number, worker_count
+from tensorgen.settings import is_auto, whole_number, worker_count
 from tensorgen.util.sizes import parse_size
 
 
@@ -76,7 +76,8 @@ def loader_arguments(
     if {"num_workers", "cache_size"} & set(training):
         raise ConfigError("num_workers and cache_size are shared among the three, by their steps.")
     # The training loader alone warns of ranks that were left out.
-    evaluating = {"rank": 0, "world_size": 1, **shared, "shuffle": False, "augment": False, "drop_last": False}
+    alone = {} if is_auto(shared.get("rank")) else {"rank": 0, "world_size": 1}
+    evaluating = {**alone, **shared, "shuffle": False, "augment": False, "drop_last": False}
     evaluating["on_error"] = "raise" if shared.get("on_error", "raise") == "raise" else "skip"
     if is_augmentation(shared.get("batch_transform")):
         evaluating["batch_transform"] = None

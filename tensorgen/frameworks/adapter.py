@@ -12,6 +12,7 @@ from tensorgen.order.order import Position
 from tensorgen.pipeline.epochs import EpochIterator
 from tensorgen.pipeline.loaded_batch import LoadedBatch
 from tensorgen.plan.batch_spec import BatchSpec
+from tensorgen.settings import whole_number
 from tensorgen.util.arrays import DType
 from tensorgen.util.tree import LeafPath, build, flatten, keyed_leaves, leaf_path_text
 
@@ -68,6 +69,11 @@ class Adapter(ABC):
     def __iter__(self) -> Iterator[Any]:
         self._loader._batch_source.require_open()
         return self._epoch()
+
+    def set_epoch(self, n: int) -> None:
+        """Make the next iteration epoch `n`. If a state in that epoch has just been loaded, it goes on from there."""
+        if self._loader._tracker.cursor.start.epoch != whole_number("The epoch", n, 0):
+            self._loader.set_epoch(n)
 
     def state_dict(self) -> dict[str, Any]:
         return self._loader.state_dict()

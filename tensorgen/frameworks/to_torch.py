@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,28 +13,17 @@ import torch
 from tensorgen.devices.device import Device
 from tensorgen.devices.probes import METAL
 from tensorgen.errors import ConfigError
+from tensorgen.frameworks import hugging_face, lightning_progress, outer_loaders
 from tensorgen.frameworks.adapter import Adapter, known_types, leaf_name, map_leaves
 from tensorgen.frameworks.background import BackgroundThread
+from tensorgen.frameworks.loader_parts import BatchesByNumber, BatchNumbers
+from tensorgen.plan import checkpoint
+from tensorgen.settings import flag
 from tensorgen.util.arrays import Array, DType
 from tensorgen.util.tree import LeafPath, keyed_leaves
 
 if TYPE_CHECKING:
     from tensorgen.api.loader import Loader
-
-
-class _EpochSetter:
-    """A stand-in for a DataLoader's sampler, through which Lightning sets the loader's epoch.
-
-    Lightning tells `sampler.set_epoch` each epoch's number, and restores nothing else at an epoch's end.
-    """
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-
-    def set_epoch(self, n: int) -> None:
-        # The rest of an epoch that has been restored is kept.
-        if self._loader._tracker.cursor.start.epoch != n:
-            self._loader.set_epoch(n)
 
 
 class _CudaCopier:
@@ -76,14 +66,18 @@ class _CudaCopier:
 class TorchBatches(Adapter, torch.utils.data.IterableDataset):  # type: ignore[misc]
     """A loader's batches as PyTorch tensors on a device, which `Loader.to_torch` returns.
 
-    Text stays a NumPy array, since no tensor holds it.
+    Text stays a NumPy array, since no tensor holds it. It takes a DataLoader's place, so it has those of a DataLoader's
+    attributes that Lightning and Hugging Face use to set the epoch and to skip batches.
     """
 
-    def __init__(self, loader: Loader, device: Device) -> None:
+    prefetch_factor = None
+
+    def __init__(self, loader: Loader, device: Device, *, as_dict: bool = False) -> None:
         super().__init__(loader)
         self.device = device
-        self.sampler = _EpochSetter(loader)
-        self.batch_sampler = None
+        self._as_dict = flag("as_dict", as_dict)
+        if as_dict and not loader._batch_source.batch_spec.transformed:
+            _as_one_dict(loader._batch_source.batch_spec.template)
         pins = device.kind == "gpu" and device.platform != METAL
         self._cuda_copier = _CudaCopier(device.native) if pins else None
         self._copies_across_epochs = pins
@@ -91,12 +85,44 @@ class TorchBatches(Adapter, torch.utils.data.IterableDataset):  # type: ignore[m
             self._require_supported(name, dtype)
 
     def __iter__(self) -> Iterator[Any]:
-        if torch.utils.data.get_worker_info() is not None:
-            raise ConfigError(
-                "Each of a DataLoader's workers would give the whole epoch. Use to_torch() with no DataLoader around "
-                "it, and give the loader num_workers."
-            )
-        return super().__iter__()
+        outer = outer_loaders.OuterLoaders.around(self)
+        outer.check()
+        batches = super().__iter__()
+        if self._as_dict:
+            batches = (_as_one_dict(batch) for batch in batches)
+        if hugging_face.is_evaluation_loop(caller := sys._getframe(1)):
+            return hugging_face.evaluated(batches, self._loader, caller)
+        if outer.in_trainer:
+            hugging_face.check_resumed_position(self)
+        return outer.watched(batches)
+
+    @property
+    def sampler(self) -> BatchNumbers:
+        return BatchNumbers(self)
+
+    batch_sampler = sampler
+
+    @property
+    def dataset(self) -> BatchesByNumber:
+        return BatchesByNumber(self)
+
+    @staticmethod
+    def collate_fn(batch: Any) -> Any:
+        return batch
+
+    def set_epoch(self, n: int) -> None:
+        outer = outer_loaders.OuterLoaders.around(self)
+        if outer.prepared is None:
+            super().set_epoch(n)
+        else:
+            # As each iteration starts, Accelerate passes on its own count of them, which knows nothing of a state.
+            outer.check()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        saved, settings = checkpoint.parse(state), self._loader._settings
+        if not saved.has_sizes(settings.batch_size, settings.world_size):
+            lightning_progress.renumber(saved.position, self._loader._tracker.cursor.start, len(self))
 
     def _start_copy(self, batch: Any) -> Callable[[], Any]:
         tensors = map_leaves(self._tensor, batch)
@@ -123,6 +149,24 @@ class TorchBatches(Adapter, torch.utils.data.IterableDataset):  # type: ignore[m
             raise ConfigError(
                 f"{name} is {dtype}, which PyTorch cannot hold{where}. Give its Field a dtype, or a member."
             )
+
+
+def _as_one_dict(batch: Any) -> dict[Any, Any]:
+    """The keys of a batch's inputs, outputs and sample weights, in one dict."""
+    merged: dict[Any, Any] = {}
+    parts = batch if isinstance(batch, tuple | list) else [batch]
+    for name, part in zip(("inputs", "outputs", "sample_weight"), parts, strict=False):
+        if not isinstance(part, Mapping):
+            raise ConfigError(
+                f"as_dict=True needs a key for each array, but {name} is not a dict. Give the fields as dicts, such "
+                "as {'input_ids': 'tokens'} and {'labels': 'label'}, and have any transform return dicts."
+            )
+        if shared := [key for key in part if key in merged]:
+            raise ConfigError(f"as_dict=True makes one dict, but {name} has the key {shared[0]!r} again. Rename one.")
+        merged.update(part)
+    if len(parts) > 3:
+        raise ConfigError(f"as_dict=True takes inputs, outputs and sample_weight, but a batch has {len(parts)} parts.")
+    return merged
 
 
 def _to_device(leaf: Any, target: str, *, pinned: bool = False) -> Any:

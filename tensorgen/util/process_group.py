@@ -5,10 +5,14 @@ from __future__ import annotations
 import os
 import re
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-# The variables in which each MPI gives the number of all ranks, and of this node's.
-_MPI_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"), ("PMI_SIZE", "MPI_LOCALNRANKS")
+KERAS = "keras.distribution"
+# The variables in which each MPI gives the number of all ranks, the number of this node's, and this process's rank.
+_MPI_VARIABLES = (
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_RANK"),
+    ("PMI_SIZE", "MPI_LOCALNRANKS", "PMI_RANK"),
+)
 _LOOPBACK = re.compile(r"(localhost|127\.[\d.]+|\[?::1\]?)(:\d+)?")
 
 
@@ -20,11 +24,26 @@ class ProcessGroup(NamedTuple):
     on_node: int
     #: What shows it, for messages.
     source: str
+    #: Which of them this process is, or None if that is not known.
+    rank: int | None
 
 
 def process_group() -> ProcessGroup:
     """The group that a framework has formed, or else the one that a launcher started, or else this process alone."""
-    return _from_torch() or _from_jax() or _from_launcher() or ProcessGroup(1, 1, "nothing")
+    return _from_torch() or _from_jax() or _from_launcher() or ProcessGroup(1, 1, "nothing", 0)
+
+
+def data_parallel_group() -> ProcessGroup:
+    """The group that shares each epoch, for `rank="auto"`."""
+    return formed_group() or process_group()
+
+
+def formed_group() -> ProcessGroup | None:
+    """The group that shares each epoch, if a framework has formed one.
+
+    Keras comes first, since it alone knows which processes hold parts of one model, and so need the same batches.
+    """
+    return _from_keras() or _from_torch() or _from_jax()
 
 
 def ranks_on_node() -> int:
@@ -44,11 +63,19 @@ def ranks_on_node() -> int:
     return group.size if master is None and launched is None else 1
 
 
+def _from_keras() -> ProcessGroup | None:
+    module = getattr(sys.modules.get("keras"), "distribution", None)
+    distribution: Any = None if module is None else module.distribution()
+    if getattr(distribution, "num_processes", 1) == 1:
+        return None
+    return ProcessGroup(distribution.num_data_shards, 0, KERAS, distribution.data_shard_id)
+
+
 def _from_torch() -> ProcessGroup | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not distributed.is_available() or not distributed.is_initialized():
         return None
-    return ProcessGroup(distributed.get_world_size(), 0, "torch.distributed")
+    return ProcessGroup(distributed.get_world_size(), 0, "torch.distributed", distributed.get_rank())
 
 
 def _from_jax() -> ProcessGroup | None:
@@ -58,7 +85,7 @@ def _from_jax() -> ProcessGroup | None:
     if size == 1:
         return None
     on_one_node = _LOOPBACK.fullmatch(getattr(state, "coordinator_address", None) or "")
-    return ProcessGroup(size, size if on_one_node else 1, "jax.distributed")
+    return ProcessGroup(size, size if on_one_node else 1, "jax.distributed", getattr(state, "process_id", None))
 
 
 def _from_launcher() -> ProcessGroup | None:
@@ -66,11 +93,18 @@ def _from_launcher() -> ProcessGroup | None:
     on_node = _number_in("LOCAL_WORLD_SIZE")
     has_rank = "RANK" in os.environ or "LOCAL_RANK" in os.environ
     if on_node or (has_rank and _number_in("WORLD_SIZE")):
-        return ProcessGroup(max(_number_in("WORLD_SIZE"), on_node), on_node, "WORLD_SIZE")
-    for size_variable, node_variable in _MPI_VARIABLES:
+        return ProcessGroup(max(_number_in("WORLD_SIZE"), on_node), on_node, "WORLD_SIZE", _torchrun_rank())
+    for size_variable, node_variable, rank_variable in _MPI_VARIABLES:
         if on_node := _number_in(node_variable):
-            return ProcessGroup(max(_number_in(size_variable), on_node), on_node, "mpirun")
+            return ProcessGroup(max(_number_in(size_variable), on_node), on_node, "mpirun", _rank_in(rank_variable))
     return _from_slurm()
+
+
+def _torchrun_rank() -> int | None:
+    """The rank in torchrun's variables. Lightning sets only the local rank, which is the rank on the first node."""
+    rank = _rank_in("RANK")
+    is_first_node = _rank_in("NODE_RANK") == 0 or _number_in("LOCAL_WORLD_SIZE") == _number_in("WORLD_SIZE")
+    return _rank_in("LOCAL_RANK") if rank is None and is_first_node else rank
 
 
 def _from_slurm() -> ProcessGroup | None:
@@ -83,10 +117,16 @@ def _from_slurm() -> ProcessGroup | None:
     # "4(x2),3" stands for two nodes with four tasks, and one with three.
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", listed)
     tasks = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))] or [0]
-    return ProcessGroup(size, tasks[min(_number_in("SLURM_NODEID"), len(tasks) - 1)], "srun")
+    on_node = tasks[min(_number_in("SLURM_NODEID"), len(tasks) - 1)]
+    return ProcessGroup(size, on_node, "srun", _rank_in("SLURM_PROCID"))
+
+
+def _rank_in(variable: str) -> int | None:
+    """The whole number in an environment variable, or None if it holds none."""
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdecimal() else None
 
 
 def _number_in(variable: str) -> int:
     """The whole number in an environment variable, or 0 if it holds none."""
-    value = os.environ.get(variable, "")
-    return int(value) if value.isdecimal() else 0
+    return _rank_in(variable) or 0

@@ -24,9 +24,10 @@ def launch(monkeypatch):
         for name, value in dict(variables).items():
             monkeypatch.setenv(name, value)
         distributed = Fake(is_available=lambda: True, is_initialized=lambda: bool(torch), get_world_size=lambda: torch)
+        distributed.get_rank = lambda: torch - 1
         monkeypatch.setitem(sys.modules, "torch.distributed", distributed)
         monkeypatch.setitem(sys.modules, "torch.cuda", Fake(device_count=lambda: gpus))
-        state = Fake(num_processes=jax or 1, coordinator_address=os.environ.get("MASTER_ADDR"))
+        state = Fake(num_processes=jax or 1, process_id=1, coordinator_address=os.environ.get("MASTER_ADDR"))
         monkeypatch.setitem(sys.modules, "jax._src.distributed", Fake(global_state=state))
 
     return launch
@@ -60,7 +61,7 @@ def test_the_group_that_a_launcher_or_a_framework_shows(launch, variables, forme
 @pytest.mark.parametrize(
     ("given", "cure"),
     [
-        ({}, "world_size=2 and one seed. If each is meant to have all the samples, pass world_size=1"),
+        ({}, "rank='auto' and one seed. If each is meant to have all the samples, pass world_size=1"),
         ({"rank": 0}, "pass world_size=1"),
         ({"world_size": 2}, "Pass each its own rank"),
         ({"world_size": 1}, None),
@@ -90,6 +91,70 @@ def test_of_three_loaders_only_the_training_one_warns(shards, launch, caplog, tr
     launch(torch=2)
     Loader.train_valid_test(shards, training=training, seed=0, num_workers=0)
     assert len(caplog.messages) == warnings
+
+
+@pytest.mark.parametrize(
+    ("variables", "formed", "rank", "world_size"),
+    [
+        ({}, {}, 0, 1),
+        (TORCHRUN, {}, 1, 8),
+        (TORCHRUN, {"torch": 4}, 3, 4),
+        (TORCHRUN | SRUN | {"SLURM_PROCID": "0"}, {}, 1, 8),
+        ({}, {"jax": 3}, 1, 3),
+        (SRUN | {"SLURM_PROCID": "9"}, {}, 9, 11),
+        ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, {}, 0, 1),
+        ({"OMPI_COMM_WORLD_SIZE": "6", "OMPI_COMM_WORLD_LOCAL_SIZE": "3", "OMPI_COMM_WORLD_RANK": "4"}, {}, 4, 6),
+        ({"LOCAL_RANK": "1", "NODE_RANK": "0", "WORLD_SIZE": "4"}, {}, 1, 4),
+    ],
+)
+def test_an_automatic_rank_takes_the_groups_share(shards, launch, caplog, variables, formed, rank, world_size):
+    expected = as_bytes(loader_of(shards, shuffle=True, rank=rank, world_size=world_size))
+    launch(variables, **formed)
+    assert as_bytes(loader_of(shards, shuffle=True, rank="auto")) == expected
+    assert as_bytes(loader_of(shards, shuffle=True, rank="auto", world_size=world_size)) == expected
+    assert not caplog.messages
+
+
+def test_processes_that_hold_parts_of_one_keras_model_take_the_same_share(shards, launch, monkeypatch):
+    expected = as_bytes(loader_of(shards, rank=0, world_size=2))
+    launch(jax=4)
+    too_early = loader_of(shards, rank="auto")
+    distribution = Fake(num_processes=4, num_data_shards=2, data_shard_id=0)
+    monkeypatch.setitem(sys.modules, "keras", Fake(distribution=Fake(distribution=lambda: distribution)))
+    assert as_bytes(loader_of(shards, rank="auto")) == expected
+    with pytest.raises(ConfigError, match=r"by keras\.distribution this process is now rank 0 of 2"):
+        list(too_early)
+
+
+def test_an_automatic_rank_must_agree_with_a_group_that_is_formed_later(shards, launch):
+    alone = loader_of(shards, rank="auto")
+    launch({"RANK": "1", "WORLD_SIZE": "2"})
+    launched = loader_of(shards, rank="auto")
+    launch(torch=2)
+    assert len(list(launched)) == 2
+    with pytest.raises(ConfigError, match=r"found rank 0 of 1 .* now rank 1 of 2\. Make the loader once"):
+        list(alone)
+
+
+@pytest.mark.parametrize(
+    ("variables", "given", "message"),
+    [
+        (TORCHRUN, {"seed": None}, "There are 8 ranks and no seed"),
+        (TORCHRUN, {"world_size": 2}, "finds a world_size of 8, by WORLD_SIZE, but world_size=2"),
+        ({"LOCAL_RANK": "1", "NODE_RANK": "1", "WORLD_SIZE": "4"}, {}, "not which of them this is"),
+        ({}, {"rank": "automatic"}, "rank must be 'auto' or a whole number"),
+    ],
+)
+def test_an_automatic_rank_that_cannot_be_right_is_refused(shards, launch, variables, given, message):
+    launch(variables)
+    with pytest.raises(ConfigError, match=message):
+        loader_of(shards, **{"rank": "auto"} | given)
+
+
+def test_three_loaders_share_an_automatic_rank(shards, launch):
+    launch(torch=2)
+    loaders = Loader.train_valid_test(shards, rank="auto", seed=0, batch_size=1, num_workers=0)
+    assert list(map(len, loaders)) == [35, 10, 5]
 
 
 @pytest.mark.parametrize(

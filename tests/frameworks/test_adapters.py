@@ -132,6 +132,40 @@ def test_a_dataloaders_workers_are_refused(shards, monkeypatch):
         iter(loader_of(shards).to_torch("cpu"))
 
 
+def test_as_dict_joins_the_keys_of_inputs_outputs_and_weights(shards):
+    fields = {"inputs": {"x": "x"}, "outputs": {"labels": "y"}, "sample_weight": {"weight": "y"}}
+    expected = [x | y | weight for x, y, weight in loader_of(shards, **fields)]
+    assert_batches_equal(list(loader_of(shards, **fields).to_torch("cpu", as_dict=True)), expected)
+    with pytest.raises(ConfigError, match="but outputs is not a dict"):
+        loader_of(shards, {"x": "x"}, "y").to_torch("cpu", as_dict=True)
+    with pytest.raises(ConfigError, match="outputs has the key 'x' again"):
+        loader_of(shards, {"x": "x"}, {"x": "y"}).to_torch("cpu", as_dict=True)
+    named = loader_of(shards, transform=lambda sample, rng: ({"x": sample[0]}, {"labels": sample[1]}))
+    assert list(next(iter(named.to_torch("cpu", as_dict=True)))) == ["x", "labels"]
+
+
+@pytest.mark.parametrize("adapt", FRAMEWORKS[:2], indirect=True)
+def test_set_epoch_chooses_the_epoch_and_keeps_a_state_that_is_in_it(shards, adapt):
+    plain, batches = loader_of(shards, **SHUFFLED), adapt(loader_of(shards, **SHUFFLED))
+    plain.set_epoch(3)
+    expected = [(batch, plain.state_dict()) for batch in plain]
+    for skipped in 0, 0, 2:
+        if skipped:
+            batches.load_state_dict(expected[skipped - 1][1])
+        batches.set_epoch(3)
+        assert_batches_equal(list(batches), [batch for batch, _ in expected[skipped:]])
+
+
+def test_a_dataloader_that_batches_again_draws_a_warning(shards, caplog):
+    from torch.utils.data import DataLoader
+
+    for sound in {"batch_size": None}, {"collate_fn": lambda batches: batches[0]}:
+        assert labels(to_numpy(list(DataLoader(loader_of(shards).to_torch("cpu"), **sound)))) == list(range(100))
+    assert not caplog.messages
+    assert next(iter(DataLoader(loader_of(shards).to_torch("cpu"))))[1].shape == (1, 32)
+    assert ["batches them again" in message for message in caplog.messages] == [True]
+
+
 def test_a_slot_is_held_while_a_simulated_slow_copy_reads_it(shards, monkeypatch):
     import ctypes
 

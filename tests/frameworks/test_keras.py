@@ -395,3 +395,26 @@ def test_keras_on_torch_gets_tensors_that_it_converts_as_it_would_arrays(tmp_pat
         assert [(leaf.dtype, leaf.tolist()) for leaf in batch] == [(leaf.dtype, leaf.tolist()) for leaf in expected]
         if dtype not in ("u2", "u4", "i8", "f8"):  # Keras may change these types.
             assert batch[0].data_ptr() == train[0][0].ctypes.data
+
+
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_fit_goes_on_from_a_state_of_two_ranks_with_every_sample_that_is_left(shards, world_size):
+    seen = []
+    for rank in range(2):
+        first = Loader(shards, seed=0, batch_size=10, num_workers=0, rank=rank, world_size=2)
+        seen += labels(batch for _, batch in zip(range(2), first, strict=False))
+    for rank in range(world_size):
+        share = {"rank": rank, "world_size": world_size}
+        model, train, states = make_model(), generator(shards, **share), []
+        plain = Loader(shards, seed=0, batch_size=10, num_workers=0, **share)
+        for resumed in train, plain:
+            resumed.load_state_dict(first.state_dict())
+        steps = [(labels([batch]), plain.state_dict()) for _ in range(2) for batch in plain][: len(train)]
+        saver = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda step, logs, train=train, states=states: states.append(train.state_dict())
+        )
+        model.fit(train, callbacks=[train.callback(), saver], verbose=0)
+        assert received(model) == [number for numbers, _ in steps for number in numbers]
+        assert states == [state for _, state in steps]
+        seen += received(model)[: 60 // world_size]
+    assert sorted(seen) == list(range(100))

@@ -42,6 +42,6 @@ def refuse_automatic_sharding() -> None:
     if getattr(distribution, "auto_shard_dataset", False) and getattr(distribution, "num_data_shards", 1) > 1:
         raise ConfigError(
             "keras.distribution cannot shard a TensorGenerator. Let the generator do it: set "
-            "distribution.auto_shard_dataset = False, and pass rank=distribution.data_shard_id, "
-            "world_size=distribution.num_data_shards and a seed."
+            "distribution.auto_shard_dataset = False, and pass rank='auto' and a seed. That takes "
+            "rank=distribution.data_shard_id and world_size=distribution.num_data_shards."
         )

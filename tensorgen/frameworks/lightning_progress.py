@@ -19,7 +19,7 @@ def renumber(saved: Position, resumed: Position, batches: int) -> None:
     if frame is None:
         return
     fit_loop = frame.f_locals["self"]
-    if len(fit_loop._combined_loader) != batches:  # `limit_train_batches` or another loader sets the epoch's length.
+    if max(fit_loop._combined_loader.limits) != batches:  # `limit_train_batches` or another loader ends the epoch.
         return
     progress = fit_loop.epoch_loop.batch_progress
     if resumed.epoch > saved.epoch:  # What was left is too little for a batch.

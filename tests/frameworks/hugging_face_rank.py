@@ -59,11 +59,15 @@ def train(loader, kind=LoaderTrainer, resume=None, collator=None, **arguments):
 
 
 def evaluate(loader, **arguments):
-    def metrics(result):
+    def metrics(result, compute_result=True):
         return {"pairs": list(zip(result.predictions[:, 0].round().tolist(), result.label_ids.tolist(), strict=True))}
 
     given = {"eval_dataset": batches_of(shuffle=False, **loader), "compute_metrics": metrics}
     return trainer_of(given=given, **arguments).evaluate()
+
+
+def evaluate_by_name(loader):
+    return trainer_of(given={"eval_dataset": {"named": batches_of(**loader)}}).evaluate()["eval_named_loss"]
 
 
 def predict(loader):
@@ -132,6 +136,7 @@ def main():
     note("train with no rank", train, {}, num_train_epochs=1)
     note("evaluate", evaluate, auto, per_device_eval_batch_size=5)
     note("evaluate alone", evaluate, alone)
+    note("evaluate by name", evaluate_by_name, auto)
     note("batch metrics", evaluate, auto, batch_eval_metrics=True)
     note("predict", predict, alone | {"shuffle": False})
     note("predict shuffled", predict, alone)

@@ -85,6 +85,7 @@ def test_evaluation_counts_each_sample_once(ranks, name):
     for metrics in ranks.values(name):
         assert sorted(metrics["eval_pairs"]) == [[number, number] for number in SAMPLES]
         assert metrics["eval_loss"] == pytest.approx(50)
+    assert ranks.values("evaluate by name") == pytest.approx([50] * ranks.size)
     assert ranks.are_refused("batch metrics", "batch_eval_metrics")
 
 

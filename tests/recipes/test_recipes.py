@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from support import ROOT
+from support import HUGGING_FACE_OFFLINE, ROOT
 
 RECIPES = ROOT / "examples" / "recipes"
 pytestmark = pytest.mark.parametrize("workers", [0, 1, 3])
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.parametrize("workers", [0, 1, 3])
 def score(name, workers, device, folder):
     arguments = [sys.executable, RECIPES / name, "--workers", str(workers), "--device", device.kind]
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device.kind == "cpu" else {}
-    environment = {**os.environ, "KERAS_BACKEND": "tensorflow", **hidden}
+    environment = {**os.environ, "KERAS_BACKEND": "tensorflow", **hidden, **HUGGING_FACE_OFFLINE}
     # The pipes close only once every worker has ended too.
     result = subprocess.run(arguments, capture_output=True, text=True, cwd=folder, env=environment, timeout=100)
     assert result.returncode == 0, result.stderr
@@ -41,6 +41,12 @@ def test_ecgs_in_keras(workers, tensorgen_device, tmp_path):
 @pytest.mark.tensorgen_framework("torch")
 def test_images_in_pytorch(workers, tensorgen_device, tmp_path):
     assert score("images_torch.py", workers, tensorgen_device, tmp_path) > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.tensorgen_framework("torch")
+def test_sequences_under_trainer(workers, tensorgen_device, tmp_path):
+    assert score("sequences_trainer.py", workers, tensorgen_device, tmp_path) > 0.9
 
 
 @pytest.mark.tensorgen_framework("jax")

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorgen.batching.read_state import ReadState
 from tensorgen.batching.repeatability import RepeatabilityCheck
+from tensorgen.batching.seeded_call import call_seeded
 from tensorgen.batching.seeding import SampleSeeds
 from tensorgen.batching.transform_runner import as_array
 from tensorgen.batching.user_code import FunctionFailed, call
@@ -64,21 +65,15 @@ class FieldFunctions:
         """Augment each sample that has not failed, in place."""
         state = self._state
         seeds = state.keys.seeds_in_epoch(RngDomain.AUGMENT, self._leaf)
-        name = f"augment of {self._field.name!r}"
+        name, chain = f"augment of {self._field.name!r}", partial(_augmented, self._field.processing.augment)
         for batch_row, sample in enumerate(state.keys.samples.tolist()):
             if batch_row in state.failures:
                 continue
             self._context.working_on(sample)
             target = values[batch_row] if values.dtype.hasobject else values[batch_row, ...]
             try:
-                functions = self._field.processing.augment
-                if seeds.needs_set_up:
-                    seeds.set_up(partial(_augmented, functions), target)
-                if self._repeatability.wants(name):
-                    chain, reseed = partial(_augmented, functions), partial(seeds.seeded, batch_row)
-                    self._put(self._repeatability.call_twice(name, chain, target, reseed), target)
-                else:
-                    self._put(_augmented(functions, target, seeds.seeded(batch_row)), target)
+                value, _ = call_seeded(name, chain, target, seeds, batch_row, self._repeatability)
+                self._put(value, target)
             except FunctionFailed as error:
                 state.fail(batch_row, error.cause, self._field.name)
         self._context.working_on()

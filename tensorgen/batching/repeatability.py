@@ -32,10 +32,12 @@ class RepeatabilityCheck:
     def wants(self, name: str) -> bool:
         return self.is_due and name not in self._checked
 
-    def call_twice(self, name: str, function: Callable[..., Any], value: Any, reseed: Reseed) -> Any:
-        """Give the result of `function(value, reseed())`, and note its `name` if another call gives another."""
+    def call_twice(
+        self, name: str, function: Callable[..., Any], value: Any, rng: np.random.Generator, reseed: Reseed
+    ) -> Any:
+        """Give the result of `function(value, rng)`, and note its `name` if a call after `reseed` gives another."""
         second_value = copy.deepcopy(value)
-        result = function(value, reseed())
+        result = function(value, rng)
         self._checked.add(name)
         try:
             result = copy.deepcopy(result)  # The second call may fill the same array.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorgen.batching.repeatability import RepeatabilityCheck
+from tensorgen.batching.seeded_call import call_seeded
 from tensorgen.batching.seeding import SampleSeeds
 from tensorgen.batching.user_code import FunctionFailed, call
 from tensorgen.faults import Cause, FaultKind, ReadError
@@ -47,18 +48,11 @@ class TransformRunner:
     def call(self, name: str, function: Transform, value: Any, seeds: SampleSeeds, row: int) -> Any:
         """Call a function `(value, rng)` with one row's seed, and return whatever it does."""
         phase = self._counters.enter_phase(TRANSFORM)
-        if seeds.needs_set_up:
-            seeds.set_up(partial(call, name, function), value)
-        rng = seeds.seeded(row)
-        rng_state = rng.bit_generator.state if self._detect_draws else None
-        if self._repeatability.is_due and self._repeatability.wants(name):
-            result = self._repeatability.call_twice(
-                name, partial(call, name, function), value, lambda: seeds.seeded(row)
-            )
-        else:
-            result = call(name, function, value, rng)
+        result, drew = call_seeded(
+            name, partial(call, name, function), value, seeds, row, self._repeatability, detect_draws=self._detect_draws
+        )
         self._counters.enter_phase(phase)
-        self.drew |= self._detect_draws and rng.bit_generator.state != rng_state
+        self.drew |= drew
         return result
 
 

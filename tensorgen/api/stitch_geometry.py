@@ -96,6 +96,12 @@ class PatchGeometry(StitchGeometry):
                     f"{name!r} has a Transpose that reorders a volume's axes, so its predictions do not lie as the "
                     "volume does. Transpose them back, and call stitch on a Samples with this layout and no such op."
                 )
+            if self._has_reordering_part(field):
+                raise ConfigError(
+                    f"{name!r} has a part that reverses or reorders each patch's voxels, so its predictions do not lie "
+                    "as the volume does. Put them back in order, and call stitch on a Samples with this layout and "
+                    "no such part."
+                )
 
     def fit(self, shape: Shape) -> tuple[int, ...]:
         marked = [_cut_axes(tuple(self._layout.shape))] if len(shape) == len(self._layout.shape) else []
@@ -118,6 +124,22 @@ class PatchGeometry(StitchGeometry):
         if any(isinstance(entry, int) for entry in (*sample_slice.part, *field.parts[0])):
             return None
         return tuple(moved_axis(field.processing.ops, axis) for axis in _cut_axes(sample_slice.patch))
+
+    def _has_reordering_part(self, field: BoundField) -> bool:
+        """Whether a field's `part` takes as many positions as a patch has along an axis, but not in their order."""
+        datasets = self._sample_set.source_of(field).datasets
+        if not datasets or not (patch := datasets[0].sample_slice.patch):
+            return False
+        part = datasets[0].sample_slice.part or field.parts[0]
+        entries = list(part) if ... in part else [*part, ...]
+        at = entries.index(...)
+        entries[at : at + 1] = [slice(None)] * (len(patch) - len(entries) + 1)
+        for size, entry in zip(patch, entries, strict=False):
+            if size is not None and isinstance(entry, slice | tuple):
+                taken = list(range(size)[entry]) if isinstance(entry, slice) else [index % size for index in entry]
+                if len(taken) == size and taken != list(range(size)):
+                    return True
+        return False
 
 
 class WindowGeometry(StitchGeometry):

@@ -149,6 +149,22 @@ def test_wrong_arguments_are_refused_at_once(patches, tmp_path):
             samples.stitch([], **arguments)
 
 
+@pytest.mark.parametrize("part", [np.s_[:, ::-1], np.s_[..., ::-1], np.s_[0, [1, 0, 2, 3]]], ids=str)
+@pytest.mark.parametrize("decode", [None, np.negative])
+def test_a_part_that_reorders_voxels_is_refused(tmp_path, part, decode):
+    path = write(tmp_path / "a.h5", raw=np.stack([VOLUMES["a"]] * 2))
+    samples = samples_of(path, Field("raw", part=part, decode=decode), layout=Patches((None, 4, 5)))
+    with pytest.raises(ConfigError, match="reverses or reorders"):
+        samples.stitch([])
+
+
+def test_a_part_may_reorder_channels(tmp_path):
+    volume = np.stack([VOLUMES["a"], -VOLUMES["a"]], -1)
+    path = write(tmp_path / "a.h5", raw=volume)
+    samples = samples_of(path, Field("raw", part=np.s_[..., ::-1]), layout=Patches((4, 5, None)))
+    assert_wholes(samples.stitch(pairs_of(samples)), {"a": volume[..., ::-1]})
+
+
 def episodes_of(kind, folder):
     """The arguments of `Windows` for one kind of episode, and the whole arrays that it has."""
     parts = np.split(SERIES, [9, 11])

@@ -82,7 +82,12 @@ def collated(**choice):
     return Loader("blocks", shuffle_buffer=2 * SMALL_BUFFER, bucket_by=by, collate_fn=collate, **choice)
 
 
-ALL = rows, windows, resident, mixed, drawn, episodes, cohort, damaged, collated
+def bucketed_draw(**choice):
+    samples = Samples("blocks", num_workers=0).draw(70, 1 + np.arange(100) % 3)
+    return Loader(samples, shuffle_buffer=2 * SMALL_BUFFER, bucket_by="y", **choice)
+
+
+ALL = rows, windows, resident, mixed, drawn, episodes, cohort, damaged, collated, bucketed_draw
 
 
 class Counting:

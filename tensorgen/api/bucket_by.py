@@ -11,6 +11,7 @@ import numpy as np
 from tensorgen.api.field_lookup import FieldLookup
 from tensorgen.api.field_reader import FieldReader
 from tensorgen.api.stored_lengths import stored_lengths
+from tensorgen.api.value_memory import require_memory_for_values
 from tensorgen.errors import ConfigError, DataError
 from tensorgen.faults import Fault, error_for, fault_message
 from tensorgen.fields.array_spec import ArraySpec
@@ -38,6 +39,7 @@ def read_bucket_values(
     by_sample_set = {}
     for sample_set in mixture.sample_sets:
         selection = mixture.selection(mixture.pool_of(sample_set))
+        require_memory_for_values(selection, "bucket_by")
         try:
             values = _numbers(lookup.with_only(selection, field, None), field_reader)
         except DataError:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorgen.api.field_lookup import FieldLookup
+from tensorgen.api.value_memory import require_memory_for_values
 from tensorgen.errors import ConfigError
 from tensorgen.fields.field import Field
 from tensorgen.fields.tensor_maps import is_tensor_map
@@ -34,6 +35,7 @@ def drawn(selection: Selection, length: Any, weights: Any, lookup: FieldLookup, 
         return among, _one_number_each(lookup.values(among, weights), weights)
 
     if isinstance(weights, str | Field) or is_tensor_map(weights):
+        require_memory_for_values(selection, "weights")
         selection, values = lookup.tolerantly(selection, [weights], read) if tolerant else read(selection)
     else:
         values = _in_file_order(weights, selection)

@@ -114,7 +114,8 @@ class Standardization:
                 for component in mixture.components
             ):
                 raise ConfigError("The sources of a mix must standardize the same fields, under the same names.")
-            to_read = [thinned(each) if self._estimates else each for each in self.fitted_on(mixture)]
+            estimates = self._estimates and bool(_names_needing_figures(mixture))
+            to_read = [thinned(each) if estimates else each for each in self.fitted_on(mixture)]
             self._figures = compute_figures(to_read, field_reader)
             warn_of_two_scales(self.fitted_on(mixture)[0].sample_set, self._figures)
             if self._figures:

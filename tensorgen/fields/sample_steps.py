@@ -61,12 +61,15 @@ class SampleSteps(NamedTuple):
 
 
 def aligned_padding(patch_padding: list[Flags | None], shape: Shape) -> Flags:
-    """The padding of stored patches, for values of this shape. Those may have gained axes, at the end or the start."""
+    """The padding of stored patches, for values of this shape.
+
+    Those may have gained axes, at the end or the start. A patch that was decoded to one number has no padding.
+    """
     aligned = np.zeros(shape, bool)
     for batch_row, flags in enumerate(patch_padding):
-        if flags is None:
-            continue
         sample = aligned[batch_row, ...]
+        if flags is None or sample.size == 1 < flags.size:
+            continue
         gained = sample.ndim - flags.ndim
         if gained >= 0 and all(size in (1, own) for size, own in zip(flags.shape, sample.shape, strict=False)):
             sample[...] = flags.reshape(flags.shape + (1,) * gained)

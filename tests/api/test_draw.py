@@ -283,6 +283,24 @@ def test_billions_of_crops_take_little_memory(tmp_path, shape, options, layout):
     assert peak < 30e6
 
 
+@pytest.mark.parametrize("weight", [lambda mask: 3 if mask.any() else 1, lambda mask: np.array([1 + 2 * mask.max()])])
+def test_padded_patches_are_weighted_by_a_function_of_their_mask(tmp_path, weight):
+    masks = {"deep": np.zeros((4, 4), "u1"), "flat": np.eye(2, 4, dtype="u1"), "tiny": np.zeros((1, 1), "u1")}
+    paths = [write(tmp_path / f"{name}.h5", mask=mask) for name, mask in masks.items()]
+    drawn = samples_of(paths, "mask", layout=Patches((4, 4), pad=True)).draw(50, Field("mask", decode=weight))
+    assert Counter(drawn.ids) == {"deep:0,0": 10, "flat:0,0": 30, "tiny:0,0": 10}
+
+
+def test_a_value_for_each_of_a_trillion_crops_is_refused(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (10_000,) * 3, "u1", chunks=(1000,) * 3)
+    samples, brightest = samples_of(tmp_path / "a.h5", "x", layout=Patches((8, 8, 8), 1)), Field("x", decode=np.max)
+    with pytest.raises(ConfigError, match=r"weights needs a value for each .* larger stride"):
+        samples.draw(64, brightest)
+    with pytest.raises(ConfigError, match=r"bucket_by needs a value for each .* larger stride"):
+        loader_of(samples.draw(64), bucket_by=brightest)
+
+
 def test_figures_are_those_of_the_samples_that_it_draws_from(shards):
     samples = samples_of(shards, Field("x", standardize=True))
     assert samples.draw(5).figures == samples.figures

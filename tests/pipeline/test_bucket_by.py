@@ -112,11 +112,13 @@ def kinds_of_samples(path):
         "blocks": lambda: dense,
         "selected": lambda: dense.select(np.s_[::-1]),
         "balanced": lambda: dense.balanced("label"),
+        "drawn": lambda: dense.draw(1000),
+        "weighted": lambda: dense.draw(weights=1 + 3 * (np.arange(1200) < 100)),
         "short and long": lambda: Samples.mix([dense.select(LENGTHS < 50), samples_of(path, "dense")], [1, 3]),
     }
 
 
-@pytest.mark.parametrize("kind", ["ragged", "blocks", "selected", "balanced", "short and long"])
+@pytest.mark.parametrize("kind", ["ragged", "blocks", "selected", "balanced", "drawn", "weighted", "short and long"])
 def test_another_batch_size_or_world_size_loses_nothing_and_stays_bucketed(path, kind):
     samples = kinds_of_samples(path)[kind]()
     shared = {"shuffle": True, "shuffle_buffer": 2 * 500 * 400}

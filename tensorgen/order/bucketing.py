@@ -134,7 +134,7 @@ class _Undelivered(Order):
     @classmethod
     def of(cls, previous: Order, run: EarlierRun, batch_size: int, world_size: int) -> _Undelivered:
         count = count_left(previous, [run])
-        sizes = {"count": count, "batch_size": batch_size, "rank": 0, "world_size": world_size}
+        sizes: dict[str, Any] = {"count": count, "batch_size": batch_size, "rank": 0, "world_size": world_size}
         return cls(**_settings_of(previous) | sizes, previous=previous, run=run)
 
     def samples_between(self, epoch: int, start: int, stop: int) -> BatchIndices:

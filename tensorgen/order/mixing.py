@@ -47,6 +47,7 @@ class MixedOrder(Order):
                 first += epoch * self.counts[component]
             indices = self._draws(self.component_orders[component], first, len(batch_rows))
             samples[batch_rows] = indices.samples + self._first_samples[component]
+            assert indices.repeats is not None
             repeats[batch_rows] = indices.repeats
             components.append(ComponentIndices(component, batch_rows, self.component_orders[component], indices))
         return BatchIndices(samples, [], components=tuple(components), repeats=repeats)

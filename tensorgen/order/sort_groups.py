@@ -88,7 +88,7 @@ class _ComponentSamples:
             return taken
         groups = self.group_stops.searchsorted(places, "right")
         edges = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(places)]
-        spans = [(*self._groups[groups[low]], slice(low, high)) for low, high in itertools.pairwise(edges)]
+        spans = [(*self._groups[int(groups[low])], slice(low, high)) for low, high in itertools.pairwise(edges)]
         last = groups.item(-1)
         share_at_end = taken.group_share_drawn if last == len(self._groups) - 1 else 1.0
         to_come = max(self.group_stops.item(last) - int(self.rows.searchsorted(stop)), 0)
@@ -113,7 +113,7 @@ def _rows_by_quantile(edges: Integers, quantiles: Floats, low: int, high: int) -
     The batches that lie wholly among them are spaced evenly. One that also has other rows so gets its own quantile of
     the values here, as it does there.
     """
-    sizes = np.diff(np.clip(edges, low, high))
+    sizes = np.diff(np.clip(edges, low, high)).astype(np.int64)
     is_whole = sizes == np.diff(edges)
     places = quantiles.copy()
     places[is_whole] = (quantiles[is_whole].argsort(kind="stable").argsort() + 0.5) / max(int(is_whole.sum()), 1)

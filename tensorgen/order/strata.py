@@ -124,7 +124,7 @@ class WeightedStrata(Strata):
         return draws
 
     def _in_earlier_strata(self, sweep: int, samples: Integers) -> Integers:
-        return self._edges[samples] >> _POINT_BITS
+        return np.asarray(self._edges[samples] >> _POINT_BITS)
 
 
 def _far_step(size: int) -> int:

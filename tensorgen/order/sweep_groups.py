@@ -91,4 +91,4 @@ class SweepGroups:
     def draws(self, positions: Integers) -> Integers:
         """The draws at these positions, with the portions end to end."""
         portions = self._edges.searchsorted(positions, "right") - 1
-        return self._firsts[portions] + (positions - self._edges[portions]) * self._steps[portions]
+        return np.asarray(self._firsts[portions] + (positions - self._edges[portions]) * self._steps[portions])

@@ -118,13 +118,13 @@ class WeightedStrata(Strata):
     def samples(self, sweep: int, draws: Integers) -> Integers:
         words = random_u64_at(seed_for(self._seed, RngDomain.DRAW, sweep), draws)
         points = (draws << _POINT_BITS) + (words >> np.uint64(64 - _POINT_BITS)).astype(np.int64)
-        return self._edges.searchsorted(points, "right") - 1
+        return np.asarray(self._edges.searchsorted(points, "right") - 1)
 
     def repeats(self, sweep: int, draws: Integers) -> Integers:
         return draws
 
     def _in_earlier_strata(self, sweep: int, samples: Integers) -> Integers:
-        return np.asarray(self._edges[samples] >> _POINT_BITS)
+        return self._edges[samples] >> _POINT_BITS
 
 
 def _far_step(size: int) -> int:

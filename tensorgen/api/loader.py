@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
+from tensorgen.api import lightning_progress
 from tensorgen.api.loader_warnings import LoaderWarnings
 from tensorgen.api.open_loader import open_local_source, open_remote_source, requested_workers, samples_spec
 from tensorgen.api.samples import Samples
@@ -304,6 +305,8 @@ class Loader:
         saved = checkpoint.parse(state)
         seed = whole_number("The state's seed", saved.settings.get("seed"), 0) if self._seed_was_drawn else None
         self._tracker.resume(saved, seed)
+        if not saved.has_sizes(self._settings.batch_size, self._settings.world_size):
+            lightning_progress.renumber(saved.position, self._tracker.cursor.start, len(self))
 
     @property
     def samples(self) -> Samples:
@@ -356,6 +359,7 @@ class Loader:
     def _begin(self) -> EpochIterator:
         """Start an iteration. The framework adapters call this too, and `TensorGenerator` overrides it."""
         self._warnings.check_process_group()  # The group may have been formed since the loader was made.
+        self._warnings.check_start(self._tracker.cursor)
         return self._tracker.begin()
 
     def _epoch(self, *, with_ids: bool = False) -> Iterator[LoadedBatch]:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import logging
 
+from tensorgen.api import lightning_progress
 from tensorgen.errors import ConfigError
+from tensorgen.order.order import Position
+from tensorgen.pipeline.epochs import Cursor
 from tensorgen.settings import Settings, is_auto, was_given
 from tensorgen.util.process_group import KERAS, data_parallel_group, formed_group, process_group
 
@@ -51,10 +54,24 @@ class LoaderWarnings:
                 "seed. If each is meant to have all the samples, pass world_size=1."
             )
 
+    def check_start(self, cursor: Cursor) -> None:
+        """Warn if Lightning has come some way, and is about to train on this loader's very first batches."""
+        first = Position(0, 0)
+        if cursor.start != first or cursor.set_by_user:
+            return
+        position = lightning_progress.position_in_training()
+        if position is not None and position != first:
+            self.once(
+                f"Lightning is at batch {position.batch} of epoch {position.epoch}, but this loader starts at the "
+                "beginning of epoch 0, so it will repeat those batches. Give Lightning loader.to_torch() with no "
+                "DataLoader around it, and it will set the epoch and save the position. If the loader is meant to "
+                "start there, call its set_epoch(0)."
+            )
+
     def check_state(self, *, overlapping: bool) -> None:
         """Warn if a state that is saved now will not resume with the batches that this run goes on to."""
         if overlapping:
-            self._of_overlapping_iterators()
+            self._warn_of_overlapping_iterators()
         if self.is_read_ahead:
             self.once(
                 "state_dict() was called in the middle of an epoch, through which a DataLoader that Accelerate has "
@@ -71,7 +88,7 @@ class LoaderWarnings:
                 "process group is formed: in Lightning, in train_dataloader."
             )
 
-    def _of_overlapping_iterators(self) -> None:
+    def _warn_of_overlapping_iterators(self) -> None:
         self.once(
             "state_dict() was called after a second iterator over this loader began in the middle of an epoch. Each "
             "takes an epoch of its own, so this state will not resume with the batches that this run goes on to. To "

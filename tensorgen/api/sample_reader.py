@@ -38,7 +38,7 @@ from tensorgen_workers.job import CELL_BYTES, Context, Slot
 
 # What one process keeps of decoded chunks. It takes the place of the cache that h5py has for each open dataset.
 _CHUNK_CACHE_BYTES = 64 * MiB
-# Up to so many samples are read sooner one by one than with read plans.
+# Up to so many samples are quicker to read one by one than with read plans.
 _MOST_READ_SINGLY = 64
 # A mix's samples are looked up in a table, unless it has more than this.
 _LONGEST_TABLE = 1 << 20
@@ -102,9 +102,8 @@ class SampleReader(SingleUserResource):
             arrangement = self._mixture.components[0].arrangement
             return positions if arrangement is None else arrangement[positions], None
         if self._table is not None:
-            return self._table.samples[positions], None if self._table.repeats is None else self._table.repeats[
-                positions
-            ]
+            table = self._table
+            return table.samples[positions], None if table.repeats is None else table.repeats[positions]
         each = [self._plan.order.samples_between(0, at, at + 1) for at in positions.tolist()]
         repeats = [indices.repeats for indices in each if indices.repeats is not None]
         return np.concatenate([indices.samples for indices in each]), np.concatenate(repeats) if repeats else None

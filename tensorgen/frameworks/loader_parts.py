@@ -18,29 +18,29 @@ class BatchNumbers:
     """A batch sampler whose indices for a batch are just that batch's number."""
 
     def __init__(self, batches: Adapter) -> None:
-        self._batches = batches
+        self.batches = batches
 
     def __len__(self) -> int:
-        return len(self._batches)
+        return len(self.batches)
 
     def __iter__(self) -> Iterator[list[int]]:
         return ([number] for number in range(len(self)))
 
     def set_epoch(self, n: int) -> None:
-        self._batches.set_epoch(n)
+        self.batches.set_epoch(n)
 
 
 class BatchesByNumber:
     """A dataset that gives the batches for `BatchNumbers`, from any of them on to the epoch's end."""
 
     def __init__(self, batches: Adapter) -> None:
-        self._batches = batches
+        self.batches = batches
         self._iterator: Iterator[Any] = iter(())
         self._next_number: int | None = None
 
     def __len__(self) -> int:
         """The samples in an epoch, on all ranks together."""
-        return int(self._batches._loader._batch_source.describe()["data"]["samples"])
+        return int(self.batches._loader._batch_source.describe()["data"]["samples"])
 
     def __getitems__(self, numbers: list[int]) -> Any:
         (number,) = numbers
@@ -50,7 +50,7 @@ class BatchesByNumber:
         return next(self._iterator)
 
     def _start_at(self, number: int) -> None:
-        tracker = self._batches._loader._tracker
+        tracker = self.batches._loader._tracker
         start = tracker.cursor.start
         if start.batch != number:
             resized = tracker.batch_source.resized
@@ -60,4 +60,4 @@ class BatchesByNumber:
                     f"{start.batch}. The state is enough: leave skip_first_batches out."
                 )
             tracker.move_to(Position(start.epoch, number))
-        self._iterator = iter(self._batches)
+        self._iterator = iter(self.batches)

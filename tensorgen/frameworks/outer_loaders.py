@@ -14,7 +14,7 @@ import torch
 
 from tensorgen.errors import ConfigError
 from tensorgen.frameworks.adapter import Adapter
-from tensorgen.frameworks.callers import frames_in
+from tensorgen.util.callers import frames_in
 from tensorgen.util.tree import keyed_leaves
 
 _CURE = "Use to_torch() with no DataLoader around it"
@@ -26,7 +26,7 @@ _TRAINER_CURE = (
 
 @dataclass(frozen=True)
 class OuterLoaders:
-    """Whatever is asking for a loader's batches at this moment."""
+    """The data loaders, if any, through which a loader's batches are being asked for."""
 
     batches: Adapter
     #: PyTorch's DataLoader, and Accelerate's wrapper around that. Each is None if there is none.
@@ -39,6 +39,11 @@ class OuterLoaders:
         prepared = _outermost_iterating("accelerate.data_loader")
         data_loader = _outermost_iterating("torch.utils.data.dataloader") if prepared is None else prepared
         return cls(batches, data_loader, prepared, any(frames_in("transformers.trainer")))
+
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether there is a plain DataLoader, which passes the batches on one by one."""
+        return self.prepared is None and self._is_direct and self.data_loader.batch_size is None
 
     def check(self) -> None:
         """Refuse what would repeat, lose or restack the batches. Warn of what somebody could have meant."""
@@ -58,27 +63,30 @@ class OuterLoaders:
                 self._refuse(found)
             self.batches._loader._warnings.once(f"{found}, and batches them again. {_CURE}, or pass batch_size=None.")
 
-    def watched(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def with_checks(self, batches: Iterator[Any]) -> Iterator[Any]:
         """The batches of one iteration, with the checks that a data loader of Accelerate's needs on the way."""
         return batches if self.prepared is None else self._read_ahead(batches)
 
     def _read_ahead(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The batches, during which a saved state draws a warning, since Accelerate is ahead of the trainer."""
         warnings = self.batches._loader._warnings
         warnings.is_read_ahead = True
         try:
-            is_cut_up = self._dispatches_to > 1 and self._is_direct and not self._stacks_again
-            yield from self._evenly_divided(batches) if is_cut_up else batches
+            is_divided = self._dispatches_to > 1 and self._is_direct and not self._stacks_again
+            yield from self._evenly_divided(batches) if is_divided else batches
         finally:
             warnings.is_read_ahead = False
 
     def _evenly_divided(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Accelerate joins batches and cuts them into equal parts. Before the epoch's end, it drops what is over."""
+        """The batches, up to one that Accelerate cannot divide among the processes, whose remainder it would drop."""
         processes = self._dispatches_to
         joined = 1 if self.prepared.split_batches else processes
         rows = 0
         for number, batch in enumerate(batches):
             if number % joined == 0 and rows % processes:
-                self._refuse(f"Accelerate would dispatch a step's samples to {processes} processes, and lose some")
+                self._refuse(
+                    f"Accelerate cannot divide a step's samples evenly among {processes} processes, and would lose some"
+                )
             rows += next(len(leaf) for _, leaf in keyed_leaves(batch))
             yield batch
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -13,11 +12,10 @@ import torch
 from tensorgen.devices.device import Device
 from tensorgen.devices.probes import METAL
 from tensorgen.errors import ConfigError
-from tensorgen.frameworks import hugging_face, lightning_progress, outer_loaders
+from tensorgen.frameworks import hugging_face, outer_loaders
 from tensorgen.frameworks.adapter import Adapter, known_types, leaf_name, map_leaves
 from tensorgen.frameworks.background import BackgroundThread
 from tensorgen.frameworks.loader_parts import BatchesByNumber, BatchNumbers
-from tensorgen.plan import checkpoint
 from tensorgen.settings import flag
 from tensorgen.util.arrays import Array, DType
 from tensorgen.util.tree import LeafPath, keyed_leaves
@@ -90,11 +88,11 @@ class TorchBatches(Adapter, torch.utils.data.IterableDataset):  # type: ignore[m
         batches = super().__iter__()
         if self._as_dict:
             batches = (_as_one_dict(batch) for batch in batches)
-        if hugging_face.is_evaluation_loop(caller := sys._getframe(1)):
-            return hugging_face.evaluated(batches, self._loader, caller)
+        if loop := hugging_face.evaluation_loop_over(outer.data_loader if outer.changes_nothing else self):
+            return hugging_face.for_evaluation(batches, self._loader, loop)
         if outer.in_trainer:
             hugging_face.check_resumed_position(self)
-        return outer.watched(batches)
+        return outer.with_checks(batches)
 
     @property
     def sampler(self) -> BatchNumbers:
@@ -117,12 +115,6 @@ class TorchBatches(Adapter, torch.utils.data.IterableDataset):  # type: ignore[m
         else:
             # As each iteration starts, Accelerate passes on its own count of them, which knows nothing of a state.
             outer.check()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        saved, settings = checkpoint.parse(state), self._loader._settings
-        if not saved.has_sizes(settings.batch_size, settings.world_size):
-            lightning_progress.renumber(saved.position, self._loader._tracker.cursor.start, len(self))
 
     def _start_copy(self, batch: Any) -> Callable[[], Any]:
         tensors = map_leaves(self._tensor, batch)

@@ -1,7 +1,8 @@
 """The rest of an epoch that is resumed with another `world_size` or `batch_size`, dealt anew to the ranks.
 
-An epoch's first ranks each take a range of its positions, which fixes the sample at every position. What they have not
-yet delivered is therefore a few ranges. Those are laid end to end and cut into new shares, any number of times.
+The ranks with which an epoch began, its original ranks, each take a range of its positions, which fixes the sample at
+every position. What they have not yet delivered is therefore a few ranges. Those are laid end to end and cut into new
+shares, each time that the epoch is resumed with other sizes.
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ class _PositionRanges:
 
 
 def _positions_left(count: int, earlier: Sequence[EarlierRun], *, drop_last: bool) -> _PositionRanges:
-    """The positions that no rank of the earlier runs delivered. No range of them spans two first ranks' shares."""
+    """The positions that no rank of the earlier runs delivered. No range of them spans two original ranks' shares."""
     left = _PositionRanges([range(count)])
     for batch_size, world_size, batch in earlier:
         whole, dealt = (Order(total, batch_size, drop_last, world_size=world_size) for total in (count, len(left)))
@@ -74,7 +75,7 @@ def first_batch_of_rest(whole: Order, earlier: Sequence[EarlierRun]) -> int:
 
 
 class _GroupsOfRest(NamedTuple):
-    """The shuffle groups that one rank draws on in the rest of an epoch, each by its first rank's order and number."""
+    """The shuffle groups that one rank draws on in the rest of an epoch, each by its original order and number."""
 
     epoch: int
     groups: list[tuple[Order, int]]
@@ -136,7 +137,7 @@ class RestOfEpoch(Order):
     def samples_between(self, epoch: int, start: int, stop: int) -> BatchIndices:
         parts = []
         for number, positions in self._share.between(start, stop):
-            order = self._first_orders[number]
+            order = self._original_orders[number]
             low = order.share.start
             indices = order.samples_between(epoch, positions.start - low, positions.stop - low)
             if indices.group_spans:
@@ -170,19 +171,19 @@ class RestOfEpoch(Order):
         )
 
     @cached_property
-    def _first_orders(self) -> list[Order]:
+    def _original_orders(self) -> list[Order]:
         """For each range of its share, the order of the rank that had it when the epoch began."""
         world_size = self._original.world_size
         ranks = (((positions.start + 1) * world_size - 1) // self.count for positions in self._share.ranges)
         return [self._original.for_rank(rank) for rank in ranks]
 
     def _groups(self, epoch: int) -> tuple[_GroupsOfRest, list[int]]:
-        """Its shuffle groups and, for each range of its share, what to add to a first rank's number for one."""
+        """Its shuffle groups and, for each range of its share, what to add to its groups' original numbers."""
 
         def make() -> tuple[_GroupsOfRest, list[int]]:
             groups: list[tuple[Order, int]] = []
             shifts = []
-            for order, positions in zip(self._first_orders, self._share.ranges, strict=True):
+            for order, positions in zip(self._original_orders, self._share.ranges, strict=True):
                 ends = (position - order.share.start for position in (positions[0], positions[-1]))
                 first, last = (order.samples_between(epoch, end, end + 1).group_spans[0][1] for end in ends)
                 shifts.append(len(groups) - first)

@@ -17,7 +17,7 @@ from tensorgen.settings import Settings
 
 
 def resumed_with(state: SavedState, batch_size: int, world_size: int) -> tuple[Position, ResizedEpoch | None]:
-    """Where a loader of these sizes goes on, and the epoch whose rest it then delivers, unless that is usual."""
+    """The position at which a loader of these sizes goes on and, if its epoch's rest is dealt anew, that epoch."""
     is_same, epoch = state.has_sizes(batch_size, world_size), state.position.epoch
     if not state.earlier and (is_same or not state.position.batch):
         return state.position, None

@@ -58,11 +58,19 @@ def train(loader, kind=LoaderTrainer, resume=None, collator=None, **arguments):
     return trainer.model.steps
 
 
-def evaluate(loader, **arguments):
+def resume_without_train_dataset(loader, checkpoint, *, wrapped=False):
+    trainer, batches = trainer_of(), batches_of(**loader)
+    trainer.get_train_dataloader = lambda: DataLoader(batches, batch_size=None) if wrapped else batches
+    trainer.train(resume_from_checkpoint=checkpoint)
+    return trainer.model.steps
+
+
+def evaluate(loader, *, wrapped=False, **arguments):
     def metrics(result, compute_result=True):
         return {"pairs": list(zip(result.predictions[:, 0].round().tolist(), result.label_ids.tolist(), strict=True))}
 
-    given = {"eval_dataset": batches_of(shuffle=False, **loader), "compute_metrics": metrics}
+    batches = batches_of(shuffle=False, **loader)
+    given = {"eval_dataset": DataLoader(batches, batch_size=None) if wrapped else batches, "compute_metrics": metrics}
     return trainer_of(given=given, **arguments).evaluate()
 
 
@@ -130,11 +138,17 @@ def main():
     for step in length, length + 3:
         note(f"resume {step - length}", train, auto, resume=f"trainer/checkpoint-{step}")
     note("resume resized", train, auto | {"batch_size": 4}, resume=f"trainer/checkpoint-{length + 3}")
+    checkpoint = f"trainer/checkpoint-{length + 3}"
+    note("resume own", resume_without_train_dataset, auto, checkpoint)
+    note("resume own resized", resume_without_train_dataset, auto | {"batch_size": 4}, checkpoint)
+    note("resume wrapped", resume_without_train_dataset, auto, checkpoint, wrapped=True)
     accumulating = {"gradient_accumulation_steps": 3, "output_dir": "accumulated"}
     note("accumulate", train, auto, **saving, **accumulating)
     note("resume accumulated", train, auto, resume=f"accumulated/checkpoint-{-(-length // 3) + 1}", **accumulating)
     note("train with no rank", train, {}, num_train_epochs=1)
     note("evaluate", evaluate, auto, per_device_eval_batch_size=5)
+    note("evaluate one by one", evaluate, auto | {"batch_size": 1})
+    note("evaluate wrapped", evaluate, auto, wrapped=True)
     note("evaluate alone", evaluate, alone)
     note("evaluate by name", evaluate_by_name, auto)
     note("batch metrics", evaluate, auto, batch_eval_metrics=True)
@@ -145,6 +159,8 @@ def main():
     note("plain collator", train, alone, plain, collator=unwrap)
     note("plain workers", train, alone, plain, dataloader_num_workers=1)
     note("plain unwrapped", train, auto, plain, collator=unwrap, per_device_train_batch_size=1)
+    if Accelerator().num_processes == 1:
+        note("plain resumed", train, alone, plain, checkpoint, unwrap, per_device_train_batch_size=1)
     note("loop", documented_loop)
     note("loop resumed", documented_loop, "checkpoints/1-5")
     note("skip", skipped, 3)

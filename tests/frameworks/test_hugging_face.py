@@ -77,10 +77,13 @@ def test_trainer_takes_each_ranks_epochs_in_turn(ranks):
 def test_trainer_resumes_at_the_checkpoints_epoch_and_batch(ranks):
     assert ranks.values("resume 0") == ranks.planned([1, 2])
     assert ranks.values("resume 3") == ranks.values("resume accumulated") == ranks.planned([1, 2], skipped=3)
-    assert ranks.are_warned("resume resized", "samples will be lost or repeated")
+    assert ranks.values("resume own") == ranks.values("resume 3")
+    for name in "resume resized", "resume own resized":
+        assert ranks.are_warned(name, "samples will be lost or repeated")
+    assert ranks.are_warned("resume wrapped", "resumes in epoch 1, but the loader is at epoch 0")
 
 
-@pytest.mark.parametrize("name", ["evaluate", "evaluate alone"])
+@pytest.mark.parametrize("name", ["evaluate", "evaluate one by one", "evaluate wrapped", "evaluate alone"])
 def test_evaluation_counts_each_sample_once(ranks, name):
     for metrics in ranks.values(name):
         assert sorted(metrics["eval_pairs"]) == [[number, number] for number in SAMPLES]
@@ -100,6 +103,7 @@ def test_a_plain_trainer_is_refused_with_the_recipe(ranks):
     assert ranks.are_refused("plain workers", "workers would give the whole epoch", "subclass of Trainer")
     if ranks.size == 1:
         assert ranks.values("plain unwrapped") == ranks.planned()
+        assert ranks.values("plain resumed") == ranks.planned([1, 2], skipped=3)
     else:
         assert ranks.are_refused("plain unwrapped", "divide that share again", "subclass of Trainer")
         assert ranks.are_warned("train with no rank", "pass rank='auto'")

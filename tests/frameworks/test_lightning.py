@@ -25,7 +25,7 @@ def fit(data, *, save_at=None, resume=None, epochs=2, **options):
 
         def training_step(self, batch):
             record["steps"].append((self.current_epoch, labels([to_numpy(batch)])))
-            return (self.weight * batch[0]).mean()
+            return self.weight * float(batch[0].mean())
 
         def on_train_batch_end(self, *_):
             if save_at == len(record["steps"]):
@@ -92,6 +92,43 @@ def test_a_rest_that_is_too_little_for_a_batch_ends_the_epoch(shards, monkeypatc
     fit(data_of(drop_last=True), save_at=11, epochs=1)
     resumed = fit(data_of(drop_last=True, batch_size=20), resume="saved.ckpt")
     assert [(epoch, len(numbers)) for epoch, numbers in resumed["steps"]] == [(1, 20)] * 5
+
+
+@pytest.mark.parametrize("batch_size", [3, 20])
+def test_a_loader_of_arrays_goes_on_with_what_is_left_too(shards, monkeypatch, caplog, batch_size):
+    monkeypatch.chdir(shards[0].parent.parent)
+    first = fit(loader_of(shards, shuffle=True, batch_size=8), save_at=4, epochs=1)
+    resumed = fit(loader_of(shards, shuffle=True, batch_size=batch_size), resume="saved.ckpt")
+    assert sorted(samples_in(0, first["steps"][:4] + resumed["steps"])) == list(range(100))
+    assert "Lightning is at" not in caplog.text
+
+
+def test_a_state_may_be_loaded_in_train_dataloader(shards, monkeypatch):
+    monkeypatch.chdir(shards[0].parent.parent)
+    data = data_of()
+    batches = data.train_dataloader()
+    state = loader_of(shards, shuffle=True, batch_size=20).state_dict() | {"batch": 3}
+    data.train_dataloader = lambda: batches.load_state_dict(state) or batches
+    assert len(samples_in(0, fit(data, epochs=1)["steps"])) == 40
+
+
+@pytest.mark.parametrize(("save_at", "position"), [(4, "batch 4 of epoch 0"), (15, "batch 2 of epoch 1")])
+def test_a_loader_that_lightning_cannot_move_warns_on_resuming(shards, monkeypatch, caplog, save_at, position):
+    from torch.utils.data import DataLoader
+
+    def wrapped(loader):
+        return DataLoader(loader.to_torch("cpu"), batch_size=None)
+
+    monkeypatch.chdir(shards[0].parent.parent)
+    fit(data_of(), save_at=save_at)
+    fit(data_of(), resume="saved.ckpt", reload_dataloaders_every_n_epochs=1, epochs=3)
+    fit(wrapped(loader_of(shards, batch_size=8)), save_at=save_at)
+    confirmed = loader_of(shards, batch_size=8)
+    confirmed.set_epoch(0)
+    fit(wrapped(confirmed), resume="saved.ckpt")
+    assert "Lightning is at" not in caplog.text
+    fit(wrapped(loader_of(shards, batch_size=8)), resume="saved.ckpt")
+    assert caplog.text.count("Lightning is at") == caplog.text.count(position) == 1
 
 
 def launched(folder, devices, **options):

@@ -7,14 +7,10 @@ from collections.abc import Iterator
 from types import FrameType
 
 
-def module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", ""))
-
-
 def frames_in(*modules: str) -> Iterator[FrameType]:
     """This thread's frames that run code of these modules, innermost first."""
     frame: FrameType | None = sys._getframe(1).f_back
     while frame is not None:
-        if module_of(frame) in modules:
+        if frame.f_globals.get("__name__") in modules:
             yield frame
         frame = frame.f_back

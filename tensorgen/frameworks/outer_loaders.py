@@ -47,7 +47,8 @@ class OuterLoaders:
 
     def check(self) -> None:
         """Refuse what would repeat, lose or restack the batches. Warn of what somebody could have meant."""
-        if torch.utils.data.get_worker_info() is not None or getattr(self.data_loader, "num_workers", 0):
+        workers: int = getattr(self.data_loader, "num_workers", 0)
+        if workers or torch.utils.data.get_worker_info() is not None:
             self._refuse("Each of a DataLoader's workers would give the whole epoch", "give the loader num_workers")
         world_size = self.batches._loader._settings.world_size
         if world_size > 1 and (self._is_sharded or self._dispatches_to > 1):

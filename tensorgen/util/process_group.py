@@ -30,7 +30,7 @@ class ProcessGroup(NamedTuple):
 
 def process_group() -> ProcessGroup:
     """The group that a framework has formed, or else the one that a launcher started, or else this process alone."""
-    return _from_torch() or _from_jax() or _from_launcher() or ProcessGroup(1, 1, "nothing", 0)
+    return _from_torch() or _from_jax() or _from_launcher() or ProcessGroup(1, 1, "the absence of a process group", 0)
 
 
 def data_parallel_group() -> ProcessGroup:
@@ -89,15 +89,25 @@ def _from_jax() -> ProcessGroup | None:
 
 
 def _from_launcher() -> ProcessGroup | None:
-    """The group of the innermost launcher, since `srun` may start `torchrun` or `mpirun`."""
-    on_node = _number_in("LOCAL_WORLD_SIZE")
+    """The group of the innermost launcher, since `srun` may start `torchrun` or `mpirun`.
+
+    Users also set some of torchrun's variables themselves under another launcher, which then supplies the rest.
+    """
+    size, on_node, rank = _number_in("WORLD_SIZE"), _number_in("LOCAL_WORLD_SIZE"), _torchrun_rank()
+    other = _from_mpi() or _from_slurm()
     has_rank = "RANK" in os.environ or "LOCAL_RANK" in os.environ
-    if on_node or (has_rank and _number_in("WORLD_SIZE")):
-        return ProcessGroup(max(_number_in("WORLD_SIZE"), on_node), on_node, "WORLD_SIZE", _torchrun_rank())
+    if not on_node and not (has_rank and size):
+        return other
+    if other is not None and other.size >= on_node and (not size or (rank is None and size == other.size)):
+        return other._replace(on_node=on_node or other.on_node)
+    return ProcessGroup(max(size, on_node), on_node, "WORLD_SIZE", rank)
+
+
+def _from_mpi() -> ProcessGroup | None:
     for size_variable, node_variable, rank_variable in _MPI_VARIABLES:
         if on_node := _number_in(node_variable):
             return ProcessGroup(max(_number_in(size_variable), on_node), on_node, "mpirun", _rank_in(rank_variable))
-    return _from_slurm()
+    return None
 
 
 def _torchrun_rank() -> int | None:

@@ -44,6 +44,7 @@ def launch(monkeypatch):
         ({"OMPI_COMM_WORLD_SIZE": "6", "OMPI_COMM_WORLD_LOCAL_SIZE": "3"}, {}, 6, 3),
         (SRUN | {"SLURM_NODEID": "1"}, {}, 11, 4),
         (SRUN | {"SLURM_NODEID": "2"}, {"jax": 11}, 11, 3),
+        (SRUN | {"LOCAL_WORLD_SIZE": "2"}, {}, 11, 2),
         (SRUN | {"SLURM_PTY_PORT": "1"}, {}, 1, 1),
         ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_TASKS_PER_NODE": "4"}, {}, 1, 1),
         ({"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}, {"torch": 8, "gpus": 4}, 8, 4),
@@ -105,6 +106,9 @@ def test_of_three_loaders_only_the_training_one_warns(shards, launch, caplog, tr
         ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, {}, 0, 1),
         ({"OMPI_COMM_WORLD_SIZE": "6", "OMPI_COMM_WORLD_LOCAL_SIZE": "3", "OMPI_COMM_WORLD_RANK": "4"}, {}, 4, 6),
         ({"LOCAL_RANK": "1", "NODE_RANK": "0", "WORLD_SIZE": "4"}, {}, 1, 4),
+        (SRUN | {"SLURM_PROCID": "9", "LOCAL_WORLD_SIZE": "1"}, {}, 9, 11),
+        (SRUN | {"SLURM_PROCID": "9", "LOCAL_RANK": "1", "WORLD_SIZE": "11"}, {}, 9, 11),
+        ({"PMI_SIZE": "6", "MPI_LOCALNRANKS": "3", "PMI_RANK": "4", "LOCAL_WORLD_SIZE": "2"}, {}, 4, 6),
     ],
 )
 def test_an_automatic_rank_takes_the_groups_share(shards, launch, caplog, variables, formed, rank, world_size):

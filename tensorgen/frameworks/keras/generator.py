@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tensorgen.api.loader import Batch, Loader
 from tensorgen.devices.device import warn_if_idle
@@ -102,7 +102,7 @@ class TensorGenerator(Loader, _SerialPyDataset):
         batch = self._batch_in_pass(self._batch_number(index), endless=False)
         if batch is None:
             batch = self.batch(index, self._epoch_for_indexing)
-        return for_caller(batch, sys._getframe(1))
+        return cast("Batch", for_caller(batch, sys._getframe(1)))
 
     def on_epoch_begin(self) -> None:
         self._passes.epoch_begins()
@@ -240,7 +240,7 @@ class Repeated(_SerialPyDataset):
         if batch is None:
             epochs, number = divmod(index, len(generator))
             batch = generator.batch(number, generator._epoch_for_indexing + epochs)
-        return for_caller(batch, sys._getframe(1))
+        return cast("Batch", for_caller(batch, sys._getframe(1)))
 
     def __iter__(self) -> Iterator[Batch]:
         while True:

@@ -88,7 +88,10 @@ class _ComponentSamples:
             return taken
         groups = self.group_stops.searchsorted(places, "right")
         edges = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(places)]
-        spans = [(*self._groups[groups.item(low)], slice(low, high)) for low, high in itertools.pairwise(edges)]
+        spans = []
+        for low, high in itertools.pairwise(edges):
+            epoch, group = self._groups[groups.item(low)]
+            spans.append((epoch, group, slice(low, high)))
         last = groups.item(-1)
         share_at_end = taken.group_share_drawn if last == len(self._groups) - 1 else 1.0
         to_come = max(self.group_stops.item(last) - int(self.rows.searchsorted(stop)), 0)

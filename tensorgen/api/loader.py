@@ -12,6 +12,7 @@ from tensorgen.api import lightning_progress
 from tensorgen.api.loader_warnings import LoaderWarnings
 from tensorgen.api.open_loader import open_local_source, open_remote_source, requested_workers, samples_spec
 from tensorgen.api.samples import Samples
+from tensorgen.api.stitching import AugmentedIds
 from tensorgen.api.train_valid_test import loader_arguments, three_subsets
 from tensorgen.devices.device import get_device, require_installed
 from tensorgen.discovery.requested import Fields
@@ -228,7 +229,8 @@ class Loader:
         ['a:0', 'a:1', 'a:2', 'b:0']
         """
         self._batch_source.require_open()
-        return ((loaded.ids or [], loaded.batch) for loaded in self._epoch(with_ids=True))
+        ids_type = AugmentedIds if self._settings.augment else list[str]
+        return ((ids_type(loaded.ids or []), loaded.batch) for loaded in self._epoch(with_ids=True))
 
     def batch(self, i: int, epoch: int = 0) -> Batch:
         """Batch `i` of that epoch. The loader's position and statistics stay as they are."""

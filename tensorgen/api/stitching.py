@@ -28,6 +28,10 @@ _PAIRS = (
 )
 
 
+class AugmentedIds(list[str]):
+    """A batch's ids, from a loader with `augment=True`. By their type, `stitch` knows that voxels may have moved."""
+
+
 def stitch(
     selection: Selection, pairs: Any, channels: Channels, offsets: Any, fill: Any
 ) -> Iterator[tuple[str, Array]]:
@@ -107,11 +111,13 @@ class _Stitcher:
         self._form: tuple[Shape, DType] | None = None
         self._axes: tuple[int, ...] = ()
         self._selected_count = 0
-        self._has_warned_of_gaps = False
+        self._has_warned_of_gaps = self._has_warned_of_augmenting = False
 
     def run(self, pairs: Iterable[Any]) -> Iterator[tuple[str, Array]]:
         for pair in pairs:
             ids, predictions = _checked_pair(pair)
+            if isinstance(pair[0], AugmentedIds):
+                self._warn_of_augmenting()
             for piece in pieces_of(len(ids)):
                 yield from self._add(ids[piece], predictions[piece])
         if lacking := len(self._selection) - self._selected_count:
@@ -124,6 +130,15 @@ class _Stitcher:
             )
         for whole in sorted(self._waiting):
             yield from self._finish(whole)
+
+    def _warn_of_augmenting(self) -> None:
+        if not self._has_warned_of_augmenting and (augmented := self._selection.sample_set.augments):
+            self._has_warned_of_augmenting = True
+            logger.warning(
+                "These predictions are from a loader that augments %r, and stitch cannot undo a flip or a crop. "
+                "Predict with augment=False. If no voxel has moved, pass list(ids) to confirm that.",
+                augmented[0],
+            )
 
     def _add(self, ids: list[str], predictions: Array) -> Iterator[tuple[str, Array]]:
         """Add some predictions, and yield each whole array as soon as it has all of its own."""

@@ -39,7 +39,7 @@ class TransformRunner:
         """Call a transform with one row's seed, and return its one to three results as it gave them."""
         result = self.call(name, function, value, seeds, row)
         if not isinstance(result, _SEQUENCES) or not 1 <= len(result) <= 3:
-            returned = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
+            returned = f"{len(result)} values" if isinstance(result, _SEQUENCES) else type(result).__name__
             raise FunctionFailed(
                 Cause(FaultKind.USER_CODE, f"{name} must return a tuple (x,), (x, y) or (x, y, w), not {returned}")
             )
@@ -81,7 +81,7 @@ def as_arrays(name: str, value: Any) -> Any:
     """Apply `as_array` to each leaf of a nested result."""
     if isinstance(value, Mapping):
         return {key: as_arrays(name, item) for key, item in value.items()}
-    if isinstance(value, tuple | list) and not (isinstance(value, list) and _is_numbers(value)):
+    if isinstance(value, _SEQUENCES) and not (isinstance(value, list) and _is_numbers(value)):
         return tuple(as_arrays(name, item) for item in value)
     return as_array(name, value)
 

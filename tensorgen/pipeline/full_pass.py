@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -92,8 +93,13 @@ class EvaluationPass:
         """A list or an array with a row for each of `ids`, in the order in which the user selected the samples."""
         if not self._places:
             return rows
-        order = np.argsort(np.concatenate(self._places))
+        order = self._selected_order
         return [rows[row] for row in order.tolist()] if isinstance(rows, list) else rows[order]
+
+    @cached_property
+    def _selected_order(self) -> Integers:
+        """The rows of the finished pass, in the order of the selection."""
+        return np.argsort(np.concatenate(self._places))
 
     def arrays(self) -> tuple[list[str], Any]:
         """The ids and the samples of the whole pass, as one batch."""

@@ -148,7 +148,7 @@ def _mixing(order: Order) -> float:
 def shuffle_in_words(facts: dict[str, Any]) -> str:
     """Put what `shuffle_facts` returns into a sentence."""
     if facts["kind"] != "windows":
-        return "Each epoch is a full permutation." if facts["kind"] == "full" else "The samples are not shuffled."
+        return "The shuffle mixes all samples fully." if facts["kind"] == "full" else "The samples are not shuffled."
     verdict = "well" if facts["mixing"] >= WELL_MIXED else "poorly"
     return (
         f"The shuffle draws on about {facts['blocks_per_window']:,} blocks at a time, and mixes {verdict}: on data "

@@ -235,3 +235,11 @@ def test_tensors_of_pytorch_and_jax(patches):
         for name, whole in patches.stitch(pairs_of(patches, model)):
             assert whole.dtype == np.float32
             np.testing.assert_allclose(whole, VOLUMES[name], atol=0.01)
+
+
+@pytest.mark.parametrize("augment", [True, False])
+def test_flipped_patches_draw_one_warning(patches, tmp_path, caplog, augment):
+    flipped = samples_of(tmp_path / "a.h5", Field("raw", ops=ops.RandomFlip(0)), layout=Patches((4, 5), (1, 2)))
+    list(flipped.stitch(pairs_of(flipped, augment=augment)))
+    list(patches.stitch(pairs_of(patches, augment=augment)))
+    assert caplog.text.count("cannot undo a flip") == augment

@@ -284,7 +284,9 @@ class Loader:
 
     def set_epoch(self, n: int) -> None:
         """Make the next iteration epoch `n`."""
-        self._tracker.start_epoch(whole_number("The epoch", n, 0))
+        epoch = whole_number("The epoch", n, 0)
+        self._warnings.check_restart(self._tracker.cursor, epoch, is_resized=self._batch_source.resized is not None)
+        self._tracker.start_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, ready for JSON.

@@ -68,6 +68,15 @@ class LoaderWarnings:
                 "start there, call its set_epoch(0)."
             )
 
+    def check_restart(self, cursor: Cursor, epoch: int, *, is_resized: bool) -> None:
+        """Warn if `set_epoch` is about to undo a state that has just been loaded, from the middle of that epoch."""
+        if cursor.set_by_user and cursor.start.epoch == epoch and (cursor.start.batch or is_resized):
+            self.once(
+                f"set_epoch({epoch}) starts epoch {epoch} again, though a state from the middle of it has just been "
+                "loaded, so some samples will be repeated. To resume, leave that call out: each iteration goes on to "
+                "the next epoch by itself. To start the epoch again, leave out load_state_dict."
+            )
+
     def check_state(self, *, overlapping: bool) -> None:
         """Warn if a state that is saved now will not resume with the batches that this run goes on to."""
         if overlapping:

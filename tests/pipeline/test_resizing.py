@@ -162,3 +162,14 @@ def test_any_runs_cover_an_epoch(count, drop_last, kind, runs, data):
             orders = [RestOfEpoch.of(original, earlier, following[0], n, following[1]) for n in range(following[1])]
     assert len(seen) == len(set(seen))
     assert count - len(seen) < (orders[0].batch_size * len(orders) if drop_last else 1)
+
+
+@pytest.mark.parametrize(("epoch", "batch_size", "warns"), [(0, 8, True), (0, 5, True), (1, 8, False)])
+def test_set_epoch_warns_if_it_undoes_a_state_just_loaded(shards, caplog, epoch, batch_size, warns):
+    with loader_of(shards, batch_size=8) as first, loader_of(shards, batch_size=batch_size) as second:
+        next(iter(first))
+        second.load_state_dict(first.state_dict())
+        second.set_epoch(epoch)
+        assert sum(len(y) for _, y in second) == 100
+        first.set_epoch(0)
+    assert caplog.text.count("some samples will be repeated") == warns

@@ -61,6 +61,10 @@ class DeviceError(TensorgenError):
     """A device was asked for that the framework does not have."""
 
 
+class StoreError(DataError):
+    """An object store or a web server cannot be reached, or refuses a request. No sample is to blame."""
+
+
 class DeadlySample(DataError, WorkerError):
     """A sample kills every worker that takes it."""
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import numbers
+import os
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from inspect import signature
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
 from tensorgen.errors import ConfigError
 from tensorgen.util.process_group import data_parallel_group, ranks_on_node
 from tensorgen.util.sizes import MiB, parse_size
+from tensorgen.util.urls import url_scheme
 from tensorgen_workers.resources import usable_cores
 
 Transform = Callable[[Any, np.random.Generator], Any]
@@ -28,6 +31,7 @@ class _DefaultText(str):
 
 # A server's client must tell these defaults from the same values given, and does so by their identity.
 SHUFFLE_BUFFER, ON_ERROR, MAX_ERRORS = _DefaultText("1GiB"), cast(OnError, _DefaultText("raise")), 0.1
+DISK_CACHE_SIZE = _DefaultText("64GiB")
 
 
 class _DefaultNumber(int):
@@ -40,6 +44,28 @@ RANK, WORLD_SIZE = _DefaultNumber(0), _DefaultNumber(1)
 def was_given(number: Any) -> bool:
     """Whether a `rank` or a `world_size` comes from the user, and is not the default."""
     return not isinstance(number, _DefaultNumber)
+
+
+class DiskCacheSettings(NamedTuple):
+    """Where a loader keeps the bytes that it has fetched, and how many."""
+
+    folder: str
+    size: int
+    #: When the loader was made. It evicts nothing that has been used since.
+    began: float
+
+    @classmethod
+    def checked(cls, folder: Any, size: Any) -> DiskCacheSettings | None:
+        if folder is None:
+            if size is not DISK_CACHE_SIZE:
+                raise ConfigError("disk_cache_size is the limit of a disk cache, so pass its folder as disk_cache.")
+            return None
+        if not isinstance(folder, str | os.PathLike) or not os.fspath(folder) or url_scheme(os.fsdecode(folder)):
+            raise ConfigError("disk_cache must be the path of a folder on a local disk, or None.")
+        path = os.path.abspath(os.path.expanduser(os.fsdecode(folder)))
+        if os.path.exists(path) and not os.path.isdir(path):
+            raise ConfigError(f"disk_cache must be a folder, but {path} is a file.")
+        return cls(path, parse_size("disk_cache_size", size), time.time())
 
 
 @dataclass(frozen=True)
@@ -64,6 +90,9 @@ class Settings:
     timeout: float = 300
     #: Whether training batches are bucketed, by the values that the mixture has for that.
     bucketed: bool = False
+    #: None stands for the default, which depends on where the files are.
+    read_size: int | None = None
+    disk_cache: DiskCacheSettings | None = None
     #: Whether the job times its phases, for the profiler.
     timed: bool = False
     #: Whether other ranks share the cache, which then cannot be this rank's own stretch.
@@ -94,6 +123,10 @@ class Settings:
             on_error=error_policy(given["on_error"]),
             max_errors=_max_errors(given["max_errors"]),
             timeout=_timeout(given["timeout"]),
+            read_size=None if given.get("read_size") is None else parse_size("read_size", given["read_size"]),
+            disk_cache=DiskCacheSettings.checked(
+                given.get("disk_cache"), given.get("disk_cache_size", DISK_CACHE_SIZE)
+            ),
             seed=_seed(given["seed"], world_size),
             node_ranks=1 if stands_alone else ranks_on_node(),
         )

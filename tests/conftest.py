@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from bench.object_server import ObjectServer
 from support import CORPUS, write_shards
 
 # On a GPU, each of these frameworks would otherwise take most of the memory from the others.
@@ -75,3 +76,16 @@ def corpus():
     if not CORPUS.is_dir():
         pytest.skip(f"the public files are not at {CORPUS}")
     return CORPUS
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    """An object store on loopback, whose bucket `bucket` is `store.folder`. No real credentials are in reach."""
+    pytest.importorskip("obstore")
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "HF_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    with ObjectServer(tmp_path / "store") as server:
+        server.folder = server.root / "bucket"
+        server.folder.mkdir(parents=True)
+        yield server

@@ -147,6 +147,8 @@ class FieldReader:
         if "on_error" not in settings and (fault := _first_without_value(selection)):
             raise error_for(fault)
         runner = self._runner(self._workers if _needs_workers(mixture) else 0)
+        if self._lent is not None:
+            settings = {name: getattr(self._lent.settings, name) for name in ("timeout", "disk_cache")} | settings
         in_blocks = not selection.sample_set.offsets_outside_windows  # A block has only its windows' own rows.
         plan = make_plan(mixture, Settings(batch_size or _batch_size(mixture), **settings), in_blocks=in_blocks)
         with FullPass(label, len(mixture)) as full_pass:

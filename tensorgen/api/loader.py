@@ -29,6 +29,7 @@ from tensorgen.plan.tasks import Mode
 from tensorgen.samples.layouts import Layout
 from tensorgen.service.client import ServerAddress
 from tensorgen.settings import (
+    DISK_CACHE_SIZE,
     MAX_ERRORS,
     ON_ERROR,
     RANK,
@@ -60,7 +61,7 @@ class Loader:
     (2, 3) (2,)
 
     Args:
-        paths: A file, a folder, a glob, a list of those, a `Samples`, or `connect(address, key_file)`.
+        paths: A file, a folder, a glob, a URL of any of those, a list, a `Samples`, or `connect(address, key_file)`.
         inputs: A dataset's path or a `Field`, or a list, tuple or dict of them, or a list of ml4h's TensorMaps.
             Inferred where there is only one reading.
         outputs: The same, for the targets.
@@ -84,8 +85,13 @@ class Loader:
         engine: None for local processes, or a `dask.distributed.Client`.
         on_error: What becomes of a sample that cannot be read: "raise", "skip" or "replace".
         max_errors: How many samples may fail in an epoch, as a count or a fraction. None is no limit.
-        timeout: Seconds that a worker may go without progress before it is replaced, or a server or a
-            cluster before the loader gives up.
+        timeout: Seconds that a worker may go without progress before it is replaced, or a server, a cluster or an
+            object store before the loader gives up.
+        read_size: The bytes that one read should fetch, as neighbouring rows that are then shuffled through the
+            buffer. It shapes the order. None is 0 for local files, and 512 KiB for URLs.
+        storage_options: For URLs: credentials, an endpoint or a region.
+        disk_cache: A local folder in which the bytes that are fetched from URLs are kept, for later epochs and runs.
+        disk_cache_size: The most bytes in that folder.
     """
 
     def __init__(
@@ -114,6 +120,10 @@ class Loader:
         on_error: OnError = ON_ERROR,
         max_errors: int | float | None = MAX_ERRORS,
         timeout: float = 300,
+        read_size: int | str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        disk_cache: Path | None = None,
+        disk_cache_size: int | str = DISK_CACHE_SIZE,
     ) -> None:
         settings = Settings.checked(
             batch_size=batch_size,
@@ -132,6 +142,9 @@ class Loader:
             on_error=on_error,
             max_errors=max_errors,
             timeout=timeout,
+            read_size=read_size,
+            disk_cache=disk_cache,
+            disk_cache_size=disk_cache_size,
         )
         self._seed_was_drawn = seed is None
         self._settings = settings
@@ -147,6 +160,7 @@ class Loader:
                 "sample_weight": sample_weight,
                 "bucket_by": bucket_by,
                 "engine": engine,
+                "storage_options": storage_options,
                 "layout": None if layout == "auto" else layout,
                 "num_workers": requested_workers(num_workers),
                 "shuffle_buffer": None if shuffle_buffer is SHUFFLE_BUFFER else shuffle_buffer,
@@ -159,7 +173,7 @@ class Loader:
                 max_errors_given=max_errors is not MAX_ERRORS,
             )
         else:
-            source = samples_spec(paths, inputs, outputs, layout, sample_weight, settings)
+            source = samples_spec(paths, inputs, outputs, layout, sample_weight, settings, storage_options)
             workers = requested_workers(num_workers)
             self._batch_source, self._samples = open_local_source(source, settings, engine, workers, bucket_by)
         self._tracker = EpochTracker(self._batch_source)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -26,10 +27,11 @@ from tensorgen.service.client import RemoteBatchSource, ServerAddress
 from tensorgen.settings import Settings
 from tensorgen.storage.paths import find_files
 from tensorgen.util.text import counted
+from tensorgen.util.urls import Access
 
 logger = logging.getLogger("tensorgen")
 
-_SET_BY_SERVER = "transform", "collate_fn", "batch_transform", "augment"
+_SET_BY_SERVER = "transform", "collate_fn", "batch_transform", "augment", "read_size", "disk_cache"
 
 
 def requested_workers(num_workers: Any) -> int | None:
@@ -128,11 +130,14 @@ def samples_spec(
     layout: Layout,
     weights: Fields | None,
     settings: Settings,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> SamplesSpec | Samples:
     """Check all that can be checked before workers start. Returns a `Samples` as it is, and a spec for paths."""
     if isinstance(paths, Samples):
         if inputs is not None or outputs is not None or weights is not None or layout != "auto":
             raise ConfigError("Samples already have their inputs, outputs, layout and sample_weight. Pass them there.")
+        if storage_options is not None:
+            raise ConfigError("Samples already have their storage_options. Pass them there.")
         indexes = [index for sample_set in paths._mixture.sample_sets for index in sample_set.indexes]
         refuse_if_being_written(list(dict.fromkeys(path for index in indexes for path in index.paths)))
         return paths
@@ -140,7 +145,7 @@ def samples_spec(
         raise ConfigError("A loader takes one Samples. To draw on several, pass Samples.mix([...]).")
     check_fields(inputs, outputs, weights)
     check_layout(layout)
-    files = find_files(paths)
+    files = find_files(paths, Access.checked(storage_options, settings.timeout))
     refuse_if_being_written(files)
     return SamplesSpec(
         files,

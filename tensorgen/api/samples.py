@@ -30,6 +30,7 @@ from tensorgen.samples.selection import Selection
 from tensorgen.settings import OnError, Settings, error_policy, flag, whole_number, worker_count
 from tensorgen.storage.paths import Path, find_files
 from tensorgen.util.arrays import Array
+from tensorgen.util.urls import Access
 
 logger = logging.getLogger("tensorgen")
 
@@ -66,11 +67,13 @@ class Samples:
         num_workers: int | Literal["auto"] = "auto",
         *,
         figures: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         check_fields(inputs, outputs, sample_weight)
         check_layout(layout)
         tolerant = error_policy(on_error) != "raise"
-        spec = SamplesSpec(find_files(paths), inputs, outputs, sample_weight, layout, id, tolerant)
+        files = find_files(paths, Access.checked(storage_options))
+        spec = SamplesSpec(files, inputs, outputs, sample_weight, layout, id, tolerant)
         self._build(spec, worker_count(num_workers), figures)
 
     @classmethod
@@ -90,6 +93,7 @@ class Samples:
         on_error: OnError = "raise",
         num_workers: int | Literal["auto"] = "auto",
         figures: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> Samples:
         """A sample for each line of a table, in its order. `Field(column=...)` takes from the same table.
 
@@ -107,7 +111,7 @@ class Samples:
             id: A column, or a `Field`.
         """
         check_fields(inputs, outputs, sample_weight)
-        lines = TableSamples.read(table, file, dataset, row, within, folder)
+        lines = TableSamples.read(table, file, dataset, row, within, folder, Access.checked(storage_options))
         id = Field(column=id, dtype=str) if isinstance(id, str) and lines.table.has(id) else id
         tolerant = error_policy(on_error) != "raise"
         samples = cls.__new__(cls)

@@ -15,6 +15,7 @@ from tensorgen.batching.stopwatch import Stopwatch, WorkKey
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.tasks import BatchContents, BatchResult, BatchTask, DecodeTask, Mode
 from tensorgen.storage.registry import storage_for
+from tensorgen.storage.remote.scope import task_scope
 from tensorgen.util.arrays import Array
 from tensorgen.util.counters import HANDOVER, OPEN, READ
 from tensorgen.util.tree import flatten
@@ -46,6 +47,11 @@ class BatchJob:
 
     def run(self, task: DecodeTask | BatchTask, context: Context) -> BatchResult | tuple[int, int]:
         """Carry out one task. If the job is being profiled, also report its phases and the amount of work."""
+        settings = self._job_spec.settings
+        with task_scope(context, settings.timeout, settings.disk_cache):
+            return self._run_and_time(task, context)
+
+    def _run_and_time(self, task: DecodeTask | BatchTask, context: Context) -> BatchResult | tuple[int, int]:
         builder = self._builder = self._builder or FieldBuilder(self._job_spec, context)
         if not self._job_spec.settings.timed:
             return self._run(task, builder, context)

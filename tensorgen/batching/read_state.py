@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from tensorgen.batching.ragged_blocks import RowsInBlock
 from tensorgen.batching.seeding import RngKeys
 from tensorgen.faults import Cause
 from tensorgen.plan.tasks import SampleFailure
@@ -18,7 +19,7 @@ class ReadState:
     row counts among these samples alone.
     """
 
-    __slots__ = ("allowed_missing", "augment", "dependents", "failures", "keys", "samples", "selected")
+    __slots__ = ("allowed_missing", "augment", "dependents", "failures", "keys", "ragged_blocks", "samples", "selected")
 
     def __init__(self, selection: Selection, selected: Integers, keys: RngKeys, *, augment: bool) -> None:
         #: Each sample's index in the selection.
@@ -33,6 +34,8 @@ class ReadState:
         self.allowed_missing: list[tuple[int, int]] | None = None
         #: For each batch row, what its TensorMaps have made for one another.
         self.dependents: dict[int, dict[Any, Any]] = {}
+        #: For each source whose rows differ in shape, where block buffers have them.
+        self.ragged_blocks: dict[int, list[RowsInBlock]] = {}
 
     def fail(self, batch_row: int, cause: Cause, dataset: str | None = None, file: str | None = None) -> None:
         """Note that a sample has failed. Only its first failure is kept."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorgen.batching import series_reads, varying_values
+from tensorgen.batching import ragged_blocks, series_reads, varying_values
 from tensorgen.batching.read_state import ReadState
 from tensorgen.batching.transform_runner import as_array
 from tensorgen.batching.user_code import call
@@ -16,9 +16,10 @@ from tensorgen.faults import READ_ERRORS, Cause, Fault, FaultKind, ReadError, ca
 from tensorgen.fields.casting import cast
 from tensorgen.fields.shapes import crop, padded
 from tensorgen.hdf5.reader import ShardReader
-from tensorgen.hdf5.requests import RowRequest, RowRun
+from tensorgen.hdf5.requests import RowRequest, RowRun, RunRequest
 from tensorgen.order.seeds import RngDomain
 from tensorgen.plan.job_spec import JobSpec
+from tensorgen.plan.read_size import read_size_of
 from tensorgen.plan.tasks import (
     BlockBufferRef,
     BufferRows,
@@ -32,6 +33,7 @@ from tensorgen.plan.tasks import (
     ValuesToCache,
 )
 from tensorgen.ragged import SampleValues
+from tensorgen.ragged_block import RaggedBlock
 from tensorgen.samples.read_function import SampleCall
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.util.arrays import Array, Flags, Integers
@@ -55,9 +57,10 @@ class SourceReader:
         reader_count = sum(len(other_set.indexes) for other_set in job_spec.mixture.sample_sets)
         self._locator = sample_set.sample_index.locator
         whole_files = self._locator.layout == "files"
+        read_size = read_size_of(sample_set, job_spec.settings)
         #: One for each `ShardIndex`.
         self.readers = [
-            ShardReader(index, context, counters, reader_count, recognise, whole_files=whole_files)
+            ShardReader(index, context, counters, reader_count, recognise, whole_files=whole_files, read_size=read_size)
             for index in sample_set.indexes
         ]
         #: The values that ragged caches have asked for, until `FieldBuilder` takes them.
@@ -72,11 +75,14 @@ class SourceReader:
         """Fill some runs of a block buffer, and give a status to each row that could not be filled."""
         *outs, statuses = self._arrays(task.buffer)
         runs = self._runs(task)
-        requests = [
-            request
-            for place in sorted(set(self._decoded_at(task.buffer)))
-            for request in self._sources[task.buffer.source_ids[place]].read_block(runs, outs[place])
-        ]
+        requests: list[RunRequest] = []
+        for place in sorted(set(self._decoded_at(task.buffer))):
+            source = self._sources[task.buffer.source_ids[place]]
+            if source.dense:
+                requests += source.read_block(runs, outs[place])
+            else:
+                dataset, own_runs = source.datasets[0], runs[task.band :: task.band_count]
+                ragged_blocks.fill(outs[place], dataset, own_runs, self.readers[dataset.index_number], self._context)
         for index_number, reader in enumerate(self.readers):
             reader_requests = [request for request in requests if request.dataset.index_number == index_number]
             for rows, is_fatal in reader.read_runs(reader_requests, task.band, task.band_count):
@@ -185,8 +191,17 @@ class SourceReader:
         (dataset,) = source.datasets
         samples, reader = state.samples.take(batch_rows), self.readers[dataset.index_number]
         rows, shards = source.rows_to_read(samples), source.shards_to_read(samples)
+        parts = ragged_blocks.taken(state.ragged_blocks.get(source_id, ()), batch_rows)
         if source.decoder is not None and source.offsets is not None:
             rows, shards, batch_rows = rows.ravel(), shards.ravel(), batch_rows.repeat(source.offsets.size)
+        if parts:
+            left = np.setdiff1d(np.arange(len(rows)), np.concatenate([places for places, _ in parts]))
+            if len(left):
+                items = state.keys.samples[batch_rows[left]]
+                values, faults = reader.read_ragged(dataset, rows[left], shards[left], items)
+                _fail(state, faults, batch_rows[left])
+                parts.append((left, values))
+            return varying_values.merged(len(rows), parts)
         if source.offsets is None:
             values, faults = reader.read_ragged(dataset, rows, shards, state.keys.samples[batch_rows])
         else:
@@ -232,7 +247,7 @@ class SourceReader:
         wanted = {n: array for n, array in zip(buffer_rows.buffer.source_ids, arrays, strict=True) if n in outs}
         in_windows = self._locator.windows is not None
         worst_status = np.zeros(len(first_rows), statuses.dtype) if in_windows else statuses[first_rows]
-        for source_id, array in wanted.items():
+        for source_id, array in list(wanted.items()):
             rows = first_rows
             if in_windows:
                 samples = state.samples if batch_rows is None else state.samples.take(batch_rows)
@@ -242,6 +257,11 @@ class SourceReader:
                     self._locator.window_rows(samples.shards, samples.rows, offsets).T + first_rows - samples.rows
                 ).T
                 worst_status = np.maximum(worst_status, statuses[rows].reshape(len(rows), -1).max(axis=1))
+            if not self._sources[source_id].dense:
+                block = RaggedBlock(wanted.pop(source_id), self._sources[source_id].datasets[0].dtype)
+                in_block = np.arange(len(rows)) if batch_rows is None else batch_rows
+                state.ragged_blocks.setdefault(source_id, []).append(ragged_blocks.RowsInBlock(block, in_block, rows))
+                continue
             phase = self._counters.enter_phase(READ)
             if batch_rows is None:
                 array.take(rows, axis=0, out=outs[source_id], mode="clip")  # "raise" would copy twice.
@@ -311,6 +331,7 @@ class SourceReader:
         functions = {n: function for n in outs if (function := self._sources[n].function) is not None}
         if not functions:
             return
+        self.readers[0].prefetch_groups(state.samples.shards if hits is None else state.samples.shards[~hits])
         caching = bool(self._job_spec.settings.cache_size)
         # A value that may be cached has one seed in all epochs.
         seeds = {

@@ -23,6 +23,7 @@ from tensorgen.hdf5.scan import ScanResult
 from tensorgen.samples.file_set import FileSet
 from tensorgen.util.arrays import Flags, Integers
 from tensorgen.util.file_names import full_name
+from tensorgen.util.urls import told_apart, with_access_of
 
 
 @dataclass(frozen=True)
@@ -185,7 +186,11 @@ def _scan_paired(
     scanner: Scanner, file_set: FileSet, own: ShardIndex, file_rule: Any, dataset_keys: tuple[DatasetKey, ...]
 ) -> ShardIndex:
     """An index of the files that `file_rule` pairs with those of `own`, shard for shard."""
-    paired = {path: paired_file(file_rule, path) for path in dict.fromkeys(own.paths)}
+    files = list(dict.fromkeys(own.paths))
+    names = told_apart([with_access_of(paired_file(file_rule, path), path) for path in files])
+    # Equal URLs must be one object, on which the version that is looked up is noted.
+    distinct = {name: name for name in names}
+    paired = {path: distinct[name] for path, name in zip(files, names, strict=True)}
     paths = [paired[path] for path in own.paths]
     scanned = scanner.scan(_file_set_of(paths, own.groups, has_groups=file_set.has_groups), dataset_keys)
     return _aligned(scanned, dataset_keys, paths, own.groups)

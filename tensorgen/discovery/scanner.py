@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,14 @@ import numpy as np
 from tensorgen.conventions.registry import recognise
 from tensorgen.faults import Cause, Fault, FaultKind, error_for
 from tensorgen.hdf5.catalog import Catalog
+from tensorgen.hdf5.catalog_cache import CatalogCache
 from tensorgen.hdf5.index import DatasetKey, ShardIndex
 from tensorgen.hdf5.index_cache import IndexCache
 from tensorgen.hdf5.opening import open_for_writing_here
 from tensorgen.hdf5.scan import CatalogTask, ScanJob, ScanResult, ScanTask
 from tensorgen.samples.file_set import FileSet
 from tensorgen.storage.file_watch import are_alike
-from tensorgen.storage.paths import common_folder
+from tensorgen.storage.paths import common_folder, storage_of
 from tensorgen.storage.registry import storage_for
 from tensorgen.util.progress import ProgressBar
 from tensorgen_workers.engine import Engine
@@ -27,6 +29,8 @@ _TASKS_A_WORKER = 8
 _TASKS_IN_FLIGHT_A_WORKER = 4
 # Several tasks may share a file's groups, each taking one stripe. Each lists them all first, so there are few stripes.
 _STRIPES_A_WORKER = 2
+# How long to wait for another process's scan of the same files, which may have been suspended.
+_LONGEST_WAIT_SECONDS = 600
 
 
 def refuse_if_being_written(files: Sequence[str]) -> None:
@@ -59,7 +63,14 @@ class Scanner:
             engine.load(ScanJob(recognise))
             return engine.wait(engine.submit(CatalogTask(path, group)))
 
+        storage, cache = storage_for(path), None
+        if storage.is_remote and storage.exists(path):
+            cache = CatalogCache(path, group, storage.version(path))
+        if cache is not None and (recalled := cache.recall()) is not None:
+            return recalled
         outcome: Catalog | Fault = self._with_engine(run)
+        if cache is not None and isinstance(outcome, Catalog):
+            cache.remember(outcome)
         return outcome
 
     def scan(self, file_set: FileSet, dataset_keys: tuple[DatasetKey, ...]) -> ScanResult:
@@ -67,6 +78,13 @@ class Scanner:
         refuse_if_being_written(file_set.files)
         listed = None if file_set.listed_groups is None else sorted(file_set.listed_groups.items())
         cache = IndexCache(common_folder(file_set.files), dataset_keys, [file_set.parent, listed])
+        storage = storage_of(file_set.files)
+        storage.look_up(file_set.files)
+        # Of the ranks on a node, one scans a remote store, and the others then find its index in the cache.
+        with cache.file.alone(_LONGEST_WAIT_SECONDS) if storage.is_remote else contextlib.nullcontext():
+            return self._recall_or_scan(cache, file_set, dataset_keys)
+
+    def _recall_or_scan(self, cache: IndexCache, file_set: FileSet, dataset_keys: tuple[DatasetKey, ...]) -> ScanResult:
         recalled = cache.recall(file_set.files)
         cached_paths = set(recalled.paths) if recalled else set()
         indexes = [recalled] if recalled else []
@@ -81,7 +99,10 @@ class Scanner:
         index = ShardIndex.join(indexes)
         file_order = {path: number for number, path in enumerate(file_set.files)}
         refuse_if_being_written([path for linked in index.linked_files.values() for path, _ in linked])
-        return ScanResult(index.take(np.argsort([file_order[path] for path in index.paths], kind="stable")), faults)
+        numbers = [file_order[path] for path in index.paths]
+        # The cache has only the text of a URL, and not what it takes to fetch it.
+        index = replace(index, paths=[file_set.files[number] for number in numbers])
+        return ScanResult(index.take(np.argsort(numbers, kind="stable")), faults)
 
 
 def _scan_in_workers(
@@ -90,7 +111,9 @@ def _scan_in_workers(
     """Divide the files into scan tasks, run those with a progress bar, and give their results in order."""
     engine.load(ScanJob(recognise))
     workers = max(engine.size, 1)
-    files_a_task = min(max(len(files) // (workers * _TASKS_A_WORKER), 1), _MOST_FILES_A_TASK)
+    # A task fetches the metadata of its remote files side by side, so those make as few tasks as will do.
+    tasks_a_worker = 1 if storage_for(files[0]).is_remote else _TASKS_A_WORKER
+    files_a_task = min(max(len(files) // (workers * tasks_a_worker), 1), _MOST_FILES_A_TASK)
     stripes = max(engine.size * _STRIPES_A_WORKER // len(files), 1) if file_set.has_groups else 1
     payloads = []
     for low in range(0, len(files), files_a_task):

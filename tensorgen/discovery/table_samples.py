@@ -25,6 +25,7 @@ from tensorgen.tables.columns import cell_at
 from tensorgen.tables.table import Table, load_table
 from tensorgen.util.arrays import Array, Integers
 from tensorgen.util.file_names import full_name
+from tensorgen.util.urls import Access, told_apart, url_scheme
 
 _USUAL_NAMES = {"file": ("file", "filename", "file_name", "path"), "dataset": ("dataset",), "row": ("row",)}
 
@@ -45,7 +46,7 @@ class TableSamples:
 
     @classmethod
     def read(
-        cls, source: Any, file: Any, dataset: str | None, row: str | None, within: str, folder: Any
+        cls, source: Any, file: Any, dataset: str | None, row: str | None, within: str, folder: Any, access: Access
     ) -> TableSamples:
         """Load the table and check it. The arguments are those of `Samples.from_table`."""
         given = {"file": None if file is None else os.fspath(file), "dataset": dataset, "row": row}
@@ -58,7 +59,7 @@ class TableSamples:
             raise ConfigError(f"{table.title} has no rows.")
         if file is None:
             raise ConfigError(f"Name the file, or the column of {table.title} that holds the files, with file=.")
-        has_files = table.has(file) or not storage_for(file).is_listed(os.path.expanduser(file))
+        has_files = table.has(file) or not (url_scheme(file) or storage_for(file).is_listed(os.path.expanduser(file)))
         base: Any = ""
         if has_files:
             table_folder = os.path.dirname(table.title) if table.lines is not None else ""
@@ -66,7 +67,10 @@ class TableSamples:
         file_names = _required(table, file) if has_files else itertools.repeat(file, len(table))
         dataset_names = itertools.repeat("", len(table)) if dataset is None else _required(table, dataset)
         spellings, spelling_of_row = _numbered(zip(file_names, dataset_names, strict=True))
-        paths = {name: full_name(os.path.expanduser(name), base) for name in {name for name, _ in spellings}}
+        names = list(dict.fromkeys(name for name, _ in spellings))
+        full_names = told_apart([full_name(os.path.expanduser(name), base, access) for name in names])
+        distinct = {name: name for name in full_names}  # A URL's version is noted on one object.
+        paths = {name: distinct[full] for name, full in zip(names, full_names, strict=True)}
         shards, shard_of_spelling = _numbered(
             (paths[file_name], group_path(posixpath.join(within, name.lstrip("/")))) for file_name, name in spellings
         )

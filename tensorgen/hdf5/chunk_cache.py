@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorgen.hdf5.dataset import ShardedDataset
-from tensorgen.util.arrays import Array, Bytes, Integers
+from tensorgen.util.arrays import Array, Bytes, Flags, Integers
 
 _NO_ROW = -1
 
@@ -34,6 +34,9 @@ class RecentChunks:
         self.capacity = capacity
         self._chunks: OrderedDict[tuple[ShardedDataset, int], bytes] = OrderedDict()
         self._bytes = 0
+
+    def __contains__(self, key: tuple[ShardedDataset, int]) -> bool:
+        return key in self._chunks
 
     def get(self, key: tuple[ShardedDataset, int]) -> bytes | None:
         if key not in self._chunks:
@@ -67,6 +70,15 @@ class ChunkCache:
         shards = table_starts.searchsorted(lines, "right") - 1
         rows = self._shared.first_rows[shards] + lines - table_starts[shards]
         return np.where(rows < len(self._shared.rows), rows, _NO_ROW)
+
+    def has(self, lines: Integers) -> Flags:
+        """For each of these lines, whether its chunk is cached now."""
+        rows = self.shared_rows(lines)
+        found = np.array([(self._dataset, line) in self._recent for line in lines.tolist()], bool)
+        if self._shared is not None:
+            is_shared = rows != _NO_ROW
+            found[is_shared] = self._shared.is_filled[rows[is_shared]] > 0
+        return found | np.isin(rows, list(self._unpublished))
 
     def get(self, line: int, shared_row: int, size: int) -> Bytes | None:
         if self._shared is None or shared_row == _NO_ROW:

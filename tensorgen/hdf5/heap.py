@@ -23,6 +23,7 @@ REFERENCE = np.dtype([("length", "<u4"), ("address", "<i8"), ("index", "<u4")])
 _HEADERS = struct.Struct("<5s3xQH6xQ")
 _SIGNATURE = b"GCOL\x01"
 _HEADER_BYTES = 16
+_LEAST_COLLECTION = 4096
 _MOST_OBJECTS_A_COLLECTION = 1 << 16
 # Past so many rows of 16 bytes, the table starts afresh.
 _MOST_TABLE_ROWS = 1 << 22
@@ -61,7 +62,11 @@ class GlobalHeap:
         try:
             first_rows = np.fromiter(map(self._first_rows.__getitem__, keys), np.int64, len(keys))
         except KeyError:
-            unreadable |= self._add_collections(sorted(set(keys) - self._first_rows.keys()))
+            wanted_bytes = dict.fromkeys(sorted(set(keys) - self._first_rows.keys()), 0)
+            for key, size in zip(keys, sizes.tolist(), strict=True):
+                if key in wanted_bytes:
+                    wanted_bytes[key] += size + _HEADERS.size
+            unreadable |= self._add_collections(list(wanted_bytes), list(wanted_bytes.values()))
             first_rows = np.array([self._first_rows.get(key, 0) for key in keys], np.int64)
         indexes = references["index"]
         is_listed = (indexes > 0) & (indexes <= self._table[first_rows, 0])
@@ -71,12 +76,16 @@ class GlobalHeap:
         causes = {number: unreadable.get(keys[number], _NOT_IN_COLLECTION) for number in failed.tolist()}
         return ByteRanges(files, np.where(sizes > 0, offsets, 0), sizes), causes
 
-    def _add_collections(self, keys: list[int]) -> dict[int, Cause]:
-        """Walk the collections with these keys, and give the cause for each that cannot be read."""
+    def _add_collections(self, keys: list[int], wanted_bytes: list[int]) -> dict[int, Cause]:
+        """Walk the collections with these keys, and give the cause for each that cannot be read.
+
+        Each holds at least its `wanted_bytes`, which will be read next, and so are fetched with its header.
+        """
         files = self._file_starts.searchsorted(keys, "right") - 1
         headers = ByteRanges(files, keys - self._file_starts[files], np.full(len(keys), _HEADERS.size))
         unreadable, first_objects, remainders = {}, {}, []
-        with self._files.prefetch([headers]):
+        likely_sizes = np.minimum(np.add(wanted_bytes, _LEAST_COLLECTION), self._file_sizes[files] - headers.offsets)
+        with self._files.prefetch([headers._replace(sizes=likely_sizes)]):
             reads = self._files.read_ranges(headers)
             for number, key in enumerate(keys):
                 try:

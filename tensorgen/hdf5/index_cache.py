@@ -4,74 +4,45 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import hashlib
 import io
 import json
 import logging
-import os
-import sys
-import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
-from pathlib import Path
 from typing import Any
 
-import deflate
-import h5py
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr, read_array, write_array
 
 from tensorgen.codecs.base import Filter
-from tensorgen.codecs.registry import CODECS, can_decode
+from tensorgen.codecs.registry import can_decode
 from tensorgen.faults import Cause, FaultKind, ReadError
+from tensorgen.hdf5.cache_files import CacheFile
 from tensorgen.hdf5.index import DatasetFormat, DatasetIndex, DatasetKey, H5pyReason, ShardIndex
 from tensorgen.hdf5.meaning import Meaning
 from tensorgen.hdf5.plugins import hdf5_has_filter
 from tensorgen.storage.registry import storage_for
-from tensorgen.util.sizes import GiB
 
 logger = logging.getLogger("tensorgen")
 
-# Raise this whenever a scan would record something else for the same file.
-_FORMAT = 8
-_KEY_DIGITS = 32
-_HEX_DIGIT = "[0-9a-f]"
-_MOST_BYTES = 2 * GiB
 # Other faults can mend while the file stays as it is, as when a filter is installed.
 _LASTING_FAULTS = FaultKind.ABSENT, FaultKind.MIXED_RECORDS
-_SECOND = 10**9
-# A file's times move in ticks, so one that changed within the last tick could change again unseen.
-_FINE_TICK, _COARSE_TICK = _SECOND // 100, 2 * _SECOND
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("TENSORGEN_CACHE"):
-        return Path(os.path.expanduser(chosen))
-    usual = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(usual), "tensorgen")
 
 
 class IndexCache:
     """One cache file, for some datasets in the files below one folder. `scope` says what their shards are."""
 
     def __init__(self, folder: str, dataset_keys: Sequence[DatasetKey], scope: object) -> None:
-        readers = [h5py.version.hdf5_version, sorted(CODECS)]  # They decide what is read directly.
-        key = json.dumps([_FORMAT, readers, folder, sorted(map(repr, dataset_keys)), scope])
-        self._key = hashlib.sha256(key.encode()).hexdigest()[:_KEY_DIGITS]
-        self._path = cache_folder() / f"{self._key}.index"
-        self._began = time.time_ns()
+        self.file = CacheFile([folder, sorted(map(repr, dataset_keys)), scope])
         self._known: ShardIndex | None = None
 
     def recall(self, paths: Sequence[str]) -> ShardIndex | None:
         """The index of those among `paths` that are just as they were."""
         try:
-            known = self._known = _parse(self._path.read_bytes(), self._key)
+            known = self._known = _parse(self.file.read())
         except (OSError, ValueError) as error:
-            logger.debug("No index from %s: %s", self._path, error)
+            logger.debug("No index from %s: %s", self.file.path, error)
             return None
-        with contextlib.suppress(OSError):
-            os.utime(self._path)
         usable = _files_where(known, _has_its_filters)
         numbers = {known.paths[file]: file for file in usable}
         fresh = []
@@ -96,44 +67,19 @@ class IndexCache:
                 file for file in known.files.tolist() if known.paths[file] not in rescanned and _is_current(known, file)
             ]
             index = ShardIndex.join([_shards_of(known, keep), index])
-        try:
-            self._write(_serialise(index, self._key))
-            self._prune()
-        except OSError as error:
-            logger.info("The index is not cached, since %s cannot be written: %s", self._path.parent, error)
+        self.file.write(_serialise(index))
 
     def _is_settled(self, index: ShardIndex, file: int) -> bool:
         """Whether a file's version can be trusted to change if what was scanned does."""
         # Where a link leads can depend on the working directory, and on files that appear later.
-        if index.paths[file] in index.linked_files:
-            return False
-        changed = index.version_of(file).changed
-        return self._began - changed > (_FINE_TICK if changed % _SECOND else _COARSE_TICK)
-
-    def _write(self, content: bytes) -> None:
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, temporary_path = tempfile.mkstemp(dir=self._path.parent, prefix=self._key, suffix=".index")
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(content)
-            os.replace(temporary_path, self._path)
-        except BaseException:
-            os.unlink(temporary_path)
-            raise
-
-    def _prune(self) -> None:
-        """Remove the least recently used cache files, past a total size."""
-        files = [(path.stat(), path) for path in self._path.parent.glob(_HEX_DIGIT * _KEY_DIGITS + "*.index")]
-        total = 0
-        for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
-            total += status.st_size
-            if total > _MOST_BYTES and path != self._path:
-                path.unlink(missing_ok=True)
+        return index.paths[file] not in index.linked_files and self.file.is_settled(index.version_of(file))
 
 
 def _is_current(index: ShardIndex, file: int) -> bool:
-    """Whether a file still has the very version that was scanned."""
+    """Whether a file still has the very version that was scanned. A remote one is not worth a request."""
     path = index.paths[file]
+    if storage_for(path).is_remote:
+        return True
     try:
         return storage_for(path).version(path).stamp == index.version_of(file).stamp
     except OSError:
@@ -162,8 +108,8 @@ def _shards_of(index: ShardIndex, files: list[int]) -> ShardIndex:
     return index.take(np.flatnonzero(np.isin(index.file_of_shard, files)))
 
 
-def _serialise(index: ShardIndex, key: str) -> bytes:
-    """A line with the key and a checksum, a line of JSON, and then arrays in NumPy's own format."""
+def _serialise(index: ShardIndex) -> memoryview:
+    """A line of JSON, and then arrays in NumPy's own format."""
     meanings: dict[Meaning, int] = {}  # Many formats may share one that is long.
     formats = [
         (dataset_key, [_format_to_json(each, meanings) for each in dataset_index.formats])
@@ -178,17 +124,11 @@ def _serialise(index: ShardIndex, key: str) -> bytes:
     for dataset_index in index.datasets.values():
         for array in dataset_index.arrays:
             write_array(body, array, allow_pickle=False)
-    return _first_line(body.getbuffer(), key) + body.getbuffer()
+    return body.getbuffer()
 
 
-def _first_line(body: memoryview, key: str) -> bytes:
-    return f"tensorgen index {key} {deflate.crc32(body):08x}\n".encode()
-
-
-def _parse(content: bytes, key: str) -> ShardIndex:
+def _parse(content: memoryview) -> ShardIndex:
     body = io.BytesIO(content)
-    if body.readline() != _first_line(memoryview(content)[body.tell() :], key):
-        raise ValueError("it is damaged")
     header = json.loads(body.readline())
     files, versions = (read_array(body, allow_pickle=False) for _ in range(2))
     meanings = [Meaning(*each) for each in header["meanings"]]

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Hashable
+from typing import cast
 
 import h5py
 
 from tensorgen.faults import READ_ERRORS, Cause, FaultKind, ReadError
 from tensorgen.hdf5.library_errors import LibraryError, newer_format
+from tensorgen.hdf5.metadata_prefetch import MetadataPrefetcher
 from tensorgen.hdf5.other_formats import why_not_hdf5
 from tensorgen.storage.local import file_identity
 from tensorgen.storage.registry import storage_for
+from tensorgen.storage.remote.remote_file import RemoteFile
 
 _CHUNK_CACHE_BYTES = 1 << 20
 
@@ -30,20 +33,21 @@ def open_for_writing_here() -> set[Hashable]:
     return identities
 
 
-def open_hdf5(path: str, *, isolated: bool) -> h5py.File:
-    """Open a file read-only.
+def open_hdf5(path: str, *, isolated: bool, for_scan: bool = False) -> h5py.File:
+    """Open a file read-only. With `for_scan`, a remote file's metadata is fetched ahead of HDF5's reads.
 
     HDF5 lets a file be opened again only with the same locking, so in the user's own process the usual setting comes
     first. A worker takes no lock, so as never to stand in a writer's way, unless HDF5 has the file open already:
     1.14.2 locks the sources of a virtual dataset whatever it is told.
     """
     first_error = None
+    source = storage_for(path).source_for_h5py(path)
+    if for_scan and isinstance(remote := cast(object, source), RemoteFile):
+        remote.on_read = MetadataPrefetcher(remote).on_read
     locking_settings = (False, None) if isolated else (None, False, True, "best-effort")
     for locking in locking_settings:
         try:
-            return h5py.File(
-                storage_for(path).source_for_h5py(path), "r", locking=locking, rdcc_nbytes=_CHUNK_CACHE_BYTES
-            )
+            return h5py.File(source, "r", locking=locking, rdcc_nbytes=_CHUNK_CACHE_BYTES)
         except OSError as error:
             first_error = first_error or error
             if not LibraryError.LOCKING.matches(error):

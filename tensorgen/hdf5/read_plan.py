@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorgen.codecs.registry import ChunkDecoder
 from tensorgen.storage.base import ByteRanges
-from tensorgen.util.arrays import Array, DType, Integers, Shape
+from tensorgen.util.arrays import Array, DType, Flags, Integers, Shape
 from tensorgen.util.axis_indices import Takes
 from tensorgen.util.sizes import KiB
 
@@ -84,9 +84,12 @@ class ReadPlan(NamedTuple):
     rules: list[CopyRule]
     targets: list[Array]
 
-    def ranges_to_prefetch(self) -> ByteRanges:
-        """Its ranges, but of each view only what is worth reading ahead."""
+    def ranges_to_prefetch(self, cached: Flags | None = None) -> ByteRanges:
+        """Its ranges, but of each view only what is worth reading ahead, and none of a chunk that is `cached`."""
         files, offsets, sizes = (column.copy() for column in self.ranges)
+        if cached is not None:
+            is_chunk = np.array([rule.decoder is not None for rule in self.rules])[self.rule]
+            sizes[self.first_range[cached & is_chunk & (self.first_range != NO_RANGE)]] = 0
         for first_range, rule in zip(self.first_range.tolist(), self.rule.tolist(), strict=True):
             if self.rules[rule].is_view:
                 skipped, sizes[first_range] = self.rules[rule].dense_range()
@@ -111,7 +114,9 @@ class GatherPlan(NamedTuple):
     target_rows: Integers | None = None
 
     def ranges_to_prefetch(self) -> ByteRanges:
-        return self.ranges
+        """Its ranges in file order, as they are read."""
+        order = np.lexsort((self.ranges.offsets, self.ranges.files))
+        return ByteRanges(*(column[order] for column in self.ranges))
 
 
 class PlanBuilder:

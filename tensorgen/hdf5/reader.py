@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from tensorgen.hdf5.h5py_reader import H5pyReader
 from tensorgen.hdf5.heap import GlobalHeap
 from tensorgen.hdf5.index import ShardIndex
 from tensorgen.hdf5.meaning import Recogniser
+from tensorgen.hdf5.metadata_prefetch import prefetch_first_metadata
 from tensorgen.hdf5.planner import DatasetPlanner
 from tensorgen.hdf5.ragged_reads import read_from_heap
 from tensorgen.hdf5.read_plan import GatherPlan, ReadPlan
@@ -25,7 +26,7 @@ from tensorgen.hdf5.rescan import matches_index
 from tensorgen.hdf5.split_dataset import SplitDataset
 from tensorgen.hdf5.split_reads import FATAL_CHUNK, SplitRowReader
 from tensorgen.ragged import RaggedArray, SampleValues
-from tensorgen.storage.base import FileList, FileVersion, ReadOptions
+from tensorgen.storage.base import ByteRanges, FileList, FileVersion, ReadOptions
 from tensorgen.util.arrays import Array, Integers
 from tensorgen.util.axis_indices import pick
 from tensorgen.util.counters import OPEN, READ, ReadCounters
@@ -57,6 +58,7 @@ class ShardReader:
         recognise: Recogniser,
         *,
         whole_files: bool,
+        read_size: int = 0,
     ) -> None:
         #: For each dataset whose decoded chunks are kept, where they are.
         self.chunk_caches: dict[ShardedDataset, ChunkCache] = {}
@@ -66,7 +68,7 @@ class ShardReader:
         self._counters = counters
         # With a file for each sample, all but the reading and decoding itself is the cost of having so many files.
         self._phase = OPEN if whole_files else READ
-        self._files = index.range_reader(ReadOptions(context.isolated, reader_count, whole_files), counters)
+        self._files = index.range_reader(ReadOptions(context.isolated, reader_count, whole_files, read_size), counters)
         self._h5py = H5pyReader(index, self._files.capacity, counters, isolated=context.isolated)
         self._planners: dict[ShardedDataset, DatasetPlanner] = {}
         self._used: set[int] = set()
@@ -92,6 +94,7 @@ class ShardReader:
         """Whether every file used since the last call is as it was scanned, or was known not to be."""
         changed = [file for file in self._used - self._changed if not self._is_as_scanned(file)]
         self._used.clear()
+        self._files.release()
         for file in changed:
             self._changed.add(file)
             self._files.forget(file)
@@ -101,6 +104,10 @@ class ShardReader:
         if not self._context.isolated:
             self._h5py.close()  # An open h5py file would get in the way of the program's own.
         return not changed
+
+    def prefetch_groups(self, shards: Integers) -> None:
+        """A hint that `group` will be called for these shards."""
+        prefetch_first_metadata(self._index.paths[file] for file in dict.fromkeys(shards.tolist()))
 
     def group(self, shard: int) -> Any:
         """The shard, open in h5py."""
@@ -175,7 +182,7 @@ class ShardReader:
             failed += [(rows, True) for first, rows in rows_of.items() if first in self._context.fatal_items]
             safe = [region for region in regions if region.sample not in self._context.fatal_items]
             planned.append((self._plan(request.dataset, [], safe), rows_of))
-        with self._files.prefetch(plan.ranges_to_prefetch() for reads, _ in planned for plan in reads.plans):
+        with self._files.prefetch(self._ranges_needed(reads for reads, _ in planned)):
             for reads, rows_of in planned:
                 failed += [(rows_of[first], False) for first in self._run(reads, None)]
         return failed
@@ -220,7 +227,7 @@ class ShardReader:
         self, dataset: ShardedDataset, plans: list[ReadPlan | GatherPlan], regions: Iterable[Region], items: Integers
     ) -> dict[int, Cause]:
         reads = self._plan(dataset, plans, regions)
-        with self._files.prefetch(plan.ranges_to_prefetch() for plan in reads.plans):
+        with self._files.prefetch(self._ranges_needed([reads])):
             return self._run(reads, items)
 
     def _split_rows(self, dataset: SplitDataset, shards: Integers, rows: Integers, items: Integers) -> SplitRowReader:
@@ -265,13 +272,23 @@ class ShardReader:
             regions = BatchRegions(request, shards, left) if left else None
             planned.append((self._plan(dataset, plans, regions.regions if regions else ()), regions))
 
-        with self._files.prefetch(plan.ranges_to_prefetch() for reads, _ in planned for plan in reads.plans):
+        with self._files.prefetch(self._ranges_needed(reads for reads, _ in planned)):
             for reads, regions in planned:
                 failures = self._run(reads, items)
                 if regions is not None:
                     regions.finish(failures)
                 failed += [(reads.dataset, row, cause) for row, cause in failures.items()]
         return failed
+
+    def _ranges_needed(self, all_reads: Iterable[_DatasetReads]) -> Iterator[ByteRanges]:
+        """What is worth reading ahead for some plans, in the order of its use. A cached chunk is not."""
+        for reads in all_reads:
+            cache = self.chunk_caches.get(reads.dataset)
+            for plan in reads.plans:
+                if cache is not None and isinstance(plan, ReadPlan):
+                    yield plan.ranges_to_prefetch(cached=cache.has(plan.line))
+                else:
+                    yield plan.ranges_to_prefetch()
 
     def _planner(self, dataset: ShardedDataset) -> DatasetPlanner:
         if dataset not in self._planners:

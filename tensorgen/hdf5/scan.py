@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import h5py
@@ -14,13 +14,18 @@ from tensorgen.hdf5.catalog import Catalog, list_datasets
 from tensorgen.hdf5.finder import NO_GROUP, DatasetFinder, children, is_dataset
 from tensorgen.hdf5.index import DatasetIndex, DatasetKey, LinkedFiles, ScannedDataset, ShardIndex
 from tensorgen.hdf5.meaning import Recogniser
+from tensorgen.hdf5.metadata_prefetch import prefetch_first_metadata
 from tensorgen.hdf5.opening import open_hdf5
 from tensorgen.storage.base import FileVersion
 from tensorgen.storage.file_watch import FileWatch, with_checksum
 from tensorgen.storage.registry import storage_for
+from tensorgen.storage.remote.remote_file import forget_pages
+from tensorgen.storage.remote.scope import task_scope
 from tensorgen_workers.job import Context
 
 T = TypeVar("T")
+
+_FILES_AHEAD = 16
 
 
 class CatalogTask(NamedTuple):
@@ -75,6 +80,10 @@ class ScanJob:
         self._recognise = recognise
 
     def run(self, task: CatalogTask | ScanTask, context: Context) -> Catalog | Fault | ScanResult:
+        with task_scope(context):
+            return self._run(task, context)
+
+    def _run(self, task: CatalogTask | ScanTask, context: Context) -> Catalog | Fault | ScanResult:
         if isinstance(task, CatalogTask):
             return visit(
                 task.path, 0, context, lambda file, _: list_datasets(file, task.path, task.group, self._recognise)
@@ -86,7 +95,7 @@ class ScanJob:
 
             return visit(path, number, context, look, task.file_count)
 
-        outcomes = {path: scan(number, path) for number, path in enumerate(task.paths)}
+        outcomes = {path: scan(number, path) for number, path in in_turn(task.paths)}
         files = {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, _ScannedFile)}
         shards = [found for file in files.values() for found in file.shards.values()]
         versions = [file.version for file in files.values() for _ in file.shards]
@@ -116,7 +125,15 @@ class ScanJob:
         return True
 
     def close(self) -> None:
-        """A scan leaves nothing open."""
+        forget_pages()
+
+
+def in_turn(paths: Sequence[str]) -> Iterator[tuple[int, str]]:
+    """Number the files that are about to be visited, and keep the metadata of the next remote ones on its way."""
+    prefetch_first_metadata(paths[:_FILES_AHEAD])
+    for number, path in enumerate(paths):
+        prefetch_first_metadata(paths[number + _FILES_AHEAD : number + _FILES_AHEAD + 1])
+        yield number, path
 
 
 def visit(
@@ -129,7 +146,7 @@ def visit(
     context.working_on(item)
     try:
         version = with_checksum(path, storage_for(path).check_readable(path), file_count)
-        with open_hdf5(path, isolated=context.isolated) as file:
+        with open_hdf5(path, isolated=context.isolated, for_scan=True) as file:
             result = look(file, version)
         if not FileWatch().is_unchanged(path, version):
             raise ReadError(Cause(FaultKind.CHANGED, "the file changed while it was being scanned"))

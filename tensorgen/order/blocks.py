@@ -19,7 +19,7 @@ from tensorgen.util.arrays import Integers
 MOST_BLOCKS = 1 << 25
 # More blocks in a shuffle group than this mix no better, so tiny chunks are joined into larger blocks.
 _ENOUGH_BLOCKS = 1024
-_FEWEST_BLOCKS = 64
+FEWEST_BLOCKS = 64
 # A source is small if, together with all smaller ones, it takes at most one part in this many of the buffer.
 _SMALL_SHARE = 8
 # Where sources are chunked differently, at most one chunk in this many may lie in two blocks.
@@ -34,6 +34,12 @@ class Chunking(NamedTuple):
     rows_decoded_together: Integers
     #: Whether overlapping windows would decode each row so often that it needs blocks, even with a row a chunk.
     is_reread: bool = False
+    #: How many rows make one read of `read_size`.
+    rows_a_read: int = 1
+
+    @property
+    def needs_blocks(self) -> bool:
+        return bool(self.rows_decoded_together.max() > 1) or self.is_reread or self.rows_a_read > 1
 
 
 @dataclass(frozen=True)
@@ -77,9 +83,7 @@ def plan_blocks(
     """
     count = kept or int(shard_starts[-1])
     group_bytes = buffer // 2
-    in_blocks = [
-        number for number, source in enumerate(sources) if source.rows_decoded_together.max() > 1 or source.is_reread
-    ]
+    in_blocks = [number for number, source in enumerate(sources) if source.needs_blocks]
     in_blocks.sort(key=lambda number: sources[number].row_bytes)
     sample_bytes = sum(source.row_bytes for source in sources)
     totals = np.cumsum([sources[number].row_bytes for number in in_blocks]).tolist()
@@ -89,9 +93,10 @@ def plan_blocks(
     )
     if not shared and sum(sources[number].row_bytes for number in in_blocks[resident_count:]) * count <= group_bytes:
         resident_count = len(in_blocks)  # One shuffle group would hold all the others.
-    by_chunking: dict[bytes, list[int]] = {}
+    by_chunking: dict[tuple[bytes, int], list[int]] = {}
     for number in sorted(in_blocks[:resident_count]):
-        by_chunking.setdefault(sources[number].rows_decoded_together.tobytes(), []).append(number)
+        source = sources[number]
+        by_chunking.setdefault((source.rows_decoded_together.tobytes(), source.rows_a_read), []).append(number)
     resident = tuple(_cut(sources, alike, shard_starts, group_bytes, overlap) for alike in by_chunking.values())
     if resident_count == len(in_blocks):
         return BlockPlan(resident, None, count)
@@ -102,7 +107,7 @@ def plan_blocks(
 
 def overlap_pays(rows_a_window: int, stride: int, overlap: int, row_bytes: int, buffer: int) -> bool:
     """Whether blocks of windows would decode far fewer rows than single windows do, and still mix well."""
-    rows = min(_CUT_SHARE * (overlap + 2), buffer // 2 // _FEWEST_BLOCKS // max(row_bytes, 1))
+    rows = min(_CUT_SHARE * (overlap + 2), buffer // 2 // FEWEST_BLOCKS // max(row_bytes, 1))
     return rows >= overlap > 0 and 3 * stride * (rows + overlap) <= 2 * rows_a_window * rows
 
 
@@ -111,11 +116,11 @@ def _cut(
 ) -> Blocks:
     """Cut each shard into blocks of these sources, for shuffle groups of `group_bytes`."""
     row_bytes = sum(sources[number].row_bytes for number in source_ids)
-    least_rows = max(group_bytes // _ENOUGH_BLOCKS // row_bytes, 1)
+    least_rows = max(group_bytes // _ENOUGH_BLOCKS // row_bytes, min(sources[n].rows_a_read for n in source_ids))
     chunk_rows = np.stack([sources[number].rows_decoded_together for number in source_ids], axis=1)
     if overlap:  # The chunks beyond each end of a block are decoded twice, so blocks grow while enough still fit.
         extra = overlap + 2 * int(chunk_rows.max())
-        least_rows = max(least_rows, min(_CUT_SHARE * extra, group_bytes // _FEWEST_BLOCKS // row_bytes))
+        least_rows = max(least_rows, min(_CUT_SHARE * extra, group_bytes // FEWEST_BLOCKS // row_bytes))
     chunkings, chunking_of_shard = np.unique(chunk_rows, axis=0, return_inverse=True)
     rows_by_chunking = np.array([block_rows(steps, least_rows) for steps in chunkings.tolist()], np.int64)
     rows = rows_by_chunking[chunking_of_shard.reshape(-1)]

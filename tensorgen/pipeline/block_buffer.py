@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -19,6 +20,8 @@ from tensorgen_workers.job import Slot
 # Blocks are joined or cut into tasks of about this size: enough to be worth a message, and no long wait.
 _TASK_BYTES = 1 * MiB
 _MOST_RUNS_A_TASK = 64
+# With a `read_size`, a task's reads are in flight together, so it takes as many units as make up about this size.
+_JOINED_TASK_BYTES, _MOST_JOINED_UNITS = 16 * MiB, 32
 
 
 class BlockPlacement:
@@ -30,6 +33,7 @@ class BlockPlacement:
 
     def __init__(self, job_spec: JobSpec, component: int, blocks: Blocks, starts: Integers, sizes: Integers) -> None:
         self.blocks = blocks
+        self.has_long_reads = bool(job_spec.read_size)
         self.selection = selection = job_spec.mixture.selection(component)
         self._component = component
         self._starts, self._sizes = starts, sizes
@@ -85,6 +89,9 @@ class BlockBuffer:
         self._unit_runs = np.append(np.unique(unit_of_run, return_index=True)[1], len(unit_of_run))
         self._unit_rows = rows[self._unit_runs]
         self._unit_count = len(self._unit_runs) - 1
+        mean_unit_bytes = max(int(rows[-1]) * blocks.row_bytes // self._unit_count, 1)
+        joined_units = min(max(_JOINED_TASK_BYTES // mean_unit_bytes, 1), _MOST_JOINED_UNITS)
+        self._units_a_task = joined_units if placement.has_long_reads else 1
         #: The tasks of each unit that has been asked for.
         self._tasks: dict[int, list[Task]] = {}
         self._unfinished: deque[Task] = deque()
@@ -103,13 +110,15 @@ class BlockBuffer:
         if len(self._tasks) == self._unit_count and not self._unfinished:
             return buffer_rows, []
         units = sorted(set((self._unit_rows.searchsorted(rows, "right") - 1).tolist()))
-        return buffer_rows, [task for unit in units for task in self._decode(unit)]
+        self._decode(units)
+        return buffer_rows, list(dict.fromkeys(task for unit in units for task in self._tasks[unit]))
 
     def advance(self, share: float) -> None:
         """Start decoding the first `share` of the buffer, a fraction, as far as that has not been done."""
         while self._advanced < min(share, 1) * self._unit_count:
-            self._decode(self._advanced)
-            self._advanced += 1
+            stop = min(self._advanced + self._units_a_task, self._unit_count)
+            self._decode(range(self._advanced, stop))
+            self._advanced = stop
 
     def progress(self) -> tuple[int, int]:
         """How many units are decoded, and how many have been asked for."""
@@ -119,20 +128,22 @@ class BlockBuffer:
         """Cancel the decode tasks that have not begun."""
         self._engine.cancel(self._unfinished)
 
-    def _decode(self, unit: int) -> list[Task]:
-        """The tasks that decode a unit, which are submitted the first time that it is asked for."""
-        if unit not in self._tasks:
-            runs = self._placement.runs(slice(self._unit_runs[unit], self._unit_runs[unit + 1]))
-            size = int(self._unit_rows[unit + 1] - self._unit_rows[unit]) * self._placement.blocks.row_bytes
-            band_count = max(min(size // _TASK_BYTES, self._most_bands), 1)
-            self._tasks[unit] = [
+    def _decode(self, units: Iterable[int]) -> None:
+        """Submit the tasks that decode those of these units that have not been asked for before."""
+        new = [unit for unit in units if unit not in self._tasks]
+        for low in range(0, len(new), self._units_a_task):
+            joined = new[low : low + self._units_a_task]
+            runs = [run for unit in joined for run in self._placement.runs(slice(*self._unit_runs[unit : unit + 2]))]
+            size = int(self._unit_rows[joined[0] + 1] - self._unit_rows[joined[0]]) * self._placement.blocks.row_bytes
+            band_count = max(min(size // _TASK_BYTES, self._most_bands), 1) if self._units_a_task == 1 else 1
+            tasks = [
                 self._engine.submit(
                     DecodeTask(self._ref, runs, band, band_count), [self.buffer], on_done=self._count_work
                 )
                 for band in range(band_count)
             ]
-            self._unfinished += self._tasks[unit]
-        return self._tasks[unit]
+            self._tasks |= dict.fromkeys(joined, tasks)
+            self._unfinished += tasks
 
 
 def _add_result(counters: ReadCounters, task: Task) -> None:

@@ -18,7 +18,7 @@ from tensorgen.plan.plan import Plan, Traversal
 from tensorgen.settings import Settings
 from tensorgen.util.single_user import SingleUserResource
 from tensorgen.util.user_modules import SourceSnapshot
-from tensorgen_workers.engine import Engine, EngineError
+from tensorgen_workers.engine import Engine, EngineError, JobError
 from tensorgen_workers.inline import InlineEngine
 from tensorgen_workers.job import UnpicklableJob
 from tensorgen_workers.pool import ProcessPool
@@ -35,6 +35,8 @@ _UNREPEATABLE = (
 
 def public_error(error: EngineError | UnpicklableJob) -> TensorgenError:
     """The error that users see for one from the workers' package."""
+    if isinstance(error, JobError) and isinstance(error.error, TensorgenError):
+        return error.error
     if isinstance(error, EngineError):
         return (WorkerTimeout if error.stalled else WorkerError)(str(error))
     return ConfigError(
@@ -78,6 +80,10 @@ class PipelineRunner(SingleUserResource):
         self._work_seconds: Counter[Any] = Counter()
         self._user_source: SourceSnapshot | None = None
         self._unrepeatable: set[str] = set()
+
+    @property
+    def settings(self) -> Settings:
+        return self._settings
 
     @property
     def pids(self) -> list[int]:

@@ -139,7 +139,10 @@ def describe(plan: Plan) -> dict[str, Any]:
         order = order.unbucketed
     if isinstance(order, MixedOrder) and order.shuffles_rounds:
         data["rounds"] = "shuffled"
-    return {"settings": _describe_settings(settings), "data": data, "left_out": sorted(mixture.left_out)}
+    described = _describe_settings(settings)
+    if plan.job_spec.read_size:
+        described["read_size"] = plan.job_spec.read_size
+    return {"settings": described, "data": data, "left_out": sorted(mixture.left_out)}
 
 
 def differs_in_rounds(state: SavedState, description: Mapping[str, Any]) -> bool:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
+from tensorgen.plan.read_size import ragged_row_bytes, read_size_of
 from tensorgen.samples.mixture import Mixture
+from tensorgen.samples.sample_set import SampleSet
 from tensorgen.settings import Settings
+from tensorgen.util.arrays import DType, Shape
 from tensorgen.util.packing import ArrayPacking, pack
 
 _BYTE = np.dtype("u1")
@@ -38,6 +42,15 @@ class JobSpec:
     def calls_functions(self) -> bool:
         """Whether making a batch runs a function of the user's, or an image's decoder."""
         return self.transformed or any(sample_set.calls_functions for sample_set in self.mixture.sample_sets)
+
+    @cached_property
+    def read_size(self) -> int:
+        """The `read_size` that was given, or else the largest default for its files."""
+        return max(read_size_of(sample_set, self.settings) for sample_set in self.mixture.sample_sets)
+
+    @cached_property
+    def _ragged_row_bytes(self) -> Callable[[SampleSet, int], int]:
+        return cache(ragged_row_bytes)
 
     @property
     def batch_bytes(self) -> int:
@@ -70,9 +83,13 @@ class JobSpec:
 
         Each has `capacity` entries, which are stored rows if `by_row`, and otherwise whole samples.
         """
-        arrays = []
+        arrays: list[tuple[Shape, DType]] = []
         for source_id in source_ids:
-            source = self.mixture.selection(component).sample_set.sources[source_id]
+            sample_set = self.mixture.selection(component).sample_set
+            source = sample_set.sources[source_id]
+            if by_row and not source.dense:
+                arrays.append(((capacity, self._ragged_row_bytes(sample_set, source_id)), _BYTE))
+                continue
             shape = source.row_shape if by_row else source.spec.whole_shape
             arrays.append(((capacity, *(shape or ())), np.dtype(source.spec.dtype)))
         return pack([*arrays, ((capacity,), _BYTE)])

@@ -19,6 +19,7 @@ from tensorgen.order.seeds import RngDomain, seed_for
 from tensorgen.plan.chunk_sharing import repeated_chunks, reread_sources
 from tensorgen.plan.draw_orders import draw_order, sweep_order
 from tensorgen.plan.job_spec import JobSpec
+from tensorgen.plan.read_size import chunking_for, read_size_of
 from tensorgen.plan.tasks import BufferRows, ComponentRows, Mode
 from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.selection import Selection
@@ -331,10 +332,11 @@ def _block_plan(selection: Selection, settings: Settings) -> BlockPlan:
     locator = sample_set.sample_index.locator
     if not locator.has_rows:
         return BlockPlan((), None, len(selection))
+    read_size = read_size_of(sample_set, settings)
     unused = Chunking(0, np.ones(len(shards), np.int64))
     chunkings = [unused] * len(sample_set.sources)
     for source_id in sample_set.used_sources:
-        chunkings[source_id] = sample_set.sources[source_id].chunking(shards)
+        chunkings[source_id] = chunking_for(read_size, sample_set, source_id, shards, settings.shuffle_buffer)
     for source_id in reread_sources(sample_set, settings.shuffle_buffer):
         chunkings[source_id] = chunkings[source_id]._replace(is_reread=True)
     shard_starts = starts_of(locator.extents[shards, 0])

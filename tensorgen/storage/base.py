@@ -74,6 +74,8 @@ class ReadOptions(NamedTuple):
     reader_count: int = 1
     #: Whether each file is read once an epoch, as one sample.
     whole_files: bool = False
+    #: The least that one read should fetch.
+    read_size: int = 0
 
 
 class RangeReads(ABC):
@@ -115,6 +117,10 @@ class RangeReader(ABC):
         """A hint of all that will be read inside the `with` block. `ranges` costs nothing unless it is iterated."""
         return contextlib.nullcontext()
 
+    def release(self) -> None:
+        """Let go of any bytes that it has kept for the tasks so far."""
+        return
+
     @abstractmethod
     def forget(self, file: int) -> None:
         """Let go of a file that has changed."""
@@ -126,6 +132,9 @@ class RangeReader(ABC):
 
 class Storage(ABC):
     """A kind of place where HDF5 files are kept. To add one, subclass this and list it in `registry.STORES`."""
+
+    #: Whether each look at a file is a request over a network.
+    is_remote = False
 
     @abstractmethod
     def list_files(self, pattern: str) -> list[str]:
@@ -145,6 +154,10 @@ class Storage(ABC):
     @abstractmethod
     def range_reader(self, files: FileList, options: ReadOptions, counters: ReadCounters) -> RangeReader:
         """A reader of these files, which opens none until it reads it."""
+
+    def look_up(self, paths: Iterable[str]) -> None:
+        """A hint that these files' versions will be asked for, so that a remote store can find many at a time."""
+        return
 
     def check_readable(self, path: str) -> FileVersion:
         """The version of a file that is fit to be scanned. Raises `ReadError` or `OSError` for any other."""

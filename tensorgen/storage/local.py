@@ -9,8 +9,10 @@ from collections.abc import Hashable, Iterable, Iterator
 
 from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.storage.base import FileList, FileVersion, RangeReader, ReadOptions, Storage
+from tensorgen.storage.local_fetcher import LocalFetcher
 from tensorgen.storage.local_listing import list_local_files
 from tensorgen.storage.local_reader import LocalRangeReader
+from tensorgen.storage.span_reader import SpanReader
 from tensorgen.util.counters import ReadCounters
 
 _63_BITS = (1 << 63) - 1
@@ -41,6 +43,8 @@ class LocalStorage(Storage):
         return path
 
     def range_reader(self, files: FileList, options: ReadOptions, counters: ReadCounters) -> RangeReader:
+        if options.read_size:
+            return SpanReader(LocalFetcher(files.paths), files.sizes, options.read_size)
         return LocalRangeReader(files, options, counters)
 
     def check_readable(self, path: str) -> FileVersion:

@@ -10,14 +10,10 @@ import re
 from collections.abc import Iterable, Iterator
 
 from tensorgen.errors import ConfigError
+from tensorgen.util.file_names import OTHER_SUFFIXES, SUFFIXES
 from tensorgen.util.text import natural_key
 
 logger = logging.getLogger("tensorgen")
-
-#: The endings of the files that a folder is searched for.
-SUFFIXES = (".h5", ".hdf5", ".hd5", ".hdf", ".he5", ".h5ad")
-#: Those that it is searched for if it has none of the first, beside which they often hold other things.
-OTHER_SUFFIXES = (".nc", ".nc4", ".nwb", ".mat")
 
 _WILDCARD = re.compile(r"[*?[]")
 _CHARACTER_CLASS = re.compile(r"\[!?[^/][^]/]*]")

@@ -82,7 +82,7 @@ class _LocalRangeReads(RangeReads):
         if len(data) == size:
             return data
         target = np.empty(size, np.uint8).data
-        self._read_fully(file, offset, target)
+        read_fully(self._descriptor(file), offset, target)
         return target
 
     def read_into(self, number: int, target: memoryview) -> None:
@@ -90,7 +90,7 @@ class _LocalRangeReads(RangeReads):
         if self._maps is not None and (mapped := self._maps.of(file)) is not None:
             target[:] = mapped[offset : offset + size]
         elif size > _LARGEST_READ or os.preadv(self._descriptor(file), [target], offset) != size:
-            self._read_fully(file, offset, target)
+            read_fully(self._descriptor(file), offset, target)
 
     def view(self, number: int) -> Bytes:
         file, offset, size = self._ranges[number]
@@ -98,11 +98,12 @@ class _LocalRangeReads(RangeReads):
             return mapped[offset : offset + size]
         return self.read(number)
 
-    def _read_fully(self, file: int, offset: int, target: memoryview) -> None:
-        """For a range that one call did not bring whole."""
-        done = 0
-        while done < len(target):
-            count = os.preadv(self._descriptor(file), [target[done : done + _LARGEST_READ]], offset + done)
-            if not count:
-                raise ReadError(Cause(FaultKind.UNREADABLE, "the file is truncated"))
-            done += count
+
+def read_fully(descriptor: int, offset: int, target: memoryview) -> None:
+    """Fill a target from a file, with as many calls as that takes."""
+    done = 0
+    while done < len(target):
+        count = os.preadv(descriptor, [target[done : done + _LARGEST_READ]], offset + done)
+        if not count:
+            raise ReadError(Cause(FaultKind.UNREADABLE, "the file is truncated"))
+        done += count

@@ -8,13 +8,15 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from tensorgen.errors import ConfigError
+from tensorgen.storage.base import Storage
 from tensorgen.storage.registry import storage_for
 from tensorgen.util.text import natural_key
+from tensorgen.util.urls import Access, as_url, told_apart, url_scheme
 
 Path = str | os.PathLike[str]
 
 
-def find_files(paths: Path | Iterable[Path]) -> list[str]:
+def find_files(paths: Path | Iterable[Path], access: Access | None = None) -> list[str]:
     """The full path of each file. A listed file that does not exist is kept, to be judged with the unreadable ones."""
     if isinstance(paths, str | os.PathLike):
         paths = [paths]
@@ -22,9 +24,11 @@ def find_files(paths: Path | Iterable[Path]) -> list[str]:
         paths = sorted(paths, key=lambda path: natural_key(str(path)))
     elif not isinstance(paths, Iterable) or isinstance(paths, bytes | dict) or hasattr(paths, "filename"):
         raise ConfigError(f"paths must be a file, a folder, a glob or a list of those, not {paths!r}.")
-    files = [file for entry in paths for file in _expand(entry)]
+    access = access or Access.checked(None)
+    files = told_apart([file for entry in paths for file in _expand(entry, access)])
     if not files:
         raise ConfigError("paths is empty: give at least one file, folder or glob.")
+    storage_of(files).look_up(files)
     if not any(storage_for(file).is_listed(file) for file in files):
         others = f", nor any other of the {len(files):,} in paths" if len(files) > 1 else ""
         raise ConfigError(f"There is no file or folder {files[0]}{others}.")
@@ -34,11 +38,22 @@ def find_files(paths: Path | Iterable[Path]) -> list[str]:
     return files
 
 
-def _expand(entry: object) -> list[str]:
+def storage_of(files: Sequence[str]) -> Storage:
+    """The one storage that holds all of these files."""
+    first, *others = {storage_for(file): file for file in files}.items()
+    if others:
+        raise ConfigError(
+            f"{first[1]} and {others[0][1]} cannot be read together, since only one of them is local. "
+            "Make Samples of each kind, and join those with Samples.mix."
+        )
+    return first[0]
+
+
+def _expand(entry: object, access: Access) -> list[str]:
     if not isinstance(entry, str | os.PathLike) or not os.fspath(entry):
         raise ConfigError(f"Each of paths must be a file, a folder or a glob, not {entry!r}.")
     pattern = os.fsdecode(entry)
-    return storage_for(pattern).list_files(pattern)
+    return storage_for(pattern).list_files(as_url(pattern, access) if url_scheme(pattern) else pattern)
 
 
 def common_folder(files: Sequence[str]) -> str:

@@ -9,18 +9,21 @@ import numpy as np
 from tensorgen.errors import ConfigError
 from tensorgen.storage.base import ByteRanges, FileList, ReadOptions, Storage
 from tensorgen.storage.local import LocalStorage
+from tensorgen.storage.remote.clients import SCHEMES
+from tensorgen.storage.remote.store import RemoteStorage
 from tensorgen.util.arrays import Bytes, Integers
 from tensorgen.util.counters import ReadCounters
-from tensorgen.util.file_names import url_scheme
+from tensorgen.util.urls import url_scheme, without_secrets
 
 #: By the scheme of their URLs. "" is for plain paths.
-STORES: dict[str, Storage] = {"": LocalStorage()}
+STORES: dict[str, Storage] = {"": LocalStorage()} | dict.fromkeys(SCHEMES, RemoteStorage())
 
 
 def storage_for(path: str) -> Storage:
     storage = STORES.get(url_scheme(path))
     if storage is None:
-        raise ConfigError(f"{path} is a URL. tensorgen reads files: mount the storage, or copy them.")
+        known = ", ".join(f"{scheme}://" for scheme in STORES if scheme)
+        raise ConfigError(f"{without_secrets(path)} is a URL of none of the kinds that are read: {known}.")
     return storage
 
 

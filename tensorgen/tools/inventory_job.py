@@ -21,8 +21,9 @@ from tensorgen.hdf5.library_errors import newer_format
 from tensorgen.hdf5.links import filter_pipeline
 from tensorgen.hdf5.meaning import FoundObject
 from tensorgen.hdf5.repacked import IDS, MARK, SAMPLES
-from tensorgen.hdf5.scan import visit
+from tensorgen.hdf5.scan import in_turn, visit
 from tensorgen.storage.base import FileVersion
+from tensorgen.storage.remote.scope import task_scope
 from tensorgen.tools.attributes import attribute_names, attribute_value
 from tensorgen.tools.file_formats import format_of
 from tensorgen.tools.interpretation import Composite, Interpretation, composite_of, interpret_dataset
@@ -88,9 +89,10 @@ class _InventoryJob:
     def run(self, task: tuple[list[str], int | None, WalkLimits], context: Context) -> Inventory:
         paths, most_children, limits = task
         inventory = Inventory()
-        for number, path in enumerate(paths):
-            result = visit(path, number, context, partial(_walk_file, path, most_children, limits, context))
-            inventory.add(Inventory(faults=[result]) if isinstance(result, Fault) else result)
+        with task_scope(context):
+            for number, path in in_turn(paths):
+                result = visit(path, number, context, partial(_walk_file, path, most_children, limits, context))
+                inventory.add(Inventory(faults=[result]) if isinstance(result, Fault) else result)
         return inventory
 
     def confirm(self) -> bool:

@@ -26,12 +26,12 @@ from tensorgen.samples.layouts import Patches
 from tensorgen.samples.mixture import Mixture
 from tensorgen.samples.sample_set import SampleSet
 from tensorgen.settings import OnError, Settings
-from tensorgen.storage.local_listing import SUFFIXES
 from tensorgen.tools.baked_in import baked_in, with_figures_as_attributes
 from tensorgen.tools.ragged import has_sequences, sample_bytes
 from tensorgen.tools.read_costs import shuffle_facts
 from tensorgen.tools.shard_writer import CopiedMetadata, ShardFormat, write_shard
 from tensorgen.util.arrays import Array
+from tensorgen.util.file_names import SUFFIXES
 from tensorgen.util.sizes import format_size
 from tensorgen_workers.resources import usable_cores
 

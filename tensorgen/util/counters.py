@@ -14,6 +14,24 @@ def _untimed(phase: str) -> str:
 
 
 @dataclass(slots=True)
+class Traffic:
+    """The running totals of some requests to a store."""
+
+    requests: int = 0
+    fetched_bytes: int = 0
+    #: The bytes that the disk cache gave instead.
+    cached_bytes: int = 0
+    #: The sum of the requests' own times, and how long their task waited for them.
+    request_seconds: float = 0.0
+    wait_seconds: float = 0.0
+
+    def add_request(self, size: int, seconds: float) -> None:
+        self.requests += 1
+        self.fetched_bytes += size
+        self.request_seconds += seconds
+
+
+@dataclass(slots=True)
 class ReadCounters:
     """The running totals of one job's readers, and the hook by which they tell the profiler their phase."""
 

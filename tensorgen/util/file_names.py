@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
-import re
 
-_URL = re.compile(r"(\w+)://")
+from tensorgen.util.urls import Access, as_url, url_scheme
 
-
-def url_scheme(name: str) -> str:
-    """A URL's scheme, or "" for a path."""
-    url = _URL.match(name)
-    return url[1] if url else ""
+#: The endings of the files that a folder is searched for.
+SUFFIXES = (".h5", ".hdf5", ".hd5", ".hdf", ".he5", ".h5ad")
+#: Those that it is searched for if it has none of the first, beside which they often hold other things.
+OTHER_SUFFIXES = (".nc", ".nc4", ".nwb", ".mat")
 
 
-def full_name(name: str, folder: str = "") -> str:
+def full_name(name: str, folder: str = "", access: Access | None = None) -> str:
     """A name that means the same file from any working directory. A relative one is taken from `folder`."""
-    joined = name if url_scheme(name) else os.path.join(folder, name)
-    return joined if url_scheme(joined) else os.path.abspath(joined)
+    if url_scheme(name):
+        return as_url(name, access)
+    if not url_scheme(folder) or os.path.isabs(name):
+        return os.path.abspath(os.path.join(folder, name))
+    address, mark, query = folder.partition("?")
+    return as_url(os.path.join(address, name) + mark + query, access)

@@ -75,7 +75,7 @@ def test_a_faulty_group_is_left_out_alone_and_stays_out_after_a_resume(tmp_path)
 
 def test_many_groups_take_one_descriptor_and_are_scanned_once(tmp_path, monkeypatch):
     path = write(tmp_path / "a.h5", **{f"s{n}__y": n for n in range(1500)})
-    monkeypatch.setattr("tensorgen.hdf5.index_cache._FINE_TICK", -(10**9))
+    monkeypatch.setattr("tensorgen.hdf5.cache_files._FINE_TICK", -(10**9))
     with loader_of(path, "y", layout=Groups(), batch_size=500) as loader:
         assert np.concatenate([y for (y,) in loader]).tolist() == list(range(1500))
         (reader,) = loader._batch_source.runner._engine._job._builder.readers

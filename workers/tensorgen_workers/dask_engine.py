@@ -20,7 +20,7 @@ import distributed
 from tensorgen_workers import dask_worker
 from tensorgen_workers.arena import Arena
 from tensorgen_workers.dask_worker import DaskPayload, DaskResult, JobPlugin, this_process
-from tensorgen_workers.engine import Engine, EngineError, Task
+from tensorgen_workers.engine import Engine, EngineError, JobError, Task
 from tensorgen_workers.job import Job, Reports, Slot, pickle_job, unreachable_files
 
 logger = logging.getLogger("tensorgen.workers")
@@ -245,6 +245,8 @@ class DaskEngine(Engine):
             meanwhile()
         try:
             return pending.result()
+        except JobError:
+            raise
         except distributed.KilledWorker as error:
             raise EngineError(
                 f"Dask gave up on {label}, since its workers kept dying. Their logs say why; they may be out of memory."

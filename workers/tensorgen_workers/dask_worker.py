@@ -16,6 +16,7 @@ import numpy as np
 from distributed import WorkerPlugin, get_worker
 from numpy.typing import NDArray
 
+from tensorgen_workers.engine import JobError
 from tensorgen_workers.job import CELL_BYTES, Context, Job, Reports, Slot, unreachable_files
 
 Bytes = NDArray[np.uint8]
@@ -112,6 +113,8 @@ class JobPlugin(WorkerPlugin):  # type: ignore[misc]
                 seconds = time.perf_counter() - began
                 reports, thread_job.context.reports = thread_job.context.reports, {}
                 unreachable = [unreachable_files(thread_job.job, result) for result in results]
+        except JobError:
+            raise
         except Exception:
             raise RuntimeError(f"The Dask worker {self._worker} failed:\n{traceback.format_exc()}") from None
         inherited = [result.results for result in earlier]

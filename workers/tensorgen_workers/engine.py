@@ -25,6 +25,17 @@ class EngineError(Exception):
         self.task = task
 
 
+class JobError(EngineError):
+    """What a job raises to end all its work with `error`, which reaches the parent process as it is."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(str(error))
+        self.error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JobError, (self.error,)
+
+
 class Task:
     """One piece of a job, as `Engine.submit` returns it to the parent process.
 

@@ -13,7 +13,7 @@ import numpy as np
 import zmq
 
 from tensorgen_workers.arena import Arena, Buffer
-from tensorgen_workers.engine import Engine, EngineError, Task
+from tensorgen_workers.engine import Engine, EngineError, JobError, Task
 from tensorgen_workers.job import NO_ITEM, Job, Reports, WorkerLoss, pickle_job
 from tensorgen_workers.process import WorkerProcess, prepare_descriptors, search_path
 from tensorgen_workers.protocol import Cancel, Done, Hello, Load, Raised, Run, has_message
@@ -189,7 +189,7 @@ class ProcessPool(Engine):
                     self._replace(worker, worker_loss)
         self._dispatch()
 
-    def _handle_message(self, worker: WorkerProcess, message: Hello | Done | Raised) -> None:
+    def _handle_message(self, worker: WorkerProcess, message: Hello | Done | Raised | JobError) -> None:
         if isinstance(message, Done):
             for key, result in message.results:
                 self._finish(worker.tasks.pop(key), result)
@@ -201,6 +201,8 @@ class ProcessPool(Engine):
             if self._load_message is not None:
                 worker.send(self._load_message)
             worker.send(_run_message(worker.tasks.values()))
+        elif isinstance(message, JobError):
+            raise message
         else:
             raise EngineError(f"Worker {worker.pid} failed while {message.doing}:\n{message.traceback}")
 

@@ -20,6 +20,7 @@ from typing import Any, Final, NoReturn
 import zmq
 
 from tensorgen_workers import lifeline
+from tensorgen_workers.engine import JobError
 from tensorgen_workers.job import NO_ITEM, READY, TASK, Context, Job, Slot, WorkerLoss
 from tensorgen_workers.protocol import (
     STATISTICS_SOCKET,
@@ -105,6 +106,8 @@ class _Worker:
                 self._handle_message(pickle.loads(self._channel.recv()))
             try:
                 self._run_some()
+            except JobError as error:
+                self._send(error)
             except Exception:
                 self._send(Raised("running a task", traceback.format_exc()))
 
@@ -187,5 +190,5 @@ class _Worker:
                 self._statistics.send(pickle.dumps(reports), zmq.NOBLOCK)
                 reports.clear()
 
-    def _send(self, message: Hello | Done | Raised) -> None:
+    def _send(self, message: Hello | Done | Raised | JobError) -> None:
         self._channel.send(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))

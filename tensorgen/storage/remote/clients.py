@@ -1,0 +1,109 @@
+"""obstore's clients, one for each bucket or server and set of credentials."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Mapping
+from datetime import timedelta
+from functools import lru_cache
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from tensorgen.errors import ConfigError
+from tensorgen.storage.remote import hub
+from tensorgen.storage.remote.credentials import CLOUDS, bucket_arguments
+from tensorgen.util.libraries import require_library
+from tensorgen.util.urls import WEB_SCHEMES, Access, Location, Url
+
+SCHEMES = (*CLOUDS, *WEB_SCHEMES, hub.SCHEME)
+
+# A request that has had no byte for this long, or for this share of the timeout, is sent again.
+_LONGEST_STALL_SECONDS, _STALL_SHARE = 20, 0.25
+_CLIENTS_KEPT = 256
+
+
+class Target(NamedTuple):
+    """An object as obstore knows it: a client, and a path in that client's store."""
+
+    client: Any
+    path: str
+    is_signed: bool
+
+
+def target_of(url: Url, timeout: float) -> Target:
+    """Where the requests for a URL go. Raises `ConfigError` if its `storage_options` are wrong."""
+    location = url.location
+    if location.scheme == hub.SCHEME:
+        path = hub.HubPath.of(location).path
+        store = location._replace(path=location.path.removesuffix(path))
+    elif location.scheme in CLOUDS:
+        store, path = location._replace(path=""), location.path
+    elif "%2f" in location.path.lower() or not all(part.strip(".") for part in location.path.split("/")):
+        store, path = location, ""  # obstore would spell such a path otherwise.
+    else:
+        store, path = location._replace(path=""), unquote(location.path)
+    client, is_signed = _client(store, url.access, timeout)
+    return Target(client, path, is_signed)
+
+
+@lru_cache(_CLIENTS_KEPT)
+def _client(store: Location, access: Access, timeout: float) -> tuple[Any, bool]:
+    """A client, and whether its requests carry credentials."""
+    stores = require_library("obstore.store", "Reading URLs")
+    options = dict(access.options)
+    client_options = _timeouts(timeout) | dict(options.pop("client_options", {}))
+    options.pop("allow_http", None)  # An address that begins with http:// says as much.
+    if store.scheme in CLOUDS:
+        arguments = bucket_arguments(store.scheme, options)
+        store_class, address = getattr(stores, CLOUDS[store.scheme].store_class), store.host
+        client_options["allow_http"], is_signed = True, not arguments["skip_signature"]
+    else:
+        address, headers = _address_and_headers(store, options)
+        store_class, arguments = stores.HTTPStore, {}
+        client_options |= {"allow_http": address.startswith("http:"), "default_headers": headers}
+        is_signed = bool(headers or store.query)
+    try:
+        return store_class(
+            address, client_options=client_options, retry_config=_retries(timeout), **arguments
+        ), is_signed
+    except Exception as error:
+        problem = _without_values(str(error).partition("\n")[0], [*options.values(), store.query])
+    raise ConfigError(f"No client for {store.name} can be made from storage_options and the environment. {problem}")
+
+
+def _address_and_headers(store: Location, options: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
+    """The address of a web server or of a repository on the hub, and the headers for each request to it."""
+    known = ["token", "endpoint"] if store.scheme == hub.SCHEME else ["headers"]
+    if unknown := options.keys() - set(known):
+        takes = ", ".join(map(repr, [*known, "client_options"]))
+        raise ConfigError(f"storage_options has {min(unknown)!r}, but {store.scheme}:// URLs take only {takes}.")
+    if store.scheme == hub.SCHEME:
+        token = hub.token(options)
+        return hub.HubPath.of(store).repository_address(options), {"Authorization": f"Bearer {token}"} if token else {}
+    headers = dict(options.get("headers", {}))
+    if store.login:
+        headers["Authorization"] = f"Basic {base64.b64encode(unquote(store.login).encode()).decode()}"
+    return f"{store.scheme}://{store.host}/{store.path}{'?' if store.query else ''}{store.query}", headers
+
+
+def _timeouts(timeout: float) -> dict[str, Any]:
+    stall = timedelta(seconds=min(_STALL_SHARE * timeout, _LONGEST_STALL_SECONDS))
+    # A slow transfer that goes on is ended by `requests.py`, whose deadline allows for its size.
+    return {"connect_timeout": stall, "read_timeout": stall, "timeout": timedelta(days=1)}
+
+
+def _retries(timeout: float) -> dict[str, Any]:
+    longest = min(timeout / 8, 15)
+    backoff = {"init_backoff": timedelta(seconds=min(longest / 2, 0.05)), "max_backoff": timedelta(seconds=longest)}
+    # obstore does not sign a request again, so it gives up well before a signature expires.
+    seconds = min(timeout / 2, 120)
+    return {"max_retries": 1000, "retry_timeout": timedelta(seconds=seconds), "backoff": backoff | {"base": 2}}
+
+
+def _without_values(text: str, values: list[Any]) -> str:
+    for value in values:
+        if isinstance(value, Mapping):
+            text = _without_values(text, list(value.values()))
+        elif isinstance(value, str) and value:
+            text = text.replace(value, "...")
+    return text

@@ -1,0 +1,128 @@
+"""What a failed request means. obstore's errors carry no status, so this is the one place that reads their text.
+
+That text has the request's whole address, with any signature, so only a status and an error code are passed on.
+"""
+
+from __future__ import annotations
+
+import re
+from enum import Enum, auto
+from http import HTTPStatus
+from typing import NamedTuple
+
+from tensorgen.errors import StoreError
+from tensorgen.storage.remote.credentials import CLOUDS, INSTANCE_CREDENTIALS
+from tensorgen.util.urls import Url
+
+_STATUS = re.compile(r"status(?: code)?: (\d{3})\b")
+_ERROR_CODE = re.compile(r"<Code>([A-Za-z]{1,40})</Code>")
+_EXPIRED = re.compile(r"ExpiredToken|TokenRefreshRequired|(?:has|is|token) expired|valid in the specified time", re.I)
+_STATUS_OF_ERROR = {
+    "FileNotFoundError": HTTPStatus.NOT_FOUND,
+    "PreconditionError": HTTPStatus.PRECONDITION_FAILED,
+    "PermissionDeniedError": HTTPStatus.FORBIDDEN,
+    "UnauthenticatedError": HTTPStatus.UNAUTHORIZED,
+}
+
+
+class Outcome(Enum):
+    """The sort of thing that went wrong with a request."""
+
+    MISSING = auto()
+    REPLACED = auto()
+    #: The range lies past the object's end.
+    TOO_SHORT = auto()
+    DENIED = auto()
+    EXPIRED = auto()
+    NO_RANGES = auto()
+    WRONG_REGION = auto()
+    #: Any other answer that would be the same the next time.
+    REFUSED = auto()
+    #: It may succeed when it is sent again.
+    TRANSIENT = auto()
+
+
+class RequestFailure(NamedTuple):
+    """A request's outcome, with a few words on it that hold no secret."""
+
+    outcome: Outcome
+    words: str
+
+
+_OUTCOME_OF_STATUS: dict[int, Outcome] = {
+    HTTPStatus.NOT_FOUND: Outcome.MISSING,
+    HTTPStatus.GONE: Outcome.MISSING,
+    HTTPStatus.PRECONDITION_FAILED: Outcome.REPLACED,
+    HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE: Outcome.TOO_SHORT,
+    HTTPStatus.UNAUTHORIZED: Outcome.DENIED,
+    HTTPStatus.FORBIDDEN: Outcome.DENIED,
+    HTTPStatus.REQUEST_TIMEOUT: Outcome.TRANSIENT,
+    HTTPStatus.TOO_MANY_REQUESTS: Outcome.TRANSIENT,
+}
+_FAILURES_BY_TEXT = {
+    "non-partial response|RangeNotSupported": RequestFailure(Outcome.NO_RANGES, "it answered with the whole file"),
+    "UnexpectedRange|NoContentRange": RequestFailure(Outcome.NO_RANGES, "it answered with another range"),
+    "MissingContentLength": RequestFailure(Outcome.REFUSED, "its answer has no Content-Length"),
+    "redirect without LOCATION": RequestFailure(Outcome.WRONG_REGION, "a redirect that leads nowhere"),
+    "InvalidCertificate|invalid peer certificate": RequestFailure(Outcome.REFUSED, "its certificate is not trusted"),
+    "InvalidPath|Could not parse path": RequestFailure(
+        Outcome.REFUSED, "a name has a part that obstore does not allow"
+    ),
+    "[Dd]ns error|failed to lookup address": RequestFailure(Outcome.TRANSIENT, "the host's name is not known"),
+    "ConnectionRefused": RequestFailure(Outcome.TRANSIENT, "the connection was refused"),
+    "TimedOut|timed out|Timeout": RequestFailure(Outcome.TRANSIENT, "no answer came"),
+}
+
+
+def failure_of(error: Exception) -> RequestFailure:
+    """What an error of obstore's, or of the hub's library, means."""
+    text = f"{type(error).__name__}: {error}"
+    status = _STATUS_OF_ERROR.get(type(error).__name__) or getattr(getattr(error, "response", None), "status_code", 0)
+    if not status and (found := _STATUS.search(text)):
+        status = int(found[1])
+    if status < HTTPStatus.BAD_REQUEST:
+        known = (failure for pattern, failure in _FAILURES_BY_TEXT.items() if re.search(pattern, text))
+        return next(known, RequestFailure(Outcome.TRANSIENT, "the connection broke"))
+    code = _ERROR_CODE.search(text)
+    words = f"status {int(status)}, {code[1]}" if code else f"status {int(status)}"
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR or (code and code[1] in ("RequestTimeout", "SlowDown")):
+        return RequestFailure(Outcome.TRANSIENT, words)
+    if _EXPIRED.search(text):
+        return RequestFailure(Outcome.EXPIRED, words)
+    if code and code[1] in ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException"):
+        return RequestFailure(Outcome.WRONG_REGION, words)
+    return RequestFailure(_OUTCOME_OF_STATUS.get(status, Outcome.REFUSED), words)
+
+
+def store_error(url: Url, failure: RequestFailure, *, is_signed: bool, timeout: float) -> StoreError:
+    """The error for a request that has failed for good, with its cure."""
+    outcome, words = failure
+    if outcome is Outcome.TRANSIENT:
+        problem = (
+            f"the store could not be read for {timeout:g} s (at the last try, {words}). Check the address and the "
+            "network, or raise timeout to wait out longer outages"
+        )
+    elif outcome is Outcome.EXPIRED:
+        problem = f"the credentials or the URL's signature have expired ({words}). Make a new loader with new ones"
+    elif outcome is Outcome.DENIED:
+        problem = f"access is denied ({words}). {_cure_for_denial(url, is_signed=is_signed)}"
+    elif outcome is Outcome.NO_RANGES:
+        problem = f"the server does not honour Range requests ({words}). Download the file, or use a server that does"
+    elif outcome is Outcome.WRONG_REGION:
+        problem = (
+            f'the bucket is in another region ({words}). Name that, as in storage_options={{"region": "eu-west-1"}}'
+        )
+    else:
+        problem = f"the request failed ({words})"
+    return StoreError(f"{url}: {problem}.", path=str(url))
+
+
+def _cure_for_denial(url: Url, *, is_signed: bool) -> str:
+    if is_signed:
+        return "The credentials may be wrong or have expired, or may not allow this"
+    if url.location.scheme not in CLOUDS:
+        return "No credentials were sent. Pass them in storage_options"
+    return (
+        "No keys were found, so the request was not signed. Put keys in the environment or in storage_options, or pass "
+        f'storage_options={{"{INSTANCE_CREDENTIALS}": True}} to use the role of this cloud machine'
+    )

@@ -1,0 +1,133 @@
+"""Single requests to a store, each tried until it succeeds or its time is up."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from datetime import datetime, timezone
+from typing import Any, TypeVar
+
+from tensorgen.errors import ConfigError
+from tensorgen.faults import Cause, FaultKind, ReadError
+from tensorgen.storage.remote.clients import Target, target_of
+from tensorgen.storage.remote.event_loop import request_slots
+from tensorgen.storage.remote.failures import Outcome, RequestFailure, failure_of, store_error
+from tensorgen.storage.remote.scope import RequestScope
+from tensorgen.util.arrays import Bytes
+from tensorgen.util.sizes import KiB
+from tensorgen.util.urls import ObjectVersion, Url
+
+T = TypeVar("T")
+
+# A transfer is given the timeout, and as long again as it would take at this rate.
+_SLOWEST_BYTES_A_SECOND = 32 * KiB
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 5
+_ABOUT_THE_OBJECT = Outcome.MISSING, Outcome.REPLACED, Outcome.TOO_SHORT
+_CURE = "make a new loader, or start its server again, to read it as it is"
+
+
+class ObjectDiffers(Exception):
+    """The internal error for an object that is not there, or is not as it was asked for. The store is sound."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+async def with_retries(url: Url, scope: RequestScope, send: Callable[[Target], Awaitable[T]], size: int = 0) -> T:
+    """The result of a request that brings about `size` bytes. Raises `ObjectDiffers`, or else `StoreError`.
+
+    obstore sends a request again by itself, but not after every kind of broken body, and never with a new signature.
+    """
+    timeout = scope.timeout or url.access.timeout
+    target = target_of(url, timeout)
+    async with request_slots():
+        began, pause = time.monotonic(), _FIRST_PAUSE_SECONDS
+        failure = RequestFailure(Outcome.TRANSIENT, "no answer came")
+        while (seconds_left := began + timeout - time.monotonic()) > 0:
+            try:
+                result = await asyncio.wait_for(send(target), seconds_left + size / _SLOWEST_BYTES_A_SECOND)
+            except asyncio.TimeoutError:
+                break
+            except (ObjectDiffers, ConfigError):
+                raise
+            except Exception as error:
+                failure = failure_of(error)
+            else:
+                scope.traffic.add_request(size, time.monotonic() - began)
+                return result
+            if failure.outcome is not Outcome.TRANSIENT:
+                break
+            await asyncio.sleep(min(pause, timeout / 8))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+    if failure.outcome in _ABOUT_THE_OBJECT:
+        raise ObjectDiffers(failure.outcome)
+    raise store_error(url, failure, is_signed=target.is_signed, timeout=timeout)
+
+
+def version_from(meta: dict[str, Any]) -> ObjectVersion:
+    """An object's version, from what obstore says of it in a listing or an answer."""
+    return ObjectVersion(meta["size"], meta["e_tag"] or None, max(int(meta["last_modified"].timestamp()), 0))
+
+
+async def look_up(url: Url, scope: RequestScope) -> None:
+    """Set a URL's version, or mark it as missing.
+
+    It asks for the first byte, since a signed URL allows no HEAD, and since that shows whether ranges are honoured.
+    """
+
+    async def send(target: Target) -> ObjectVersion:
+        answer = await target.client.get_async(target.path, options={"range": (0, 1)})
+        await answer.bytes_async()  # The connection can then be used again.
+        return version_from(answer.meta)
+
+    try:
+        url.version = await with_retries(url, scope, send)
+    except ObjectDiffers as differs:
+        if differs.outcome is Outcome.TOO_SHORT:
+            url.version = ObjectVersion(0, None, 0)
+        else:
+            url.is_missing = True
+
+
+async def get_range(url: Url, start: int, stop: int, scope: RequestScope) -> Bytes:
+    """Some bytes of the version that a URL has. Raises `ReadError` if the object is no longer that version."""
+    version = url.version
+    assert version is not None
+
+    async def send(target: Target) -> Bytes:
+        answer = await target.client.get_async(target.path, options={"range": (start, stop), **_condition(version)})
+        if not _is_same(version_from(answer.meta), version):  # Many servers ignore the condition.
+            raise ObjectDiffers(Outcome.REPLACED)
+        data = memoryview(await answer.bytes_async())
+        if len(data) != stop - start:
+            raise ConnectionError
+        return data
+
+    try:
+        return await with_retries(url, scope, send, stop - start)
+    except ObjectDiffers as differs:
+        if differs.outcome is Outcome.MISSING:
+            url.is_missing = True
+            raise ReadError(Cause(FaultKind.CHANGED, "the file has been removed since it was scanned")) from None
+        url.is_replaced = True
+        raise ReadError(Cause(FaultKind.CHANGED, f"the file has changed since it was scanned; {_CURE}")) from None
+
+
+def _condition(version: ObjectVersion) -> dict[str, Any]:
+    if version.etag and not version.etag.startswith("W/"):  # If-Match never matches a weak ETag.
+        return {"if_match": version.etag}
+    return {"if_unmodified_since": datetime.fromtimestamp(version.modified, timezone.utc)} if version.modified else {}
+
+
+def bare_etag(version: ObjectVersion) -> str:
+    """An ETag without its marks, which listings and answers give differently."""
+    return (version.etag or "").removeprefix("W/").strip('"')
+
+
+def _is_same(found: ObjectVersion, wanted: ObjectVersion) -> bool:
+    if found.size != wanted.size:
+        return False
+    if found.etag and wanted.etag:
+        return bare_etag(found) == bare_etag(wanted)
+    return found.modified == wanted.modified or not (found.modified and wanted.modified)

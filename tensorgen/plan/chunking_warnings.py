@@ -49,7 +49,8 @@ def warn_of_chunking(plan: Plan) -> None:
             most_decoders,
         )
     warnings = (
-        _block_warning(component, plan.job_spec.settings.shuffle_buffer) for component in plan.read_plans.values()
+        _block_warning(component, plan.job_spec.settings.shuffle_buffer, plan.job_spec.read_size)
+        for component in plan.read_plans.values()
     )
     if warning := next(filter(None, warnings), None):
         logger.warning("%s", warning)
@@ -76,7 +77,7 @@ def _warn_of_small_sort_groups(plan: Plan) -> None:
             return
 
 
-def _block_warning(component: ComponentPlan, shuffle_buffer: int) -> str | None:
+def _block_warning(component: ComponentPlan, shuffle_buffer: int, read_size: int) -> str | None:
     """The warning that a component's blocks call for, if any. `shuffle_buffer` is the whole setting, in bytes."""
     blocks, order = component.block_plan.shuffled, component.order
     if blocks is None:
@@ -84,16 +85,23 @@ def _block_warning(component: ComponentPlan, shuffle_buffer: int) -> str | None:
     names = ", ".join(
         repr(component.selection.sample_set.sources[source_id].name) for source_id in blocks.source_ids[:3]
     )
+    sources, shards = component.selection.sample_set.sources, component.selection.shards
+    why, other_cure = "its chunks hold many rows each", "give the files fewer rows in a chunk with `tensorgen repack`"
+    if read_size and not any(sources[source_id].chunking(shards).needs_blocks for source_id in blocks.source_ids):
+        why, other_cure = (
+            "many neighbouring rows are fetched together",
+            f"lower read_size (now {format_size(read_size)})",
+        )
     if order.arrangement is not None:
         return (
-            f"Reading {names} will be slow: its chunks hold many rows each, and the samples are not in file order. "
+            f"Reading {names} will be slow: {why}, and the samples are not in file order. "
             "Select them in ascending order, or pass shuffle=True."
         )
     largest = int(component.block_bytes(blocks).max())
     cures = (
         f"Raise shuffle_buffer (now {format_size(shuffle_buffer)}) to "
         f"{format_size(4 * _FEW_BLOCKS * largest * shuffle_buffer / component.buffer_bytes)}, "
-        "or give the files fewer rows in a chunk with `tensorgen repack`."
+        f"or {other_cure}."
     )
     blocks_per_group = order.group_size * (len(blocks.starts) - 1) // order.count
     if largest > component.buffer_bytes // 2:
@@ -104,7 +112,7 @@ def _block_warning(component: ComponentPlan, shuffle_buffer: int) -> str | None:
         )
     if order.shuffle and blocks_per_group < _FEW_BLOCKS and order.group_size < len(order.share):
         return (
-            f"The shuffle mixes poorly: the chunks of {names} hold many rows each, so a batch draws on only about "
+            f"The shuffle mixes poorly, because of {names}: {why}, so a batch draws on only about "
             f"{blocks_per_group} blocks of neighbouring rows. {cures}"
         )
     return None

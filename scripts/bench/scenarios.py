@@ -20,6 +20,7 @@ import psutil
 
 from bench.as_dataset import dataset
 from bench.long_tables import ids, table
+from bench.object_store import read_size, store
 from bench.ours import loader_for, warm_rate
 from bench.remote import dask, served
 from bench.timing import Effort, in_turns, isolated, steady_rate, timed_epoch
@@ -229,5 +230,7 @@ SCENARIOS: dict[str, Scenario] = {
         dataset,
         served,
         dask,
+        store,
+        read_size,
     )
 }

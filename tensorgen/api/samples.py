@@ -42,7 +42,7 @@ class Samples:
     >>> len(samples), samples.ids[:2], samples[1][0]
     (6, ['a:0', 'a:1'], array([3., 4., 5.], dtype=float32))
 
-    `paths`, `inputs`, `outputs`, `layout` and `sample_weight` are as for `Loader`.
+    `paths`, `inputs`, `outputs`, `layout`, `sample_weight` and `storage_options` are as for `Loader`.
 
     Args:
         id: A path or a `Field` with each sample's id, in place of the id that follows from its file and row.

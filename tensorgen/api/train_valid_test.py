@@ -16,6 +16,8 @@ from tensorgen.order.splitting import apportion
 from tensorgen.settings import is_auto, whole_number, worker_count
 from tensorgen.util.sizes import parse_size
 
+_OF_SAMPLES = "layout", "sample_weight", "id", "storage_options"
+
 
 def three_subsets(
     paths: Any, inputs: Any, outputs: Any, arguments: dict[str, Any], split: Any, **split_options: Any
@@ -24,12 +26,12 @@ def three_subsets(
 
     The arguments that describe the samples are removed from `arguments`. `split_options` go to `Samples.split`.
     """
-    sample_arguments = {name: arguments.pop(name) for name in ("layout", "sample_weight", "id") if name in arguments}
+    sample_arguments = {name: arguments.pop(name) for name in _OF_SAMPLES if name in arguments}
     already_split = isinstance(paths, list | tuple) and any(isinstance(item, Samples) for item in paths)
     if (already_split or isinstance(paths, Samples)) and (
         inputs is not None or outputs is not None or sample_arguments
     ):
-        raise ConfigError("Samples already have their inputs, outputs, layout, sample_weight and id.")
+        raise ConfigError("Samples already have their inputs, outputs, layout, sample_weight, id and storage_options.")
     if already_split and any(value is not None for value in split_options.values()):
         raise ConfigError("by and stratify say how to split, but these Samples are split already.")
     subsets = paths if already_split else split

@@ -11,7 +11,7 @@ from tensorgen.batching.collate import BatchFailed, Collator
 from tensorgen.batching.field_builder import BuiltFields, FieldBuilder
 from tensorgen.batching.seeding import RngKeys
 from tensorgen.batching.stacker import BatchMemory
-from tensorgen.batching.stopwatch import Stopwatch, WorkKey
+from tensorgen.batching.stopwatch import Stopwatch, WorkKey, report_traffic
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.tasks import BatchContents, BatchResult, BatchTask, DecodeTask, Mode
 from tensorgen.storage.registry import storage_for
@@ -48,8 +48,11 @@ class BatchJob:
     def run(self, task: DecodeTask | BatchTask, context: Context) -> BatchResult | tuple[int, int]:
         """Carry out one task. If the job is being profiled, also report its phases and the amount of work."""
         settings = self._job_spec.settings
-        with task_scope(context, settings.timeout, settings.disk_cache):
-            return self._run_and_time(task, context)
+        with task_scope(context, settings.timeout, settings.disk_cache) as scope:
+            result = self._run_and_time(task, context)
+        if settings.timed:
+            report_traffic(scope.traffic, context)
+        return result
 
     def _run_and_time(self, task: DecodeTask | BatchTask, context: Context) -> BatchResult | tuple[int, int]:
         builder = self._builder = self._builder or FieldBuilder(self._job_spec, context)

@@ -6,9 +6,10 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import NamedTuple
 
-from tensorgen.util.counters import HANDOVER, PHASES
+from tensorgen.util.counters import HANDOVER, PHASES, Traffic
 from tensorgen_workers.job import Context
 
 TICK_SECONDS = 0.02
@@ -29,6 +30,21 @@ class WorkKey(NamedTuple):
     buffer: tuple[int, tuple[int, ...]] | None
     #: "bytes" that were decoded, or the "samples" that they were for.
     unit: str
+
+
+class TrafficKey(NamedTuple):
+    """The key under which a worker reports one of the totals in `Traffic`, for a task that ended in this tick."""
+
+    total: str
+    tick: int
+
+
+def report_traffic(traffic: Traffic, context: Context) -> None:
+    """Tell the profiler of a task's requests, if it made any."""
+    tick = int(time.monotonic() / TICK_SECONDS)
+    for total, amount in asdict(traffic).items():
+        if amount:
+            context.report(TrafficKey(total, tick), amount)
 
 
 class Stopwatch:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import json
 import math
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -35,6 +36,20 @@ def _number(parse: Callable[[str], Any], least: float, description: str) -> Call
 _count = _number(int, 0, "a whole number, 0 or more")
 _positive = _number(float, 1e-6, "a number above 0")
 _size = _number(lambda text: parse_size("", text), 1, "a size such as 512MiB")
+_size_or_zero = _number(lambda text: parse_size("", text), 0, "a size such as 512KiB or 8GiB")
+
+
+def _storage_options(text: str) -> list[tuple[str, Any]]:
+    """The argparse type of a JSON object, or of one KEY=VALUE. A refusal does not repeat what may be a secret."""
+    if text.lstrip().startswith("{"):
+        try:
+            return list(json.loads(text).items())
+        except json.JSONDecodeError as error:
+            raise argparse.ArgumentTypeError(f"it is not valid JSON, at character {error.pos + 1}") from None
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError("it must be KEY=VALUE, as in region=eu-west-1, or a JSON object")
+    return [(key, {"true": True, "false": False}.get(value.lower(), value))]
 
 
 def parser() -> argparse.ArgumentParser:
@@ -88,15 +103,34 @@ def _add_data(command: Any, *, with_json: bool = True) -> None:
         "paths",
         nargs="+",
         metavar="PATH",
-        help="files, folders or globs; or recipe.py:function, for a function that returns a loader or Samples",
+        help="files, folders, globs or URLs; or recipe.py:function, for a function that returns a loader or Samples",
     )
     command.add_argument("--inputs", nargs="+", action="extend", metavar="NAME", help="the datasets that are inputs")
     command.add_argument("--outputs", nargs="+", action="extend", metavar="NAME", help="the datasets that are outputs")
     layouts = command.add_mutually_exclusive_group()
     layouts.add_argument("--layout", choices=["auto", "rows", "files"], default="auto", help="what a sample is")
     layouts.add_argument("--groups", metavar="GROUP", help="each child of this group is a sample")
+    command.add_argument(
+        "--storage-options",
+        type=_storage_options,
+        action="extend",
+        metavar="KEY=VALUE",
+        help="for URLs, such as an endpoint or a region; repeat it, or give a JSON object",
+    )
     if with_json:
         command.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def _add_reading(command: Any) -> None:
+    """Add the arguments that say how bytes are fetched, which `with_reading_flags` applies."""
+    command.add_argument(
+        "--read-size",
+        type=_size_or_zero,
+        metavar="SIZE",
+        help="what one read should fetch (default: the recipe's, or 0 for local files and 512KiB for URLs)",
+    )
+    command.add_argument("--disk-cache", metavar="DIR", help="a local folder that keeps what is fetched from URLs")
+    command.add_argument("--disk-cache-size", type=_size, metavar="SIZE", help="its limit (default: 64GiB)")
 
 
 def _add_framework(command: Any) -> None:
@@ -128,11 +162,12 @@ def _add_serve(command: Any) -> None:
     )
     command.add_argument(
         "--cache-size",
-        type=_number(lambda text: parse_size("", text), 0, "a size such as 8GiB"),
+        type=_size_or_zero,
         metavar="SIZE",
         help="decoded samples, kept for all clients (default: the recipe's, or 0)",
     )
     command.add_argument("--on-error", choices=["raise", "skip", "replace"], help="for faulty samples (default: raise)")
+    _add_reading(command)
 
 
 def _add_profile(command: Any) -> None:
@@ -156,6 +191,7 @@ def _add_profile(command: Any) -> None:
     command.add_argument("--baseline", action="store_true", help="time a plain h5py loop as well")
     command.add_argument("--compare", metavar="BEFORE.json", help="show the change from an earlier --json")
     command.add_argument("--html", metavar="FILE", help="write a page with charts")
+    _add_reading(command)
 
 
 def _add_repack(command: Any) -> None:

@@ -20,7 +20,7 @@ from tensorgen.pipeline.runner import PipelineRunner
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.samples.layouts import Groups, Layout, parent_group
 from tensorgen.samples.mixture import Mixture
-from tensorgen.settings import Settings, worker_count
+from tensorgen.settings import DISK_CACHE_SIZE, DiskCacheSettings, Settings, worker_count
 from tensorgen.storage.paths import find_files
 from tensorgen.tools import format_rules
 from tensorgen.tools.field_calls import model_field
@@ -30,6 +30,7 @@ from tensorgen.tools.guess import GuessedSamples, guess_samples, with_matlab_row
 from tensorgen.tools.inventory import EACH, Inventory, Name, WalkLimits, name_of
 from tensorgen.tools.inventory_job import take_inventory
 from tensorgen.tools.proposals import Proposal
+from tensorgen.util.urls import Access
 
 # So many files are asked whether they follow a convention, before all of them are.
 _FILES_TO_ASK = 8
@@ -53,6 +54,8 @@ class CommandInput:
         if recipe := recipe_in(options.paths):
             if self.inputs or self.outputs or self.layout != "auto":
                 raise ConfigError("A recipe sets its own inputs, outputs and layout.")
+            if options.storage_options:
+                raise ConfigError("A recipe sets its own storage_options.")
             self.recipe_spec = run_recipe(*recipe)
             sample_sets = self.recipe_spec.mixture.sample_sets
             file_sets = [sample_set.sample_index.id_names.file_set for sample_set in sample_sets]
@@ -60,7 +63,7 @@ class CommandInput:
         elif self.outputs and not self.inputs:
             raise ConfigError("--outputs needs --inputs.")
         else:
-            self.files = find_files(options.paths)
+            self.files = find_files(options.paths, Access.checked(dict(options.storage_options or ())))
 
     def close(self) -> None:
         self._runner.close()
@@ -175,6 +178,18 @@ class CommandInput:
             layout: Layout = "files" if is_one_image else "rows"
             return replace(guess, layout=layout, layout_is_guessed=True, layout_is_ambiguous=True)
         return replace(guess, layout=mixture.sample_sets[0].sample_index.locator.layout)
+
+
+def with_reading_flags(settings: Settings, options: argparse.Namespace) -> Settings:
+    """Return the settings with what `--read-size`, `--disk-cache` and `--disk-cache-size` change."""
+    if options.read_size is not None:
+        settings = replace(settings, read_size=options.read_size)
+    if options.disk_cache is not None:
+        size = options.disk_cache_size or DISK_CACHE_SIZE
+        return replace(settings, disk_cache=DiskCacheSettings.checked(options.disk_cache, size))
+    if options.disk_cache_size is not None:
+        raise ConfigError("--disk-cache-size needs --disk-cache.")
+    return settings
 
 
 def dataset_paths(mixture: Mixture) -> dict[ShardedDataset, Name]:

@@ -73,7 +73,7 @@ def _describe_loading(
         return guess, {"refusal": str(error)}
 
     def printed(proposal: Proposal, its_mixture: Mixture) -> dict[str, str]:
-        pasted = PastedCall(options.paths, options.framework)
+        pasted = PastedCall(options.paths, options.framework, dict(options.storage_options or ()))
         arguments = call_arguments(pasted, proposal, its_mixture)
         fields_apart = bool(inventory.formats) or any(call.arguments for call in (*proposal.inputs, *proposal.outputs))
         code = pasted.code(arguments, fields_apart=fields_apart)

@@ -11,7 +11,7 @@ from typing import Any
 
 import h5py
 
-from tensorgen.cli.command_input import CommandInput
+from tensorgen.cli.command_input import CommandInput, with_reading_flags
 from tensorgen.cli.recipes import stdout_to_stderr
 from tensorgen.cli.terminal import Terminal, print_json
 from tensorgen.errors import ConfigError
@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
                 settings = Settings(1 if cannot_be_batched else 32, shuffle=True, shuffle_buffer=GiB)
             else:
                 mixture, settings = command_input.recipe_spec.mixture, command_input.recipe_spec.settings
-        settings = replace(settings, batch_size=options.batch_size or settings.batch_size)
+        settings = replace(with_reading_flags(settings, options), batch_size=options.batch_size or settings.batch_size)
         require_batchable(mixture, settings)
         step_seconds = None if options.step_ms is None else options.step_ms / 1000
         profile_options = ProfileOptions(options.seconds, options.workers, step_seconds, options.cold, options.baseline)
@@ -121,12 +121,7 @@ def show(report: dict[str, Any]) -> None:
     out = Terminal()
     best = wording.best_trial(report)
     out.heading(report["data"])
-    cache = "cold" if report["cold"] else "warm"
-    out.say(
-        f"Batches of {report['batch_size']:,}, on {report['cores']} cores, with a {cache} page cache. "
-        f"Opening took {report['open_seconds']:.1f} s.",
-        indent=0,
-    )
+    out.say(f"{wording.conditions(report)} Opening took {report['open_seconds']:.1f} s.", indent=0)
     out.heading("Throughput")
     out.table(*wording.trial_table(report), left=0, bold=report["trials"].index(best))
     out.heading(f"Where the time goes, with {workers_in_words(best['workers'])}")

@@ -37,6 +37,7 @@ from tensorgen.tools.shard_writer import CopiedMetadata
 from tensorgen.util.sizes import format_size
 from tensorgen.util.text import counted
 from tensorgen.util.tree import build
+from tensorgen.util.urls import url_scheme
 
 _MOST_LINES = 12
 
@@ -54,6 +55,8 @@ class _Choice(NamedTuple):
 
 
 def run(options: argparse.Namespace) -> int:
+    if url_scheme(options.output):
+        raise ConfigError("--output must be a local folder. Repack into one, and then upload the shards.")
     require_free(options.output)
     _require_apart(options.paths, options.output)
     notes: list[str] = []
@@ -78,7 +81,7 @@ def run(options: argparse.Namespace) -> int:
     unreadable = [fault_to_json(fault) for fault in inventory.faults if fault.dataset is None]
     report["left_out"] += [fault for fault in unreadable if fault not in report["left_out"]]
     folder = common_folder(command_input.files)
-    if _is_found_from(folder, options.output):
+    if not url_scheme(folder) and _is_found_from(folder, options.output):
         notes.append(
             f"The shards lie below their source. A loader that is given {folder} would read each sample twice."
         )

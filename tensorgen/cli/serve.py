@@ -8,7 +8,7 @@ import os
 import sys
 from dataclasses import replace
 
-from tensorgen.cli.command_input import CommandInput
+from tensorgen.cli.command_input import CommandInput, with_reading_flags
 from tensorgen.cli.exits import Terminated
 from tensorgen.cli.recipes import stdout_to_stderr
 from tensorgen.errors import ConfigError
@@ -57,6 +57,7 @@ def _job_spec(options: argparse.Namespace) -> JobSpec:
             raise ConfigError("A recipe sets its own on_error.")
         else:
             mixture, settings = command_input.recipe_spec.mixture, command_input.recipe_spec.settings
+    settings = with_reading_flags(settings, options)
     names = ("shuffle_buffer", "cache_size", "on_error")
     overrides = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
     return JobSpec(

@@ -5,17 +5,21 @@ from __future__ import annotations
 import importlib.util
 import math
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tensorgen.samples.layouts import Groups, Layout, Windows
 from tensorgen.tools.field_calls import FieldCall
+from tensorgen.util.urls import without_secrets
 
 #: What follows `Loader(...)` for each framework. Keras has `TensorGenerator` in its place.
 _ADAPTERS = {"keras": "", "torch": ".to_torch()", "jax": ".to_jax()", "tensorflow": ".to_tf()", "numpy": ""}
 _LINE = 79
 # A list of classes that would take more characters than this is computed by the pasted code.
 _LONGEST_LIST = 160
+# The storage options whose text is shown. Any other may be a secret.
+_PUBLIC_OPTION = re.compile(r"endpoint|region|account_name|base_url", re.IGNORECASE)
 
 
 class Code(str):
@@ -45,8 +49,14 @@ def _is_installed(module: str) -> bool:
 class PastedCall:
     """The printer of one call that makes a loader of some paths. It notes the names that the call must import."""
 
-    def __init__(self, paths: Sequence[str], framework: str | None) -> None:
-        self._paths = repr(paths[0] if len(paths) == 1 else list(paths))
+    def __init__(
+        self, paths: Sequence[str], framework: str | None, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
+        shown_paths = list(map(without_secrets, paths))
+        shown_options = {name: _shown_option(name, value) for name, value in (storage_options or {}).items()}
+        self._omits_secrets = shown_paths != list(paths) or shown_options != (storage_options or {})
+        self._paths = repr(shown_paths[0] if len(paths) == 1 else shown_paths)
+        self._storage_arguments = {"storage_options": shown_options} if shown_options else {}
         self._framework = framework or installed_framework()
         self._imports: set[str] = set()
 
@@ -73,6 +83,9 @@ class PastedCall:
         """Return the imports and the call. With `fields_apart`, long inputs and outputs get lines of their own."""
         maker = "TensorGenerator" if self._framework == "keras" else "Loader"
         lines = [f"from tensorgen import {', '.join(sorted({*self._imports, maker}))}", ""]
+        if self._omits_secrets:
+            lines.append("# Credentials and the queries of URLs are not printed. Put them back in.")
+        arguments = arguments | self._storage_arguments
         if fields_apart and not _fits(maker, arguments):
             for keyword, variable in ("inputs", "x"), ("outputs", "y"):
                 if "(" in repr(arguments.get(keyword)):
@@ -91,7 +104,8 @@ class PastedCall:
         has_missing = "missing" in call.arguments
         names = call.without("classes", "missing", "sentinel").with_arguments(dtype=str)
         field = self.field(names.with_arguments(missing="") if has_missing else names, layout)
-        values = f"set(Samples({self._paths}, {field}, layout={self.layout(layout)}).values({field}).tolist())"
+        keywords = ", ".join(as_keywords({"layout": self.layout(layout)} | self._storage_arguments))
+        values = f"set(Samples({self._paths}, {field}, {keywords}).values({field}).tolist())"
         return Code(f"sorted({values} - {{''}})" if has_missing else f"sorted({values})")
 
 
@@ -102,6 +116,12 @@ def as_keywords(arguments: dict[str, Any]) -> Iterable[str]:
 def _fits(maker: str, arguments: dict[str, Any]) -> bool:
     """Whether the call fits in a line. Its paths do not count, since no way of breaking it makes those shorter."""
     return len(f"train = {maker}({', '.join(as_keywords(arguments))})") <= _LINE
+
+
+def _shown_option(name: str, value: Any) -> Any:
+    if isinstance(value, bool):
+        return value
+    return without_secrets(value) if isinstance(value, str) and _PUBLIC_OPTION.search(name) else Code("...")
 
 
 def _as_code(value: Any) -> Any:

@@ -50,11 +50,20 @@ def field_facts(plan: Plan) -> list[dict[str, Any]]:
                 cost = _chunk_cache_cost(largest, plan) or _cost(largest, source_id, component)
                 if source.decoder is not None:
                     cost = "Each sample is read as stored, and then given to its decoder."
+                cost += _fetching(source_id, component, plan.job_spec.read_size)
             else:
                 cost = "It is held in memory."
             fact = {"name": source.name, "direct": why_not is None, "why_not": why_not, "cost": cost}
             facts.setdefault((id(sample_set), source_id), fact)
     return list(facts.values())
+
+
+def _fetching(source_id: int, component: ComponentPlan, read_size: int) -> str:
+    """Return a sentence, to follow another, if `read_size` has this source's rows fetched in blocks."""
+    blocks = component.block_plan.shuffled
+    if not read_size or blocks is None or source_id not in blocks.source_ids:
+        return ""
+    return f" Neighbouring rows are fetched together, about {format_size(read_size)} or more at a time."
 
 
 def _why_not_direct(dataset: ShardedDataset, component: ComponentPlan) -> str | None:

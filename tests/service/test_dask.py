@@ -191,3 +191,16 @@ def test_wrong_arguments(shards, client):
         Loader(shards, engine="dask")
     with pytest.raises(ConfigError, match="Leave num_workers out"):
         Loader(shards, engine=client, num_workers=2)
+
+
+def test_the_workers_of_a_cluster_fetch_urls_for_themselves(store, client):
+    write_shards(store.folder)
+    arguments = {"seed": 0, "read_size": 400, "shuffle_buffer": 4000}
+    with (
+        Loader(store.folder, num_workers=0, **arguments) as local,
+        Loader("s3://bucket", engine=client, storage_options=store.storage_options, **arguments) as remote,
+    ):
+        assert as_bytes(remote) == as_bytes(local)
+        store.intercept = lambda request: request.reply(403)
+        with pytest.raises(DataError, match="access is denied"):
+            [list(remote) for _ in range(5)]

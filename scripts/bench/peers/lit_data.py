@@ -1,4 +1,4 @@
-"""LitData on its own chunks in a local folder.
+"""LitData on its own chunks, in a local folder or in a bucket.
 
 A sample is stored as plain bytes, which LitData has the least to do for, and the work is done a batch at a time.
 """
@@ -37,7 +37,7 @@ def convert(paths: list[str], folder: Path) -> None:
     cache.merge()
 
 
-def epochs(workload: Workload, files: list[str]) -> Epochs:
+def epochs(workload: Workload, files: list[str], **dataset_arguments: Any) -> Epochs:
     litdata = import_litdata()
     import torch
 
@@ -53,7 +53,7 @@ def epochs(workload: Workload, files: list[str]) -> Epochs:
 
     torch.set_num_threads(1)
     loader = litdata.StreamingDataLoader(
-        litdata.StreamingDataset(str(Path(files[0]).parent), shuffle=True),
+        litdata.StreamingDataset(os.path.dirname(files[0]), shuffle=True, **dataset_arguments),
         batch_size=workload.batch,
         num_workers=WORKERS,
         collate_fn=collate,

@@ -48,7 +48,6 @@ def page(report: dict[str, Any]) -> str:
     headline = (
         f"{wording.rate(report['samples_per_second'])} samples a second, with {workers_in_words(best['workers'])}"
     )
-    cache = "cold" if report["cold"] else "warm"
     processes = [
         [str(number), f"{process['cpu']:.0%}", format_size(process["memory_bytes"])]
         for number, process in enumerate(best["processes"], 1)
@@ -58,8 +57,7 @@ def page(report: dict[str, Any]) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">",
         f"<title>tensorgen profile</title><style>{_STYLE}</style><h1>{headline}</h1>",
-        f'<p class="faint">{_escaped(report["data"])}. Batches of {report["batch_size"]:,}, '
-        f"on {report['cores']} cores, with a {cache} page cache.</p>",
+        f'<p class="faint">{_escaped(report["data"])}. {wording.conditions(report)}</p>',
         f'<div class="verdict">{_paragraphs(report["verdict"])}'
         f"<pre>{_escaped(wording.settings_to_paste(report))}</pre></div>",
         f"<h2>Throughput by workers</h2>{_throughput_chart(report)}",

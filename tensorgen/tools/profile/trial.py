@@ -26,6 +26,7 @@ from tensorgen.plan.plan import Plan, make_plan
 from tensorgen.samples.mixture import Mixture
 from tensorgen.settings import Settings
 from tensorgen.tools.profile.cpu_meter import CpuMeter, CpuUse
+from tensorgen.tools.profile.network import NetworkUse, network_use
 from tensorgen.util.counters import HANDOVER, OPEN, PHASES
 from tensorgen.util.tree import keyed_leaves
 from tensorgen_workers.engine import Engine
@@ -75,6 +76,8 @@ class Trial:
     timeline: list[list[list[float]]]
     #: How many workers, on average, were ready to run and had no core.
     queued_workers: float = 0.0
+    #: None where the files are local.
+    network: NetworkUse | None = None
 
     def to_json(self) -> dict[str, Any]:
         """Return the trial as it is saved. These keys are part of the profile's format."""
@@ -95,6 +98,7 @@ class Trial:
             "decoded_per_delivered": self.decoded_per_delivered,
             "timeline": self.timeline,
             "queued_workers": self.queued_workers,
+            **({} if self.network is None else {"network": self.network._asdict()}),
         }
 
     @property
@@ -321,6 +325,7 @@ def _make_trial(
         decoded_per_delivered=_decoded_per_sample(timings) * float(samples.sum() / max(sizes.sum(), 1)),
         timeline=timeline,
         queued_workers=float(cpu_use.queued / seconds),
+        network=network_use(timings, period.start, ends[-1], sum(phase_seconds.values())),
     )
 
 

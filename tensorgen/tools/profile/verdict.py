@@ -10,6 +10,7 @@ from typing import Any
 from tensorgen import kernels
 from tensorgen.errors import ConfigError
 from tensorgen.plan.plan import Plan, make_plan
+from tensorgen.tools.profile.network import NETWORK, network_cures
 from tensorgen.tools.profile.trial import Trial
 from tensorgen.tools.profile.worker_advice import TOLERABLE_WAIT_SHARE, for_a_trainer, for_the_best_rate, other_work
 from tensorgen.tools.ragged import has_sequences
@@ -31,6 +32,7 @@ _PHASE_DESCRIPTIONS = {
     DECODE: "Decompressing chunks",
     TRANSFORM: "Transforming samples",
     HANDOVER: "Handing batches over",
+    NETWORK: "Waiting for the network",
 }
 
 
@@ -51,7 +53,10 @@ def judge(
     best = max(trials, key=lambda trial: trial.samples_per_second)
     total_seconds = sum(best.stage_seconds.values()) or 1
     shares = {phase: seconds / total_seconds for phase, seconds in best.stage_seconds.items()}
-    bottleneck = HANDOVER if best.trainer_is_the_limit else max(shares, key=shares.__getitem__)
+    causes = shares
+    if best.network is not None:  # Its waits are a part of reading.
+        causes = shares | {NETWORK: best.network.wait_share, READ: shares[READ] - best.network.wait_share}
+    bottleneck = HANDOVER if best.trainer_is_the_limit else max(causes, key=causes.__getitem__)
     verdict: list[str] = []
     trainer_report = None
     if step_seconds is None:
@@ -71,7 +76,7 @@ def judge(
         verdict += workers.sentences
     if bottleneck != "none":
         verdict.append(
-            f"{_PHASE_DESCRIPTIONS[bottleneck]} is the bottleneck: it takes {shares[bottleneck]:.0%} of the work."
+            f"{_PHASE_DESCRIPTIONS[bottleneck]} is the bottleneck: it takes {causes[bottleneck]:.0%} of the work."
         )
         verdict += _cures(bottleneck, plan, best, fields, cold=cold)
     if step_seconds is None:
@@ -80,7 +85,7 @@ def judge(
     settings: dict[str, str | int] = {"num_workers": workers.num_workers}
     if bottleneck == HANDOVER and _has_small_batches(plan, best):
         settings["batch_size"] = _advised_batch_size(plan, best)
-    if bottleneck in (OPEN, DECODE) or (bottleneck == READ and _has_functions(plan, cacheable=True)):
+    if bottleneck in (OPEN, DECODE, NETWORK) or (bottleneck == READ and _has_functions(plan, cacheable=True)):
         settings |= _advise_cache(plan, verdict)
     if shuffle["kind"] == "windows" and shuffle["mixing"] < WELL_MIXED:
         settings |= _advise_shuffle_buffer(plan, verdict)
@@ -107,6 +112,9 @@ def _has_functions(plan: Plan, *, cacheable: bool = False) -> bool:
 def _cures(phase: str, plan: Plan, best: Trial, fields: list[dict[str, Any]], *, cold: bool) -> list[str]:
     """Return sentences on what would make the phase that is the bottleneck quicker."""
     h5py_fields = ", ".join(repr(field["name"]) for field in fields if not field["direct"])
+    if phase == NETWORK:
+        assert best.network is not None
+        return network_cures(plan, best.network)
     if phase == OPEN:
         return ["Each file gives too little for what it costs to visit. `tensorgen repack` joins them into shards."]
     if phase == READ:
@@ -121,7 +129,7 @@ def _cures(phase: str, plan: Plan, best: Trial, fields: list[dict[str, Any]], *,
 def _read_cure(plan: Plan, best: Trial, h5py_fields: str, *, cold: bool) -> str:
     if _has_functions(plan):
         return "That includes your read functions. A declared Field is read directly, which is far quicker."
-    if cold or _workers_wait_for_storage(best):
+    if best.network is None and (cold or _workers_wait_for_storage(best)):
         return "The storage sets the pace. Copy the files to a quicker disk, or repack them with gzip to read less."
     mixture = plan.job_spec.mixture
     if any(has_sequences(mixture, leaf) for leaf in range(len(mixture.specs))):

@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorgen.tools.read_costs import shuffle_in_words
 from tensorgen.util.sizes import format_size
+from tensorgen.util.text import counted
 
 #: What reports call each phase, in the order of a trial's timeline.
 PHASE_NAMES = {"open": "open", "read": "read", "decode": "decode", "transform": "transform", "handover": "hand-over"}
@@ -28,6 +29,14 @@ def workers_in_words(count: int) -> str:
 
 def best_trial(report: dict[str, Any]) -> dict[str, Any]:
     return dict(next(trial for trial in report["trials"] if trial["workers"] == report["best_workers"]))
+
+
+def conditions(report: dict[str, Any]) -> str:
+    """Return a sentence on what the trials ran with."""
+    source = f"with a {'cold' if report['cold'] else 'warm'} page cache"
+    if best_trial(report).get("network"):
+        source = "from URLs"
+    return f"Batches of {report['batch_size']:,}, on {report['cores']} cores, {source}."
 
 
 def trial_table(report: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
@@ -53,10 +62,11 @@ def trial_table(report: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
 
 
 def findings(report: dict[str, Any]) -> list[str]:
-    """Return the lines on wasted decoding, fields that are not read directly, the shuffle and the baseline."""
+    """Return the lines on requests, wasted decoding, fields that h5py must read, the shuffle and the baseline."""
     fields = report["fields"]
     slow = [field for field in fields if not field["direct"]]
     lines = [
+        *_network_lines(best_trial(report).get("network")),
         f"{report['decoded_per_delivered']:.2f} bytes are decoded for each byte delivered.",
         f"{len(fields) - len(slow):,} of {len(fields):,} fields "
         f"({report['direct_share']:.0%}) are on the direct reader.",
@@ -71,6 +81,21 @@ def findings(report: dict[str, Any]) -> list[str]:
             f"tensorgen gives {rate(report['samples_per_second'] / baseline)} times that."
         )
     return lines
+
+
+def _network_lines(network: dict[str, float] | None) -> list[str]:
+    if network is None:
+        return []
+    lines = []
+    if requests := int(network["requests"]):
+        fetched = int(network["fetched_bytes"])
+        lines.append(
+            f"The best trial made {counted(requests, 'request')} for {format_size(fetched)}: "
+            f"{format_size(fetched // requests)} and {rate(network['latency_ms'])} ms a request, on average."
+        )
+    if network["cached_bytes"]:
+        lines.append(f"The disk cache gave {format_size(int(network['cached_bytes']))}.")
+    return [*lines, f"Waiting for the network took {network['wait_share']:.0%} of the work."]
 
 
 def comparison(report: dict[str, Any]) -> list[str]:

@@ -51,7 +51,8 @@ def test_the_public_names_and_signatures():
             "(paths, inputs=None, outputs=None, *, layout='auto', sample_weight=None, batch_size=32, "
             "drop_last=False, shuffle=True, seed=None, shuffle_buffer='1GiB', bucket_by=None, rank=0, world_size=1, "
             "transform=None, collate_fn=None, batch_transform=None, augment=None, num_workers='auto', cache_size=0, "
-            "engine=None, on_error='raise', max_errors=0.1, timeout=300)"
+            "engine=None, on_error='raise', max_errors=0.1, timeout=300, read_size=None, storage_options=None, "
+            "disk_cache=None, disk_cache_size='64GiB')"
         )
     members = "balanced draw figures folds from_table ids mix select split stitch values"
     assert public(tensorgen.Samples) == set(members.split())

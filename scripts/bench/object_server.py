@@ -49,6 +49,7 @@ class ObjectServer(ThreadingHTTPServer):
         #: Which of ETag and Last-Modified it sends, and whether it goes by If-Match.
         self.validators = "ETag", "Last-Modified"
         self.checks_conditions = True
+        self.range_status = HTTPStatus.PARTIAL_CONTENT
 
     @property
     def storage_options(self) -> dict[str, Any]:
@@ -119,7 +120,7 @@ class ObjectRequest(BaseHTTPRequestHandler):
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{status.st_size}"
         count = int((stop - start) * share) if self.command == "GET" else 0
         headers["Content-Length"] = str(stop - start)
-        self._begin(HTTPStatus.PARTIAL_CONTENT if wanted else HTTPStatus.OK, headers, count)
+        self._begin(self.server.range_status if wanted else HTTPStatus.OK, headers, count)
         if count:
             with self.file.open("rb") as file:
                 self.connection.sendfile(file, start, count)

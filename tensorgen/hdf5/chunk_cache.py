@@ -78,7 +78,8 @@ class ChunkCache:
         if self._shared is not None:
             is_shared = rows != _NO_ROW
             found[is_shared] = self._shared.is_filled[rows[is_shared]] > 0
-        return found | np.isin(rows, list(self._unpublished))
+        found |= np.isin(rows, list(self._unpublished))
+        return found
 
     def get(self, line: int, shared_row: int, size: int) -> Bytes | None:
         if self._shared is None or shared_row == _NO_ROW:

@@ -96,7 +96,7 @@ class MetadataPrefetcher:
 
 def _in_superblock(data: bytes) -> Iterator[_Pointer]:
     if data.startswith(_SUPERBLOCK_VERSION_0):
-        yield _Pointer(*_ADDRESS.unpack_from(data, _ROOT_ADDRESS_AT), _NODE_BYTES, _in_header)
+        yield _Pointer(_ADDRESS.unpack_from(data, _ROOT_ADDRESS_AT)[0], _NODE_BYTES, _in_header)
 
 
 def _in_header(data: bytes) -> Iterator[_Pointer]:
@@ -119,7 +119,7 @@ def _in_messages(data: bytes) -> Iterator[_Pointer]:
             yield _Pointer(tree, _NODE_BYTES, _children)
         elif kind == _LAYOUT and body.startswith(_CHUNKED_LAYOUT):
             # Only the root of a chunk tree, since the dataset may not be one that is wanted.
-            yield _Pointer(*_ADDRESS.unpack_from(body, len(_CHUNKED_LAYOUT) + 1), _NODE_BYTES)
+            yield _Pointer(_ADDRESS.unpack_from(body, len(_CHUNKED_LAYOUT) + 1)[0], _NODE_BYTES)
 
 
 def _in_heap(data: bytes) -> Iterator[_Pointer]:

@@ -141,8 +141,9 @@ class SpanReader(RangeReader):
 
     def _drop_before(self, number: int) -> None:
         for span in self._spans[self._kept : number]:
-            for answer in span.answers or ():
-                answer.cancel()
+            if span.answers is not None:
+                for answer in span.answers:
+                    answer.cancel()
             span.answers = span.data = None
         self._kept = number
 

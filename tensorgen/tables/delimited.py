@@ -18,6 +18,7 @@ import numpy as np
 from tensorgen.errors import ConfigError
 from tensorgen.tables.columns import SEPARATOR, TextColumn, flags_of
 from tensorgen.util.arrays import Array, Flags
+from tensorgen.util.urls import url_scheme, without_secrets
 
 _DELIMITERS = "\t;,|"
 _ENCODINGS = {"utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"}
@@ -134,6 +135,10 @@ def read_csv(path: str, is_anchor: Callable[[list[str]], bool]) -> CsvRows:
 
 def _decoded(path: str) -> str:
     """A file's text, from UTF-8, UTF-16 or Windows-1252."""
+    if url_scheme(path):
+        raise ConfigError(
+            f"A table must be a local file, unlike {without_secrets(path)}. Download it, or pass a DataFrame."
+        )
     try:
         with open(path, "rb") as file:
             content = file.read()

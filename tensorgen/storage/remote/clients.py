@@ -46,9 +46,25 @@ def target_of(url: Url, timeout: float) -> Target:
     return Target(client, path, is_signed)
 
 
+def client_for_range(url: Url, timeout: float, start: int, stop: int) -> Any:
+    """A bucket's client that asks for this range in every request, and takes the answer for a whole object.
+
+    It makes no second try, since it would go on with a broken body from the wrong place.
+    """
+    headers, retries = {"Range": f"bytes={start}-{stop - 1}"}, _retries(timeout) | {"max_retries": 0}
+    client, _ = _new_client(url.location._replace(path=""), url.access, timeout, headers, retries)
+    return client
+
+
 @lru_cache(_CLIENTS_KEPT)
 def _client(store: Location, access: Access, timeout: float) -> tuple[Any, bool]:
-    """A client, and whether its requests carry credentials."""
+    return _new_client(store, access, timeout, {}, _retries(timeout))
+
+
+def _new_client(
+    store: Location, access: Access, timeout: float, headers: dict[str, str], retries: dict[str, Any]
+) -> tuple[Any, bool]:
+    """A client that sends these headers too, and whether its requests carry credentials."""
     stores = require_library("obstore.store", "Reading URLs")
     options = dict(access.options)
     client_options = _timeouts(timeout) | dict(options.pop("client_options", {}))
@@ -58,14 +74,13 @@ def _client(store: Location, access: Access, timeout: float) -> tuple[Any, bool]
         store_class, address = getattr(stores, CLOUDS[store.scheme].store_class), store.host
         client_options["allow_http"], is_signed = True, not arguments["skip_signature"]
     else:
-        address, headers = _address_and_headers(store, options)
-        store_class, arguments = stores.HTTPStore, {}
-        client_options |= {"allow_http": address.startswith("http:"), "default_headers": headers}
-        is_signed = bool(headers or store.query)
+        address, own_headers = _address_and_headers(store, options)
+        store_class, arguments, headers = stores.HTTPStore, {}, own_headers | headers
+        client_options["allow_http"], is_signed = address.startswith("http:"), bool(own_headers or store.query)
+    if headers:
+        client_options["default_headers"] = client_options.get("default_headers", {}) | headers
     try:
-        return store_class(
-            address, client_options=client_options, retry_config=_retries(timeout), **arguments
-        ), is_signed
+        return store_class(address, client_options=client_options, retry_config=retries, **arguments), is_signed
     except Exception as error:
         problem = _without_values(str(error).partition("\n")[0], [*options.values(), store.query])
     raise ConfigError(f"No client for {store.name} can be made from storage_options and the environment. {problem}")

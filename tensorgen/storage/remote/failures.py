@@ -49,6 +49,12 @@ class RequestFailure(NamedTuple):
     words: str
 
 
+class WholeObjectSent(Exception):
+    """The internal error for an answer that has more than the range that was asked for."""
+
+
+NOT_PARTIAL = RequestFailure(Outcome.NO_RANGES, "it answered with the whole file")
+
 _OUTCOME_OF_STATUS: dict[int, Outcome] = {
     HTTPStatus.NOT_FOUND: Outcome.MISSING,
     HTTPStatus.GONE: Outcome.MISSING,
@@ -60,7 +66,7 @@ _OUTCOME_OF_STATUS: dict[int, Outcome] = {
     HTTPStatus.TOO_MANY_REQUESTS: Outcome.TRANSIENT,
 }
 _FAILURES_BY_TEXT = {
-    "non-partial response|RangeNotSupported": RequestFailure(Outcome.NO_RANGES, "it answered with the whole file"),
+    "non-partial response|RangeNotSupported|WholeObjectSent": NOT_PARTIAL,
     "UnexpectedRange|NoContentRange": RequestFailure(Outcome.NO_RANGES, "it answered with another range"),
     "MissingContentLength": RequestFailure(Outcome.REFUSED, "its answer has no Content-Length"),
     "redirect without LOCATION": RequestFailure(Outcome.WRONG_REGION, "a redirect that leads nowhere"),
@@ -77,18 +83,21 @@ _FAILURES_BY_TEXT = {
 def failure_of(error: Exception) -> RequestFailure:
     """What an error of obstore's, or of the hub's library, means."""
     text = f"{type(error).__name__}: {error}"
-    status = _STATUS_OF_ERROR.get(type(error).__name__) or getattr(getattr(error, "response", None), "status_code", 0)
+    response = getattr(error, "response", None)
+    status = int(_STATUS_OF_ERROR.get(type(error).__name__, getattr(response, "status_code", 0)))
     if not status and (found := _STATUS.search(text)):
         status = int(found[1])
     if status < HTTPStatus.BAD_REQUEST:
         known = (failure for pattern, failure in _FAILURES_BY_TEXT.items() if re.search(pattern, text))
         return next(known, RequestFailure(Outcome.TRANSIENT, "the connection broke"))
     code = _ERROR_CODE.search(text)
-    words = f"status {int(status)}, {code[1]}" if code else f"status {int(status)}"
+    words = f"status {status}, {code[1]}" if code else f"status {status}"
     if status >= HTTPStatus.INTERNAL_SERVER_ERROR or (code and code[1] in ("RequestTimeout", "SlowDown")):
         return RequestFailure(Outcome.TRANSIENT, words)
     if _EXPIRED.search(text):
         return RequestFailure(Outcome.EXPIRED, words)
+    if code and code[1] == "UnsupportedAlgorithm":  # rclone's answer to a request with no signature.
+        return RequestFailure(Outcome.DENIED, words)
     if code and code[1] in ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException"):
         return RequestFailure(Outcome.WRONG_REGION, words)
     return RequestFailure(_OUTCOME_OF_STATUS.get(status, Outcome.REFUSED), words)

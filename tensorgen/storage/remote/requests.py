@@ -10,13 +10,20 @@ from typing import Any, TypeVar
 
 from tensorgen.errors import ConfigError
 from tensorgen.faults import Cause, FaultKind, ReadError
-from tensorgen.storage.remote.clients import Target, target_of
+from tensorgen.storage.remote.clients import Target, client_for_range, target_of
 from tensorgen.storage.remote.event_loop import request_slots
-from tensorgen.storage.remote.failures import Outcome, RequestFailure, failure_of, store_error
+from tensorgen.storage.remote.failures import (
+    NOT_PARTIAL,
+    Outcome,
+    RequestFailure,
+    WholeObjectSent,
+    failure_of,
+    store_error,
+)
 from tensorgen.storage.remote.scope import RequestScope
 from tensorgen.util.arrays import Bytes
 from tensorgen.util.sizes import KiB
-from tensorgen.util.urls import ObjectVersion, Url
+from tensorgen.util.urls import Access, ObjectVersion, Url
 
 T = TypeVar("T")
 
@@ -25,6 +32,10 @@ _SLOWEST_BYTES_A_SECOND = 32 * KiB
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 5
 _ABOUT_THE_OBJECT = Outcome.MISSING, Outcome.REPLACED, Outcome.TOO_SHORT
 _CURE = "make a new loader, or start its server again, to read it as it is"
+
+
+# The buckets whose servers send a range with status 200 in place of 206, as rclone does. obstore refuses that.
+_sends_ranges_as_200: set[tuple[str, Access]] = set()
 
 
 class ObjectDiffers(Exception):
@@ -70,6 +81,30 @@ def version_from(meta: dict[str, Any]) -> ObjectVersion:
     return ObjectVersion(meta["size"], meta["e_tag"] or None, max(int(meta["last_modified"].timestamp()), 0))
 
 
+async def _request_range(
+    url: Url, target: Target, scope: RequestScope, start: int, stop: int, condition: dict[str, Any]
+) -> tuple[Any, ObjectVersion]:
+    """The answer for a range, whose body is still to be read, and the object's version."""
+    bucket = f"{url.location.scheme}://{url.location.host}", url.access
+    if bucket not in _sends_ranges_as_200:
+        try:
+            answer = await target.client.get_async(target.path, options={"range": (start, stop), **condition})
+        except Exception as error:
+            if url.location.scheme != "s3" or failure_of(error) != NOT_PARTIAL:
+                raise
+        else:
+            return answer, version_from(answer.meta)
+    client = client_for_range(url, scope.timeout or url.access.timeout, start, stop)
+    answer = await client.get_async(target.path, options=condition)
+    # Such an answer tells only its own size, so a change shows in the ETag or the time alone.
+    version = version_from(answer.meta)
+    size = url.version.size if url.version else (await target.client.head_async(target.path))["size"]
+    if version.size > stop - start:
+        raise WholeObjectSent
+    _sends_ranges_as_200.add(bucket)
+    return answer, version._replace(size=size)
+
+
 async def look_up(url: Url, scope: RequestScope) -> None:
     """Set a URL's version, or mark it as missing.
 
@@ -77,9 +112,9 @@ async def look_up(url: Url, scope: RequestScope) -> None:
     """
 
     async def send(target: Target) -> ObjectVersion:
-        answer = await target.client.get_async(target.path, options={"range": (0, 1)})
+        answer, version = await _request_range(url, target, scope, 0, 1, {})
         await answer.bytes_async()  # The connection can then be used again.
-        return version_from(answer.meta)
+        return version
 
     try:
         url.version = await with_retries(url, scope, send)
@@ -96,8 +131,8 @@ async def get_range(url: Url, start: int, stop: int, scope: RequestScope) -> Byt
     assert version is not None
 
     async def send(target: Target) -> Bytes:
-        answer = await target.client.get_async(target.path, options={"range": (start, stop), **_condition(version)})
-        if not _is_same(version_from(answer.meta), version):  # Many servers ignore the condition.
+        answer, found = await _request_range(url, target, scope, start, stop, _condition(version))
+        if not _is_same(found, version):  # Many servers ignore the condition.
             raise ObjectDiffers(Outcome.REPLACED)
         data = memoryview(await answer.bytes_async())
         if len(data) != stop - start:

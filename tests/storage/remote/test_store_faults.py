@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from support import STORAGES, labels, loader_of, run_script, samples_of, wait_for, write, write_shards, x_of
+from support import STORAGES, as_bytes, labels, loader_of, run_script, samples_of, wait_for, write, write_shards, x_of
 from tensorgen import DataError, Field
 
 READS = {"read_size": 400, "shuffle_buffer": 4000}
@@ -31,14 +31,14 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("validators", [("ETag",), ()])
-def test_a_passing_fault_changes_nothing(store, fault, validators):
+@pytest.mark.parametrize(("validators", "range_status"), [(("ETag",), 206), ((), 206), (("ETag",), 200)])
+def test_a_passing_fault_changes_nothing(store, fault, validators, range_status):
     write_shards(store.folder)
-    store.validators, numbers = validators, itertools.count()
+    store.validators, store.range_status, numbers = validators, range_status, itertools.count()
     store.intercept = lambda request: next(numbers) in (0, 2, 3, 7, 9) and FAULTS[fault](request)
     timeout = 1.2 if fault == "stall" else 60
-    with opened(store, timeout=timeout) as loader:
-        assert labels(loader) == list(range(100))
+    with opened(store, timeout=timeout) as loader, loader_of(store.folder) as local:
+        assert as_bytes(loader) == as_bytes(local)
     assert next(numbers) > 10
 
 

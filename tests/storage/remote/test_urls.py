@@ -1,6 +1,9 @@
 """URLs give what a local copy gives, in few requests."""
 
 import json
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -9,16 +12,18 @@ import pytest
 from support import (
     STORAGES,
     as_bytes,
+    documented,
     labels,
     loader_of,
     ragged,
+    run_script,
     samples_of,
     write,
     write_cohort,
     write_episodes,
     write_shards,
 )
-from tensorgen import ConfigError, Field, Groups, Patches, Samples, Windows
+from tensorgen import ConfigError, Field, Groups, Loader, Patches, Samples, Windows
 
 READS = {"shuffle": True, "read_size": 400, "shuffle_buffer": 4000, "batch_size": 7}
 
@@ -44,6 +49,13 @@ def test_a_bucket_and_a_web_server_give_what_a_local_copy_gives(store, storage):
     expected = run(paths)
     assert run("s3://bucket/my shards/*.h5", storage_options=store.storage_options) == expected
     assert run([f"{store.address}/bucket/my%20shards/{path.name}" for path in paths]) == expected
+
+
+@pytest.mark.parametrize("pattern", ["", "s0.h5"])
+def test_an_s3_server_may_send_a_range_with_status_200(store, pattern):
+    write_shards(store.folder)
+    store.range_status, arguments = 200, {"layout": "rows", "storage_options": store.storage_options}
+    assert run(f"s3://bucket/{pattern}", **arguments) == run(store.folder / pattern, layout="rows")
 
 
 def test_workers_give_the_same(store):
@@ -214,3 +226,57 @@ def test_local_paths_and_urls_are_not_listed_together(store):
     mixed = Samples.mix([samples_of(paths[0]), samples_of(f"{store.address}/bucket/s1.h5")], [40, 33])
     with loader_of(mixed) as loader:
         assert sorted(labels(loader)) == list(range(73))
+
+
+def test_ranks_that_start_together_scan_once(store, tmp_path, monkeypatch):
+    write_shards(store.folder, **STORAGES["row chunks"])
+    arguments = {"layout": "rows", "num_workers": 0, "storage_options": store.storage_options}
+    program = f"import tensorgen; tensorgen.Samples('s3://bucket', 'x', **{arguments})"
+    counts, store.latency = [], 0.3
+    for ranks in 1, 3:
+        monkeypatch.setenv("TENSORGEN_CACHE", str(tmp_path / f"index{ranks}"))
+        store.log.clear()
+        with ThreadPoolExecutor(ranks) as pool:
+            folders = [tempfile.mkdtemp(dir=tmp_path) for _ in range(ranks)]
+            list(pool.map(lambda folder: run_script(Path(folder), program), folders))
+        counts.append(sum(request.size > 0 for request in store.log))
+    assert counts[1] == counts[0] > 0
+
+
+@pytest.mark.parametrize("kind", ["crops", "weights", "buckets", "balanced"])
+def test_other_orders_give_what_a_local_copy_gives(store, kind):
+    write_shards(store.folder)
+
+    def batches(path, **options):
+        samples = samples_of(path, "x", "y", Windows(3) if kind == "crops" else "rows", **options)
+        if kind == "balanced":
+            samples = samples.balanced(Field("y", bins=[20, 70]))
+        elif kind != "buckets":
+            samples = samples.draw(50, np.arange(100) if kind == "weights" else None)
+        return run(samples, bucket_by="y" if kind == "buckets" else None), as_bytes(samples.__getitems__([3, 40]))
+
+    assert batches("s3://bucket", storage_options=store.storage_options) == batches(store.folder)
+
+
+def test_three_loaders_at_once_take_storage_options(store):
+    write_shards(store.folder)
+    loaders = Loader.train_valid_test("s3://bucket", storage_options=store.storage_options, num_workers=0)
+    assert sorted(label for loader in loaders for label in labels(loader)) == list(range(100))
+
+
+def test_the_documented_call_takes_keys_from_the_environment(store, tmp_path, monkeypatch, caplog):
+    write_shards(store.folder / "shards")
+    monkeypatch.chdir(tmp_path)
+    for name, value in store.storage_options.items():
+        monkeypatch.setenv(f"AWS_{name.upper()}", value)
+    with documented("object-stores.md", "S3")["loader"] as loader:
+        assert labels(loader) == list(range(100))
+    assert all("the-key-id" in request.headers["authorization"] for request in store.log)
+    assert not caplog.records
+
+
+def test_a_table_at_a_url_is_refused_without_its_query(store):
+    paths = write_shards(store.folder)
+    with pytest.raises(ConfigError, match="must be a local file") as raised:
+        samples_of(paths, "x", Field(table=f"{store.address}/labels.csv?token=hunter2", column="a"))
+    assert "hunter" not in str(raised.value)

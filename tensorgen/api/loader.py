@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from tensorgen.api.loader_warnings import LoaderWarnings
 from tensorgen.api.open_loader import open_local_source, open_remote_source, requested_workers, samples_spec
 from tensorgen.api.samples import Samples
 from tensorgen.api.stitching import AugmentedIds
-from tensorgen.api.train_valid_test import loader_arguments, three_subsets
+from tensorgen.api.train_valid_test import loader_arguments, three_loaders, three_subsets
 from tensorgen.devices.device import get_device, require_installed
 from tensorgen.discovery.requested import Fields
 from tensorgen.errors import ConfigError
@@ -45,6 +44,11 @@ from tensorgen.storage.paths import Path
 
 Batch = tuple[Any, ...]
 Self = TypeVar("Self", bound="Loader")
+
+_INSIDE_A_DATA_LOADER = (
+    "A Loader makes batches itself, so it cannot be a DataLoader's dataset. Use loader.to_torch() in place of the "
+    "DataLoader, and return that from get_train_dataloader in a subclass of Trainer. Or give the DataLoader a Samples."
+)
 
 
 class BatchIndexError(ConfigError, IndexError):
@@ -209,22 +213,10 @@ class Loader:
             training: Arguments for the training loader alone, such as a random `transform`.
             arguments: Any others of `Loader`. `num_workers` and `cache_size` are for all three together.
         """
-        if isinstance(paths, ServerAddress):
-            raise ConfigError(
-                "A server's samples cannot be split by a client. Serve each part from a recipe of its own."
-            )
         subsets = three_subsets(paths, inputs, outputs, arguments, split, by=by, stratify=stratify)
         if balance is not None:
             subsets[0] = subsets[0].balanced(balance)
-        with contextlib.ExitStack() as stack:
-            loaders = []
-            for subset, subset_arguments in zip(
-                subsets, loader_arguments(subsets, steps, training or {}, arguments), strict=True
-            ):
-                loaders.append(cls(subset, **subset_arguments))
-                stack.callback(loaders[-1].close)
-            stack.pop_all()
-        return loaders[0], loaders[1], loaders[2]
+        return three_loaders(cls, subsets, loader_arguments(subsets, steps, training or {}, arguments))
 
     def __len__(self) -> int:
         """Batches in an epoch, the same on every rank."""
@@ -367,6 +359,10 @@ class Loader:
         if not hasattr(self, "_batch_source"):
             return object.__repr__(self)
         return f"<{type(self).__name__} of {self._batch_source.batch_spec.description}>"
+
+    def __getitems__(self, _: object) -> Any:
+        """Refuse PyTorch's `DataLoader`, which calls this for each of its batches."""
+        raise ConfigError(_INSIDE_A_DATA_LOADER)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

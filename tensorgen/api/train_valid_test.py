@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import numbers
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -13,10 +14,18 @@ from tensorgen.api.samples import Samples
 from tensorgen.batching.collate import is_augmentation
 from tensorgen.errors import ConfigError
 from tensorgen.order.splitting import apportion
+from tensorgen.service.client import ServerAddress
 from tensorgen.settings import is_auto, whole_number, worker_count
 from tensorgen.util.sizes import parse_size
 
 _OF_SAMPLES = "layout", "sample_weight", "id", "storage_options"
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+L = TypeVar("L", bound=_Closable)
 
 
 def three_subsets(
@@ -26,6 +35,8 @@ def three_subsets(
 
     The arguments that describe the samples are removed from `arguments`. `split_options` go to `Samples.split`.
     """
+    if isinstance(paths, ServerAddress):
+        raise ConfigError("A server's samples cannot be split by a client. Serve each part from a recipe of its own.")
     sample_arguments = {name: arguments.pop(name) for name in _OF_SAMPLES if name in arguments}
     already_split = isinstance(paths, list | tuple) and any(isinstance(item, Samples) for item in paths)
     if (already_split or isinstance(paths, Samples)) and (
@@ -101,6 +112,17 @@ def loader_arguments(
         one_loader | {"num_workers": count, "cache_size": size}
         for one_loader, count, size in zip(arguments, workers, cache_sizes, strict=True)
     ]
+
+
+def three_loaders(make: Callable[..., L], subsets: Sequence[Samples], arguments: Sequence[Any]) -> tuple[L, L, L]:
+    """A loader for each subset. If one cannot be made, the earlier ones are closed."""
+    with contextlib.ExitStack() as stack:
+        train, valid, test = (
+            stack.enter_context(contextlib.closing(make(subset, **its_arguments)))
+            for subset, its_arguments in zip(subsets, arguments, strict=True)
+        )
+        stack.pop_all()
+    return train, valid, test
 
 
 def share_workers(budget: int, steps: Sequence[float]) -> list[int]:

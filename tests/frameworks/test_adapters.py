@@ -305,3 +305,9 @@ def test_a_frameworks_own_name_for_a_device():
     import torch
 
     assert get_device("torch", torch.device("cpu")).native == "cpu"
+
+
+def test_a_loader_is_refused_as_a_dataset(shards):
+    data = pytest.importorskip("torch.utils.data")
+    with loader_of(shards) as loader, pytest.raises(ConfigError, match=r"loader\.to_torch\(\) in place"):
+        next(iter(data.DataLoader(loader, batch_size=2)))

@@ -95,6 +95,9 @@ class TensorGenerator(Loader, _SerialPyDataset):
             self._check_call(self)
         return super().__len__()
 
+    # Unlike a `Loader`, it has items, which a `DataLoader` may take one by one.
+    __getitems__ = None  # type: ignore[assignment]
+
     def __getitem__(self, index: int) -> Batch:
         """Within a pass of Keras, the next batch. Otherwise batch `index` of the epoch last set, or of epoch 0."""
         if index == 1 and self._is_asked_for_signature():

@@ -156,6 +156,15 @@ def test_the_tables_say_which_floors_are_met(capsys):
 
 
 @pytest.mark.slow
+def test_the_benchmark_of_object_stores_runs():
+    pytest.importorskip("obstore")
+    command = [sys.executable, ROOT / "scripts" / "benchmark.py", "--tiny", "store"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("requests a sample") == result.stdout.count("the first batch within") == 2
+
+
+@pytest.mark.slow
 def test_the_benchmark_runs():
     command = [sys.executable, ROOT / "scripts" / "benchmark.py", "--tiny", "images", "jets", "dataset"]
     result = subprocess.run(command, capture_output=True, text=True)

@@ -87,9 +87,10 @@ def _h5py_rate(workload: Workload, urls: list[str], cache_type: str, effort: Eff
 def _litdata_first_epoch(workload: Workload, urls: list[str], address: str) -> Rate:
     # With no keys, boto3 would ask a cloud's metadata address for some.
     os.environ.update(AWS_ACCESS_KEY_ID="key", AWS_SECRET_ACCESS_KEY="secret", AWS_EC2_METADATA_DISABLED="true")
-    os.environ["AWS_ALLOW_HTTP"] = "true"
     options = {"endpoint_url": address, "aws_access_key_id": "key", "aws_secret_access_key": "secret"}
     lit_data.import_litdata()
+    # It has no setting that lets its client use plain HTTP.
+    importlib.import_module("litdata.streaming.downloader")._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     with tempfile.TemporaryDirectory() as chunks:
 
         def start() -> Epochs:

@@ -92,7 +92,7 @@ class Loader:
         timeout: Seconds that a worker may go without progress before it is replaced, or a server, a cluster or an
             object store before the loader gives up.
         read_size: The bytes that one read should fetch, as neighbouring rows that are then shuffled through the
-            buffer. It shapes the order. None is 0 for local files, and 512 KiB for URLs.
+            buffer. It shapes the order. None is 0 for local files, and 1 MiB for URLs.
         storage_options: For URLs: credentials, an endpoint or a region.
         disk_cache: A local folder in which the bytes that are fetched from URLs are kept, for later epochs and runs.
         disk_cache_size: The most bytes in that folder.

@@ -127,7 +127,7 @@ def _add_reading(command: Any) -> None:
         "--read-size",
         type=_size_or_zero,
         metavar="SIZE",
-        help="what one read should fetch (default: the recipe's, or 0 for local files and 512KiB for URLs)",
+        help="what one read should fetch (default: the recipe's, or 0 for local files and 1MiB for URLs)",
     )
     command.add_argument("--disk-cache", metavar="DIR", help="a local folder that keeps what is fetched from URLs")
     command.add_argument("--disk-cache-size", type=_size, metavar="SIZE", help="its limit (default: 64GiB)")

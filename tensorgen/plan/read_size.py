@@ -19,10 +19,10 @@ from tensorgen.settings import Settings
 from tensorgen.storage.base import FileList
 from tensorgen.storage.registry import storage_for
 from tensorgen.util.arrays import Integers, starts_of
-from tensorgen.util.sizes import KiB
+from tensorgen.util.sizes import MiB
 
 #: The default for URLs. docs/benchmark.md has the measurement behind it.
-REMOTE_READ_SIZE = 512 * KiB
+REMOTE_READ_SIZE = 1 * MiB
 
 # A block has this much more room than its ragged rows take on average.
 _SPARE_ROOM = 1.25

@@ -147,7 +147,7 @@ def test_a_state_records_read_size_and_serves_a_local_copy(store):
     with loader_of(paths, shuffle=True, read_size=state["settings"]["read_size"]) as loader:
         loader.load_state_dict(state)
         assert labels(loader) == rest
-    with loader_of(paths, shuffle=True) as loader, pytest.raises(ConfigError, match="read_size: 524288 in the state"):
+    with loader_of(paths, shuffle=True) as loader, pytest.raises(ConfigError, match="read_size: 1048576 in the state"):
         loader.load_state_dict(state)
 
 

@@ -18,6 +18,8 @@ def locked(path: str | os.PathLike[str], seconds: float) -> Iterator[int | None]
     try:
         yield descriptor if _acquire(descriptor, time.monotonic() + seconds) else None
     finally:
+        with contextlib.suppress(OSError):  # Closing is not enough, if the process has been forked in the meantime.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
 
 

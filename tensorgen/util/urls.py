@@ -17,8 +17,10 @@ WEB_SCHEMES = "http", "https"
 _URL = re.compile(r"(\w+)://")
 _PARTS = re.compile(r"(?P<scheme>\w+)://(?:(?P<login>[^/?#]*)@)?(?P<host>[^/?#]*)(?P<rest>.*)", re.DOTALL)
 # In a bucket, a question mark is a wildcard, unless a query plainly follows.
-_QUERY_IN_KEY = re.compile(r"\?[\w-]+=[^/]*(&|$)")
-_SECRET_PARTS = re.compile(r"(?<=://)[^/?#\s]*@|\?[\w%-]+=\S*")
+_QUERY_IN_KEY = re.compile(r"\?[\w-]+=[^/]*(&|$)|[?&](sig|signature|x-\w+-signature)=", re.IGNORECASE)
+_HOST_AND_PORT = re.compile(r"(\[[^]]*]|[^:]*)(:\d+)?")
+# A login, one whose password has an unescaped slash or the like, and a query.
+_SECRET_PARTS = re.compile(r"(?<=://)(?:[^/?#\s]*|[^/?#\s:\[]*:(?!\d+[/?#])\S*)@|\?[\w%-]+=\S*")
 
 
 def url_scheme(name: str) -> str:
@@ -29,7 +31,10 @@ def url_scheme(name: str) -> str:
 
 def without_secrets(name: str) -> str:
     """A URL without its login and its query, for a name that has not been parsed. A path stays as it is."""
-    return _SECRET_PARTS.sub("", name) if url_scheme(name) else name
+    if not (scheme := url_scheme(name)):
+        return name
+    shown = _SECRET_PARTS.sub("", name)
+    return shown.partition("?")[0] if scheme.lower() in WEB_SCHEMES else shown
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,11 @@ class Location(NamedTuple):
         assert parts is not None, "The caller has found a scheme."
         scheme, host, rest, login = parts["scheme"], parts["host"], parts["rest"], parts["login"] or ""
         if scheme in WEB_SCHEMES:
+            if not _HOST_AND_PORT.fullmatch(host):
+                raise ConfigError(
+                    f"A {scheme}:// URL has a port that is not a number. "
+                    "If that is a password with /, ? or # in it, write those as %2F, %3F and %23."
+                )
             path, _, query = rest.partition("#")[0].partition("?")
             return cls(scheme, host, path.removeprefix("/"), query, login)
         # A secret key may have a slash in it, and then ends the part that seems to be the bucket.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import re
 from collections.abc import Mapping
 from datetime import timedelta
 from functools import lru_cache
@@ -11,7 +12,7 @@ from urllib.parse import unquote
 
 from tensorgen.errors import ConfigError
 from tensorgen.storage.remote import hub
-from tensorgen.storage.remote.credentials import CLOUDS, bucket_arguments
+from tensorgen.storage.remote.credentials import CLOUDS, bucket_arguments, nested_options
 from tensorgen.util.libraries import require_library
 from tensorgen.util.urls import WEB_SCHEMES, Access, Location, Url
 
@@ -20,6 +21,8 @@ SCHEMES = (*CLOUDS, *WEB_SCHEMES, hub.SCHEME)
 # A request that has had no byte for this long, or for this share of the timeout, is sent again.
 _LONGEST_STALL_SECONDS, _STALL_SHARE = 20, 0.25
 _CLIENTS_KEPT = 256
+# An escaped slash or plus sign, which obstore would send unescaped, and an escaped control character, which it refuses.
+_FRAGILE_ESCAPE = re.compile(r"%(2f|2b|[01][0-9a-f]|7f)", re.IGNORECASE)
 
 
 class Target(NamedTuple):
@@ -38,12 +41,20 @@ def target_of(url: Url, timeout: float) -> Target:
         store = location._replace(path=location.path.removesuffix(path))
     elif location.scheme in CLOUDS:
         store, path = location._replace(path=""), location.path
-    elif "%2f" in location.path.lower() or not all(part.strip(".") for part in location.path.split("/")):
-        store, path = location, ""  # obstore would spell such a path otherwise.
+    elif _must_be_sent_as_typed(location):
+        store, path = location, ""
     else:
         store, path = location._replace(path=""), unquote(location.path)
     client, is_signed = _client(store, url.access, timeout)
     return Target(client, path, is_signed)
+
+
+def _must_be_sent_as_typed(location: Location) -> bool:
+    """Whether obstore's own spelling of a web address could name another file, or break its signature."""
+    path = location.path
+    is_utf8 = "\N{REPLACEMENT CHARACTER}" not in unquote(path)
+    has_plain_parts = all(part.strip(".") for part in path.split("/"))
+    return bool(location.query or _FRAGILE_ESCAPE.search(path) or not is_utf8 or not has_plain_parts)
 
 
 def client_for_range(url: Url, timeout: float, start: int, stop: int) -> Any:
@@ -67,9 +78,12 @@ def _new_client(
     """A client that sends these headers too, and whether its requests carry credentials."""
     stores = require_library("obstore.store", "Reading URLs")
     options = dict(access.options)
-    client_options = _timeouts(timeout) | dict(options.pop("client_options", {}))
+    client_options = _timeouts(timeout) | nested_options(options, "client_options")
+    options.pop("client_options", None)
     options.pop("allow_http", None)  # An address that begins with http:// says as much.
     if store.scheme in CLOUDS:
+        if own := options.keys() & {"prefix", "retry_config"}:
+            raise ConfigError(f"storage_options cannot have {min(own)!r}. Put a prefix in the URL, and pass timeout.")
         arguments = bucket_arguments(store.scheme, options)
         store_class, address = getattr(stores, CLOUDS[store.scheme].store_class), store.host
         client_options["allow_http"], is_signed = True, not arguments["skip_signature"]
@@ -95,7 +109,7 @@ def _address_and_headers(store: Location, options: Mapping[str, Any]) -> tuple[s
     if store.scheme == hub.SCHEME:
         token = hub.token(options)
         return hub.HubPath.of(store).repository_address(options), {"Authorization": f"Bearer {token}"} if token else {}
-    headers = dict(options.get("headers", {}))
+    headers = nested_options(options, "headers")
     if store.login:
         headers["Authorization"] = f"Basic {base64.b64encode(unquote(store.login).encode()).decode()}"
     return f"{store.scheme}://{store.host}/{store.path}{'?' if store.query else ''}{store.query}", headers
@@ -110,15 +124,16 @@ def _timeouts(timeout: float) -> dict[str, Any]:
 def _retries(timeout: float) -> dict[str, Any]:
     longest = min(timeout / 8, 15)
     backoff = {"init_backoff": timedelta(seconds=min(longest / 2, 0.05)), "max_backoff": timedelta(seconds=longest)}
-    # obstore does not sign a request again, so it gives up well before a signature expires.
-    seconds = min(timeout / 2, 120)
+    # obstore gives up early, so that `requests.py` learns the cause, and sends the request with a new signature.
+    seconds = min(timeout / 4, 30)
     return {"max_retries": 1000, "retry_timeout": timedelta(seconds=seconds), "backoff": backoff | {"base": 2}}
 
 
 def _without_values(text: str, values: list[Any]) -> str:
+    """A message with these options' values taken out, since any of them may be secret."""
     for value in values:
         if isinstance(value, Mapping):
             text = _without_values(text, list(value.values()))
         elif isinstance(value, str) and value:
-            text = text.replace(value, "...")
+            text = re.sub(rf"(?<!\w){re.escape(value.strip() or value)}(?!\w)", "...", text)
     return text

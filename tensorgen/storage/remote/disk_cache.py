@@ -27,9 +27,9 @@ PAGE_BYTES = 256 * KiB
 
 _CHECKSUM_BYTES = 4
 _PAGE_NAME = re.compile(r"[0-9a-f]{32}-\d+")
-# The total size of the pages, with a checksum. Whoever holds this file's lock may add pages and remove them.
-_LEDGER = "size"
-_LEDGER_BYTES = 8 + _CHECKSUM_BYTES
+# This file has the pages' total size, and a checksum. Whoever holds its lock may add pages and remove them.
+_SIZE_FILE = "size"
+_SIZE_FILE_BYTES = 8 + _CHECKSUM_BYTES
 _LOCK_SECONDS = 5
 # Making room takes a look at every page, so it frees this share of the limit at once.
 _FREED_SHARE = 0.1
@@ -44,6 +44,7 @@ class DiskCache:
         #: Whether it has stopped adding pages, for lack of room or because the folder cannot be written.
         self.is_full = False
         self._settings = settings
+        self._lock_seconds: float = _LOCK_SECONDS
         self._folder = os.path.join(settings.folder, "tensorgen-pages")
 
     def get(self, key: bytes, number: int) -> Bytes | None:
@@ -65,25 +66,27 @@ class DiskCache:
             return
         try:
             os.makedirs(self._folder, mode=0o700, exist_ok=True)
-            with locked(os.path.join(self._folder, _LEDGER), _LOCK_SECONDS) as ledger:
-                self.is_full = ledger is None or not self._add(ledger, self._path(key, number), page)
+            with locked(os.path.join(self._folder, _SIZE_FILE), self._lock_seconds) as size_file:
+                # Its holder may be suspended, or evicting from a large cache. Until that ends, no page waits for it.
+                self._lock_seconds = 0 if size_file is None else _LOCK_SECONDS
+                self.is_full = size_file is not None and not self._add(size_file, self._path(key, number), page)
         except OSError as error:
             logger.info("Nothing more is added to the disk cache in %s: %s", self._settings.folder, error)
             self.is_full = True
 
-    def _add(self, ledger: int, path: str, page: Bytes) -> bool:
-        """Write a page and count it, with the ledger locked. The result is whether there was room."""
+    def _add(self, size_file: int, path: str, page: Bytes) -> bool:
+        """Write a page and count it, with the size file locked. The result is whether there was room."""
         size = _CHECKSUM_BYTES + len(page)
         is_new = not os.path.exists(path)
-        total, disk = _read_total(ledger), shutil.disk_usage(self._folder)
+        total, disk = _read_total(size_file), shutil.disk_usage(self._folder)
         on_disk = disk.free - min(_SPARE_BYTES, int(disk.total * _SPARE_SHARE))
         if total is None or (is_new and size > min(self._settings.size - total, on_disk)):
             total, limit = self._make_room(size, on_disk)
-            _write_total(ledger, total)
+            _write_total(size_file, total)
             if total + size > limit:
                 return False
         # It is counted first, so that a process which is killed here leaves the total too high and never too low.
-        _write_total(ledger, total + size if is_new else total)
+        _write_total(size_file, total + size if is_new else total)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         unfinished = os.path.join(self._folder, "unfinished")
         with open(unfinished, "wb") as file:
@@ -122,12 +125,12 @@ def _checksum(name: str, content: Bytes) -> bytes:
     return int(deflate.crc32(content, deflate.crc32(name.encode()))).to_bytes(_CHECKSUM_BYTES, "little")
 
 
-def _read_total(ledger: int) -> int | None:
-    content = os.pread(ledger, _LEDGER_BYTES, 0)
+def _read_total(size_file: int) -> int | None:
+    content = os.pread(size_file, _SIZE_FILE_BYTES, 0)
     total, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
-    return int.from_bytes(total, "little") if total and checksum == _checksum(_LEDGER, total) else None
+    return int.from_bytes(total, "little") if total and checksum == _checksum(_SIZE_FILE, total) else None
 
 
-def _write_total(ledger: int, total: int) -> None:
-    content = total.to_bytes(_LEDGER_BYTES - _CHECKSUM_BYTES, "little")
-    os.pwrite(ledger, content + _checksum(_LEDGER, content), 0)
+def _write_total(size_file: int, total: int) -> None:
+    content = total.to_bytes(_SIZE_FILE_BYTES - _CHECKSUM_BYTES, "little")
+    os.pwrite(size_file, content + _checksum(_SIZE_FILE, content), 0)

@@ -21,7 +21,6 @@ _STATUS_OF_ERROR = {
     "FileNotFoundError": HTTPStatus.NOT_FOUND,
     "PreconditionError": HTTPStatus.PRECONDITION_FAILED,
     "PermissionDeniedError": HTTPStatus.FORBIDDEN,
-    "UnauthenticatedError": HTTPStatus.UNAUTHORIZED,
 }
 
 
@@ -35,8 +34,9 @@ class Outcome(Enum):
     DENIED = auto()
     EXPIRED = auto()
     NO_RANGES = auto()
+    COMPRESSED = auto()
     WRONG_REGION = auto()
-    #: Any other answer that would be the same the next time.
+    #: Any other failure that would be the same the next time.
     REFUSED = auto()
     #: It may succeed when it is sent again.
     TRANSIENT = auto()
@@ -49,8 +49,11 @@ class RequestFailure(NamedTuple):
     words: str
 
 
-class WholeObjectSent(Exception):
-    """The internal error for an answer that has more than the range that was asked for."""
+class BadAnswer(Exception):
+    """The internal error for an answer that obstore accepts or misjudges, but that is not what was asked for."""
+
+    def __init__(self, failure: RequestFailure) -> None:
+        self.failure = failure
 
 
 NOT_PARTIAL = RequestFailure(Outcome.NO_RANGES, "it answered with the whole file")
@@ -66,13 +69,21 @@ _OUTCOME_OF_STATUS: dict[int, Outcome] = {
     HTTPStatus.TOO_MANY_REQUESTS: Outcome.TRANSIENT,
 }
 _FAILURES_BY_TEXT = {
-    "non-partial response|RangeNotSupported|WholeObjectSent": NOT_PARTIAL,
+    "non-partial response|RangeNotSupported": NOT_PARTIAL,
     "UnexpectedRange|NoContentRange": RequestFailure(Outcome.NO_RANGES, "it answered with another range"),
-    "MissingContentLength": RequestFailure(Outcome.REFUSED, "its answer has no Content-Length"),
+    "MissingContentLength": RequestFailure(Outcome.NO_RANGES, "its answer has no Content-Length"),
+    "^UnauthenticatedError": RequestFailure(Outcome.DENIED, "the credential_provider raised an error"),
+    "^OfflineModeIsEnabled": RequestFailure(Outcome.REFUSED, "HF_HUB_OFFLINE is set, so the hub cannot be listed"),
+    "^RustPanic|InvalidUri|BadScheme": RequestFailure(
+        Outcome.REFUSED, "it is malformed; look for a missing https://, a space or a line end in the address and keys"
+    ),
+    "TooManyRedirects": RequestFailure(Outcome.REFUSED, "it was redirected too many times"),
+    "InvalidListResponse": RequestFailure(Outcome.TRANSIENT, "its answer is not a listing"),
+    "InvalidContentType": RequestFailure(Outcome.REFUSED, "the server does not use TLS; try http://"),
     "redirect without LOCATION": RequestFailure(Outcome.WRONG_REGION, "a redirect that leads nowhere"),
     "InvalidCertificate|invalid peer certificate": RequestFailure(Outcome.REFUSED, "its certificate is not trusted"),
     "InvalidPath|Could not parse path": RequestFailure(
-        Outcome.REFUSED, "a name has a part that obstore does not allow"
+        Outcome.REFUSED, "an object's name has '//', a part '.' or '..', or a control character; rename that object"
     ),
     "[Dd]ns error|failed to lookup address": RequestFailure(Outcome.TRANSIENT, "the host's name is not known"),
     "ConnectionRefused": RequestFailure(Outcome.TRANSIENT, "the connection was refused"),
@@ -80,8 +91,10 @@ _FAILURES_BY_TEXT = {
 }
 
 
-def failure_of(error: Exception) -> RequestFailure:
+def failure_of(error: Exception, url: Url) -> RequestFailure:
     """What an error of obstore's, or of the hub's library, means."""
+    if isinstance(error, BadAnswer):
+        return error.failure
     text = f"{type(error).__name__}: {error}"
     response = getattr(error, "response", None)
     status = int(_STATUS_OF_ERROR.get(type(error).__name__, getattr(response, "status_code", 0)))
@@ -94,6 +107,9 @@ def failure_of(error: Exception) -> RequestFailure:
     words = f"status {status}, {code[1]}" if code else f"status {status}"
     if status >= HTTPStatus.INTERNAL_SERVER_ERROR or (code and code[1] in ("RequestTimeout", "SlowDown")):
         return RequestFailure(Outcome.TRANSIENT, words)
+    if status == HTTPStatus.NOT_FOUND and not code and url.location.scheme in CLOUDS:
+        # A store always sends an error code. A proxy whose store is down may send this status, with none.
+        return RequestFailure(Outcome.TRANSIENT, f"{words}, from something that is not an object store")
     if _EXPIRED.search(text):
         return RequestFailure(Outcome.EXPIRED, words)
     if code and code[1] == "UnsupportedAlgorithm":  # rclone's answer to a request with no signature.
@@ -117,6 +133,8 @@ def store_error(url: Url, failure: RequestFailure, *, is_signed: bool, timeout: 
         problem = f"access is denied ({words}). {_cure_for_denial(url, is_signed=is_signed)}"
     elif outcome is Outcome.NO_RANGES:
         problem = f"the server does not honour Range requests ({words}). Download the file, or use a server that does"
+    elif outcome is Outcome.COMPRESSED:
+        problem = f"the server sends it compressed ({words}), so ranges of it cannot be read. Serve the file as it is"
     elif outcome is Outcome.WRONG_REGION:
         problem = (
             f'the bucket is in another region ({words}). Name that, as in storage_options={{"region": "eu-west-1"}}'

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from tensorgen.errors import ConfigError
+from tensorgen.storage.remote.credentials import check_endpoint
 from tensorgen.util.libraries import require_library
 from tensorgen.util.urls import Location
 
@@ -60,7 +61,9 @@ def token(options: Mapping[str, Any]) -> str | None:
 
 
 def _endpoint(options: Mapping[str, Any]) -> str:
-    return str(options.get("endpoint") or _library().constants.ENDPOINT).rstrip("/")
+    if endpoint := options.get("endpoint"):
+        check_endpoint(endpoint)
+    return str(endpoint or _library().constants.ENDPOINT).rstrip("/")
 
 
 def _library() -> Any:

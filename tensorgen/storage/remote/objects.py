@@ -61,10 +61,13 @@ def is_versioned(version: ObjectVersion) -> bool:
 
 
 def content_key(url: Url) -> bytes:
-    """A digest that stands for an object's content. It stays the same when a URL is signed anew."""
+    """A digest that stands for an object's content. With an ETag, it stays the same when a URL is signed anew."""
     location, version = url.location, version_of(url) if url.version is None else url.version
-    choice = sorted(pair for pair in parse_qsl(location.query, True) if not _SIGNING_KEY.fullmatch(pair[0]))
-    described = location.name, choice, version.size, bare_etag(version) or version.modified
+    query: object = location.query
+    # Shards often have the same size and time, and what looks like a signature may be all that tells them apart.
+    if version.etag and url == location.name:
+        query = sorted(pair for pair in parse_qsl(location.query, True) if not _SIGNING_KEY.fullmatch(pair[0]))
+    described = location.name, query, version.size, bare_etag(version) or version.modified
     return hashlib.sha256(json.dumps(described).encode()).digest()[:16]
 
 

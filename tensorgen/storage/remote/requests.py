@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import logging
+import re
 import time
 from collections.abc import Awaitable, Callable
 from datetime import datetime, timezone
 from typing import Any, TypeVar
 
-from tensorgen.errors import ConfigError
+from tensorgen.errors import ConfigError, StoreError
 from tensorgen.faults import Cause, FaultKind, ReadError
 from tensorgen.storage.remote.clients import Target, client_for_range, target_of
 from tensorgen.storage.remote.event_loop import request_slots
 from tensorgen.storage.remote.failures import (
     NOT_PARTIAL,
+    BadAnswer,
     Outcome,
     RequestFailure,
-    WholeObjectSent,
     failure_of,
     store_error,
 )
@@ -25,17 +27,26 @@ from tensorgen.util.arrays import Bytes
 from tensorgen.util.sizes import KiB
 from tensorgen.util.urls import Access, ObjectVersion, Url
 
+logger = logging.getLogger("tensorgen")
+
 T = TypeVar("T")
 
 # A transfer is given the timeout, and as long again as it would take at this rate.
 _SLOWEST_BYTES_A_SECOND = 32 * KiB
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 5
+# A request is logged once it has failed for this long.
+_QUIET_SECONDS = 10
+_SECONDS_BETWEEN_WARNINGS = 60
+_COMPRESSIONS = re.compile(r"gzip|deflate|compress|zstd|\bbr\b", re.IGNORECASE)
+_WRONG_LENGTH = RequestFailure(Outcome.TRANSIENT, "its answer was not as long as the range that was asked for")
 _ABOUT_THE_OBJECT = Outcome.MISSING, Outcome.REPLACED, Outcome.TOO_SHORT
 _CURE = "make a new loader, or start its server again, to read it as it is"
 
 
 # The buckets whose servers send a range with status 200 in place of 206, as rclone does. obstore refuses that.
 _sends_ranges_as_200: set[tuple[str, Access]] = set()
+# When each host's failing requests were last logged.
+_warned_at: dict[str, float] = {}
 
 
 class ObjectDiffers(Exception):
@@ -51,29 +62,46 @@ async def with_retries(url: Url, scope: RequestScope, send: Callable[[Target], A
     obstore sends a request again by itself, but not after every kind of broken body, and never with a new signature.
     """
     timeout = scope.timeout or url.access.timeout
-    target = target_of(url, timeout)
+    try:
+        target = target_of(url, timeout)
+    except ConfigError as error:  # As in a worker that lacks a file of keys. No sample is to blame.
+        raise StoreError(str(error), path=str(url)) from None
+    transfer_seconds = size / _SLOWEST_BYTES_A_SECOND
     async with request_slots():
         began, pause = time.monotonic(), _FIRST_PAUSE_SECONDS
-        failure = RequestFailure(Outcome.TRANSIENT, "no answer came")
-        while (seconds_left := began + timeout - time.monotonic()) > 0:
+        # A range that arrives very slowly is given up once, in time for another try. A listing may just be long.
+        deadline, longest_try = began + timeout, timeout / 2 if size else timeout
+        failure = RequestFailure(Outcome.TRANSIENT, "no answer came, or it came too slowly")
+        while (seconds_left := deadline - time.monotonic()) > 0:
             try:
-                result = await asyncio.wait_for(send(target), seconds_left + size / _SLOWEST_BYTES_A_SECOND)
+                result = await asyncio.wait_for(send(target), min(seconds_left, longest_try) + transfer_seconds)
             except asyncio.TimeoutError:
-                break
-            except (ObjectDiffers, ConfigError):
+                if seconds_left <= longest_try:
+                    break
+                deadline += transfer_seconds
+            except ObjectDiffers:
                 raise
             except Exception as error:
-                failure = failure_of(error)
+                failure = failure_of(error, url)
             else:
                 scope.traffic.add_request(size, time.monotonic() - began)
                 return result
             if failure.outcome is not Outcome.TRANSIENT:
                 break
+            _warn_of_retries(url, failure, began, timeout)
             await asyncio.sleep(min(pause, timeout / 8))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
     if failure.outcome in _ABOUT_THE_OBJECT:
         raise ObjectDiffers(failure.outcome)
     raise store_error(url, failure, is_signed=target.is_signed, timeout=timeout)
+
+
+def _warn_of_retries(url: Url, failure: RequestFailure, began: float, timeout: float) -> None:
+    """Say why nothing arrives, since a wrong address or an outage would otherwise look like a hang."""
+    now, host = time.monotonic(), url.location.host
+    if now - began >= _QUIET_SECONDS and now - _warned_at.get(host, float("-inf")) >= _SECONDS_BETWEEN_WARNINGS:
+        _warned_at[host] = now
+        logger.warning("%s cannot be read (%s). It is tried again for up to %g s.", url, failure.words, timeout)
 
 
 def version_from(meta: dict[str, Any]) -> ObjectVersion:
@@ -90,19 +118,28 @@ async def _request_range(
         try:
             answer = await target.client.get_async(target.path, options={"range": (start, stop), **condition})
         except Exception as error:
-            if url.location.scheme != "s3" or failure_of(error) != NOT_PARTIAL:
+            if url.location.scheme != "s3" or failure_of(error, url) != NOT_PARTIAL:
                 raise
         else:
+            _refuse_compressed(answer)
             return answer, version_from(answer.meta)
     client = client_for_range(url, scope.timeout or url.access.timeout, start, stop)
     answer = await client.get_async(target.path, options=condition)
+    _refuse_compressed(answer)
     # Such an answer tells only its own size, so a change shows in the ETag or the time alone.
     version = version_from(answer.meta)
     size = url.version.size if url.version else (await target.client.head_async(target.path))["size"]
     if version.size > stop - start:
-        raise WholeObjectSent
+        raise BadAnswer(NOT_PARTIAL)
+    if version.size < min(stop, size) - start:  # As a proxy's own page is, whose ETag says nothing of the object.
+        raise BadAnswer(_WRONG_LENGTH)
     _sends_ranges_as_200.add(bucket)
     return answer, version._replace(size=size)
+
+
+def _refuse_compressed(answer: Any) -> None:
+    if found := _COMPRESSIONS.search(answer.attributes.get("Content-Encoding", "")):
+        raise BadAnswer(RequestFailure(Outcome.COMPRESSED, f"Content-Encoding is {found[0]}"))
 
 
 async def look_up(url: Url, scope: RequestScope) -> None:
@@ -136,7 +173,7 @@ async def get_range(url: Url, start: int, stop: int, scope: RequestScope) -> Byt
             raise ObjectDiffers(Outcome.REPLACED)
         data = memoryview(await answer.bytes_async())
         if len(data) != stop - start:
-            raise ConnectionError
+            raise BadAnswer(_WRONG_LENGTH)
         return data
 
     try:

@@ -5,7 +5,9 @@ import pytest
 
 from support import labels, loader_of, write, write_shards, x_of
 from tensorgen import ConfigError
+from tensorgen.storage.remote import disk_cache
 from tensorgen.storage.remote.disk_cache import PAGE_BYTES
+from tensorgen.util.file_locks import locked
 
 SHAPE, ROWS = (32, 32), 400
 STORED = 2 * ROWS * 4096
@@ -85,3 +87,13 @@ def test_a_replaced_object_is_not_read_from_the_cache(store, cached):
 def test_wrong_arguments_are_refused(cached, arguments):
     with pytest.raises(ConfigError, match="disk_cache"):
         cached(**arguments)
+
+
+def test_pages_are_added_again_once_a_suspended_holder_lets_go_of_the_lock(store, cached, tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_LOCK_SECONDS", 0.01)
+    (tmp_path / "cache/tensorgen-pages").mkdir(parents=True)
+    with cached() as loader:
+        with locked(tmp_path / "cache/tensorgen-pages/size", 1):
+            assert fetched_by_an_epoch(store, loader) >= STORED
+        fetched_by_an_epoch(store, loader)
+        assert fetched_by_an_epoch(store, loader) == 0

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from support import labels, loader_of, write_shards
-from tensorgen import ConfigError
+from tensorgen import ConfigError, DataError
 from tensorgen.storage.paths import find_files
 from tensorgen.util.urls import Access
 
@@ -76,3 +76,11 @@ def test_the_hub_is_listed_and_read_through_its_addresses(store, monkeypatch):
     options = {"endpoint": store.address, "token": "the-token"}
     with loader_of("hf://datasets/lab/scans@v1/train/*.h5", storage_options=options) as loader:
         assert labels(loader) == list(range(100))
+
+
+def test_an_offline_hub_is_named_at_once(store, monkeypatch):
+    constants = pytest.importorskip("huggingface_hub.constants")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    getattr(pytest.importorskip("huggingface_hub.utils"), "reset_sessions", lambda: None)()
+    with pytest.raises(DataError, match="HF_HUB_OFFLINE"):
+        find_files("hf://datasets/lab/scans/*.h5", Access.checked({"endpoint": store.address, "token": False}, 2))

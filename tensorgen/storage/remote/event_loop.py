@@ -13,13 +13,15 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from tensorgen.errors import StoreError
-from tensorgen.storage.remote.scope import RequestScope
+from tensorgen.storage.remote.garbage_collection import pause_collection, resume_collection
+from tensorgen.storage.remote.scope import RequestScope, is_current
 
 T = TypeVar("T")
 
 #: The most requests that one process has in flight.
 MOST_REQUESTS = 32
 
+_THREAD_NAME = "tensorgen-requests"
 _BEAT_SECONDS = 0.05
 _FORKED = (
     "URLs cannot be read in a fork of a process that has read some, since the HTTP client's threads do not survive a "
@@ -34,7 +36,7 @@ class _LoopThread:
         self.pid = os.getpid()
         self.loop = asyncio.new_event_loop()
         self.request_slots = asyncio.Semaphore(MOST_REQUESTS)
-        self._thread = threading.Thread(target=self.loop.run_forever, name="tensorgen-requests", daemon=True)
+        self._thread = threading.Thread(target=self.loop.run_forever, name=_THREAD_NAME, daemon=True)
         self._thread.start()
         atexit.register(self._stop)
 
@@ -82,6 +84,8 @@ def start(work: Coroutine[Any, Any, T], scope: RequestScope) -> Future[T]:
         if not future.cancelled() and isinstance(error := future.exception(), StoreError):
             scope.failure = scope.failure or error
 
+    if is_current(scope) and threading.current_thread().name != _THREAD_NAME:
+        pause_collection(scope)  # Until the scope ends, since h5py may take its lock before it waits.
     future = asyncio.run_coroutine_threadsafe(work, _loop_thread().loop)
     scope.unfinished.add(future)
     future.add_done_callback(on_done)
@@ -91,10 +95,14 @@ def start(work: Coroutine[Any, Any, T], scope: RequestScope) -> Future[T]:
 def wait(future: Future[T], scope: RequestScope) -> T:
     """The result of some requests, once they have ended."""
     if not future.done():
-        began = time.perf_counter()
-        while scope.failure is None and not future.done():
-            concurrent.futures.wait([future], _BEAT_SECONDS)
-            scope.beat()
+        began, this_wait = time.perf_counter(), object()
+        try:
+            pause_collection(scope if is_current(scope) else this_wait)
+            while scope.failure is None and not future.done():
+                concurrent.futures.wait([future], _BEAT_SECONDS)
+                scope.beat()
+        finally:
+            resume_collection(this_wait)
         scope.traffic.wait_seconds += time.perf_counter() - began
     if scope.failure is None and isinstance(error := future.exception(), StoreError):
         scope.failure = error

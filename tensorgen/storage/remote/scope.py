@@ -15,6 +15,7 @@ from typing import Any
 
 from tensorgen.errors import StoreError
 from tensorgen.settings import DiskCacheSettings
+from tensorgen.storage.remote.garbage_collection import resume_collection
 from tensorgen.util.counters import Traffic
 from tensorgen_workers.engine import JobError
 from tensorgen_workers.job import Context
@@ -39,6 +40,11 @@ class RequestScope:
 _current: ContextVar[RequestScope | None] = ContextVar("request_scope", default=None)
 
 
+def is_current(scope: RequestScope) -> bool:
+    """Whether this thread has entered a scope, and so will end it."""
+    return _current.get() is scope and scope.is_open
+
+
 def current_scope() -> RequestScope:
     """This thread's scope, or else a new one."""
     return _current.get() or RequestScope()
@@ -58,6 +64,7 @@ def entered(scope: RequestScope) -> Iterator[RequestScope]:
         scope.is_open = False
         for future in scope.unfinished.copy():
             future.cancel()
+        resume_collection(scope)
     if scope.failure is not None:
         raise scope.failure
 

@@ -7,6 +7,7 @@ on its way up. So a task opens a scope, which requests find by themselves, and w
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextvars import ContextVar
@@ -66,6 +67,8 @@ def entered(scope: RequestScope) -> Iterator[RequestScope]:
             future.cancel()
         resume_collection(scope)
     if scope.failure is not None:
+        # Its frames may hold a handle of h5py's for a `RemoteFile`. HDF5 crashes at exit if one of those is left.
+        traceback.clear_frames(scope.failure.__traceback__)
         raise scope.failure
 
 

@@ -1,13 +1,14 @@
 """The thread that sends requests never keeps a program from going on, or from ending."""
 
 import gc
+import signal
 import threading
 import weakref
 
 import numpy as np
 import pytest
 
-from support import labels, loader_of, run_script, samples_of, write, write_shards
+from support import labels, loader_of, run_script, samples_of, start_script, write, write_shards
 
 
 def test_garbage_of_h5py_does_not_block_the_requests_that_h5py_waits_for(store, tmp_path):
@@ -62,3 +63,38 @@ def test_garbage_is_collected_while_another_thread_waits_for_a_store(store):
     may_answer.set()
     waiting.join()
     assert is_collected
+
+
+def test_a_program_that_keeps_the_error_of_an_outage_in_opening_a_file_does_not_crash_at_exit(store, tmp_path):
+    write_shards(store.folder)
+    store.intercept = lambda request: request.headers["Range"] != "bytes=0-0" and request.reply(500)
+    out, _ = run_script(
+        tmp_path,
+        f"""
+        import threading, tensorgen
+        threading.Thread(target=lambda: threading.Event().wait(), daemon=True).start()  # It keeps the globals alive.
+        try:
+            tensorgen.Loader("{store.address}/bucket/s0.h5", "x", num_workers=0, timeout=0.2)
+        except tensorgen.DataError as error:
+            print(kept := error)
+        """,
+    )
+    assert "status 500" in out
+
+
+def test_ctrl_c_ends_a_wait_for_a_store(store, tmp_path):
+    write_shards(store.folder)
+    asked = threading.Event()
+    store.intercept = lambda request: request.headers["Range"] != "bytes=0-0" and (asked.set() or request.reply(503))
+    source = f"""
+        import gc, tensorgen
+        try:
+            tensorgen.Loader("{store.address}/bucket/s0.h5", "x", num_workers=0)
+        except KeyboardInterrupt:
+            print("interrupted", gc.isenabled())
+        """
+    with start_script(tmp_path, source) as process:
+        asked.wait(60)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=60) == ("interrupted True\n", "")
+    assert process.returncode == 0

@@ -22,6 +22,7 @@ from tensorgen.hdf5.single_reads import ReadRows, SingleReader
 from tensorgen.hdf5.split_dataset import SplitDataset
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.plan import make_plan
+from tensorgen.plan.read_size import has_remote_files
 from tensorgen.plan.tasks import ComponentRows, Mode
 from tensorgen.ragged import SampleValues, as_indexable
 from tensorgen.samples.episode_locator import EpisodeLocator
@@ -64,8 +65,8 @@ def checked_position(index: Any, count: int) -> int:
 class SampleReader(SingleUserResource):
     """One process's reader of a mixture's samples by their positions in its first epoch, unshuffled and unaugmented.
 
-    It drives a `FieldBuilder` itself, with no engine and no tasks. A few samples whose fields are all as stored go
-    through a `SingleReader` instead.
+    It drives a `FieldBuilder` itself, with no engine and no tasks. A few samples of local files, whose fields are
+    all as stored, go through a `SingleReader` instead.
     """
 
     _CLOSED = _FORKED = "These samples can no longer be read."
@@ -75,6 +76,8 @@ class SampleReader(SingleUserResource):
         super().__init__(forkable=True)
         self._mixture = mixture
         self._plan = make_plan(mixture, Settings(1), in_blocks=False)
+        # A read plan has all its requests in flight together, and single reads would wait for each in turn.
+        self._is_remote = any(map(has_remote_files, mixture.sample_sets))
         is_tabled = mixture.counts is not None and len(mixture) <= _LONGEST_TABLE
         self._table = self._plan.order.samples_between(0, 0, len(mixture)) if is_tabled else None
         self._open: _OpenReaders | None = None
@@ -91,7 +94,8 @@ class SampleReader(SingleUserResource):
     def _read(self, positions: Sequence[int]) -> list[Sample]:
         readers = self._open = self._open or _OpenReaders(self._plan.job_spec)
         samples, repeats = self._numbers(np.array(positions, np.int64))
-        columns = readers.read_singly(samples) if len(samples) <= _MOST_READ_SINGLY else None
+        is_few = len(samples) <= _MOST_READ_SINGLY and not self._is_remote
+        columns = readers.read_singly(samples) if is_few else None
         if columns is None:
             columns = list(map(_each_value, self._build(readers.builder, samples, repeats)))
         return list(_each_sample(self._mixture.template, columns))

@@ -331,14 +331,13 @@ class SourceReader:
         functions = {n: function for n in outs if (function := self._sources[n].function) is not None}
         if not functions:
             return
-        self.readers[0].prefetch_groups(state.samples.shards if hits is None else state.samples.shards[~hits])
         caching = bool(self._job_spec.settings.cache_size)
         # A value that may be cached has one seed in all epochs.
         seeds = {
             n: (state.keys.fixed_seeds if self._sources[n].dense else state.keys.seeds_in_epoch)(RngDomain.READ, n)
             for n in functions
         }
-        for batch_row, shard in enumerate(state.samples.shards.tolist()):
+        for batch_row, shard in self.readers[0].shards_with_prefetch(state.samples.shards, hits):
             row = state.samples.rows.item(batch_row)
             dependents = state.dependents.setdefault(batch_row, {})
             sample_call = SampleCall(self._locator, shard, row, dependents, state.augment, caching)

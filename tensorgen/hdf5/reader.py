@@ -16,7 +16,7 @@ from tensorgen.hdf5.h5py_reader import H5pyReader
 from tensorgen.hdf5.heap import GlobalHeap
 from tensorgen.hdf5.index import ShardIndex
 from tensorgen.hdf5.meaning import Recogniser
-from tensorgen.hdf5.metadata_prefetch import prefetch_first_metadata
+from tensorgen.hdf5.metadata_prefetch import with_prefetch
 from tensorgen.hdf5.planner import DatasetPlanner
 from tensorgen.hdf5.ragged_reads import read_from_heap
 from tensorgen.hdf5.read_plan import GatherPlan, ReadPlan
@@ -27,7 +27,7 @@ from tensorgen.hdf5.split_dataset import SplitDataset
 from tensorgen.hdf5.split_reads import FATAL_CHUNK, SplitRowReader
 from tensorgen.ragged import RaggedArray, SampleValues
 from tensorgen.storage.base import ByteRanges, FileList, FileVersion, ReadOptions
-from tensorgen.util.arrays import Array, Integers
+from tensorgen.util.arrays import Array, Flags, Integers
 from tensorgen.util.axis_indices import pick
 from tensorgen.util.counters import OPEN, READ, ReadCounters
 from tensorgen_workers.job import Context
@@ -66,6 +66,7 @@ class ShardReader:
         self._context = context
         self._recognise = recognise
         self._counters = counters
+        self._read_size = read_size
         # With a file for each sample, all but the reading and decoding itself is the cost of having so many files.
         self._phase = OPEN if whole_files else READ
         self._files = index.range_reader(ReadOptions(context.isolated, reader_count, whole_files, read_size), counters)
@@ -105,9 +106,13 @@ class ShardReader:
             self._h5py.close()  # An open h5py file would get in the way of the program's own.
         return not changed
 
-    def prefetch_groups(self, shards: Integers) -> None:
-        """A hint that `group` will be called for these shards."""
-        prefetch_first_metadata(self._index.paths[file] for file in dict.fromkeys(shards.tolist()))
+    def shards_with_prefetch(self, shards: Integers, is_cached: Flags | None) -> Iterator[tuple[int, int]]:
+        """Enumerate shards for which `group` will be called unless `is_cached`, and fetch the next remote files."""
+        listed = shards.tolist()
+        paths: list[str | None] = [self._index.paths[shard] for shard in listed]
+        if is_cached is not None:
+            paths = [None if cached else path for path, cached in zip(paths, is_cached.tolist(), strict=True)]
+        return ((number, listed[number]) for number in with_prefetch(paths, self._read_size))
 
     def group(self, shard: int) -> Any:
         """The shard, open in h5py."""

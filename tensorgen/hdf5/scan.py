@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import h5py
@@ -14,7 +14,7 @@ from tensorgen.hdf5.catalog import Catalog, list_datasets
 from tensorgen.hdf5.finder import NO_GROUP, DatasetFinder, children, is_dataset
 from tensorgen.hdf5.index import DatasetIndex, DatasetKey, LinkedFiles, ScannedDataset, ShardIndex
 from tensorgen.hdf5.meaning import Recogniser
-from tensorgen.hdf5.metadata_prefetch import prefetch_first_metadata
+from tensorgen.hdf5.metadata_prefetch import with_prefetch
 from tensorgen.hdf5.opening import open_hdf5
 from tensorgen.storage.base import FileVersion
 from tensorgen.storage.file_watch import FileWatch, with_checksum
@@ -24,8 +24,6 @@ from tensorgen.storage.remote.scope import task_scope
 from tensorgen_workers.job import Context
 
 T = TypeVar("T")
-
-_FILES_AHEAD = 16
 
 
 class CatalogTask(NamedTuple):
@@ -95,7 +93,7 @@ class ScanJob:
 
             return visit(path, number, context, look, task.file_count)
 
-        outcomes = {path: scan(number, path) for number, path in in_turn(task.paths)}
+        outcomes = {task.paths[number]: scan(number, task.paths[number]) for number in with_prefetch(task.paths)}
         files = {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, _ScannedFile)}
         shards = [found for file in files.values() for found in file.shards.values()]
         versions = [file.version for file in files.values() for _ in file.shards]
@@ -126,14 +124,6 @@ class ScanJob:
 
     def close(self) -> None:
         forget_pages()
-
-
-def in_turn(paths: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """Number the files that are about to be visited, and keep the metadata of the next remote ones on its way."""
-    prefetch_first_metadata(paths[:_FILES_AHEAD])
-    for number, path in enumerate(paths):
-        prefetch_first_metadata(paths[number + _FILES_AHEAD : number + _FILES_AHEAD + 1])
-        yield number, path
 
 
 def visit(

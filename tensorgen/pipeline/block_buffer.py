@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class BlockPlacement:
 
     def __init__(self, job_spec: JobSpec, component: int, blocks: Blocks, starts: Integers, sizes: Integers) -> None:
         self.blocks = blocks
-        self.has_long_reads = bool(job_spec.read_size)
+        self.has_read_size = bool(job_spec.read_size)
         self.selection = selection = job_spec.mixture.selection(component)
         self._component = component
         self._starts, self._sizes = starts, sizes
@@ -91,7 +92,7 @@ class BlockBuffer:
         self._unit_count = len(self._unit_runs) - 1
         mean_unit_bytes = max(int(rows[-1]) * blocks.row_bytes // self._unit_count, 1)
         joined_units = min(max(_JOINED_TASK_BYTES // mean_unit_bytes, 1), _MOST_JOINED_UNITS)
-        self._units_a_task = joined_units if placement.has_long_reads else 1
+        self._units_a_task = joined_units if placement.has_read_size else 1
         #: The tasks of each unit that has been asked for.
         self._tasks: dict[int, list[Task]] = {}
         self._unfinished: deque[Task] = deque()
@@ -101,8 +102,13 @@ class BlockBuffer:
         self.counters = ReadCounters()
         self._count_work = partial(_add_result, self.counters)
 
-    def rows_for(self, selected: Integers, batch_rows: Integers | None) -> tuple[BufferRows, list[Task]]:
-        """Start decoding these selected indices. Returns their rows, and the tasks that must finish first."""
+    def rows_for(
+        self, selected: Integers, batch_rows: Integers | None, *, read_ahead: bool
+    ) -> tuple[BufferRows, list[Task]]:
+        """Start decoding these selected indices. Returns their rows, and the tasks that must finish first.
+
+        With `read_ahead`, a task that has room for more units also takes those that follow.
+        """
         rows = self._placement.rows_of(selected)
         buffer_rows = BufferRows(self._ref, rows.tobytes(), None if batch_rows is None else batch_rows.tobytes())
         while self._unfinished and self._unfinished[0].done:
@@ -110,7 +116,11 @@ class BlockBuffer:
         if len(self._tasks) == self._unit_count and not self._unfinished:
             return buffer_rows, []
         units = sorted(set((self._unit_rows.searchsorted(rows, "right") - 1).tolist()))
-        self._decode(units)
+        new = [unit for unit in units if unit not in self._tasks]
+        if read_ahead and (room := -len(new) % self._units_a_task):
+            following = (unit for unit in range(units[-1] + 1, self._unit_count) if unit not in self._tasks)
+            new += islice(following, room)
+        self._decode(new)
         return buffer_rows, list(dict.fromkeys(task for unit in units for task in self._tasks[unit]))
 
     def advance(self, share: float) -> None:

@@ -110,7 +110,10 @@ class ShuffleBuffer:
         def draw_from(buffer: BlockBuffer | None, batch_rows: Integers | None) -> None:
             if buffer is not None and (batch_rows is None or len(batch_rows)):
                 batch_rows = None if batch_rows is None or len(batch_rows) == len(samples) else batch_rows
-                buffer_rows, tasks = buffer.rows_for(samples if batch_rows is None else samples[batch_rows], batch_rows)
+                selected = samples if batch_rows is None else samples[batch_rows]
+                # In a shuffled order, the cache's next blocks may be another rank's.
+                read_ahead = buffer is not self._cache or not order.shuffle
+                buffer_rows, tasks = buffer.rows_for(selected, batch_rows, read_ahead=read_ahead)
                 needs.buffer_rows.append(buffer_rows)
                 needs.buffers.append(buffer.buffer)
                 needs.tasks += tasks

@@ -41,7 +41,14 @@ def warn_of_chunking(plan: Plan) -> None:
         if component.block_plan.shuffled is not None
     )
     most_decoders = max(decoders_per_set.values(), default=0)
-    if most_decoders > _FEW_COMPONENTS:
+    if most_decoders > _FEW_COMPONENTS and plan.job_spec.read_size:
+        logger.warning(
+            "%d sources of the mix take their rows from the same files, and each fetches its own, in many small reads. "
+            "samples.draw(weights=...), with a weight for each sample, fetches neighbouring rows together. Or raise "
+            "shuffle_buffer until all their rows fit in it.",
+            most_decoders,
+        )
+    elif most_decoders > _FEW_COMPONENTS:
         logger.warning(
             "%d sources of the mix draw on the same chunks of many rows, and each decodes those for itself. "
             "samples.draw(weights=...), with a weight for each sample, decodes them about once. Or raise "

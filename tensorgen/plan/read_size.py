@@ -33,8 +33,11 @@ def read_size_of(sample_set: SampleSet, settings: Settings) -> int:
     """The `read_size` that was given, or else the default for where these samples' files are."""
     if settings.read_size is not None:
         return settings.read_size
-    is_remote = any(storage_for(index.paths[0]).is_remote for index in sample_set.indexes)
-    return REMOTE_READ_SIZE if is_remote else 0
+    return REMOTE_READ_SIZE if has_remote_files(sample_set) else 0
+
+
+def has_remote_files(sample_set: SampleSet) -> bool:
+    return any(storage_for(index.paths[0]).is_remote for index in sample_set.indexes)
 
 
 def chunking_for(read_size: int, sample_set: SampleSet, source_id: int, shards: Integers, buffer: int) -> Chunking:

@@ -20,8 +20,9 @@ from tensorgen.hdf5.describe import grid_of
 from tensorgen.hdf5.library_errors import newer_format
 from tensorgen.hdf5.links import filter_pipeline
 from tensorgen.hdf5.meaning import FoundObject
+from tensorgen.hdf5.metadata_prefetch import with_prefetch
 from tensorgen.hdf5.repacked import IDS, MARK, SAMPLES
-from tensorgen.hdf5.scan import in_turn, visit
+from tensorgen.hdf5.scan import visit
 from tensorgen.storage.base import FileVersion
 from tensorgen.storage.remote.scope import task_scope
 from tensorgen.tools.attributes import attribute_names, attribute_value
@@ -90,7 +91,8 @@ class _InventoryJob:
         paths, most_children, limits = task
         inventory = Inventory()
         with task_scope(context):
-            for number, path in in_turn(paths):
+            for number in with_prefetch(paths):
+                path = paths[number]
                 result = visit(path, number, context, partial(_walk_file, path, most_children, limits, context))
                 inventory.add(Inventory(faults=[result]) if isinstance(result, Fault) else result)
         return inventory

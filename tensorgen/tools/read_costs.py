@@ -14,6 +14,7 @@ from tensorgen.hdf5.index import H5pyReason
 from tensorgen.order.order import Order
 from tensorgen.plan.chunk_sharing import repeated_chunks
 from tensorgen.plan.plan import ComponentPlan, Plan
+from tensorgen.plan.read_size import has_remote_files
 from tensorgen.util.sizes import format_size
 
 #: Below this share of a full shuffle's entropy, the mixing is called poor.
@@ -50,7 +51,7 @@ def field_facts(plan: Plan) -> list[dict[str, Any]]:
                 cost = _chunk_cache_cost(largest, plan) or _cost(largest, source_id, component)
                 if source.decoder is not None:
                     cost = "Each sample is read as stored, and then given to its decoder."
-                cost += _fetching(source_id, component, plan.job_spec.read_size)
+                cost += _how_fetched(largest, source_id, component, plan.job_spec.read_size)
             else:
                 cost = "It is held in memory."
             fact = {"name": source.name, "direct": why_not is None, "why_not": why_not, "cost": cost}
@@ -58,12 +59,15 @@ def field_facts(plan: Plan) -> list[dict[str, Any]]:
     return list(facts.values())
 
 
-def _fetching(source_id: int, component: ComponentPlan, read_size: int) -> str:
-    """Return a sentence, to follow another, if `read_size` has this source's rows fetched in blocks."""
-    blocks = component.block_plan.shuffled
-    if not read_size or blocks is None or source_id not in blocks.source_ids:
+def _how_fetched(dataset: ShardedDataset, source_id: int, component: ComponentPlan, read_size: int) -> str:
+    """Return a sentence, to follow another, on how a source is fetched from URLs or with a `read_size`."""
+    block_plan = component.block_plan
+    if any(blocks and source_id in blocks.source_ids for blocks in (*block_plan.resident, block_plan.shuffled)):
+        return f" Neighbouring rows are fetched together (read_size is {format_size(read_size)})." if read_size else ""
+    is_in_index = all(each.inline or each.fault for stored in dataset.stored_in for each in stored.index.formats)
+    if is_in_index or not has_remote_files(component.selection.sample_set):
         return ""
-    return f" Neighbouring rows are fetched together, about {format_size(read_size)} or more at a time."
+    return " Each sample can take a request, or several."
 
 
 def _why_not_direct(dataset: ShardedDataset, component: ComponentPlan) -> str | None:

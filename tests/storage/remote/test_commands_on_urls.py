@@ -88,3 +88,11 @@ def test_a_server_reads_urls_and_tells_its_clients_no_secret(store, tmp_path):
         served.set_epoch(0)
         assert sorted(labels(served)) == list(range(100))
         assert "hunter" not in f"{raised.value}{served}{server.log}"
+
+
+def test_inspect_says_how_each_field_is_fetched(store, flags, capfd):
+    write(store.folder / "large" / "a.h5", x=np.zeros((100, 2000)))
+    arguments = ["s3://bucket/large", *flags[1:], "--layout"]
+    assert "fetched together" in json.dumps(report(capfd, "inspect", *arguments, "rows"))
+    assert "can take a request" in json.dumps(report(capfd, "inspect", *arguments, "files"))
+    assert "request" not in json.dumps(report(capfd, "inspect", store.folder / "large", "--layout", "files"))

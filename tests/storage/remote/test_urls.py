@@ -171,30 +171,6 @@ def test_nothing_is_kept_of_a_server_that_gives_no_version(store):
         assert samples_of(url, layout="rows").values(name).tolist() == [0, 1, 2, 3]
 
 
-def test_the_scan_asks_for_scattered_metadata_before_hdf5_does(store, monkeypatch):
-    with h5py.File(store.folder / "a.h5", "w") as file:
-        for number in range(60):
-            file.create_dataset(f"data/{number}/x", data=np.zeros((4, 20_000), "u1"), chunks=(1, 20_000))
-            file[f"data/{number}/y"] = range(4)
-    with h5py.File(store.folder / "b.h5", "w") as file:
-        file.create_dataset("x", data=np.zeros((3000, 2000), "u1"), chunks=(1, 2000))
-    from tensorgen.storage.remote.remote_file import RemoteFile
-
-    unforeseen, pages = [], RemoteFile._pages
-
-    def noting_misses(file, start, size, least_bytes, scope):
-        if least_bytes and not file._has(start // (16 << 10)):
-            unforeseen.append(start)
-        return pages(file, start, size, least_bytes, scope)
-
-    monkeypatch.setattr(RemoteFile, "_pages", noting_misses)
-    options = {"storage_options": store.storage_options}
-    assert len(samples_of("s3://bucket/a.h5", "x", "y", layout=Windows(1, within="/data"), **options)) == 240
-    assert len(samples_of("s3://bucket/b.h5", "x", layout="rows", **options)) == 3000
-    assert len(store.log) > 100
-    assert len(unforeseen) < len(store.log) / 4
-
-
 def test_paired_files_and_tables_take_the_same_credentials(store):
     write(store.folder / "a_x.h5", x=np.zeros((4, 2)))
     write(store.folder / "a_y.h5", y=np.arange(4))
@@ -280,3 +256,12 @@ def test_a_table_at_a_url_is_refused_without_its_query(store):
     with pytest.raises(ConfigError, match="must be a local file") as raised:
         samples_of(paths, "x", Field(table=f"{store.address}/labels.csv?token=hunter2", column="a"))
     assert "hunter" not in str(raised.value)
+
+
+def test_a_mix_of_many_parts_of_the_same_objects_warns_of_small_reads(store, caplog):
+    write_shards(store.folder)
+    samples = samples_of("s3://bucket", storage_options=store.storage_options)
+    parts = [samples.select(np.arange(first, 100, 5)) for first in range(5)]
+    with loader_of(Samples.mix(parts, [20] * 5), **READS | {"shuffle_buffer": 1000}) as loader:
+        assert sorted(labels(loader)) == list(range(100))
+    assert "in many small reads" in caplog.text

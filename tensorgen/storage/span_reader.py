@@ -86,9 +86,13 @@ class SpanReader(RangeReader):
             self._is_hinted = was_hinted
 
     def read_ranges(self, ranges: ByteRanges) -> RangeReads:
-        if not self._is_hinted:  # A range that a hint left out is one that will most likely not be taken.
-            self._add_spans(ranges)
-        return _SpanReads(self, np.stack([self._spans_holding(ranges), *ranges], axis=1).tolist())
+        numbers, held = self._spans_at(ranges)
+        # A range that a hint left out altogether is one that will most likely not be taken.
+        is_wanted = (held < ranges.sizes) & ((held > 0) | (not self._is_hinted))
+        if is_wanted.any():
+            self._add_spans(ByteRanges(*(column[is_wanted] for column in ranges)))
+            numbers, held = self._spans_at(ranges)
+        return _SpanReads(self, np.stack([numbers, *ranges], axis=1).tolist())
 
     def release(self) -> None:
         self._drop_before(len(self._spans))
@@ -102,17 +106,25 @@ class SpanReader(RangeReader):
         self._fetcher.close()
 
     def take(self, number: int, file: int, offset: int, size: int) -> Bytes:
-        """The bytes of a range, from the span with this number if that is still kept, and otherwise by itself."""
+        """The bytes of a range, from the span with this number and those that continue it, or else by itself."""
         if not size:
             return b""
         if offset < 0 or offset + size > self._file_sizes.item(file):
             raise ReadError(Cause(FaultKind.UNREADABLE, "the file is truncated"))
-        if number < self._kept:
-            return self._data_of(_Span(file, offset, offset + size, 0))
-        span = self._spans[number]
-        if span.data is None:
-            self._advance_to(number)
-        return self._data_of(span)[offset - span.start : offset - span.start + size]
+        parts: list[Bytes] = []
+        stop = offset + size
+        while number >= self._kept:
+            span = self._spans[number]
+            if span.data is None:
+                self._advance_to(number)
+            parts.append(self._data_of(span)[offset - span.start : stop - span.start])
+            if stop <= span.stop:
+                break
+            offset = span.stop
+            number = self._spans_at(ByteRanges(*np.array([[file], [offset], [stop - offset]])))[0].item()
+        else:
+            parts.append(self._data_of(_Span(file, offset, stop, 0)))
+        return parts[0] if len(parts) == 1 else b"".join(parts)
 
     def _data_of(self, span: _Span) -> memoryview:
         if span.data is None:
@@ -147,10 +159,10 @@ class SpanReader(RangeReader):
             span.answers = span.data = None
         self._kept = number
 
-    def _spans_holding(self, ranges: ByteRanges) -> Integers:
-        """For each range, the number of a kept span that holds all of it, or `_NO_SPAN`."""
+    def _spans_at(self, ranges: ByteRanges) -> tuple[Integers, Integers]:
+        """For each range, the number of a kept span that holds its start, or `_NO_SPAN`, and how many of its bytes."""
         if self._kept == len(self._spans):
-            return np.full(len(ranges.files), _NO_SPAN)
+            return np.full(len(ranges.files), _NO_SPAN), np.zeros(len(ranges.files), np.int64)
         numbers = self._kept + np.argsort(self._keys[self._kept :, 0], kind="stable")
         starts, stops = self._keys[numbers].T
         # Spans may overlap, so of those that start early enough, the one that reaches farthest is tried.
@@ -158,12 +170,15 @@ class SpanReader(RangeReader):
         farthest = np.maximum.accumulate(np.where(is_farthest, np.arange(len(stops)), 0))
         keys = self._file_keys[ranges.files] + ranges.offsets
         tried = farthest[np.maximum(starts.searchsorted(keys, "right") - 1, 0)]
-        return np.where((starts[tried] <= keys) & (keys + ranges.sizes <= stops[tried]), numbers[tried], _NO_SPAN)
+        held = np.where(starts[tried] <= keys, np.maximum(np.minimum(stops[tried] - keys, ranges.sizes), 0), 0)
+        return np.where(held > 0, numbers[tried], _NO_SPAN), held
 
     def _add_spans(self, ranges: ByteRanges) -> None:
-        """Merge the ranges that no span holds into new spans, and begin the first of those."""
+        """Merge what no span holds of these ranges into new spans, and begin the first of those."""
         is_in_file = (ranges.offsets >= 0) & (ranges.offsets + ranges.sizes <= self._file_sizes[ranges.files])
-        wanted = np.flatnonzero((ranges.sizes > 0) & is_in_file & (self._spans_holding(ranges) == _NO_SPAN))
+        while (held := self._spans_at(ranges)[1]).any():
+            ranges = ByteRanges(ranges.files, ranges.offsets + held, ranges.sizes - held)
+        wanted = np.flatnonzero((ranges.sizes > 0) & is_in_file)
         if not len(wanted):
             return
         wanted = wanted[np.lexsort((ranges.offsets[wanted], ranges.files[wanted]))]

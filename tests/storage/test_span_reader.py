@@ -60,3 +60,14 @@ def test_neighbours_are_merged_and_only_so_much_is_fetched_ahead():
         for number in range(40):
             reads.read(number)
     assert len(fetcher.started) == 10
+
+
+def test_a_range_that_earlier_spans_hold_in_part_fetches_only_the_rest_and_at_once():
+    fetcher = ArrayFetcher()
+    reader = SpanReader(fetcher, np.full(3, SIZE), 0)
+    reader.read_ranges(as_ranges([(1, 0, 100)]))
+    with reader.prefetch([as_ranges([(1, 50, 100)])]):
+        reads = reader.read_ranges(as_ranges([(1, 90, 50), (1, 10, 190)]))
+        assert fetcher.started == [(1, 0, 100), (1, 100, 150), (1, 150, 200)]
+        assert [bytes(reads.read(number)) for number in (0, 1)] == [bytes(FILES[1, 90:140]), bytes(FILES[1, 10:200])]
+    assert len(fetcher.started) == 3

@@ -135,7 +135,8 @@ def test_neighbouring_rows_are_fetched_together_once_and_shuffled(store, options
     assert sorted(order) == sorted([*range(1500)] * 2)
     assert len(set(order[:32] // 100)) > 8
     assert len(store.log) < (500 if "ragged" in options else 300)  # HDF5 puts some rows in gaps of earlier heaps.
-    assert object_bytes(store) < 1.3 * stored
+    # A heap's collection is read whole when it is first met, though other blocks have some of its rows.
+    assert object_bytes(store) < (1.5 if "ragged" in options else 1.3) * stored
 
 
 def test_a_state_records_read_size_and_serves_a_local_copy(store):

@@ -11,6 +11,7 @@ from http import HTTPStatus
 from typing import NamedTuple
 
 from tensorgen.errors import StoreError
+from tensorgen.storage.remote import hub
 from tensorgen.storage.remote.credentials import CLOUDS, INSTANCE_CREDENTIALS
 from tensorgen.util.urls import Url
 
@@ -145,6 +146,9 @@ def store_error(url: Url, failure: RequestFailure, *, is_signed: bool, timeout: 
 
 
 def _cure_for_denial(url: Url, *, is_signed: bool) -> str:
+    if url.location.scheme == hub.SCHEME:
+        token = "The token may not allow this" if is_signed else "No token was sent. Set HF_TOKEN"
+        return f"{token}. The hub also denies a repository that is misspelled, or whose terms have not been accepted"
     if is_signed:
         return "The credentials may be wrong or have expired, or may not allow this"
     if url.location.scheme not in CLOUDS:

@@ -84,3 +84,12 @@ def test_an_offline_hub_is_named_at_once(store, monkeypatch):
     getattr(pytest.importorskip("huggingface_hub.utils"), "reset_sessions", lambda: None)()
     with pytest.raises(DataError, match="HF_HUB_OFFLINE"):
         find_files("hf://datasets/lab/scans/*.h5", Access.checked({"endpoint": store.address, "token": False}, 2))
+
+
+@pytest.mark.parametrize("path", ["", "a.h5"])
+@pytest.mark.parametrize(("token", "words"), [(False, "Set HF_TOKEN"), ("the-token", "The token may not allow")])
+def test_a_denial_by_the_hub_names_its_causes(store, path, token, words):
+    pytest.importorskip("huggingface_hub")
+    store.intercept = lambda request: request.reply(401)
+    with pytest.raises(DataError, match=f"{words}.*misspelled"):
+        find_files(f"hf://datasets/lab/scans/{path}", Access.checked({"endpoint": store.address, "token": token}))

@@ -11,7 +11,7 @@ import pytest
 
 from bench.object_server import ObjectServer
 from support import STORAGES, as_bytes, labels, loader_of, samples_of, wait_for, write_shards
-from tensorgen import DataError
+from tensorgen import ConfigError, DataError
 from tensorgen.storage.paths import find_files
 from tensorgen.util.urls import Access
 
@@ -145,3 +145,12 @@ def test_a_listing_of_several_pages_is_whole(store, s3, pattern):
         (store.folder / f"{number}.h5").write_bytes(b"x")
     found = find_files(pattern, Access.checked(s3.storage_options))
     assert found == [f"s3://bucket/{number}.h5" for number in range(2100)]
+
+
+def test_a_folder_is_found_and_what_is_absent_is_no_outage(store, s3):
+    write_shards(store.folder / "train")
+    access = Access.checked(s3.storage_options, 10)
+    assert len(find_files("s3://bucket/train", access)) == 3
+    for url in "s3://bucket/valid", "s3://bucket/a.h5", "s3://absent/", "s3://absent/a.h5":
+        with pytest.raises(ConfigError, match="There is no"):
+            find_files(url, access)

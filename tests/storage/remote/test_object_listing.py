@@ -78,10 +78,13 @@ def test_the_hub_is_listed_and_read_through_its_addresses(store, monkeypatch):
         assert labels(loader) == list(range(100))
 
 
-def test_an_offline_hub_is_named_at_once(store, monkeypatch):
+def test_an_offline_hub_is_named_at_once(store, monkeypatch, request):
     constants = pytest.importorskip("huggingface_hub.constants")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    getattr(pytest.importorskip("huggingface_hub.utils"), "reset_sessions", lambda: None)()
+    # Before version 1, the library keeps HTTP sessions that are online or offline for good.
+    if reset_sessions := getattr(pytest.importorskip("huggingface_hub.utils._http"), "reset_sessions", None):
+        reset_sessions()
+        request.addfinalizer(reset_sessions)
     with pytest.raises(DataError, match="HF_HUB_OFFLINE"):
         find_files("hf://datasets/lab/scans/*.h5", Access.checked({"endpoint": store.address, "token": False}, 2))
 

@@ -41,7 +41,7 @@ class Fetcher(ABC):
 
 
 @dataclass(slots=True)
-class _Span:
+class _FileSpan:
     """Neighbouring ranges of one file, with the gaps between them."""
 
     file: int
@@ -68,7 +68,7 @@ class SpanReader(RangeReader):
         # A range's key is its offset, were the files laid end to end with more than a gap between them.
         self._file_keys = starts_of(file_sizes + _GAP + 1)
         self._stretch = max(_STRETCH_BYTES, -(-4 * read_size // MiB) * MiB)
-        self._spans: list[_Span] = []
+        self._spans: list[_FileSpan] = []
         #: The keys at which each span starts and stops.
         self._keys = np.empty((0, 2), np.int64)
         #: The spans before the first number have been dropped, and those before the second have been begun.
@@ -123,10 +123,10 @@ class SpanReader(RangeReader):
             offset = span.stop
             number = self._spans_at(ByteRanges(*np.array([[file], [offset], [stop - offset]])))[0].item()
         else:
-            parts.append(self._data_of(_Span(file, offset, stop, 0)))
+            parts.append(self._data_of(_FileSpan(file, offset, stop, 0)))
         return parts[0] if len(parts) == 1 else b"".join(parts)
 
-    def _data_of(self, span: _Span) -> memoryview:
+    def _data_of(self, span: _FileSpan) -> memoryview:
         if span.data is None:
             if not span.answers or any(answer.cancelled() for answer in span.answers):  # As when a task has ended.
                 span.answers = self._begin(span)
@@ -134,7 +134,7 @@ class SpanReader(RangeReader):
             span.data, span.answers = memoryview(parts[0] if len(parts) == 1 else b"".join(parts)), None
         return span.data
 
-    def _begin(self, span: _Span) -> list[Future[Bytes]]:
+    def _begin(self, span: _FileSpan) -> list[Future[Bytes]]:
         count = max((span.stop - span.start) // self._stretch, 1)
         edges = [span.start + (span.stop - span.start) * part // count for part in range(count + 1)]
         return [self._fetcher.start(span.file, edges[part], edges[part + 1]) for part in range(count)]
@@ -193,10 +193,10 @@ class SpanReader(RangeReader):
             np.maximum.reduceat(offsets + sizes, firsts),
         )
         stops = stops[order]
-        last = self._spans[-1] if self._spans else _Span(0, 0, 0, 0)
+        last = self._spans[-1] if self._spans else _FileSpan(0, 0, 0, 0)
         positions = last.position + last.stop - last.start + starts_of(stops - starts)[:-1]
         first_new = len(self._spans)
-        self._spans += map(_Span, files.tolist(), starts.tolist(), stops.tolist(), positions.tolist())
+        self._spans += map(_FileSpan, files.tolist(), starts.tolist(), stops.tolist(), positions.tolist())
         self._keys = np.concatenate(
             [self._keys, np.stack([starts, stops], axis=1) + self._file_keys[files, np.newaxis]]
         )

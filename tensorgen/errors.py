@@ -30,11 +30,11 @@ class TensorgenError(Exception):
 
 
 class ConfigError(TensorgenError, ValueError):
-    """An argument is wrong, or does not fit the files."""
+    """An argument is wrong or does not fit the files, or the loader is closed."""
 
 
 class DataError(TensorgenError):
-    """A file or a sample cannot be read, or a function of the user's failed on it.
+    """A file, a sample or an object store cannot be read, or a function of yours failed on a sample.
 
     `path`, `dataset` and `sample` (an id) say where, and are None where they do not apply.
     """
@@ -50,11 +50,14 @@ class DataError(TensorgenError):
 
 
 class WorkerError(TensorgenError):
-    """Workers cannot be started, or keep dying."""
+    """Workers cannot be started, or keep dying.
+
+    The error for a sample that kills or stalls every worker is both this and a `DataError`.
+    """
 
 
 class WorkerTimeout(WorkerError, TimeoutError):
-    """Workers keep making no progress."""
+    """Workers keep making no progress, or a server or a cluster does not answer."""
 
 
 class DeviceError(TensorgenError):

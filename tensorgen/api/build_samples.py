@@ -107,7 +107,7 @@ class _SelectionBuilder:
         sample_index = self.discovered.sample_index
         locator, population = sample_index.locator, sample_index.population
         if locator.windows is not None or not (locator.one_sample_per_shard or locator.has_rows):
-            raise ConfigError("Windows and patches are named by their place, so they take no id=.")
+            raise ConfigError("The ids of windows and patches follow from their position in a file, so leave out id=.")
         sample_set = bind(self.discovered, request_fields(field), field_reader.table_joiner(sample_index, population))
         parts = (
             Selection(sample_set, RangeSet.of(population.at(part))) for part in steps(len(population), _IDS_A_READ)

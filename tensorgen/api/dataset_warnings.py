@@ -72,8 +72,8 @@ def timed_figures(standardized: Callable[[], Mixture]) -> Mixture:
     seconds = time.monotonic() - began
     if seconds > _LONG_SECONDS and in_data_loader_worker():
         logger.warning(
-            "This DataLoader worker spent %.0f s computing means and deviations, as every new worker will. "
-            "To compute them once, look at samples.figures before the DataLoader starts.",
+            "This DataLoader worker spent %.0f s computing normalization statistics, as every new worker will. To "
+            "compute them once, look at samples.figures before the DataLoader starts.",
             seconds,
         )
     return mixture

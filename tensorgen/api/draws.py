@@ -24,7 +24,9 @@ def drawn(selection: Selection, length: Any, weights: Any, lookup: FieldLookup, 
     """The mixture that `Samples.draw` describes. `length` and `weights` are the user's."""
     length = len(selection) if length is None else whole_number("length", length, 1, "None or ")
     if length > MOST_MIXED:
-        raise ConfigError(f"An epoch of a draw may have {MOST_MIXED:,} samples, not {length:,}. Pass a smaller length.")
+        raise ConfigError(
+            f"An epoch of a draw may have at most {MOST_MIXED:,} samples, not {length:,}. Pass a smaller length."
+        )
     if weights is None:
         return Mixture((replace(selection.in_file_order(), draw=Draw()),), (length,))
 
@@ -98,7 +100,7 @@ def _checked(values: Array, selection: Selection) -> Floats:
         (name,) = selection.sample_set.sample_index.ids(selection.numbers.at(bad[:1]))
         raise ConfigError(
             f"weights must be finite and 0 or more, but that of {name!r} is {weights[bad[0]]} ({len(bad):,} such in "
-            "all). Give 0 to a sample that should not come."
+            "all). To leave a sample out, give it a weight of 0."
         )
     if not weights.any():
         raise ConfigError(f"weights is 0 for all {len(weights):,} samples, so there is nothing to draw.")

@@ -44,5 +44,7 @@ def thinned(selection: Selection) -> Selection:
     lows, highs = (edges * whole + edges * rest // counts[shards] for edges in (strata, strata + 1))
     places = random_u64(seed_for(0, RngDomain.DRAW), len(lows)) % (highs - lows).astype(np.uint64)
     numbers = selection.numbers.at(selection.starts[shards] + lows + places.astype(np.int64))
-    logger.info("Estimating figures from %d of the %d overlapping samples.", len(numbers), len(selection))
+    logger.info(
+        "Estimating normalization statistics from %d of the %d overlapping samples.", len(numbers), len(selection)
+    )
     return replace(selection, numbers=RangeSet.of(numbers), arrangement=None)

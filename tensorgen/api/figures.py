@@ -59,8 +59,9 @@ def samples_for_figures(selection: Selection, leaf: int, field_reader: FieldRead
         offsets, (lowest, highest) = source._source_spec.offsets, sample_set.sample_index.locator.window_reach
         if offsets is not None and not lowest <= np.min(offsets) <= np.max(offsets) <= highest:
             raise ConfigError(
-                f"{sample_set.names[leaf]!r} takes the figures of {source!r}, whose offsets reach past the rows "
-                f"{lowest} to {highest} that these windows have. Make that field an input too, or pass figures=."
+                f"{sample_set.names[leaf]!r} takes the normalization statistics of {source!r}, whose offsets reach "
+                f"past the rows {lowest} to {highest} that these windows have. Make that field an input too, or pass "
+                "figures=."
             )
         return field_reader.bound(sample_set.sample_index, selection.numbers, source, [])
     figures_source = sample_set.fields[leaf if source is None else sample_set.names.index(source)]
@@ -126,7 +127,7 @@ def _own_figures(selections: list[Selection], leaves: list[int], field_reader: F
         _warn_if_doubtful(name, sample_set.fields[leaf], (mean, deviation), sum(map(len, selections)))
         shape = _figures_shape(axis, ndims[leaf])
         figures[name] = mean.reshape(shape), np.where(deviation > 0, deviation, 1.0).reshape(shape)
-        logger.info("Standardizing %r with mean %s and deviation %s.", name, *figures[name])
+        logger.info("Standardizing %r with mean %s and standard deviation %s.", name, *figures[name])
     return figures
 
 
@@ -152,24 +153,27 @@ def extremes_of(rows: Array) -> Array:
 def _warn_if_doubtful(name: str, bound_field: BoundField, figures: Figures, sample_count: int) -> None:
     """Warn of figures that erase the values, or that magnify their rounding."""
     (mean, deviation), stored = figures, bound_field.stored_spec.dtype
-    cure = "Pass the training samples' figures as figures=, or give the Field standardize=(mean, deviation)."
+    cure = (
+        "Pass the training set's statistics, as in figures=train.figures, or give the Field standardize=(mean, "
+        "deviation)."
+    )
     stored = np.dtype(np.float32) if stored is None else stored
     share_of_mean = _LEAST_SHARE_OF_MEAN.get(stored.itemsize, 0) if stored.kind == "f" else 0
     least = np.maximum(share_of_mean * np.abs(mean), _LEAST_DEVIATION * min(deviation.max(), 1))
     nearly_zero = np.flatnonzero((deviation > 0) & (deviation < least))
     if sample_count == 1:
         effect = "it loses its own mean and scale" if deviation.any() else "every value becomes 0"
-        logger.warning("%r is standardized by the figures of one sample, so %s. %s", name, effect, cure)
+        logger.warning("%r is standardized by the statistics of one sample, so %s. %s", name, effect, cure)
     elif not deviation.any():
         logger.warning(
-            "%r is the same in all the samples that give its figures, so every value becomes 0. %s", name, cure
+            "%r is the same in all the samples that its statistics come from, so every value becomes 0. %s", name, cure
         )
     elif len(nearly_zero):
         channel = nearly_zero.item(0)
         where = f" in channel {channel}" if len(deviation) > 1 else ""
         logger.warning(
-            "%r has a deviation of nearly 0%s (%.3g, with a mean of %.6g), so standardizing magnifies what may be only "
-            "rounding. Leave it out, or give the Field standardize=(mean, deviation) to choose the scale.",
+            "%r has a standard deviation of nearly 0%s (%.3g, with a mean of %.6g), so standardizing magnifies what "
+            "may be only rounding. Leave it out, or give the Field standardize=(mean, deviation) to choose the scale.",
             *(name, where, deviation[channel], mean[channel]),
         )
 

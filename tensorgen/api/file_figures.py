@@ -176,9 +176,10 @@ def _compute_by_file(selections: Sequence[Selection], field_reader: FieldReader,
     constant = files[is_kept & ~(low < high).any(axis=1)]
     if len(constant):
         sample_set.sample_index.warn_once(
-            f"{sample_set.names[0]!r} is the same in all the samples that give {paths[constant[0]]} its figures, so "
-            f"standardize='file' makes each of them 0. That is so in {len(constant):,} of {is_kept.sum():,} files. "
-            "For one scale in all files, pass standardize=True. To confirm this one, pass figures=samples.figures."
+            f"{sample_set.names[0]!r} is the same in all the samples of {paths[constant[0]]} that its statistics come "
+            f"from, so standardize='file' makes each of them 0. That is so in {len(constant):,} of {is_kept.sum():,} "
+            "files. For one scale in all files, pass standardize=True. To confirm this one, pass "
+            "figures=samples.figures."
         )
     shape = (-1,) if sample_set.fields[0].stacked else ()
     return {

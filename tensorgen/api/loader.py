@@ -66,8 +66,8 @@ class Loader:
 
     Args:
         paths: A file, a folder, a glob, a URL of any of those, a list, a `Samples`, or `connect(address, key_file)`.
-        inputs: A dataset's path or a `Field`, or a list, tuple or dict of them, or a list of ml4h's TensorMaps.
-            Inferred where there is only one reading.
+        inputs: A dataset's path or a `Field`; a list, tuple or dict of them, nested to any depth; or a list of ml4h's
+            TensorMaps. With none, datasets named like `x` and `y` are taken.
         outputs: The same, for the targets.
         layout: "rows" if each row of the datasets is a sample, "files" if each file is one, "auto", or a
             `Groups`, `Windows` or `Patches`.
@@ -75,20 +75,20 @@ class Loader:
         batch_size: Samples in a batch.
         drop_last: Whether to leave out a last batch that is not full.
         shuffle: Whether each epoch has a new random order.
-        seed: Sets the order and the transforms' randomness. None draws one from NumPy's global state.
-        shuffle_buffer: Bytes of decoded chunks that the shuffle may hold, where a chunk has many rows.
+        seed: Sets the order and the transforms' randomness. None draws one from NumPy's global generator.
+        shuffle_buffer: The memory for shuffling where a chunk has many rows, in bytes or as text such as "512MiB".
         bucket_by: A field, usually `field.lengths()`. Each batch then has samples with similar values of it.
         rank: Which share of each epoch this process takes. "auto" finds it, and `world_size`, from the process group.
         world_size: How many processes share each epoch. In a process group, pass 1 to confirm that none do.
         transform: A function `(sample, rng)` that returns a sample. It runs in the workers.
         collate_fn: A function from a list of samples to a batch, in place of stacking. It runs in the workers.
-        batch_transform: As `transform`, for a whole batch.
-        augment: Whether the fields' own augmentations run. It must be given if a field has any.
-        num_workers: Exactly that many processes; 0 for none; or "auto" for one a core of this rank's share.
+        batch_transform: A function `(batch, rng)` that returns a batch. It runs in the workers, after the others.
+        augment: Whether the fields' random `ops` and `augment` run. It must be given if a field has any.
+        num_workers: Exactly that many processes; 0 for none; or "auto" for one for each core of this rank, up to 32.
         cache_size: Bytes of decoded samples to keep between epochs, shared by the workers.
         engine: None for local processes, or a `dask.distributed.Client`.
         on_error: What becomes of a sample that cannot be read: "raise", "skip" or "replace".
-        max_errors: How many samples may fail in an epoch, as a count or a fraction. None is no limit.
+        max_errors: How many samples may fail in an epoch, as a count (int) or a fraction (float). None is no limit.
         timeout: Seconds that a worker may go without progress before it is replaced, or a server, a cluster or an
             object store before the loader gives up.
         read_size: The bytes that one read should fetch, as neighbouring rows that are then shuffled through the
@@ -207,11 +207,11 @@ class Loader:
 
         Args:
             paths: As for `Loader`, or the three `Samples` of a split that you have made.
-            split: With `by` and `stratify`, as for `Samples.split`. The split does not depend on `seed`.
+            split: With `by` and `stratify`, as for `Samples.split`. The split does not depend on the loaders' `seed`.
             balance: A field whose classes come equally often in training.
-            steps: What the workers are shared by, if not each loader's batches in an epoch.
+            steps: Three numbers by which the workers are shared, if not each loader's batches in an epoch.
             training: Arguments for the training loader alone, such as a random `transform`.
-            arguments: Any others of `Loader`. `num_workers` and `cache_size` are for all three together.
+            arguments: `id`, and any of `Loader`. `num_workers` and `cache_size` are shared by all three.
         """
         subsets = three_subsets(paths, inputs, outputs, arguments, split, by=by, stratify=stratify)
         if balance is not None:
@@ -223,7 +223,7 @@ class Loader:
         return len(self._tracker)
 
     def __iter__(self) -> Iterator[Batch]:
-        """One epoch. Each iterator begins the next epoch at its first `next()`."""
+        """One epoch. Each iterator begins the next epoch at its first `next()`, also after a `break`."""
         self._batch_source.require_open()
         return (loaded.batch for loaded in self._epoch())
 
@@ -267,7 +267,7 @@ class Loader:
         return TorchBatches(self, chosen, as_dict=as_dict)
 
     def to_jax(self, device: Any = "auto") -> Any:
-        """Like `to_torch`, but of JAX arrays. `device` may also be a `jax.sharding.Sharding`.
+        """An iterable of epochs of JAX arrays, as for `to_torch`. `device` may also be a `jax.sharding.Sharding`.
 
         >>> [x.shape for x, y in Loader("shards/*.h5", batch_size=4).to_jax("cpu")]
         [(4, 3), (2, 3)]
@@ -309,7 +309,7 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a `state_dict`. A loader that was given no seed takes its seed.
 
-        With another `world_size` or `batch_size`, the samples that are left of its epoch are dealt anew.
+        With another `world_size` or `batch_size`, the samples that are left of its epoch are divided anew.
         """
         self._batch_source.require_open()
         saved = checkpoint.parse(state)
@@ -320,7 +320,7 @@ class Loader:
 
     @property
     def samples(self) -> Samples:
-        """The `Samples` that it draws from, with the `figures` that it standardises by. All ranks have the same.
+        """The `Samples` that it reads, with the `figures` that it standardises by. All ranks have the same.
 
         >>> loader = Loader("shards/*.h5", Field("x", standardize=True), "y")
         >>> len(loader.samples), list(loader.samples.figures)
@@ -329,13 +329,13 @@ class Loader:
         if self._samples is None:
             raise ConfigError(
                 "A served loader has no Samples, since the files are the server's. Make them there, as the recipe "
-                "does, and save their figures. For the ids, use with_ids()."
+                "does, and save their normalization statistics (samples.figures). For the ids, use with_ids()."
             )
         return self._samples
 
     @property
     def stats(self) -> Stats:
-        """What happened in the last finished epoch."""
+        """The `Stats` of the last finished epoch. After a resume, they cover the part that was read."""
         return self._tracker.stats
 
     @property
@@ -344,7 +344,7 @@ class Loader:
         return self._batch_source.pids
 
     def close(self) -> None:
-        """Stop the workers and close every file. Batches already delivered stay valid."""
+        """Stop the workers and close every file. So do `with`, garbage collection and exit. Batches stay valid."""
         self._tracker.early_batch = None
         self._tf_datasets.clear()
         self._finalizer()

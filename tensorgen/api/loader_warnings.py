@@ -83,9 +83,9 @@ class LoaderWarnings:
             self._warn_of_overlapping_iterators()
         if self.is_read_ahead:
             self.once(
-                "state_dict() was called in the middle of an epoch, through which a DataLoader that Accelerate has "
-                "prepared reads ahead. Resuming from this state will lose the batches that it holds. Make the loader "
-                "with rank='auto', and iterate over to_torch() with no DataLoader around it."
+                "state_dict() was called in the middle of an epoch, and a DataLoader that Accelerate has prepared has "
+                "read ahead. Resuming from this state will lose the batches that the DataLoader holds. Make the "
+                "loader with rank='auto', and iterate over to_torch() with no DataLoader around it."
             )
 
     def _require_same_share(self) -> None:

@@ -32,7 +32,9 @@ def mixed(sources: Sequence[Mixture], weights: Any, length: Any) -> Mixture:
     weights = _checked_weights(weights, len(sources))
     length = sum(map(len, sources)) if length is None else whole_number("length", length, 1, "None or ")
     if length > MOST_MIXED:
-        raise ConfigError(f"An epoch of a mix may have {MOST_MIXED:,} samples, not {length:,}. Pass a length.")
+        raise ConfigError(
+            f"An epoch of a mix may have at most {MOST_MIXED:,} samples, not {length:,}. Pass a smaller length."
+        )
     shares = [
         (component, weight * count / len(source))
         for source, weight in zip(sources, weights, strict=True)

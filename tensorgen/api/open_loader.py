@@ -84,7 +84,10 @@ def _for_cluster(settings: Settings, engine: Any, workers: int | None) -> Settin
     if engine.asynchronous:
         raise ConfigError("engine must be a Dask client that blocks, not one with asynchronous=True.")
     if workers is not None:
-        raise ConfigError("With an engine, the cluster's workers do the reading. Leave num_workers out, and scale it.")
+        raise ConfigError(
+            "With an engine, the cluster's workers do the reading. Leave num_workers out, and scale the cluster "
+            "instead."
+        )
     if settings.cache_size:
         logger.warning("cache_size does nothing on Dask, whose workers share no memory.")
     return replace(settings, num_workers=0, cache_size=0)
@@ -135,14 +138,19 @@ def samples_spec(
     """Check all that can be checked before workers start. Returns a `Samples` as it is, and a spec for paths."""
     if isinstance(paths, Samples):
         if inputs is not None or outputs is not None or weights is not None or layout != "auto":
-            raise ConfigError("Samples already have their inputs, outputs, layout and sample_weight. Pass them there.")
+            raise ConfigError(
+                "Samples already have their inputs, outputs, layout and sample_weight. Pass them to Samples(...), and "
+                "not to the loader."
+            )
         if storage_options is not None:
-            raise ConfigError("Samples already have their storage_options. Pass them there.")
+            raise ConfigError(
+                "Samples already have their storage_options. Pass them to Samples(...), and not to the loader."
+            )
         indexes = [index for sample_set in paths._mixture.sample_sets for index in sample_set.indexes]
         refuse_if_being_written(list(dict.fromkeys(path for index in indexes for path in index.paths)))
         return paths
     if isinstance(paths, list | tuple) and any(isinstance(item, Samples) for item in paths):
-        raise ConfigError("A loader takes one Samples. To draw on several, pass Samples.mix([...]).")
+        raise ConfigError("A loader takes one Samples. To combine several, pass Samples.mix([...]).")
     check_fields(inputs, outputs, weights)
     check_layout(layout)
     files = find_files(paths, Access.checked(storage_options, settings.timeout))

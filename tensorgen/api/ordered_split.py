@@ -21,8 +21,8 @@ def split_in_order(selection: Selection, shares: Sequence[float], gap: int, grou
     cuts = None if groups is None else _cuts_between_groups(groups)
     if cuts is not None and len(cuts) < len(shares) - 1:
         raise ConfigError(
-            f"{len(shares)} parts need as many stretches of samples that divide no group, and in stored order there "
-            f"are {len(cuts) + 1:,}. Pass another by=, or shuffle=True."
+            f"{len(shares)} parts cannot be cut in stored order without dividing a group of by=. The most that can be "
+            f"cut is {len(cuts) + 1:,}. Pass another by=, or shuffle=True."
         )
     # How many samples the gaps take depends on where they fall, so the first placing only measures that.
     stretches = _place_parts(selection, np.ones(len(shares), np.int64), gap, cuts)

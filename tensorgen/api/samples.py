@@ -46,9 +46,9 @@ class Samples:
 
     Args:
         id: A path or a `Field` with each sample's id, in place of the id that follows from its file and row.
-        on_error: Unless it is "raise", what the scan finds faulty is left out.
+        on_error: Unless it is "raise", faulty files are left out. A loader's own is for faults that reading finds.
         num_workers: The most processes to scan and read with. They end as soon as each job does.
-        figures: Another `Samples`'s `figures`, to standardise as that does.
+        figures: The normalisation statistics of another `Samples`, such as `train.figures`, to standardise by.
     """
 
     # Each is made on first use: the ids by `ids`, and the reader of samples by `_read`.
@@ -106,7 +106,7 @@ class Samples:
             inputs: Paths are relative to what the line names, which is itself ".".
             file: The column of files, or the one file. Columns named `file`, `dataset` and `row` are found.
             dataset: The column of datasets or groups, whose paths are below `within`.
-            row: The column of rows in those.
+            row: The column of rows in those. With none, a sample is the whole dataset or group.
             folder: What the files are relative to. It is the table's own folder unless it is given.
             id: A column, or a `Field`.
         """
@@ -128,7 +128,7 @@ class Samples:
         *,
         figures: Mapping[str, Any] | Literal["own"] | None = None,
     ) -> Samples:
-        """Draw from several sources in proportion to `weights`, or equally, `length` samples an epoch.
+        """A mix of several `Samples`, in proportion to `weights` or equally, with `length` samples an epoch.
 
         No sample comes again until its source is used up, and each epoch goes on where the last one ended. `figures` is
         as for `select`.
@@ -152,6 +152,7 @@ class Samples:
         return sources[0]._derived(mixture, standardization)
 
     def __len__(self) -> int:
+        """The number of samples, or for a mix or a draw the number in an epoch."""
         return len(self._mixture)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
@@ -183,16 +184,19 @@ class Samples:
 
     @property
     def figures(self) -> dict[str, Any]:
-        """The mean and the deviation of each field that has them computed, ready for JSON.
+        """The normalisation statistics, ready for JSON: `[mean, standard deviation]` for each field that computes them.
 
-        They come from these samples or, once those have been split, from the split's first subset. For "minmax" they
+        They come from these samples or, once those have been split, from the split's first part. For "minmax" they
         are the least value and the range, and for "file" there is a pair under each file's path.
         """
         with FieldReader(self._workers) as field_reader:
             return self._standardization.exported(self._mixture, field_reader)
 
     def values(self, field: str | Field) -> Array:
-        """A field's value for each sample. It need not be among the inputs and outputs.
+        """An array of a field's value for each sample. It need not be among the inputs and outputs. Any fault raises.
+
+        The name of one of the samples' own fields gives its stored values, and a key of the batch what is delivered.
+        Values that differ in shape come as an array of objects.
 
         >>> Samples("shards/*.h5").values("y")
         array([0, 1, 0, 0, 1, 0])
@@ -236,21 +240,21 @@ class Samples:
         shuffle: bool = True,
         gap: int = 0,
     ) -> list[Samples]:
-        """Split the samples into disjoint subsets, which are all standardised as the first is.
+        """Split the samples into disjoint parts, which are all standardised as the first is.
 
         >>> train, valid = Samples("shards/*.h5").split([0.5, 0.5], stratify="y")
         >>> sorted(train.values("y").tolist()), sorted(valid.values("y").tolist())
         ([0, 0, 1], [0, 0, 1])
 
         Args:
-            parts: For each subset, a fraction, or a list or file of ids. Fractions add up to 1, or else divide
+            parts: For each part, a fraction, or a list or file of ids. Fractions add up to 1, or else divide
                 what the lists leave.
             by: Samples that share this value stay together, and lists name these values. Windows and patches
                 stay with their episode or volume, unless it is False.
-            stratify: A field whose classes every subset should have in proportion.
-            stable: Whether a sample's subset follows from the seed and its id alone, and so stays as files are added.
-            shuffle: If False, the subsets follow one another in stored order, as for time, and share no row.
-            gap: With `shuffle=False`, how many rows between one subset and the next are in neither.
+            stratify: A field whose classes every part should have in proportion. Give a continuous one `bins`.
+            stable: Whether a sample's part follows from the seed and its id alone, and so stays as files are added.
+            shuffle: If False, the parts follow one another in stored order, as for time, and share no row.
+            gap: With `shuffle=False`, how many rows between one part and the next are in neither.
         """
         order = {"shuffle": flag("shuffle", shuffle), "gap": whole_number("gap", gap, 0)}
         chosen = self._split(parts, by, seed, stratify, stable=flag("stable", stable), **order)
@@ -290,7 +294,7 @@ class Samples:
         return self._derived(mixes.mixed(sources, None, length))
 
     def draw(self, length: int | None = None, weights: Any = None) -> Samples:
-        """`length` samples an epoch, others in each. With no `weights`, none comes again until all have.
+        """A random draw of `length` samples, anew for each epoch. With no `weights`, none comes again until all have.
 
         With `weights`, an array in the order of `ids` or a field, each comes in proportion to its weight.
 
@@ -361,9 +365,14 @@ class Samples:
     def _only_selection(self, action: str) -> Selection:
         """The one selection of these samples. A mix is refused, with `action` in the message."""
         if self._mixture.is_draw:
-            raise ConfigError(f"A draw has other samples in each epoch, so one cannot {action} it. Call draw last.")
+            raise ConfigError(
+                f"The result of draw() has different samples in each epoch, so you cannot {action} it. Call draw last."
+            )
         if self._mixture.counts is not None:
-            raise ConfigError(f"A mix repeats samples, so one cannot {action} it. Do that to its sources first.")
+            raise ConfigError(
+                f"A mix, such as the result of balanced(), repeats samples, so you cannot {action} it. Do that to its "
+                "sources first."
+            )
         return self._mixture.components[0]
 
     def _numbers_at(self, positions: Any = None) -> Any:

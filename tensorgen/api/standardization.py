@@ -59,7 +59,10 @@ class Standardization:
         keys = {name: sample_set.figures_name(name) for name in _names_needing_figures(mixture)}
         if not isinstance(figures, Mapping) or not set(keys.values()) <= set(figures):
             needed = list(dict.fromkeys(keys.values()))
-            raise ConfigError(f"figures must be another Samples's figures, with {needed}, not {figures!r:.200}.")
+            raise ConfigError(
+                "figures must be the normalization statistics of another Samples, such as train.figures, with "
+                f"{needed}, not {figures!r:.200}."
+            )
         checked = {name: checked_figures(f"The figures of {key!r} must be", figures[key]) for name, key in keys.items()}
         sample_set.with_figures(checked)  # This raises if they do not fit their fields.
         standardization = cls(figures=checked)
@@ -121,7 +124,10 @@ class Standardization:
             if self._figures:
                 self._note_fit(self.fitted_on(mixture), next(iter(self._figures)))
         if lacking := [name for name in _names_needing_figures(mixture) if name not in self._figures]:
-            raise ConfigError(f"{lacking[0]!r} is standardized here, but the training samples have no figures for it.")
+            raise ConfigError(
+                f"{lacking[0]!r} is standardized here, but the training samples have no statistics for it. "
+                "Standardize it there too, or give it standardize=(mean, deviation)."
+            )
         return self._figures
 
     def applied(self, mixture: Mixture, field_reader: FieldReader) -> Mixture:
@@ -152,9 +158,9 @@ class Standardization:
             return
         if not len(_numbers_of(fitted_on) & _numbers_of(mixture.components)):
             logger.warning(
-                "This mix standardizes %r by the figures of its split's first part, which is not in the mix. If that "
-                "part is held out, it leaks into training. For cross-validation use samples.folds(k), or pass "
-                'figures="own" to mix. To confirm these figures, pass figures=parts[0].figures.',
+                "This mix standardizes %r by the statistics of its split's first part, which is not in the mix. If "
+                "that part is held out, it leaks into training. For cross-validation use samples.folds(k), or pass "
+                'figures="own" to mix. To confirm these statistics, pass figures=parts[0].figures.',
                 names[0],
             )
 
@@ -171,9 +177,9 @@ class Standardization:
         others = (other for other in self._related_fits if fit.is_own or other.is_own)
         if any(not len(fit.numbers & other.numbers) for other in others):
             logger.warning(
-                "Two selections of the same samples each standardize %r by their own figures, so a model is evaluated "
-                "on another scale than it was trained on. Use split or folds, or select(..., figures=train.figures). "
-                'If that is meant, pass figures="own" to select.',
+                "Two selections of the same samples each standardize %r by their own statistics, so a model is "
+                "evaluated on another scale than it was trained on. Use split or folds, or select(..., "
+                'figures=train.figures). If that is meant, pass figures="own" to select.',
                 name,
             )
         self._related_fits.append(fit)
@@ -208,7 +214,7 @@ def _require_same_scaling(sample_sets: Sequence[SampleSet]) -> None:
             if scalings.setdefault(name, scaling) != scaling:
                 raise ConfigError(
                     f"{name!r} is standardized by {scalings[name]} in some of these samples, and by {scaling} in "
-                    "others. They share their figures, so give it the same standardize= in all."
+                    "others. They share their statistics, so give it the same standardize= in all."
                 )
 
 

@@ -93,14 +93,14 @@ class PatchGeometry(StitchGeometry):
         for name, field in zip(sample_set.names, sample_set.fields, strict=True):
             if (axes := self._axes_of(field)) is not None and list(axes) != sorted(axes):
                 raise ConfigError(
-                    f"{name!r} has a Transpose that reorders a volume's axes, so its predictions do not lie as the "
-                    "volume does. Transpose them back, and call stitch on a Samples with this layout and no such op."
+                    f"{name!r} has a Transpose that reorders a volume's axes, so its predictions do not line up with "
+                    "the volume. Transpose them back, and call stitch on a Samples with this layout and no such op."
                 )
             if self._has_reordering_part(field):
                 raise ConfigError(
-                    f"{name!r} has a part that reverses or reorders each patch's voxels, so its predictions do not lie "
-                    "as the volume does. Put them back in order, and call stitch on a Samples with this layout and "
-                    "no such part."
+                    f"{name!r} has a part that reverses or reorders each patch's voxels, so its predictions do not "
+                    "line up with the volume. Put them back in order, and call stitch on a Samples with this layout "
+                    "and no such part."
                 )
 
     def fit(self, shape: Shape) -> tuple[int, ...]:

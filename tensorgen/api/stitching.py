@@ -122,9 +122,9 @@ class _Stitcher:
                 yield from self._add(ids[piece], predictions[piece])
         if lacking := len(self._selection) - self._selected_count:
             logger.warning(
-                "stitch got no prediction for %s of its %s samples, so some results are absent or rest on fewer. "
-                "Predict with drop_last=False and world_size=1. If that is meant, select the samples that are "
-                "predicted, and call stitch on those.",
+                "stitch got no prediction for %s of its %s samples, so some results are absent, or are averaged over "
+                "fewer predictions. Predict with drop_last=False and world_size=1. If that is meant, select the "
+                "samples that are predicted, and call stitch on those.",
                 f"{lacking:,}",
                 f"{len(self._selection):,}",
             )

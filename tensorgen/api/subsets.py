@@ -22,6 +22,7 @@ from tensorgen.samples.range_set import RangeSet
 from tensorgen.samples.selection import Selection
 from tensorgen.tables.id_lists import is_id_list
 from tensorgen.util.arrays import Array, Flags, Integers, index_type, pieces_of
+from tensorgen.util.text import counted
 
 # The subset of a sample that has not been given one.
 _UNASSIGNED = -1
@@ -38,7 +39,7 @@ def positions_of(selector: Any, count: int) -> Integers:
     array = array.ravel() if array.ndim > 1 and array.size == len(array) else array
     if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
         hint = " For ids, pass ids=." if array.dtype.kind in "SUO" else ""
-        raise ConfigError(f"select takes a mask or indices, one axis of them, not {selector!r:.80}.{hint}")
+        raise ConfigError(f"select takes a one-dimensional mask or list of indices, not {selector!r:.80}.{hint}")
     if array.dtype.kind == "b":
         if len(array) != count:
             raise ConfigError(f"The mask has {len(array):,} flags, but there are {count:,} samples.")
@@ -97,7 +98,10 @@ def split(
     if gap:
         raise ConfigError(f"gap={gap} lies between parts that follow one another, so it needs shuffle=False.")
     if stable and stratify is not None:
-        raise ConfigError("stable=True sets each side from an id alone, so it cannot also stratify.")
+        raise ConfigError(
+            "stable=True chooses each sample's part from its id alone, so it cannot also stratify. Leave one of them "
+            "out."
+        )
     groups, names = _groups(selection, by, values)
     if as_folds and groups is not None and len(names) < len(parts):
         raise ConfigError(
@@ -139,11 +143,13 @@ def split(
         listed = {number: (chosen[~leaking.contains(chosen)], rest) for number, (chosen, rest) in listed.items()}
     for number in range(len(parts)):
         if number not in subset_of:
-            among = f"{len(selection):,} samples" + ("" if groups is None else f" in {len(names):,} groups")
-            may_cut = sample_index.locator.windows and by is None and not listed and not as_folds
-            cure = " To cut a series in time, pass shuffle=False." if may_cut else ""
+            among = counted(len(selection), "sample")
+            if groups is not None:
+                among += f" in {counted(len(names), 'group')}, and each group stays in one part"
+            may_cut = bool(sample_index.locator.windows) and not as_folds
+            cure = _cure_for_empty_part(by, is_grouped=groups is not None, has_lists=bool(listed), may_cut=may_cut)
             raise ConfigError(
-                f"Part {number} of the split ({parts[number]!r:.60}) would be empty: there are {among}.{cure}"
+                f"Part {number} of the split ({parts[number]!r:.60}) would be empty, with {among}. {cure}"
             )
     if by is None and groups is None and fractions:
         _warn_of_divided_files(selection, subset_of)
@@ -237,6 +243,20 @@ def _fractions(parts: Any) -> dict[int, float]:
     return fractions
 
 
+def _cure_for_empty_part(by: Any, *, is_grouped: bool, has_lists: bool, may_cut: bool) -> str:
+    if has_lists:
+        return "Check that each list names some of these samples, and that the lists leave some for each fraction."
+    if not is_grouped:
+        return "Give that part a larger fraction, or ask for fewer parts."
+    if by is not None:
+        return "Ask for fewer parts, or pass a by= that has more different values."
+    in_time = "To cut a series in time, pass shuffle=False. " if may_cut else ""
+    return (
+        f"A group is the windows of one episode, or the patches of one volume. {in_time}Add more files, or pass "
+        "by=False to split the samples one by one, which lets overlapping ones leak between the parts."
+    )
+
+
 def _groups(selection: Selection, by: Any, values: Callable[[Any], Array]) -> tuple[Integers | None, list[str]]:
     """Which samples must stay together: each sample's group, and the groups' ids. None if each goes by itself."""
     sample_index = selection.sample_set.sample_index
@@ -244,10 +264,15 @@ def _groups(selection: Selection, by: Any, values: Callable[[Any], Array]) -> tu
         by_values = values(by)
         if sample_index.locator.windows and by_values.ndim > 1:  # An id in every row of a window.
             if (by_values != by_values[:, :1]).any():
-                raise ConfigError("by changes within a window, so such windows belong to no one group.")
+                raise ConfigError(
+                    "by changes within a window, so such windows belong to no one group. Split by a field that is the "
+                    "same throughout each episode, or pass shuffle=False and no by."
+                )
             by_values = by_values[:, 0]
         if by_values.dtype.kind == "f" and np.isnan(by_values).any():
-            raise ConfigError("by is NaN for some samples, so their groups are unknown. Select the others first.")
+            raise ConfigError(
+                "by is NaN for some samples, so their groups are unknown. Select the other samples first."
+            )
         as_keys(by_values[:1], "by")  # This raises for values that cannot be ids.
         groups, distinct = labels_of(by_values, "by")
         # Text that differs only in the spaces around it is one id, as it is in a table.

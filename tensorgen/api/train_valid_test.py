@@ -87,7 +87,10 @@ def loader_arguments(
     Validation and test neither shuffle, augment, drop a last batch nor replace a sample.
     """
     if {"num_workers", "cache_size"} & set(training):
-        raise ConfigError("num_workers and cache_size are shared among the three, by their steps.")
+        raise ConfigError(
+            "num_workers and cache_size are shared among the three loaders, by their steps, so they cannot be in "
+            "training=."
+        )
     # The training loader alone warns of ranks that were left out.
     alone = {} if is_auto(shared.get("rank")) else {"rank": 0, "world_size": 1}
     evaluating = {**alone, **shared, "shuffle": False, "augment": False, "drop_last": False}

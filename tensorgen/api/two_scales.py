@@ -31,9 +31,9 @@ def warn_of_two_scales(sample_set: SampleSet, figures: Mapping[str, Figures]) ->
         ):
             sample_set.sample_index.warn_once(
                 f"The input {first!r} and the output {second!r} are both read from {one.name!r}, but each is "
-                "standardized by its own figures, so a prediction is not on the scale of the input. For one scale, "
-                "give the output standardize=the input's Field. To confirm two, pass figures=samples.figures, or "
-                "give the output standardize=(mean, deviation)."
+                "standardized by its own statistics, so a prediction is not on the scale of the input. For one scale, "
+                "give the output standardize=the input's Field. To confirm two, pass figures=samples.figures, or give "
+                "the output standardize=(mean, deviation)."
             )
             return
 

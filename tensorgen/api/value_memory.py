@@ -16,7 +16,7 @@ def require_memory_for_values(selection: Selection, argument: str) -> None:
     needed, memory = len(selection) * _BYTES_A_SAMPLE, usable_memory()
     if needed > memory:
         raise ConfigError(
-            f"{argument} needs a value for each of the {len(selection):,} samples that may come. Reading those takes "
-            f"over {format_size(needed)}, and there is {format_size(memory)} of memory. Give windows or patches a "
-            f"larger stride, select fewer samples, or leave out {argument}."
+            f"{argument} needs a value for each of the {len(selection):,} samples that could be in an epoch. Reading "
+            f"those takes over {format_size(needed)}, and there is {format_size(memory)} of memory. Give windows or "
+            f"patches a larger stride, select fewer samples, or leave out {argument}."
         )

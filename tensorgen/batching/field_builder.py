@@ -33,7 +33,8 @@ from tensorgen_workers.job import Context
 _ALLOWED_MISSING = Cause(FaultKind.ALLOWED_MISSING, "it is missing")
 _NO_MASK = Cause(
     FaultKind.NO_VALUE,
-    "the mask is absent, and the values that it covers are not. To keep them all, pass where=Field(..., missing=True)",
+    "the mask is absent, though the values that it covers are there. To keep them all, pass where=Field(..., "
+    "missing=True)",
 )
 
 

@@ -63,7 +63,7 @@ def as_array(name: str, value: Any) -> Array:
         array: Array = np.asarray(value).copy()
     except Exception as error:
         raise FunctionFailed(
-            Cause(FaultKind.USER_CODE, f"{name} returned a {type(value).__name__} that is no array: {error}")
+            Cause(FaultKind.USER_CODE, f"{name} returned a {type(value).__name__} that is not an array: {error}")
         ) from None
     if array.dtype.hasobject:
         try:

@@ -130,14 +130,16 @@ def _add_reading(command: Any) -> None:
         help="what one read should fetch (default: the recipe's, or 0 for local files and 1MiB for URLs)",
     )
     command.add_argument("--disk-cache", metavar="DIR", help="a local folder that keeps what is fetched from URLs")
-    command.add_argument("--disk-cache-size", type=_size, metavar="SIZE", help="its limit (default: 64GiB)")
+    command.add_argument(
+        "--disk-cache-size", type=_size, metavar="SIZE", help="the disk cache's limit (default: 64GiB)"
+    )
 
 
 def _add_framework(command: Any) -> None:
     command.add_argument(
         "--framework",
         choices=["keras", "torch", "jax", "tensorflow", "numpy"],
-        help="the one to print the call for (default: one that is installed)",
+        help="the framework to print the call for (default: one that is installed)",
     )
 
 
@@ -151,22 +153,32 @@ def _add_serve(command: Any) -> None:
         help=f"tcp://HOST:PORT, where port 0 is any free one, or ipc://PATH (default: {address})",
     )
     command.add_argument(
-        "--key", metavar="FILE", help="TCP needs it. If it is missing, it is made, and FILE.client for the clients"
+        "--key",
+        metavar="FILE",
+        help="the server's key file, which TCP needs. If it is missing, it is made, with FILE.client for the clients",
     )
     command.add_argument("--workers", type=_count, metavar="N", help="worker processes (default: one a core)")
     command.add_argument(
-        "--memory", type=_size, metavar="SIZE", help="for the cache and all clients (default: half of the machine's)"
+        "--memory",
+        type=_size,
+        metavar="SIZE",
+        help="the most memory for the cache and all clients (default: half of the machine's)",
     )
     command.add_argument(
-        "--shuffle-buffer", type=_size, metavar="SIZE", help="for each client (default: the recipe's, or 1GiB)"
+        "--shuffle-buffer",
+        type=_size,
+        metavar="SIZE",
+        help="memory for each client's shuffle (default: the recipe's, or 1GiB)",
     )
     command.add_argument(
         "--cache-size",
         type=_size_or_zero,
         metavar="SIZE",
-        help="decoded samples, kept for all clients (default: the recipe's, or 0)",
+        help="memory for decoded samples, which all clients share (default: the recipe's, or 0)",
     )
-    command.add_argument("--on-error", choices=["raise", "skip", "replace"], help="for faulty samples (default: raise)")
+    command.add_argument(
+        "--on-error", choices=["raise", "skip", "replace"], help="what to do with a faulty sample (default: raise)"
+    )
     _add_reading(command)
 
 
@@ -184,7 +196,7 @@ def _add_profile(command: Any) -> None:
         "--batch-size",
         type=_number(int, 1, "a whole number above 0"),
         metavar="N",
-        help="(default: the recipe's, or 32)",
+        help="samples in a batch (default: the recipe's, or 32)",
     )
     command.add_argument("--step-ms", type=_positive, metavar="MS", help="how long the trainer takes for a batch")
     command.add_argument("--cold", action="store_true", help="drop the files from the page cache before each trial")
@@ -201,14 +213,27 @@ def _add_repack(command: Any) -> None:
         "--compression",
         choices=["auto", "none", "gzip", "lzf"],
         default="auto",
-        help="(default: auto, which is gzip if the source is compressed)",
+        help="none writes contiguous datasets (default: auto, which is gzip if the largest field is compressed)",
     )
     command.add_argument(
-        "--shard-size", type=_size, default="256MiB", metavar="SIZE", help="before compression (default: 256MiB)"
+        "--shard-size",
+        type=_size,
+        default="256MiB",
+        metavar="SIZE",
+        help="the size of a shard before compression (default: 256MiB)",
     )
-    command.add_argument("--shuffle-buffer", type=_size, default="1GiB", metavar="SIZE", help="(default: 1GiB)")
+    command.add_argument(
+        "--shuffle-buffer",
+        type=_size,
+        default="1GiB",
+        metavar="SIZE",
+        help="memory for shuffling, as for a loader (default: 1GiB)",
+    )
     command.add_argument("--seed", type=_count, default=0, metavar="N", help="sets the order (default: 0)")
     command.add_argument(
-        "--on-error", choices=["raise", "skip"], default="raise", help="for faulty samples (default: raise)"
+        "--on-error",
+        choices=["raise", "skip"],
+        default="raise",
+        help="what to do with a faulty sample (default: raise)",
     )
     command.add_argument("--workers", type=_count, metavar="N", help="worker processes (default: one a core)")

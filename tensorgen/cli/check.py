@@ -228,7 +228,7 @@ def show(report: dict[str, Any], *, everything: bool) -> None:
     say_how_many_more(fields, _MOST_FIELDS)
     if report["not_checked"]:
         names = listed(report["not_checked"], limit(_MOST_SAMPLES))
-        out.say(f"Not checked, since they are no fields of these samples: {names}", style="dim")
+        out.say(f"Not checked, since they are not fields of these samples: {names}", style="dim")
     label_fields = [field for field in fields if len(field["classes"] or ()) > 1]  # A constant is no label.
     if label_fields:
         out.heading("Classes")

@@ -53,9 +53,12 @@ class CommandInput:
         self.recipe_spec: JobSpec | None = None
         if recipe := recipe_in(options.paths):
             if self.inputs or self.outputs or self.layout != "auto":
-                raise ConfigError("A recipe sets its own inputs, outputs and layout.")
+                raise ConfigError(
+                    "A recipe sets its own inputs, outputs and layout, so leave out --inputs, --outputs, --layout and "
+                    "--groups."
+                )
             if options.storage_options:
-                raise ConfigError("A recipe sets its own storage_options.")
+                raise ConfigError("A recipe sets its own storage_options, so leave out --storage-options.")
             self.recipe_spec = run_recipe(*recipe)
             sample_sets = self.recipe_spec.mixture.sample_sets
             file_sets = [sample_set.sample_index.id_names.file_set for sample_set in sample_sets]

@@ -262,8 +262,8 @@ def show(report: dict[str, Any], attributes_not_copied: list[str]) -> None:
     out.say(f"{folder}: {format_size(report['bytes'])}, with compression {report['compression']}")
     if report["mixing"] < WELL_MIXED:
         out.say(
-            "Their stored order is only partly shuffled, which a larger --shuffle-buffer mends. "
-            "A loader shuffles them well all the same."
+            "Their stored order is only partly shuffled, which a larger --shuffle-buffer would fix. A loader shuffles "
+            "them well all the same."
         )
     for title, lines in (
         ("Datasets", [f"{name}: {spec}" for name, spec in report["datasets"].items()]),

@@ -54,7 +54,7 @@ def _job_spec(options: argparse.Namespace) -> JobSpec:
                 command_input.inputs, command_input.outputs, command_input.layout, tolerant=tolerant, ragged=False
             )
         elif options.on_error is not None:
-            raise ConfigError("A recipe sets its own on_error.")
+            raise ConfigError("A recipe sets its own on_error, so leave out --on-error.")
         else:
             mixture, settings = command_input.recipe_spec.mixture, command_input.recipe_spec.settings
     settings = with_reading_flags(settings, options)

@@ -127,9 +127,9 @@ def require_named_classes(path: str, names: Iterable[Any], request: MeaningReque
     text = list(dict.fromkeys(name for name in names if isinstance(name, str)))
     if isinstance(request.classes, range) and not all(name.isdecimal() for name in text):
         raise ConfigError(
-            f"{path!r} gives the names of its categories, which classes={len(request.classes)} does not number. "
-            f"List them, as in classes=[{quoted_list(text, _MOST_LISTED)}]. If all the files number them alike, "
-            "decode=False gives the stored codes."
+            f"{path!r} gives the names of its categories, which a mere number, classes={len(request.classes)}, cannot "
+            f"put in order. List them, as in classes=[{quoted_list(text, _MOST_LISTED)}]. If all the files number "
+            "them alike, decode=False gives the stored codes."
         )
 
 

@@ -82,7 +82,7 @@ class MatlabText(Convention):
             return None
         if None in meanings.details:
             where = meanings.examples[meanings.details.index(None)]
-            raise ConfigError(f"{name!r} is read as MATLAB text, but in {where} it is none.")
+            raise ConfigError(f"{name!r} is read as MATLAB text, but in {where} it is not text.")
         stored = binding.stored_source(whole_rows=True)
         formats, sample_slice = binding.dataset_index.formats, stored.datasets[0].sample_slice
         shapes = [each.shape for each in formats if not each.fault]

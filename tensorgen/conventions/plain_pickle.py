@@ -30,7 +30,7 @@ def plain_data(pickled: bytes) -> Any:
             _step(opcode.name, argument, stacks, memo)
         ((value,),) = stacks
     except (LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"it is no pickle of plain data ({error})") from None
+        raise ValueError(f"it is not a pickle of plain data ({error})") from None
     return value
 
 
@@ -61,7 +61,7 @@ def _step(opcode: str, argument: Any, stacks: list[list[Any]], memo: dict[Any, A
     elif opcode == "BUILD":
         stack.pop()
     elif opcode != "STOP":
-        raise ValueError(f"it is no pickle of plain data (it has the opcode {opcode})")
+        raise ValueError(f"it is not a pickle of plain data (it has the opcode {opcode})")
 
 
 def _as_dict(keys_and_values: list[Any]) -> dict[Any, Any]:

@@ -36,13 +36,17 @@ class Device:
 
     >>> str(Device("gpu", 1, "torch", "cuda"))
     'gpu:1'
+
+    Attributes:
+        kind: "cpu", "gpu" or "tpu".
+        index: Its number among those of its kind.
+        framework: "tensorflow", "torch" or "jax".
+        platform: For a GPU: "cuda", "rocm", "metal", or the name of another of JAX's plugins.
     """
 
     kind: Literal["cpu", "gpu", "tpu"]
     index: int = 0
-    #: "tensorflow", "torch" or "jax".
     framework: str | None = None
-    #: For a GPU: "cuda", "rocm", "metal", or the name of another of JAX's plugins.
     platform: str | None = None
 
     def __post_init__(self) -> None:
@@ -136,7 +140,7 @@ def require_installed(framework: str) -> None:
 
 
 def _not_installed(framework: str, error: ImportError) -> ConfigError:
-    return ConfigError(f'{TITLES[framework]} cannot be imported ({error}). Run: pip install "tensorgen[{framework}]"')
+    return ConfigError(f"{TITLES[framework]} cannot be imported ({error}). Run: pip install {framework}")
 
 
 def diagnose(framework: str, gpu_info: FrameworkGpuInfo, driver: Driver | None) -> Diagnosis:

@@ -294,7 +294,10 @@ class _Binder:
                     f"The TensorMap {source_spec.name!r} reads a whole file or group, so it needs layout='files'."
                 )
         elif whole_shards and not takes(source_spec.read, 1):
-            raise ConfigError(f"Each sample is a whole file or group, so {source_spec.name!r} must take only that.")
+            raise ConfigError(
+                f"Each sample is a whole file or group, so {source_spec.name!r} must take that as its one argument, "
+                "and no row."
+            )
         indexed = not whole_shards and not takes(source_spec.read, 1)
         if indexed and self._locator.crosses_shards:
             raise ConfigError(

@@ -103,7 +103,11 @@ def _extents_of(
         elif sample_slice.axis is not None:
             axes[access] = [sample_slice.axis]
     if not axes and known_extents is None:
-        raise ConfigError("This layout needs at least one field that is a dataset with an axis to cut samples from.")
+        raise ConfigError(
+            "Rows, windows and patches are cut from a dataset, but every field here is a scalar, an attribute, a "
+            "table's column, a read function or has axis=None. Add a field that names a dataset with rows, or pass "
+            "layout='files' if each file is one sample."
+        )
     accesses = list(axes)
     stacks = [
         np.stack([axis_lengths(scanned.dataset_index(access), axis) for axis in axes[access]], axis=1)

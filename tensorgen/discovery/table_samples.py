@@ -178,5 +178,7 @@ def _row_numbers(table: Table, name: str) -> Integers:
     if wrong.any():
         first_wrong = int(wrong.argmax())
         cell = cell_at(table.columns[table.number(name)], first_wrong)
-        raise ConfigError(f"{table.title}, {table.at(first_wrong)}: {cell!r} in the column {name!r} is no row number.")
+        raise ConfigError(
+            f"{table.title}, {table.at(first_wrong)}: {cell!r} in the column {name!r} is not a row number."
+        )
     return rows

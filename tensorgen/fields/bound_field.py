@@ -362,5 +362,6 @@ class BoundField:
             if not figures_fit((figure, figure), shape):
                 after = f" They must broadcast to {shape}, its shape after the ops." if processing.ops else ""
                 raise ConfigError(
-                    f"{self.name!r} is {self.stored_spec}, which figures of shape {figure.shape} do not fit.{after}"
+                    f"{self.name!r} is {self.stored_spec}, which a mean and deviation of shape {figure.shape} do not "
+                    f"fit.{after}"
                 )

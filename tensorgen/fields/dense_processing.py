@@ -305,7 +305,7 @@ class FieldProcessor:
             observe_values(field, values, missing_elements, outside, self._summary_rows)
             if self._figures is not None:
                 if (lacking := np.isnan(self._figures[0].reshape(len(values), -1)[:, 0])).any():
-                    why = "but its file has no figures to standardize that by"
+                    why = "but its file has no statistics to standardize that by"
                     self._blame(spread(lacking, values) & np.isfinite(values), ignored, values, why)
                 values = standardized_by_sample(values, self._figures, dtype, out)
             elif processing.standardize:

@@ -27,54 +27,70 @@ class Field:
     >>> x, y
     (array([3., 4., 5., 0.], dtype=float16), array([0., 1.], dtype=float32))
 
-    The values come from one of `path`, `attribute`, `filename`, `table` and `read`:
+    The values come from one of `path`, `attribute`, `filename`, `table` and `read`. These arguments say what is read:
 
     Args:
         path: A dataset, or a list of datasets to stack along a new last axis. It may also be a sparse matrix, a
             categorical, or a pandas store or one of its columns.
-        first: Whether a group at `path` stands for the first dataset below it.
-        attribute: An attribute of `path`, or else of the sample's file or group.
+        first: Whether a group at `path` stands for the first dataset below it, in natural order and at any depth.
+        attribute: An attribute of `path`, or else of the sample's file or group. Each sample there gets all of it.
         member: A member of a compound type, or a list of members to stack.
-        part: What to read of each sample, as an index such as `numpy.s_[:, [0, 2]]`.
-        axis: The axis that runs over the rows. None gives the whole dataset to every sample of its file.
-        offsets: In `Windows`, the rows to take, counted from the window's start. One number takes one row.
+        part: What to read of each sample, as an index such as `numpy.s_[:, [0, 2]]`. Each list picks along its
+            own axis.
+        axis: The axis that runs over the samples. The others stay as h5py has them. None gives the whole dataset to
+            every sample of its file or group.
+        offsets: In `Windows`, the rows to take, counted from the window's start. One number takes one row, with no
+            axis of time.
         features: The columns to take by name, such as genes, in this order. "intersection" takes those that every
             file has, and "union" those that any has. One that a file lacks is zero if sparse, and else missing.
         row_splits: The dataset of n + 1 offsets that cuts a flat `path` into n rows of any length.
         row_ends: The same, as the n offsets at which the rows end.
-        file: Another file to read from: `(old, new)` to replace in the file's name, a function of its path,
-            or a path.
-        filename: True for the file's stem, or a regular expression for the piece of its name to take.
+        file: Another file to read from: `(old, new)` to replace the last `old` in the file's path, a function of that
+            path, or one path.
+        filename: True for the file's stem, or a regular expression whose first group is taken from the file's name or,
+            if it has a `/`, from its path.
         table: A CSV or TSV file, a mapping or a DataFrame.
         column: The table's column, or a list of columns to stack.
         on: The table's column of ids, "row" to join by position, or "index" to join by a DataFrame's index.
         by: The path or `Field` whose values are looked up in the table, if not the sample's id.
         read: A function of the sample's open h5py file or group. Where that holds many samples, it may take
-            the sample's index as well.
-        cache: Whether what `read` returns is the same every time, so that `cache_size` may keep it.
+            a second argument: the row, the slice of a window, or the slices of a patch. It may return None for a
+            missing value.
+        cache: Whether what `read` returns is the same every time, so that `cache_size` may keep it. It needs a whole
+            `shape` and a `dtype`, and goes with no other step but `pad`, `sentinel`, `validate` and `augment`.
 
-    They are then processed, in this order:
+    The values are then processed, in this order:
 
     Args:
         decode: "image" for JPEG or PNG bytes, which become (height, width, channels), or a pure function from the
             stored value to an array. `part` is then taken from the result. "cf" unpacks a netCDF variable by its
             attributes. False takes the values as they are stored, with no warning about what they stand for.
-        sentinel: A stored value, or a list of them, that means missing.
+        validate: A function of the stored value that raises, or returns False, to refuse the sample. It sees sentinels
+            as they are stored.
+        sentinel: A stored value, or a list of them, that means missing, such as -1 or NaN. It stays out of the
+            normalisation statistics and the classes.
         where: The path or the `Field` of a stored mask, with the shape of a sample or of its first axes. Where that
             is False, 0 or NaN the value is missing, as a sentinel is.
-        validate: A function of the stored value that raises, or returns False, to refuse the sample.
         ops: Steps from `tensorgen.ops`, such as crops and flips.
-        shape: The shape to pad or crop to. An axis of None is padded to the batch's longest.
-        pad: The value to pad with.
-        standardize: True for one mean and deviation, "channels" or "channels_first" for a pair for each
-            position of the last or the first axis, "minmax" to scale to 0..1, "file" or "sample" for each file's or
-            each sample's own figures, another `Field` for that one's, or a given `(mean, deviation)`.
-        classes: The number of classes, or their names or stored values.
-        bins: Ascending edges that divide numbers into classes, as `numpy.digitize` does.
+        shape: The shape to crop or pad to, at the end of each axis. An axis of None is padded to the batch's longest,
+            after any `transform`. Last axes of length one may be added or dropped.
+        standardize: True for one mean and standard deviation, or a pair for each column of a stack. "channels" or
+            "channels_first" for a pair for each position of the last or the first axis (in a window, the first after
+            time). "minmax" to scale to 0..1. "file" or "sample" for each file's or each sample's own statistics.
+            Another `Field` for that one's. Or a given `(mean, deviation)`.
+        classes: The number of classes, or a list of their names or stored values. It adds a one-hot axis, after
+            dropping a last axis of length one. Stored numbers with a list of names are taken as positions in it.
+        bins: Ascending edges, which divide numbers into one class more than there are edges. A value on an edge goes
+            above it.
         one_hot: False gives a class's number instead.
-        dtype: The type to deliver. A cast may round a float, and any other change of value is an error.
-        missing: What to deliver where a value is missing. Without it, a sample with no value fails.
-        augment: A function `(tensor, rng)`, or a list of them, that runs where the loader has `augment=True`.
+        dtype: The type to deliver. By default it is the stored type; float32 for one-hot classes, and for standardised
+            values that are not stored as float64; and int64 for class numbers. A cast may round a float, and any other
+            change of value fails the sample.
+        missing: What the finished tensor holds where a value is missing. For classes it may be one of their names.
+            Without it, a sample with no value fails.
+        pad: What the finished tensor is padded with, if not zeros.
+        augment: A function `(tensor, rng)`, or a list of them, that runs where the loader has `augment=True`. It must
+            keep the shape and the type. To change those, or two fields together, use a loader's `transform`.
     """
 
     #: The mask that `where` names, and the field whose computed figures `standardize` names.
@@ -173,8 +189,9 @@ class Field:
         theirs = other._processing
         if theirs.delivers != "values" or theirs.standardize in ("", "sample"):
             raise ConfigError(
-                f"standardize={other!r} takes that field's figures, but it has none to share. Pass a field of values "
-                "that has standardize=True, 'channels', 'channels_first', 'minmax', 'file' or (mean, deviation)."
+                f"standardize={other!r} takes that field's normalization statistics, but it has none to share. Pass a "
+                "field of values that has standardize=True, 'channels', 'channels_first', 'minmax', 'file' or (mean, "
+                "deviation)."
             )
         self._figures_from = other if theirs.needs_figures else None
         self._processing = replace(

@@ -30,9 +30,9 @@ _LUMA = np.array([0.299, 0.587, 0.114])
 
 def require_libraries(purpose: str, *modules: str) -> None:
     """Raise `ConfigError` unless these modules of the `images` extra are installed. None is imported."""
-    for module in modules:
-        if importlib.util.find_spec(module) is None:
-            raise ConfigError(f"{purpose} needs {module}, of the 'images' extra: pip install \"tensorgen[images]\".")
+    absent = ["pillow" if module == "PIL" else module for module in modules if importlib.util.find_spec(module) is None]
+    if absent:
+        raise ConfigError(f"{purpose} needs {' and '.join(absent)}. Run: pip install {' '.join(absent)}")
 
 
 def decode_image(stored: Array, allocate: Callable[[Shape], Array], keeps_palette_indices: bool) -> Array:
@@ -49,7 +49,7 @@ def decode_image(stored: Array, allocate: Callable[[Shape], Array], keeps_palett
     if data.startswith(_PNG_SIGNATURE):
         return _decode_png(data, keeps_palette_indices)
     if not data:
-        raise ReadError(Cause(FaultKind.NO_VALUE, "it is empty, and so no image"))
+        raise ReadError(Cause(FaultKind.NO_VALUE, "it is empty, so it is not an image"))
     raise ReadError(Cause(FaultKind.VALUE, "it is neither a JPEG nor a PNG", detail=f": it begins {data[:8]!r}"))
 
 

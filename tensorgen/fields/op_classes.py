@@ -160,7 +160,7 @@ class ResizingOp(Op):
 
 @dataclass(frozen=True, eq=False)
 class Resize(ResizingOp):
-    """The step that resamples the leading axes to this shape, with antialiasing. It needs the `images` extra.
+    """The step that resamples the leading axes to this shape, with antialiasing. It needs Pillow.
 
     Args:
         shape: The new size of each leading axis.
@@ -175,7 +175,7 @@ class Resize(ResizingOp):
 
 @dataclass(frozen=True, eq=False)
 class RandomResizedCrop(ResizingOp):
-    """The step that takes a box of random size and proportions, and resizes it. It needs the `images` extra.
+    """The step that takes a box of random size and proportions, and resizes it. It needs Pillow.
 
     Where no box that is drawn fits, and without augmentation, it takes the largest central box whose ratio is allowed.
 

@@ -77,5 +77,5 @@ def aligned_padding(patch_padding: list[Flags | None], shape: Shape) -> Flags:
             sample[...] = flags
         else:
             problem = f"a padded patch of {flags.shape} is decoded to {sample.shape}, where its padding is not known"
-            raise ReadError(Cause(FaultKind.SHAPE, problem, "Keep the shape in decode, and change it in a transform"))
+            raise ReadError(Cause(FaultKind.SHAPE, problem, "Have decode keep the shape, and change it in a transform"))
     return aligned

@@ -43,7 +43,7 @@ def _require_fit(values: Array, figures: Figures | None) -> None:
     if values.dtype.kind not in "biuf":
         raise ReadError(Cause(FaultKind.VALUE, f"it holds {values.dtype}, but standardize needs real numbers"))
     if figures is not None and not figures_fit(figures, values.shape[1:]):
-        problem = f"it has shape {values.shape[1:]}, which figures of shape {figures[0].shape} do not fit"
+        problem = f"it has shape {values.shape[1:]}, which a mean and deviation of shape {figures[0].shape} do not fit"
         raise ReadError(Cause(FaultKind.SHAPE, problem))
 
 

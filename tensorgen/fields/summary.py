@@ -27,17 +27,22 @@ _MOST_LABELS = 1000
 
 @dataclass(frozen=True)
 class Summary:
-    """Statistics of one field's stored values over an epoch, leaving out what is missing and any padding.
+    """Statistics of one field's stored values in the samples that an epoch delivered, without any padding.
 
-    Where a sample has several values, `mean`, `std`, `min` and `max` are arrays with an entry for each.
+    They are from before standardising, augmentations and transforms. Where a sample has several values, `mean`, `std`,
+    `min` and `max` are arrays with an entry for each. Those four leave out NaNs, and are None for a field of classes.
+
+    Attributes:
+        count: How many values there were, NaNs included.
+        missing: How many more were missing.
+        nans: How many were NaN.
+        classes: How often each class came. A single whole number with up to 1,000 different values is counted too,
+            and so is a map of labels with up to 256 classes.
     """
 
-    #: How many values there were, NaNs included, and how many more were missing.
     count: int
     missing: int
-    #: How often each class came. Whole numbers with few distinct values are counted too.
     classes: Mapping[Any, int] | None = None
-    #: These leave out NaNs, and are None for a field of classes.
     mean: Any = None
     std: Any = None
     min: Any = None

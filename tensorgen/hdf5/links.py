@@ -26,7 +26,7 @@ from tensorgen.storage.registry import storage_for
 
 NO_DATASET = Cause(FaultKind.ABSENT, "the file has no such dataset")
 # Given a file object, HDF5 opens that same object again for every other file that it wants.
-_LEAVES_FILE = Cause(FaultKind.UNREADABLE, "it draws on another file, which only a file on a file system can do")
+_LEAVES_FILE = Cause(FaultKind.UNREADABLE, "it refers to another file, which only a local file may do")
 
 _DEEPEST_VIRTUAL = 8
 # Where a virtual dataset's rows are out of step with its sources' chunks, this many chunks are read together.
@@ -189,7 +189,7 @@ class LinkResolver:
             except ReadError as error:
                 # The writer may be this very program.
                 why = FileLocked.words("a program") if isinstance(error, FileLocked) else error.cause
-                raise ReadError(Cause(FaultKind.UNREADABLE, f"it draws on {path}, and {why}")) from None
+                raise ReadError(Cause(FaultKind.UNREADABLE, f"it refers to {path}, and {why}")) from None
 
 
 def _exists(path: str) -> bool:

@@ -67,8 +67,8 @@ def _why_not_opened(path: str, error: OSError) -> Exception:
         return ReadError(
             Cause(
                 FaultKind.UNREADABLE,
-                "another program has the file open for writing, or ended without closing it "
-                "(in that case, `h5clear -s` mends it)",
+                "another program has the file open for writing, or ended without closing it (in that case, `h5clear "
+                "-s` repairs it)",
             )
         )
     return error

@@ -28,8 +28,7 @@ def missing_filter(code: int, name: str) -> ReadError:
     return ReadError(
         Cause(
             FaultKind.UNREADABLE,
-            f"it is stored with {label}, which is not installed. The 'filters' extra (hdf5plugin) has Blosc, "
-            'LZ4, Zstandard, bitshuffle and more: pip install "tensorgen[filters]". '
-            "For any other filter, put its plugin on HDF5_PLUGIN_PATH.",
+            f"it is stored with {label}, which is not installed. For Blosc, LZ4, Zstandard, bitshuffle and more, run: "
+            "pip install hdf5plugin imagecodecs. For any other filter, put its plugin on HDF5_PLUGIN_PATH.",
         )
     )

@@ -29,7 +29,8 @@ T = TypeVar("T")
 
 _UNREPEATABLE = (
     "Your %s gave two different results for one sample and one seed, so a run cannot be repeated or resumed exactly, "
-    "and workers may repeat one another's draws. Have it draw from the rng that it is given, and keep no state."
+    "and workers may repeat one another's random numbers. Have it draw from the rng that it is given, and keep no "
+    "state."
 )
 
 

@@ -28,29 +28,42 @@ _SUMMED_TOGETHER = 1 << 15
 
 @dataclass(frozen=True)
 class Stats:
-    """The statistics of one finished epoch. `print(loader.stats)` gives the line that was logged for it."""
+    """The statistics of one finished epoch. `print(loader.stats)` gives the line that was logged for it.
 
-    #: None until an epoch has finished.
+    Attributes:
+        epoch: Its number, or None if none has finished.
+        samples: The samples that were delivered.
+        batches: The batches that were delivered.
+        skipped: Samples that failed while being read, whether or not they were replaced.
+        repeated: Samples that were delivered in place of others.
+        errors: What was left out beforehand, and then the first 1,000 samples that failed. Each has `file`, `dataset`,
+            `sample` and `cause`.
+        restarts: Workers that were replaced since the last finished epoch, because they died or stalled.
+        seconds: The epoch's length.
+        wait_seconds: How much of that was spent waiting for batches, and for `to_torch` or `to_jax` to pin or copy
+            them.
+        work_seconds: The workers' time in "read" and in "transform". It is approximate, since it takes in what was
+            prefetched for the next epoch.
+        bytes_read: Stored bytes read or, for datasets that go through h5py, decoded bytes. What `read` functions take
+            is not counted.
+        chunks_decoded: Summed over the workers. Prefetching counts towards the epoch that it serves. For a virtual
+            dataset it counts runs of rows, and not its sources' chunks.
+        fields: A `Summary` of each field of classes, and of each numeric field of up to 16 values, by its key in the
+            batch or else its path.
+    """
+
     epoch: int | None = None
     samples: int = 0
     batches: int = 0
-    #: Samples that failed while being read, whether or not they were replaced.
     skipped: int = 0
-    #: Samples delivered in place of others.
     repeated: int = 0
-    #: What was left out beforehand, and then the first 1,000 samples that failed.
     errors: list[Fault] = field(default_factory=list)
-    #: Workers that were replaced, because they died or stalled.
     restarts: int = 0
     seconds: float = 0.0
-    #: How much of `seconds` was spent waiting for batches, and for an adapter to pin or copy them.
     wait_seconds: float = 0.0
-    #: The workers' time, by phase: "read" and "transform". It is sampled when the epoch ends, so it takes in
-    #: what was prefetched for the next.
     work_seconds: Mapping[str, float] = field(default_factory=dict)
     bytes_read: int = 0
     chunks_decoded: int = 0
-    #: A summary of each small field, by its key in the batch or else its path.
     fields: Mapping[str, Summary] = field(default_factory=dict)
 
     def __str__(self) -> str:

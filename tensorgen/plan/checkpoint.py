@@ -43,14 +43,14 @@ _LABELS = {
     "samples": "the number of samples",
     "files": "the number of files",
     "fields": "the fields",
-    "shards": "the digest of the files' names, order and lengths",
-    "bucket_by": "the digest of the values of bucket_by",
-    "blocks": "the digest of the files' chunking",
-    "episodes": "the digest of the episodes' lengths",
-    "selection": "the digest of which samples are selected",
+    "shards": "the checksum of the files' names, order and lengths",
+    "bucket_by": "the checksum of the values of bucket_by",
+    "blocks": "the checksum of the files' chunking",
+    "episodes": "the checksum of the episodes' lengths",
+    "selection": "the checksum of which samples are selected",
     "drawn_from": "the number of samples that are drawn from",
-    "draw": "the digest of the draw's weights",
-    "sources": "the digest of the mix's sources and weights",
+    "draw": "the checksum of the draw's weights",
+    "sources": "the checksum of the mix's sources and weights",
 }
 _selection_digests: weakref.WeakKeyDictionary[Selection, dict[bool, str]] = weakref.WeakKeyDictionary()
 

@@ -24,9 +24,9 @@ def resumed_with(state: SavedState, batch_size: int, world_size: int) -> tuple[P
     earlier = state.earlier if is_same else (*state.earlier, state.run)
     if not are_within_limits(earlier):
         raise ConfigError(
-            f"One epoch can be resumed with other sizes {MOST_EARLIER_RUNS} times, from {MOST_EARLIER_RANKS:,} "
-            f"ranks in all. Resume with batch_size={state.run.batch_size} and world_size={state.run.world_size}, "
-            "or call set_epoch(n) to go on with a new epoch."
+            f"One epoch can be resumed with another batch_size or world_size at most {MOST_EARLIER_RUNS} times, from "
+            f"{MOST_EARLIER_RANKS:,} ranks in all. Resume with batch_size={state.run.batch_size} and "
+            f"world_size={state.run.world_size}, or call set_epoch(n) to go on with a new epoch."
         )
     whole = Order(state.data["samples"], batch_size, state.settings["drop_last"], world_size=world_size)
     start = Position(epoch, first_batch_of_rest(whole, earlier))

@@ -1,1 +1,1 @@
-"""Serving batches to other machines. docs/protocol.md says what passes between them."""
+"""Serving batches to other machines. docs/internals/protocol.md says what passes between them."""

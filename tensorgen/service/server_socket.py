@@ -165,7 +165,7 @@ def _require_free(path: str) -> None:
     if not os.path.lexists(path):
         return
     if not stat.S_ISSOCK(os.lstat(path).st_mode):
-        raise OSError(errno.EEXIST, "that is a file, and no socket")
+        raise OSError(errno.EEXIST, "that is a file, and not a socket")
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         if probe.connect_ex(path) != errno.ECONNREFUSED:

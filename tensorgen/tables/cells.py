@@ -165,7 +165,7 @@ def _as_numbers(cells: Cells, mark: str | None) -> ColumnValues | None:
                 return None
             if non_number is None:
                 row = rows.item(given.index(None))
-                cause = f"{batch[row]!r} is no number, unlike most of its column. If they are names, pass dtype=str"
+                cause = f"{batch[row]!r} is not a number, unlike most of its column. If they are names, pass dtype=str"
                 non_number = BadCell(low + row, cause)
         elif given:
             too_large = _too_large(given, low + rows) | too_large

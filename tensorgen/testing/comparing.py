@@ -30,6 +30,7 @@ def assert_batches_equal(
     """Raise AssertionError unless both have one structure, equal shapes and equal values. NaNs are equal.
 
     A list counts as a tuple, so pass arrays and not lists of numbers. Neither side is rounded to the other's type.
+    A failure names the first value that differs.
     """
     __tracebackhide__ = True
     actual_leaves = dict(keyed_leaves(to_numpy(actual)))

@@ -20,10 +20,15 @@ from tensorgen.util.tree import build, flatten
 
 @dataclass(frozen=True)
 class Written:
-    """A record of what `write_shards` or `write_cohort` wrote, against which a test can check a loader's batches."""
+    """A record of what `write_shards` or `write_cohort` wrote, against which a test can check a loader's batches.
+
+    Attributes:
+        paths: The files.
+        ids: Each sample's id, in file order.
+        values: Each dataset's values in that order, by its path. Values that differ in shape are a list.
+    """
 
     paths: list[str]
-    #: Each sample's id, in file order, and each field's values in that order. Ragged values are a list.
     ids: list[str]
     values: dict[str, Any]
 
@@ -46,14 +51,14 @@ def write_shards(
 
     Each field is a dataset's path and one of: a sample's shape, for float32; a shape and a type, as in
     `((8, 8), "uint8")`; a range or a list, to draw labels from; or a function `(number, rng)` that gives a sample's
-    value. `storage`, such as `compression="gzip"`, goes to h5py for each dataset that is no scalar.
+    value. `storage`, such as `compression="gzip"`, goes to h5py for each dataset that is not a scalar.
     """
     counts = [whole_number("Each of rows", count, 1) for count in rows]
     values = _draw_values(fields, sum(counts), seed)
     paths = []
     ids: list[str] = []
     if ragged := [name for name, column in values.items() if isinstance(column, list)]:
-        raise ConfigError(f"The samples of {ragged[0]!r} differ in shape, so they are no rows. Use write_cohort.")
+        raise ConfigError(f"The samples of {ragged[0]!r} differ in shape, so they cannot be rows. Use write_cohort.")
     for number, count in enumerate(counts):
         datasets = {name: column[len(ids) : len(ids) + count] for name, column in values.items()}
         paths.append(_write(folder, f"shard{number}", datasets, storage))
@@ -64,7 +69,7 @@ def write_shards(
 def write_cohort(
     folder: Path, fields: Mapping[str, Any], samples: int = 12, *, seed: int = 0, **storage: Any
 ) -> Written:
-    """Write a file for each sample, named from `1000.h5` on. The other arguments are as for `write_shards`."""
+    """Write a file for each sample, named from `1000.h5` on. Their shapes may differ. The rest is as `write_shards`."""
     values = _draw_values(fields, whole_number("samples", samples, 1), seed)
     ids = [str(1000 + number) for number in range(samples)]
     paths = []

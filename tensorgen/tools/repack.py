@@ -82,7 +82,8 @@ def repack(mixture: Mixture, metadata: Sequence[CopiedMetadata], options: Repack
     """
     if mixture.is_draw:
         raise ConfigError(
-            "A draw has other samples in each epoch, so it cannot be repacked. Repack what it is drawn from."
+            "The result of draw() has different samples in each epoch, so it cannot be repacked. Repack what it is "
+            "drawn from."
         )
     if mixture.counts is not None:
         raise ConfigError("A mix repeats samples, so it cannot be repacked. Repack its sources.")

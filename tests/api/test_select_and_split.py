@@ -186,8 +186,12 @@ def test_windows_and_patches_split_by_episode_and_volume(tmp_path):
 @pytest.mark.parametrize(
     ("parts", "arguments", "words"),
     [
-        ([0.999, 0.001], {}, "Part 1 .* would be empty"),
-        ([0.5, 0.3, 0.2], {"by": Field("y", bins=[50], one_hot=False)}, "would be empty: .* in 2 groups"),
+        ([0.999, 0.001], {}, "Part 1 .* would be empty, .* a larger fraction"),
+        (
+            [0.5, 0.3, 0.2],
+            {"by": Field("y", bins=[50], one_hot=False)},
+            "empty, .* in 2 groups.* more different values",
+        ),
         ([0.5, 0.4], {}, "add up to 0.9"),
         ([80, 20], {}, "fraction above 0"),
         ([1.0, 0], {}, "fraction above 0"),

@@ -13,7 +13,7 @@ def require_keras() -> None:
     """Raise unless Keras and a back end are installed, and choose that back end if the user has not chosen one."""
     installed = [name for name in ("tensorflow", "jax", "torch") if find_spec(name)]
     if not find_spec("keras") or not installed:
-        raise ConfigError('The demo needs Keras and a back end. In the checkout, run: pip install ".[tensorflow]"')
+        raise ConfigError("The demo needs Keras and a back end. Run: pip install keras tensorflow")
     os.environ.setdefault("KERAS_BACKEND", installed[0])
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 

@@ -188,9 +188,9 @@ class TensorGenerator(Loader, _SerialPyDataset):
             versions.refuse_on_old_keras(dataset, fit, endless=endless, epochs_differ=self._epochs_may_differ())
         elif missing := versions.missing_internals():
             self._warnings.once(
-                f"Keras {keras.__version__} lacks {', '.join(missing)}, by which a TensorGenerator tells an epoch from "
-                "a probe. Epochs may be skipped or repeated, and saved states may be wrong. Upgrade tensorgen, or "
-                f'run pip install "keras=={versions.NEWEST_TESTED}.*".'
+                f"Keras {keras.__version__} lacks {', '.join(missing)}, by which a TensorGenerator tells an epoch "
+                "from the batches that Keras only inspects. Epochs may be skipped or repeated, and saved states may "
+                f'be wrong. Upgrade tensorgen, or run pip install "keras=={versions.NEWEST_TESTED}.*".'
             )
         if keras_frame("predict") is not None and self._is_bucketed:
             self._warnings.once(

@@ -116,7 +116,9 @@ def _cures(phase: str, plan: Plan, best: Trial, fields: list[dict[str, Any]], *,
         assert best.network is not None
         return network_cures(plan, best.network)
     if phase == OPEN:
-        return ["Each file gives too little for what it costs to visit. `tensorgen repack` joins them into shards."]
+        return [
+            "The files are small, so much of the time goes to opening them. `tensorgen repack` joins them into shards."
+        ]
     if phase == READ:
         return [_read_cure(plan, best, h5py_fields, cold=cold)]
     if phase == DECODE:
@@ -130,7 +132,7 @@ def _read_cure(plan: Plan, best: Trial, h5py_fields: str, *, cold: bool) -> str:
     if _has_functions(plan):
         return "That includes your read functions. A declared Field is read directly, which is far quicker."
     if best.network is None and (cold or _workers_wait_for_storage(best)):
-        return "The storage sets the pace. Copy the files to a quicker disk, or repack them with gzip to read less."
+        return "The storage is the limit. Copy the files to a quicker disk, or repack them with gzip to read less."
     mixture = plan.job_spec.mixture
     if any(has_sequences(mixture, leaf) for leaf in range(len(mixture.specs))):
         return (
@@ -179,7 +181,7 @@ def _handover_cures(plan: Plan, best: Trial) -> list[str]:
             "A batch_transform is called once for the whole batch, and saves that."
         )
     if _has_small_batches(plan, best):
-        cures.append("Each batch has a fixed cost, and these are small. A larger batch_size spreads it.")
+        cures.append("Each batch has a fixed cost, and these batches are small. Use a larger batch_size.")
     elif _batch_bytes(best) >= _SMALL_BATCH_BYTES:
         cures.append(
             "What a transform returns is copied. Return smaller arrays, and widen types or repeat values in the model."
@@ -251,11 +253,11 @@ def _advise_shuffle_buffer(plan: Plan, verdict: list[str]) -> dict[str, str]:
         if mixing >= (1 + WELL_MIXED) / 2:
             setting = _size_setting(size)
             verdict.append(
-                f"The shuffle mixes poorly. shuffle_buffer={setting!r} mends that, as does `tensorgen repack`."
+                f"The shuffle mixes poorly. shuffle_buffer={setting!r} fixes that, as does `tensorgen repack`."
             )
             return {"shuffle_buffer": setting}
         size *= 2
     verdict.append(
-        "The shuffle mixes poorly, and memory is too small for a buffer that mends it. Use `tensorgen repack`."
+        "The shuffle mixes poorly, and memory is too small for a buffer that would fix it. Use `tensorgen repack`."
     )
     return {}

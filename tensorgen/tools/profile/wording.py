@@ -14,7 +14,8 @@ PHASE_NAMES = {"open": "open", "read": "read", "decode": "decode", "transform": 
 _LISTED_FIELDS = 8
 _KERNELS_IN_WORDS = {
     "compiled": "The compiled kernels run.",
-    "numpy": "The slower NumPy kernels run: TENSORGEN_KERNELS chose them, or the install found no C compiler.",
+    "numpy": "Copying uses NumPy, and not the quicker compiled kernels: TENSORGEN_KERNELS chose it, or the install "
+    "found no C compiler.",
 }
 
 

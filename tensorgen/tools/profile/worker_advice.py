@@ -41,7 +41,11 @@ def for_the_best_rate(trials: Sequence[Trial], best: Trial) -> WorkerAdvice:
     best_rate = max(trial.samples_per_second for trial in candidates)
     count = next(trial.workers for trial in candidates if trial.samples_per_second >= _NEAR_BEST * best_rate)
     if count != best.workers:
-        reason = "is about as quick" if best.workers else "makes batches during the trainer's step, unlike 0"
+        reason = (
+            "is about as quick"
+            if best.workers
+            else ("prefetches during the trainer's step, which num_workers=0 cannot")
+        )
         return WorkerAdvice(count, [f"num_workers={count} {reason}."])
     if best is not trials[-1]:
         return WorkerAdvice(count, [])
@@ -70,7 +74,7 @@ def for_a_trainer(trial: Trial, step_seconds: float, most_tried: int) -> WorkerA
     waits = f"a trainer with steps of {step_seconds * 1000:g} ms would wait {wait_share:.0%} of its time"
     if wait_share <= TOLERABLE_WAIT_SHARE:
         return WorkerAdvice(
-            count, [f"The loader keeps up. With {workers_in_words(count)}, the fewest that feed it, {waits}."]
+            count, [f"The loader keeps up. With {workers_in_words(count)}, the fewest that are enough, {waits}."]
         )
     text = f"At best, with {workers_in_words(count)}, {waits}."
     # The hand-over is done in the trainer's own time, however many workers there are.
@@ -83,7 +87,10 @@ def for_a_trainer(trial: Trial, step_seconds: float, most_tried: int) -> WorkerA
     text += f" It would take about {needed:,} workers, {how}."
     least_wait_share = handover_seconds / (handover_seconds + step_seconds)
     if least_wait_share > TOLERABLE_WAIT_SHARE:
-        text += f" Taking over the batches would still cost it up to {least_wait_share:.0%}."
+        text += (
+            f" Even then, the trainer would spend up to {least_wait_share:.0%} of its time receiving batches from the "
+            "workers."
+        )
     possible = min(needed, most_workers())
     if trial.is_waiting and count == most_tried and possible > count:
         return WorkerAdvice(possible, [f"{text} On this machine, try num_workers={possible}."])

@@ -8,6 +8,8 @@ use_environment() {
     if [ "$(cat "$folder/installed" 2>/dev/null)" != "$wanted" ]; then
         echo "Installing into $folder, which takes a few minutes the first time."
         "${PYTHON:-python3}" -m venv "$folder"
+        # The install goes on if the kernels do not compile, and the old ones must not then be tested in their place.
+        rm -f "tensorgen/kernels/_compiled$("$folder/bin/python" -c 'import sysconfig; print(sysconfig.get_config_var("EXT_SUFFIX"))')"
         "$folder/bin/python" -m pip install --quiet --no-compile "$@"
         echo "$wanted" > "$folder/installed"
     fi

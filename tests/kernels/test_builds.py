@@ -33,6 +33,13 @@ def run_tests(environment, *arguments):
     return result.stdout
 
 
+@pytest.mark.skipif(not shutil.which(os.environ.get("CC", "cc")), reason="It needs a C compiler.")
+def test_the_kernels_have_been_compiled(tmp_path):
+    """An install succeeds even if they do not compile, so this is where a mistake in them shows."""
+    found = run_script(tmp_path, KIND, {"TENSORGEN_KERNELS": ""})[0]
+    assert found == "compiled\n", "For the compiler's errors, run: python setup.py build_ext --inplace"
+
+
 def test_the_variable_chooses_the_twins_and_a_wrong_value_is_refused(tmp_path):
     assert run_script(tmp_path, KIND, {"TENSORGEN_KERNELS": "numpy"})[0] == "numpy\n"
     with pytest.raises(AssertionError, match="must be 'numpy' or 'compiled', not 'fast'"):

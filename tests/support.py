@@ -243,7 +243,7 @@ def documented(page, heading):
     code = re.search(rf"^#+ {re.escape(heading)}.*?```python\n(.*?)```", text, re.DOTALL | re.MULTILINE)[1]
     public = ("Field", "Groups", "Windows", "Patches")
     names = {name: getattr(tensorgen, name) for name in public} | {"Loader": loader_of, "Samples": samples_of}
-    exec(code, names)
+    exec(re.sub(r"^from tensorgen import .*", "", code, flags=re.MULTILINE), names)
     return names
 
 

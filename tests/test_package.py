@@ -85,7 +85,7 @@ def test_the_workers_package_stands_alone():
 
 def test_the_wheel_is_whole_and_runs_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "__pycache__"))
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "site", "__pycache__"))
     run("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
@@ -127,6 +127,7 @@ def test_the_examples_in_docstrings(tmp_path, monkeypatch):
 
 
 EXAMPLES = {
+    "example_files.py": lambda last: last == "The example files are in playground",
     "one_file_a_sample.py": lambda last: last == "['1009', '1010'] (2, 256, 12) [59 60]",
     "resume.py": lambda last: last == "100 samples, 100 of them different",
     "train_keras.py": lambda last: float(last.removeprefix("accuracy ")) > 0.85,

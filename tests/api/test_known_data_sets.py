@@ -1,4 +1,4 @@
-"""The snippets of docs/datasets.md on synthetic stand-ins, and the public files, against h5py."""
+"""The snippets of docs/how-to/datasets.md on synthetic stand-ins, and the public files, against h5py."""
 
 import re
 
@@ -9,7 +9,7 @@ import pytest
 from support import ROOT, assert_same, by_id, write
 from tensorgen import Field, Groups, Loader, Samples, Windows
 
-PAGE = (ROOT / "docs" / "datasets.md").read_text()
+PAGE = (ROOT / "docs/how-to/datasets.md").read_text()
 IMPORTS, *_ = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 SNIPPETS = dict(re.findall(r"^## [^\n]*\((.+?)\)\n.*?```python\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE))
 GZIP = {"compression": "gzip"}

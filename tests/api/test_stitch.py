@@ -1,10 +1,9 @@
 """`Samples.stitch`, against whole arrays that NumPy builds from the same predictions."""
 
-import h5py
 import numpy as np
 import pytest
 
-from support import documented, loader_of, samples_of, write
+from support import loader_of, samples_of, write
 from tensorgen import ConfigError, Field, Patches, Windows, ops
 
 RNG = np.random.default_rng(0)
@@ -211,17 +210,6 @@ def test_rows_that_cannot_be_told_must_be_named(tmp_path):
         with pytest.raises(ConfigError, match="offsets="):
             list(windows.stitch(pairs_of(windows, lambda x: x[:, 0])))
         assert_wholes(windows.stitch(pairs_of(windows, lambda x: x[:, 0]), offsets=0), {"a": SERIES})
-
-
-def test_the_documented_snippet(tmp_path, monkeypatch, caplog):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "scans").mkdir()
-    volume = RNG.random((5, 70, 64), "f4")
-    write(tmp_path / "scans" / "p1.h5", raw=volume)
-    documented("samples.md", "Stitching")
-    with h5py.File("masks.h5") as file:
-        np.testing.assert_array_equal(file["p1"], volume > 0.5)
-    assert not caplog.records
 
 
 @pytest.mark.slow

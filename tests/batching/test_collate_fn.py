@@ -32,7 +32,7 @@ def graphs(tmp_path, monkeypatch):
     """The documented loader's names, and the molecules that it reads."""
     monkeypatch.chdir(tmp_path)
     molecules = write_molecules(tmp_path / "molecules.h5")
-    names = documented("fields.md", "Graphs, and other batches that do not stack")
+    names = documented("how-to/variable-length.md", "Graphs")
     with names["loader"]:
         yield names, molecules
 

@@ -15,7 +15,7 @@ from support import documented, loader_of
 from tensorgen import ConfigError
 
 RESULTS, WARNINGS = {}, []
-LoaderTrainer = documented("training.md", "Hugging Face's Trainer")["LoaderTrainer"]
+LoaderTrainer = documented("how-to/multi-gpu.md", "Hugging Face's Trainer")["LoaderTrainer"]
 
 
 class Recorder(torch.nn.Module):
@@ -83,7 +83,7 @@ def predict(loader):
 
 
 def documented_loop(resume=None):
-    names, model = documented("training.md", "Accelerate"), Recorder()
+    names, model = documented("how-to/multi-gpu.md", "Accelerate"), Recorder()
     names["Loader"] = lambda *fields, **given: loader_of(*fields, shuffle=True, **given)
     names["train"](model, torch.optim.SGD(model.parameters(), 0.1), 3, resume)
     Accelerator().wait_for_everyone()

@@ -12,7 +12,7 @@ from tensorgen.testing import to_numpy
 def graphs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_molecules(tmp_path / "molecules.h5")
-    names = documented("fields.md", "Graphs, and other batches that do not stack")
+    names = documented("how-to/variable-length.md", "Graphs")
     with names["loader"]:
         yield names
 

@@ -56,7 +56,7 @@ def fit(data, *, save_at=None, resume=None, epochs=2, **options):
 
 def data_of(**arguments):
     """The documented data module, shuffled, and with other arguments for its loaders."""
-    names = documented("training.md", "Lightning")
+    names = documented("how-to/multi-gpu.md", "Lightning")
     names["Loader"] = lambda *fields, **given: loader_of(*fields, **{"shuffle": True} | given | arguments)
     return names["Data"]()
 

@@ -53,7 +53,7 @@ def epoch(*source, **arguments):
 
 def test_the_documented_loader_pads_little_and_gives_each_sample_once(path, monkeypatch, caplog):
     monkeypatch.chdir(path.parent)
-    with documented("fields.md", "Batches of similar length")["loader"] as loader:
+    with documented("how-to/variable-length.md", "Variable-length")["loader"] as loader:
         batches = [(x, y) for (x, _), y in loader]
     assert np.mean(np.concatenate([x.ravel() for x, _ in batches]) == 0) < 0.1
     assert sorted(np.concatenate(numbers(batches))) == list(range(1200))

@@ -404,7 +404,7 @@ def test_the_snippets_of_the_docs(tmp_path, monkeypatch, caplog):
         write(tmp_path / f"months/2020-{month}.h5", t2m=np.arange(60) + 100 * month)
     write(tmp_path / "runs/a.h5", t0_fields__density=np.arange(48).reshape(2, 6, 2, 2), scalars__mach=[0.5, 2])
     write(tmp_path / "replay.h5", obs=np.arange(17), action=-np.arange(17), success=[0, 1], ep_len=[9, 8])
-    page = (ROOT / "docs" / "samples.md").read_text()
+    page = (ROOT / "docs/details/samples.md").read_text()
     found = []
     for snippet in re.findall(r"^### [^\n]*\n\n```python\n(.*?)```", page, re.DOTALL | re.MULTILINE):
         if "Windows(" in snippet:

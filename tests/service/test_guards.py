@@ -242,7 +242,7 @@ def test_a_client_never_takes_bytes_for_objects(answers, dtype):
 
 
 def test_the_protocols_page_names_every_key_and_the_service_imports_no_pickle(answers):
-    page = (ROOT / "docs" / "protocol.md").read_text()
+    page = (ROOT / "docs/internals/protocol.md").read_text()
     description, batch = (json.loads(frames[0]) for frames in answers.values())
     keys = {*json.loads(request()), *description, *description["manifest"], *batch}
     assert {key for key in keys if f"`{key}`" not in page} == set()

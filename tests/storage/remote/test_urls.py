@@ -246,7 +246,7 @@ def test_the_documented_call_takes_keys_from_the_environment(store, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     for name, value in store.storage_options.items():
         monkeypatch.setenv(f"AWS_{name.upper()}", value)
-    with documented("object-stores.md", "S3")["loader"] as loader:
+    with documented("how-to/s3.md", "Train from S3")["loader"] as loader:
         assert labels(loader) == list(range(100))
     assert all("the-key-id" in request.headers["authorization"] for request in store.log)
     assert not caplog.records

@@ -4,7 +4,6 @@ python examples/example_files.py playground
 """
 
 import argparse
-import io
 from pathlib import Path
 
 import h5py
@@ -56,19 +55,10 @@ def write_cohort(folder, rng):
 
 
 def write_images(folder, rng):
-    """64 images with their masks and labels. If Pillow is installed, the same images as JPEG bytes."""
+    """64 images with their masks and labels."""
     images = rng.integers(256, size=(64, 40, 40, 3), dtype="uint8")
     masks = (images[..., 0] > 127).astype("uint8")
     write(folder / "images/part0.h5", image=images, mask=masks, label=np.arange(64) % 4)
-    try:
-        from PIL import Image
-    except ImportError:
-        return
-    with h5py.File(folder / "jpegs.h5", "w") as file:
-        jpegs = file.create_dataset("jpeg", (len(images),), h5py.vlen_dtype("uint8"))
-        for row, image in enumerate(images):
-            Image.fromarray(image).save(encoded := io.BytesIO(), "JPEG")
-            jpegs[row] = np.frombuffer(encoded.getvalue(), "uint8")
 
 
 def write_scans(folder, rng):

@@ -39,9 +39,8 @@ def sources(tmp_path_factory):
     identity = "-c", "user.name=test", "-c", "user.email=test@localhost"
     for command in ("init",), ("add", "."), (*identity, "commit", "--message", "All"):
         run("git", *command, cwd=copy)
-    run(
-        sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, copy
-    )  # The wheel is built from the archive.
+    # This builds the archive, and then the wheel from that.
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, copy)
     return {
         "wheel": next(folder.glob("*.whl")),
         "archive": next(folder.glob("*.tar.gz")),

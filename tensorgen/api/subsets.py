@@ -250,10 +250,10 @@ def _cure_for_empty_part(by: Any, *, is_grouped: bool, has_lists: bool, may_cut:
         return "Give that part a larger fraction, or ask for fewer parts."
     if by is not None:
         return "Ask for fewer parts, or pass a by= that has more different values."
-    in_time = "To cut a series in time, pass shuffle=False. " if may_cut else ""
+    cure = "To cut a series in time, pass shuffle=False." if may_cut else "Add more files, or ask for fewer parts."
     return (
-        f"A group is the windows of one episode, or the patches of one volume. {in_time}Add more files, or pass "
-        "by=False to split the samples one by one, which lets overlapping ones leak between the parts."
+        f"A group is the windows of one episode, or the patches of one volume. {cure} With by=False the samples are "
+        "split one by one, which lets overlapping ones leak between the parts."
     )
 
 

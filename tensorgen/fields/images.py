@@ -32,7 +32,7 @@ def require_libraries(purpose: str, *modules: str) -> None:
     """Raise `ConfigError` unless these modules of the `images` extra are installed. None is imported."""
     absent = ["pillow" if module == "PIL" else module for module in modules if importlib.util.find_spec(module) is None]
     if absent:
-        raise ConfigError(f"{purpose} needs {' and '.join(absent)}. Run: pip install {' '.join(absent)}")
+        raise ConfigError(f"{purpose} needs libraries that are not installed. Run: pip install {' '.join(absent)}")
 
 
 def decode_image(stored: Array, allocate: Callable[[Shape], Array], keeps_palette_indices: bool) -> Array:

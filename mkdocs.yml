@@ -8,6 +8,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.footer, navigation.tabs, search.highlight]
 
+extra_css: [site.css]
+
 markdown_extensions:
   - tables
   - pymdownx.superfences

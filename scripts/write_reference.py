@@ -21,7 +21,7 @@ from tensorgen.testing.files import Written
 
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
 _NOTICE = "<!-- scripts/write_reference.py writes this page. Edit the docstrings, and run that. -->"
-_LINE_LENGTH = 100
+_LINE_LENGTH = 88
 #: Special methods, as a program calls them.
 _SPECIAL_METHODS = {"__len__": "len({})", "__iter__": "iter({})", "__getitem__": "{}[index]"}
 #: Members that are there for Keras or for the package itself.

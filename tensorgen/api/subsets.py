@@ -106,7 +106,8 @@ def split(
     if as_folds and groups is not None and len(names) < len(parts):
         raise ConfigError(
             f"{len(parts)} folds need {len(parts)} groups of samples that stay together, and there are {len(names)}. "
-            "Ask for fewer folds, or pass another by=. With by=False, each sample goes by itself."
+            "Ask for fewer folds, or pass another by=. With by=False the samples are split one by one, which lets "
+            "overlapping windows or patches leak between the folds. For one series, use split(shuffle=False) instead."
         )
     sample_index = selection.sample_set.sample_index
     subset_of = np.full(len(selection), _UNASSIGNED, index_type(len(parts)))

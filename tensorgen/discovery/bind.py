@@ -175,7 +175,10 @@ class _Binder:
             return self._source_ids[(*key, request)][0], None
         if (source := self._source_by_convention(access, field, request)) is not None:
             if decoder is not None and source.input_ids:
-                raise ConfigError(f"{source.name!r} is made from other datasets, so it has no stored value to decode.")
+                raise ConfigError(
+                    f"decode= takes a function only for a dataset as it is stored, and {source.name!r} is a column of a "
+                    "pandas store or of anndata. Apply the function in the loader's transform or batch_transform."
+                )
             source.decoder = decoder and decoder._replace(member=None)
             return self._ids_of((*key, request), lambda: [_within_limit(source)])[0], None
         (source_id,) = self._ids_of(key, lambda: [_within_limit(self._hdf5_source(access, field, decoder))])

@@ -120,16 +120,27 @@ class DatasetSchema:
         for dtype, _, _ in ranked[1:]:
             wider = promote([*accepted, dtype])
             if wider is None:
-                where = self._index.where(example)
-                cause = Cause(
-                    FaultKind.TYPE,
-                    f"it is {dtype}, but in {where} it is {accepted[0]}, and no type holds every value of both",
-                )
+                cause = Cause(FaultKind.TYPE, _type_difference(dtype, accepted[0], self._index.where(example)))
                 causes |= {format_id: cause for format_id, other in types.items() if other == dtype}
             else:
                 common = wider
                 accepted.append(dtype)
         return common, causes
+
+
+def _type_difference(own: DType, usual: DType, where: str) -> str:
+    """Why a type does not go with the usual one, which `where` has. For records, it names the member."""
+    subject = "it"
+    if own.names and usual.names:
+        if unshared := sorted(set(own.names) ^ set(usual.names)):
+            return f"its records have other members than those of {where}: only one has {unshared[0]!r}"
+        if own.names != usual.names:
+            return f"its records have their members in another order than those of {where}"
+        for name in own.names:
+            if promote([own[[name]], usual[[name]]]) is None:
+                subject, own, usual = f"its member {name!r}", own[name], usual[name]
+                break
+    return f"{subject} is {own}, but in {where} it is {usual}, and no type holds every value of both"
 
 
 def _is_better_read_whole(dataset_index: DatasetIndex, sample_slice: SampleSlice) -> bool:

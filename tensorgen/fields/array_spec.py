@@ -8,6 +8,8 @@ from typing import NamedTuple
 from tensorgen.fields.casting import TEXT
 from tensorgen.util.arrays import DType, Shape
 
+_MOST_MEMBERS_SHOWN = 4
+
 
 class ArraySpec(NamedTuple):
     """The shape and the dtype of one sample's value, as far as they are known before reading. None is unknown."""
@@ -29,6 +31,8 @@ class ArraySpec(NamedTuple):
         shape = "(varying shape)" if self.shape is None else str(self.shape)
         if self.dtype is None:
             return f"{shape} of any type"
+        if len(self.dtype.names or ()) > _MOST_MEMBERS_SHOWN:
+            return f"{shape} records of {len(self.dtype)} members"
         return f"{shape} {'text' if self.dtype == TEXT else self.dtype}"
 
 

@@ -18,6 +18,8 @@ def promote(types: Sequence[DType]) -> DType | None:
     """The type that holds every value of all of these, if there is one."""
     if len(set(types)) == 1:
         return types[0]
+    if all(dtype.names for dtype in types):
+        return _promote_records(types)
     kinds = {dtype.kind for dtype in types}
     if kinds not in ({"S"}, {"U"}) and not kinds <= set("biufc"):
         return None
@@ -28,6 +30,19 @@ def promote(types: Sequence[DType]) -> DType | None:
         if bits > np.finfo(wider).nmant + 1:
             return None
     return wider
+
+
+def _promote_records(types: Sequence[DType]) -> DType | None:
+    """Records are promoted member by member. NumPy casts them by position, so their members must be in one order."""
+    if len({dtype.names for dtype in types}) > 1:
+        return None
+    members = []
+    for name in types[0].names or ():
+        wider = promote([dtype[name].base for dtype in types])
+        if wider is None or len({dtype[name].shape for dtype in types}) > 1:
+            return None
+        members.append((name, wider, types[0][name].shape))
+    return np.dtype(members)
 
 
 def is_safe(source: DType, target: DType) -> bool:

@@ -64,7 +64,8 @@ class Field:
     Args:
         decode: "image" for JPEG or PNG bytes, which become (height, width, channels), or a pure function from the
             stored value to an array. `part` is then taken from the result. "cf" unpacks a netCDF variable by its
-            attributes. False takes the values as they are stored, with no warning about what they stand for.
+            attributes. False takes the values as they are stored, with no warning about what they stand for. A function
+            goes only with a dataset: for a column of a table or of a pandas store, use a loader's `transform`.
         validate: A function of the stored value that raises, or returns False, to refuse the sample. It sees sentinels
             as they are stored.
         sentinel: A stored value, or a list of them, that means missing, such as -1 or NaN. It stays out of the
@@ -74,10 +75,10 @@ class Field:
         ops: Steps from `tensorgen.ops`, such as crops and flips.
         shape: The shape to crop or pad to, at the end of each axis. An axis of None is padded to the batch's longest,
             after any `transform`. Last axes of length one may be added or dropped.
-        standardize: True for one mean and standard deviation, or a pair for each column of a stack. "channels" or
-            "channels_first" for a pair for each position of the last or the first axis (in a window, the first after
-            time). "minmax" to scale to 0..1. "file" or "sample" for each file's or each sample's own statistics.
-            Another `Field` for that one's. Or a given `(mean, deviation)`.
+        standardize: True for one mean and standard deviation, or a pair for each of a list of paths, members or table
+            columns. "channels" or "channels_first" for a pair for each position of the last or the first axis (in a
+            window, the first after time), as `features` need. "minmax" to scale to 0..1. "file" or "sample" for each
+            file's or each sample's own statistics. Another `Field` for that one's. Or a given `(mean, deviation)`.
         classes: The number of classes, or a list of their names or stored values. It adds a one-hot axis, after
             dropping a last axis of length one. Stored numbers with a list of names are taken as positions in it.
         bins: Ascending edges, which divide numbers into one class more than there are edges. A value on an edge goes

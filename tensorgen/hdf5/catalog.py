@@ -186,6 +186,7 @@ def _role(dataset: h5py.Dataset) -> Role:
 
 
 def _entry(name: str, dataset: h5py.Dataset) -> CatalogEntry:
-    return CatalogEntry(
-        name, None if dataset.shape is None else dataset.shape + dataset.dtype.shape, dataset.dtype.base.name
-    )
+    dtype = dataset.dtype.base
+    # NumPy names these by their bits, as in void2608.
+    type_name = {"S": "bytes", "V": "records" if dtype.names else "opaque"}.get(dtype.kind, dtype.name)
+    return CatalogEntry(name, None if dataset.shape is None else dataset.shape + dataset.dtype.shape, type_name)

@@ -178,3 +178,41 @@ def test_a_read_function_that_kills_its_worker_is_a_bad_sample(tmp_path):
         "1002",
         "1003",
     ]
+
+
+@pytest.mark.parametrize(
+    "storage", [{}, {"chunks": (2,), "compression": "gzip"}, {"chunks": (1,), "compression": "lzf"}]
+)
+def test_records_whose_members_differ_in_width_are_promoted(tmp_path, storage):
+    narrow = np.array([(1, 0.5, [1, 2], b"a")] * 3, [("n", ">i2"), ("e", "f4"), ("v", "u1", 2), ("s", "S1")])
+    wide = np.array([(70_000, 0.1, [3, 400], b"bc")] * 3, [("n", "i4"), ("e", "f8"), ("v", "u2", 2), ("s", "S2")])
+    paths = [write(tmp_path / f"{name}.h5", t=(values, storage)) for name, values in (("a", narrow), ("b", wide))]
+    samples = samples_of(paths, ["t", Field("t", member="e")], layout="rows")
+    with loader_of(samples) as loader:
+        _, ((records, energies),) = loader.arrays()
+    assert records.dtype == wide.dtype
+    assert (records == np.concatenate([narrow.astype(wide.dtype), wide])).all()
+    assert energies.tolist() == [samples[row][0][1] for row in range(6)] == [0.5] * 3 + [0.1] * 3
+
+
+@pytest.mark.parametrize(
+    ("members", "words"),
+    [
+        ([("x", "f8"), ("y", "i8")], "its member 'y' is int64, but in .* it is float32"),
+        ([("x", "f8"), ("y", "f4", 2)], "its member 'y' is"),
+        ([("y", "f4"), ("x", "f8")], "members in another order"),
+        ([("x", "f8"), ("z", "f4")], "only one has 'y'"),
+    ],
+)
+def test_records_that_cannot_be_promoted_are_refused_by_member(tmp_path, members, words):
+    write(tmp_path / "a.h5", t=np.zeros(3, [("x", "f8"), ("y", "f4")]))
+    write(tmp_path / "b.h5", t=np.zeros(3, members))
+    with pytest.raises(DataError, match=words):
+        samples_of(tmp_path, Field("t", member="x"), layout="rows")
+
+
+def test_messages_call_records_and_bytes_so(tmp_path):
+    path = write(tmp_path / "a.h5", t=np.zeros(3, [(name, "f4") for name in "abcde"]), s=np.zeros(3, "S44"))
+    assert "t () records of 5 members" in repr(samples_of(path, "t"))
+    with pytest.raises(ConfigError, match=r"s  \(3,\)  bytes\n  t  \(3,\)  records"):
+        samples_of(path, "other")

@@ -39,10 +39,10 @@ def write_ecgs(folder, rng):
 
 
 def write_shards(folder, rng):
-    """Two files of 200 rows of eight numbers, in which one class is a tenth of the samples."""
-    for number in range(2):
+    """Files of 200 rows of eight numbers, in which one class is a tenth of the samples."""
+    for name in "shards/part0.h5", "shards/part1.h5", "valid/part0.h5":
         y = (np.arange(200) % 10 == 0).astype("int64")
-        write(folder / f"shards/part{number}.h5", x=(rng.normal(size=(200, 8)) + y[:, None]).astype("float32"), y=y)
+        write(folder / name, x=(rng.normal(size=(200, 8)) + y[:, None]).astype("float32"), y=y)
 
 
 def write_cohort(folder, rng):

@@ -245,7 +245,7 @@ class Loader:
         return batch
 
     def arrays(self) -> tuple[list[str], Batch]:
-        """The ids of all samples in the order of `Samples.ids`, and those samples as one batch, with no augmentation.
+        """The ids of all samples in the order of `Samples.ids`, and those samples as one batch, unaugmented.
 
         >>> ids, (x, y) = Loader("shards/*.h5", batch_size=4).arrays()
         >>> len(ids), x.shape
@@ -320,7 +320,7 @@ class Loader:
 
     @property
     def samples(self) -> Samples:
-        """The `Samples` that it reads, with the `figures` that it standardises by. All ranks have the same.
+        """The `Samples` that it reads, with its `figures`. All ranks have the same. A served loader has none.
 
         >>> loader = Loader("shards/*.h5", Field("x", standardize=True), "y")
         >>> len(loader.samples), list(loader.samples.figures)

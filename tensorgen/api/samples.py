@@ -130,7 +130,7 @@ class Samples:
     ) -> Samples:
         """A mix of several `Samples`, in proportion to `weights` or equally, with `length` samples an epoch.
 
-        No sample comes again until its source is used up, and each epoch goes on where the last one ended. `figures` is
+        No sample is repeated until its source is used up, and each epoch goes on where the last one ended. `figures` is
         as for `select`.
 
         >>> a, b = Samples("shards/a.h5"), Samples("shards/b.h5")
@@ -249,8 +249,8 @@ class Samples:
         Args:
             parts: For each part, a fraction, or a list or file of ids. Fractions add up to 1, or else divide
                 what the lists leave.
-            by: Samples that share this value stay together, and lists name these values. Windows and patches
-                stay with their episode or volume, unless it is False.
+            by: Samples that share this value stay together, and lists name these values. By default, windows and
+                patches stay with their episode or volume. False splits the samples one by one.
             stratify: A field whose classes every part should have in proportion. Give a continuous one `bins`.
             stable: Whether a sample's part follows from the seed and its id alone, and so stays as files are added.
             shuffle: If False, the parts follow one another in stored order, as for time, and share no row.
@@ -283,7 +283,7 @@ class Samples:
         return pairs
 
     def balanced(self, by: str | Field, length: int | None = None) -> Samples:
-        """A mix in which each value of a field, such as each class, comes equally often. Missing ones do not come.
+        """A mix in which each value of a field, such as each class, appears equally often. Missing ones are left out.
 
         >>> Samples("shards/*.h5").balanced("y").values("y")
         array([0, 1, 0, 1, 0, 1])
@@ -294,9 +294,9 @@ class Samples:
         return self._derived(mixes.mixed(sources, None, length))
 
     def draw(self, length: int | None = None, weights: Any = None) -> Samples:
-        """A random draw of `length` samples, anew for each epoch. With no `weights`, none comes again until all have.
+        """A random draw of `length` samples, anew for each epoch. Without `weights`, all appear before any repeats.
 
-        With `weights`, an array in the order of `ids` or a field, each comes in proportion to its weight.
+        With `weights`, an array in the order of `ids` or a field, each appears in proportion to its weight.
 
         >>> Samples("shards/*.h5").draw(4, weights=[0, 3, 0, 0, 1, 0]).ids
         ['a:1', 'a:1', 'a:1', 'b:1']

@@ -206,11 +206,11 @@ def _require_same_scaling(sample_sets: Sequence[SampleSet]) -> None:
         for name, field in zip(sample_set.names, sample_set.fields, strict=True):
             if not field.processing.needs_figures:
                 continue
-            scaling = {"minmax": "its range", "file": "each file's figures"}.get(
+            scaling = {"minmax": "its range", "file": "each file's statistics"}.get(
                 field.processing.standardize, "its mean"
             )
             if field.figures_from is not None and not field.processing.is_by_file:
-                scaling = f"the figures of {field.figures_from!r}"
+                scaling = f"the statistics of {field.figures_from!r}"
             if scalings.setdefault(name, scaling) != scaling:
                 raise ConfigError(
                     f"{name!r} is standardized by {scalings[name]} in some of these samples, and by {scaling} in "

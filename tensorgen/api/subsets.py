@@ -105,9 +105,10 @@ def split(
     groups, names = _groups(selection, by, values)
     if as_folds and groups is not None and len(names) < len(parts):
         raise ConfigError(
-            f"{len(parts)} folds need {len(parts)} groups of samples that stay together, and there are {len(names)}. "
-            "Ask for fewer folds, or pass another by=. With by=False the samples are split one by one, which lets "
-            "overlapping windows or patches leak between the folds. For one series, use split(shuffle=False) instead."
+            f"{len(parts)} folds need {len(parts)} groups of samples that stay together, such as values of by=, "
+            f"episodes or volumes, and these samples have {counted(len(names), 'group')}. Ask for fewer folds, or "
+            "pass another by=. With by=False the samples are split one by one, which lets overlapping windows or "
+            "patches leak between the folds. For one series, use split(shuffle=False) instead."
         )
     sample_index = selection.sample_set.sample_index
     subset_of = np.full(len(selection), _UNASSIGNED, index_type(len(parts)))

@@ -176,8 +176,8 @@ class _Binder:
         if (source := self._source_by_convention(access, field, request)) is not None:
             if decoder is not None and source.input_ids:
                 raise ConfigError(
-                    f"decode= takes a function only for a dataset as it is stored, and {source.name!r} is a column of a "
-                    "pandas store or of anndata. Apply the function in the loader's transform or batch_transform."
+                    f"decode= takes a function only for a stored dataset, and {source.name!r} is a column of a pandas "
+                    "store or of anndata. Apply the function in the loader's transform or batch_transform."
                 )
             source.decoder = decoder and decoder._replace(member=None)
             return self._ids_of((*key, request), lambda: [_within_limit(source)])[0], None

@@ -166,7 +166,7 @@ class Resize(ResizingOp):
         shape: The new size of each leading axis.
         method: "nearest", "linear", "cubic", "area" or "lanczos". With none, it is linear for stored floats, colour
             images and a standardised field. Other integers may be labels, and take the nearest value. A field with
-            classes or a sentinel always does.
+            classes, `sentinel` or `where` always does.
     """
 
     shape: Any

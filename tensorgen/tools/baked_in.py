@@ -70,13 +70,13 @@ def _steps_in_words(field: BoundField) -> list[str]:
     if processing.ops:
         steps.append(f"{', '.join(type(op).__name__ for op in processing.ops)}, with nothing random")
     if processing.standardize == "sample":
-        steps.append("standardized by each sample's own figures")
+        steps.append("standardized by each sample's own statistics")
     elif processing.is_by_file:
-        steps.append("standardized by each file's own figures, which --json gives")
+        steps.append("standardized by each file's own statistics, which --json gives")
     elif processing.standardize:
         where = f"its attributes {' and '.join(FIGURE_ATTRIBUTES)}" if _has_small_figures(field) else "--json"
         how = "scaled to 0..1" if processing.standardize == "minmax" else "standardized"
-        steps.append(f"{how}, by the figures in {where}, which every part of a later split will share")
+        steps.append(f"{how}, by the statistics in {where}, which every part of a later split will share")
     if processing.classes is not None:
         steps.append("one-hot classes" if processing.one_hot else "the numbers of classes")
     if field.where is not None:

@@ -340,7 +340,7 @@ def test_the_documented_draws(tmp_path, monkeypatch, caplog):
     mask = np.zeros((128, 64, 64), "u1")
     mask[0, 0, 0] = 1
     write(tmp_path / "scans" / "a.h5", raw=mask, mask=mask)
-    names = documented("samples.md", "Draws")
+    names = documented("details/samples.md", "Draws")
     assert (len(names["crops"]), names["crops"][0][0][0].shape) == (50_000, (1024,))
     assert Counter(names["even"].values("label").tolist()) == {0: 20, 1: 20}
     assert Counter(names["foreground"].ids)["a:0,0,0"] in (833, 834)

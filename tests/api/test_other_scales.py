@@ -200,7 +200,10 @@ def test_equal_figures_and_other_columns_draw_no_warning(paths, caplog):
 def test_the_documented_scale_is_undone(paths, tmp_path, caplog):
     names = {"Field": Field, "Samples": samples_of, "Windows": Windows, "path": write(tmp_path / "u.h5", u=X)}
     exec(
-        re.search(r"## Other scales.*?```python\n(.*?)```", (ROOT / "docs/fields.md").read_text(), re.DOTALL)[1], names
+        re.search(r"## Other scales.*?```python\n(.*?)```", (ROOT / "docs/details/fields.md").read_text(), re.DOTALL)[
+            1
+        ],
+        names,
     )
     assert_close(names["in_stored_units"], X[4:])
     assert not caplog.records

@@ -264,7 +264,7 @@ def test_repack_writes_names(cells, tmp_path, capfd):
 
 def test_the_documented_call(cells, monkeypatch, caplog):
     monkeypatch.chdir(cells[0].rpartition("/cells/")[0])
-    names = documented("conventions.md", "Categories")
+    names = documented("details/conventions.md", "Categories")
     assert names["t_cells"].values("obs/kind").tolist() == ["T"] * 4
     assert len(names["train"]) + len(names["valid"]) == 8
     assert not caplog.records

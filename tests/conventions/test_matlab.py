@@ -162,7 +162,9 @@ def test_a_public_file(corpus, caplog):
 def test_the_documented_snippet(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     save(tmp_path / "radio.mat", iq=WAVES, kind=KINDS)
-    snippet = re.search(r"## MATLAB\n.*?```python\n(.*?)```", (ROOT / "docs/conventions.md").read_text(), re.DOTALL)
+    snippet = re.search(
+        r"## MATLAB\n.*?```python\n(.*?)```", (ROOT / "docs/details/conventions.md").read_text(), re.DOTALL
+    )
     names = {"Field": Field, "Loader": loader_of}
     exec(snippet[1], names)
     with names["train"] as train:

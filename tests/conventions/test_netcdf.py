@@ -204,7 +204,9 @@ def test_public_files(corpus, caplog, file, name):
 def test_the_documented_snippet(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     expected = write_variable(tmp_path / "era5/a.nc", *PACKINGS["single scale"], [NUMBERS] * 7, name="t2m")
-    snippet = re.search(r"## netCDF\n.*?```python\n(.*?)```", (ROOT / "docs/conventions.md").read_text(), re.DOTALL)
+    snippet = re.search(
+        r"## netCDF\n.*?```python\n(.*?)```", (ROOT / "docs/details/conventions.md").read_text(), re.DOTALL
+    )
     names = {"Field": Field, "Loader": loader_of}
     exec(snippet[1], names)
     with names["train"] as train:

@@ -268,7 +268,7 @@ def test_the_documented_call(tmp_path, monkeypatch, caplog):
     (tmp_path / "events").mkdir()
     frame = events(0, 5).assign(charge=-1, label=3)
     stores(tmp_path / "events", [frame, frame.iloc[:, ::-1]])
-    with documented("conventions.md", "pandas stores")["train"] as loader:
+    with documented("details/conventions.md", "pandas stores")["train"] as loader:
         _, (x, y) = loader.arrays()
     np.testing.assert_array_equal(x, pd.concat([frame, frame])[["mass", "eta", "charge"]].to_numpy("f4"), strict=True)
     assert y.tolist() == [3] * 10

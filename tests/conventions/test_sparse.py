@@ -320,7 +320,7 @@ def test_the_documented_call(tmp_path, monkeypatch, caplog):
     (tmp_path / "cells").mkdir()
     for genes in "abc", "cbd":
         write_h5ad(tmp_path / "cells" / f"{genes}.h5ad", np.array([[1, 2, 3]]), list(genes))
-    with documented("conventions.md", "Sparse matrices")["train"] as loader:
+    with documented("details/conventions.md", "Sparse matrices")["train"] as loader:
         assert next(iter(loader))[0].tolist() == [[2, 3], [2, 1]]
     assert not caplog.records
 

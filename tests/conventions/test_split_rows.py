@@ -84,7 +84,7 @@ def test_rows_of_bytes_are_decoded_also_in_windows(tmp_path, options):
 
 
 def test_the_documented_fields(tmp_path, corpus, caplog):
-    fields = documented("conventions.md", "Ragged rows")
+    fields = documented("details/conventions.md", "Ragged rows")
     rows = rows_of([2, 1], (3,))
     path = write(tmp_path / "a.h5", hits=np.concatenate(rows), offsets=[0, 2, 3])
     np.testing.assert_array_equal(samples_of(path, fields["hits"])[1][0], rows[1])

@@ -69,7 +69,10 @@ def test_the_documented_jets_leave_out_their_padding(corpus, caplog):
     path = corpus / "ml" / "spanet_ttH.h5"
     names = {"Field": Field, "Samples": samples_of, "path": path}
     exec(
-        re.search(r"## Stored masks.*?```python\n(.*?)```", (ROOT / "docs/fields.md").read_text(), re.DOTALL)[1], names
+        re.search(r"## Stored masks.*?```python\n(.*?)```", (ROOT / "docs/details/fields.md").read_text(), re.DOTALL)[
+            1
+        ],
+        names,
     )
     assert names["samples"].figures["jets"][0][0] == pytest.approx(83.7, abs=0.05)
     with h5py.File(path) as file:

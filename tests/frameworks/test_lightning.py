@@ -55,9 +55,9 @@ def fit(data, *, save_at=None, resume=None, epochs=2, **options):
 
 
 def data_of(**arguments):
-    """The documented data module, shuffled, and with other arguments for its loaders."""
+    """The documented data module, on one set of shards, shuffled, and with other arguments for its loaders."""
     names = documented("how-to/multi-gpu.md", "Lightning")
-    names["Loader"] = lambda *fields, **given: loader_of(*fields, **{"shuffle": True} | given | arguments)
+    names["Loader"] = lambda _, *fields, **given: loader_of("shards", *fields, **{"shuffle": True} | given | arguments)
     return names["Data"]()
 
 

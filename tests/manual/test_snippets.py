@@ -54,7 +54,9 @@ def run_page(example_files, tmp_path, monkeypatch, capfd, caplog):
                 printed = capfd.readouterr().out
                 assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
         warnings = [record.getMessage() for record in caplog.records if record.name == "tensorgen"]
-        assert [warning for warning in warnings if "validate refused" not in warning] == []
+        if page.endswith("bad-data.md"):  # It shows a sample being skipped.
+            warnings = [warning for warning in warnings if "validate refused" not in warning]
+        assert warnings == []
         return names
 
     yield run

@@ -22,6 +22,8 @@ _OF_SAMPLES = "layout", "sample_weight", "id", "storage_options"
 
 
 class _Closable(Protocol):
+    """A loader, as far as this module needs one."""
+
     def close(self) -> None: ...
 
 

@@ -1,5 +1,6 @@
 import logging
 import os
+import socket
 import tempfile
 from pathlib import Path
 
@@ -18,6 +19,18 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def requests_stay_on_loopback():
+    """A request for any other host goes to a proxy that refuses it, so a URL with no endpoint cannot reach a cloud."""
+    with socket.socket() as refusing, pytest.MonkeyPatch.context() as patch:
+        refusing.bind(("127.0.0.1", 0))
+        proxy = f"http://127.0.0.1:{refusing.getsockname()[1]}"
+        for name, value in {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "127.0.0.1,localhost"}.items():
+            patch.setenv(name, value)
+            patch.setenv(name.upper(), value)
+        yield
 
 
 @pytest.fixture(autouse=True)

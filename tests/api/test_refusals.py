@@ -48,7 +48,7 @@ def test_a_wrong_argument_is_named(shards, name, values):
         ("absent.h5", "There is no file or folder .*absent.h5"),
         ("empty", "has no file ending in .h5"),
         (["shards", "shards/s1.h5"], "s1.h5 2 times"),
-        ("s3://bucket/a.h5", "is a URL"),
+        ("ftp://127.0.0.1/a.h5", "is a URL"),
     ],
 )
 def test_paths_that_give_nothing(shards, tmp_path, monkeypatch, paths, message):

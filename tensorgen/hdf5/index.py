@@ -352,7 +352,7 @@ class ShardIndex:
         path = self.changed_file(shard)
         if path is None:
             return
-        what = "the file" if path == self.paths[shard] else f"{path}, which it draws on,"
+        what = "the file" if path == self.paths[shard] else f"{path}, which it refers to,"
         if not storage_for(path).exists(path):
             raise ReadError(Cause(FaultKind.CHANGED, f"{what} has been removed since it was scanned"))
         cure = "make a new loader, or start its server again, to read it as it is"

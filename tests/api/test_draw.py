@@ -318,7 +318,7 @@ def test_figures_of_many_overlapping_crops_are_estimated(tmp_path, monkeypatch, 
     train, valid = samples_of(paths, Field("x", standardize=standardize), layout=layout).split([0.5, 0.5])
     with caplog.at_level("INFO", "tensorgen"):
         crops = np.array([x for part in (train.draw(100), valid.select(slice(0, None, 200))) for (x,) in part])
-    assert "Estimating figures from 39" in caplog.text
+    assert "Estimating normalization statistics from 39" in caplog.text
     assert abs(crops.mean()) < 0.05
     assert abs(crops.std() - 1) < 0.05
     assert standardize == "file" or train.draw(7).figures == valid.figures

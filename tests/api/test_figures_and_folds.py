@@ -61,7 +61,7 @@ def test_selections_that_each_take_their_own_figures_are_warned_of(samples, capl
     own = delivered(samples.select(~is_train, figures="own"))
     assert not caplog.text
     np.testing.assert_array_equal(delivered(samples.select(~is_train)), own)
-    assert caplog.text.count("each standardize 'x' by their own figures") == 1
+    assert caplog.text.count("each standardize 'x' by their own statistics") == 1
 
 
 def test_a_mix_of_the_later_parts_of_a_split_is_warned_of(samples, caplog):
@@ -90,7 +90,7 @@ def test_values_are_standardized_as_the_batches_are_or_would_be(samples):
 @pytest.mark.parametrize(
     ("x", "words"),
     [
-        ([[3.0, 4.0]], "the figures of one sample, so every value becomes 0"),
+        ([[3.0, 4.0]], "the statistics of one sample, so every value becomes 0"),
         ([[3.0, 4.0]] * 5, "the same in all the samples"),
         ([[n, 100 + n * 1e-9] for n in range(5)], "nearly 0 in channel 1"),
         ([[n, n * 1e-17] for n in range(5)], "nearly 0 in channel 1"),

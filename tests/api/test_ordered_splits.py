@@ -80,7 +80,7 @@ def test_groups_stay_whole_in_stored_order(tmp_path):
     samples = samples_of(path, "y")
     assert list(map(len, samples.split([0.6, 0.4], by="day", shuffle=False))) == [7, 3]
     assert list(map(len, samples.split([0.9, 0.05, 0.05], by="day", shuffle=False))) == [3, 4, 3]
-    with pytest.raises(ConfigError, match="divide no group"):
+    with pytest.raises(ConfigError, match="without dividing a group"):
         samples.split([0.5, 0.5], by="odd", shuffle=False)
     volumes = samples_of(write_shards(tmp_path, (4, 4, 4)), "x", layout=Patches((2, 2, 2), 1))
     parts = volumes.split([0.6, 0.4], shuffle=False)

@@ -136,7 +136,7 @@ def test_files_with_equal_values_or_with_none(tmp_path, caplog):
     assert delivered(samples).tolist() == [9, 9, 9, 0, 0, 0, -1, 9, 1]
     delivered(samples_of(tmp_path, x, "y", figures=samples.figures))
     assert len(caplog.records) == 1
-    assert "b.h5 its figures" in caplog.text
+    assert "b.h5 that its statistics come from" in caplog.text
     with pytest.raises(DataError, match="its file has no figures"):
         delivered(samples_of(tmp_path, x, Field("y", standardize=x)))
 

@@ -6,7 +6,7 @@ import pytest
 
 from support import STORAGES, labels, run_script, wait_for, write, write_shards, x_of
 from tensorgen import Loader
-from tensorgen.hdf5 import index_cache, scan
+from tensorgen.hdf5 import cache_files, scan
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_the_order_of_the_fields_does_not_matter(shards, scanned):
 
 
 def test_a_file_written_within_the_clocks_tick_is_not_cached(shards, scanned, monkeypatch):
-    monkeypatch.setattr(index_cache, "_FINE_TICK", 3600 * 10**9)
+    monkeypatch.setattr(cache_files, "_FINE_TICK", 3600 * 10**9)
     assert read(shards) == read(shards)
     assert len(scanned) == 6
 
@@ -69,7 +69,7 @@ def test_a_cache_that_cannot_be_written_does_no_harm(shards, monkeypatch):
 
 
 def test_the_cache_is_bounded(tmp_path, cache_folder, monkeypatch):
-    monkeypatch.setattr(index_cache, "_MOST_BYTES", 1)
+    monkeypatch.setattr(cache_files, "_MOST_BYTES", 1)
     (cache_folder / "mine.index").write_text("not the cache's")
     for name in "ab":
         read(write_shards(tmp_path / name))

@@ -53,7 +53,7 @@ def test_a_virtual_dataset_with_a_bad_source_is_refused_also_on_a_second_start(t
 def test_a_virtual_source_that_vanishes_during_the_run_is_noticed(tmp_path, workers):
     with Loader(write_virtual(tmp_path)[0], "x", num_workers=workers) as loader:
         (tmp_path / "part1.h5").unlink()
-        with pytest.raises(DataError, match=r"part1.h5, which it draws on, has been removed"):
+        with pytest.raises(DataError, match=r"part1.h5, which it refers to, has been removed"):
             list(loader)
 
 

@@ -129,5 +129,5 @@ def test_a_dataset_that_draws_on_another_file_is_refused_in_another_store(tmp_pa
         file.create_virtual_dataset("virtual", layout)
         file.create_dataset("external", data=np.arange(4), external=str(tmp_path / "values.bin"))
     stored([tmp_path / "a.h5", other])
-    with pytest.raises(DataError, match="draws on another file"):
+    with pytest.raises(DataError, match="refers to another file"):
         loader_of("memory://bucket/a.h5", name, layout="rows")

@@ -60,7 +60,7 @@ def test_a_column_is_text_if_half_of_it_is(tmp_path, tiny_batches):
 @pytest.mark.parametrize(
     ("cells", "words"),
     [
-        (["1", "2\r\n", "3\n\r", "4", "5", "x", "y"], "line 10, column 'y': 'x' is no number"),
+        (["1", "2\r\n", "3\n\r", "4", "5", "x", "y"], "line 10, column 'y': 'x' is not a number"),
         (["1", "2", "9007199254740993", "3", "4.5"], "line 4.*9007199254740993 is too large"),
         (["1", "2", "3", "4.5", "9007199254740993", "4.5"], "line 6.*too large"),
         (["1", "2", "3", str(2**63)], "line 5.*too large"),

@@ -101,7 +101,7 @@ def test_types_of_columns(cohort, saved):
     [
         (CLEAN + "\n1000,48,Rio\n", "line 6: the id '1000' has 48.0, but on line 3 it has 47.0"),
         (CLEAN + "1000.0,,Rio\n", "line 5: the id '1000' has nothing"),
-        (CLEAN.replace("47", "4x7"), "line 3, column 'age': '4x7' is no number"),
+        (CLEAN.replace("47", "4x7"), "line 3, column 'age': '4x7' is not a number"),
         ('id,age\n1000,"1,234"\n1001,5\n1002,6\n', "line 2.*decimals or thousands"),
         (CLEAN.replace("61.5", "61,5"), "line 2: it has 4 cells, but the header has 3"),
         (CLEAN.replace("age", "ages"), "no column 'age'. Did you mean 'ages'"),
@@ -227,7 +227,7 @@ def test_samples_from_a_tables_lines(tmp_path, saved):
         ("a.h5,z,0", DataError, "'z'.*no such dataset"),
         ("b.h5,x,0", DataError, "b.h5: the file does not exist"),
         ("a.h5,x,1", ConfigError, "line 3 names the same sample as line 2"),
-        ("a.h5,x,-1", ConfigError, "line 3: '-1' in the column 'row' is no row number"),
+        ("a.h5,x,-1", ConfigError, "line 3: '-1' in the column 'row' is not a row number"),
         ("a.h5,,1", ConfigError, "line 3 has nothing in the column 'dataset'"),
     ],
 )

@@ -13,6 +13,7 @@ from h5py import h5t
 
 from tensorgen.conventions.plain_pickle import plain_data
 from tensorgen.faults import Cause, FaultKind, ReadError
+from tensorgen.hdf5.bit_fields import read_selection
 from tensorgen.hdf5.meaning import text_attribute
 
 #: The values of the attribute "pandas_type" that mark a store's group.
@@ -196,7 +197,7 @@ class Store:
             raise ReadError(Cause(FaultKind.UNREADABLE, "the store's labels are pickled, and are never loaded", cure))
         if "shape" in dataset.attrs:
             return []
-        values = dataset[...] if member is None else dataset[...][member]
+        values = read_selection(dataset, ()) if member is None else read_selection(dataset, ())[member]
         declared = _text(dataset, "kind" if member is None else f"{member}_dtype")
         listed_type = _type(values.dtype, declared)
         if listed_type == TEXT:

@@ -38,6 +38,7 @@ def assert_reads(path, expected, layout="rows", **arguments):
 FILES = sorted(path for path in CORPUS.glob("*/*") if h5py.is_hdf5(path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", FILES or [None], ids=lambda path: path and path.name)
 def test_public_files(corpus, path, monkeypatch):
     by_length, unreadable, scalars, ragged, texts = {}, [], {}, {}, {}
@@ -196,6 +197,28 @@ def test_an_unusual_bit_layout_goes_through_h5py(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         h5py.Dataset(h5py.h5d.create(file.id, b"x", narrow, h5py.h5s.create_simple((20,))))[:] = values
     assert not assert_reads(tmp_path / "a.h5", {"x": values})
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_bit_fields_of_one_bit_are_read_though_h5py_cannot(tmp_path, chunked):
+    """PyTables 3.12 stores booleans so. h5py has no call that makes this type, so its encoded precision is changed."""
+    h5t = h5py.h5t
+    one_bit = h5t.decode(h5t.STD_B8LE.encode()[:-2] + b"\x01\x00")
+    record = h5t.create(h5t.COMPOUND, 10)
+    record.insert(b"n", 0, h5t.STD_I64LE)
+    record.insert(b"flags", 8, h5t.array_create(one_bit, (2,)))
+    flags = np.random.default_rng(0).integers(2, size=(20, 2), dtype="u1")
+    records = np.array(list(enumerate(flags)), [("n", "<i8"), ("flags", "u1", 2)])
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name, stored, values in (b"x", one_bit, flags), (b"t", record, records):
+            creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+            if chunked:
+                creation.set_chunk((4, *values.shape[1:]))
+                creation.set_deflate(1)
+            dataset = h5py.h5d.create(file.id, name, stored, h5py.h5s.create_simple(values.shape), creation)
+            dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, values, stored)
+    for layout in "rows", "files":
+        assert not assert_reads(tmp_path / "a.h5", {"x": flags, "t": records}, layout)
 
 
 @given(st.binary(max_size=1500) | st.builds(lambda size: b"\xff" * size, st.integers(0, 1500)))

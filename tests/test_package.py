@@ -83,6 +83,7 @@ def test_the_workers_package_stands_alone():
     assert run("-c", source) == "set()\n"
 
 
+@pytest.mark.slow
 def test_the_wheel_is_whole_and_runs_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "site", "__pycache__"))
@@ -134,6 +135,7 @@ EXAMPLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
 def test_an_example(name, tmp_path):
     assert EXAMPLES[name](run(ROOT / "examples" / name, cwd=tmp_path).splitlines()[-1])

@@ -34,10 +34,11 @@ def promote(types: Sequence[DType]) -> DType | None:
 
 def _promote_records(types: Sequence[DType]) -> DType | None:
     """Records are promoted member by member. NumPy casts them by position, so their members must be in one order."""
-    if len({dtype.names for dtype in types}) > 1:
+    names = types[0].names
+    if names is None or any(dtype.names != names for dtype in types):
         return None
     members = []
-    for name in types[0].names or ():
+    for name in names:
         wider = promote([dtype[name].base for dtype in types])
         if wider is None or len({dtype[name].shape for dtype in types}) > 1:
             return None

@@ -27,6 +27,7 @@ def test_each_epoch_is_each_sample_once_in_a_new_order(tmp_path, storage, worker
     assert sorted(first) != first != second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", ["contiguous", "blocks", "cohort"])
 def test_0_1_and_8_workers_give_the_same_bytes(tmp_path, storage):
     paths = write_cohort(tmp_path, 30) if storage == "cohort" else write_shards(tmp_path, **STORAGES[storage])

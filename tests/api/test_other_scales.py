@@ -137,7 +137,7 @@ def test_files_with_equal_values_or_with_none(tmp_path, caplog):
     delivered(samples_of(tmp_path, x, "y", figures=samples.figures))
     assert len(caplog.records) == 1
     assert "b.h5 that its statistics come from" in caplog.text
-    with pytest.raises(DataError, match="its file has no figures"):
+    with pytest.raises(DataError, match="its file has no statistics"):
         delivered(samples_of(tmp_path, x, Field("y", standardize=x)))
 
 

@@ -128,6 +128,7 @@ def test_ctrl_c_gives_one_traceback(folder):
     assert_nothing_is_left(folder, pids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_loader_can_be_used_again_wherever_an_interrupt_lands(folder, workers):
     out, _ = run_script(

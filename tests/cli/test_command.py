@@ -9,6 +9,7 @@ from support import command, run_script, write
 from tensorgen.cli.main import main
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_prints_statistics(tmp_path):
     pytest.importorskip("keras")
     result = subprocess.run([sys.executable, "-m", "tensorgen", "demo"], capture_output=True, text=True, cwd=tmp_path)
@@ -22,7 +23,7 @@ def test_the_demo_learns_and_prints_statistics(tmp_path):
 def test_the_demo_without_keras_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setattr("tensorgen.frameworks.keras.demo_model.find_spec", lambda name: None)
     assert main(["demo"]) == 2
-    assert 'pip install ".[tensorflow]"' in capsys.readouterr().err
+    assert "pip install keras tensorflow" in capsys.readouterr().err
 
 
 def test_a_wrong_call_has_status_2(capsys):

@@ -59,6 +59,7 @@ def huge_output(folder):
     return [recipe(folder, f"return Loader({str(folder)!r}, batch_transform={wide})")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "bottleneck", "cure"),
     [

@@ -187,6 +187,7 @@ def test_the_probe_of_simulated_drivers(tmp_path, monkeypatch):
     assert probes.ask_driver() == Driver("cuda", 3)
 
 
+@pytest.mark.slow
 def test_the_command_asks_the_real_frameworks(capfd):
     found = report(capfd, "devices")["frameworks"]
     assert {name: each["device"] for name, each in found.items()} == {

@@ -226,6 +226,7 @@ def test_jax_on_simulated_devices_and_with_a_sharding(shards, tmp_path):
     assert out == "[[0, 1], [2, 3], [4, 5], [6, 7]]\n"
 
 
+@pytest.mark.slow
 def test_tensorflow_on_simulated_devices_and_under_a_strategy(shards, tmp_path):
     out, _ = run_script(
         tmp_path,
@@ -265,6 +266,7 @@ def test_tensorflow_on_simulated_devices_and_under_a_strategy(shards, tmp_path):
     assert out == "10 {('CPU:1', 0)}\n[[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]] 100\n"
 
 
+@pytest.mark.slow
 @pytest.mark.tensorgen_framework("torch")
 @pytest.mark.filterwarnings("ignore")
 def test_lightning_trains_on_it_and_resumes_from_its_checkpoint(shards, tmp_path, tensorgen_device):

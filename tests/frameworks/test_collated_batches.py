@@ -36,7 +36,7 @@ def test_torchs_own_collate_function_works_and_a_tensor_with_no_array_is_refused
     with loader_of(shards, collate_fn=torch.utils.data.default_collate) as loader, loader_of(shards) as stacked:
         assert_same(list(loader), list(stacked))
     with loader_of(shards, collate_fn=lambda _: torch.eye(2).to_sparse()) as loader:
-        with pytest.raises(DataError, match="collate_fn returned a Tensor that is no array"):
+        with pytest.raises(DataError, match="collate_fn returned a Tensor that is not an array"):
             loader.batch(0)
 
 

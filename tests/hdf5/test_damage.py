@@ -20,6 +20,7 @@ FUZZED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
 @pytest.mark.parametrize("options", FUZZED)
 def test_random_damage(tmp_path, options, libver):

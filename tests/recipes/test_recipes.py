@@ -12,7 +12,7 @@ import pytest
 from support import HUGGING_FACE_OFFLINE, ROOT
 
 RECIPES = ROOT / "examples" / "recipes"
-pytestmark = pytest.mark.parametrize("workers", [0, 1, 3])
+pytestmark = pytest.mark.parametrize("workers", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 3))])
 
 
 def score(name, workers, device, folder):

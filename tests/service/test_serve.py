@@ -43,6 +43,7 @@ def rows(written):
         yield served
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", streams.ALL, ids=lambda make: make.__name__)
 def test_clients_of_one_server_each_get_what_a_local_loader_gives(files, make):
     choices = CHOICES + [RANK] * (make is not streams.damaged)
@@ -327,7 +328,7 @@ def test_wrong_calls_get_one_message_and_destroy_nothing(rows, tmp_path, short_f
             (["--bind", "ipc://@open"], "must name a file"),
             (["--bind", rows.address, *key], "Address already in use"),
             (["--bind", live.address], "another server is listening"),
-            (["--bind", f"ipc://{short_folder}/notes"], "no socket"),
+            (["--bind", f"ipc://{short_folder}/notes"], "not a socket"),
             (["--key", live.key_file], "not a server's"),
             (["--key", shards[0]], "not a key file"),
             (["--key", tmp_path / "nowhere" / "key"], "cannot be made"),

@@ -31,8 +31,8 @@ class ArraySpec(NamedTuple):
         shape = "(varying shape)" if self.shape is None else str(self.shape)
         if self.dtype is None:
             return f"{shape} of any type"
-        if len(self.dtype.names or ()) > _MOST_MEMBERS_SHOWN:
-            return f"{shape} records of {len(self.dtype)} members"
+        if (members := len(self.dtype.names or ())) > _MOST_MEMBERS_SHOWN:
+            return f"{shape} records of {members} members"
         return f"{shape} {'text' if self.dtype == TEXT else self.dtype}"
 
 

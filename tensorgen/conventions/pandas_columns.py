@@ -44,12 +44,11 @@ class _Frame(NamedTuple):
     #: Whether the path is one column or a series, whose values have no axis of columns.
     is_column: bool
     encoding: str
-    missing_text: str | None
 
     @classmethod
     def of(cls, details: dict[str, Any]) -> _Frame:
         columns = {column["name"]: Column(**column) for column in details["columns"]}
-        return cls(details["store"], columns, details["is_column"], details["encoding"], details["missing_text"])
+        return cls(details["store"], columns, details["is_column"], details["encoding"])
 
     def key_of(self, key: DatasetKey, dataset: str) -> DatasetKey:
         """The key of one of the store's datasets, from that of the path."""
@@ -93,7 +92,6 @@ class PandasColumns(Convention):
             index=store.index_names,
             is_column=is_column,
             encoding=store.encoding,
-            missing_text=store.missing_text,
         )
         return Recognised(meaning, derived_shape=(store.rows,) if is_column else (store.rows, len(columns)))
 
@@ -294,7 +292,7 @@ def _store_rules(
                 positions = [column.position for column in taken.values() if column.position is not None]
                 blocks.append(BlockColumns(block_input, next(iter(taken.values())), positions or None, list(taken)))
             rule_of_shard[alike] = len(rules)
-            rules.append(StoreRule(blocks, lacking, frame.encoding, frame.missing_text))
+            rules.append(StoreRule(blocks, lacking, frame.encoding))
     if not rules:
         raise ConfigError(f"There are no samples: {binding.key.name()!r} has no rows in any file.")
     return rules, rule_of_shard

@@ -39,7 +39,6 @@ class StoreRule(NamedTuple):
     #: The wanted columns that these stores lack, by their places among those delivered.
     lacking: dict[int, str]
     encoding: str
-    missing_text: str | None
 
 
 class ColumnsSource(DerivedSource):
@@ -105,9 +104,8 @@ class ColumnsSource(DerivedSource):
         if column.type == CATEGORY:
             return self._tables[rule, block.targets[0]].names_of(stored)
         if column.type == TEXT:
-            _, _, encoding, missing_text = self._rules[rule]
-            text = _decoded(stored, encoding)
-            return text if missing_text is None else self._marked(text, text == missing_text, column)
+            text = _decoded(stored, self._rules[rule].encoding)
+            return text if column.missing_text is None else self._marked(text, text == column.missing_text, column)
         if is_time(column.type):
             is_missing = stored == _NOT_A_TIME
             nanoseconds = _nanoseconds(np.where(is_missing, 0, stored), column)

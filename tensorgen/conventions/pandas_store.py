@@ -13,7 +13,7 @@ from h5py import h5t
 
 from tensorgen.conventions.plain_pickle import plain_data
 from tensorgen.faults import Cause, FaultKind, ReadError
-from tensorgen.hdf5.bit_fields import read_selection
+from tensorgen.hdf5.bit_fields import read_attribute, read_selection
 from tensorgen.hdf5.meaning import text_attribute
 
 #: The values of the attribute "pandas_type" that mark a store's group.
@@ -37,6 +37,8 @@ class Column(NamedTuple):
     position: int | None = None
     #: For a categorical, the name of each code.
     categories: list[Any] | None = None
+    #: For text, the string that stands for a missing one.
+    missing_text: str | None = None
 
 
 class Store:
@@ -48,8 +50,6 @@ class Store:
         self.is_table = pandas_type.endswith("_table")
         self.is_series = pandas_type.startswith("series")
         self.encoding = _text(group, "encoding") or "UTF-8"
-        #: The text that stands for a missing string.
-        self.missing_text = _text(group, "nan_rep") if self.is_table else None
 
     @cached_property
     def rows(self) -> int:
@@ -109,7 +109,8 @@ class Store:
                 return next(column for column in self._stored_columns if column.name == names[names.index(name)])
             if self.is_table:
                 table = self._group["table"]
-                return Column(name, _type(table.dtype["index"], _text(table, "index_kind")), "table", "index")
+                index_type = _type(table.dtype["index"], _text(table, "index_kind"))
+                return Column(name, index_type, "table", "index", missing_text=self._missing_text("index"))
             if not self._level_count(axis):
                 return self._array_column(name, axis, None)
             level = names.index(name)
@@ -155,11 +156,25 @@ class Store:
         first = Column(
             "", _type(dtype.base, _text(table, f"{member}_dtype")), "table", member, 0 if dtype.shape else None
         )
+        first = first._replace(missing_text=self._missing_text(member))
         if _text(table, f"{member}_meta") == CATEGORY:
             # pandas writes no list for a column that has no categories.
             listed = self._group.get(f"meta/{member}/meta/table")
             first = first._replace(type=CATEGORY, categories=[] if listed is None else self._listed(listed, "values"))
         return _side_by_side(first, names)
+
+    def _missing_text(self, member: str) -> str | None:
+        """The string that stands for a missing one, in a member of a table's records.
+
+        pandas 3.1 chooses one for each member, or none if nothing is missing. Before, the whole table had one.
+        """
+        own = _text(self._group["table"], f"{member}_nan_rep")
+        if own is not None:
+            return own or None
+        has_own = _value(self._group, "data_col_nan_rep") or (
+            member in self._table_levels and _value(self._group, "mi_level_nan_rep")
+        )
+        return None if has_own else _text(self._group, "nan_rep")
 
     def _array_column(self, name: str, path: str, width: int | None) -> Column:
         """The first column in a dataset of the fixed format, which has `width` of them if it is a block."""
@@ -174,7 +189,8 @@ class Store:
             raise ValueError(f"{path!r} has shape {dataset.shape}, for {self.rows:,} rows of {width or 1}")
         is_boolean = dataset.id.get_type().get_class() == h5t.BITFIELD
         column_type = _type(dataset.dtype, "bool" if is_boolean else declared)
-        return Column(name, column_type, path, position=0 if dataset.ndim == 2 else None)
+        position = 0 if dataset.ndim == 2 else None
+        return Column(name, column_type, path, position=position, missing_text=_text(dataset, "nan_rep") or None)
 
     def _level_count(self, axis: str) -> int:
         """How many levels an axis of the fixed format has, or 0 if it is no MultiIndex."""
@@ -247,7 +263,7 @@ def _name(label: Any, default: str = "None") -> str:
 
 def _value(holder: Any, attribute: str) -> Any:
     """An attribute as PyTables means it, which pickles whatever HDF5 has no type for. None if it is absent."""
-    value = holder.attrs.get(attribute)
+    value = read_attribute(holder, attribute) if attribute in holder.attrs else None
     if isinstance(value, h5py.Empty):
         return ""
     if not isinstance(value, bytes):

@@ -1,4 +1,4 @@
-"""Reading datasets that hold bit fields, as PyTables and so pandas store booleans.
+"""Reading datasets and attributes that hold bit fields, as PyTables and so pandas store booleans.
 
 h5py converts a bit field only if all its bits are significant, and PyTables 3.12 declares one bit of a byte. HDF5 can
 widen any bit field, so these are read as full ones, whose bytes are those of NumPy's unsigned integers.
@@ -39,6 +39,17 @@ def read_selection(dataset: h5py.Dataset, selection: tuple[Any, ...]) -> Array:
     values = np.zeros(shape, dataset.dtype)
     dataset.id.read(h5s.create_simple(shape), space, values, _memory_type(stored))
     return values
+
+
+def read_attribute(holder: h5py.HLObject, name: str) -> Any:
+    """`holder.attrs[name]`."""
+    attribute = holder.attrs.get_id(name)
+    stored = attribute.get_type()
+    if not _has_partial_bit_field(stored) or attribute.shape is None or attribute.dtype.hasobject:
+        return holder.attrs[name]
+    values = np.zeros(attribute.shape, attribute.dtype)
+    attribute.read(values, _memory_type(stored))
+    return values[()]
 
 
 def _has_partial_bit_field(stored: h5t.TypeID) -> bool:

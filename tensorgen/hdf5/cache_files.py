@@ -25,7 +25,7 @@ from tensorgen.util.sizes import GiB
 logger = logging.getLogger("tensorgen")
 
 # Raise this whenever a scan would record something else for the same file.
-_FORMAT = 9
+_FORMAT = 10
 _KEY_DIGITS = 32
 _HEX_DIGIT = "[0-9a-f]"
 _MOST_BYTES = 2 * GiB

@@ -14,6 +14,7 @@ from h5py import h5a, h5d, h5f, h5g, h5i, h5o, h5t
 
 from tensorgen.faults import READ_ERRORS, Cause, FaultKind, ReadError, cause_of
 from tensorgen.hdf5 import row_offsets
+from tensorgen.hdf5.bit_fields import read_attribute
 from tensorgen.hdf5.describe import describe
 from tensorgen.hdf5.index import DatasetFormat, DatasetKey, ScannedDataset
 from tensorgen.hdf5.links import NO_DATASET, LinkResolver, open_dataset
@@ -212,7 +213,7 @@ class DatasetFinder:
         if holder is None or name not in holder.attrs:
             raise ReadError(_NO_ATTRIBUTE)
         self.links.note_file_of(holder.id)
-        value = holder.attrs[name]
+        value = read_attribute(holder, name)
         if isinstance(value, h5py.Empty):
             raise ReadError(_NO_ATTRIBUTE)
         found = FoundObject(self._file, path, h5a.open(holder.id, name.encode()).dtype, is_attribute=True)

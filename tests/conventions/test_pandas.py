@@ -12,7 +12,7 @@ from tensorgen import ConfigError, DataError, Field, Samples, Windows
 from tensorgen.conventions.plain_pickle import UnloadedObject, plain_data
 
 pd = pytest.importorskip("pandas")
-pytest.importorskip("tables")
+pytest.importorskip("tables.file")  # With no PyTables, plain "tables" would find the tests' own folder of that name.
 pytestmark = pytest.mark.filterwarnings("ignore::pandas.errors.PerformanceWarning", "ignore::tables.NaturalNameWarning")
 
 FORMATS = {
@@ -152,6 +152,21 @@ def test_text_and_categories_of_tables(tmp_path):
         read(paths, "df")
 
 
+@pytest.mark.parametrize("options", [{}, {"data_columns": True}, {"nan_rep": "none"}])
+def test_text_is_missing_exactly_where_pandas_reads_it_so(tmp_path, options):
+    """Since 3.1, pandas tells the text "nan" from a missing string, with a marker for each block."""
+    frames = [
+        pd.DataFrame({"a": ["nan", None], "b": ["x", "nan"]}, index=["nan", "i"]),
+        pd.DataFrame({"a": ["nan", "y"], "b": ["z", "nan"]}, index=["j", "k"]),
+    ]
+    paths = stores(tmp_path, frames, format="table", **options)
+    expected = pd.concat(map(pd.read_hdf, paths))
+    for name in "ab":
+        assert read(paths, Field(f"df/{name}", missing="?")).tolist() == expected[name].fillna("?").tolist()
+    if not options:
+        assert read(paths, Field("df/index", missing="?")).tolist() == expected.index.fillna("?").tolist()
+
+
 @pytest.mark.parametrize("name", ["fixed", "table"])
 def test_times_come_as_nanoseconds_whatever_their_unit(tmp_path, name):
     times = pd.Series(pd.to_datetime(["2020-01-01", "2021-06-01", None]))
@@ -277,7 +292,7 @@ def test_the_documented_call(tmp_path, monkeypatch, caplog):
 
 def test_the_sources_of_a_mix_must_agree_on_their_columns(tmp_path, caplog):
     frame = pd.DataFrame({"a": [1.0], "b": [2.0]})
-    paths = stores(tmp_path, [frame, frame[["b", "a"]]])
+    paths = stores(tmp_path, [frame, pd.DataFrame({"b": [2.0], "a": [1.0]})])
 
     def mixed(field):
         with loader_of(Samples.mix([samples_of(path, field) for path in paths]), batch_size=2) as loader:

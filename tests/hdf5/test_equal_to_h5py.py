@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import CORPUS, datasets_of, write
-from tensorgen import DataError, Loader
+from support import CORPUS, datasets_of, samples_of, write
+from tensorgen import DataError, Field, Loader
 from tensorgen.hdf5.catalog import list_datasets
 from tensorgen.kernels import fletcher32
 
@@ -217,6 +217,8 @@ def test_bit_fields_of_one_bit_are_read_though_h5py_cannot(tmp_path, chunked):
                 creation.set_deflate(1)
             dataset = h5py.h5d.create(file.id, name, stored, h5py.h5s.create_simple(values.shape), creation)
             dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, values, stored)
+        h5py.h5a.create(file.id, b"flag", one_bit, h5py.h5s.create(h5py.h5s.SCALAR)).write(np.array(1, "u1"), one_bit)
+    assert samples_of(tmp_path / "a.h5", "t", Field(attribute="flag"))[0][1] == 1
     for layout in "rows", "files":
         assert not assert_reads(tmp_path / "a.h5", {"x": flags, "t": records}, layout)
 

@@ -234,7 +234,7 @@ def test_the_fields_of_the_well_predict_their_next_step(tmp_path, capfd, loaded)
 
 @pytest.mark.parametrize("store_format", ["fixed", "table"])
 def test_columns_that_differ_are_found_and_read_by_name(tmp_path, capfd, loaded, store_format):
-    pandas, _ = map(pytest.importorskip, ["pandas", "tables"])
+    pandas, _ = map(pytest.importorskip, ["pandas", "tables.file"])
     frame = pandas.DataFrame({"mass": [1.0, 2.0], "pt": [3.0, 4.0], "name": ["u", "v"], "label": [0, 1]})
     folder = tmp_path / "frames"
     folder.mkdir()
@@ -318,7 +318,7 @@ def test_a_nullable_column_with_gaps_is_sound_and_is_repacked_with_nans(tmp_path
 
 
 def test_a_series_beside_a_frame_is_its_label(tmp_path, capfd, loaded):
-    pandas, _ = map(pytest.importorskip, ["pandas", "tables"])
+    pandas, _ = map(pytest.importorskip, ["pandas", "tables.file"])
     pandas.DataFrame({"a": [1.0, 2.0], "b": [3.0, 4.0]}).to_hdf(path := tmp_path / "a.h5", key="X")
     pandas.Series([0, 1]).to_hdf(path, key="y")
     for found in report(capfd, "inspect", path), report(capfd, "repack", path, "--output", tmp_path / "b"):
@@ -376,13 +376,13 @@ def embedded_frames(path):
 
 
 def shower_parameters(path):
-    with pytest.importorskip("tables").open_file(path) as file:
+    with pytest.importorskip("tables.file").open_file(path) as file:
         table = file.get_node("/dl1/event/telescope/parameters/tel_004").read()
     return [np.stack([table[name] for name in table.dtype.names[3:11]], axis=-1)]
 
 
 def poses(path):
-    pytest.importorskip("tables")
+    pytest.importorskip("tables.file")
     return [pytest.importorskip("pandas").read_hdf(path).to_numpy()]
 
 

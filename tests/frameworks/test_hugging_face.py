@@ -132,6 +132,6 @@ def test_a_prepared_dataloader_gives_whole_epochs_or_is_refused(ranks, dispatch,
 def test_what_a_prepared_dataloader_would_lose_is_named(ranks):
     assert ranks.are_refused("prepared workers", "give the loader num_workers")
     first = ranks.results[0]
-    assert ["reads ahead" in warning for warning in first["prepared state"]["warnings"]] == [True]
+    assert ["has read ahead" in warning for warning in first["prepared state"]["warnings"]] == [True]
     uneven = first["uneven dispatch"]
     assert uneven["value"] == 7 if ranks.size == 1 else "lose some" in uneven["refused"]

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
 from tensorgen.batching import ragged_blocks, series_reads, varying_values
+from tensorgen.batching.read_function_caller import ReadFunctionCaller
 from tensorgen.batching.read_state import ReadState
-from tensorgen.batching.transform_runner import as_array
-from tensorgen.batching.user_code import call
 from tensorgen.conventions.registry import recognise
-from tensorgen.faults import READ_ERRORS, Cause, Fault, FaultKind, ReadError, cause_of
-from tensorgen.fields.casting import cast
-from tensorgen.fields.shapes import crop, padded
+from tensorgen.faults import Cause, Fault, FaultKind
 from tensorgen.hdf5.reader import ShardReader
 from tensorgen.hdf5.requests import RowRequest, RowRun, RunRequest
-from tensorgen.order.seeds import RngDomain
 from tensorgen.plan.job_spec import JobSpec
 from tensorgen.plan.read_size import read_size_of
 from tensorgen.plan.tasks import (
@@ -34,9 +29,8 @@ from tensorgen.plan.tasks import (
 )
 from tensorgen.ragged import SampleValues
 from tensorgen.ragged_block import RaggedBlock
-from tensorgen.samples.read_function import SampleCall
 from tensorgen.samples.sample_set import SampleSet
-from tensorgen.util.arrays import Array, Flags, Integers
+from tensorgen.util.arrays import Array, Integers
 from tensorgen.util.axis_indices import AxisIndices
 from tensorgen.util.counters import DECODE, READ, ReadCounters
 from tensorgen_workers.job import Context, WorkerLoss
@@ -65,6 +59,8 @@ class SourceReader:
         ]
         #: The values that ragged caches have asked for, until `FieldBuilder` takes them.
         self.to_cache: list[ValuesToCache] = []
+        caching = bool(job_spec.settings.cache_size)
+        self._functions = ReadFunctionCaller(sample_set, self.readers[0], context, counters, caching=caching)
         self._counters = counters
         self._job_spec = job_spec
         self._sources = sample_set.sources
@@ -124,7 +120,7 @@ class SourceReader:
                 values[source_id] = self._read_varying(state, source_id, out, request, is_unread=is_unread)
         if request.cache is None:
             self._read_sources(state, unread, None)
-            self._call_functions(state, unread, (), None)
+            self._functions.fill(state, unread, (), None)
         else:
             self._read_through_cache(state, unread, request.cache)
         for source_id, out in outs.items():
@@ -289,7 +285,7 @@ class SourceReader:
                 array.take(cache_rows, axis=0, out=outs[source_id], mode="clip")
             else:
                 outs[source_id][hits] = array[cache_rows[hits]]
-        self._call_functions(state, outs, cache.buffer.source_ids, hits)
+        self._functions.fill(state, outs, cache.buffer.source_ids, hits)
         if writes.any():
             for source_id, array in cached.items():
                 array[cache_rows[writes]] = outs[source_id][writes]
@@ -323,54 +319,6 @@ class SourceReader:
         if batch_rows is not None:
             for source_id, out in outs.items():
                 out[batch_rows] = targets[source_id]
-
-    def _call_functions(
-        self, state: ReadState, outs: Mapping[int, Array], cached: Sequence[int], hits: Flags | None
-    ) -> None:
-        """Run the read functions, sample by sample, so that each file is opened once."""
-        functions = {n: function for n in outs if (function := self._sources[n].function) is not None}
-        if not functions:
-            return
-        caching = bool(self._job_spec.settings.cache_size)
-        # A value that may be cached has one seed in all epochs.
-        seeds = {
-            n: (state.keys.fixed_seeds if self._sources[n].dense else state.keys.seeds_in_epoch)(RngDomain.READ, n)
-            for n in functions
-        }
-        for batch_row, shard in self.readers[0].shards_with_prefetch(state.samples.shards, hits):
-            row = state.samples.rows.item(batch_row)
-            dependents = state.dependents.setdefault(batch_row, {})
-            sample_call = SampleCall(self._locator, shard, row, dependents, state.augment, caching)
-            group = None
-            for source_id, function in functions.items():
-                is_cached = hits is not None and hits[batch_row] and source_id in cached
-                if batch_row in state.failures or (is_cached and not function.is_set_by_another(sample_call)):
-                    continue
-                self._context.working_on(state.keys.samples.item(batch_row))
-                try:
-                    group = group or self.readers[0].group(shard)  # A function may have closed it.
-                    seeds[source_id].seed_globals(batch_row)
-                    phase = self._counters.enter_phase(READ)
-                    value = call(function.label, function.callable, group, *function.arguments(sample_call))
-                    self._counters.enter_phase(phase)
-                    self._put_result(value, source_id, outs[source_id], batch_row)
-                except READ_ERRORS as error:
-                    state.fail(batch_row, cause_of(error), self._sources[source_id].name)
-            self._context.working_on()
-
-    def _put_result(self, value: Any, source_id: int, out: Array, batch_row: int) -> None:
-        """Put a function's result into its row: as it is, or fitted to the shape and the type that the cache has."""
-        source = self._sources[source_id]
-        assert source.function is not None
-        label = source.function.label
-        if not source.dense:
-            out[batch_row] = None if value is None else as_array(label, value)
-            return
-        values, changed = cast(crop(as_array(label, value)[np.newaxis], source.spec.shape), out.dtype)
-        if changed is not None:
-            problem = f"{label} returned values that a cast to {out.dtype} would change"
-            raise ReadError(Cause(FaultKind.USER_CODE, problem))
-        padded(values, out.shape[1:], source.function.pad, out[batch_row : batch_row + 1])
 
     def _decoded_at(self, buffer: BlockBufferRef) -> list[int]:
         """For each source of a block buffer, the place of the first that has the same rows, as a target its input's."""

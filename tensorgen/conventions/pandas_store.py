@@ -13,7 +13,7 @@ from h5py import h5t
 
 from tensorgen.conventions.plain_pickle import plain_data
 from tensorgen.faults import Cause, FaultKind, ReadError
-from tensorgen.hdf5.bit_fields import read_attribute, read_selection
+from tensorgen.hdf5.bit_fields import read_attribute, readable
 from tensorgen.hdf5.meaning import text_attribute
 
 #: The values of the attribute "pandas_type" that mark a store's group.
@@ -153,10 +153,8 @@ class Store:
         dtype, names = table.dtype[member], list(map(_name, _value(table, f"{member}_kind")))
         if (dtype.shape or (1,)) != (len(names),):
             raise ValueError(f"{member!r} has shape {dtype.shape}, but {len(names)} names")
-        first = Column(
-            "", _type(dtype.base, _text(table, f"{member}_dtype")), "table", member, 0 if dtype.shape else None
-        )
-        first = first._replace(missing_text=self._missing_text(member))
+        column_type, position = _type(dtype.base, _text(table, f"{member}_dtype")), 0 if dtype.shape else None
+        first = Column("", column_type, "table", member, position, missing_text=self._missing_text(member))
         if _text(table, f"{member}_meta") == CATEGORY:
             # pandas writes no list for a column that has no categories.
             listed = self._group.get(f"meta/{member}/meta/table")
@@ -213,7 +211,8 @@ class Store:
             raise ReadError(Cause(FaultKind.UNREADABLE, "the store's labels are pickled, and are never loaded", cure))
         if "shape" in dataset.attrs:
             return []
-        values = read_selection(dataset, ()) if member is None else read_selection(dataset, ())[member]
+        stored = readable(dataset.id)[...]
+        values = stored if member is None else stored[member]
         declared = _text(dataset, "kind" if member is None else f"{member}_dtype")
         listed_type = _type(values.dtype, declared)
         if listed_type == TEXT:

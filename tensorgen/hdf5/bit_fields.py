@@ -7,42 +7,51 @@ widen any bit field, so these are read as full ones, whose bytes are those of Nu
 from __future__ import annotations
 
 import itertools
+from numbers import Integral
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5s, h5t
+from h5py import h5d, h5s, h5t
 
 from tensorgen.util.arrays import Array
 
 
-def read_selection(dataset: h5py.Dataset, selection: tuple[Any, ...]) -> Array:
-    """`dataset[selection]`, for slices and at most one ascending list. An empty selection or `...` takes it all."""
-    may_hold_bit_fields = dataset.dtype.base.kind in "uV" and not dataset.dtype.hasobject
-    if not may_hold_bit_fields or not _has_partial_bit_field(stored := dataset.id.get_type()):
-        values: Array = dataset[selection or ...]
-        return values
-    entries = [entry for entry in selection if entry is not ...]
-    entries += [slice(None)] * (dataset.ndim - len(entries))
-    # Along each axis, the runs of positions to take.
-    runs = [
-        [range(size)[entry]] if isinstance(entry, slice) else [range(position, position + 1) for position in entry]
-        for entry, size in zip(entries, dataset.shape, strict=True)
-    ]
-    shape = tuple(sum(map(len, axis)) for axis in runs)
-    space = dataset.id.get_space()
-    if shape:
-        space.select_none()
-        for box in itertools.product(*runs):
-            starts, counts, steps = zip(*((run.start, len(run), run.step) for run in box), strict=True)
-            space.select_hyperslab(starts, counts, steps, op=h5s.SELECT_OR)
-    values = np.zeros(shape, dataset.dtype)
-    dataset.id.read(h5s.create_simple(shape), space, values, _memory_type(stored))
-    return values
+def readable(dataset: h5d.DatasetID) -> h5py.Dataset:
+    """The high-level dataset for an id, which can be indexed whatever bit fields it holds."""
+    needs_widening = _has_partial_bit_field(dataset.get_type()) and not dataset.dtype.hasobject
+    return (_BitFieldDataset if needs_widening else h5py.Dataset)(dataset, readonly=True)
+
+
+class _BitFieldDataset(h5py.Dataset):  # type: ignore[misc]
+    """A dataset with bit fields that h5py cannot convert. It takes `...`, or numbers, slices and one ascending list."""
+
+    def __getitem__(self, selection: Any) -> Array:
+        given = selection if isinstance(selection, tuple) else (selection,)
+        entries = [entry for entry in given if entry is not ...]
+        entries += [slice(None)] * (self.ndim - len(entries))
+        runs = [_runs(entry, size) for entry, size in zip(entries, self.shape, strict=True)]
+        shape = tuple(sum(map(len, axis)) for axis in runs)
+        space = self.id.get_space()
+        if shape:
+            space.select_none()
+            for box in itertools.product(*runs):
+                starts, counts, steps = zip(*((run.start, len(run), run.step) for run in box), strict=True)
+                space.select_hyperslab(starts, counts, steps, op=h5s.SELECT_OR)
+        values = np.zeros(shape, self.dtype)
+        self.id.read(h5s.create_simple(shape), space, values, _memory_type(self.id.get_type()))
+        return values.squeeze(tuple(axis for axis, entry in enumerate(entries) if isinstance(entry, Integral)))
+
+
+def _runs(entry: Any, size: int) -> list[range]:
+    """The runs of positions that a number, a slice or a list takes along an axis."""
+    if isinstance(entry, slice):
+        return [range(size)[entry]]
+    return [range(position, position + 1) for position in np.ravel(entry).tolist()]
 
 
 def read_attribute(holder: h5py.HLObject, name: str) -> Any:
-    """`holder.attrs[name]`."""
+    """An attribute's value, as `holder.attrs[name]` gives it, whatever bit fields it holds."""
     attribute = holder.attrs.get_id(name)
     stored = attribute.get_type()
     if not _has_partial_bit_field(stored) or attribute.shape is None or attribute.dtype.hasobject:

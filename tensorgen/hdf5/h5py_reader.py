@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgen.faults import Cause, FaultKind, ReadError
-from tensorgen.hdf5.bit_fields import read_selection
+from tensorgen.hdf5.bit_fields import readable
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.finder import dataset_path, stored_path
 from tensorgen.hdf5.index import DatasetKey, H5pyReason, ShardIndex
@@ -183,7 +183,7 @@ class H5pyReader:
                 del datasets[next(iter(datasets))]
             path = dataset_path(file, self._index.groups[shard], dataset.key)
             path = stored_path(path, dataset.index.format_of(shard).stored_at)
-            datasets[key] = h5py.Dataset(open_dataset(file, path), readonly=True)
+            datasets[key] = readable(open_dataset(file, path))
         return datasets[key]
 
 
@@ -192,9 +192,7 @@ def _select(dataset: h5py.Dataset, key: DatasetKey, selection: tuple[Any, ...]) 
     outer, inner = selection[: dataset.ndim], selection[dataset.ndim :]
     if selection and selection[0] is ...:
         outer, inner = selection, ()
-    values = read_selection(dataset, outer)
-    if key.member is not None:
-        values = values[key.member]
+    values = dataset[outer or ...] if key.member is None else dataset[outer or ...][key.member]
     if key.is_read_as_bytes(values.dtype):
         values = values[..., np.newaxis].view(np.uint8)
     return values[(*[slice(None)] * dataset.ndim, *inner)] if inner else values

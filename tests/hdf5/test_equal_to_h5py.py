@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from support import CORPUS, datasets_of, samples_of, write
 from tensorgen import DataError, Field, Loader
+from tensorgen.hdf5.bit_fields import readable
 from tensorgen.hdf5.catalog import list_datasets
 from tensorgen.kernels import fletcher32
 
@@ -221,6 +222,9 @@ def test_bit_fields_of_one_bit_are_read_though_h5py_cannot(tmp_path, chunked):
     assert samples_of(tmp_path / "a.h5", "t", Field(attribute="flag"))[0][1] == 1
     for layout in "rows", "files":
         assert not assert_reads(tmp_path / "a.h5", {"x": flags, "t": records}, layout)
+    with h5py.File(tmp_path / "a.h5") as file:
+        for index in 3, np.s_[3, 1:], np.s_[[2, 7], 1], np.s_[1::4]:  # As the profile's baseline asks.
+            np.testing.assert_array_equal(readable(file["x"].id)[index], flags[index], strict=True)
 
 
 @given(st.binary(max_size=1500) | st.builds(lambda size: b"\xff" * size, st.integers(0, 1500)))

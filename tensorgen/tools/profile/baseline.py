@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tensorgen.hdf5.bit_fields import read_attribute
+from tensorgen.hdf5.bit_fields import read_attribute, readable
 from tensorgen.hdf5.dataset import ShardedDataset
 from tensorgen.hdf5.finder import dataset_path
 from tensorgen.hdf5.index import ShardIndex
@@ -95,7 +95,7 @@ class _BaselineReader:
         if key.attribute is not None:
             return read_attribute(file[dataset_path(file, group, key)], key.attribute)
         if (group, key) not in open_datasets:
-            open_datasets[group, key] = h5py.Dataset(open_dataset(file, dataset_path(file, group, key)), readonly=True)
+            open_datasets[group, key] = readable(open_dataset(file, dataset_path(file, group, key)))
         return open_datasets[group, key][h5py_key]
 
     def close(self) -> None:

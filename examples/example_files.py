@@ -13,11 +13,11 @@ RHYTHMS = ["normal", "slow", "fast"]
 BEATS = np.array([8, 4, 14])
 
 
-def write(path, compression=None, **datasets):
+def write(path, **datasets):
     path.parent.mkdir(parents=True, exist_ok=True)
     with h5py.File(path, "w") as file:
         for name, values in datasets.items():
-            file.create_dataset(name, data=values, compression=compression if np.ndim(values) else None)
+            file[name] = values
 
 
 def tracings(rhythms, rng):

@@ -46,7 +46,8 @@ class Samples:
 
     Args:
         id: A path or a `Field` with each sample's id, in place of the id that follows from its file and row.
-        on_error: Unless it is "raise", faulty files are left out. A loader's own is for faults that reading finds.
+        on_error: Unless it is "raise", files, groups and samples whose metadata is faulty are left out. A loader's
+            own is for faults that reading finds.
         num_workers: The most processes to scan and read with. They end as soon as each job does.
         figures: The normalisation statistics of another `Samples`, such as `train.figures`, to standardise by.
     """

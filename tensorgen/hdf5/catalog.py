@@ -16,7 +16,7 @@ from tensorgen.hdf5 import dimensions
 from tensorgen.hdf5.library_errors import newer_format, why_unopened
 from tensorgen.hdf5.meaning import FoundObject, Recogniser, attribute_names
 from tensorgen.hdf5.repacked import IDS
-from tensorgen.util.arrays import Shape
+from tensorgen.util.arrays import DType, Shape
 
 MOST_LINKS = 5000
 DANGLING = Cause(FaultKind.NOT_FOLLOWED, "it is a link to something that does not exist, or cannot be opened")
@@ -185,8 +185,11 @@ def _role(dataset: h5py.Dataset) -> Role:
     return Role.BARE_DIMENSION if dimensions.is_bare_dimension(dataset) else Role.DIMENSION
 
 
+def plain_type_name(dtype: DType) -> str:
+    """A type's name for listings. NumPy would name bytes and records by their bits, as in void2608."""
+    return {"S": "bytes", "V": "records" if dtype.names else "opaque"}.get(dtype.kind, dtype.name)
+
+
 def _entry(name: str, dataset: h5py.Dataset) -> CatalogEntry:
-    dtype = dataset.dtype.base
-    # NumPy names these by their bits, as in void2608.
-    type_name = {"S": "bytes", "V": "records" if dtype.names else "opaque"}.get(dtype.kind, dtype.name)
-    return CatalogEntry(name, None if dataset.shape is None else dataset.shape + dataset.dtype.shape, type_name)
+    shape = None if dataset.shape is None else dataset.shape + dataset.dtype.shape
+    return CatalogEntry(name, shape, plain_type_name(dataset.dtype.base))

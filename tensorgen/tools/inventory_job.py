@@ -16,6 +16,7 @@ import h5py
 from h5py import h5d, h5g, h5l, h5o
 
 from tensorgen.faults import READ_ERRORS, Cause, Fault, FaultKind, cause_of
+from tensorgen.hdf5.catalog import plain_type_name
 from tensorgen.hdf5.describe import grid_of
 from tensorgen.hdf5.library_errors import newer_format
 from tensorgen.hdf5.links import filter_pipeline
@@ -342,12 +343,10 @@ def _contents_of_children(group: h5g.GroupID, names: list[str]) -> Iterator[tupl
 
 def _type_name(dtype: Any) -> str:
     """Return the short name that reports give a type."""
+    if not dtype.hasobject:
+        return plain_type_name(dtype)
     if h5py.check_string_dtype(dtype):
-        return "text" if dtype.hasobject else "bytes"
+        return "text"
     if (element := h5py.check_vlen_dtype(dtype)) is not None:
         return f"vlen {element.name}"
-    if dtype.hasobject:
-        return "mixed records" if dtype.names else "references"
-    if dtype.kind == "V":
-        return "records" if dtype.names else "opaque"
-    return str(dtype.name)
+    return "mixed records" if dtype.names else "references"

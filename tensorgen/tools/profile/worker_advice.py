@@ -42,9 +42,7 @@ def for_the_best_rate(trials: Sequence[Trial], best: Trial) -> WorkerAdvice:
     count = next(trial.workers for trial in candidates if trial.samples_per_second >= _NEAR_BEST * best_rate)
     if count != best.workers:
         reason = (
-            "is about as quick"
-            if best.workers
-            else ("prefetches during the trainer's step, which num_workers=0 cannot")
+            "is about as quick" if best.workers else "prefetches during the trainer's step, which num_workers=0 cannot"
         )
         return WorkerAdvice(count, [f"num_workers={count} {reason}."])
     if best is not trials[-1]:

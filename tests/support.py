@@ -138,6 +138,12 @@ def start_script(folder, source, env=None, **options):
     )
 
 
+def run_python(*arguments, **options):
+    result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
 def run_script(folder, source, env=None):
     """The output and error output of a program that must succeed."""
     with start_script(folder, source, env) as process:
@@ -237,12 +243,12 @@ def pasted(code):
     return names["train"]
 
 
-def documented(page, heading):
+def documented(page, heading, **given):
     """The names that the first snippet below a heading of the docs defines. Its loaders work here, and in order."""
     text = (ROOT / "docs" / page).read_text()
     code = re.search(rf"^#+ {re.escape(heading)}.*?```python\n(.*?)```", text, re.DOTALL | re.MULTILINE)[1]
     public = ("Field", "Groups", "Windows", "Patches")
-    names = {name: getattr(tensorgen, name) for name in public} | {"Loader": loader_of, "Samples": samples_of}
+    names = {name: getattr(tensorgen, name) for name in public} | {"Loader": loader_of, "Samples": samples_of} | given
     exec(re.sub(r"^from tensorgen import .*", "", code, flags=re.MULTILINE), names)
     return names
 

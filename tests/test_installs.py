@@ -3,11 +3,10 @@
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
 
-from support import ROOT, run_script, write_shards
+from support import ROOT, run_python, run_script, write_shards
 
 pytestmark = pytest.mark.slow
 
@@ -25,11 +24,6 @@ TRAIN = """
 """
 
 
-def run(*command, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-
-
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     """What pip is given for each kind of install, from a copy of the checkout with nothing built in it."""
@@ -38,9 +32,9 @@ def sources(tmp_path_factory):
     copy = shutil.copytree(ROOT, folder / "copy", ignore=ignored)
     identity = "-c", "user.name=test", "-c", "user.email=test@localhost"
     for command in ("init",), ("add", "."), (*identity, "commit", "--message", "All"):
-        run("git", *command, cwd=copy)
+        subprocess.run(["git", *command], cwd=copy, check=True, capture_output=True)
     # This builds the archive, and then the wheel from that.
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, copy)
+    run_python("-m", "build", "--no-isolation", "--outdir", folder, copy)
     return {
         "wheel": next(folder.glob("*.whl")),
         "archive": next(folder.glob("*.tar.gz")),
@@ -54,18 +48,7 @@ def test_it_installs_and_trains(sources, tmp_path, kind, has_compiler):
     target = tmp_path / "installed"
     environment = os.environ if has_compiler else os.environ | {"CC": str(tmp_path / "no compiler")}
     offline = "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check"
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        *offline,
-        "--no-compile",
-        "--target",
-        target,
-        sources[kind],
-        env=environment,
-    )
+    run_python("-m", "pip", "install", *offline, "--no-compile", "--target", target, sources[kind], env=environment)
     write_shards(tmp_path / "shards")
     out, err = run_script(tmp_path, TRAIN, {"PYTHONPATH": str(target), "TENSORGEN_KERNELS": ""})
     kernels = "compiled" if has_compiler or kind == "wheel" else "numpy"

@@ -4,8 +4,6 @@ import doctest
 import inspect
 import operator
 import shutil
-import subprocess
-import sys
 import sysconfig
 import zipfile
 
@@ -14,13 +12,7 @@ import pytest
 
 import tensorgen
 import tensorgen.testing
-from support import ROOT, run_script, write, write_shards, x_of
-
-
-def run(*command, **options):
-    result = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+from support import ROOT, run_python, run_script, write, write_shards, x_of
 
 
 def public(thing):
@@ -80,14 +72,14 @@ def test_the_workers_package_stands_alone():
     source = (
         "import sys, tensorgen_workers.pool, tensorgen_workers.worker; print({'tensorgen', 'h5py'} & set(sys.modules))"
     )
-    assert run("-c", source) == "set()\n"
+    assert run_python("-c", source) == "set()\n"
 
 
 @pytest.mark.slow
 def test_the_wheel_is_whole_and_runs_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "site", "__pycache__"))
-    run("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
+    run_python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "installed")
@@ -138,9 +130,9 @@ EXAMPLES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
 def test_an_example(name, tmp_path):
-    assert EXAMPLES[name](run(ROOT / "examples" / name, cwd=tmp_path).splitlines()[-1])
+    assert EXAMPLES[name](run_python(ROOT / "examples" / name, cwd=tmp_path).splitlines()[-1])
 
 
 @pytest.mark.slow
 def test_the_soak_runs():
-    assert "every stream was identical" in run(ROOT / "scripts" / "soak.py", "--signals", "16")
+    assert "every stream was identical" in run_python(ROOT / "scripts" / "soak.py", "--signals", "16")

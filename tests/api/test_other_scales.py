@@ -2,13 +2,12 @@
 
 import json
 import pickle
-import re
 
 import h5py
 import numpy as np
 import pytest
 
-from support import ROOT, loader_of, ragged, recipe, report, samples_of, write
+from support import documented, loader_of, ragged, recipe, report, samples_of, write
 from tensorgen import ConfigError, DataError, Field, Groups, Samples, Windows
 
 RNG = np.random.default_rng(0)
@@ -198,13 +197,7 @@ def test_equal_figures_and_other_columns_draw_no_warning(paths, caplog):
 
 
 def test_the_documented_scale_is_undone(paths, tmp_path, caplog):
-    names = {"Field": Field, "Samples": samples_of, "Windows": Windows, "path": write(tmp_path / "u.h5", u=X)}
-    exec(
-        re.search(r"## Other scales.*?```python\n(.*?)```", (ROOT / "docs/details/fields.md").read_text(), re.DOTALL)[
-            1
-        ],
-        names,
-    )
+    names = documented("details/fields.md", "Other scales", path=write(tmp_path / "u.h5", u=X))
     assert_close(names["in_stored_units"], X[4:])
     assert not caplog.records
 

@@ -190,7 +190,7 @@ def test_windows_and_patches_split_by_episode_and_volume(tmp_path):
         (
             [0.5, 0.3, 0.2],
             {"by": Field("y", bins=[50], one_hot=False)},
-            "empty, .* in 2 groups.* more different values",
+            "would be empty, .* in 2 groups.* more different values",
         ),
         ([0.5, 0.4], {}, "add up to 0.9"),
         ([80, 20], {}, "fraction above 0"),

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 
-from support import ROOT, by_id, loader_of, samples_of
+from support import by_id, documented, loader_of, samples_of
 from tensorgen import ConfigError, DataError, Field, Groups, Windows
 
 hdf5storage = pytest.importorskip("hdf5storage")
@@ -162,11 +162,6 @@ def test_a_public_file(corpus, caplog):
 def test_the_documented_snippet(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     save(tmp_path / "radio.mat", iq=WAVES, kind=KINDS)
-    snippet = re.search(
-        r"## MATLAB\n.*?```python\n(.*?)```", (ROOT / "docs/details/conventions.md").read_text(), re.DOTALL
-    )
-    names = {"Field": Field, "Loader": loader_of}
-    exec(snippet[1], names)
-    with names["train"] as train:
+    with documented("details/conventions.md", "MATLAB")["train"] as train:
         waves, kinds = next(iter(train))
     assert (waves.tolist(), kinds.tolist(), caplog.messages) == (WAVES.tolist(), [[1, 0], [0, 1], [1, 0]], [])

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 
-from support import ROOT, by_id, command, loader_of, recipe, samples_of
+from support import by_id, command, documented, loader_of, recipe, samples_of
 from tensorgen import ConfigError, DataError, Field, Patches, Windows, ops
 
 netCDF4 = pytest.importorskip("netCDF4")
@@ -204,12 +204,7 @@ def test_public_files(corpus, caplog, file, name):
 def test_the_documented_snippet(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     expected = write_variable(tmp_path / "era5/a.nc", *PACKINGS["single scale"], [NUMBERS] * 7, name="t2m")
-    snippet = re.search(
-        r"## netCDF\n.*?```python\n(.*?)```", (ROOT / "docs/details/conventions.md").read_text(), re.DOTALL
-    )
-    names = {"Field": Field, "Loader": loader_of}
-    exec(snippet[1], names)
-    with names["train"] as train:
+    with documented("details/conventions.md", "netCDF")["train"] as train:
         values, mask = next(iter(train))
     np.testing.assert_array_equal(mask, ~expected.mask)
     np.testing.assert_allclose(values, ((expected - expected.mean()) / expected.std()).filled(0), atol=1e-3)

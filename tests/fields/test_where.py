@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 
-from support import ROOT, assert_same, loader_of, ragged, recipe, report, samples_of, write
+from support import assert_same, documented, loader_of, ragged, recipe, report, samples_of, write
 from tensorgen import ConfigError, DataError, Field, Groups, Patches, Windows, ops
 
 RNG = np.random.default_rng(0)
@@ -67,13 +67,7 @@ def test_with_no_missing_the_values_stay_and_are_left_out_of_the_statistics(path
 
 def test_the_documented_jets_leave_out_their_padding(corpus, caplog):
     path = corpus / "ml" / "spanet_ttH.h5"
-    names = {"Field": Field, "Samples": samples_of, "path": path}
-    exec(
-        re.search(r"## Stored masks.*?```python\n(.*?)```", (ROOT / "docs/details/fields.md").read_text(), re.DOTALL)[
-            1
-        ],
-        names,
-    )
+    names = documented("details/fields.md", "Stored masks", path=path)
     assert names["samples"].figures["jets"][0][0] == pytest.approx(83.7, abs=0.05)
     with h5py.File(path) as file:
         assert_same(names["samples"].values("mask"), file[names["real"]][()])

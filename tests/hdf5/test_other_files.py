@@ -147,7 +147,7 @@ def test_a_missing_filter_names_the_dataset_the_filter_and_the_extra(tmp_path):
             print(error)
         """,
     )
-    for part in "'x'", "zstd", "32015", "pip install hdf5plugin":
+    for part in "'x'", "zstd", "32015", "pip install hdf5plugin imagecodecs":
         assert part in out
 
 

@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 
+import h5py
+import numpy as np
 import pytest
 
 from api.test_for_ml4h import Map
@@ -18,7 +20,7 @@ keras = pytest.importorskip("keras")
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
 # Those of datasets.md need files of their own, and have their tests in api/test_known_data_sets.py.
 HOW_TO = sorted({path.name for path in (ROOT / "docs/how-to").iterdir()} - {"datasets.md"})
-PLAIN_PAGES = set(HOW_TO) - {"ml4h.md", "multi-gpu.md", "other-machines.md", "s3.md", "testing.md"}
+PLAIN_PAGES = set(HOW_TO) - {"ml4h.md", "multi-gpu.md", "other-machines.md", "patches.md", "s3.md", "testing.md"}
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +82,15 @@ def test_the_tutorial(run_page):
 @pytest.mark.parametrize("page", sorted(PLAIN_PAGES))
 def test_a_how_to_page(run_page, page):
     assert run_page(f"docs/how-to/{page}")
+
+
+def test_the_stitched_masks_are_those_of_the_whole_volumes(run_page):
+    names = run_page("docs/how-to/patches.md")
+    mean, deviation = np.array(names["train"].figures["raw"], "f4")
+    with h5py.File("masks.h5") as masks:
+        (id,) = masks
+        with h5py.File(f"scans/{id}.h5") as scan:
+            np.testing.assert_array_equal(masks[id], (scan["raw"][()] - mean) / deviation > 0.5)
 
 
 def test_moving_from_ml4h(run_page):

@@ -48,6 +48,7 @@ def test_the_scan_prefetches_the_metadata_of_groups(store, misses, libver):
             file[f"data/{number}/y"] = range(4)
     options = {"layout": Windows(1, within="/data"), "storage_options": store.storage_options}
     assert len(samples_of("s3://bucket/a.h5", "x", "y", **options)) == 240
+    assert len(store.log) > (60 if libver == "earliest" else 25)  # With few requests, the share would show nothing.
     assert len(misses) < len(store.log) / 4
 
 
@@ -58,6 +59,7 @@ def test_the_scan_prefetches_the_nodes_of_chunk_indexes(store, misses, libver, m
     with h5py.File(store.folder / "a.h5", "w", libver=libver) as file:
         file.create_dataset("x", data=np.zeros((3000, 2000), "u1"), chunks=(1, 2000), maxshape=maxshape)
     assert len(samples_of("s3://bucket/a.h5", "x", layout="rows", storage_options=store.storage_options)) == 3000
+    assert len(store.log) > (40 if libver == "earliest" else 10)
     assert len(misses) < len(store.log) / 4
 
 

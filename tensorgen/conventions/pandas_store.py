@@ -164,11 +164,14 @@ class Store:
     def _missing_text(self, member: str) -> str | None:
         """The string that stands for a missing one, in a member of a table's records.
 
-        pandas 3.1 chooses one for each member, or none if nothing is missing. Before, the whole table had one.
+        pandas 3.1 chooses one for each member, or none if nothing is missing. Before, all columns had the same, and the
+        index always had "nan".
         """
         own = _text(self._group["table"], f"{member}_nan_rep")
         if own is not None:
             return own or None
+        if member == "index":
+            return "nan"
         has_own = _value(self._group, "data_col_nan_rep") or (
             member in self._table_levels and _value(self._group, "mi_level_nan_rep")
         )

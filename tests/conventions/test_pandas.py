@@ -163,8 +163,7 @@ def test_text_is_missing_exactly_where_pandas_reads_it_so(tmp_path, options):
     expected = pd.concat(map(pd.read_hdf, paths))
     for name in "ab":
         assert read(paths, Field(f"df/{name}", missing="?")).tolist() == expected[name].fillna("?").tolist()
-    if not options:
-        assert read(paths, Field("df/index", missing="?")).tolist() == expected.index.fillna("?").tolist()
+    assert read(paths, Field("df/index", missing="?")).tolist() == expected.index.fillna("?").tolist()
 
 
 @pytest.mark.parametrize("name", ["fixed", "table"])
